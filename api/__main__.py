@@ -1,0 +1,5 @@
+"""`python -m lahar`."""
+
+from lahar._cli import main
+
+main()

@@ -1,0 +1,5 @@
+"""Lahar beside its peers. Run it with `./dev bench`."""
+
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -1,0 +1,117 @@
+"""The benchmark's models: from the hub or, where that cannot be reached, the same architectures with random weights.
+
+`python -m benchmarks.models resnet18 resnet18.onnx` writes one.
+"""
+
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnx
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError
+from safetensors.numpy import load_file
+
+from benchmarks.drafting import Draft
+
+MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+RESNET_BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet50": (3, 4, 6, 3)}
+
+
+@cache
+def from_hub(repository, file):
+    """The path of a file, or None if the hub cannot be reached. Any other failure is raised."""
+    try:
+        return Path(hf_hub_download(repository, file, etag_timeout=10))
+    except LocalEntryNotFoundError:
+        return None
+
+
+def source_of(name):
+    if name == "minilm":
+        return from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    return from_hub(f"timm/{name}.a1_in1k", "model.safetensors")
+
+
+def model(name):
+    source = source_of(name)
+    if name == "minilm":
+        return onnx.load(source) if source else random_minilm()
+    return resnet(name, load_file(source) if source else None)
+
+
+def feeds(name, batch=1, length=128):
+    random = np.random.default_rng(0)
+    if name != "minilm":
+        return {"pixels": random.standard_normal((batch, 3, 224, 224), np.float32)}
+    ids = random.integers(1000, 30000, (batch, length))
+    mask = np.arange(length) < np.linspace(length, length // 2 + 1, batch)[:, None]
+    return {"input_ids": ids, "attention_mask": mask.astype(np.int64), "token_type_ids": np.zeros_like(ids)}
+
+
+def resnet(name, trained=None):
+    """As timm defines it, with a free batch and the batch norms left unfolded."""
+    d, random = Draft(), np.random.default_rng(0)
+
+    def weight(key, shape, centre, spread):
+        return trained[key] if trained else (centre + spread * random.uniform(-1, 1, shape)).astype(np.float32)
+
+    def convolve(x, conv, norm, inputs, outputs, size, stride=1):
+        filters = weight(f"{conv}.weight", (outputs, inputs, size, size), 0, (3 / inputs) ** 0.5 / size)
+        x = d.Conv(x, filters, kernel_shape=[size] * 2, strides=[stride] * 2, pads=[size // 2] * 4)
+        parts = {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}
+        return d.BatchNormalization(x, *(weight(f"{norm}.{part}", outputs, mid, 0.1) for part, mid in parts.items()))
+
+    x = d.Relu(convolve(d.input("pixels", "float32", ("batch", 3, 224, 224)), "conv1", "bn1", 3, 64, 7, 2))
+    x, channels = d.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), 64
+    for stage, blocks in enumerate(RESNET_BLOCKS[name]):
+        for block in range(blocks):
+            key, width, stride = f"layer{stage + 1}.{block}", 64 << stage, 2 if stage and not block else 1
+            convolutions = [(width, 3, stride), (width, 3, 1)]
+            if name == "resnet50":
+                convolutions = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+            y, inputs = x, channels
+            for number, (outputs, size, step) in enumerate(convolutions, 1):
+                y = convolve(y, f"{key}.conv{number}", f"{key}.bn{number}", inputs, outputs, size, step)
+                y, inputs = d.Relu(y) if number < len(convolutions) else y, outputs
+            if inputs != channels:
+                x = convolve(x, f"{key}.downsample.0", f"{key}.downsample.1", channels, inputs, 1, stride)
+            x, channels = d.Relu(d.Add(y, x)), inputs
+    x = d.Flatten(d.GlobalAveragePool(x))
+    x = d.Gemm(x, weight("fc.weight", (1000, channels), 0, 0.05), weight("fc.bias", 1000, 0, 0.1), transB=1)
+    return d.model(logits=(x, "float32", ("batch", 1000)))
+
+
+def random_minilm(layers=6, width=384, heads=12, vocabulary=30522):
+    d, random = Draft(), np.random.default_rng(0)
+
+    def weight(*shape):
+        return 0.05 * random.standard_normal(shape, np.float32)
+
+    def dense(x, inputs, outputs):
+        return d.Add(d.MatMul(x, weight(inputs, outputs)), weight(outputs))
+
+    def norm(x):
+        return d.LayerNormalization(x, 1 + weight(width), weight(width), epsilon=1e-12)
+
+    def by_head(x, order):
+        return d.Transpose(d.Reshape(dense(x, width, width), [0, 0, heads, width // heads]), perm=order)
+
+    names = ("input_ids", "attention_mask", "token_type_ids")
+    ids, mask, types = (d.input(name, "int64", ("batch_size", "sequence_length")) for name in names)
+    mask = d.Mul(d.Sub(1.0, d.Cast(d.Unsqueeze(mask, [1, 2]), to=onnx.TensorProto.FLOAT)), -3e38)
+    positions = d.Slice(weight(512, width), [0], d.Shape(ids, start=1))
+    x = norm(d.Add(d.Add(d.Gather(weight(vocabulary, width), ids), d.Gather(weight(2, width), types)), positions))
+    for _ in range(layers):
+        scores = d.Div(d.MatMul(by_head(x, [0, 2, 1, 3]), by_head(x, [0, 2, 3, 1])), (width // heads) ** 0.5)
+        mixed = d.Transpose(d.MatMul(d.Softmax(d.Add(scores, mask)), by_head(x, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
+        x = norm(d.Add(dense(d.Reshape(mixed, [0, 0, width]), width, width), x))
+        y = dense(x, width, 4 * width)
+        y = d.Mul(d.Mul(y, d.Add(d.Erf(d.Div(y, 2**0.5)), 1.0)), 0.5)
+        x = norm(d.Add(dense(y, 4 * width, width), x))
+    return d.model(last_hidden_state=(x, "float32", ("batch_size", "sequence_length", width)))
+
+
+if __name__ == "__main__":
+    onnx.save(model(sys.argv[1]), sys.argv[2])

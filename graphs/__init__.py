@@ -1,0 +1,1 @@
+"""What to compute: layers, operators, primitives, passes and files."""

@@ -1,0 +1,118 @@
+"""The array functions that operators and passes are written with. Each checks shapes and builds primitives."""
+
+from collections.abc import Iterable, Sequence
+
+from lahar.graphs.errors import GraphError
+from lahar.graphs.primitives import Concat, Copy, Gather, MatMul, Pad, Reduce, Reshape, Scalar, Walk
+from lahar.graphs.sizes import Shape, Size, equal, product
+from lahar.graphs.values import Value, broadcast, broadcast_shapes, describe, make, view
+
+
+def axis_of(rank: int, axis: int) -> int:
+    """An axis that may count from the end, counted from the start."""
+    if not -rank <= axis < rank:
+        raise GraphError(f"axis {axis} does not exist in a tensor of rank {rank}")
+    return axis % rank
+
+
+def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def transpose(x: Value, axes: Iterable[int]) -> Value:
+    axes = [axis_of(x.rank, axis) for axis in axes]
+    if sorted(axes) != list(range(x.rank)):
+        raise GraphError(f"{axes} is not an order of {x.rank} axes")
+    return view(x, (x.shape[axis] for axis in axes), map(Walk, axes))
+
+
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    axes = list(range(x.rank))
+    axes.insert(axis_of(x.rank, destination), axes.pop(source))
+    return transpose(x, axes)
+
+
+def reshape(x: Value, shape: Iterable[Size]) -> Value:
+    shape = tuple(shape)
+    if not equal(x.count, product(shape)):
+        raise GraphError(f"shape {describe(x.shape)} cannot be reshaped to {describe(shape)}")
+    if isinstance(x.primitive, Reshape):
+        x = x.inputs[0]
+    kept = [axis for axis, size in enumerate(x.shape) if size != 1]
+    if [x.shape[axis] for axis in kept] == [size for size in shape if size != 1]:
+        return view(x, shape, [None if size == 1 else Walk(kept.pop(0)) for size in shape])
+    return make(Reshape(), [x], shape)
+
+
+def narrow(x: Value, axis: int, start: Size, length: Size, step: int = 1) -> Value:
+    """`length` elements along an axis, from `start` on. They must all exist."""
+    walks = [Walk(other, step if other == axis else 1) for other in range(x.rank)]
+    return view(x, replaced(x.shape, axis, length), walks, replaced((0,) * x.rank, axis, start))
+
+
+def slide(x: Value, window: Shape, strides: Sequence[int], dilations: Sequence[int]) -> Value:
+    """Every window over the last axes: (..., *space) becomes (..., *positions, *window)."""
+    first = x.rank - len(window)
+    spans = [(size - 1) * dilation + 1 for size, dilation in zip(window, dilations, strict=True)]
+    positions = [(n - span) // stride + 1 for n, span, stride in zip(x.shape[first:], spans, strides, strict=True)]
+    if any(count < 0 for count in positions):
+        raise GraphError(f"a window of {describe(tuple(spans))} does not fit in {describe(x.shape[first:])}")
+    walks = [Walk(axis, step) for steps in (strides, dilations) for axis, step in enumerate(steps, first)]
+    return view(x, (*x.shape[:first], *positions, *window), [*map(Walk, range(first)), *walks])
+
+
+def pad(x: Value, widths: Sequence[tuple[Size, Size]], fill: Scalar = 0) -> Value:
+    """Adds `fill` before and after each of the last axes."""
+    widths = [(0, 0)] * (x.rank - len(widths)) + list(widths)
+    shape = tuple(before + size + after for size, (before, after) in zip(x.shape, widths, strict=True))
+    return x if shape == x.shape else make(Pad(tuple(before for before, _ in widths), fill), [x], shape)
+
+
+def copy(x: Value) -> Value:
+    return make(Copy(), [x], x.shape)
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    first = parts[0]
+    axis = axis_of(first.rank, axis)
+    for x in parts:
+        fits = x.rank == first.rank and all(map(equal, replaced(x.shape, axis), replaced(first.shape, axis)))
+        if not fits or x.dtype != first.dtype:
+            raise GraphError(
+                f"{first.dtype} {describe(first.shape)} and {x.dtype} {describe(x.shape)} do not join on axis {axis}"
+            )
+    parts = [x for x in parts if x.shape[axis] != 0] or [first]
+    shape = replaced(first.shape, axis, sum(x.shape[axis] for x in parts))
+    return parts[0] if len(parts) == 1 else make(Concat(axis), parts, shape)
+
+
+def gather(table: Value, indices: Value, axis: int) -> Value:
+    return make(Gather(axis), [table, indices], replaced(table.shape, axis, *indices.shape))
+
+
+def reduce(function: str, x: Value, axes: Iterable[int]) -> Value:
+    """Folds axes down to size 1."""
+    axes = tuple(sorted({axis for axis in (axis_of(x.rank, a) for a in axes) if x.shape[axis] != 1}))
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    return make(Reduce(function, axes), [x], shape) if axes else x
+
+
+def mean(x: Value, axes: Iterable[int]) -> Value:
+    axes = {axis_of(x.rank, axis) for axis in axes}
+    return reduce("add", x, axes) / product(x.shape[axis] for axis in axes)
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """NumPy's matmul: vectors are promoted and leading axes broadcast."""
+    if not (a.rank and b.rank and equal(a.shape[-1], b.shape[-min(b.rank, 2)])) or a.dtype != b.dtype:
+        raise GraphError(f"{a.dtype} {describe(a.shape)} cannot be multiplied by {b.dtype} {describe(b.shape)}")
+    if b.rank == 1:
+        return reshape(matmul(a, reshape(b, (*b.shape, 1))), a.shape[:-1])
+    if a.rank == 1:
+        return reshape(matmul(reshape(a, (1, *a.shape)), b), replaced(b.shape, b.rank - 2))
+    if b.rank == 2 and a.rank > 2:
+        rows = reshape(a, (product(a.shape[:-1]), a.shape[-1]))
+        return reshape(matmul(rows, b), (*a.shape[:-1], b.shape[1]))
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    operands = [broadcast(x, batch + x.shape[-2:]) for x in (a, b)]
+    return make(MatMul(), operands, (*batch, a.shape[-2], b.shape[-1]))

@@ -1,0 +1,218 @@
+"""Builds a graph in Python, a layer at a time."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from lahar.graphs.editing import checked_attributes, renamed
+from lahar.graphs.errors import GraphError, UnsupportedError
+from lahar.graphs.graph import Graph, Layer
+from lahar.graphs.inference import Inference
+from lahar.graphs.operators.registry import OPERATORS
+from lahar.graphs.primitives import Array, DType
+
+_OWN_TYPE = {"axes", "condition", "ends", "indices", "pads", "repeats", "shape", "split", "starts", "steps"}
+_OWN_TYPE |= {"ratio", "training_mode", "like"}
+"""The inputs whose type has nothing to do with that of the operator's data."""
+
+
+def _arithmetic(op: str, *, reflected: bool = False) -> Callable[[Result, Any], Result]:
+    def method(self: Result, other: Any) -> Result:
+        result: Result = self._builder._add(op, *((other, self) if reflected else (self, other)))
+        return result
+
+    return method
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """A value in a graph that is being built."""
+
+    _builder: GraphBuilder
+    name: str
+
+    __array_ufunc__ = None  # So that NumPy leaves `array + result` to this class.
+
+    @property
+    def dtype(self) -> DType | None:
+        """None where it cannot be told without feeds."""
+        return self._builder._inference.dtype(self.name)
+
+    @property
+    def shape(self) -> tuple[int | str | None, ...] | None:
+        return self._builder._inference.type_of(self.name).shape
+
+    __add__, __radd__ = _arithmetic("Add"), _arithmetic("Add", reflected=True)
+    __sub__, __rsub__ = _arithmetic("Sub"), _arithmetic("Sub", reflected=True)
+    __mul__, __rmul__ = _arithmetic("Mul"), _arithmetic("Mul", reflected=True)
+    __truediv__, __rtruediv__ = _arithmetic("Div"), _arithmetic("Div", reflected=True)
+    __pow__, __rpow__ = _arithmetic("Pow"), _arithmetic("Pow", reflected=True)
+    __matmul__, __rmatmul__ = _arithmetic("MatMul"), _arithmetic("MatMul", reflected=True)
+    __lt__, __le__ = _arithmetic("Less"), _arithmetic("LessOrEqual")
+    __gt__, __ge__ = _arithmetic("Greater"), _arithmetic("GreaterOrEqual")
+    __and__, __or__ = _arithmetic("And"), _arithmetic("Or")
+
+    def __neg__(self) -> Any:
+        return self._builder._add("Neg", self)
+
+    def __abs__(self) -> Any:
+        return self._builder._add("Abs", self)
+
+    def __invert__(self) -> Any:
+        return self._builder._add("Not", self)
+
+    def __bool__(self) -> bool:
+        raise GraphError(f"{self.name!r} has no contents until the graph runs. Choose between values with Where.")
+
+    def __repr__(self) -> str:
+        return f"<{self.name!r} {self.dtype} {self.shape}>"
+
+
+class GraphBuilder:
+    """Every operator is a method under its ONNX name: `b.Softmax(x, axis=-1)`.
+
+    Arrays and numbers become constants, of the type of the values beside them. `name=` names the layer and its result.
+    `outputs=` asks for that many results, as a tuple.
+    """
+
+    def __init__(self) -> None:
+        self._layers: list[Layer] = []
+        self._inference = Inference()
+        self._names: set[str] = set()
+        self._numbers = count(1)
+
+    def input(self, name: str, dtype: DTypeLike, shape: Iterable[int | str | None] | None) -> Result:
+        """An axis that is a name or None is free."""
+        attributes = checked_attributes(name, "Input", {"dtype": dtype, "shape": shape})
+        return self._append(Layer(self._unused(name), "Input", (), (name,), attributes))[0]
+
+    def constant(self, value: ArrayLike, name: str | None = None) -> Result:
+        """One copy of an array, for any number of layers."""
+        name = self._unused(name) if name else self._fresh("Constant")
+        return self._append(
+            Layer(name, "Constant", (), (name,), checked_attributes(name, "Constant", {"value": value}))
+        )[0]
+
+    def call(self, graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Result]:
+        """Adds the layers of another graph, and gives its outputs. Its weights are shared, not copied."""
+        if inputs.keys() != graph.inputs.keys():
+            raise GraphError(f"the graph's inputs are {list(graph.inputs)}, but the call gives {list(inputs)}")
+        given = {}
+        for name, (dtype, shape) in graph.inputs.items():
+            value = self._operand(inputs[name], dtype)
+            pairs = zip(value.shape or (), shape or (), strict=False)
+            if (
+                (value.dtype is not None and value.dtype != dtype)
+                or (value.shape is not None and shape is not None and len(value.shape) != len(shape))
+                or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+            ):
+                raise GraphError(f"the called graph's input {name!r} must be {dtype} {shape}, but is {value}")
+            given[name] = value.name
+        prefix = self._fresh("call")
+
+        def rename(name: str) -> str:
+            return given.get(name, f"{prefix}/{name}")
+
+        for layer in graph._needed(graph.outputs):
+            if not layer.is_a("Input"):
+                self._append(replace(renamed(layer, rename), name=f"{prefix}/{layer.name}"))
+        return {name: Result(self, rename(name)) for name in graph.outputs}
+
+    def build(self, outputs: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> Graph:
+        """The graph with every input, and the layers that `outputs` need. The builder can go on afterwards."""
+        if not isinstance(outputs, Mapping) or not outputs:
+            raise GraphError("build takes a dict from the name of each output to its value")
+        values = {name: self._operand(value, None).name for name, value in outputs.items()}
+        ends = [
+            Layer(self._unused(name), "Identity", (value,), (name,)) for name, value in values.items() if name != value
+        ]
+        types = {name: self._inference.type_of(value) for name, value in values.items()}
+        needed = set(Graph([*self._layers, *ends], types)._needed(types))
+        return Graph([x for x in (*self._layers, *ends) if x in needed or x.is_a("Input")], types, metadata)
+
+    def __getattr__(self, op: str) -> Callable[..., Any]:
+        if not op[:1].isupper():
+            raise AttributeError(op)
+        return self.constant if op == "Constant" else partial(self._add, op)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *(op for _, op in OPERATORS)]
+
+    def _add(
+        self, op: str, /, *inputs: Any, name: str | None = None, outputs: int | None = None, **attributes: Any
+    ) -> Any:
+        if ("", op) not in OPERATORS:
+            raise UnsupportedError(f"the operator {op} is not supported")
+        name = self._unused(name) if name else self._fresh(op)
+        parameters = OPERATORS["", op][0].signature.parameters.values()
+        roles = [
+            parameter.name for parameter in parameters if parameter.kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
+        ]
+        operands = [*inputs, *(attributes.pop(role, None) for role in roles[len(inputs) :])]
+        while operands and operands[-1] is None:
+            operands.pop()
+        own = [role in _OWN_TYPE for role in roles] + [False] * len(operands)
+        if op == "Split" and outputs is None:
+            outputs = (
+                len(operands[1])
+                if operands[1:] and isinstance(operands[1], Sequence | np.ndarray)
+                else attributes.get("num_outputs")
+            )
+
+        shared = next(
+            (x.dtype for x, apart in zip(operands, own, strict=False) if isinstance(x, Result) and not apart), None
+        )
+        try:
+            names = [
+                "" if x is None else self._operand(x, None if apart else shared).name
+                for x, apart in zip(operands, own, strict=False)
+            ]
+        except GraphError as error:
+            raise GraphError(f"layer {name!r} ({op}): {error}") from None
+        results = (name,) if outputs is None else tuple(f"{name}:{number}" for number in range(outputs))
+        made = self._append(Layer(name, op, tuple(names), results, checked_attributes(name, op, attributes)))
+        return made[0] if outputs is None else made
+
+    def _operand(self, operand: Any, dtype: DType | None) -> Result:
+        if not isinstance(operand, Result):
+            return self.constant(_as_constant(operand, dtype))
+        if operand._builder is not self:
+            raise GraphError(f"{operand.name!r} belongs to another builder. Build that graph and `call` it.")
+        return operand
+
+    def _append(self, layer: Layer) -> tuple[Result, ...]:
+        self._inference.add(layer)
+        self._layers.append(layer)
+        self._names.update((layer.name, *layer.outputs))
+        return tuple(Result(self, name) for name in layer.outputs)
+
+    def _unused(self, name: str) -> str:
+        if not isinstance(name, str) or not name or name in self._names:
+            raise GraphError(f"the name {name!r} is empty, taken, or not text")
+        return name
+
+    def _fresh(self, stem: str) -> str:
+        return next(name for number in self._numbers if (name := f"{stem}_{number}") not in self._names)
+
+
+def _as_constant(operand: Any, dtype: DType | None) -> Array:
+    """In `dtype` where that keeps its kind and its integers. Otherwise as it is, but Python's floats are float32."""
+    try:
+        array = np.asarray(operand)
+    except ValueError as error:
+        raise GraphError(f"this is not an array: {error}") from None
+    typed = isinstance(operand, np.ndarray | np.generic)
+    if dtype is not None and array.dtype.kind in "iuf":
+        if dtype.kind == "f" and (array.dtype.kind == "f" or not typed):
+            return array.astype(dtype, copy=False)
+        if dtype.kind in "iu" and array.dtype.kind != "f" and (array.astype(dtype) == array).all():
+            return array.astype(dtype, copy=False)
+    return array if typed or array.dtype.kind != "f" else array.astype(np.float32 if array.size else np.int64)

@@ -1,0 +1,144 @@
+"""Operators that rearrange elements, or make them from sizes."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from lahar.graphs import arrays
+from lahar.graphs.arrays import axis_of, narrow, reshape
+from lahar.graphs.errors import GraphError, UnsupportedError
+from lahar.graphs.facts import known, known_integers, known_sizes
+from lahar.graphs.operators.registry import operator
+from lahar.graphs.primitives import Array, Iota
+from lahar.graphs.sizes import Shape, Size, ceil_div, equal, product
+from lahar.graphs.values import Value, broadcast, broadcast_shapes, cast, constant, describe, make, size_data
+
+
+def _as_shape(sizes: Sequence[Size]) -> Shape:
+    if any(size < 0 for size in sizes):
+        raise GraphError(f"{describe(tuple(sizes))} is not a shape")
+    return tuple(sizes)
+
+
+@operator("Identity")
+def identity(x: Value) -> Value:
+    return x
+
+
+@operator("Shape")
+def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    sizes = x.shape[start:end]
+    return size_data(sizes, (len(sizes),))
+
+
+@operator("Size")
+def size_of(x: Value) -> Value:
+    return size_data([x.count], ())
+
+
+@operator("Reshape")
+def reshape_to(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    sizes = known_sizes(shape)
+    for axis, size in enumerate(sizes[: x.rank]):
+        if not allowzero and size != x.shape[axis] and equal(size, 0):
+            sizes[axis] = x.shape[axis]
+    if -1 in sizes:
+        axis = sizes.index(-1)
+        sizes[axis] = x.count // product(arrays.replaced(tuple(sizes), axis))
+    return reshape(x, _as_shape(sizes))
+
+
+@operator("Flatten")
+def flatten(x: Value, *, axis: int = 1) -> Value:
+    return reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
+
+
+@operator("Squeeze")
+def squeeze(x: Value, axes: Value | Sequence[int] | None = None) -> Value:
+    if axes is None:
+        return reshape(x, (size for size in x.shape if not equal(size, 1)))
+    dropped = [axis_of(x.rank, axis) for axis in known_integers(axes)]
+    if not all(equal(x.shape[axis], 1) for axis in dropped):
+        raise GraphError(f"axes {dropped} of {describe(x.shape)} are not all of size 1")
+    return reshape(x, (size for axis, size in enumerate(x.shape) if axis not in dropped))
+
+
+@operator("Unsqueeze")
+def unsqueeze(x: Value, axes: Value | Sequence[int]) -> Value:
+    added, shape = known_integers(axes), list(x.shape)
+    for axis in sorted(axis_of(x.rank + len(added), axis) for axis in added):
+        shape.insert(axis, 1)
+    return reshape(x, shape)
+
+
+@operator("Transpose")
+def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
+    return arrays.transpose(x, reversed(range(x.rank)) if perm is None else perm)
+
+
+@operator("Expand")
+def expand(x: Value, shape: Value) -> Value:
+    return broadcast(x, broadcast_shapes(x.shape, _as_shape(known_sizes(shape))))
+
+
+@operator("Tile")
+def tile(x: Value, repeats: Value) -> Value:
+    pairs = list(zip(_as_shape(known_sizes(repeats)), x.shape, strict=True))
+    spaced = reshape(x, (n for size in x.shape for n in (1, size)))
+    return reshape(broadcast(spaced, tuple(n for pair in pairs for n in pair)), map(product, pairs))
+
+
+@operator("Concat")
+def concat(*parts: Value, axis: int) -> Value:
+    return arrays.concat(parts, axis)
+
+
+@operator("Split")
+def split(
+    x: Value, split: Value | Sequence[int] | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
+) -> list[Value]:
+    axis = axis_of(x.rank, axis)
+    size, share = x.shape[axis], ceil_div(x.shape[axis], outputs)
+    lengths = [share] * (outputs - 1) + [size - share * (outputs - 1)] if split is None else known_sizes(split)
+    if not equal(sum(_as_shape(lengths)), size):
+        raise GraphError(f"lengths {describe(tuple(lengths))} do not add up to axis {axis} of {describe(x.shape)}")
+    return [narrow(x, axis, sum(lengths[:place]), length) for place, length in enumerate(lengths)]
+
+
+@operator("Pad")
+def pad(
+    x: Value,
+    pads: Value | Sequence[int],
+    value: Value | float | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str = "constant",
+) -> Value:
+    if mode != "constant":
+        raise UnsupportedError(f"mode {mode!r} is not supported")
+    amounts = known_sizes(pads)
+    listed = range(x.rank) if axes is None else [axis_of(x.rank, axis) for axis in known_integers(axes)]
+    widths: list[tuple[Size, Size]] = [(0, 0)] * x.rank
+    for axis, before, after in zip(listed, amounts[: len(listed)], amounts[len(listed) :], strict=True):
+        (kept,) = _as_shape([x.shape[axis] + min(before, 0) + min(after, 0)])
+        x = narrow(x, axis, -min(before, 0), kept)
+        widths[axis] = max(before, 0), max(after, 0)
+    return arrays.pad(x, widths, known(value).item() if isinstance(value, Value) else value or 0)
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
+    fill = constant(np.float32(0) if value is None else value.reshape(()))
+    return broadcast(fill, _as_shape(known_sizes(shape)))
+
+
+@operator("Range")
+def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    count: Size
+    if start.dtype.kind == "f":
+        count = math.ceil((known(limit).item() - known(start).item()) / known(delta).item())
+    else:
+        (first,), (last,), (step,) = known_sizes(start), known_sizes(limit), known_integers(delta)
+        count = ceil_div(last - first, step) if step > 0 else ceil_div(first - last, -step)
+    return cast(make(Iota(), (), [max(count, 0)], np.int32), start.dtype) * delta + start

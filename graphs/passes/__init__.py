@@ -1,0 +1,1 @@
+"""Rewrites that take traced values towards the steps of a program."""

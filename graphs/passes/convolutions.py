@@ -1,0 +1,36 @@
+"""Turns a convolution into a matrix product whose left side is a view: its windows, never stored."""
+
+from lahar.graphs.arrays import copy, matmul, move_axis, reduce, reshape, slide, transpose
+from lahar.graphs.layout import fastest_axis
+from lahar.graphs.primitives import Convolution, Pad, Walk
+from lahar.graphs.sizes import product
+from lahar.graphs.values import Value, view
+
+
+def lower_convolution(value: Value) -> Value | None:
+    if not isinstance(convolution := value.primitive, Convolution):
+        return None
+    x, filters = value.inputs
+    batch, outputs, *positions = value.shape
+    groups, (depth, *window), rank = convolution.groups, filters.shape[1:], x.rank
+
+    if depth == 1 and outputs == groups > 1:
+        # Depthwise: no sum runs over channels, so there is no matrix to multiply.
+        weights = move_axis(copy(move_axis(filters, 0, -1)), -1, 0)
+        windows = slide(x, tuple(window), convolution.strides, convolution.dilations)
+        terms = windows * reshape(weights, (outputs, *[1] * len(window), *window))
+        return reshape(reduce("add", terms, range(rank, terms.rank)), value.shape)
+
+    # With channels last and the padding stored, the product's inner loop reads straight runs and tests nothing.
+    if isinstance(x.primitive, Pad) or (x.shape[1] != 1 and fastest_axis(x) != 1):
+        x = move_axis(copy(move_axis(x, 1, -1)), -1, 1)
+    windows = slide(x, tuple(window), convolution.strides, convolution.dilations)
+    walks = [Walk(1, int(depth) if groups > 1 else 0), Walk(0), *map(Walk, range(2, windows.rank)), Walk(1)]
+    patches = view(windows, (groups, batch, *positions, *window, depth), walks)
+    patches = reshape(patches, (groups, batch * product(positions), product(window) * depth))
+
+    share = outputs // groups
+    weights = reshape(filters, (groups, share, depth, product(window)))
+    weights = reshape(transpose(weights, (0, 3, 2, 1)), (groups, patches.shape[2], share))
+    pixels = transpose(matmul(patches, weights), (1, 0, 2))
+    return move_axis(reshape(pixels, (batch, *positions, outputs)), -1, 1)

@@ -1,0 +1,255 @@
+"""Groups values into steps, each of which is one kernel and stores one result.
+
+A kernel computes an element of its result by asking for the elements of its inputs, and so on back to stored tensors.
+So views cost nothing, and any other value is computed inside its reader if that repeats no work. A step may also hold
+one product, with the rest as its epilogue, or several reductions over the same axes, as softmax and the norms do:
+
+    x ─▶ mean ─▶ spread ─▶ subtract ─┬─▶ square ─▶ mean ─▶ sqrt ─▶ spread ─▶ divide
+    └───────────────────────▲        └─────────────────────────────────────────▲
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import NamedTuple, TypeAlias
+
+from lahar.graphs.layout import broadcasts
+from lahar.graphs.primitives import (
+    Concat,
+    Convolution,
+    Copy,
+    Gather,
+    Input,
+    Iota,
+    Map,
+    MatMul,
+    Pad,
+    Reduce,
+    Reshape,
+    SizeData,
+    View,
+    Walk,
+)
+from lahar.graphs.sizes import Shape
+from lahar.graphs.target import Target
+from lahar.graphs.values import Value, ancestry
+
+MOST_MEMBERS = 64
+MOST_REDUCTIONS = 4
+LONGEST_PATH = 6
+
+Path: TypeAlias = tuple[Value, ...]
+"""The values that change coordinates on the way from a step's result to one of its members."""
+
+
+class Rows(NamedTuple):
+    """What a step's reductions have in common."""
+
+    shape: Shape
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    result: Value
+    members: tuple[Value, ...]
+    """What it computes, inputs first."""
+    operands: tuple[Value, ...]
+    """The stored values that it reads."""
+    core: Value | None
+    """Its product, or one of its reductions. The kernel is laid out over this, and not over the result."""
+    path: Path
+    """The rearrangements between the result and the core."""
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(member.layer for member in self.members if member.layer))
+
+
+def is_literal(value: Value) -> bool:
+    """Whether it is one number, which a kernel holds in its code."""
+    return value.folded and value.count == 1
+
+
+def is_view(value: Value) -> bool:
+    return isinstance(value.primitive, View | Reshape)
+
+
+def rearranges(value: Value) -> bool:
+    """Whether it shows each element of its input exactly once."""
+    if not isinstance(view := value.primitive, View):
+        return isinstance(view, Reshape)
+    shown = [(walk, size) for walk, size in zip(view.walks, value.shape, strict=True) if size != 1]
+    whole = [(Walk(axis), size) for axis, size in enumerate(value.inputs[0].shape) if size != 1]
+    return len(shown) == len(whole) and set(shown) == set(whole)
+
+
+def fuse(results: Sequence[Value], target: Target) -> list[Step]:
+    """The steps that store `results`, in an order that works."""
+    order = ancestry(results, lambda value: is_literal(value) or (value.folded and not is_view(value)))
+    fusion = _Fusion(order, results, target)
+    for value in reversed(order):
+        fusion.place(value)
+
+    def is_stored(value: Value) -> bool:
+        return value in fusion.groups or _is_supplied(value)
+
+    steps = []
+    for result, group in reversed(fusion.groups.items()):
+        inside = ancestry(result.inputs, lambda value: is_literal(value) or is_stored(value))
+        members = (*(value for value in inside if not is_literal(value) and not is_stored(value)), result)
+        operands = tuple(value for value in inside if not is_literal(value) and is_stored(value))
+        steps.append(Step(result, members, operands, group.core, group.path))
+    return steps
+
+
+def _is_supplied(value: Value) -> bool:
+    return isinstance(value.primitive, Input) or (value.folded and not is_view(value))
+
+
+@dataclass(eq=False)
+class _Group:
+    """A step while it grows, from its result backwards."""
+
+    operands: set[Value]
+    members: int = 1
+    reductions: int = 0
+    core: Value | None = None
+    path: Path = ()
+
+
+@dataclass(frozen=True)
+class _Use:
+    group: _Group
+    path: Path
+    costly: bool = False
+    """Whether each element is asked for many times, or is asked for where it is not wanted."""
+
+
+class _Fusion:
+    def __init__(self, order: Sequence[Value], results: Collection[Value], target: Target) -> None:
+        self.groups: dict[Value, _Group] = {}
+        self._target = target
+        self._uses: defaultdict[Value, dict[_Use, None]] = defaultdict(dict)
+        self._stored = set(results)
+        self._rows: dict[Value, Rows] = {}
+        """The reductions, and the values computed from them once a row."""
+        self._epilogues: set[Value] = set()
+        """The values that follow from a product, with no reduction since."""
+
+        latest: dict[Value, tuple[int, bool]] = defaultdict(lambda: (-1, False))
+        views: dict[Value, int] = defaultdict(int)
+        for place, value in enumerate(order):
+            if value.folded:
+                continue
+            if isinstance(value.primitive, Reduce):
+                self._rows[value] = _rows_of(value)
+            elif isinstance(value.primitive, Map) and (
+                rows := [self._rows[x] for x in value.inputs if x in self._rows]
+            ):
+                self._rows[value] = rows[0]
+            if isinstance(value.primitive, Reduce | MatMul | Convolution):
+                latest[value] = place, not isinstance(value.primitive, Reduce)
+            elif isinstance(value.primitive, Map) or rearranges(value) or self._spreads(value):
+                latest[value] = max(latest[x] for x in value.inputs)
+            if latest[value][1]:
+                self._epilogues.add(value)
+            if is_view(value) and (depth := views[value.inputs[0]] + 1):
+                views[value] = depth % LONGEST_PATH
+                if not views[value]:
+                    self._stored.add(value)
+
+    def place(self, value: Value) -> None:
+        """Decides whether a value is stored. All its readers have been placed."""
+        uses = list(self._uses.pop(value, ()))
+        if is_literal(value) or _is_supplied(value):
+            return
+        free = is_view(value) or isinstance(value.primitive, Iota | SizeData)
+        if value in self._stored or not (free or self._joins(value, uses)):
+            self.groups[value] = _Group(self._operands(value))
+            uses = [_Use(self.groups[value], ())]
+        elif not free:
+            group = uses[0].group
+            group.operands = group.operands - {value} | self._operands(value)
+            group.members += 1
+
+        if isinstance(value.primitive, Reduce | MatMul | Convolution):
+            group = uses[0].group
+            group.core, group.path = value, _rearrangements(uses[0].path)
+            group.reductions += 1
+            uses = [_Use(group, group.path)]
+        for position, x in enumerate(value.inputs):
+            for use in uses:
+                path = use.path if isinstance(value.primitive, Map | Copy) else (*use.path, value)
+                self._uses[x][_Use(use.group, path, use.costly or _is_costly(value, position))] = None
+
+    def _joins(self, value: Value, uses: list[_Use]) -> bool:
+        """Whether a value can be computed inside the step that reads it."""
+        group, path = uses[0].group, uses[0].path
+        if (
+            isinstance(value.primitive, Copy)
+            or any(use.group is not group or len(use.path) > LONGEST_PATH for use in uses)
+            or group.members >= MOST_MEMBERS
+            or len(group.operands - {value} | self._operands(value)) > self._target.operands
+        ):
+            return False
+        if value in self._rows:
+            return self._shares_rows(self._rows[value], uses)
+        if isinstance(value.primitive, Pad):
+            return not any(isinstance(x.primitive, MatMul) for use in uses for x in use.path) and len(uses) == 1
+        if value in self._epilogues:
+            return len(uses) == 1 and group.core is None and path == _rearrangements(path)
+        routes = {tuple(x for x in use.path if not isinstance(x.primitive, Reduce)) for use in uses}
+        return len(routes) == 1 and not any(use.costly for use in uses)
+
+    def _shares_rows(self, rows: Rows, uses: list[_Use]) -> bool:
+        group = uses[0].group
+        if group.core and (self._rows.get(group.core) != rows or group.reductions >= MOST_REDUCTIONS):
+            return False
+        start = group.path if group.core else _rearrangements(uses[0].path)
+        return all(
+            use.path[: len(start)] == start
+            and all(
+                self._rows.get(x) == rows or (self._spreads(x) and x.shape == rows.shape)
+                for x in use.path[len(start) :]
+            )
+            for use in uses
+        )
+
+    def _spreads(self, value: Value) -> bool:
+        """Whether it repeats each row's number along that row."""
+        if not isinstance(view := value.primitive, View) or not (rows := self._rows.get(value.inputs[0])):
+            return False
+        walks = tuple(None if size == 1 else Walk(axis) for axis, size in enumerate(value.inputs[0].shape))
+        return value.shape == rows.shape and view.walks == walks
+
+    def _operands(self, value: Value) -> set[Value]:
+        found = set()
+        for x in value.inputs:
+            while is_view(x) and x not in self._stored:
+                x = x.inputs[0]
+            if not is_literal(x):
+                found.add(x)
+        return found
+
+
+def _rows_of(reduction: Value) -> Rows:
+    assert isinstance(reduction.primitive, Reduce)
+    return Rows(reduction.inputs[0].shape, reduction.primitive.axes)
+
+
+def _rearrangements(path: Path) -> Path:
+    return tuple(takewhile(rearranges, path))
+
+
+def _is_costly(reader: Value, position: int) -> bool:
+    match reader.primitive:
+        case View(_, walks):
+            axes = [walk.axis for walk in walks if walk]
+            return broadcasts(reader) or len(set(axes)) < len(axes)
+        case Gather():
+            return position == 0
+    return isinstance(reader.primitive, MatMul | Convolution | Concat)

@@ -1,0 +1,1 @@
+"""When and where: order, the tensor store, plans, runs and batches."""

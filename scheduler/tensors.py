@@ -1,0 +1,165 @@
+"""Tensors that stay on the device between runs, and the scopes that close them."""
+
+from __future__ import annotations
+
+import math
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any, Self
+
+import trio
+
+from lahar.graphs.errors import DisposedError, InputError
+from lahar.graphs.primitives import DType
+from lahar.scheduler.budget import Holder, Pool
+from lahar.workers.memory import Block
+
+
+def as_shape(sizes: Any, what: str) -> tuple[int, ...]:
+    try:
+        shape = tuple(map(operator.index, sizes if isinstance(sizes, Iterable) else [sizes]))
+    except TypeError:
+        shape = (-1,)
+    if any(size < 0 for size in shape):
+        raise InputError(f"{what} must consist of whole numbers from 0 up, but is {sizes!r}")
+    return shape
+
+
+class Tensor:
+    """An array on the device, from `engine.upload`, `engine.empty` or `keep`. It is a valid feed on that engine."""
+
+    def __init__(self, home: Tensors, block: Block, name: str, shape: tuple[int, ...], dtype: DType) -> None:
+        self._home, self._block, self._holder = home, block, Holder(f"tensor {name!r}")
+        self._name, self._shape, self._dtype = name, shape, dtype
+        # Closing is the way to free a tensor. This is the safety net, and also makes closing twice harmless.
+        self._close = weakref.finalize(self, home.call, home.pool.let_go, self._holder)
+        self._close.atexit = False
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def closed(self) -> bool:
+        return self._home.closed or not self._close.alive
+
+    def view(self, shape: Iterable[int]) -> Tensor:
+        """The same memory in another shape, in which one size may be -1. It stays valid when this tensor closes."""
+        sizes, count = list(shape), math.prod(self.shape)
+        if sizes.count(-1) == 1 and 0 not in sizes:
+            sizes[sizes.index(-1)] = count // -math.prod(sizes)
+        if math.prod(as_shape(sizes, "a view's shape")) != count:
+            raise InputError(f"a tensor of shape {self.shape} cannot be viewed as {tuple(sizes)}")
+        return self._home.adopt(self._home.block_of(self), self.name, tuple(sizes), self.dtype)
+
+    def close(self) -> None:
+        """Frees it, once the runs that use it have ended."""
+        if self._close.detach():
+            self._home.call(self._home.pool.let_go, self._holder, now=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{'closed ' * self.closed}Tensor {self.name!r} {self.dtype} {self.shape}>"
+
+
+class Scope:
+    """Closes the tensors made inside it, last first."""
+
+    def __init__(self, home: Tensors) -> None:
+        self._home = home
+        self._tensors: dict[Tensor, None] = {}
+        self._outer: Scope | None = None
+        self._open = False
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """Hands a tensor to the enclosing scope or, if there is none, to the caller."""
+        self._home.block_of(tensor)
+        if tensor in self._tensors:
+            del self._tensors[tensor]
+            if outer := self._home.innermost(self._outer):
+                outer._take(tensor)
+        return tensor
+
+    def __enter__(self) -> Self:
+        self._outer, self._open = _scope.get(), True
+        self._token = _scope.set(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._open = False
+        _scope.reset(self._token)
+        while self._tensors:
+            self._tensors.popitem()[0].close()
+
+    def _take(self, tensor: Tensor) -> None:
+        self._tensors[tensor] = None
+        if len(self._tensors).bit_count() == 1:  # A long loop that closes its tensors must not pile them up here.
+            self._tensors = {tensor: None for tensor in list(self._tensors) if not tensor.closed}
+
+
+_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+class Tensors:
+    """An engine's tensors. A handle may be used from any thread, but the store only from the engine's."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.alive: weakref.WeakKeyDictionary[Tensor, None] = weakref.WeakKeyDictionary()
+        self.closed = False
+        self._token, self._thread = trio.lowlevel.current_trio_token(), threading.get_ident()
+
+    def adopt(self, block: Block, name: str, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        tensor = Tensor(self, block, name, shape, dtype)
+
+        def register() -> None:
+            self.pool.store.hold(tensor._holder, [block])
+            self.alive[tensor] = None
+
+        self.call(register, now=True)
+        if scope := self.innermost(_scope.get()):
+            scope._take(tensor)
+        return tensor
+
+    def block_of(self, tensor: Tensor) -> Block:
+        if not isinstance(tensor, Tensor):
+            raise InputError(f"a lahar.Tensor is needed here, but this is a {type(tensor).__name__}")
+        if tensor.closed:
+            raise DisposedError(f"tensor {tensor.name!r} has been closed")
+        if tensor._home is not self:
+            raise InputError(f"tensor {tensor.name!r} belongs to another engine. Download it there and upload it here.")
+        return tensor._block
+
+    def innermost(self, scope: Scope | None) -> Scope | None:
+        while scope and not (scope._open and scope._home is self):
+            scope = scope._outer
+        return scope
+
+    def call(self, function: Callable[..., None], *arguments: object, now: bool = False) -> None:
+        """In the engine's thread, in order. The garbage collector strikes in mid-step, so must not ask for `now`."""
+        if now and threading.get_ident() == self._thread:
+            function(*arguments)
+        else:
+            with suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(function, *arguments)

@@ -1,0 +1,1 @@
+"""From a step and a target to a SPIR-V kernel and its launches."""

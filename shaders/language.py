@@ -1,0 +1,334 @@
+"""The language that kernels are written in: typed scalars, structured control flow and symbolic indices.
+
+Python runs once, while the kernel is built, so a Python loop is unrolled and `Builder.loop` is not. Repeating an
+expression is free: it is emitted once in each scope. Optimising the rest is the driver's work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from lahar.graphs.primitives import DType, Scalar
+from lahar.graphs.sizes import Atom, Division, Size, Symbol, below, product, symbols, terms
+from lahar.graphs.target import Target
+from lahar.shaders import spirv
+from lahar.shaders.kernel import PUSH_WORDS
+from lahar.shaders.spirv import BuiltIn, Capability, Decoration, Glsl, Module, Op, Scope, Storage, instruction
+
+BOOL, I32, U32, U64, F32 = map(np.dtype, ("bool", "int32", "uint32", "uint64", "float32"))
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Var:
+    """A scalar in a register. It is never assigned again."""
+
+    k: Builder
+    id: int
+    dtype: DType
+
+    def _binary(self, other: Number, by_kind: dict[str, Op], dtype: DType | None = None) -> Var:
+        return self.k.op(by_kind[self.dtype.kind], dtype or self.dtype, self, self.k.like(other, self))
+
+    def __add__(self, other: Number) -> Var:
+        return self._binary(other, {"f": Op.FAdd, "i": Op.IAdd, "u": Op.IAdd})
+
+    def __sub__(self, other: Number) -> Var:
+        return self._binary(other, {"f": Op.FSub, "i": Op.ISub, "u": Op.ISub})
+
+    def __mul__(self, other: Number) -> Var:
+        return self._binary(other, {"f": Op.FMul, "i": Op.IMul, "u": Op.IMul})
+
+    def __truediv__(self, other: Number) -> Var:
+        return self._binary(other, {"f": Op.FDiv, "i": Op.SDiv, "u": Op.UDiv})
+
+    def __and__(self, other: Number) -> Var:
+        return self._binary(other, {"b": Op.LogicalAnd, "i": Op.BitwiseAnd, "u": Op.BitwiseAnd})
+
+    def __or__(self, other: Number) -> Var:
+        return self._binary(other, {"b": Op.LogicalOr, "i": Op.BitwiseOr, "u": Op.BitwiseOr})
+
+    def __xor__(self, other: Number) -> Var:
+        return self._binary(other, {"b": Op.LogicalNotEqual, "i": Op.BitwiseXor, "u": Op.BitwiseXor})
+
+    def __lt__(self, other: Number) -> Var:
+        return self._binary(other, {"f": Op.FOrdLessThan, "i": Op.SLessThan, "u": Op.ULessThan}, BOOL)
+
+    def __le__(self, other: Number) -> Var:
+        return self._binary(other, {"f": Op.FOrdLessThanEqual, "i": Op.SLessThanEqual, "u": Op.ULessThanEqual}, BOOL)
+
+    def equals(self, other: Number) -> Var:
+        return self._binary(other, {"b": Op.LogicalEqual, "f": Op.FOrdEqual, "i": Op.IEqual, "u": Op.IEqual}, BOOL)
+
+    def __gt__(self, other: Number) -> Var:
+        return self.k.like(other, self) < self
+
+    def __radd__(self, other: Scalar) -> Var:
+        return self + other
+
+    def __rsub__(self, other: Scalar) -> Var:
+        return self.k.like(other, self) - self
+
+    def __rmul__(self, other: Scalar) -> Var:
+        return self * other
+
+    def __rtruediv__(self, other: Scalar) -> Var:
+        return self.k.like(other, self) / self
+
+    def __neg__(self) -> Var:
+        return self.k.op(Op.FNegate if self.dtype.kind == "f" else Op.SNegate, self.dtype, self)
+
+    def __invert__(self) -> Var:
+        return self.k.op(Op.LogicalNot, BOOL, self)
+
+    def select(self, if_true: Var, if_false: Number) -> Var:
+        return self.k.op(Op.Select, if_true.dtype, self, if_true, self.k.like(if_false, if_true))
+
+    def call(self, function: Glsl, *others: Number) -> Var:
+        k, operands = self.k, [self.k.like(other, self).id for other in others]
+        result = k.pure(Op.ExtInst, k.module.scalar(self.dtype), k.module.glsl, function, self.id, *operands)
+        return Var(k, result, self.dtype)
+
+    def viewed(self, dtype: DType) -> Var:
+        """The same bits as an integer of the other signedness."""
+        return Var(self.k, self.id, dtype)
+
+
+Number: TypeAlias = Var | Scalar
+
+
+class Alias(Symbol):
+    """A symbol that equals `index` as long as that is below its extent."""
+
+    def __init__(self, name: str, index: Size, extent: Size) -> None:
+        super().__init__(name, extent=extent)
+        self.index = index
+
+
+class Cells:
+    """Variables that can be assigned: one of an invocation's own, or an array that a workgroup shares."""
+
+    def __init__(self, k: Builder, dtype: DType, shared: int = 0) -> None:
+        self._k, self._dtype, self._type = k, dtype, k.module.scalar(dtype)
+        if shared:
+            array = k.module.type(Op.TypeArray, self._type, k.module.word(shared))
+            self._variable = k.module.variable(Storage.Workgroup, array)
+        else:
+            self._variable = k.module.variable(Storage.Function, self._type)
+
+    def _pointer(self, index: Size | tuple[()]) -> int:
+        if isinstance(index, tuple):
+            return self._variable
+        pointer = self._k.module.pointer(Storage.Workgroup, self._type)
+        return self._k.pure(Op.AccessChain, pointer, self._variable, self._k.index(index).id)
+
+    def __getitem__(self, index: Size | tuple[()]) -> Var:
+        return Var(self._k, self._k.emit(Op.Load, self._type, self._pointer(index)), self._dtype)
+
+    def __setitem__(self, index: Size | tuple[()], value: Var) -> None:
+        self._k.statement(Op.Store, self._pointer(index), value.id)
+
+
+class Builder:
+    """One kernel of `groups` workgroups. `group` and `lane` say which invocation this is."""
+
+    def __init__(self, target: Target, groups: Size, lanes: int) -> None:
+        self.target, self.groups, self.lanes = target, groups, lanes
+        self.module = Module()
+        self.parameters: list[Size] = []
+        self.iterations: Size = 0
+        self._scopes: list[dict[Hashable, Any]] = [{}]
+        self._trips: list[Size] = []
+        self._bound: dict[Atom, Var] = {}
+        self._depths: dict[Atom, int] = {}
+        self._varying: set[Atom] = set()
+        self._constants = self.module.variable(
+            Storage.PushConstant, self.module.block(self.module.scalar(U32), 4, PUSH_WORDS)
+        )
+        if target.preserves_nan:
+            self.module.capabilities.add(Capability.SignedZeroInfNanPreserve)
+
+        self.first = Symbol("first")
+        self.group = self.name(self._built_in(BuiltIn.WorkgroupId) + self.index(self.first.size), groups, varying=False)
+        if target.family == "software" and lanes == target.subgroup:
+            self.module.capabilities |= {Capability.GroupNonUniform}
+            self.lane = self.name(self._built_in(BuiltIn.SubgroupLocalInvocationId), lanes)
+        else:
+            self.lane = self.name(self._built_in(BuiltIn.LocalInvocationId), lanes)
+
+    # Instructions
+
+    def statement(self, op: Op, *operands: int) -> None:
+        self.module.body += instruction(op, *operands)
+
+    def emit(self, op: Op, type_: int, *operands: int) -> int:
+        result = self.module.new_id()
+        self.module.body += instruction(op, type_, result, *operands)
+        return result
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """What `compute` gave for this key earlier, if that is still in scope."""
+        for scope in self._scopes:
+            if key in scope:
+                found: T = scope[key]
+                return found
+        result = self._scopes[-1][key] = compute()
+        return result
+
+    def pure(self, op: Op, type_: int, *operands: int) -> int:
+        return self.once((op, type_, operands), lambda: self.emit(op, type_, *operands))
+
+    def op(self, op: Op, dtype: DType, *operands: Var) -> Var:
+        return Var(self, self.pure(op, self.module.scalar(dtype), *[operand.id for operand in operands]), dtype)
+
+    def constant(self, number: Scalar, dtype: DType) -> Var:
+        return Var(self, self.module.constant(number, dtype), dtype)
+
+    def like(self, number: Number, model: Var) -> Var:
+        return number if isinstance(number, Var) else self.constant(number, model.dtype)
+
+    def cell(self, initial: Var) -> Cells:
+        cell = Cells(self, initial.dtype)
+        cell[()] = initial
+        return cell
+
+    def shuffle(self, value: Var, lane: Size) -> Var:
+        """The value that another lane of the subgroup holds."""
+        self.module.capabilities |= {Capability.GroupNonUniformShuffle}
+        scope = self.constant(Scope.Subgroup, U32)
+        return self.op(Op.GroupNonUniformShuffle, value.dtype, scope, value, self.index(lane))
+
+    def barrier(self) -> None:
+        words = (Scope.Workgroup, Scope.Workgroup, spirv.ACQUIRE_RELEASE_WORKGROUP_MEMORY)
+        self.statement(Op.ControlBarrier, *map(self.module.word, words))
+
+    # Indices
+
+    def index(self, size: Size) -> Var:
+        if isinstance(size, int):
+            return self.constant(size, I32)
+        return self.once(size, lambda: self._sum(size))
+
+    def name(self, value: Var, extent: Size, *, varying: bool = True) -> Size:
+        """A symbol for an index that is known to stay below `extent`."""
+        return self._bind(Symbol(f"i{len(self._bound)}", extent=extent), value, varying)
+
+    def bounded(self, index: Size, extent: Size) -> Size:
+        """An index that is known to be below `extent`, in a form that shows it."""
+        if extent == 1:
+            return 0
+        return self._bind(Alias(f"i{len(self._bound)}", index, extent), self.index(index), self.varies(index))
+
+    def clamp(self, index: Size, extent: Size) -> Size:
+        if below(index, extent):
+            return index
+        if extent == 1:
+            return 0
+        value = self.index(index).call(Glsl.UMin, self.index(extent - 1))
+        return self._bind(Alias(f"i{len(self._bound)}", index, extent), value, self.varies(index))
+
+    def varies(self, index: Size) -> bool:
+        """Whether the lanes of a workgroup may disagree on it."""
+        return not self._varying.isdisjoint(symbols(index))
+
+    def inside(self, *ranges: tuple[Size, Size]) -> Var | None:
+        """Whether 0 <= index < extent for each pair; None where that is certain."""
+        tests = [self.index(index).viewed(U32) < self.index(end) for index, end in ranges if not below(index, end)]
+        return reduce(Var.__and__, tests) if tests else None
+
+    def parameter(self, word: int) -> Var:
+        pointer = self.module.pointer(Storage.PushConstant, self.module.scalar(U32))
+        chain = self.pure(Op.AccessChain, pointer, self._constants, self.module.word(0), self.module.word(word))
+        return Var(self, self.pure(Op.Load, self.module.scalar(U32), chain), I32)
+
+    def _bind(self, symbol: Symbol, value: Var, varying: bool) -> Size:
+        self._bound[symbol], self._depths[symbol] = value, len(self._scopes)
+        if varying:
+            self._varying.add(symbol)
+        return symbol.size
+
+    def _sum(self, size: Size) -> Var:
+        """Adds the slowest-changing terms first, so that neighbours and loop turns share their partial sums."""
+
+        def pace(term: tuple[tuple[Atom, ...], int]) -> tuple[bool, bool, int, tuple[Atom, ...]]:
+            inside = symbols(product(atom.size for atom in term[0]))
+            depth = max((self._depths.get(symbol, 0) for symbol in inside), default=0)
+            return not inside, not self._varying.isdisjoint(inside), depth, term[0]
+
+        parts = []
+        for atoms, coefficient in sorted(terms(size).items(), key=pace):
+            factors = [self._atom(atom) for atom in atoms] + [self.index(coefficient)] * (coefficient != 1 or not atoms)
+            parts.append(reduce(Var.__mul__, factors))
+        return reduce(Var.__add__, parts)
+
+    def _atom(self, atom: Atom) -> Var:
+        if atom in self._bound:
+            return self._bound[atom]
+        is_size = all(symbol.extent is None for symbol in atom.symbols)
+        if isinstance(atom, Division) and (not is_size or (atom.nonnegative and atom.remainder)):
+            if atom.remainder:
+                return self.index(atom.numerator - atom.numerator // atom.divisor * atom.divisor)
+            return (self.index(atom.numerator).viewed(U32) / self.index(atom.divisor)).viewed(I32)
+        if atom.size not in self.parameters:
+            self.parameters.append(atom.size)
+        return self.parameter(self.parameters.index(atom.size))
+
+    def _built_in(self, which: BuiltIn) -> Var:
+        scalar = which is BuiltIn.SubgroupLocalInvocationId
+        type_ = self.module.vector(U32, 1 if scalar else 3)
+        variable = self.module.variable(Storage.Input, type_)
+        self.module.decorate(variable, Decoration.BuiltIn, which)
+        loaded = self.emit(Op.Load, type_, variable)
+        return Var(self, loaded if scalar else self.emit(Op.CompositeExtract, self.module.scalar(U32), loaded, 0), I32)
+
+    # Control flow
+
+    @contextmanager
+    def when(self, condition: Var | None) -> Iterator[None]:
+        if condition is None:
+            yield
+            return
+        body, after = self.module.new_id(), self.module.new_id()
+        self.statement(Op.SelectionMerge, after, spirv.CONTROL_NONE)
+        self.statement(Op.BranchConditional, condition.id, body, after)
+        self.statement(Op.Label, body)
+        self._scopes.append({})
+        yield
+        self._scopes.pop()
+        self.statement(Op.Branch, after)
+        self.statement(Op.Label, after)
+
+    @contextmanager
+    def loop(self, count: Size) -> Iterator[Size]:
+        """Runs the body for each index below `count`, on which all lanes must agree."""
+        if count == 1:
+            yield 0
+            return
+        header, test, body, again, after = (self.module.new_id() for _ in range(5))
+        counter, end = self.cell(self.index(0)), self.index(count)
+        self.iterations += product(self._trips) * (count + 1)
+        self.statement(Op.Branch, header)
+        self.statement(Op.Label, header)
+        self.statement(Op.LoopMerge, after, again, spirv.CONTROL_DONT_UNROLL)
+        self.statement(Op.Branch, test)
+        self.statement(Op.Label, test)
+        self._scopes.append({})
+        self._trips.append(count)
+        turn = counter[()]
+        self.statement(Op.BranchConditional, (turn < end).id, body, after)
+        self.statement(Op.Label, body)
+        yield self.name(turn, count, varying=False)
+        self.statement(Op.Branch, again)
+        self.statement(Op.Label, again)
+        counter[()] = turn + 1
+        self._trips.pop()
+        self._scopes.pop()
+        self.statement(Op.Branch, header)
+        self.statement(Op.Label, after)

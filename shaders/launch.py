@@ -1,0 +1,166 @@
+"""Picks the kernel for a step, and cuts its launch into pieces that the device accepts."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import NamedTuple
+
+from lahar.graphs.errors import UnsupportedError
+from lahar.graphs.layout import Layout
+from lahar.graphs.passes.fusion import Step, is_literal
+from lahar.graphs.primitives import MatMul
+from lahar.graphs.sizes import Sizes, Symbol
+from lahar.graphs.target import Target
+from lahar.graphs.values import Value, evaluate
+from lahar.shaders.elements import Elements, Job
+from lahar.shaders.elementwise import elementwise
+from lahar.shaders.kernel import PUSH_WORDS, Access, Kernel
+from lahar.shaders.reach import reach
+from lahar.shaders.rows import rows
+from lahar.shaders.shared_tile import shared_tile
+from lahar.shaders.wide_tile import wide_tile
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    groups: int
+    constants: tuple[int, ...]
+    windows: dict[int, tuple[int, int]]
+    """The first element and the number of elements to bind, for tensors that are bound in part."""
+
+
+class Design(NamedTuple):
+    build: Callable[..., Elements]
+    options: tuple[tuple[str, int], ...] = ()
+
+
+def choose(step: Step, target: Target, sizes: Sizes) -> Design:
+    """The rule that picks a kernel."""
+    if step.core is None:
+        return Design(elementwise)
+    if not isinstance(step.core.primitive, MatMul):
+        return Design(rows)
+    if target.family != "software":
+        return Design(shared_tile)
+    count = step.core.shape[-2]
+    if not target.uniform_pointers:
+        height = 1 if sizes(count) <= 2 else 16
+    elif isinstance(count, int):
+        height = math.ceil(count / math.ceil(count / 6))
+    else:
+        height = 1 if sizes(count) <= 2 else 6  # Twelve sums, two columns and an element fill 15 of AVX2's registers.
+    return Design(wide_tile, (("height", height),))
+
+
+class Kernels:
+    """The kernels of one program, each built when a plan first needs it. Steps of one form share them."""
+
+    def __init__(self, layouts: Mapping[Value, Layout], target: Target) -> None:
+        self._layouts, self._target = layouts, target
+        self._forms: dict[Step, int] = {}
+        self._numbers: dict[Hashable, int] = {}
+        self._kernels: dict[Hashable, Kernel] = {}
+
+    def launches(self, step: Step, sizes: Sizes, pieces: int = 1) -> list[Launch]:
+        """At least `pieces` of them, if there are that many workgroups."""
+        target, stored = self._target, (step.result, *step.operands)
+        counts = [sizes(self._layouts[value].count) for value in stored]
+        if not sizes(step.result.count):
+            return []
+        room = [target.binding_bytes // value.dtype.itemsize for value in stored]
+        design = choose(step, target, sizes)
+        kernel = self._kernel(step, design, {})
+        bound = {slot.tensor for slot in kernel.slots if slot.access is not Access.ADDRESS}
+        pages = {tensor: 1 for tensor in sorted(bound) if counts[tensor] > room[tensor]}
+        while True:
+            kernel = self._kernel(step, design, pages)
+            if target.loop_iterations and sizes(kernel.iterations) > target.loop_iterations:
+                raise UnsupportedError(f"layer {step.result.layer!r} loops for longer than this driver allows")
+            groups = sizes(kernel.groups)
+            most = min(target.groups, math.ceil(groups / pieces))
+            try:
+                return [
+                    launch
+                    for first in range(0, groups, most)
+                    for launch in self._pieces(kernel, sizes, first, min(first + most, groups), counts, room)
+                ]
+            except _TooWide as error:
+                pages[error.tensor] = error.pages
+
+    def _pieces(
+        self, kernel: Kernel, sizes: Sizes, first: int, end: int, counts: list[int], room: list[int]
+    ) -> Iterator[Launch]:
+        """Halves a range of workgroups until what it touches of each tensor fits in that tensor's bindings."""
+        known: dict[Symbol, int] = {kernel.first: first}
+        windows = {}
+        for tensor, window in kernel.windows.items():
+            low, high = reach(kernel.reach[tensor], sizes, kernel.group, first, end, counts[tensor])
+            length, step = window.pages * room[tensor], self._target.alignment
+            start = max(min(low // step, -((length - counts[tensor]) // step)), 0) * step
+            if high >= start + length:
+                if end - first == 1:
+                    raise _TooWide(tensor, math.ceil((high + 1 - low // step * step) / room[tensor]))
+                middle = (first + end) // 2
+                yield from self._pieces(kernel, sizes, first, middle, counts, room)
+                yield from self._pieces(kernel, sizes, middle, end, counts, room)
+                return
+            windows[tensor] = start, min(length, counts[tensor] - start)
+            known[window.start], known[window.length] = windows[tensor]
+        local = sizes.extended(known)
+        yield Launch(kernel, end - first, tuple(map(local, kernel.parameters)), windows)
+
+    def _kernel(self, step: Step, design: Design, pages: dict[int, int]) -> Kernel:
+        if step not in self._forms:
+            form = _form(step, self._layouts)
+            self._forms[step] = self._numbers.setdefault(form, len(self._numbers))
+        key = self._forms[step], design, tuple(pages.items())
+        if key not in self._kernels:
+            self._kernels[key] = _build(Job(step, self._layouts, self._target, dict(pages)), design)
+        return self._kernels[key]
+
+
+class _TooWide(Exception):
+    """One workgroup reaches over more of a tensor than its bindings hold, as a gather from a large table does."""
+
+    def __init__(self, tensor: int, pages: int) -> None:
+        self.tensor, self.pages = tensor, pages
+
+
+def _form(step: Step, layouts: Mapping[Value, Layout]) -> Hashable:
+    """All that a kernel depends on."""
+    numbers = {value: number for number, value in enumerate((*step.operands, *step.members))}
+
+    def name(value: Value) -> Hashable:
+        return evaluate(value).tobytes() if is_literal(value) else numbers[value]
+
+    return (
+        tuple((value.shape, value.dtype, layouts[value]) for value in (step.result, *step.operands)),
+        tuple((x.primitive, x.shape, x.dtype, x.order, tuple(map(name, x.inputs))) for x in step.members),
+        tuple(x.dtype for value in step.members for x in value.inputs),
+    )
+
+
+def _build(job: Job, design: Design) -> Kernel:
+    try:
+        elements = design.build(job, **dict(design.options))
+    except UnsupportedError as error:
+        raise UnsupportedError(f"layer {job.step.result.layer!r}: {error}") from None
+    k, tensors = elements.k, elements.tensors
+    most = max(sum(slot.access is access for slot in tensors.slots) for access in (Access.BUFFER, Access.TEXELS))
+    if most > job.target.bindings or len(k.parameters) > PUSH_WORDS:
+        raise UnsupportedError(
+            f"layer {job.step.result.layer!r} needs {most} bindings and {len(k.parameters)} push constants at once, "
+            f"but the device has {job.target.bindings} and {PUSH_WORDS}. Try smaller inputs."
+        )
+    assert not isinstance(k.group, int)
+    return Kernel(
+        name=design.build.__name__,
+        spirv=k.module.assemble(k.lanes),
+        slots=tuple(tensors.slots),
+        parameters=tuple(k.parameters),
+        groups=k.groups,
+        first=k.first,
+        group=k.group.symbol,
+        iterations=k.iterations,
+        windows=tensors.windows,
+        reach={tensor: frozenset(indices) for tensor, indices in tensors.reach.items()},
+    )

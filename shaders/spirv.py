@@ -1,0 +1,284 @@
+"""Assembles a SPIR-V 1.5 module with one compute entry point. The numbers are the specification's."""
+
+import struct
+from enum import IntEnum
+
+import numpy as np
+
+from lahar.graphs.primitives import DType, Scalar
+
+
+class Op(IntEnum):
+    ExtInstImport = 11
+    ExtInst = 12
+    MemoryModel = 14
+    EntryPoint = 15
+    ExecutionMode = 16
+    Capability = 17
+    TypeVoid = 19
+    TypeBool = 20
+    TypeInt = 21
+    TypeFloat = 22
+    TypeVector = 23
+    TypeImage = 25
+    TypeArray = 28
+    TypeRuntimeArray = 29
+    TypeStruct = 30
+    TypePointer = 32
+    TypeFunction = 33
+    ConstantTrue = 41
+    ConstantFalse = 42
+    Constant = 43
+    Function = 54
+    FunctionEnd = 56
+    Variable = 59
+    Load = 61
+    Store = 62
+    AccessChain = 65
+    Decorate = 71
+    MemberDecorate = 72
+    CompositeConstruct = 80
+    CompositeExtract = 81
+    ImageFetch = 95
+    ConvertFToU = 109
+    ConvertFToS = 110
+    ConvertSToF = 111
+    ConvertUToF = 112
+    UConvert = 113
+    SConvert = 114
+    FConvert = 115
+    ConvertUToPtr = 120
+    Bitcast = 124
+    SNegate = 126
+    FNegate = 127
+    IAdd = 128
+    FAdd = 129
+    ISub = 130
+    FSub = 131
+    IMul = 132
+    FMul = 133
+    UDiv = 134
+    SDiv = 135
+    FDiv = 136
+    IsNan = 156
+    LogicalEqual = 164
+    LogicalNotEqual = 165
+    LogicalOr = 166
+    LogicalAnd = 167
+    LogicalNot = 168
+    Select = 169
+    IEqual = 170
+    ULessThan = 176
+    SLessThan = 177
+    ULessThanEqual = 178
+    SLessThanEqual = 179
+    FOrdEqual = 180
+    FOrdLessThan = 184
+    FOrdLessThanEqual = 188
+    ShiftRightLogical = 194
+    ShiftRightArithmetic = 195
+    ShiftLeftLogical = 196
+    BitwiseOr = 197
+    BitwiseXor = 198
+    BitwiseAnd = 199
+    ControlBarrier = 224
+    LoopMerge = 246
+    SelectionMerge = 247
+    Label = 248
+    Branch = 249
+    BranchConditional = 250
+    Return = 253
+    GroupNonUniformShuffle = 345
+
+
+class Glsl(IntEnum):
+    """The GLSL.std.450 extended instructions."""
+
+    RoundEven = 2
+    FAbs = 4
+    SAbs = 5
+    Floor = 8
+    Ceil = 9
+    Pow = 26
+    Exp = 27
+    Log = 28
+    Sqrt = 31
+    UMin = 38
+    SMin = 39
+    UMax = 41
+    SMax = 42
+    Fma = 50
+
+
+class Capability(IntEnum):
+    Shader = 1
+    Float64 = 10
+    Int64 = 11
+    SampledBuffer = 46
+    GroupNonUniform = 61
+    GroupNonUniformShuffle = 65
+    StorageBuffer16BitAccess = 4433
+    StorageBuffer8BitAccess = 4448
+    SignedZeroInfNanPreserve = 4466
+    PhysicalStorageBufferAddresses = 5347
+
+
+class Storage(IntEnum):
+    UniformConstant = 0
+    Input = 1
+    Workgroup = 4
+    Function = 7
+    PushConstant = 9
+    StorageBuffer = 12
+    PhysicalStorageBuffer = 5349
+
+
+class Decoration(IntEnum):
+    Block = 2
+    ArrayStride = 6
+    BuiltIn = 11
+    NonWritable = 24
+    Binding = 33
+    DescriptorSet = 34
+    Offset = 35
+
+
+class BuiltIn(IntEnum):
+    WorkgroupId = 26
+    LocalInvocationId = 27
+    SubgroupLocalInvocationId = 41
+
+
+class Scope(IntEnum):
+    Workgroup = 2
+    Subgroup = 3
+
+
+MAGIC, VERSION = 0x07230203, 0x00010500
+ADDRESSING_LOGICAL, ADDRESSING_PHYSICAL, MEMORY_MODEL_GLSL, MODEL_COMPUTE = 0, 5348, 1, 5
+MODE_LOCAL_SIZE, MODE_PRESERVE_NAN = 17, 4461
+DIMENSION_BUFFER, ACCESS_ALIGNED, CONTROL_NONE, CONTROL_DONT_UNROLL = 5, 2, 0, 2
+ACQUIRE_RELEASE_WORKGROUP_MEMORY = 0x108
+
+_WIDTH_NEEDS = {1: Capability.StorageBuffer8BitAccess, 2: Capability.StorageBuffer16BitAccess}
+
+
+def instruction(op: Op, *operands: int) -> tuple[int, ...]:
+    return ((len(operands) + 1) << 16 | op, *operands)
+
+
+def _words(data: bytes) -> tuple[int, ...]:
+    data += bytes(-len(data) % 4)
+    return struct.unpack(f"<{len(data) // 4}I", data)
+
+
+class Module:
+    """Types and constants are declared once each. Integer types carry no sign: the instructions do."""
+
+    def __init__(self) -> None:
+        self.capabilities = {Capability.Shader}
+        self.body: list[int] = []
+        self._ids = 0
+        self._decorations: list[int] = []
+        self._declarations: list[int] = []
+        self._locals: list[int] = []
+        self._interface: list[int] = []
+        self._declared: dict[object, int] = {}
+        self.glsl = self.new_id()
+
+    def new_id(self) -> int:
+        self._ids += 1
+        return self._ids
+
+    def decorate(self, target: int, decoration: Decoration, *operands: int) -> None:
+        self._decorations += instruction(Op.Decorate, target, decoration, *operands)
+
+    def type(self, op: Op, *operands: int) -> int:
+        if (op, operands) not in self._declared:
+            self._declared[op, operands] = self.new_id()
+            self._declarations += instruction(op, self._declared[op, operands], *operands)
+        return self._declared[op, operands]
+
+    def scalar(self, dtype: DType) -> int:
+        if dtype not in self._declared:
+            if dtype.kind == "b":
+                return self.type(Op.TypeBool)
+            if dtype.itemsize == 8:
+                self.capabilities.add(Capability.Float64 if dtype.kind == "f" else Capability.Int64)
+            elif dtype.itemsize < 4:
+                self.capabilities.add(_WIDTH_NEEDS[dtype.itemsize])
+            bits = dtype.itemsize * 8
+            self._declared[dtype] = (
+                self.type(Op.TypeFloat, bits) if dtype.kind == "f" else self.type(Op.TypeInt, bits, 0)
+            )
+        return self._declared[dtype]
+
+    def vector(self, dtype: DType, width: int) -> int:
+        return self.scalar(dtype) if width == 1 else self.type(Op.TypeVector, self.scalar(dtype), width)
+
+    def pointer(self, storage: Storage, pointee: int) -> int:
+        return self.type(Op.TypePointer, storage, pointee)
+
+    def block(self, element: int, stride: int, length: int | None = None) -> int:
+        """A buffer's type: a struct that holds one array."""
+        key = ("block", element, length)
+        if key not in self._declared:
+            if length is None:
+                array = self.type(Op.TypeRuntimeArray, element)
+            else:
+                array = self.type(Op.TypeArray, element, self.word(length))
+            self._declared[key] = self.type(Op.TypeStruct, array)
+            self.decorate(array, Decoration.ArrayStride, stride)
+            self.decorate(self._declared[key], Decoration.Block)
+            self._decorations += instruction(Op.MemberDecorate, self._declared[key], 0, Decoration.Offset, 0)
+        return self._declared[key]
+
+    def constant(self, number: Scalar, dtype: DType) -> int:
+        kind = self.scalar(dtype)
+        if dtype.kind == "b":
+            op, data = Op.ConstantTrue if number else Op.ConstantFalse, b""
+        elif dtype.kind == "f":
+            op, data = Op.Constant, np.array(number, dtype.newbyteorder("<")).tobytes()
+        else:
+            op, data = Op.Constant, (int(number) % 256**dtype.itemsize).to_bytes(dtype.itemsize, "little")
+        if (op, kind, data) not in self._declared:
+            self._declared[op, kind, data] = self.new_id()
+            self._declarations += instruction(op, kind, self._declared[op, kind, data], *_words(data))
+        return self._declared[op, kind, data]
+
+    def word(self, number: int) -> int:
+        return self.constant(number, np.dtype(np.uint32))
+
+    def variable(self, storage: Storage, pointee: int, result: int | None = None) -> int:
+        result = result or self.new_id()
+        declaration = instruction(Op.Variable, self.pointer(storage, pointee), result, storage)
+        if storage is Storage.Function:
+            self._locals += declaration
+        else:
+            self._declarations += declaration
+            self._interface.append(result)
+        return result
+
+    def assemble(self, invocations: int) -> bytes:
+        void = self.type(Op.TypeVoid)
+        signature, main, entry = self.type(Op.TypeFunction, void), self.new_id(), self.new_id()
+        physical = Capability.PhysicalStorageBufferAddresses in self.capabilities
+        preserve = Capability.SignedZeroInfNanPreserve in self.capabilities
+        words = [
+            *(MAGIC, VERSION, 0, self._ids + 1, 0),
+            *(word for needed in sorted(self.capabilities) for word in instruction(Op.Capability, needed)),
+            *instruction(Op.ExtInstImport, self.glsl, *_words(b"GLSL.std.450\0")),
+            *instruction(Op.MemoryModel, ADDRESSING_PHYSICAL if physical else ADDRESSING_LOGICAL, MEMORY_MODEL_GLSL),
+            *instruction(Op.EntryPoint, MODEL_COMPUTE, main, *_words(b"main\0"), *self._interface),
+            *instruction(Op.ExecutionMode, main, MODE_LOCAL_SIZE, invocations, 1, 1),
+            *(instruction(Op.ExecutionMode, main, MODE_PRESERVE_NAN, 32) if preserve else ()),
+            *self._decorations,
+            *self._declarations,
+            *instruction(Op.Function, void, main, CONTROL_NONE, signature),
+            *instruction(Op.Label, entry),
+            *self._locals,
+            *self.body,
+            *instruction(Op.Return),
+            *instruction(Op.FunctionEnd),
+        ]
+        return np.array(words, np.uint32).tobytes()

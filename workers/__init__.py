@@ -1,0 +1,1 @@
+"""Devices, their memory and pipelines, and the workers that run segments."""

@@ -1,0 +1,94 @@
+"""Compute pipelines: each kernel is compiled once, and kept while it is recorded somewhere or recently used."""
+
+import threading
+from collections import OrderedDict
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from lahar.shaders.kernel import PUSH_WORDS, Access, Kernel
+from lahar.workers import vk
+from lahar.workers.device import Device
+
+IDLE_PIPELINES = 256
+
+
+def descriptor_type(access: Access) -> int:
+    return int(
+        vk.DESCRIPTOR_TYPE_STORAGE_BUFFER if access is Access.BUFFER else vk.DESCRIPTOR_TYPE_UNIFORM_TEXEL_BUFFER
+    )
+
+
+@dataclass(eq=False)
+class Pipeline:
+    handle: vk.Handle = None
+    layout: vk.Handle = None
+    set_layout: vk.Handle = None
+    users: int = 0
+    compiling: threading.Lock = field(default_factory=threading.Lock)
+    owner: ExitStack = field(default_factory=ExitStack)
+
+
+class Pipelines:
+    """Safe in any thread. Compiling one kernel holds up only those who want the same one."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._lock = threading.Lock()
+        self._pipelines: dict[bytes, Pipeline] = {}
+        self._idle: OrderedDict[bytes, None] = OrderedDict()
+
+    def borrow(self, borrower: ExitStack, kernel: Kernel) -> Pipeline:
+        with self._lock:
+            pipeline = self._pipelines.get(kernel.spirv) or self._pipelines.setdefault(kernel.spirv, Pipeline())
+            pipeline.users += 1
+            self._idle.pop(kernel.spirv, None)
+        borrower.callback(self._give_back, kernel.spirv)
+        with pipeline.compiling:
+            if pipeline.handle is None:
+                self._compile(pipeline, kernel)
+        return pipeline
+
+    def close(self) -> None:
+        while self._pipelines:
+            self._pipelines.popitem()[1].owner.close()
+
+    def _give_back(self, spirv: bytes) -> None:
+        with self._lock:
+            self._pipelines[spirv].users -= 1
+            if not self._pipelines[spirv].users:
+                self._idle[spirv] = None
+            if len(self._idle) > IDLE_PIPELINES:
+                self._pipelines.pop(self._idle.popitem(last=False)[0]).owner.close()
+
+    def _compile(self, pipeline: Pipeline, kernel: Kernel) -> None:
+        device, stage = self._device, vk.SHADER_STAGE_COMPUTE_BIT
+        types = [descriptor_type(slot.access) for slot in kernel.slots if slot.access is not Access.ADDRESS]
+        bindings = [
+            {"binding": number, "descriptorType": kind, "descriptorCount": 1, "stageFlags": stage}
+            for number, kind in enumerate(types)
+        ]
+        with ExitStack() as owner, ExitStack() as passing:
+            pipeline.set_layout = device.create(
+                owner,
+                "DescriptorSetLayout",
+                bindingCount=len(bindings),
+                pBindings=vk.array("VkDescriptorSetLayoutBinding", bindings),
+            )
+            pipeline.layout = device.create(
+                owner,
+                "PipelineLayout",
+                setLayoutCount=1,
+                pSetLayouts=vk.array("VkDescriptorSetLayout", [pipeline.set_layout]),
+                pushConstantRangeCount=1,
+                pPushConstantRanges=vk.struct("PushConstantRange", stageFlags=stage, size=4 * PUSH_WORDS),
+            )
+            code = vk.ffi.from_buffer("uint32_t[]", kernel.spirv)
+            module = device.create(passing, "ShaderModule", codeSize=len(kernel.spirv), pCode=code)
+            entry = vk.struct(
+                "PipelineShaderStageCreateInfo", stage=stage, module=module, pName=vk.array("char", b"main")
+            )
+            info = vk.struct("ComputePipelineCreateInfo", stage=entry[0], layout=pipeline.layout)
+            null = vk.ffi.NULL
+            pipeline.handle = vk.output("CreateComputePipelines", "VkPipeline", device.handle, null, 1, info, null)
+            owner.callback(vk.call, "DestroyPipeline", device.handle, pipeline.handle, null)
+            pipeline.owner = owner.pop_all()

@@ -1,0 +1,118 @@
+"""A Vulkan device at work: its queue workers, and the recordings that they replay."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import cycle, islice
+from typing import NamedTuple
+
+import trio
+
+from lahar.graphs.errors import DeviceLostError
+from lahar.workers import memory
+from lahar.workers.crew import Crew
+from lahar.workers.device import open_device
+from lahar.workers.host import host_budget
+from lahar.workers.memory import Block
+from lahar.workers.pipelines import Pipelines
+from lahar.workers.queue_worker import IN_FLIGHT, QueueWorker, Ticket
+from lahar.workers.recording import Recording, record
+from lahar.workers.segments import BlockName, Segment
+
+RECORDINGS = 64
+
+
+class _Key(NamedTuple):
+    work: Hashable
+    blocks: tuple[Block, ...]
+    families: tuple[int, ...]
+
+
+class VulkanCrew(Crew):
+    """`owner` destroys all of it. Each of `queue_workers` must be serving before anything is executed."""
+
+    def __init__(self, owner: ExitStack, device: str | int, workers: int | None) -> None:
+        self._device = owner.enter_context(open_device(device))
+        adapter, queues = self._device.adapter, self._device.queues
+        self.name, self.target, self.workers = adapter.name, adapter.target, workers or len(queues)
+        self.resident = adapter.kind != "discrete"
+        self.budget = host_budget() if adapter.kind == "software" else int(adapter.memory_bytes * 0.8)
+        self.queue_workers = [QueueWorker(self._device, queue, owner) for queue in islice(cycle(queues), self.workers)]
+        self._pipelines = Pipelines(self._device)
+        self._recordings: OrderedDict[_Key, Recording] = OrderedDict()
+        """Those not in use, least recently used first."""
+        owner.callback(self._pipelines.close)
+        owner.callback(self._forget_all)
+
+    def allocate(self, size: int, staging: bool) -> Block:
+        self._device.check()
+        return memory.allocate(self._device, size, staging)
+
+    def free(self, block: Block) -> None:
+        for key in [key for key in self._recordings if block in key.blocks]:
+            self._recordings.pop(key).owner.close()
+        block.free()
+
+    async def execute(
+        self, segments: Sequence[Segment], blocks: Mapping[BlockName, Block], key: Hashable = None
+    ) -> None:
+        self._device.check()
+        if not segments:
+            return
+        count = 1 + max(segment.queue for segment in segments)
+        workers = sorted(self.queue_workers, key=lambda worker: worker.runs)[:count]
+        entry = _Key(key, tuple(blocks.values()), tuple(worker.queue.family for worker in workers))
+        recording = self._recordings.pop(entry, None)
+        for worker in workers:
+            worker.runs += 1
+        try:
+            recording = recording or await trio.to_thread.run_sync(
+                record, self._device, self._pipelines, segments, blocks, entry.families
+            )
+            await _replay(segments, recording, workers)
+        except DeviceLostError as error:
+            self._device.lose(error)
+            raise
+        finally:
+            for worker in workers:
+                worker.runs -= 1
+            if recording:
+                self._keep(entry, recording)
+
+    def _keep(self, key: _Key, recording: Recording) -> None:
+        if key.work is None or self._recordings.setdefault(key, recording) is not recording:
+            recording.owner.close()
+        if len(self._recordings) > RECORDINGS:
+            self._recordings.popitem(last=False)[1].owner.close()
+
+    def _forget_all(self) -> None:
+        while self._recordings:
+            self._recordings.popitem()[1].owner.close()
+
+
+async def _replay(segments: Sequence[Segment], recording: Recording, workers: Sequence[QueueWorker]) -> None:
+    tickets: list[Ticket] = []
+    by_queue: list[list[Ticket]] = [[] for _ in workers]
+    try:
+        for segment, commands in zip(segments, recording.buffers, strict=True):
+            if tickets:
+                await _unless_failed(tickets[-1], tickets[-1].submitted)
+            # A run asks for no more turns than the worker has places, so one that arrives later is next in line.
+            for ticket in by_queue[segment.queue][-IN_FLIGHT : 1 - IN_FLIGHT]:
+                await _unless_failed(ticket, ticket.passed)
+            tickets.append(workers[segment.queue].enqueue(commands, [tickets[earlier] for earlier in segment.waits]))
+            by_queue[segment.queue].append(tickets[-1])
+        for own in filter(None, by_queue):
+            await _unless_failed(own[-1], own[-1].passed)
+    except BaseException:
+        with trio.CancelScope(shield=True):
+            for ticket in reversed(tickets):
+                ticket.worker.withdraw(ticket)
+                await ticket.passed.wait()
+        raise
+
+
+async def _unless_failed(ticket: Ticket, event: trio.Event) -> None:
+    await event.wait()
+    if ticket.error:
+        raise ticket.error

@@ -16,6 +16,11 @@ from safetensors.numpy import load_file
 from benchmarks.drafting import Draft
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+SOURCES = {
+    "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "resnet18": ("timm/resnet18.a1_in1k", "model.safetensors"),
+    "resnet50": ("timm/resnet50.a1_in1k", "model.safetensors"),
+}
 RESNET_BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet50": (3, 4, 6, 3)}
 
 
@@ -29,9 +34,7 @@ def from_hub(repository, file):
 
 
 def source_of(name):
-    if name == "minilm":
-        return from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    return from_hub(f"timm/{name}.a1_in1k", "model.safetensors")
+    return from_hub(*SOURCES[name])
 
 
 def model(name):

@@ -68,7 +68,7 @@ def natural_order(primitive: Primitive, inputs: Sequence[Value], rank: int) -> t
         place = [(inputs[0].order.index(w.axis), -abs(w.step)) if w else (-1, 0) for w in primitive.walks]
         return tuple(sorted(range(rank), key=place.__getitem__))
     if isinstance(primitive, Map | Concat | Pad | Reduce):
-        for x in inputs:
+        for x in inputs[:1] if isinstance(primitive, Concat) else inputs:
             if not (x.folded or broadcasts(x) or row_major(x)):
                 return x.order
     return tuple(range(rank))

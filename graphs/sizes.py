@@ -9,25 +9,22 @@ from __future__ import annotations
 
 import hashlib
 import math
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeAlias
+from weakref import WeakValueDictionary
 
 
 class Atom:
-    """A factor that arithmetic cannot take apart. Its name is its identity."""
+    """A factor that arithmetic cannot take apart. Its name only orders it among others."""
 
     name: str
     symbols: frozenset[Symbol]
     nonnegative = True
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Atom) and self.name == other.name
 
     def __lt__(self, other: Atom) -> bool:
         return self.name < other.name
@@ -46,7 +43,7 @@ class Symbol(Atom):
 
 
 class Division(Atom):
-    """A floored quotient or its remainder."""
+    """A floored quotient or its remainder. `_division` makes them, so that equal ones are identical."""
 
     def __init__(self, numerator: Size, divisor: Size, *, remainder: bool) -> None:
         self.numerator, self.divisor, self.remainder = numerator, divisor, remainder
@@ -54,6 +51,16 @@ class Division(Atom):
         self.name = name if len(name) < 120 else f"#{hashlib.blake2s(name.encode()).hexdigest()[:24]}"
         self.symbols = symbols(numerator) | symbols(divisor)
         self.nonnegative = nonnegative(divisor) and (remainder or nonnegative(numerator))
+
+
+_divisions: WeakValueDictionary[tuple[Size, Size, bool], Division] = WeakValueDictionary()
+_interning = threading.Lock()
+
+
+def _division(numerator: Size, divisor: Size, *, remainder: bool) -> Size:
+    with _interning:
+        key = numerator, divisor, remainder
+        return _divisions.setdefault(key, Division(numerator, divisor, remainder=remainder)).size
 
 
 Terms: TypeAlias = Mapping[tuple[Atom, ...], int]
@@ -89,6 +96,8 @@ class Expression:
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, int | Expression):
             return NotImplemented
+        if other == 0:
+            return self
         total = dict(self.terms)
         for atoms, coefficient in terms(other).items():
             total[atoms] = total.get(atoms, 0) + coefficient
@@ -97,6 +106,8 @@ class Expression:
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, int | Expression):
             return NotImplemented
+        if isinstance(other, int):
+            return self if other == 1 else other and Expression({atoms: c * other for atoms, c in self.terms.items()})
         total: dict[tuple[Atom, ...], int] = {}
         for right, factor in terms(other).items():
             for left, coefficient in self.terms.items():
@@ -165,6 +176,7 @@ def polynomial(parts: Terms) -> Size:
     return Expression(kept) if any(kept) else kept.get((), 0)
 
 
+@lru_cache(maxsize=4096)
 def symbols(size: Size) -> frozenset[Symbol]:
     return frozenset().union(*(atom.symbols for atoms in terms(size) for atom in atoms))
 
@@ -195,6 +207,7 @@ def below(size: Size, limit: Size) -> bool:
     return nonnegative(size) and nonnegative(limit - 1 - _highest(size))
 
 
+@lru_cache(maxsize=4096)
 def _highest(size: Size) -> Size:
     """An upper bound, free of indices, for a size that is `nonnegative`."""
 
@@ -209,6 +222,7 @@ def _highest(size: Size) -> Size:
     return sum(coefficient * product(map(bound, atoms)) for atoms, coefficient in terms(size).items())
 
 
+@lru_cache(maxsize=4096)
 def divide(numerator: Size, divisor: Size) -> tuple[Size, Size]:
     """The floored quotient and the remainder, with as little left inside a `Division` as can be shown."""
     if isinstance(numerator, int) and isinstance(divisor, int):
@@ -230,12 +244,12 @@ def divide(numerator: Size, divisor: Size) -> tuple[Size, Size]:
             quotient, remainder = divide(coarse, _multiples(divisor, factor)[0])
             return whole + quotient, remainder * factor + fine
 
-    quotient = Division(rest, divisor, remainder=False).size
+    quotient = _division(rest, divisor, remainder=False)
     offset = terms(rest).get((), 0)
     match list(terms(rest - offset).items()):
         case [((Division(remainder=False) as inner,), 1)] if nonnegative(divisor):
             quotient = (inner.numerator + offset * inner.divisor) // (inner.divisor * divisor)
-    return whole + quotient, Division(rest, divisor, remainder=True).size
+    return whole + quotient, _division(rest, divisor, remainder=True)
 
 
 def _multiples(size: Size, divisor: Size) -> tuple[Size, Size]:
@@ -277,7 +291,8 @@ class Sizes:
 
     def _atom(self, atom: Atom) -> int:
         if isinstance(atom, Division):
-            return self(divide(self(atom.numerator), self(atom.divisor))[atom.remainder])
+            divisor = self(atom.divisor)
+            return divmod(self(atom.numerator), divisor)[atom.remainder] if divisor else 0
         assert isinstance(atom, Symbol)
         return self._values[atom]
 

@@ -21,6 +21,7 @@ class Target:
     binding_bytes: int = 128 * MIB
     alignment: int = 256
     bindings: int = 4
+    push_words: int = 32
     groups: int = 65535
     subgroup: int = 1
 

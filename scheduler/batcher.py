@@ -112,7 +112,7 @@ class Batcher:
 
     def hurry(self, item: Item) -> None:
         """No company is coming for this item."""
-        if item.deadline > -math.inf and self._wake:
+        if item.deadline > -math.inf and self._wake is not None:
             item.deadline = -math.inf
             self._wake.set()
 
@@ -131,7 +131,7 @@ class Batcher:
         try:
             while self._arrivals or self._waiting:
                 self._wake = trio.Event()
-                for _ in range(len(self._arrivals)):
+                while self._arrivals:
                     await self._sort(self._arrivals[0])
                     self._arrivals.popleft()
                 due = self._launch()
@@ -190,7 +190,7 @@ class Batcher:
         finally:
             _fail(list(batch.items))
             self._places += 1
-            if self._wake:
+            if self._wake is not None:
                 self._wake.set()
 
     async def _attempt(self, batch: _Batch, items: list[Item]) -> None:

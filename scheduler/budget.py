@@ -122,7 +122,10 @@ class Pool:
         if not needed:
             return []
         coming = sum(block.size for block, holders in self.store.alive.items() if not any(map(stays, holders)))
-        if not coming or needed > self._room(waiter.needs) + coming + sum(block.size for block in self.cached):
+        if not coming and self.cached:  # The process may shrink by more than the accounts show.
+            self.trim()
+            return self._grant(waiter.holder, waiter.needs) or self._worth_waiting(waiter)
+        if not coming or needed > self._limit - sum(block.size for block in self.busy) + coming:
             raise self._refusal(waiter.holder, needed, stays)
         return None
 
@@ -195,7 +198,8 @@ class Pool:
         return block.staging or self._crew.target.family == "host"
 
     def _release(self, block: Block) -> None:
-        self.written(block)
+        if self._crew.target.family != "host":  # There, part of an arena stands for arrays that NumPy makes.
+            self.written(block)
         if self.busy.pop(block).reusable:
             self.cached.append(block)
         else:
@@ -205,6 +209,7 @@ class Pool:
 
     def _free(self, block: Block) -> None:
         self._total, self._staging = self._total - block.size, self._staging - block.size * self._on_host(block)
+        self.written(block)
         self._crew.free(block)
 
     def _refusal(self, asker: Holder, needed: int, counts: Callable[[Hashable], bool]) -> OutOfMemoryError:

@@ -77,7 +77,7 @@ def synchronize(work: Iterable[Work]) -> tuple[Segment, ...]:
 
     for number, (command, which, share) in enumerate(work):
         latest: dict[int, int] = {}
-        for writes, regions in ((False, command.reads), (True, command.writes)):
+        for writes, regions in ((True, command.writes), (False, command.reads)):
             for region in regions:
                 if writes or region.block[0] != "weights":
                     for other, earlier in histories[region.block].access(region, writes, which, number):

@@ -70,7 +70,7 @@ class Elements:
                 else:
                     place = _reshaped(place, moved.inputs[0].shape, moved.shape)
             stores.append((self._layouts[result].position(place), self.read(result, place, given), condition))
-        self.tensors.store(stores)
+        self.tensors.store(stores, padded=self._layouts[result].extents != result.shape)
 
 
 class _Reading:

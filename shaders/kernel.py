@@ -6,9 +6,6 @@ from typing import NamedTuple
 
 from lahar.graphs.sizes import Size, Symbol
 
-PUSH_WORDS = 32
-"""Vulkan guarantees 128 bytes of push constants."""
-
 
 class Access(Enum):
     BUFFER = auto()

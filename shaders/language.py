@@ -6,6 +6,7 @@ expression is free: it is emitted once in each scope. Optimising the rest is the
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,10 +16,9 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from lahar.graphs.primitives import DType, Scalar
-from lahar.graphs.sizes import Atom, Division, Size, Symbol, below, product, symbols, terms
+from lahar.graphs.sizes import Atom, Division, Size, Symbol, below, multiple_of, product, symbols, terms
 from lahar.graphs.target import Target
 from lahar.shaders import spirv
-from lahar.shaders.kernel import PUSH_WORDS
 from lahar.shaders.spirv import BuiltIn, Capability, Decoration, Glsl, Module, Op, Scope, Storage, instruction
 
 BOOL, I32, U32, U64, F32 = map(np.dtype, ("bool", "int32", "uint32", "uint64", "float32"))
@@ -136,6 +136,10 @@ class Cells:
         self._k.statement(Op.Store, self._pointer(index), value.id)
 
 
+def _is_size(atom: Atom) -> bool:
+    return all(symbol.extent is None for symbol in atom.symbols)
+
+
 class Builder:
     """One kernel of `groups` workgroups. `group` and `lane` say which invocation this is."""
 
@@ -150,7 +154,7 @@ class Builder:
         self._depths: dict[Atom, int] = {}
         self._varying: set[Atom] = set()
         self._constants = self.module.variable(
-            Storage.PushConstant, self.module.block(self.module.scalar(U32), 4, PUSH_WORDS)
+            Storage.PushConstant, self.module.block(self.module.scalar(U32), 4, target.push_words)
         )
         if target.preserves_nan:
             self.module.capabilities.add(Capability.SignedZeroInfNanPreserve)
@@ -240,7 +244,13 @@ class Builder:
 
     def inside(self, *ranges: tuple[Size, Size]) -> Var | None:
         """Whether 0 <= index < extent for each pair; None where that is certain."""
-        tests = [self.index(index).viewed(U32) < self.index(end) for index, end in ranges if not below(index, end)]
+        tests = []
+        for index, end in ranges:
+            offset = terms(index).get((), 0) % 4
+            if multiple_of(index - offset, 4) and multiple_of(end, 4):
+                index -= offset  # So that the four elements of a vector visibly share one answer.
+            if not below(index, end):
+                tests.append(self.index(index).viewed(U32) < self.index(end))
         return reduce(Var.__and__, tests) if tests else None
 
     def parameter(self, word: int) -> Var:
@@ -262,7 +272,16 @@ class Builder:
             depth = max((self._depths.get(symbol, 0) for symbol in inside), default=0)
             return not inside, not self._varying.isdisjoint(inside), depth, term[0]
 
+        # A long sum of sizes, such as an offset into a concatenation, is pushed whole.
+        by_index: defaultdict[tuple[Atom, ...], Size] = defaultdict(int)
+        for atoms, coefficient in terms(size).items():
+            factor = product(atom.size for atom in atoms if _is_size(atom))
+            by_index[tuple(atom for atom in atoms if not _is_size(atom))] += coefficient * factor
         parts = []
+        for atoms, factor in by_index.items():
+            if len(symbols(factor)) > 2 and len(terms(factor)) > 2:
+                parts.append(reduce(Var.__mul__, map(self._atom, atoms), self._pushed(factor)))
+                size -= factor * product(atom.size for atom in atoms)
         for atoms, coefficient in sorted(terms(size).items(), key=pace):
             factors = [self._atom(atom) for atom in atoms] + [self.index(coefficient)] * (coefficient != 1 or not atoms)
             parts.append(reduce(Var.__mul__, factors))
@@ -271,14 +290,16 @@ class Builder:
     def _atom(self, atom: Atom) -> Var:
         if atom in self._bound:
             return self._bound[atom]
-        is_size = all(symbol.extent is None for symbol in atom.symbols)
-        if isinstance(atom, Division) and (not is_size or (atom.nonnegative and atom.remainder)):
+        if isinstance(atom, Division) and (not _is_size(atom) or (atom.nonnegative and atom.remainder)):
             if atom.remainder:
                 return self.index(atom.numerator - atom.numerator // atom.divisor * atom.divisor)
             return (self.index(atom.numerator).viewed(U32) / self.index(atom.divisor)).viewed(I32)
-        if atom.size not in self.parameters:
-            self.parameters.append(atom.size)
-        return self.parameter(self.parameters.index(atom.size))
+        return self._pushed(atom.size)
+
+    def _pushed(self, size: Size) -> Var:
+        if size not in self.parameters:
+            self.parameters.append(size)
+        return self.parameter(self.parameters.index(size))
 
     def _built_in(self, which: BuiltIn) -> Var:
         scalar = which is BuiltIn.SubgroupLocalInvocationId
@@ -307,28 +328,31 @@ class Builder:
 
     @contextmanager
     def loop(self, count: Size) -> Iterator[Size]:
-        """Runs the body for each index below `count`, on which all lanes must agree."""
+        """Runs the body for each index below `count`, on which all lanes must agree.
+
+        The test is at the end. After a test at the start, lavapipe goes through the body once more with every lane
+        switched off, which takes as long as any other turn and still loads from addresses that lanes share.
+        """
         if count == 1:
             yield 0
             return
-        header, test, body, again, after = (self.module.new_id() for _ in range(5))
+        header, body, again, after = (self.module.new_id() for _ in range(4))
         counter, end = self.cell(self.index(0)), self.index(count)
-        self.iterations += product(self._trips) * (count + 1)
-        self.statement(Op.Branch, header)
-        self.statement(Op.Label, header)
-        self.statement(Op.LoopMerge, after, again, spirv.CONTROL_DONT_UNROLL)
-        self.statement(Op.Branch, test)
-        self.statement(Op.Label, test)
-        self._scopes.append({})
-        self._trips.append(count)
-        turn = counter[()]
-        self.statement(Op.BranchConditional, (turn < end).id, body, after)
-        self.statement(Op.Label, body)
-        yield self.name(turn, count, varying=False)
-        self.statement(Op.Branch, again)
-        self.statement(Op.Label, again)
-        counter[()] = turn + 1
-        self._trips.pop()
-        self._scopes.pop()
-        self.statement(Op.Branch, header)
-        self.statement(Op.Label, after)
+        self.iterations += product(self._trips) * count
+        with self.when(self.inside((0, count))):
+            self.statement(Op.Branch, header)
+            self.statement(Op.Label, header)
+            self.statement(Op.LoopMerge, after, again, spirv.CONTROL_DONT_UNROLL)
+            self.statement(Op.Branch, body)
+            self.statement(Op.Label, body)
+            self._scopes.append({})
+            self._trips.append(count)
+            turn = counter[()]
+            yield self.name(turn, count, varying=False)
+            self.statement(Op.Branch, again)
+            self.statement(Op.Label, again)
+            counter[()] = turn + 1
+            self.statement(Op.BranchConditional, (turn + 1 < end).id, header, after)
+            self._trips.pop()
+            self._scopes.pop()
+            self.statement(Op.Label, after)

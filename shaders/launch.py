@@ -13,7 +13,7 @@ from lahar.graphs.target import Target
 from lahar.graphs.values import Value, evaluate
 from lahar.shaders.elements import Elements, Job
 from lahar.shaders.elementwise import elementwise
-from lahar.shaders.kernel import PUSH_WORDS, Access, Kernel
+from lahar.shaders.kernel import Access, Kernel
 from lahar.shaders.reach import reach
 from lahar.shaders.rows import rows
 from lahar.shaders.shared_tile import shared_tile
@@ -146,10 +146,10 @@ def _build(job: Job, design: Design) -> Kernel:
         raise UnsupportedError(f"layer {job.step.result.layer!r}: {error}") from None
     k, tensors = elements.k, elements.tensors
     most = max(sum(slot.access is access for slot in tensors.slots) for access in (Access.BUFFER, Access.TEXELS))
-    if most > job.target.bindings or len(k.parameters) > PUSH_WORDS:
+    if most > job.target.bindings or len(k.parameters) > job.target.push_words:
         raise UnsupportedError(
             f"layer {job.step.result.layer!r} needs {most} bindings and {len(k.parameters)} push constants at once, "
-            f"but the device has {job.target.bindings} and {PUSH_WORDS}. Try smaller inputs."
+            f"but the device has {job.target.bindings} and {job.target.push_words}. Try smaller inputs."
         )
     assert not isinstance(k.group, int)
     return Kernel(

@@ -17,7 +17,7 @@ from lahar.shaders.language import Builder, Var
 from lahar.shaders.spread import Spread, spread
 
 UNROLLED = 25
-"""A row that is read across and is no longer than this gets no loop."""
+"""A row no longer than this is always read across, with no loop."""
 
 
 def rows(job: Job) -> Elements:
@@ -27,10 +27,10 @@ def rows(job: Job) -> Elements:
     outer = Layout(source.order, step.core.shape)
     inner = Layout(source.order, tuple(n if a in step.core.primitive.axes else 1 for a, n in enumerate(source.shape)))
 
-    if fastest_axis(source) not in step.core.primitive.axes:
+    if isinstance(inner.count, int) and 0 < inner.count <= UNROLLED:
+        across, along = spread(target, 2), Spread(1, inner.count, False)
+    elif fastest_axis(source) not in step.core.primitive.axes:
         across, along = spread(target, 2), Spread(1, 1, False)
-        if isinstance(inner.count, int) and 0 < inner.count <= UNROLLED:
-            along = Spread(1, inner.count, False)
     elif target.uniform_pointers:
         across, along = Spread(1, 1, False), spread(target, 4)
     else:

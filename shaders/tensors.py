@@ -7,11 +7,12 @@ kernel may compute on positions that do not exist, as long as it stores nothing 
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from lahar.graphs.primitives import DType
-from lahar.graphs.sizes import Division, Size, Symbol, below, ceil_div, multiple_of, product, terms
+from lahar.graphs.sizes import Atom, Division, Size, Symbol, below, ceil_div, multiple_of, polynomial, product, terms
 from lahar.shaders import spirv
 from lahar.shaders.functions import convert, register_type
 from lahar.shaders.kernel import Access, Slot, Window
@@ -21,17 +22,20 @@ from lahar.shaders.spirv import Capability, Decoration, Glsl, Op, Storage
 
 def without_remainders(index: Size) -> Size:
     """With each x % n as x - n * (x // n), so that splitting an index and joining it again cancels."""
-    if not any(isinstance(atom, Division) and atom.remainder for atoms in terms(index) for atom in atoms):
-        return index
-    return sum(
-        coefficient
-        * product(
-            without_remainders(atom.numerator - atom.numerator // atom.divisor * atom.divisor)
-            if isinstance(atom, Division) and atom.remainder
-            else atom.size
-            for atom in atoms
-        )
-        for atoms, coefficient in terms(index).items()
+    parts: dict[tuple[Atom, ...], int] = defaultdict(int)
+    for atoms, coefficient in terms(index).items():
+        for expanded, factor in terms(_expanded(atoms)).items():
+            parts[expanded] += coefficient * factor
+    return polynomial(parts)
+
+
+@lru_cache(maxsize=1024)
+def _expanded(atoms: tuple[Atom, ...]) -> Size:
+    return product(
+        without_remainders(atom.numerator - atom.numerator // atom.divisor * atom.divisor)
+        if isinstance(atom, Division) and atom.remainder
+        else atom.size
+        for atom in atoms
     )
 
 
@@ -42,6 +46,8 @@ class Tensors:
         self._k, self._module = k, k.module
         self._dtypes, self._counts = [dtype for dtype, _ in tensors], [count for _, count in tensors]
         self._variables: dict[tuple[Slot, int], int] = {}
+        # Made here, outside all loops: lavapipe stops seeing a value as constant if it is made in one and used after.
+        self._is_lane = [k.index(k.lane).equals(lane) for lane in range(k.lanes if k.target.uniform_pointers else 0)]
         self.slots: list[Slot] = []
         self.windows = {n: Window(count, Symbol(f"start{n}"), Symbol(f"length{n}")) for n, count in pages.items()}
         self.reach: defaultdict[int, set[Size]] = defaultdict(set)
@@ -56,14 +62,15 @@ class Tensors:
             return self._load_bound(tensor, index - offset, 4, offset)
         return convert(self._load_bound(tensor, index, 1, 0), register_type(dtype))
 
-    def store(self, elements: Sequence[tuple[Size, Var, Var | None]]) -> None:
-        """Stores each (index, value, condition) in the result."""
+    def store(self, elements: Sequence[tuple[Size, Var, Var | None]], *, padded: bool) -> None:
+        """Stores each (index, value, condition) in the result. If its rows are `padded`, a vector may overrun one."""
         indices = [without_remainders(index) for index, _, _ in elements]
+        conditions = [condition and condition.id for _, _, condition in elements]
         place = 0
         while place < len(elements):
             index, condition = indices[place], elements[place][2]
-            # What overruns a row here lands in that row's own padding, or the tensor's.
             whole = multiple_of(index, 4) and indices[place : place + 4] == [index + i for i in range(4)]
+            whole &= padded or len(set(conditions[place : place + 4])) == 1
             width = 4 if whole and self._dtypes[0] == F32 and not self._k.target.uniform_pointers else 1
             with self._k.when(condition):
                 self._store(index, [value for _, value, _ in elements[place : place + width]])
@@ -179,7 +186,7 @@ class Tensors:
         # each keeps its own, LLVM sees constant masks over neighbouring loads, and emits a single vector load.
         result = element(0)
         for lane in range(1, k.lanes if in_step else 1):
-            result = k.index(k.lane).equals(lane).select(element(lane), result)
+            result = self._is_lane[lane].select(element(lane), result)
         return result
 
     def _split(self, index: Size) -> tuple[Var, int]:

@@ -147,6 +147,7 @@ def _describe(handle: vk.Handle) -> Adapter:
         binding_bytes=1 << min(limits.maxStorageBufferRange, _LARGEST_ALLOCATION).bit_length() - 1,
         alignment=max(limits.minStorageBufferOffsetAlignment, limits.minTexelBufferOffsetAlignment, 64),
         bindings=min(limits.maxPerStageDescriptorStorageBuffers, 24),
+        push_words=min(limits.maxPushConstantsSize // 4, 64),
         groups=min(limits.maxComputeWorkGroupCount[0], Target.groups),
         subgroup=v11.subgroupSize,
         preserves_nan=bool(v12.shaderSignedZeroInfNanPreserveFloat32),

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from lahar.shaders.kernel import PUSH_WORDS, Access, Kernel
+from lahar.shaders.kernel import Access, Kernel
 from lahar.workers import vk
 from lahar.workers.device import Device
 
@@ -80,7 +80,7 @@ class Pipelines:
                 setLayoutCount=1,
                 pSetLayouts=vk.array("VkDescriptorSetLayout", [pipeline.set_layout]),
                 pushConstantRangeCount=1,
-                pPushConstantRanges=vk.struct("PushConstantRange", stageFlags=stage, size=4 * PUSH_WORDS),
+                pPushConstantRanges=vk.struct("PushConstantRange", stageFlags=stage, size=4 * device.target.push_words),
             )
             code = vk.ffi.from_buffer("uint32_t[]", kernel.spirv)
             module = device.create(passing, "ShaderModule", codeSize=len(kernel.spirv), pCode=code)

@@ -14,7 +14,7 @@ def lower_convolution(value: Value) -> Value | None:
     batch, outputs, *positions = value.shape
     groups, (depth, *window), rank = convolution.groups, filters.shape[1:], x.rank
 
-    if depth == 1 and outputs == groups > 1:
+    if depth == 1 and outputs == groups:
         # Depthwise: no sum runs over channels, so there is no matrix to multiply.
         weights = move_axis(copy(move_axis(filters, 0, -1)), -1, 0)
         windows = slide(x, tuple(window), convolution.strides, convolution.dilations)

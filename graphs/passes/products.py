@@ -22,7 +22,7 @@ def prepare_product(value: Value, target: Target) -> Value | None:
     if not isinstance(value.primitive, MatMul):
         return None
     a, b = value.inputs
-    if value.dtype.name not in ("float16", "float32") or a.shape[-1] > DEEPEST:
+    if value.dtype.name not in ("float16", "float32") or b.shape[-1] == 1 or a.shape[-1] > DEEPEST:
         terms = reshape(a, (*a.shape, 1)) * reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
         return reshape(reduce("add", terms, [-2]), value.shape)
 
@@ -32,7 +32,7 @@ def prepare_product(value: Value, target: Target) -> Value | None:
         b = b if walk else narrow(b, axis, 0, 1)
     if b.folded and shape[-1] >= panel_width(target):
         b = _in_panels(b, panel_width(target))
-    elif b.shape[-1] != 1 and fastest_axis(b) != b.rank - 1:
+    elif fastest_axis(b) != b.rank - 1:
         b = copy(b)
     return make(MatMul(), [a, broadcast(b, shape)], value.shape)
 

@@ -1,4 +1,4 @@
-"""Folds a constant scale per channel, such as a batch norm's, into the weights of the product before it."""
+"""Folds a scale and shift per channel, such as a batch norm's, into the weights and bias of the product before it."""
 
 from collections import Counter
 
@@ -8,7 +8,7 @@ from lahar.graphs.values import Value, make, within_layer
 
 
 def fold_scale(value: Value, readers: Counter[Value]) -> Value | None:
-    if value.primitive != Map("multiply") or value.dtype.name != "float32":
+    if value.dtype.name != "float32" or value.primitive not in (Map("multiply"), Map("add")):
         return None
     (x, scale), bias = value.inputs, None
     if x.primitive == Map("add") and readers[x] == 1:
@@ -22,6 +22,8 @@ def fold_scale(value: Value, readers: Counter[Value]) -> Value | None:
     if factors is None or (bias and offsets is None):
         return None
     spread = (factors.count,) + (1,) * (x.rank - 1 - axis)
+    if value.primitive == Map("add"):
+        return offsets and x + reshape(offsets + factors, spread)
     with within_layer(x.layer):
         scaled = weights * reshape(factors, spread + (1,) * isinstance(x.primitive, Convolution))
         result = make(x.primitive, [source, scaled], x.shape)

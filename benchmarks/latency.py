@@ -1,0 +1,35 @@
+"""One warm run at batch 1, upload and readback included, beside the peers."""
+
+import lahar
+from benchmarks import models, peers
+from benchmarks.timing import check, in_turns, report
+
+PEERS = {"ncnn Vulkan": peers.ncnn_vulkan, "onnxruntime WebGPU": peers.onnxruntime_webgpu}
+TARGETS = {"resnet18": {"ncnn Vulkan": 2}, "resnet50": {}, "minilm": {"onnxruntime WebGPU": 4}}
+
+
+def measure(device):
+    for name in TARGETS:
+        print(f"{name}{'' if models.source_of(name) else ', with random weights'}")
+        race(models.model(name), models.feeds(name), TARGETS[name], device)
+
+
+def race(model, feeds, targets, device):
+    with lahar.Runner(lahar.load(model), device) as runner:
+        contenders = {
+            "onnxruntime CPU": peers.onnxruntime_cpu(model, feeds),
+            "Lahar": lambda: next(iter(runner.run(feeds).values())),
+        }
+        for name, prepare in PEERS.items():
+            try:
+                contenders[name] = prepare(model, feeds)
+            except peers.Unavailable as reason:
+                print(f"  {name}: {reason}")
+        expected = contenders["onnxruntime CPU"]()
+        for name, run in contenders.items():
+            check(name, run(), expected)
+        times = in_turns(contenders, rounds=9)
+    for name, time in times.items():
+        report(name, time * 1e3, unit=" ms")
+    for name in filter(times.get, PEERS):
+        report(f"Lahar's speed over {name}", times[name] / times["Lahar"], at_least=targets.get(name))

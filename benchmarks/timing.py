@@ -1,0 +1,32 @@
+"""Times contenders in turns, since a shared machine's speed drifts, and reports figures against their targets."""
+
+import statistics
+import time
+
+import numpy as np
+
+
+def seconds(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def in_turns(contenders, rounds):
+    """The median time of each."""
+    times = [[seconds(work) for work in contenders.values()] for _ in range(rounds)]
+    return dict(zip(contenders, map(statistics.median, zip(*times, strict=True)), strict=True))
+
+
+def check(name, answer, expected):
+    error = np.abs(np.reshape(answer, expected.shape) - expected).max() / np.abs(expected).max()
+    if not error <= 1e-3:
+        raise SystemExit(f"{name} is wrong: it differs by {error:.2g} of the largest value")
+
+
+def report(what, figure, *, at_least=None, at_most=None, unit="×"):
+    target = ""
+    if at_least or at_most:
+        met = figure >= at_least if at_least else figure <= at_most
+        target = f"   target {'≥' if at_least else '≤'} {at_least or at_most:g}{unit}: {'met' if met else 'MISSED'}"
+    print(f"  {what:<58}{figure:>10,.{2 if figure < 100 else 0}f}{unit}{target}", flush=True)

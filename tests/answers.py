@@ -1,0 +1,65 @@
+"""Independent answers, and comparing with them."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from benchmarks import models
+
+ROOT = Path(__file__).parent.parent
+
+
+def onnxruntime_outputs(model, feeds):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return dict(zip([output.name for output in session.get_outputs()], session.run(None, feeds), strict=True))
+
+
+def assert_close(got, expected, tolerance=1e-5):
+    """Floats within `tolerance` of the largest expected, and all else exactly. Takes arrays or dicts of them."""
+    if isinstance(expected, dict):
+        assert list(got) == list(expected)
+        for name in expected:
+            assert_close(got[name], expected[name], tolerance)
+        return
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    if expected.dtype.kind == "f":
+        largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+        np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * largest)
+    else:
+        np.testing.assert_array_equal(got, expected)
+
+
+def assert_agrees(runner, model, feeds, tolerance=1e-5):
+    assert_close(runner.run(feeds), onnxruntime_outputs(model, feeds), tolerance)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def iota(*shape):
+    return np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+
+
+def from_hub(repository, file):
+    return models.from_hub(repository, file) or pytest.skip(f"the hub cannot be reached for {repository}")
+
+
+def python(script, *arguments, **options):
+    """Runs a script in a new process, and gives the finished process."""
+    command = [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300, **options)
+
+
+def printed_by(script, *arguments, **options):
+    process = python(script, *arguments, **options)
+    assert process.returncode == 0, process.stderr
+    return process.stdout.strip()

@@ -1,0 +1,61 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from benchmarks.drafting import Draft
+from tests.answers import assert_close, normal
+
+X = normal(2, 3)
+
+
+@pytest.fixture
+def command(tmp_path):
+    d = Draft()
+    onnx.save(d.model(**{"file": d.Neg(d.input("x", "float32", ("n", 3))), "[b]\x1b": "x"}), tmp_path / "m.onnx")
+    np.savez(tmp_path / "in.npz", x=X)
+    np.save(tmp_path / "x.npy", X)
+    np.savez(tmp_path / "wrong.npz", x=X.T)
+    (tmp_path / "cut.npz").write_bytes((tmp_path / "in.npz").read_bytes()[:99])
+    return lambda line: subprocess.run(
+        [sys.executable, "-m", "lahar", *line.split()], cwd=tmp_path, capture_output=True, text=True
+    )
+
+
+def test_devices_are_listed(command):
+    assert json.loads(command("devices --json").stdout)[0]["name"].split()[0] in command("devices").stdout
+
+
+@pytest.mark.parametrize("options", ["-i in.npz --device 0", "-i x=x.npy --device host --memory-limit 1MiB"])
+def test_run_writes_the_outputs_and_shows_their_names_as_text(command, tmp_path, options):
+    assert "[b]\\x1b" in command(f"run m.onnx {options} -o out.npz").stdout
+    assert_close(np.load(tmp_path / "out.npz")["file"], -X)
+
+
+def test_a_converted_model_runs(command):
+    assert command("convert m.onnx").returncode == 0
+    report = json.loads(command("run m.lahar -i x.npy --json").stdout)
+    assert report["outputs"][0] == {"output": "file", "dtype": "float32", "shape": [2, 3]}
+
+
+@pytest.mark.no_device
+@pytest.mark.parametrize(
+    ("line", "words"),
+    {
+        "run absent.onnx": "FormatError: cannot load 'absent.onnx'",
+        "run m.onnx -i cut.npz": "FormatError: 'cut.npz' is damaged",
+        "run m.onnx -i wrong.npz": "InputError: input 'x' must have shape (n, 3)",
+        "run m.onnx -i in.npz -i x=x.npy": "given twice",
+        "run m.onnx -i in.npz --memory-limit 1B": "OutOfMemoryError",
+        "run m.onnx --memory-limit much": "not a size",
+        "convert m.onnx nowhere/m.lahar": "FormatError: cannot write",
+    }.items(),
+)
+def test_a_users_error_is_a_short_message(command, line, words):
+    process = command(line)
+    assert process.returncode
+    assert words in process.stderr
+    assert "Traceback" not in process.stderr

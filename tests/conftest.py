@@ -1,0 +1,149 @@
+"""What every test gets: each plan is verified, each kernel is checked by spirv-val, and validation must be silent."""
+
+import os
+import subprocess
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
+
+os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import hypothesis
+import pytest
+
+import lahar
+from lahar.scheduler import compiler
+from lahar.scheduler.planner import Planner
+from lahar.scheduler.verify import verify
+from lahar.shaders.spirv import Module
+from lahar.workers import discovery, vk
+from tests.graphs.samples import scaling
+
+hypothesis.settings.register_profile(
+    "lahar", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("lahar")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--validation", action="store_true", help="the validation layer is on, as in ./dev validate")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests marked `validation` need that layer. Those marked `no_device` would gain nothing from it."""
+    mark = "no_device" if config.getoption("validation") else "validation"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(mark)])
+    items[:] = [item for item in items if not item.get_closest_marker(mark)]
+
+
+@cache
+def check_spirv(code):
+    result = subprocess.run(["spirv-val", "--target-env", "vulkan1.2", "-"], input=code, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _check_every_plan_and_kernel():
+    plan, assemble = Planner.plan, Module.assemble
+
+    def verified(*arguments):
+        verify(result := plan(*arguments))
+        return result
+
+    def validated(*arguments):
+        check_spirv(code := assemble(*arguments))
+        return code
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Planner, "plan", verified)
+        patch.setattr(Module, "assemble", validated)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _validation_is_silent(request):
+    if not request.config.getoption("validation"):
+        yield
+        return
+    capture = request.getfixturevalue("capfd")
+    yield
+    printed = "".join(capture.readouterr())
+    assert "Validation Error" not in printed, printed[:4000]
+
+
+@pytest.fixture(scope="session")
+def shared_runners():
+    """One engine for each kind of device, since opening one takes longer than most tests."""
+    with ExitStack() as stack:
+
+        @cache
+        def runner(kind):
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("LAHAR_TARGET", "" if kind in ("host", "vulkan") else kind)
+                return stack.enter_context(lahar.Runner(scaling(), "host" if kind == "host" else "vulkan"))
+
+        yield runner
+
+
+@pytest.fixture(params=["vulkan", "discrete", "host"])
+def load(request, shared_runners):
+    """Loads a graph or an ONNX model, on each kind of device in turn."""
+    with ExitStack() as stack:
+
+        def load(graph, **options):
+            graph = graph if isinstance(graph, lahar.Graph) else lahar.load(graph)
+            return stack.enter_context(shared_runners(request.param).load(graph, **options))
+
+        load.kind = request.param
+        yield load
+
+
+@pytest.fixture(params=["vulkan", "discrete", "host"])
+def device(request, monkeypatch):
+    """The `device` argument for an engine of the test's own, of each kind in turn."""
+    monkeypatch.setenv("LAHAR_TARGET", "discrete" if request.param == "discrete" else "")
+    return "host" if request.param == "host" else "vulkan"
+
+
+@pytest.fixture
+def limit(monkeypatch):
+    """Forces the limits of the devices that the test opens afterwards."""
+    stand_in = discovery._stand_in
+    return lambda **limits: monkeypatch.setattr(discovery, "_stand_in", lambda t: replace(stand_in(t), **limits))
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """The input shapes of each trace made."""
+    made, trace = [], compiler.trace
+    monkeypatch.setattr(
+        compiler, "trace", lambda graph, shapes, feeds: made.append(shapes) or trace(graph, shapes, feeds)
+    )
+    return made
+
+
+class VulkanCalls:
+    """Watches the calls into Vulkan. `before` may raise in a call's place."""
+
+    def __init__(self, call):
+        self._call, self.made, self.before = call, [], lambda name: None
+
+    def __call__(self, name, *arguments):
+        self.before(name)
+        result = self._call(name, *arguments)
+        self.made.append(name)
+        return result
+
+    def alive(self):
+        """Descriptor sets and command buffers go with their pools."""
+        made = Counter(name.replace("ComputePipelines", "Pipeline") for name in self.made)
+        counts = {name[6:]: made[name] - made[f"Destroy{name[6:]}"] for name in made if name.startswith("Create")}
+        counts["Memory"] = made["AllocateMemory"] - made["FreeMemory"]
+        return {kind: count for kind, count in counts.items() if count}
+
+
+@pytest.fixture
+def vulkan(monkeypatch):
+    monkeypatch.setattr(vk, "call", calls := VulkanCalls(vk.call))
+    return calls

@@ -1,0 +1,73 @@
+"""Work past a device's limits is split."""
+
+import numpy as np
+import pytest
+
+import lahar
+from tests.answers import assert_close, iota, normal
+from tests.graphs.samples import computed, graph_of, scaling
+
+TABLE, W = normal(3000, 64), normal(64, 96)
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+def test_a_softmax_of_65536_rows_is_right(load):
+    assert_close(
+        computed(load, lambda b, x: b.Softmax(x), x=np.zeros((65536, 2), "f4")), np.full((65536, 2), 0.5, "f4")
+    )
+
+
+def test_a_launch_past_65535_workgroups_is_split(shared_runners):
+    x = iota(1, 20_000_001)
+    with shared_runners("vulkan").load(scaling()) as runner:
+        assert runner.plan({"x": x}).dispatches > 1
+        assert np.array_equal(runner.run({"x": x})["y"], 2 * x)
+
+
+def test_a_tensor_one_value_past_the_binding_limit_is_right_to_the_end(device, limit):
+    limit(binding_bytes=1 << 20, uniform_pointers=False)
+    x = iota(262_145)
+    with lahar.Runner(graph_of(lambda b, x: b.Relu(x), x=("n",)), device) as runner:
+        assert np.array_equal(runner.run({"x": x})["y"], x)
+
+
+@pytest.mark.parametrize("target", ["", "discrete"])
+@pytest.mark.parametrize(
+    ("layers", "truth"),
+    [
+        (lambda b, x: b.Softmax(x @ W), lambda x: softmax(x @ W)),
+        (lambda b, x: b.Transpose(x) + 1, lambda x: x.T + 1),
+        (lambda b, x: b.Transpose(x) @ x, lambda x: x.T @ x),
+        (lambda b, x: b.ReduceMax(x, [0]), lambda x: x.max(0, keepdims=True)),
+        (lambda b, x: b.Concat(x, -x, axis=0), lambda x: np.concatenate([x, -x])),
+        (lambda b, x: b.Cast(x * 99, to="int64") + 1, lambda x: (x * 99).astype(int) + 1),
+        (
+            lambda b, x: b.Gather(TABLE, b.Cast(b.ReduceMax(x, [1]) * 2000, to="int32")),
+            lambda x: TABLE[(x.max(1, keepdims=True) * 2000).astype(int)],
+        ),
+    ],
+)
+def test_every_kind_of_kernel_splits_under_low_limits(layers, truth, target, limit, monkeypatch):
+    monkeypatch.setenv("LAHAR_TARGET", target)
+    limit(binding_bytes=1 << 18, groups=50)
+    x = normal(2503, 64) / 4
+    with lahar.Runner(graph_of(layers, x=("n", 64)), "vulkan") as runner:
+        assert_close(runner.run({"x": x})["y"], truth(x))
+        for dispatch in (c for segment in runner.plan({"x": x})._segments for c in segment.commands if len(c) > 2):
+            assert dispatch.groups <= 50
+            bound = zip(dispatch.kernel.slots, dispatch.bindings, strict=True)
+            assert all(region.size <= 1 << 18 for slot, region in bound if slot.access.name != "ADDRESS")
+
+
+def test_a_batch_past_the_largest_allocation_runs_in_parts_if_its_rows_are_independent(limit):
+    limit(allocation_bytes=1 << 20)
+    x = normal(9000, 64)
+    with lahar.Runner(graph_of(lambda b, x: x @ W, x=("n", 64)), "vulkan") as runner:
+        assert_close(runner.run({"x": x})["y"], x @ W)
+        with runner.load(graph_of(lambda b, x: b.Softmax(x, axis=0), x=("n", 64))) as dependent:
+            with pytest.raises(lahar.OutOfMemoryError, match="at most 1,048,576 in one piece"):
+                dependent.run({"x": x})
+            assert_close(dependent.run({"x": x[:4000]})["y"], softmax(x[:4000].T).T)

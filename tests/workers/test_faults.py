@@ -1,0 +1,129 @@
+import os
+import re
+from itertools import count
+
+import pytest
+import trio
+
+import lahar
+from lahar.workers import vk
+from tests.answers import ROOT, assert_close, normal, printed_by, python
+from tests.graphs.samples import chain
+
+GRAPH, MATRIX = chain(2, 32)
+X = normal(20, 32)
+
+FALLIBLE = [
+    *("EnumerateInstanceExtensionProperties", "CreateInstance", "EnumeratePhysicalDevices"),
+    *("EnumerateDeviceExtensionProperties", "CreateDevice", "CreateSemaphore"),
+    *("CreateBuffer", "AllocateMemory", "BindBufferMemory", "MapMemory", "CreateBufferView"),
+    *("CreateDescriptorSetLayout", "CreatePipelineLayout", "CreateShaderModule", "CreateComputePipelines"),
+    *("CreateDescriptorPool", "AllocateDescriptorSets", "CreateCommandPool", "AllocateCommandBuffers"),
+    *("BeginCommandBuffer", "EndCommandBuffer", "QueueSubmit", "WaitSemaphores", "GetSemaphoreCounterValue"),
+]
+
+
+async def three_runs():
+    """What each caller gets, or the error that kept the engine from opening."""
+    outcomes = []
+
+    async def run(model):
+        try:
+            assert_close((await model.run({"x": X}))["y"], X @ MATRIX)
+            outcomes.append(None)
+        except lahar.LaharError as error:
+            outcomes.append(type(error))
+
+    try:
+        async with lahar.open_engine("vulkan", workers=2) as engine, trio.open_nursery() as nursery:
+            model = await engine.load(GRAPH)
+            for _ in range(3):
+                nursery.start_soon(run, model)
+    except lahar.LaharError as error:
+        return [type(error)]
+    return outcomes
+
+
+@pytest.mark.no_device
+def test_the_list_of_calls_that_can_fail_is_complete():
+    source = "".join(path.read_text() for path in (ROOT / "workers").glob("*.py"))
+    called = set(re.findall(r'vk\.(?:call|output|listing)\(\s*"(\w+)"', source))
+    called |= {f"Create{kind}" for kind in re.findall(r'\.create\(\s*[\w.]+,\s*"(\w+)"', source)}
+    header = (ROOT / vk._binding().__file__).with_name("vulkan.cdef.h").read_text()
+    assert {name for name in called if re.search(rf"VkResult\s+vk{name}\(", header)} == {*FALLIBLE, "QueueWaitIdle"}
+
+
+@pytest.mark.parametrize("call", FALLIBLE)
+async def test_a_call_that_keeps_failing_gives_every_caller_its_error_and_leaks_nothing(call, vulkan, limit):
+    limit(uniform_pointers=False, staged=True)
+    for first, result, error in [
+        (0, vk.ERROR_OUT_OF_HOST_MEMORY, lahar.OutOfMemoryError),
+        (1, vk.ERROR_DEVICE_LOST, lahar.DeviceLostError),
+    ]:
+        calls, struck = count(), []
+
+        def fail(name, calls=calls, first=first, result=result, struck=struck):
+            if name == call and next(calls) >= first:
+                struck.append(name)
+                raise vk.failure(name, result)
+
+        vulkan.before = fail
+        outcomes = await three_runs()
+        assert struck or first, "the call was never made"
+        expected = {lahar.DeviceLostError if "Semaphore" in call[1:] and "Create" not in call else error}
+        assert set(outcomes) - {None} == (expected if struck else set())
+        assert vulkan.alive() == {}
+
+
+async def test_one_lost_submit_fails_every_waiting_run_and_a_new_engine_works(vulkan):
+    def lose_once(name):
+        if name == "QueueSubmit":
+            vulkan.before = lambda name: None
+            raise vk.failure(name, vk.ERROR_DEVICE_LOST)
+
+    vulkan.before = lose_once
+    assert await three_runs() == [lahar.DeviceLostError] * 3
+    assert await three_runs() == [None] * 3
+    assert vulkan.made.count("CreateDevice") == 2
+    assert vulkan.alive() == {}
+
+
+def test_with_no_driver_vulkan_is_an_error_and_auto_warns_once_and_uses_the_host(tmp_path):
+    script = """
+        import lahar
+        from tests.graphs.samples import scaling
+        try:
+            lahar.Runner(scaling(), "vulkan")
+        except lahar.DeviceError as error:
+            print(error)
+        for _ in range(2):
+            with lahar.Runner(scaling()) as runner:
+                print(runner.device, runner.run({"x": [[1]]})["y"])
+    """
+    process = python(script, env=os.environ | {"VK_ICD_FILENAMES": str(tmp_path / "none.json")})
+    assert process.stdout.endswith("host [[2.]]\n" * 2)
+    assert (process.stdout.count("mesa-vulkan-drivers"), process.stderr.count("mesa-vulkan-drivers")) == (1, 1)
+
+
+def test_with_no_loader_the_error_says_what_to_install():
+    script = """
+        import sys, lahar
+        from tests.graphs.samples import scaling
+        class Absent:
+            def find_spec(self, name, *_):
+                if name == "vulkan":
+                    raise OSError("cannot load library")
+        sys.meta_path.insert(0, Absent())
+        try:
+            lahar.Runner(scaling(), "vulkan")
+        except lahar.DeviceError as error:
+            print(error)
+    """
+    assert "no Vulkan loader was found. Install" in printed_by(script)
+
+
+def test_a_device_is_chosen_by_index_or_name():
+    with lahar.Runner(GRAPH, 0) as first, lahar.Runner(GRAPH, first.device[1:5].upper()) as second:
+        assert first.device == second.device != "host"
+    with pytest.raises(lahar.DeviceError, match=r"no device 'abacus'.*0 \("):
+        lahar.Runner(GRAPH, "abacus")

@@ -274,7 +274,7 @@ class Builder:
 
         # A long sum of sizes, such as an offset into a concatenation, is pushed whole.
         by_index: defaultdict[tuple[Atom, ...], Size] = defaultdict(int)
-        for atoms, coefficient in terms(size).items():
+        for atoms, coefficient in terms(size - terms(size).get((), 0)).items():
             factor = product(atom.size for atom in atoms if _is_size(atom))
             by_index[tuple(atom for atom in atoms if not _is_size(atom))] += coefficient * factor
         parts = []

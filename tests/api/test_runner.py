@@ -87,7 +87,8 @@ def test_ctrl_c_ends_a_blocking_run_and_the_runner_goes_on():
     assert printed_by(ENDLESS + script) == "(3, 256) 262144"
 
 
-def test_a_forked_child_gets_an_error_and_the_parent_goes_on():
+def test_a_forked_child_gets_an_error_and_the_parent_goes_on(monkeypatch):
+    monkeypatch.delenv("VK_INSTANCE_LAYERS", raising=False)  # The validation layer itself crashes as a child exits.
     script = """
         import os, sys, lahar
         from tests.graphs.samples import scaling

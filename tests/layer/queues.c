@@ -8,13 +8,12 @@
 
 #define NEXT(name) ((PFN_##name)next_device_function(device, #name))
 
-typedef struct { void *loader_table; VkDevice device; } Feigned;
+typedef struct { void *loader_table; VkDevice device; uint32_t number; } Feigned;
 
 static PFN_vkGetInstanceProcAddr next_instance_function;
 static PFN_vkGetDeviceProcAddr next_device_function;
 static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER;
-static Feigned queues[4096];
-static unsigned queues_made;
+static Feigned queues[1 << 16];
 
 static VkResult CreateInstance(const VkInstanceCreateInfo *info, const VkAllocationCallbacks *a, VkInstance *out) {
     VkLayerInstanceCreateInfo *link = (void *)info->pNext;
@@ -46,8 +45,12 @@ static void GetPhysicalDeviceQueueFamilyProperties(VkPhysicalDevice physical, ui
 }
 
 static void GetDeviceQueue(VkDevice device, uint32_t family, uint32_t index, VkQueue *out) {
-    Feigned *queue = &queues[__sync_fetch_and_add(&queues_made, 1) % 4096];
-    *queue = (Feigned){*(void **)device, device};
+    /* Asking twice must give the same handle, or validation loses track of the queue and checks nothing. */
+    pthread_mutex_lock(&one_at_a_time);
+    Feigned *queue = queues;
+    while (queue->device && (queue->device != device || queue->number != 2 * family + index)) queue++;
+    *queue = (Feigned){*(void **)device, device, 2 * family + index};
+    pthread_mutex_unlock(&one_at_a_time);
     *out = (VkQueue)queue;
 }
 

@@ -16,7 +16,6 @@ from lahar.graphs.errors import DisposedError, LaharError
 from lahar.graphs.graph import Graph
 from lahar.graphs.primitives import Array
 from lahar.scheduler.engine import Memory
-from lahar.scheduler.feeds import check_feeds
 from lahar.scheduler.plan import Plan
 from lahar.scheduler.run import Outputs
 from lahar.scheduler.stream import Items, Stream
@@ -65,14 +64,14 @@ class Runner:
         self, feeds: Mapping[str, Any], *, keep: Collection[str] = (), into: Mapping[str, Tensor] | None = None
     ) -> Outputs:
         """See `Model.run`."""
-        return self._open().wait(self._model._begin(check_feeds(self.graph, feeds), keep, into))
+        return self._open().wait(self._model._begin(self._model._check(feeds), keep, into))
 
     def submit(
         self, feeds: Mapping[str, Any], *, keep: Collection[str] = (), into: Mapping[str, Tensor] | None = None
     ) -> Future[Outputs]:
         """Starts a run. The caller may reuse its arrays at once. The future reports errors, and can cancel it."""
         try:
-            future = self._open().submit(self._model._begin(check_feeds(self.graph, feeds, copy=True), keep, into))
+            future = self._open().submit(self._model._begin(self._model._check(feeds, copy=True), keep, into))
         except LaharError as error:
             future = Future()
             future.set_exception(error)

@@ -5,6 +5,7 @@
 
 import sys
 from functools import cache
+from importlib.metadata import files
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,8 @@ from benchmarks.drafting import Draft
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 SOURCES = {
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm-int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
     "resnet18": ("timm/resnet18.a1_in1k", "model.safetensors"),
     "resnet50": ("timm/resnet50.a1_in1k", "model.safetensors"),
 }
@@ -31,6 +34,10 @@ def from_hub(repository, file):
         return Path(hf_hub_download(repository, file, etag_timeout=10))
     except LocalEntryNotFoundError:
         return None
+
+
+def from_package(package, name):
+    return next(file.locate() for file in files(package) if file.name == name)
 
 
 def source_of(name):

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from lahar.graphs.errors import GraphError
-from lahar.graphs.primitives import Concat, Copy, Gather, MatMul, Pad, Reduce, Reshape, Scalar, Walk
+from lahar.graphs.primitives import Concat, Copy, Gather, Iota, MatMul, Pad, Reduce, Reshape, Scalar, Unfolded, Walk
 from lahar.graphs.sizes import Shape, Size, equal, product
-from lahar.graphs.values import Value, broadcast, broadcast_shapes, describe, make, view
+from lahar.graphs.values import Operand, Value, as_value, broadcast, broadcast_shapes, cast, describe, make, view
 
 
 def axis_of(rank: int, axis: int) -> int:
@@ -36,7 +39,7 @@ def reshape(x: Value, shape: Iterable[Size]) -> Value:
     shape = tuple(shape)
     if not equal(x.count, product(shape)):
         raise GraphError(f"shape {describe(x.shape)} cannot be reshaped to {describe(shape)}")
-    if isinstance(x.primitive, Reshape):
+    if x.primitive == Reshape():
         x = x.inputs[0]
     kept = [axis for axis, size in enumerate(x.shape) if size != 1]
     if [x.shape[axis] for axis in kept] == [size for size in shape if size != 1]:
@@ -46,6 +49,7 @@ def reshape(x: Value, shape: Iterable[Size]) -> Value:
 
 def narrow(x: Value, axis: int, start: Size, length: Size, step: int = 1) -> Value:
     """`length` elements along an axis, from `start` on. They must all exist."""
+    axis = axis_of(x.rank, axis)
     walks = [Walk(other, step if other == axis else 1) for other in range(x.rank)]
     return view(x, replaced(x.shape, axis, length), walks, replaced((0,) * x.rank, axis, start))
 
@@ -84,6 +88,68 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     parts = [x for x in parts if x.shape[axis] != 0] or [first]
     shape = replaced(first.shape, axis, sum(x.shape[axis] for x in parts))
     return parts[0] if len(parts) == 1 else make(Concat(axis), parts, shape)
+
+
+def unfolded(x: Value) -> Value:
+    return make(Unfolded(), [x], x.shape) if x.folded else x
+
+
+def arange(size: Size, rank: int = 1, axis: int = 0) -> Value:
+    """0, 1, 2 and so on as int32, along one axis of a tensor whose others have size 1."""
+    return reshape(make(Iota(), (), [size], np.int32), replaced((1,) * rank, axis % rank, size))
+
+
+def full(shape: Iterable[Size], fill: Operand, dtype: DTypeLike) -> Value:
+    return broadcast(as_value(fill, np.dtype(dtype)), tuple(shape))
+
+
+def pick(x: Value, axis: int, index: Size) -> Value:
+    """One slice, without its axis."""
+    return reshape(narrow(x, axis, index, 1), replaced(x.shape, axis % x.rank))
+
+
+def flip(x: Value, axis: int) -> Value:
+    return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def insert_axis(x: Value, axis: int) -> Value:
+    shape = list(x.shape)
+    shape.insert(axis_of(x.rank + 1, axis), 1)
+    return reshape(x, shape)
+
+
+def split_axis(x: Value, axis: int, *sizes: Size) -> Value:
+    axis = axis_of(x.rank, axis)
+    if not (all(isinstance(size, int) for size in sizes[1:]) and equal(x.shape[axis], product(sizes))):
+        return reshape(x, replaced(x.shape, axis, *sizes))
+    walks = [Walk(axis, int(product(sizes[place + 1 :]))) for place in range(len(sizes))]
+    return view(
+        x, replaced(x.shape, axis, *sizes), [*map(Walk, range(axis)), *walks, *map(Walk, range(axis + 1, x.rank))]
+    )
+
+
+def merge_axes(x: Value, first: int, end: int) -> Value:
+    return reshape(x, (*x.shape[:first], product(x.shape[first:end]), *x.shape[end:]))
+
+
+def repeat(x: Value, axis: int, times: Size) -> Value:
+    """Each element along an axis, so many times in a row."""
+    spread = insert_axis(x, axis + 1)
+    return merge_axes(broadcast(spread, replaced(spread.shape, axis + 1, times)), axis, axis + 2)
+
+
+def flat_positions(shape: Shape, indices: Value, axis: int) -> Value:
+    """Where `take_along` finds each element, in a row-major tensor of this shape."""
+    rank, position = len(shape), full((), 0, np.int32)
+    for other, size in enumerate(shape):
+        own = cast(indices, np.int32) if other == axis % rank else arange(indices.shape[other], rank, other)
+        position = position * size + own if other else own
+    return position
+
+
+def take_along(x: Value, indices: Value, axis: int) -> Value:
+    """result[i, j] = x[i, indices[i, j]], for any rank and axis."""
+    return gather(reshape(x, [x.count]), flat_positions(x.shape, indices, axis), 0)
 
 
 def gather(table: Value, indices: Value, axis: int) -> Value:

@@ -12,15 +12,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from lahar.graphs.editing import checked_attributes, renamed
+from lahar.graphs.editing import checked_attributes
 from lahar.graphs.errors import GraphError, UnsupportedError
-from lahar.graphs.graph import Graph, Layer
+from lahar.graphs.graph import NEWEST_OPSET, Graph, Layer
 from lahar.graphs.inference import Inference
 from lahar.graphs.operators.registry import OPERATORS
 from lahar.graphs.primitives import Array, DType
+from lahar.graphs.subgraphs import renamed
+
+_OPSETS = {"": NEWEST_OPSET, "lahar": 1, "com.microsoft": 1}
 
 _OWN_TYPE = {"axes", "condition", "ends", "indices", "pads", "repeats", "shape", "split", "starts", "steps"}
-_OWN_TYPE |= {"ratio", "training_mode", "like"}
+_OWN_TYPE |= {
+    "ratio",
+    "training_mode",
+    "like",
+    "k",
+    "sizes",
+    "depth",
+    "lengths",
+    "position_ids",
+    "axis",
+    "scales",
+    "most",
+}
+_OWN_TYPE |= {"values", "mask", "zero", "a_zero", "b_zero", "y_zero"}
 """The inputs whose type has nothing to do with that of the operator's data."""
 
 
@@ -80,7 +96,7 @@ class GraphBuilder:
     """Every operator is a method under its ONNX name: `b.Softmax(x, axis=-1)`.
 
     Arrays and numbers become constants, of the type of the values beside them. `name=` names the layer and its result.
-    `outputs=` asks for that many results, as a tuple.
+    `outputs=` asks for that many results, as a tuple. `domain=` chooses between operators of one name.
     """
 
     def __init__(self) -> None:
@@ -149,10 +165,11 @@ class GraphBuilder:
     def _add(
         self, op: str, /, *inputs: Any, name: str | None = None, outputs: int | None = None, **attributes: Any
     ) -> Any:
-        if ("", op) not in OPERATORS:
+        domains = [attributes.pop("domain")] if "domain" in attributes else _OPSETS
+        if (domain := next((domain for domain in domains if (domain, op) in OPERATORS), None)) is None:
             raise UnsupportedError(f"the operator {op} is not supported")
         name = self._unused(name) if name else self._fresh(op)
-        parameters = OPERATORS["", op][0].signature.parameters.values()
+        parameters = OPERATORS[domain, op][0].signature.parameters.values()
         roles = [
             parameter.name for parameter in parameters if parameter.kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
         ]
@@ -167,19 +184,26 @@ class GraphBuilder:
                 else attributes.get("num_outputs")
             )
 
-        shared = next(
-            (x.dtype for x, apart in zip(operands, own, strict=False) if isinstance(x, Result) and not apart), None
-        )
+        model = next((x for x, apart in zip(operands, own, strict=False) if isinstance(x, Result) and not apart), None)
         try:
             names = [
-                "" if x is None else self._operand(x, None if apart else shared).name
+                "" if x is None else self._beside(x, None if apart else model).name
                 for x, apart in zip(operands, own, strict=False)
             ]
         except GraphError as error:
             raise GraphError(f"layer {name!r} ({op}): {error}") from None
         results = (name,) if outputs is None else tuple(f"{name}:{number}" for number in range(outputs))
-        made = self._append(Layer(name, op, tuple(names), results, checked_attributes(name, op, attributes)))
+        made = self._append(
+            Layer(name, op, tuple(names), results, checked_attributes(name, op, attributes), domain, _OPSETS[domain])
+        )
         return made[0] if outputs is None else made
+
+    def _beside(self, operand: Any, model: Result | None) -> Result:
+        """Where the model's type is not known yet, Python's numbers take it when the graph runs."""
+        value = self._operand(operand, model.dtype if model is not None else None)
+        if model is not None and model.dtype is None and isinstance(operand, int | float | list | tuple):
+            value = self._add("CastLike", value, model)
+        return value
 
     def _operand(self, operand: Any, dtype: DType | None) -> Result:
         if not isinstance(operand, Result):

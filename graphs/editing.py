@@ -1,20 +1,18 @@
-"""Graphs from other graphs: a networkx drawing, a selection, or a copy under new names."""
+"""Graphs from other graphs: a networkx drawing, or a selection."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import networkx as nx
 import numpy as np
 
 from lahar.graphs.errors import GraphError
-from lahar.graphs.graph import NEWEST_OPSET, Graph, Layer, TensorType, declared_shape, frozen
+from lahar.graphs.graph import NEWEST_OPSET, Graph, Layer, declared_shape, frozen
 from lahar.graphs.inference import Inference
 from lahar.graphs.operators import is_supported
 from lahar.graphs.operators.arithmetic import ONNX_DTYPES
 from lahar.graphs.primitives import DTYPES
-
-_UNKNOWN = TensorType(None, None)
+from lahar.graphs.subgraphs import UNKNOWN
 
 
 def checked_attributes(name: str, op: str, attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,7 +44,7 @@ def checked_attributes(name: str, op: str, attributes: Mapping[str, Any]) -> dic
         if op == "Constant":
             value = np.asarray(attributes["value"])
             return {"value": frozen(value.astype(type_name(value.dtype), copy=False))}
-        if op == "Cast" and not isinstance(to := attributes.get("to", 0), int):
+        if op in ("Cast", "BitCast") and not isinstance(to := attributes.get("to", 0), int):
             attributes["to"] = next(number for number, dtype in ONNX_DTYPES.items() if dtype == type_name(to))
         return {key: plain(value) for key, value in attributes.items() if value is not None}
     except KeyError as error:
@@ -75,7 +73,7 @@ def from_networkx(dag: "nx.DiGraph[Any]", outputs: Iterable[str] | None) -> Grap
         read = {name for layer in layers for name in layer.reads}
         unread = [x.outputs[0] for x in layers if x.inputs and x.outputs and read.isdisjoint(x.outputs)]
         outputs = dag.graph.get("outputs", unread)
-    graph = Graph(layers, dict.fromkeys(_names(outputs), _UNKNOWN), dag.graph.get("metadata"))
+    graph = Graph(layers, dict.fromkeys(_names(outputs), UNKNOWN), dag.graph.get("metadata"))
     inference = Inference()
     for layer in filter(is_supported, graph._needed(graph.outputs)):
         inference.add(layer)
@@ -89,20 +87,6 @@ def select(graph: Graph, names: Iterable[str]) -> Graph:
     layers, inference = graph._needed(names), Inference()
     inference.add_leniently(layers)
     return Graph(layers, {name: graph.outputs.get(name) or inference.type_of(name) for name in names}, graph.metadata)
-
-
-def renamed(layer: Layer, rename: Callable[[str], str]) -> Layer:
-    """With new names for all its values, those inside its subgraphs too."""
-
-    def attribute(value: Any) -> Any:
-        if not isinstance(value, Graph):
-            return value
-        outputs = {rename(name): declared for name, declared in value.outputs.items()}
-        return Graph([renamed(inner, rename) for inner in value._layers], outputs, nested=True)
-
-    inputs, outputs = (tuple(name and rename(name) for name in names) for names in (layer.inputs, layer.outputs))
-    attributes = {key: attribute(value) for key, value in layer.attributes.items()}
-    return replace(layer, inputs=inputs, outputs=outputs, attributes=attributes)
 
 
 def _names(given: Iterable[Any]) -> tuple[str, ...]:

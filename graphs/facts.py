@@ -10,23 +10,45 @@ from typing import Any
 import numpy as np
 
 from lahar.graphs import arrays
-from lahar.graphs.errors import GraphError, InputError, UnsupportedError
+from lahar.graphs.errors import GraphError
 from lahar.graphs.primitives import Array, Concat, Gather, Input, Map, Reduce, Reshape, SizeData, View
 from lahar.graphs.sizes import Expression, Size, Sizes, Symbol, equal, symbols
-from lahar.graphs.values import Value, ancestry, cast, constant, evaluate, size_data
+from lahar.graphs.values import Value, ancestry, apply, cast, constant, evaluate, make, size_data
 
 SMALL = 256
 """The most elements that count as shape arithmetic, and the most that an input may have if it is to set a shape."""
+
+
+RANDOM = "#random"
 
 
 @dataclass
 class Facts:
     feeds: Mapping[str, Array]
     """The feeds of this trace whose contents the host has."""
+    values: dict[str, Value] = field(default_factory=dict)
+    """By name. What an earlier stage worked out for a layer's nth question is under `layer#n`."""
     pinned: dict[str, bytes] = field(default_factory=dict)
     """The inputs whose contents set a shape or a branch. Another run must repeat them to share the program."""
     checks: list[tuple[Value, str]] = field(default_factory=list)
     """A value that is not zero when a run must fail, and the message."""
+    random: Value | None = None
+    layer: str = ""
+    questions: int = 0
+
+    def begin(self, layer: str) -> None:
+        self.layer, self.questions = layer, 0
+
+
+class NeedsData(Exception):
+    """A layer cannot be traced until these values have been computed, and the first of them read back."""
+
+    def __init__(self, values: dict[str, Value]) -> None:
+        self.values, self.deciding = values, next(iter(values.items()))
+
+
+class NeedsHost(Exception):
+    """A layer has to be computed on the host."""
 
 
 _facts: ContextVar[Facts] = ContextVar("facts")
@@ -44,17 +66,50 @@ def gathering_facts(feeds: Mapping[str, Array]) -> Iterator[Facts]:
 def forbid(fault: Value, message: str) -> None:
     """Fails any run in which an element of `fault` is true."""
     if not fault.folded:
-        flag = arrays.reduce("maximum", cast(fault, np.int32), range(fault.rank))
+        flag = apply("maximum", arrays.reduce("maximum", cast(fault, np.int32), range(fault.rank)), 0)
         _facts.get().checks.append((flag, f"layer {flag.layer!r}: {message}"))
     elif evaluate(fault).any():
         raise GraphError(message)
+
+
+def random_words() -> Value:
+    """Two uint32: how many times the model has drawn before, and a number that differs from load to load."""
+    facts = _facts.get()
+    facts.random = facts.random or make(Input(RANDOM), (), (2,), np.uint32)
+    return facts.random
+
+
+def on_host(value: Value) -> Array:
+    """The contents, for an operator that NumPy computes."""
+    if not value.folded:
+        raise NeedsHost
+    return evaluate(value)
+
+
+def decide(value: Value, *carried: Value) -> list[Value]:
+    """The same values, the first in a form whose contents can be known: integers as sizes, and others as a feed.
+
+    This ends a stage, and the operator is called again in the next. `carried` is what it should not compute twice.
+    """
+    facts = _facts.get()
+    facts.questions += 1
+    names = [f"{facts.layer}#{facts.questions}" + "+" * number for number in range(1 + len(carried))]
+    if names[0] in facts.values:
+        return [facts.values[name] for name in names]
+    if value.folded or isinstance(value.primitive, SizeData):
+        return [value, *carried]
+    value = arrays.reshape(value, map(int, value.shape))
+    raise NeedsData(dict(zip(names, (value, *carried), strict=True)))
 
 
 def known_sizes(value: Value | Sequence[int]) -> list[Size]:
     """The elements of an attribute or an input that sets a shape, still symbolic where they can be."""
     if not isinstance(value, Value):
         return list(value)
-    return list(value.primitive.elements) if isinstance(value.primitive, SizeData) else known(value).ravel().tolist()
+    value = _knowable(value)
+    return list(
+        value.primitive.elements if isinstance(value.primitive, SizeData) else _contents(value).ravel().tolist()
+    )
 
 
 def known_integers(value: Value | Sequence[int]) -> list[int]:
@@ -63,6 +118,22 @@ def known_integers(value: Value | Sequence[int]) -> list[int]:
 
 def known(value: Value) -> Array:
     """The contents of a value in this trace. Every size and input that they depend on is guarded."""
+    return _contents(_knowable(value))
+
+
+def _knowable(value: Value) -> Value:
+    """What follows from sizes and from small feeds is worked out here. Anything else takes a stage."""
+    facts, sources = _facts.get(), ancestry([value], lambda x: x.folded)
+    inputs = {x.primitive.name: x for x in sources if isinstance(x.primitive, Input)}
+    if f"{facts.layer}#{facts.questions + 1}" not in facts.values and all(
+        name in facts.feeds and facts.feeds[name].size <= (SMALL if x is value else 8) for name, x in inputs.items()
+    ):
+        facts.questions += 1
+        return value
+    return decide(value)[0]
+
+
+def _contents(value: Value) -> Array:
     facts, given = _facts.get(), {}
     values: dict[Symbol, int] = {}
     for source in ancestry([value], lambda x: x.folded):
@@ -70,13 +141,8 @@ def known(value: Value) -> Array:
             int(size)
             values |= {symbol: symbol.value for symbol in symbols(size)}
         if isinstance(source.primitive, Input):
-            name = source.primitive.name
-            if int(source.count) > SMALL:
-                raise UnsupportedError(f"one of its sizes depends on data computed from input {name!r}")
-            if name not in facts.feeds:
-                raise InputError(f"the contents of input {name!r} set a size, so it must be given as a NumPy array")
-            given[source] = facts.feeds[name]
-            facts.pinned[name] = facts.feeds[name].tobytes()
+            given[source] = facts.feeds[source.primitive.name]
+            facts.pinned[source.primitive.name] = given[source].tobytes()
     return evaluate(value, Sizes(values), given)
 
 
@@ -90,7 +156,12 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": _truncating_divide,
+    "fmod": lambda a, b: a - _truncating_divide(a, b) * b,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
     "negative": operator.neg,
+    "absolute": lambda size: max(size, -size),
     "maximum": max,
     "minimum": min,
     "less": operator.lt,
@@ -130,7 +201,11 @@ def _on_sizes(value: Value, inputs: list[Array]) -> Any:
             return evaluate(value).tolist()
         case SizeData(elements):
             return elements
-        case Map(function) if function in _ON_SIZES and (function != "cast" or value.dtype.itemsize >= 4):
+        case Map("cast") if value.dtype.itemsize < 4:
+            return np.frompyfunc(bool, 1, 1)(*inputs) if value.dtype == bool else None
+        case Map("and" | "or" | "xor") if value.dtype != bool:
+            return None
+        case Map(function) if function in _ON_SIZES:
             return np.frompyfunc(_ON_SIZES[function], len(inputs), 1)(*inputs)
         case Reduce(function, axes) if inputs[0].size:
             result = inputs[0]

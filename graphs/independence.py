@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from lahar.graphs.primitives import Concat, Convolution, Gather, Iota, MatMul, Pad, Reduce, Reshape, SizeData, View
+from lahar.graphs.recurrence import Recurrence
 from lahar.graphs.sizes import Expression, Size, product, symbols
 from lahar.graphs.trace import Trace
 from lahar.graphs.values import Value, ancestry
@@ -22,6 +23,8 @@ class _Dependent(Exception):
 
 def batch_axes(trace: Trace) -> BatchAxes | str:
     """The batch is the first free axis of the first input. Gives the axes that carry it, or the reason for refusing."""
+    if trace.cut or trace.random:
+        return "it runs in stages, or draws random numbers"
     first = next(iter(trace.inputs.values()), None)
     batch = next((size for size in first.shape if isinstance(size, Expression)), None) if first else None
     if batch is None:
@@ -65,6 +68,8 @@ def _follow(value: Value, batch: Expression, sources: list[int | None]) -> int |
             raise _Dependent("sums over the batch")
         case Convolution() if source not in (None, 0) or sources[1] is not None:
             raise _Dependent("slides along the batch")
+        case Recurrence() if axis not in (None, 2) or sources[0] is not None:
+            raise _Dependent("recurs along the batch")
         case Concat(along) if along == axis:
             raise _Dependent("concatenates along the batch")
         case Gather(along) if along == source:

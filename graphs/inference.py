@@ -7,8 +7,8 @@ by the first run instead.
 from collections.abc import Iterable
 from contextlib import suppress
 
-from lahar.graphs.errors import GraphError, InputError, LaharError
-from lahar.graphs.facts import gathering_facts
+from lahar.graphs.errors import GraphError, LaharError
+from lahar.graphs.facts import NeedsData, NeedsHost, gathering_facts
 from lahar.graphs.graph import Layer, TensorType
 from lahar.graphs.operators import check_supported
 from lahar.graphs.primitives import DType, Input
@@ -31,18 +31,19 @@ class Inference:
             self._add_input(layer)
             return
         check_supported([layer])
-        if any(name not in self._values for name in layer.reads):
+        if any(name not in self._values for name in layer.reads) or layer.op in ("If", "Loop", "Scan"):
             return
         doubtful = not self._doubtful.isdisjoint(layer.inputs)
         with recording_guards() as guards, gathering_facts({}):
             try:
                 results = trace_layer(layer, [self._values[name] if name else None for name in layer.inputs])
-            except InputError:
+            except (NeedsData, NeedsHost):
                 return
-            except GraphError:
-                if doubtful or not all(_general(g) and (g.answer or not g.exact or _is_free_size(g)) for g in guards):
+            except LaharError as error:
+                sure = all(_general(g) and (g.answer or not g.exact or _is_free_size(g)) for g in guards)
+                if isinstance(error, GraphError) and (doubtful or not sure):
                     return
-                raise
+                raise type(error)(f"{layer}: {error}") from None
         self._values.update(zip(layer.outputs, results, strict=False))
         if doubtful or not all(map(_general, guards)):
             self._doubtful.update(layer.outputs)

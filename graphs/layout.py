@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from lahar.graphs.primitives import Concat, Map, Pad, Primitive, Reduce, View
+from lahar.graphs.primitives import Concat, Gather, Map, Pad, Primitive, Reduce, View
 from lahar.graphs.sizes import Shape, Size, ceil_div, product
 
 if TYPE_CHECKING:
@@ -67,6 +67,8 @@ def natural_order(primitive: Primitive, inputs: Sequence[Value], rank: int) -> t
     if isinstance(primitive, View):
         place = [(inputs[0].order.index(w.axis), -abs(w.step)) if w else (-1, 0) for w in primitive.walks]
         return tuple(sorted(range(rank), key=place.__getitem__))
+    if isinstance(primitive, Gather) and inputs[1].rank == 1 and not inputs[0].folded:
+        return inputs[0].order
     if isinstance(primitive, Map | Concat | Pad | Reduce):
         for x in inputs[:1] if isinstance(primitive, Concat) else inputs:
             if not (x.folded or broadcasts(x) or row_major(x)):

@@ -91,7 +91,14 @@ class _Reader:
                 name = f"{base}_{next(numbers)}"
             taken.add(name)
             layers.append(self._layer(name, node))
-        return Graph(layers, {entry.name: _tensor_type(entry) for entry in proto.output}, metadata, nested=nested)
+        outputs: dict[str, TensorType] = {}
+        for entry in proto.output:
+            name = entry.name
+            if name in outputs and nested:  # A subgraph's outputs count by position.
+                name = f"{name}/again{next(numbers)}"
+                layers.append(Layer(name, "Identity", (entry.name,), (name,)))
+            outputs[name] = _tensor_type(entry)
+        return Graph(layers, outputs, metadata, nested=nested)
 
     def _layer(self, name: str, node: onnx.NodeProto) -> Layer:
         domain = _domain(node.domain)

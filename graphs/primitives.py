@@ -73,13 +73,21 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "subtract": np.subtract,
     "multiply": np.multiply,
     "divide": _divide,
+    "fmod": np.fmod,
     "power": np.power,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
     "maximum": np.maximum,
     "minimum": np.minimum,
     "negative": np.negative,
     "absolute": np.absolute,
     "exp": np.exp,
+    "expm1": np.expm1,
     "log": np.log,
+    "log1p": np.log1p,
+    "sin": np.sin,
+    "cos": np.cos,
+    "atan": np.arctan,
     "sqrt": np.sqrt,
     "tanh": np.tanh,
     "erf": _erf,
@@ -94,6 +102,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "xor": np.bitwise_xor,
     "where": np.where,
     "cast": np.asarray,
+    "reinterpret": lambda x: x.view(f"{'u' if x.dtype.kind == 'f' else 'f'}{x.itemsize}"),
 }
 
 
@@ -137,6 +146,11 @@ class View(Primitive):
 class Reshape(Primitive):
     def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
         return inputs[0].reshape(shape)
+
+
+@dataclass(frozen=True)
+class Unfolded(Reshape):
+    """A constant as it is, from which nothing more is folded. So packed weights stay packed on the device."""
 
 
 @dataclass(frozen=True)

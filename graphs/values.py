@@ -14,7 +14,19 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from lahar.graphs.errors import GraphError
 from lahar.graphs.layout import natural_order
-from lahar.graphs.primitives import Array, Constant, DType, Input, Map, Primitive, Scalar, SizeData, View, Walk
+from lahar.graphs.primitives import (
+    Array,
+    Constant,
+    DType,
+    Input,
+    Map,
+    Primitive,
+    Scalar,
+    SizeData,
+    Unfolded,
+    View,
+    Walk,
+)
 from lahar.graphs.sizes import Expression, Shape, Size, Sizes, equal, product, traced_value
 
 _layer: ContextVar[str] = ContextVar("layer", default="")
@@ -113,7 +125,7 @@ def make(primitive: Primitive, inputs: Sequence[Value], shape: Iterable[Size], d
     """A new value, of its first input's type unless told otherwise."""
     shape, dtype = tuple(shape), inputs[0].dtype if dtype is None else np.dtype(dtype)
     recipe = None
-    if all(x.folded for x in inputs) and not isinstance(primitive, Input):
+    if all(x.folded for x in inputs) and not isinstance(primitive, Input | Unfolded):
         sizes = (*shape, *getattr(primitive, "starts", ()), *getattr(primitive, "elements", ()))
         if all(isinstance(size, int) for size in sizes):
             recipe = hashlib.blake2s(repr((primitive, shape, dtype.str, [x.recipe for x in inputs])).encode()).digest()

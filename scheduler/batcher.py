@@ -16,10 +16,11 @@ from lahar.graphs.errors import DisposedError, InputError, OutOfMemoryError
 from lahar.graphs.independence import BatchAxes, batch_axes
 from lahar.graphs.trace import Shapes, Trace
 from lahar.scheduler import rows
+from lahar.scheduler.execution import Means
 from lahar.scheduler.feeds import Feeds
 from lahar.scheduler.jobs import Job
 from lahar.scheduler.planner import TensorTooLargeError
-from lahar.scheduler.run import Means, Outputs, Run
+from lahar.scheduler.run import Outputs, Run
 
 logger = logging.getLogger("lahar")
 
@@ -36,12 +37,12 @@ class Joining:
         self.axes = lru_cache(16)(self._axes)
 
     async def trace(self, feeds: Feeds) -> Trace:
-        compiler = self.means.compiler
-        if not (trace := self._traces.get(compiler.key(feeds.shapes, feeds.arrays))):
-            trace = await compiler.trace(feeds.shapes, feeds.arrays)
+        compiler, stage = self.means.compiler, self.means.stage
+        if not (trace := self._traces.get(compiler.key(stage, feeds))):
+            trace = await compiler.trace(stage, feeds)
             if len(self._traces) >= KNOWN_SHAPES:
                 self._traces.clear()
-            self._traces[compiler.key(feeds.shapes, feeds.arrays)] = trace
+            self._traces[compiler.key(stage, feeds)] = trace
         return trace
 
     async def run(self, feeds: Feeds) -> Outputs:

@@ -58,10 +58,13 @@ class Pool:
         self._untouched: set[Block] = set()
         self._waiters: deque[_Waiter] = deque()
 
-    async def reserve(self, holder: Holder, needs: Sequence[Need]) -> list[Block]:
-        """All of the blocks at once, first come, first served. From then on the holder is passing."""
-        waiter = _Waiter(holder, needs)
-        self._waiters.append(waiter)
+    async def reserve(self, holder: Holder, needs: Sequence[Need], *, resuming: bool = False) -> list[Block]:
+        """All of the blocks at once, first come, first served. From then on the holder is passing.
+
+        A run that is `resuming` after a stage goes first, since those who wait may be waiting for what it holds.
+        """
+        waiter, holder.passing = _Waiter(holder, needs), False
+        self._waiters.insert(0 if resuming else len(self._waiters), waiter)
         try:
             self._serve()
             if waiter.outcome is None:

@@ -10,7 +10,7 @@ import numpy as np
 from lahar.graphs.errors import InputError
 from lahar.graphs.graph import Graph, TensorType
 from lahar.graphs.primitives import Array, DType
-from lahar.scheduler.tensors import Tensor, as_shape
+from lahar.scheduler.tensors import Resident, Tensor, Tensors, as_shape
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,16 @@ class Feeds:
 
     shapes: dict[str, tuple[int, ...]]
     arrays: dict[str, Array]
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    tensors: dict[str, Resident] = field(default_factory=dict)
 
     @classmethod
     def of(cls, arrays: dict[str, Array]) -> "Feeds":
         return cls({name: array.shape for name, array in arrays.items()}, arrays)
 
 
-def check_feeds(graph: Graph, given: Mapping[str, Any], *, copy: bool = False, shapes_only: bool = False) -> Feeds:
+def check_feeds(
+    graph: Graph, tensors: Tensors, given: Mapping[str, Any], *, copy: bool = False, shapes_only: bool = False
+) -> Feeds:
     """With `copy`, nothing is shared with the caller's arrays. With `shapes_only`, a tuple is a shape."""
     inputs = graph.inputs
     if not isinstance(given, Mapping):
@@ -42,7 +44,7 @@ def check_feeds(graph: Graph, given: Mapping[str, Any], *, copy: bool = False, s
         elif isinstance(feed, Tensor):
             if feed.dtype != declared.dtype:
                 raise InputError(f"input {name!r} must be {declared.dtype}, but the tensor is {feed.dtype}")
-            feeds.tensors[name], feeds.shapes[name] = feed, feed.shape
+            feeds.tensors[name], feeds.shapes[name] = tensors.resident(feed), feed.shape
         else:
             feeds.arrays[name] = _as_array(name, feed, declared.dtype, copy)
             feeds.shapes[name] = feeds.arrays[name].shape

@@ -12,13 +12,15 @@ import trio
 
 from lahar.graphs.errors import DisposedError, InputError
 from lahar.graphs.graph import Graph
+from lahar.graphs.stages import Stage
 from lahar.scheduler.batcher import Batcher, Joining
 from lahar.scheduler.compiler import Compiler
+from lahar.scheduler.execution import Means
 from lahar.scheduler.feeds import Feeds, check_feeds
 from lahar.scheduler.jobs import Job
-from lahar.scheduler.plan import Plan, Residents
+from lahar.scheduler.plan import Plan
 from lahar.scheduler.rows import Padding
-from lahar.scheduler.run import Means, Outputs, Run
+from lahar.scheduler.run import Outputs, Run
 from lahar.scheduler.stream import Items, Stream
 from lahar.scheduler.tensors import Tensor
 from lahar.scheduler.weights import Weights
@@ -47,8 +49,9 @@ class Model:
         self._engine, self._graph = engine, graph
         crew, pool = engine._crew, engine._pool
         weights = Weights(crew, pool, name)
-        compiler = Compiler(graph, crew.target, weights, min(queues, crew.workers))
-        self._means = Means(name, crew, pool, engine._tensors, weights, compiler)
+        compiler = Compiler(crew.target, weights, min(queues, crew.workers))
+        self._means = Means(name, Stage.of(graph), crew, pool, engine._tensors, weights, compiler)
+        self._check = partial(check_feeds, graph, engine._tensors)
         self._joining = Joining(self._means)
         self._batcher = Batcher(self._joining, engine._start, max_batch, max_delay) if max_batch > 1 else None
         self._close = weakref.finalize(self, engine._tensors.call, compiler.close)
@@ -66,7 +69,7 @@ class Model:
         Those named in `keep` stay on the device as new tensors, and those in `into` are written to the tensors given.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
-        return await self._begin(check_feeds(self._graph, feeds), keep, into)()
+        return await self._begin(self._check(feeds), keep, into)()
 
     def stream(
         self,
@@ -99,7 +102,7 @@ class Model:
 
         return Stream(
             items,
-            check=partial(check_feeds, self._graph, copy=True),
+            check=partial(self._check, copy=True),
             submit=submit,
             start=self._engine._start,
             batcher=batcher,
@@ -108,11 +111,13 @@ class Model:
         )
 
     async def plan(self, feeds: Mapping[str, Any]) -> Plan:
-        """Compiles for these feeds without running. A shape tuple may stand for an array."""
+        """Compiles for these feeds without running. A shape tuple may stand for an array.
+
+        A graph whose sizes depend on computed data needs real feeds, and does run, to find its later stages.
+        """
         self._check_open()
-        checked = check_feeds(self._graph, feeds, shapes_only=True)
-        prepare = partial(self._means.compiler.prepare, checked.shapes, checked.arrays, Residents())
-        return (await self._engine._start(prepare).wait()).plan
+        run = Run(self._means, self._check(feeds, shapes_only=True))
+        return await self._engine._start(run.plan).wait()
 
     def close(self) -> None:
         """Frees its weights and plans, once the runs that have begun are over. Harmless twice."""

@@ -1,6 +1,7 @@
 """A plan: a program at one set of sizes, down to offsets and barriers. It is plain data and owns no memory."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lahar.graphs.primitives import DType
@@ -27,10 +28,11 @@ class Port(NamedTuple):
 
 
 class Residents(NamedTuple):
-    """The feeds and outputs of a run that are device tensors, each with the number of its block."""
+    """The feeds and outputs of a run that are device tensors. Those that exist have the number of their block."""
 
     feeds: tuple[tuple[str, int], ...] = ()
-    outputs: tuple[tuple[str, int], ...] = ()
+    into: tuple[tuple[str, int], ...] = ()
+    keep: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,3 +53,16 @@ class Plan:
     _feeds: dict[str, Port] = field(repr=False)
     _outputs: dict[str, Port] = field(repr=False)
     _checks: tuple[tuple[Port, str], ...] = field(repr=False)
+    _staying: frozenset[str] = field(default=frozenset(), repr=False)
+    """The outputs that are left on the device."""
+
+
+def in_sequence(plans: Sequence[Plan], host_layers: Sequence[str]) -> Plan:
+    """What the plans of a run's stages come to. The sizes are those of the largest."""
+    return replace(
+        max(plans, key=lambda plan: plan.arena_bytes),
+        steps=tuple(step for plan in plans for step in plan.steps),
+        unshared_bytes=sum(plan.unshared_bytes for plan in plans),
+        dispatches=sum(plan.dispatches for plan in plans),
+        host_layers=tuple(dict.fromkeys([*(name for plan in plans for name in plan.host_layers), *host_layers])),
+    )

@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from lahar.graphs.errors import OutOfMemoryError
-from lahar.graphs.graph import Graph
+from lahar.graphs.facts import RANDOM
 from lahar.graphs.passes.fusion import Step, is_view
 from lahar.graphs.primitives import Convolution, Copy, Input, MatMul, Reduce
 from lahar.graphs.program import Program
+from lahar.graphs.recurrence import Recurrence
 from lahar.graphs.sizes import Size, Sizes, product
+from lahar.graphs.stages import Stage
 from lahar.graphs.target import Target
 from lahar.graphs.values import Value
 from lahar.scheduler.arena import Lifetime, Packer
@@ -37,7 +39,7 @@ def room_for(size: int, target: Target) -> int:
 
 
 class Planner:
-    def __init__(self, graph: Graph, program: Program, target: Target, queues: int) -> None:
+    def __init__(self, stage: Stage, program: Program, target: Target, queues: int) -> None:
         self.program, self._target = program, target
         self._schedule = schedule(program, queues)
         self._kernels = Kernels(program.layouts, target)
@@ -48,7 +50,7 @@ class Planner:
         scratch = [Lifetime(place, place) for place, size in enumerate(self._scratch) if size != 0]
         self._packer = Packer([*self._schedule.lifetimes.values(), *scratch])
         self._bytes = {x: program.layouts[x].count * x.dtype.itemsize for x in self._tensors}
-        self._names = _names(graph, self._tensors)
+        self._names = _names(stage, self._tensors)
         self._described = [
             (
                 step.layers,
@@ -71,7 +73,10 @@ class Planner:
 
         # Kernels use a device tensor where it lies, unless it is to be written while it is still being read.
         numbers = {trace.inputs[name]: number for name, number in residents.feeds}
-        numbers |= {holders[name]: number for name, number in residents.outputs if number not in numbers.values()}
+        written = {} if trace.cut else dict(residents.into)
+        kept = [name for name in trace.outputs if name not in trace.cut.read_back] if trace.cut else residents.keep
+        written |= {name: -number for number, name in enumerate(kept, 1)}
+        numbers |= {holders[name]: number for name, number in written.items() if number not in numbers.values()}
         placed = {x: Region(("tensor", number), 0, rooms[x]) for x, number in numbers.items() if x in rooms}
 
         scratch = [room_for(sizes(size), target) if size != 0 else 0 for size in self._scratch]
@@ -86,13 +91,10 @@ class Planner:
         crossing = _Crossing(target, sizes, placed)
         feeds = {
             name: crossing.port(x, x, inward=True)
-            for name, x in trace.inputs.items()
-            if x in rooms and name not in dict(residents.feeds)
+            for name, x in (*trace.inputs.items(), (RANDOM, trace.random))
+            if x and x in rooms and name not in dict(residents.feeds)
         }
-        outputs = {
-            name: crossing.port(x, holders[name], tensor=dict(residents.outputs).get(name))
-            for name, x in trace.outputs.items()
-        }
+        outputs = {name: crossing.port(x, holders[name], tensor=written.get(name)) for name, x in trace.outputs.items()}
         flags = self.program.results[len(outputs) :]
         checks = tuple((crossing.port(x, x), message) for x, (_, message) in zip(flags, trace.checks, strict=True))
         work = list(self._work(sizes, placed))
@@ -114,6 +116,7 @@ class Planner:
             _feeds=feeds,
             _outputs=outputs,
             _checks=checks,
+            _staying=frozenset(written),
         )
 
     def _work(self, sizes: Sizes, placed: Mapping[Value, Region]) -> Iterator[Work]:
@@ -173,13 +176,13 @@ def _operations(step: Step) -> Size:
     for x in step.members:
         if isinstance(x.primitive, Reduce):
             total += x.inputs[0].count * ELEMENT_OPERATIONS
-        elif isinstance(x.primitive, MatMul | Convolution):
+        elif isinstance(x.primitive, MatMul | Convolution | Recurrence):
             total += 2 * x.count * _depth(x)
     return total
 
 
 def _depth(x: Value) -> Size:
-    return x.inputs[0].shape[-1] if isinstance(x.primitive, MatMul) else product(x.inputs[1].shape[1:])
+    return x.inputs[0].shape[-1] if not isinstance(x.primitive, Convolution) else product(x.inputs[1].shape[1:])
 
 
 def _scratch(step: Step) -> Size:
@@ -191,9 +194,9 @@ def _scratch(step: Step) -> Size:
     return total
 
 
-def _names(graph: Graph, tensors: list[Value]) -> dict[Value, str]:
+def _names(stage: Stage, tensors: list[Value]) -> dict[Value, str]:
     """A layer's last tensor bears the name of its result. Any other gets a number after that."""
-    results = {layer.name: layer.outputs[0] for layer in graph._layers if layer.outputs}
+    results = {layer.name: layer.outputs[0] for layer in stage.layers if layer.outputs}
     lasts = {x.layer: x for x in tensors if not isinstance(x.primitive, Copy)}
     counts: Counter[str] = Counter()
     names = {}

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from lahar.graphs.errors import InputError
+from lahar.graphs.errors import InputError, UnsupportedError
 from lahar.graphs.graph import Graph
 from lahar.graphs.independence import BatchAxes
 from lahar.graphs.primitives import Array
@@ -74,6 +74,8 @@ class Padding:
 
 def unpadded_shapes(trace: Trace, shapes: Shapes) -> dict[str, tuple[int, ...]]:
     """The shapes that the outputs would have for inputs of these shapes."""
+    if trace.cut:
+        raise UnsupportedError("pad cannot trim the outputs of a graph whose sizes depend on computed data")
     values: dict[Symbol, int] = {}
     for name, value in trace.inputs.items():
         for size, actual in zip(value.shape, shapes[name], strict=True):

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import trio
 
@@ -27,6 +27,14 @@ def as_shape(sizes: Any, what: str) -> tuple[int, ...]:
     if any(size < 0 for size in shape):
         raise InputError(f"{what} must consist of whole numbers from 0 up, but is {sizes!r}")
     return shape
+
+
+class Resident(NamedTuple):
+    """What a run knows of a tensor on the device."""
+
+    block: Block
+    shape: tuple[int, ...]
+    dtype: DType
 
 
 class Tensor:
@@ -150,6 +158,9 @@ class Tensors:
         if tensor._home is not self:
             raise InputError(f"tensor {tensor.name!r} belongs to another engine. Download it there and upload it here.")
         return tensor._block
+
+    def resident(self, tensor: Tensor) -> Resident:
+        return Resident(self.block_of(tensor), tensor.shape, tensor.dtype)
 
     def innermost(self, scope: Scope | None) -> Scope | None:
         while scope and not (scope._open and scope._home is self):

@@ -62,14 +62,14 @@ class Weights:
         self.store.hold(holder, (bundle for bundle, _ in places.values()))
         return places
 
-    async def upload(self, bundle: Bundle) -> Block:
+    async def upload(self, bundle: Bundle, *, resuming: bool) -> Block:
         """The caller must hold the bundle. Once begun, an upload is finished for the sake of the runs that share it."""
         async with bundle.uploading:
             if bundle.block is None:
                 uploader = Holder(bundle.holder.name)
                 needs = [Need(bundle.size, reusable=False), *copying.staging_for(bundle.size, self._crew.target)]
                 try:
-                    block, *staging = await self._pool.reserve(uploader, needs)
+                    block, *staging = await self._pool.reserve(uploader, needs, resuming=resuming)
                     with trio.CancelScope(shield=True):
                         await self._pool.retrying(partial(self._fill, bundle, block, *staging))
                     self._pool.store.hold(bundle.holder, [block])

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.primitives import DType
 from lahar.shaders.language import BOOL, F32, I32, U32, Var
 from lahar.shaders.spirv import Glsl, Op
@@ -29,6 +28,9 @@ def convert(x: Var, dtype: DType) -> Var:
         return k.op(by_kinds.get(kinds, Op.ConvertUToF), dtype, x)
     if x.dtype.itemsize == dtype.itemsize:
         return x.viewed(dtype)
+    if x.dtype == I32 and dtype.itemsize == 8:
+        # Mesa 22 miscompiles a comparison of a sign-extended integer with a negative constant, so it must not see one.
+        return k.op(Op.UConvert, dtype, x ^ 1 << 31) - (1 << 31)
     return k.op(Op.SConvert if x.dtype.kind == "i" else Op.UConvert, dtype, x)
 
 
@@ -41,14 +43,43 @@ def wrap(x: Var, dtype: DType) -> Var:
     return x.k.op(back, x.dtype, x.k.op(Op.ShiftLeftLogical, x.dtype, x, spare), spare)
 
 
+def nearest_half(x: Var) -> Var:
+    """Rounded to a float16, ties to even. A driver may round its own conversion either way."""
+    bits = x.k.op(Op.Bitcast, U32, x)
+    normal = x.k.op(Op.Bitcast, F32, (bits + 0xFFF + ((bits / 0x2000) & 1)) & 0xFFFFE000)
+    tiny = (x * 2.0**24).call(Glsl.RoundEven) * 2.0**-24
+    return (_absolute(x) < 2.0**-14).select(tiny, (_absolute(x) < 65520).select(normal, x * math.inf))
+
+
 def compute(function: str, inputs: Sequence[Var], dtype: DType) -> Var:
-    if function in ("exp", "log", "tanh", "erf", "power") and dtype == np.float64:
-        raise UnsupportedError(f"Vulkan has no {function} for float64. Try device='host'.")
+    x = inputs[0]
     if function == "cast":
-        (x,) = inputs
         through = I32 if x.dtype.kind == "f" and dtype.kind == "u" and dtype.itemsize < 4 else x.dtype
-        return wrap(convert(convert(x, through), register_type(dtype)), dtype)
+        x = wrap(convert(convert(x, through), register_type(dtype)), dtype)
+        return nearest_half(x) if dtype == np.float16 else x
+    if function == "reinterpret":
+        return _reinterpret_half(x) if dtype.itemsize == 2 else x.k.op(Op.Bitcast, dtype, x)
+    if function in ("shift_left", "shift_right"):
+        return wrap(_shift(x, inputs[1], 8 * dtype.itemsize, left=function == "shift_left"), dtype)
     return wrap(_FUNCTIONS[function](*inputs), dtype)
+
+
+def _reinterpret_half(x: Var) -> Var:
+    k, module = x.k, x.k.module
+    pair = module.vector(F32, 2)
+    if x.dtype == F32:
+        both = k.pure(Op.CompositeConstruct, pair, nearest_half(x).id, k.constant(0, F32).id)
+        return Var(k, k.pure(Op.ExtInst, module.scalar(U32), module.glsl, Glsl.PackHalf2x16, both), U32)
+    both = k.pure(Op.ExtInst, pair, module.glsl, Glsl.UnpackHalf2x16, x.id)
+    return Var(k, k.pure(Op.CompositeExtract, module.scalar(F32), both, 0), F32)
+
+
+def _shift(x: Var, by: Var, bits: int, *, left: bool) -> Var:
+    """By the width of the type or more, or by less than nothing, only the sign is left."""
+    fits = by.viewed(np.dtype(f"u{by.dtype.itemsize}")) < bits
+    if not left and x.dtype.kind == "i":
+        return x.k.op(Op.ShiftRightArithmetic, x.dtype, x, fits.select(by, bits - 1))
+    return fits.select(x.k.op(Op.ShiftLeftLogical if left else Op.ShiftRightLogical, x.dtype, x, by), 0)
 
 
 def _is_nan(x: Var) -> Var:
@@ -79,6 +110,16 @@ def _divide(a: Var, b: Var) -> Var:
     return trivial.select(a * b, a / (~trivial).select(b, 1))
 
 
+def _fmod(a: Var, b: Var) -> Var:
+    if a.dtype.kind != "f":
+        return (~b.equals(0)).select(a - _divide(a, b) * b, 0)
+    rest, size = _absolute(a), _absolute(b)
+    for _ in range(3):  # A quotient too large to be exact leaves more than a remainder.
+        rest = (-(rest / size).call(Glsl.Trunc)).call(Glsl.Fma, size, rest)
+    rest = (rest < 0).select(rest + size, rest)
+    return (_absolute(a) < size).select(a, (a < 0).select(-rest, rest))
+
+
 def _polynomial(x: Var, *coefficients: float) -> Var:
     """The highest power comes first."""
     result = x.k.like(coefficients[0], x)
@@ -94,6 +135,40 @@ def _exp(x: Var) -> Var:
 def _log(x: Var) -> Var:
     odd = x.equals(0).select(x.k.like(-math.inf, x), (x > 0).select(x, math.nan))
     return ((x > 0) & (x < math.inf)).select(x.call(Glsl.Log), odd)
+
+
+def _expm1(x: Var) -> Var:
+    series = x * _polynomial(x, *(1 / math.factorial(n) for n in range(8, 0, -1)))
+    return (_absolute(x) < 0.5).select(series, _exp(x) - 1)
+
+
+def _log1p(x: Var) -> Var:
+    t = x / (2 + x)
+    series = x / (1 + 0.5 * x) * _polynomial(t * t, *(1 / n for n in range(13, 0, -2)))
+    return (_absolute(x) < 0.5).select(series, _log(1 + x))
+
+
+def _sine(x: Var, quarters: int) -> Var:
+    """sin(x + quarters * π/2). Vulkan's own promises nothing beyond ±π; this is right to about ±1e5."""
+    turns = (x * (2 / math.pi)).call(Glsl.RoundEven)
+    for part in (1.5703125, 4.837512969970703e-4, 7.549789948768648e-8):  # They add up to π/2.
+        x = (-turns).call(Glsl.Fma, part, x)
+    sine, cosine = (
+        _polynomial(x * x, *((-1) ** (n // 2) / math.factorial(n) for n in range(8 + odd, -1, -2))) for odd in (1, 0)
+    )
+    quadrant = convert(turns - 4 * (turns * 0.25).call(Glsl.Floor), I32) + quarters
+    result = (quadrant & 1).equals(0).select(x * sine, cosine)
+    return (quadrant & 2).equals(0).select(result, -result)
+
+
+def _atan(x: Var) -> Var:
+    """Vulkan's own may be 4,096 units out in the last place."""
+    large = _absolute(x) > 1
+    t = large.select(1 / _absolute(x), _absolute(x))
+    t = t / (1 + (1 + t * t).call(Glsl.Sqrt))
+    angle = 2 * t * _polynomial(t * t, *((-1) ** (n // 2) / n for n in range(17, 0, -2)))
+    angle = large.select(math.pi / 2 - angle, angle)
+    return (x < 0).select(-angle, angle)
 
 
 def _sqrt(x: Var) -> Var:
@@ -130,7 +205,13 @@ _FUNCTIONS: dict[str, Callable[..., Var]] = {
     "subtract": Var.__sub__,
     "multiply": Var.__mul__,
     "divide": _divide,
+    "fmod": _fmod,
     "power": _power,
+    "expm1": _expm1,
+    "log1p": _log1p,
+    "sin": lambda x: _sine(x, 0),
+    "cos": lambda x: _sine(x, 1),
+    "atan": _atan,
     "maximum": _maximum,
     "minimum": _minimum,
     "negative": Var.__neg__,

@@ -43,6 +43,8 @@ class Kernel:
     parameters: tuple[Size, ...]
     """What each word of the push constants holds."""
     groups: Size
+    serial: Size | None
+    """If set, each run of this many workgroups reads what the one before it wrote."""
     first: Symbol
     group: Symbol
     iterations: Size

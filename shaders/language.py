@@ -148,6 +148,7 @@ class Builder:
         self.module = Module()
         self.parameters: list[Size] = []
         self.iterations: Size = 0
+        self.serial: Size | None = None
         self._scopes: list[dict[Hashable, Any]] = [{}]
         self._trips: list[Size] = []
         self._bound: dict[Atom, Var] = {}

@@ -8,6 +8,7 @@ from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.layout import Layout
 from lahar.graphs.passes.fusion import Step, is_literal
 from lahar.graphs.primitives import MatMul
+from lahar.graphs.recurrence import Recurrence
 from lahar.graphs.sizes import Sizes, Symbol
 from lahar.graphs.target import Target
 from lahar.graphs.values import Value, evaluate
@@ -15,6 +16,7 @@ from lahar.shaders.elements import Elements, Job
 from lahar.shaders.elementwise import elementwise
 from lahar.shaders.kernel import Access, Kernel
 from lahar.shaders.reach import reach
+from lahar.shaders.recurrence import recurrence
 from lahar.shaders.rows import rows
 from lahar.shaders.shared_tile import shared_tile
 from lahar.shaders.wide_tile import wide_tile
@@ -35,6 +37,8 @@ class Design(NamedTuple):
 
 def choose(step: Step, target: Target, sizes: Sizes) -> Design:
     """The rule that picks a kernel."""
+    if isinstance(step.result.primitive, Recurrence):
+        return Design(recurrence)
     if step.core is None:
         return Design(elementwise)
     if not isinstance(step.core.primitive, MatMul):
@@ -77,11 +81,13 @@ class Kernels:
                 raise UnsupportedError(f"layer {step.result.layer!r} loops for longer than this driver allows")
             groups = sizes(kernel.groups)
             most = min(target.groups, math.ceil(groups / pieces))
+            turn = groups if kernel.serial is None else sizes(kernel.serial)
             try:
                 return [
                     launch
-                    for first in range(0, groups, most)
-                    for launch in self._pieces(kernel, sizes, first, min(first + most, groups), counts, room)
+                    for end in range(turn, groups + 1, turn)
+                    for first in range(end - turn, end, most)
+                    for launch in self._pieces(kernel, sizes, first, min(first + most, end), counts, room)
                 ]
             except _TooWide as error:
                 pages[error.tensor] = error.pages
@@ -140,10 +146,7 @@ def _form(step: Step, layouts: Mapping[Value, Layout]) -> Hashable:
 
 
 def _build(job: Job, design: Design) -> Kernel:
-    try:
-        elements = design.build(job, **dict(design.options))
-    except UnsupportedError as error:
-        raise UnsupportedError(f"layer {job.step.result.layer!r}: {error}") from None
+    elements = design.build(job, **dict(design.options))
     k, tensors = elements.k, elements.tensors
     most = max(sum(slot.access is access for slot in tensors.slots) for access in (Access.BUFFER, Access.TEXELS))
     if most > job.target.bindings or len(k.parameters) > job.target.push_words:
@@ -158,6 +161,7 @@ def _build(job: Job, design: Design) -> Kernel:
         slots=tuple(tensors.slots),
         parameters=tuple(k.parameters),
         groups=k.groups,
+        serial=k.serial,
         first=k.first,
         group=k.group.symbol,
         iterations=k.iterations,

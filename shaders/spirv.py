@@ -97,17 +97,18 @@ class Glsl(IntEnum):
     RoundEven = 2
     FAbs = 4
     SAbs = 5
+    Trunc = 3
     Floor = 8
     Ceil = 9
-    Pow = 26
     Exp = 27
     Log = 28
     Sqrt = 31
     UMin = 38
     SMin = 39
-    UMax = 41
     SMax = 42
     Fma = 50
+    PackHalf2x16 = 58
+    UnpackHalf2x16 = 62
 
 
 class Capability(IntEnum):

@@ -14,7 +14,7 @@ import numpy as np
 from lahar.graphs.primitives import DType
 from lahar.graphs.sizes import Atom, Division, Size, Symbol, below, ceil_div, multiple_of, polynomial, product, terms
 from lahar.shaders import spirv
-from lahar.shaders.functions import convert, register_type
+from lahar.shaders.functions import convert, nearest_half, register_type
 from lahar.shaders.kernel import Access, Slot, Window
 from lahar.shaders.language import BOOL, F32, I32, U32, U64, Builder, Var
 from lahar.shaders.spirv import Capability, Decoration, Glsl, Op, Storage
@@ -83,7 +83,8 @@ class Tensors:
             return
         width = len(values)
         if width == 1:
-            stored = convert(convert(values[0], register_type(dtype)), dtype).id
+            value = nearest_half(values[0]) if dtype == np.float16 else values[0]
+            stored = convert(convert(value, register_type(dtype)), dtype).id
         else:
             stored = k.pure(Op.CompositeConstruct, k.module.vector(dtype, 4), *(value.id for value in values))
         for page, (position, _, on_page) in enumerate(self._pages(0, index, width)):

@@ -6,10 +6,12 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
 from benchmarks import models
+from benchmarks.drafting import Draft
 
 ROOT = Path(__file__).parent.parent
 
@@ -20,6 +22,23 @@ def onnxruntime_outputs(model, feeds):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     return dict(zip([output.name for output in session.get_outputs()], session.run(None, feeds), strict=True))
+
+
+def as_onnx(graph):
+    """So that onnxruntime can say what a graph from the builder should give."""
+    d = Draft(opset=21)
+    for name, (dtype, shape) in graph.inputs.items():
+        d.input(name, dtype, shape)
+    d.weights += [onnx.numpy_helper.from_array(array, name) for name, array in graph.constants.items()]
+    for name, x in graph.dag.nodes.items():
+        if x["op"] not in ("Input", "Constant"):
+            d.nodes.append(
+                onnx.helper.make_node(x["op"], x["inputs"], x["outputs"], name, None, x["domain"], **x["attributes"])
+            )
+    model = d.model()
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in graph.outputs)
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    return model
 
 
 def assert_close(got, expected, tolerance=1e-5):

@@ -88,7 +88,7 @@ def shared_runners():
 
 @pytest.fixture(params=["vulkan", "discrete", "host"])
 def load(request, shared_runners):
-    """Loads a graph or an ONNX model, on each kind of device in turn."""
+    """Loads a graph or an ONNX model, on each kind of device in turn. A test may name the kinds with `only_on`."""
     with ExitStack() as stack:
 
         def load(graph, **options):
@@ -118,7 +118,7 @@ def traces(monkeypatch):
     """The input shapes of each trace made."""
     made, trace = [], compiler.trace
     monkeypatch.setattr(
-        compiler, "trace", lambda graph, shapes, feeds: made.append(shapes) or trace(graph, shapes, feeds)
+        compiler, "trace", lambda stage, shapes, *rest: made.append(shapes) or trace(stage, shapes, *rest)
     )
     return made
 

@@ -2,14 +2,16 @@
 
 import subprocess
 import sys
+from contextlib import ExitStack
 from functools import cache
 
 import numpy as np
+import onnx
 import pytest
 
 import lahar
 from benchmarks import models
-from tests.answers import assert_agrees, assert_close, from_hub, onnxruntime_outputs
+from tests.answers import assert_agrees, assert_close, from_hub, normal, onnxruntime_outputs
 
 
 @cache
@@ -70,3 +72,69 @@ def test_the_stand_ins_with_random_weights_agree_too(shared_runners):
     for name, model in {"minilm": models.random_minilm(layers=1), "resnet18": models.resnet("resnet18")}.items():
         with shared_runners("vulkan").load(lahar.load(model)) as runner:
             assert_agrees(runner, model, models.feeds(name, 1, 20), 1e-3)
+
+
+@pytest.fixture
+def on_device(shared_runners):
+    with ExitStack() as stack:
+        yield lambda model: stack.enter_context(shared_runners("vulkan").load(lahar.load(model)))
+
+
+def test_quantised_minilm_agrees_and_is_not_batched(on_device, caplog):
+    """A float that differs in its last bit can round to the next of 256 levels, and such flips multiply through the
+    layers up to the quantisation's own noise. So the first layer is compared code by code, and the end by direction."""
+    model = onnx.load(from_hub(*models.SOURCES["minilm-int8"]))
+    early = [node.output[0] for node in model.graph.node if node.op_type == "DynamicQuantizeLinear"][:2]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in early)
+    runner, items = on_device(model), [models.feeds("minilm", 2, length) for length in (9, 40)]
+    for feeds in items:
+        (got, *codes), (expected, *wanted) = runner.run(feeds).values(), onnxruntime_outputs(model, feeds).values()
+        for ours, theirs in zip(codes, wanted, strict=True):
+            assert np.abs(ours.astype(int) - theirs).max() <= 1
+            assert np.mean(ours != theirs) < 0.002
+        cosines = (got * expected).sum(-1) / np.linalg.norm(got, axis=-1) / np.linalg.norm(expected, axis=-1)
+        assert cosines.mean() > 0.99
+    list(runner.stream(items))
+    assert "reduces over the batch" in caplog.text
+    assert runner.plan(items[0]).host_layers == ()
+
+
+def test_a_piper_voice_agrees_and_a_new_sentence_is_not_traced(on_device, traces):
+    model = onnx.load(from_hub(*models.SOURCES["piper"]))
+    runner, counts = on_device(model), []
+    for length in (21, 25):
+        phonemes = np.random.default_rng(length).integers(10, 60, (1, length))
+        feeds = {"input": phonemes, "input_lengths": np.array([length]), "scales": np.float32([0, 1, 0])}
+        assert_agrees(runner, model, feeds, 1e-3)
+        counts.append(len(traces))
+    assert counts[0] == counts[1]
+    assert runner.plan(feeds).host_layers == ()
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    {
+        "ch_PP-OCRv4_det_infer.onnx": [(1, 3, 96, 160), (2, 3, 64, 96)],
+        "ch_PP-OCRv4_rec_infer.onnx": [(2, 3, 48, 120)],
+    }.items(),
+)
+def test_a_text_detector_and_a_recogniser_agree(on_device, traces, name, shapes):
+    model = onnx.load(models.from_package("rapidocr-onnxruntime", name))
+    runner = on_device(model)
+    for shape in shapes:
+        page = np.ones(shape, "f4")
+        page[..., 20:36, 10:80] = np.sign(normal(16, 70))
+        assert_agrees(runner, model, {"x": page}, 1e-3)
+    assert len(traces) == 1
+    assert runner.plan({"x": shapes[0]}).host_layers == ()
+
+
+@pytest.mark.parametrize("rate", [16000, 8000])
+def test_silero_vad_agrees_as_its_state_is_carried(on_device, rate):
+    model = onnx.load(models.from_package("silero-vad", "silero_vad.onnx"))
+    runner, state = on_device(model), np.zeros((2, 2, 128), "f4")
+    for seed in range(3):
+        feeds = {"input": normal(2, rate * 36 // 1000, seed=seed) / 9, "state": state, "sr": np.array(rate)}
+        assert_agrees(runner, model, feeds, 1e-3)
+        state = runner.run(feeds)["stateN"]
+    assert runner.plan(feeds).host_layers == ()

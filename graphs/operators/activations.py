@@ -2,11 +2,10 @@
 
 import math
 
-from lahar.graphs.errors import UnsupportedError
-from lahar.graphs.facts import known
 from lahar.graphs.operators.arithmetic import clip
+from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
-from lahar.graphs.values import Value, apply, broadcast, constant, where
+from lahar.graphs.values import Value, apply, cast, where
 
 
 @operator("Relu")
@@ -26,7 +25,7 @@ def parametric_relu(x: Value, slope: Value) -> Value:
 
 @operator("Elu")
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
-    return where(x < 0, alpha * (apply("exp", x) - 1), x)
+    return where(x < 0, alpha * apply("expm1", x), x)
 
 
 @operator("Selu")
@@ -57,20 +56,48 @@ def softsign(x: Value) -> Value:
 
 @operator("Softplus")
 def softplus(x: Value) -> Value:
-    small = apply("exp", -apply("absolute", x))
-    # 1 + small would round away most of a very small value, so there the logarithm's series takes over.
-    return relu(x) + where(small < 0.01, small * (1 - small * (1 / 2 - small / 3)), apply("log", 1 + small))
+    return relu(x) + apply("log1p", apply("exp", -apply("absolute", x)))
 
 
 @operator("Gelu")
 def gelu(x: Value, *, approximate: str = "none") -> Value:
+    wide = widened(x)
     if approximate == "tanh":
-        return 0.5 * x * (1 + apply("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return 0.5 * x * (1 + apply("erf", x * math.sqrt(0.5)))
+        return cast(wide * sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * wide * wide * wide)), x.dtype)
+    return cast(0.5 * wide * (1 + apply("erf", wide * math.sqrt(0.5))), x.dtype)
 
 
-@operator("Dropout")
-def dropout(x: Value, ratio: object = None, training_mode: Value | None = None, *, seed: int = 0) -> list[Value]:
-    if training_mode is not None and known(training_mode):
-        raise UnsupportedError("training mode is not supported")
-    return [x, broadcast(constant(True), x.shape)]
+@operator("Celu")
+def celu(x: Value, *, alpha: float = 1.0) -> Value:
+    return cast(alpha * elu(widened(x) / alpha), x.dtype)
+
+
+@operator("ThresholdedRelu")
+def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
+    return where(x > alpha, x, 0)
+
+
+@operator("Shrink")
+def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    wide = x if x.dtype.kind == "f" else cast(x, "float64")
+    return cast(where(wide < -lambd, wide + bias, where(wide > lambd, wide - bias, 0)), x.dtype)
+
+
+@operator("Mish")
+def mish(x: Value) -> Value:
+    return x * apply("tanh", softplus(x))
+
+
+@operator("Swish")
+def swish(x: Value, *, alpha: float = 1.0) -> Value:
+    return cast(widened(x) * sigmoid(alpha * widened(x)), x.dtype)
+
+
+@operator("SwiGLU")
+def swish_gate(gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
+    return cast(swish(widened(gate), alpha=alpha) * widened(x), x.dtype)
+
+
+@operator("GeGLU")
+def gelu_gate(gate: Value, x: Value, *, approximate: str = "none") -> Value:
+    return cast(gelu(widened(gate), approximate=approximate) * widened(x), x.dtype)

@@ -6,8 +6,8 @@ import numpy as np
 
 from lahar.graphs.errors import GraphError, UnsupportedError
 from lahar.graphs.operators.registry import operator
-from lahar.graphs.primitives import DType
-from lahar.graphs.values import Operand, Value, apply, broadcast, broadcast_shapes, cast, evaluate, where
+from lahar.graphs.primitives import DType, Map
+from lahar.graphs.values import Operand, Value, apply, broadcast, broadcast_shapes, cast, evaluate, make, where
 
 ONNX_DTYPES = {
     number: np.dtype(name)
@@ -46,7 +46,7 @@ def _binary(function: str, kinds: str, a: Value, b: Value) -> Value:
     return apply(function, a, b)
 
 
-for _name in ("Exp", "Log", "Sqrt", "Tanh", "Erf", "Floor", "Ceil"):
+for _name in ("Exp", "Expm1", "Log", "Log1p", "Sqrt", "Tanh", "Erf", "Floor", "Ceil"):
     operator(_name)(partial(_unary, _name.lower(), "f"))
 operator("Round")(partial(_unary, "rint", "f"))
 operator("Neg")(partial(_unary, "negative", "fi"))
@@ -73,7 +73,7 @@ def greater_or_equal(a: Value, b: Value) -> Value:
     return _binary("less_equal", "fiu", b, a)
 
 
-@operator("Not")
+@operator("Not", since=1)
 def logical_not(x: Value) -> Value:
     return apply("xor", x, True)
 
@@ -104,9 +104,15 @@ def is_nan(x: Value) -> Value:
 def power(x: Value, y: Value) -> Value:
     if y.folded and y.count == 1 and (exponent := evaluate(y).item()) in (1, 2, 3, 4):
         return broadcast(reduce(Value.__mul__, [x] * int(exponent)), broadcast_shapes(x.shape, y.shape))
-    if x.dtype.kind != "f":
-        raise UnsupportedError("an integer can be raised only to a constant power from 1 to 4")
-    return apply("power", x, cast(y, x.dtype))
+    if x.dtype.kind == "f":
+        return apply("power", x, cast(y, x.dtype))
+    # By squaring, which is exact. Past the sixth bit of the exponent, only 0, 1 and -1 have not overflowed.
+    whole = cast(y, np.int64 if y.dtype.itemsize == 8 else np.int32)
+    result, square = where(whole > 63, x * x, 1), x
+    for bit in range(6):
+        result, square = where((whole & 1 << bit) > 0, result * square, result), square * square
+    exact = (whole >= 0) & apply("equal", cast(whole, y.dtype), y)
+    return where(exact, result, cast(apply("power", cast(x, np.float32), cast(y, np.float32)), x.dtype))
 
 
 @operator("Sum")
@@ -144,3 +150,38 @@ def cast_to(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> 
 @operator("CastLike")
 def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
     return cast(x, like.dtype)
+
+
+@operator("BitCast")
+def bit_cast(x: Value, *, to: int) -> Value:
+    dtype = onnx_dtype(to)
+    if dtype.itemsize != x.dtype.itemsize:
+        raise GraphError(f"{x.dtype} and {dtype} differ in width")
+    unsigned = np.dtype(f"u{dtype.itemsize}")
+    bits = make(Map("reinterpret"), [x], x.shape, unsigned) if x.dtype.kind == "f" else cast(x, unsigned)
+    return make(Map("reinterpret"), [bits], x.shape, dtype) if dtype.kind == "f" else cast(bits, dtype)
+
+
+@operator("BitShift")
+def bit_shift(x: Value, by: Value, *, direction: str) -> Value:
+    return _binary(f"shift_{direction.lower()}", "iu", x, by)
+
+
+@operator("BitwiseNot")
+def bitwise_not(x: Value) -> Value:
+    return apply("xor", x, -1)
+
+
+@operator("Mod")
+def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    rest = _binary("fmod", "fiu", a, b)
+    if fmod or a.dtype.kind == "u":
+        return rest
+    return where(
+        ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, where(apply("equal", rest, 0), 0 * sign(b), rest)
+    )
+
+
+@operator("IsInf")
+def is_infinite(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    return (apply("equal", x, np.inf) & bool(detect_positive)) | (apply("equal", x, -np.inf) & bool(detect_negative))

@@ -1,9 +1,14 @@
-"""Matrix products."""
+"""Matrix products, and the determinant."""
 
-from lahar.graphs.arrays import matmul, transpose
+import numpy as np
+
+from lahar.graphs.arrays import gather, matmul, move_axis, pick, reduce, reshape
 from lahar.graphs.errors import GraphError
+from lahar.graphs.facts import on_host
+from lahar.graphs.operators.indexing import checked
+from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
-from lahar.graphs.values import Value, broadcast
+from lahar.graphs.values import Value, broadcast, cast, constant
 
 operator("MatMul")(matmul)
 
@@ -19,8 +24,22 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    if (a.rank, b.rank) != (2, 2):
-        raise GraphError(f"it takes two matrices, but its inputs have ranks {a.rank} and {b.rank}")
-    result = matmul(transpose(a, (1, 0)) if transA else a, transpose(b, (1, 0)) if transB else b)
+    if b.rank != 2:
+        raise GraphError(f"its second input must be a matrix, but has rank {b.rank}")
+    left = move_axis(a, -1, -2) if transA and a.rank > 1 else a
+    result = matmul(left, move_axis(b, 0, 1) if transB else b)
     result = result if alpha == 1 else alpha * result
     return result if c is None or beta == 0 else result + broadcast(c if beta == 1 else beta * c, result.shape)
+
+
+@operator("GroupedMatMul", since=29)
+def grouped_matmul(x: Value, weights: Value, indices: Value, bias: Value | None = None, *, transB: int = 0) -> Value:
+    groups = checked(indices, weights.shape[0])
+    chosen = gather(move_axis(weights, 1, 2) if transB else weights, groups, 0)
+    result = pick(reduce("add", widened(reshape(x, (x.shape[0], 1, x.shape[1], 1))) * widened(chosen), [2]), 2, 0)
+    return cast(result + widened(gather(bias, groups, 0)) if bias else result, x.dtype)
+
+
+@operator("Det")
+def determinant(x: Value) -> Value:
+    return constant(np.linalg.det(on_host(x).astype(np.float64)), x.dtype)

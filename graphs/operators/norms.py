@@ -2,19 +2,22 @@
 
 from collections.abc import Iterable, Sequence
 
-from lahar.graphs.arrays import axis_of, mean, reduce, reshape
-from lahar.graphs.errors import UnsupportedError
+from lahar.graphs.arrays import axis_of, mean, move_axis, pad, pick, reduce, repeat, reshape, slide, split_axis
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
-from lahar.graphs.values import Value, apply, cast
+from lahar.graphs.values import Value, apply, cast, where
 
 
 def _softmax(x: Value, axes: Sequence[int], *, log: bool) -> Value:
     wide = widened(x)
     shifted = wide - reduce("maximum", wide, axes)
     powers = apply("exp", shifted)
-    total = reduce("add", powers, axes)
-    return cast(shifted - apply("log", total) if log else powers * (1 / total), x.dtype)
+    if not log:
+        return cast(powers * (1 / reduce("add", powers, axes)), x.dtype)
+    # The largest term is 1, beside which the others may vanish. So it is summed apart, and left to log1p.
+    top = apply("equal", shifted, 0)
+    others = reduce("add", where(top, 0, powers), axes) + (reduce("add", cast(top, wide.dtype), axes) - 1)
+    return cast(shifted - apply("log1p", others), x.dtype)
 
 
 def _from(x: Value, axis: int) -> range:
@@ -62,15 +65,21 @@ def layer_norm(
     return [result * scale if bias is None else result * scale + bias, cast(centre, "f4"), cast(inverse, "f4")]
 
 
+def rms_norm_with_scale(x: Value, scale: Value, axis: int, epsilon: float) -> list[Value]:
+    """The result, and what each row was multiplied by."""
+    wide = widened(x)
+    inverse = 1 / apply("sqrt", mean(wide * wide, _from(x, axis)) + epsilon)
+    return [cast(wide * inverse, scale.dtype) * scale, cast(inverse, "f4")]
+
+
 @operator("RMSNormalization")
 def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
-    wide = widened(x)
-    return cast(wide / apply("sqrt", mean(wide * wide, _from(x, axis)) + epsilon), scale.dtype) * scale
+    return rms_norm_with_scale(x, scale, axis, epsilon)[0]
 
 
 @operator("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    return _standardize(x, range(2, x.rank), epsilon)[0] * per_channel(scale, x.rank) + per_channel(bias, x.rank)
+    return scale_bias(_standardize(x, range(2, x.rank), epsilon)[0], scale, bias)
 
 
 @operator("BatchNormalization")
@@ -85,10 +94,65 @@ def batch_norm(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Value:
-    if training_mode:
-        raise UnsupportedError("training mode is not supported")
-    wide = widened(x)
+) -> list[Value]:
+    wide, running = widened(x), []
     scale, bias, centre, variance = (per_channel(cast(v, wide.dtype), x.rank) for v in (scale, bias, centre, variance))
+    if training_mode:
+        axes, before = [0, *range(2, x.rank)], (centre, variance)
+        centre = mean(wide, axes)
+        variance = mean((wide - centre) * (wide - centre), axes)
+        running = [old * momentum + new * (1 - momentum) for old, new in zip(before, (centre, variance), strict=True)]
     factor = scale / apply("sqrt", variance + epsilon)
-    return cast(wide * factor + (bias - centre * factor), x.dtype)
+    return [
+        cast(y, x.dtype) for y in (wide * factor + (bias - centre * factor), *(reshape(r, [r.count]) for r in running))
+    ]
+
+
+@operator("GroupNormalization", since=21)
+def group_norm(
+    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    groups = split_axis(x, 1, num_groups, x.shape[1] // num_groups)
+    result = reshape(_standardize(groups, range(2, groups.rank), epsilon)[0], x.shape)
+    return scale_bias(result, scale, bias)
+
+
+@operator("GroupNormalization", since=18)
+def group_norm_scaled_by_group(x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5) -> Value:
+    scale, bias = (repeat(vector, 0, x.shape[1] // num_groups) for vector in (scale, bias))
+    return group_norm(x, scale, bias, num_groups=num_groups, epsilon=epsilon)
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_norm(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    centred = widened(x) - mean(widened(x), axes or range(x.rank))
+    return cast(centred / (apply("sqrt", mean(centred * centred, axes or range(x.rank))) + epsilon), x.dtype)
+
+
+@operator("LpNormalization")
+def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    wide = widened(x)
+    size = (
+        reduce("add", apply("absolute", wide), [axis]) if p == 1 else apply("sqrt", reduce("add", wide * wide, [axis]))
+    )
+    return cast(where(apply("equal", size, 0), 0, wide / size), x.dtype)
+
+
+@operator("LRN")
+def local_response_norm(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
+    wide = move_axis(widened(x), 1, -1)
+    neighbours = slide(pad(wide * wide, [((size - 1) // 2, size // 2)]), (size,), (1,), (1,))
+    energy = bias + alpha / size * pick(reduce("add", neighbours, [-1]), -1, 0)
+    return cast(move_axis(wide / apply("power", energy, beta), -1, 1), x.dtype)
+
+
+@operator("ScaleBias", domain="lahar", since=1)
+def scale_bias(x: Value, scale: Value, bias: Value) -> Value:
+    """x * scale + bias, with one of each for a channel."""
+    return x * per_channel(scale, x.rank) + per_channel(bias, x.rank)
+
+
+@operator("PooledNormalization", domain="lahar", since=1)
+def pooled_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    """InstanceNormalization, with each channel's mean and variance taken over the whole batch."""
+    return scale_bias(_standardize(x, [0, *range(2, x.rank)], epsilon)[0], scale, bias)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from lahar.graphs.errors import GraphError, UnsupportedError
-from lahar.graphs.graph import Layer
+from lahar.graphs.graph import Graph, Layer
 from lahar.graphs.primitives import DTYPES
 from lahar.graphs.values import Value
 
@@ -50,8 +50,10 @@ def is_supported(layer: Layer) -> bool:
 
 def check_supported(layers: Iterable[Layer]) -> None:
     """Names every operator that Lahar lacks, in one error."""
-    missing = defaultdict(list)
-    for layer in layers:
+    missing, pending = defaultdict(list), list(layers)
+    for layer in pending:
+        for body in layer.attributes.values():
+            pending += body._needed(body.outputs) if isinstance(body, Graph) else []
         if not is_supported(layer):
             old = f" in opset {layer.opset}" if (layer.domain, layer.op) in OPERATORS else ""
             missing[f"{layer.domain}.{layer.op}".lstrip(".") + old].append(layer.name)
@@ -67,7 +69,8 @@ def call(layer: Layer, inputs: Sequence[Value | None]) -> list[Value]:
     found = _find(layer)
     assert found, "check_supported comes first"
     parameters, attributes = found.signature.parameters, dict(layer.attributes)
-    if unknown := [name for name in attributes if name not in parameters]:
+    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if unknown := [name for name in attributes if name not in parameters and not open_ended]:
         raise UnsupportedError(f"its attribute {unknown[0]!r} is not supported")
     if odd := [x.dtype for x in inputs if x is not None and x.dtype.name not in DTYPES]:
         raise UnsupportedError(f"tensors of {odd[0]} are not supported")
@@ -76,7 +79,7 @@ def call(layer: Layer, inputs: Sequence[Value | None]) -> list[Value]:
         attributes["outputs"] = len(layer.outputs)
     try:
         result = found.function(*inputs, **attributes)
-    except (TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError) as error:
+    except (TypeError, ValueError, LookupError, AttributeError, ZeroDivisionError) as error:
         # Operators are written for well-formed layers. This is how they fail on the others.
         raise GraphError(f"its inputs and attributes do not fit the operator: {error}") from error
     results = [result] if isinstance(result, Value) else list(result)

@@ -7,21 +7,23 @@ import numpy as np
 
 from lahar.graphs import arrays
 from lahar.graphs.arrays import axis_of, narrow, reshape
-from lahar.graphs.errors import GraphError, UnsupportedError
+from lahar.graphs.errors import GraphError
 from lahar.graphs.facts import known, known_integers, known_sizes
+from lahar.graphs.operators.arithmetic import onnx_dtype
 from lahar.graphs.operators.registry import operator
-from lahar.graphs.primitives import Array, Iota
+from lahar.graphs.primitives import Array
 from lahar.graphs.sizes import Shape, Size, ceil_div, equal, product
-from lahar.graphs.values import Value, broadcast, broadcast_shapes, cast, constant, describe, make, size_data
+from lahar.graphs.values import Value, apply, broadcast, broadcast_shapes, cast, constant, describe, size_data
 
 
-def _as_shape(sizes: Sequence[Size]) -> Shape:
+def as_shape(sizes: Sequence[Size]) -> Shape:
     if any(size < 0 for size in sizes):
         raise GraphError(f"{describe(tuple(sizes))} is not a shape")
     return tuple(sizes)
 
 
 @operator("Identity")
+@operator("OptionalGetElement")
 def identity(x: Value) -> Value:
     return x
 
@@ -46,7 +48,7 @@ def reshape_to(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     if -1 in sizes:
         axis = sizes.index(-1)
         sizes[axis] = x.count // product(arrays.replaced(tuple(sizes), axis))
-    return reshape(x, _as_shape(sizes))
+    return reshape(x, as_shape(sizes))
 
 
 @operator("Flatten")
@@ -79,12 +81,12 @@ def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
 
 @operator("Expand")
 def expand(x: Value, shape: Value) -> Value:
-    return broadcast(x, broadcast_shapes(x.shape, _as_shape(known_sizes(shape))))
+    return broadcast(x, broadcast_shapes(x.shape, as_shape(known_sizes(shape))))
 
 
 @operator("Tile")
 def tile(x: Value, repeats: Value) -> Value:
-    pairs = list(zip(_as_shape(known_sizes(repeats)), x.shape, strict=True))
+    pairs = list(zip(as_shape(known_sizes(repeats)), x.shape, strict=True))
     spaced = reshape(x, (n for size in x.shape for n in (1, size)))
     return reshape(broadcast(spaced, tuple(n for pair in pairs for n in pair)), map(product, pairs))
 
@@ -101,36 +103,15 @@ def split(
     axis = axis_of(x.rank, axis)
     size, share = x.shape[axis], ceil_div(x.shape[axis], outputs)
     lengths = [share] * (outputs - 1) + [size - share * (outputs - 1)] if split is None else known_sizes(split)
-    if not equal(sum(_as_shape(lengths)), size):
+    if not equal(sum(as_shape(lengths)), size):
         raise GraphError(f"lengths {describe(tuple(lengths))} do not add up to axis {axis} of {describe(x.shape)}")
     return [narrow(x, axis, sum(lengths[:place]), length) for place, length in enumerate(lengths)]
-
-
-@operator("Pad")
-def pad(
-    x: Value,
-    pads: Value | Sequence[int],
-    value: Value | float | None = None,
-    axes: Value | None = None,
-    *,
-    mode: str = "constant",
-) -> Value:
-    if mode != "constant":
-        raise UnsupportedError(f"mode {mode!r} is not supported")
-    amounts = known_sizes(pads)
-    listed = range(x.rank) if axes is None else [axis_of(x.rank, axis) for axis in known_integers(axes)]
-    widths: list[tuple[Size, Size]] = [(0, 0)] * x.rank
-    for axis, before, after in zip(listed, amounts[: len(listed)], amounts[len(listed) :], strict=True):
-        (kept,) = _as_shape([x.shape[axis] + min(before, 0) + min(after, 0)])
-        x = narrow(x, axis, -min(before, 0), kept)
-        widths[axis] = max(before, 0), max(after, 0)
-    return arrays.pad(x, widths, known(value).item() if isinstance(value, Value) else value or 0)
 
 
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
     fill = constant(np.float32(0) if value is None else value.reshape(()))
-    return broadcast(fill, _as_shape(known_sizes(shape)))
+    return broadcast(fill, as_shape(known_sizes(shape)))
 
 
 @operator("Range")
@@ -141,4 +122,16 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     else:
         (first,), (last,), (step,) = known_sizes(start), known_sizes(limit), known_integers(delta)
         count = ceil_div(last - first, step) if step > 0 else ceil_div(first - last, -step)
-    return cast(make(Iota(), (), [max(count, 0)], np.int32), start.dtype) * delta + start
+    return cast(arrays.arange(max(count, 0)), start.dtype) * delta + start
+
+
+@operator("EyeLike")
+def eye_like(like: Value, *, dtype: int = 0, k: int = 0) -> Value:
+    diagonal = apply("equal", arrays.arange(like.shape[1], 2, 1) - arrays.arange(like.shape[0], 2, 0), k)
+    return cast(diagonal, onnx_dtype(dtype) if dtype else like.dtype)
+
+
+@operator("MoveAxis", domain="lahar", since=1)
+def move_axis(x: Value, *, source: int, destination: int) -> Value:
+    """As NumPy's moveaxis."""
+    return arrays.move_axis(x, source, destination)

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lahar.graphs.arrays import mean, pad, reduce, reshape, slide
+from lahar.graphs.arrays import arange, concat, gather, mean, merge_axes, pad, reduce, reshape, slide, transpose
 from lahar.graphs.errors import GraphError
 from lahar.graphs.operators.norms import per_channel
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 from lahar.graphs.primitives import Convolution, extremes
 from lahar.graphs.sizes import Shape, Size, ceil_div, equal, product
-from lahar.graphs.values import Value, broadcast, cast, constant, describe, make
+from lahar.graphs.values import Value, apply, broadcast, cast, constant, describe, make, where
+
+LAST = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -101,9 +103,19 @@ def max_pool(
     pads: Sequence[int] = (),
     storage_order: int = 0,
     strides: Sequence[int] = (),
-) -> Value:
+) -> list[Value]:
     windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return windows.fold("maximum", windows.over(x, extremes(x.dtype)[0]))
+    cells = windows.over(x, extremes(x.dtype)[0])
+    largest = windows.fold("maximum", cells)
+    places = windows.over(reshape(arange(x.count), x.shape), LAST)
+    best = apply("equal", cells, reshape(largest, largest.shape + (1,) * len(kernel_shape)))
+    first = windows.fold("minimum", where(best, places, LAST))
+    if storage_order:
+        by_column = transpose(
+            reshape(arange(x.count), (*x.shape[:2], *x.shape[:1:-1])), (0, 1, *range(x.rank - 1, 1, -1))
+        )
+        first = gather(reshape(by_column, [x.count]), first, 0)
+    return [largest, cast(first, "int64")]
 
 
 @operator("AveragePool")
@@ -135,3 +147,36 @@ def global_max_pool(x: Value) -> Value:
 @operator("GlobalAveragePool")
 def global_average_pool(x: Value) -> Value:
     return cast(mean(widened(x), range(2, x.rank)), x.dtype)
+
+
+@operator("LpPool")
+def lp_pool(
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] = (),
+    p: int = 2,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Value:
+    windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    total = windows.fold("add", windows.over(apply("power", apply("absolute", widened(x)), p)))
+    return cast(apply("power", total, 1 / p), x.dtype)
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    return cast(
+        apply("power", reduce("add", apply("power", apply("absolute", widened(x)), p), range(2, x.rank)), 1 / p),
+        x.dtype,
+    )
+
+
+@operator("GlobalMomentsPool", domain="lahar", since=1)
+def global_moments_pool(x: Value) -> Value:
+    """(batch, channels, 2): each channel's mean, and its population variance."""
+    flat = merge_axes(widened(x), 2, x.rank)
+    centred = flat - (centre := mean(flat, [2]))
+    return cast(concat([centre, mean(centred * centred, [2])], 2), x.dtype)

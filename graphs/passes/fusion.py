@@ -33,6 +33,7 @@ from lahar.graphs.primitives import (
     View,
     Walk,
 )
+from lahar.graphs.recurrence import Recurrence
 from lahar.graphs.sizes import Shape
 from lahar.graphs.target import Target
 from lahar.graphs.values import Value, ancestry
@@ -182,15 +183,17 @@ class _Fusion:
             group.reductions += 1
             uses = [_Use(group, group.path)]
         for position, x in enumerate(value.inputs):
+            # Looking indices up in a vector is as elementwise as any function of them.
+            in_place = isinstance(value.primitive, Gather) and position == 1 and value.inputs[0].rank == 1
             for use in uses:
-                path = use.path if isinstance(value.primitive, Map | Copy) else (*use.path, value)
+                path = use.path if in_place or isinstance(value.primitive, Map | Copy) else (*use.path, value)
                 self._uses[x][_Use(use.group, path, use.costly or _is_costly(value, position))] = None
 
     def _joins(self, value: Value, uses: list[_Use]) -> bool:
         """Whether a value can be computed inside the step that reads it."""
         group, path = uses[0].group, uses[0].path
         if (
-            isinstance(value.primitive, Copy)
+            isinstance(value.primitive, Copy | Recurrence)
             or any(use.group is not group or len(use.path) > LONGEST_PATH for use in uses)
             or group.members >= MOST_MEMBERS
             or len(group.operands - {value} | self._operands(value)) > self._target.operands
@@ -252,4 +255,4 @@ def _is_costly(reader: Value, position: int) -> bool:
             return broadcasts(reader) or len(set(axes)) < len(axes)
         case Gather():
             return position == 0
-    return isinstance(reader.primitive, MatMul | Convolution | Concat)
+    return isinstance(reader.primitive, MatMul | Convolution | Concat | Recurrence)

@@ -1,8 +1,10 @@
 """Small graphs that many tests use."""
 
 import numpy as np
+import pytest
 
 import lahar
+from tests.answers import as_onnx, assert_agrees
 
 
 def graph_of(function, **shapes):
@@ -16,12 +18,28 @@ def graph_of(function, **shapes):
     return b.build(outputs if isinstance(outputs, dict) else {"y": outputs})
 
 
-def computed(load, function, **feeds):
-    """What `function` gives for these arrays, with every axis free."""
+def _suiting(function, feeds):
+    """A graph with every axis free, and the feeds as arrays."""
     feeds = {name: np.float32(x) if isinstance(x, list) else x for name, x in feeds.items()}
-    shapes = {name: (x.dtype.type, *[None] * x.ndim) for name, x in feeds.items()}
-    outputs = load(graph_of(function, **shapes)).run(feeds)
+
+    def named(b, *inputs):
+        results = function(b, *inputs)
+        return {f"y{n}": y for n, y in enumerate(results)} if isinstance(results, tuple | list) else results
+
+    return graph_of(named, **{name: (x.dtype.type, *[None] * x.ndim) for name, x in feeds.items()}), feeds
+
+
+def computed(load, function, **feeds):
+    graph, feeds = _suiting(function, feeds)
+    outputs = load(graph).run(feeds)
     return outputs["y"] if list(outputs) == ["y"] else outputs
+
+
+def agrees(load, function, tolerance=1e-5, **feeds):
+    """Checks a function against onnxruntime, and that no layer of it falls to the host."""
+    graph, feeds = _suiting(function, feeds)
+    assert_agrees(runner := load(graph), as_onnx(graph), feeds, tolerance)
+    assert load.kind == "host" or runner.plan(feeds).host_layers == ()
 
 
 def scaling(width=None):
@@ -44,3 +62,7 @@ def chain(length, width):
         return x
 
     return graph_of(layers, x=("batch", width)), np.linalg.matrix_power(matrix.astype(float), length).astype(np.float32)
+
+
+def only_on(*kinds):
+    return pytest.mark.parametrize("load", kinds, indirect=True)

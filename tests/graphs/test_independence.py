@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from lahar.graphs.independence import BatchAxes, batch_axes
+from lahar.graphs.stages import Stage
 from lahar.graphs.trace import trace
 from tests.answers import normal
 from tests.graphs.samples import graph_of
@@ -10,7 +11,7 @@ pytestmark = pytest.mark.no_device
 
 
 def verdict(layers, batch):
-    return batch_axes(trace(graph_of(layers, x=("batch", 4)), {"x": (batch, 4)}, {}))
+    return batch_axes(trace(Stage.of(graph_of(layers, x=("batch", 4))), {"x": (batch, 4)}, {}))
 
 
 def size(b, x, axis):

@@ -38,6 +38,16 @@ def test_pow_is_defined_where_onnx_defines_it(load):
         "Relu": lambda x: np.maximum(x, 0),
         "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
         "Softplus": lambda x: np.logaddexp(x, 0),
+        "Expm1": np.expm1,
+        "Log1p": np.log1p,
+        "Atan": np.arctan,
+        "Asin": np.arcsin,
+        "Acos": np.arccos,
+        "Sinh": np.sinh,
+        "Cosh": np.cosh,
+        "Asinh": np.arcsinh,
+        "Acosh": np.arccosh,
+        "Atanh": np.arctanh,
         "Round": np.rint,
         "Sign": np.sign,
     }.items(),
@@ -49,6 +59,30 @@ def test_a_function_is_right_over_the_whole_range(load, op, truth):
         expected = truth(x.astype(float)).astype(np.float32)
     got = computed(load, lambda b, x: getattr(b, op)(x), x=x)
     np.testing.assert_allclose(got, expected, rtol=3e-5, atol=5e-7 if op == "Log" else 1e-36)
+
+
+def test_sine_and_cosine_are_right_far_beyond_pi(load):
+    x = np.float32(np.linspace(-1, 1, 999) ** 5 * 1e4)
+    assert_close(computed(load, lambda b, x: (b.Sin(x), b.Cos(x)), x=x), {"y0": np.sin(x), "y1": np.cos(x)}, 1e-6)
+
+
+def test_a_cast_to_float16_rounds_even_when_it_is_fused(load):
+    x = np.float32([1 + 2**-11, 1 + 3 * 2**-11, 0.1, 1e-7, -3e-5, 65519, 65520, -INF, NAN])
+    with np.errstate(over="ignore"):
+        exactly(computed(load, lambda b, x: b.Cast(b.Cast(x, to="f2"), to="f4"), x=x), x.astype("f2").astype("f4"))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int8"])
+def test_a_widened_integer_compares_rightly_with_any_constant(load, dtype):
+    x, limits = np.array([0, 3, -7, -(2**31), 2**31 - 1]).astype(dtype), [-(2**40), -5, 2, 2**31, 2**40]
+    got = computed(load, lambda b, x: [b.Cast(x, to="int64") < limit for limit in limits], x=x)
+    assert [y.tolist() for y in got.values()] == [(x.astype(int) < limit).tolist() for limit in limits]
+
+
+def test_resize_computes_no_index_in_floats(load):
+    attributes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    got = computed(load, lambda b, x: b.Resize(x, scales=[1.0, 1.0, 300.0], **attributes), x=iota(1, 1, 72))
+    exactly(got.ravel(), np.arange(72 * 300) // 300)
 
 
 def test_softmax_starts_from_the_lowest_value(load):

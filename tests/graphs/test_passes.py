@@ -3,6 +3,7 @@ import pytest
 
 from lahar.graphs.primitives import Map
 from lahar.graphs.program import compile_program
+from lahar.graphs.stages import Stage
 from lahar.graphs.target import Target
 from lahar.graphs.trace import trace
 from tests.answers import assert_close, normal
@@ -48,7 +49,7 @@ def test_a_convolution_takes_its_norm_residual_and_activation_with_it(shared_run
 
 def test_a_batch_norm_is_folded_into_the_filters():
     program = compile_program(
-        trace(graph_of(normalized_convolution, x=(1, 8, 6, 6)), {"x": (1, 8, 6, 6)}, {}), Target()
+        trace(Stage.of(graph_of(normalized_convolution, x=(1, 8, 6, 6))), {"x": (1, 8, 6, 6)}, {}), Target()
     )
     functions = [x.primitive.function for step in program.steps for x in step.members if isinstance(x.primitive, Map)]
     assert functions == ["add"]

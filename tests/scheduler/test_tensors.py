@@ -30,7 +30,7 @@ def test_one_models_output_feeds_another_without_passing_through_the_host(runner
         assert (type(kept), kept.shape, kept.dtype) == (lahar.Tensor, X.shape, np.float32)
         result = second.run({"x": kept}, keep=["y"])["y"]
         for model in (runner, second):
-            ((plan, _),) = model._model._means.compiler._plans.values()
+            ((plan, *_),) = model._model._means.compiler._plans.values()
             assert {kind for kind, _ in plan._block_bytes} <= {"tensor", "weights"} or runner.device == "host"
         assert_close(runner.download(result), 2 * X @ rotation(32))
 

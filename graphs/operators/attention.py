@@ -1,0 +1,203 @@
+"""Attention and its relatives in ONNX's own domain."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from lahar.graphs.arrays import (
+    arange,
+    concat,
+    full,
+    gather,
+    insert_axis,
+    matmul,
+    merge_axes,
+    move_axis,
+    narrow,
+    pad,
+    reduce,
+    repeat,
+    reshape,
+    split_axis,
+)
+from lahar.graphs.errors import GraphError
+from lahar.graphs.operators.activations import swish
+from lahar.graphs.operators.indexing import checked
+from lahar.graphs.operators.reductions import widened
+from lahar.graphs.operators.registry import operator
+from lahar.graphs.operators.windows import convolution
+from lahar.graphs.sizes import Size
+from lahar.graphs.values import Operand, Value, apply, cast, where
+
+
+def by_head(x: Value, heads: Size) -> Value:
+    """(batch, length, heads * size) as (batch, heads, length, size)."""
+    return move_axis(split_axis(x, 2, heads, x.shape[2] // heads), 2, 1)
+
+
+def side_by_side(x: Value) -> Value:
+    return merge_axes(move_axis(x, 1, 2), 2, 4)
+
+
+def _grouped(a: Value, b: Value) -> Value:
+    """a @ b, where neighbouring heads of a share one head of b."""
+    grouped = merge_axes(split_axis(a, 1, b.shape[1], a.shape[1] // b.shape[1]), 2, 4)
+    return reshape(matmul(grouped, b), (*a.shape[:3], b.shape[3]))
+
+
+def attend(
+    q: Value,
+    k: Value,
+    v: Value,
+    *,
+    scale: float | None,
+    softcap: float = 0,
+    biases: Sequence[Value | None] = (),
+    visible: Sequence[Value] = (),
+    sink: Operand | None = None,
+) -> list[Value]:
+    """The result, by head, and the scores at each step: scaled, capped, masked, normalised. A blind query gives 0."""
+    scaled = _grouped(widened(q), move_axis(widened(k), 2, 3)) * (scale or 1 / math.sqrt(int(q.shape[3])))
+    masked = capped = softcap * apply("tanh", scaled / softcap) if softcap else scaled
+    for bias in filter(None, biases):
+        masked += cast(bias, scaled.dtype)
+    for condition in visible:
+        masked = where(condition, masked, -math.inf)
+    top = reduce("maximum", masked, [3])
+    top = where(top > -math.inf, top, 0) if sink is None else apply("maximum", top, sink)
+    powers = apply("exp", masked - top)
+    total = reduce("add", powers, [3])
+    total = total if sink is None else total + apply("exp", sink - top)
+    shares = powers * where(apply("equal", total, 0), 0, 1 / total)
+    return [cast(x, q.dtype) for x in (_grouped(shares, widened(v)), scaled, capped, masked, shares)]
+
+
+@operator("Attention", since=23)
+def attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    lengths: Value | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    left_window_size: int = -1,
+    q_num_heads: int = 0,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 0,
+) -> list[Value]:
+    packed = q.rank == 3
+    if packed:
+        q, k, v = by_head(q, q_num_heads), by_head(k, kv_num_heads), by_head(v, kv_num_heads)
+    offset: Operand = past_key.shape[2] if past_key else 0
+    if past_key and past_value:
+        k, v = concat([past_key, k], 2), concat([past_value, v], 2)
+    keys, visible, bias = arange(k.shape[2], 4, 3), [], None
+    if lengths:
+        ends = reshape(cast(lengths, np.int32), (*lengths.shape, 1, 1, 1))
+        visible.append(keys < ends)
+        offset = offset if past_key else ends - q.shape[2]
+    ahead = keys - arange(q.shape[2], 4, 2) - offset
+    visible += [ahead <= 0] * is_causal + [ahead <= right_window_size] * (right_window_size >= 0)
+    visible += [ahead >= -left_window_size] * (left_window_size >= 0)
+    if mask:
+        mask = pad(mask, [(0, k.shape[2] - mask.shape[-1])], False if mask.dtype == bool else -math.inf)
+        visible, bias = ([*visible, mask], None) if mask.dtype == bool else (visible, mask)
+    result, *scores = attend(q, k, v, scale=scale, softcap=softcap, biases=[bias], visible=visible)
+    return [side_by_side(result) if packed else result, k, v, scores[qk_matmul_output_mode]]
+
+
+def rotate(x: Value, cosines: Value, sines: Value, interleaved: int) -> Value:
+    """Turns the first pairs of the last axis, as many as there are angles."""
+    half, size = cosines.shape[-1], x.shape[-1]
+    a, b = (narrow(widened(x), -1, i if interleaved else i * half, half, 1 + bool(interleaved)) for i in range(2))
+    cosines, sines = widened(cosines), widened(sines)
+    pair = [insert_axis(y, -1 if interleaved else -2) for y in (a * cosines - b * sines, a * sines + b * cosines)]
+    turned = merge_axes(concat(pair, -1 if interleaved else -2), x.rank - 1, x.rank + 1)
+    return concat([cast(turned, x.dtype), narrow(x, -1, 2 * half, size - 2 * half)], -1)
+
+
+@operator("RotaryEmbedding", since=23)
+def rotary_embedding(
+    x: Value,
+    cosines: Value,
+    sines: Value,
+    position_ids: Value | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Value:
+    heads, angles = by_head(x, num_heads) if x.rank == 3 else x, [cosines, sines]
+    if position_ids:
+        positions = checked(position_ids, cosines.shape[0])
+        angles = [gather(table, positions, 0) for table in angles]
+    half = (rotary_embedding_dim or heads.shape[3]) // 2
+    if half > cosines.shape[-1]:
+        raise GraphError("its caches have too few angles")
+    cosines, sines = (insert_axis(narrow(table, -1, 0, half), 1) for table in angles)
+    result = rotate(heads, cosines, sines, interleaved)
+    return side_by_side(result) if x.rank == 3 else result
+
+
+@operator("LinearAttention", since=27)
+def linear_attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    past: Value | None = None,
+    decay: Value | None = None,
+    beta: Value | None = None,
+    *,
+    q_num_heads: int,
+    kv_num_heads: int,
+    v_num_heads: int = 0,
+    chunk_size: int = 64,
+    scale: float = 0.0,
+    update_rule: str = "gated_delta",
+) -> list[Value]:
+    """Unrolled over time, so each length of sequence is traced anew."""
+    heads, kept = v_num_heads or kv_num_heads, past.dtype if past else q.dtype
+    queries, keys, values = (by_head(cast(x, "f4"), n) for x, n in [(q, q_num_heads), (k, kv_num_heads), (v, heads)])
+    if v_num_heads:
+        queries, keys = (repeat(x, 1, heads // kv_num_heads) for x in (queries, keys))
+    state = cast(past, "f4") if past else full((q.shape[0], heads, keys.shape[3], values.shape[3]), 0, "f4")
+    results, states = (
+        [full((*queries.shape[:2], 0, values.shape[3]), 0, "f4")],
+        [narrow(insert_axis(state, 1), 1, 0, 0)],
+    )
+    for time in range(int(q.shape[1])):
+        key, update = narrow(keys, 2, time, 1), narrow(values, 2, time, 1)
+        if decay and "gated" in update_rule:
+            state *= apply("exp", move_axis(narrow(by_head(cast(decay, "f4"), heads), 2, time, 1), 2, 3))
+        if beta and "delta" in update_rule:
+            update = narrow(by_head(cast(beta, "f4"), beta.shape[2]), 2, time, 1) * (update - matmul(key, state))
+        state += move_axis(key, 2, 3) * update
+        results.append(_grouped(narrow(queries, 2, time, 1), state) * (scale or 1 / math.sqrt(int(keys.shape[3]))))
+        states.append(insert_axis(state, 1))
+    return [cast(side_by_side(concat(results, 2)), q.dtype), cast(state, kept), cast(concat(states, 1), kept)]
+
+
+@operator("CausalConvWithState", since=27)
+def causal_convolution(
+    x: Value,
+    filters: Value,
+    bias: Value | None = None,
+    past: Value | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> list[Value]:
+    history = (filters.shape[2] - 1) * dilation
+    whole = concat([past, x], 2) if past else pad(x, [(history, 0)])
+    result = convolution(
+        widened(whole), widened(filters), bias and widened(bias), dilations=[dilation], group=int(x.shape[1])
+    )
+    return [cast(result if activation == "none" else swish(result), x.dtype), narrow(whole, 2, x.shape[2], history)]

@@ -1,0 +1,31 @@
+"""The classification losses."""
+
+from lahar.graphs.arrays import full, gather, insert_axis, pick, reduce, reshape, take_along
+from lahar.graphs.operators.indexing import checked
+from lahar.graphs.operators.norms import log_softmax
+from lahar.graphs.operators.reductions import widened
+from lahar.graphs.operators.registry import operator
+from lahar.graphs.values import Value, apply, cast, where
+
+
+@operator("NegativeLogLikelihoodLoss")
+def negative_log_likelihood(
+    x: Value, indices: Value, weights: Value | None = None, *, ignore_index: int | None = None, reduction: str = "mean"
+) -> Value:
+    ignored = full((), False, bool) if ignore_index is None else apply("equal", indices, ignore_index)
+    labels = checked(where(ignored, 0, indices), x.shape[1])
+    shares = where(
+        ignored, 0, gather(widened(weights), labels, 0) if weights else full(labels.shape, 1, widened(x).dtype)
+    )
+    losses = where(ignored, 0, -pick(take_along(widened(x), insert_axis(labels, 1), 1), 1, 0) * shares)
+    total, count = (reshape(reduce("add", terms, range(losses.rank)), ()) for terms in (losses, shares))
+    return cast({"none": losses, "sum": total, "mean": total / count}[reduction], x.dtype)
+
+
+@operator("SoftmaxCrossEntropyLoss")
+def softmax_cross_entropy(
+    x: Value, indices: Value, weights: Value | None = None, *, ignore_index: int | None = None, reduction: str = "mean"
+) -> list[Value]:
+    logs = log_softmax(widened(x), axis=1)
+    loss = negative_log_likelihood(logs, indices, weights, ignore_index=ignore_index, reduction=reduction)
+    return [cast(loss, x.dtype), cast(logs, x.dtype)]

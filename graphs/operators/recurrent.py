@@ -1,0 +1,216 @@
+"""RNN, GRU and LSTM. The inputs' products are done for all times at once, and the rest by a `Recurrence`."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lahar.graphs.arrays import (
+    arange,
+    concat,
+    flip,
+    full,
+    insert_axis,
+    matmul,
+    move_axis,
+    narrow,
+    pick,
+    repeat,
+    split_axis,
+    transpose,
+)
+from lahar.graphs.errors import UnsupportedError
+from lahar.graphs.facts import forbid
+from lahar.graphs.operators.arithmetic import clip as limited
+from lahar.graphs.operators.reductions import widened
+from lahar.graphs.operators.registry import OPERATORS, operator
+from lahar.graphs.recurrence import Cell, recur
+from lahar.graphs.sizes import equal
+from lahar.graphs.values import Value, apply, cast, where
+
+Activation = Callable[[Value], Value]
+Design = tuple[Cell, list[Value], int]
+"""A cell, its inputs over time, and how many turns it takes for each time."""
+
+_ACTIVATIONS = {
+    op.lower(): op
+    for op in ("Relu", "Tanh", "Sigmoid", "LeakyRelu", "ThresholdedRelu", "HardSigmoid", "Elu", "Softsign", "Softplus")
+}
+
+
+def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Iterator[Activation]:
+    """Each takes the next alpha and beta, if it has a use for them."""
+    unused = {"alpha": list(alphas), "beta": list(betas)}
+    for name in map(str.lower, names):
+        if name not in (*_ACTIVATIONS, "affine", "scaledtanh"):
+            raise UnsupportedError(f"the activation {name!r} is not supported")
+        function: Any = {"affine": _affine, "scaledtanh": _scaled_tanh}.get(name) or OPERATORS["", _ACTIVATIONS[name]][
+            0
+        ].function
+        wanted = inspect.signature(function).parameters
+        yield partial(function, **{key: numbers.pop(0) for key, numbers in unused.items() if key in wanted and numbers})
+
+
+def _affine(x: Value, alpha: float = 1.0, beta: float = 0.0) -> Value:
+    return alpha * x + beta
+
+
+def _scaled_tanh(x: Value, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return alpha * apply("tanh", beta * x)
+
+
+def _recurrent(
+    design: Callable[[int, list[Value], list[Value], list[Activation]], Design],
+    defaults: Sequence[str],
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    initial: Sequence[Value | None],
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int = 0,
+    layout: int = 0,
+) -> list[Value]:
+    """`design` takes the direction's number, each gate's inputs, each gate's recurrent bias, and the activations."""
+    dtype, x = x.dtype, widened(move_axis(x, 0, 1) if layout else x)
+    (times, batch, _), hidden = x.shape, r.shape[2]
+    gates = int(r.shape[1] // hidden)
+    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    functions = list(_activations(activations or [*defaults] * len(backwards), activation_alpha, activation_beta))
+    if clip is not None:
+        # An LSTM's third activation is on its memory, which is no gate and is not clipped.
+        functions = [f if n % len(defaults) == 2 else partial(_clipped, f, clip) for n, f in enumerate(functions)]
+    going = None
+    if lengths is not None:
+        forbid((lengths < 0) | (lengths > times), "a sequence's length is out of range")
+        going = arange(times, 3, 0) < insert_axis(cast(lengths, np.int32), 1)
+
+    series, finals = [], []
+    for way, backward in enumerate(backwards):
+        biases = (
+            full((2, gates * hidden), 0, x.dtype)
+            if bias is None
+            else split_axis(widened(pick(bias, 0, way)), 0, 2, gates * hidden)
+        )
+        projected = split_axis(
+            matmul(x, transpose(widened(pick(w, 0, way)), (1, 0))) + pick(biases, 0, 0), 2, gates, hidden
+        )
+        inputs = [pick(flip(projected, 0) if backward else projected, 2, gate) for gate in range(gates)]
+        own = [narrow(pick(biases, 0, 1), 0, gate * hidden, hidden) for gate in range(gates)]
+        cell, inputs, turns = design(way, inputs, own, functions[way * len(defaults) :][: len(defaults)])
+        if going:
+            cell, inputs = (
+                _masked(cell),
+                [*inputs, repeat(cast(flip(going, 0) if backward else going, x.dtype), 0, turns)],
+            )
+        parts = [full((batch, hidden), 0, x.dtype) if s is None else widened(pick(s, layout, way)) for s in initial]
+        parts = parts if turns == 1 else parts * 3
+        first = concat([insert_axis(part, 0) for part in parts], 0)
+        states = recur(cell, split_axis(widened(pick(r, 0, way)), 0, gates, hidden), first, inputs)
+        states = narrow(states, 0, turns - 1, times, turns)
+        outputs = pick(flip(states, 0) if backward else states, 1, 0)
+        series.append(insert_axis(where(going, outputs, 0) if going else outputs, 1))
+        finals.append(insert_axis(first if equal(times, 0) else pick(states, 0, times - 1), 1))
+    results = [concat(series, 1), *(pick(concat(finals, 1), 0, part) for part in range(len(initial)))]
+    return [cast(move_axis(y, -2, 0) if layout else y, dtype) for y in results]
+
+
+def _clipped(function: Activation, limit: float, x: Value) -> Value:
+    return function(limited(x, -limit, limit))
+
+
+def _masked(cell: Cell) -> Cell:
+    """A sequence that has ended, as its last input says, keeps its state."""
+    return lambda sums, state, inputs: [
+        where(inputs[-1] > 0, new, old) for new, old in zip(cell(sums, state, inputs[:-1]), state, strict=True)
+    ]
+
+
+@operator("RNN")
+def rnn(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    **common: Any,
+) -> list[Value]:
+    def design(way: int, inputs: list[Value], biases: list[Value], f: list[Activation]) -> Design:
+        return lambda sums, _, xs: [f[0](xs[0] + sums[0] + xs[1])], [*inputs, *biases], 1
+
+    return _recurrent(design, ["Tanh"], x, w, r, bias, lengths, [initial_h], **common)
+
+
+@operator("GRU")
+def gru(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    *,
+    linear_before_reset: int = 0,
+    **common: Any,
+) -> list[Value]:
+    def design(way: int, inputs: list[Value], biases: list[Value], f: list[Activation]) -> Design:
+        def gates(sums: Sequence[Value], xs: Sequence[Value]) -> list[Value]:
+            return [f[0](xs[gate] + sums[gate] + xs[3 + gate]) for gate in range(2)]
+
+        def at_once(sums: Sequence[Value], state: Sequence[Value], xs: Sequence[Value]) -> list[Value]:
+            update, reset = gates(sums, xs)
+            return [(1 - update) * f[1](xs[2] + reset * (sums[2] + xs[5])) + update * state[0]]
+
+        def in_two_turns(sums: Sequence[Value], state: Sequence[Value], xs: Sequence[Value]) -> list[Value]:
+            """The reset state has to be known for all units before it is multiplied, so that takes a turn."""
+            (update, reset), (_, old, updated), second = gates(sums, xs), state, xs[6] > 0
+            new = (1 - updated) * f[1](xs[2] + sums[2] + xs[5]) + updated * old
+            return [where(second, new, reset * old), where(second, new, old), update]
+
+        if linear_before_reset:
+            return at_once, [*inputs, *biases], 1
+        parity = cast(apply("and", arange(2 * inputs[0].shape[0], 3, 0), 1), inputs[0].dtype)
+        return in_two_turns, [*(repeat(each, 0, 2) for each in inputs), *biases, parity], 2
+
+    return _recurrent(design, ["Sigmoid", "Tanh"], x, w, r, bias, lengths, [initial_h], **common)
+
+
+@operator("LSTM")
+def lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    peepholes: Value | None = None,
+    *,
+    input_forget: int = 0,
+    **common: Any,
+) -> list[Value]:
+    def design(way: int, inputs: list[Value], biases: list[Value], f: list[Activation]) -> Design:
+        def cell(sums: Sequence[Value], state: Sequence[Value], xs: Sequence[Value]) -> list[Value]:
+            def gate(number: int, memory: Value) -> Value:
+                total = xs[number] + sums[number] + xs[4 + number]
+                return f[0](total + xs[8 + number] * memory if peepholes else total)
+
+            admitted = gate(0, state[1])
+            memory = (1 - admitted if input_forget else gate(2, state[1])) * state[1] + admitted * f[1](
+                xs[3] + sums[3] + xs[7]
+            )
+            return [gate(1, memory) * f[2](memory), memory]
+
+        peeps = split_axis(widened(pick(peepholes, 0, way)), 0, 3, r.shape[2]) if peepholes else None
+        return cell, [*inputs, *biases, *(pick(peeps, 0, number) for number in range(3) if peeps)], 1
+
+    return _recurrent(design, ["Sigmoid", "Tanh", "Tanh"], x, w, r, bias, lengths, [initial_h, initial_c], **common)

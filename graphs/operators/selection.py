@@ -1,0 +1,201 @@
+"""Operators that rank, accumulate or select. Some have as many results as the data decides."""
+
+import numpy as np
+
+from lahar.graphs.arrays import (
+    arange,
+    axis_of,
+    concat,
+    flip,
+    full,
+    gather,
+    insert_axis,
+    move_axis,
+    narrow,
+    pad,
+    pick,
+    reduce,
+    reshape,
+    take_along,
+)
+from lahar.graphs.errors import GraphError
+from lahar.graphs.facts import decide, forbid, known, known_integers, known_sizes, on_host
+from lahar.graphs.operators.arithmetic import logical_not
+from lahar.graphs.operators.reductions import widened
+from lahar.graphs.operators.registry import operator
+from lahar.graphs.ordering import argsort, scan, search
+from lahar.graphs.primitives import Reduce
+from lahar.graphs.sizes import Size, equal, product, traced_value
+from lahar.graphs.values import Value, apply, broadcast, cast, constant, where
+
+
+def _arg(function: str, x: Value, axis: int, last: int = 0) -> Value:
+    """Where the extreme is, as int32, keeping the axis. NaN wins."""
+    best = apply("equal", x, reduce(function, x, [axis])) | logical_not(apply("equal", x, x))
+    places = arange(x.shape[axis], x.rank, axis)
+    return reduce("maximum" if last else "minimum", where(best, places, 0 if last else x.shape[axis]), [axis])
+
+
+@operator("ArgMax")
+def arg_max(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    result = cast(_arg("maximum", x, axis, select_last_index), np.int64)
+    return result if keepdims else pick(result, axis, 0)
+
+
+@operator("ArgMin")
+def arg_min(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    result = cast(_arg("minimum", x, axis, select_last_index), np.int64)
+    return result if keepdims else pick(result, axis, 0)
+
+
+@operator("Hardmax", since=13)
+def hardmax(x: Value, *, axis: int = -1) -> Value:
+    return cast(apply("equal", _arg("maximum", x, axis), arange(x.shape[axis], x.rank, axis)), x.dtype)
+
+
+@operator("Hardmax")
+def flattening_hardmax(x: Value, *, axis: int = 1) -> Value:
+    return reshape(hardmax(reshape(x, (*x.shape[:axis], product(x.shape[axis:])))), x.shape)
+
+
+@operator("TopK")
+def top_k(x: Value, k: Value | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
+    (count,) = known_sizes(k) if isinstance(k, Value) else [k]
+    if not 0 <= count <= x.shape[axis]:
+        raise GraphError(f"k is {traced_value(count)}, but the axis has {traced_value(x.shape[axis])} elements")
+    x = move_axis(x, axis, -1)
+    if count == 1 and largest:
+        indices = _arg("maximum", x, -1)
+    else:
+        indices = narrow(argsort(x, descending=bool(largest)), -1, 0, count)
+    return [move_axis(y, -1, axis) for y in (take_along(x, indices, -1), cast(indices, np.int64))]
+
+
+def _cumulative(function: str, x: Value, axis: Value, exclusive: int, reverse: int) -> Value:
+    along = axis_of(x.rank, *known_integers(axis))
+    terms = widened(flip(x, along) if reverse else x)
+    if exclusive:
+        widths = [(int(other == along), 0) for other in range(x.rank)]
+        terms = narrow(pad(terms, widths, Reduce(function, ()).identity(terms.dtype)), along, 0, x.shape[along])
+    result = cast(scan(function, terms, along), x.dtype)
+    return flip(result, along) if reverse else result
+
+
+@operator("CumSum")
+def cumulative_sum(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    return _cumulative("add", x, axis, exclusive, reverse)
+
+
+@operator("CumProd")
+def cumulative_product(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    return _cumulative("multiply", x, axis, exclusive, reverse)
+
+
+@operator("LogCumSumExp")
+def log_cumulative_sum_exp(x: Value, *, axis: int = 0) -> Value:
+    result, distance = move_axis(widened(x), axis, -1), 1
+    while distance < x.shape[axis]:
+        earlier = narrow(pad(result, [(distance, 0)], -np.inf), -1, 0, x.shape[axis])
+        gap = where(apply("equal", result, earlier), 0, apply("absolute", result - earlier))
+        result, distance = apply("maximum", result, earlier) + apply("log1p", apply("exp", -gap)), distance * 2
+    return cast(move_axis(result, -1, axis), x.dtype)
+
+
+def true_places(mask: Value) -> Value:
+    """The int32 positions of the true elements, in row-major order. Their number is read back."""
+    if equal(mask.count, 0):
+        return full([0], 0, np.int32)
+    counts = scan("add", cast(reshape(mask, [mask.count]), np.int32), 0)
+    total, counts = decide(pick(counts, 0, mask.count - 1), counts)
+    wanted = arange(known_sizes(total)[0])
+    return search(lambda i: gather(counts, i, 0) <= wanted, full(wanted.shape, 0, np.int32), mask.count, mask.count)
+
+
+def coordinates(places: Value, shape: tuple[Size, ...]) -> list[Value]:
+    return [apply("fmod", places / product(shape[axis + 1 :]), size) for axis, size in enumerate(shape)]
+
+
+@operator("NonZero")
+def non_zero(x: Value) -> Value:
+    places = true_places(cast(x, bool))
+    return cast(concat([insert_axis(row, 0) for row in coordinates(places, x.shape or (1,))], 0), np.int64)
+
+
+@operator("Compress")
+def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    x, axis = (reshape(x, [x.count]), 0) if axis is None else (x, axis_of(x.rank, axis))
+    places = true_places(condition)
+    forbid(places >= x.shape[axis], "its condition selects past the end of the axis")
+    return gather(x, places, axis)
+
+
+@operator("NonMaxSuppression")
+def non_max_suppression(
+    boxes: Value,
+    scores: Value,
+    most: Value | None = None,
+    iou_threshold: Value | None = None,
+    score_threshold: Value | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Value:
+    """A box stays unless a better one that stays overlaps it. Applying that rule until nothing changes finds which."""
+    if most is None or equal(scores.count, 0):
+        return full((0, 3), 0, np.int64)
+    order = argsort(scores, descending=True)
+    ranked = take_along(scores, order, -1)
+    eligible = full(scores.shape, True, bool) if score_threshold is None else ranked > reshape(score_threshold, ())
+    eligible = cast(eligible, np.int32)
+    longest, order, eligible = decide(reduce("maximum", reduce("add", eligible, [2]), [0, 1]), order, eligible)
+    (count,) = known_sizes(longest)
+    order, eligible = (narrow(x, 2, 0, count) for x in (order, eligible))
+
+    sides = [take_along(broadcast(insert_axis(pick(boxes, 2, i), 1), scores.shape), order, -1) for i in range(4)]
+    if center_point_box:
+        sides = [sides[i] + sides[2 + i] * half for half in (-0.5, 0.5) for i in range(2)]
+    lows, highs = ([apply(function, sides[i], sides[2 + i]) for i in range(2)] for function in ("minimum", "maximum"))
+
+    def pairs(function: str, x: Value) -> Value:
+        return apply(function, insert_axis(x, 3), insert_axis(x, 2))
+
+    height, width = (
+        apply("maximum", pairs("minimum", b) - pairs("maximum", a), 0) for a, b in zip(lows, highs, strict=True)
+    )
+    union = pairs("add", (highs[0] - lows[0]) * (highs[1] - lows[1])) - height * width
+    overlaps = height * width / union > (0 if iou_threshold is None else reshape(iou_threshold, ()))
+    overlaps &= arange(count, 4, 3) < arange(count, 4, 2)
+
+    stays, rounds = eligible, 4
+    while True:
+        for _ in range(rounds):
+            beaten = reduce("maximum", where(overlaps, insert_axis(stays, 2), 0), [3])
+            earlier, stays = stays, where(pick(beaten, 3, 0) > 0, 0, eligible)
+        changed, stays = decide(reduce("add", apply("xor", earlier, stays), range(3)), stays)
+        if equal(known_sizes(changed)[0], 0):
+            break
+        rounds *= 2
+
+    places = true_places((stays > 0) & (cast(scan("add", stays, 2), most.dtype) <= reshape(most, ())))
+    columns = [*coordinates(places, stays.shape)[:2], gather(reshape(order, [order.count]), places, 0)]
+    return cast(concat([insert_axis(column, 1) for column in columns], 1), np.int64)
+
+
+@operator("Unique")
+def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
+    array = on_host(x)
+    values, firsts, inverse, counts = np.unique(array, True, True, True, axis)
+    order = np.arange(len(firsts)) if sorted else np.argsort(firsts)
+    indices = firsts[order], np.argsort(order)[inverse.ravel()], counts[order]
+    return [constant(values.take(order, axis or 0)), *(constant(each, np.int64) for each in indices)]
+
+
+@operator("OneHot")
+def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+    (size,) = known_sizes(depth) if depth.dtype.kind != "f" else [int(known(depth).item())]
+    indices = insert_axis(
+        indices if indices.dtype.kind == "i" and indices.dtype.itemsize > 2 else cast(indices, "i4"), axis
+    )
+    places = cast(arange(size, indices.rank, axis), indices.dtype)
+    return where(
+        apply("equal", where(indices < 0, indices + size, indices), places), pick(values, 0, 1), pick(values, 0, 0)
+    )

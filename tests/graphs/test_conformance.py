@@ -1,0 +1,21 @@
+from collections import Counter
+
+import onnx
+
+from tests import conformance
+
+
+def test_no_node_case_of_onnx_is_wrong_and_nearly_all_run_on_the_device(shared_runners):
+    outcomes = {}
+    for case in conformance.cases():
+        try:
+            outcomes[case.name] = conformance.outcome(shared_runners("vulkan"), case)
+        except Exception as error:
+            outcomes[case.name] = f"wrong: {error}"
+    assert {name: outcome for name, outcome in outcomes.items() if outcome.startswith("wrong")} == {}
+    counts = Counter(outcomes.values())
+    assert len(outcomes) >= 1342
+    assert counts["device"] + counts["host"] >= 0.95 * len(outcomes)
+    assert counts["device"] >= 0.85 * len(outcomes)
+    page = conformance.PAGE.read_text(encoding="utf-8")
+    assert page.endswith(conformance.table(outcomes)), f"run `python -m tests.conformance` for onnx {onnx.__version__}"

@@ -13,9 +13,11 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from lahar._bench import batches, made_up_feeds, measure
 from lahar._npz import read_feeds, write_outputs
 from lahar._runner import Runner
 from lahar.graphs.errors import LaharError
+from lahar.graphs.graph import Graph
 from lahar.graphs.lahar_file import save
 from lahar.graphs.loading import load
 from lahar.workers import discovery
@@ -30,6 +32,9 @@ def _size(text: str) -> int:
 
 
 ModelArgument = Annotated[str, typer.Argument(help="An ONNX or .lahar file, or hf://owner/repo/file.")]
+Inputs = Annotated[list[str] | None, typer.Option("-i", "--input", help="FILE.npz or NAME=FILE.npy.")]
+Device = Annotated[str, typer.Option(help="auto, vulkan, host, an index or part of a name.")]
+MemoryLimit = Annotated[int | None, typer.Option(parser=_size, metavar="SIZE", help="Such as 512MiB.")]
 Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 
 
@@ -55,10 +60,10 @@ def devices(as_json: Json = False) -> None:
 @app.command()
 def run(
     model: ModelArgument,
-    inputs: Annotated[list[str] | None, typer.Option("-i", "--input", help="FILE.npz or NAME=FILE.npy.")] = None,
+    inputs: Inputs = None,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="The .npz file to write.")] = None,
-    device: Annotated[str, typer.Option(help="auto, vulkan, host, an index or part of a name.")] = "auto",
-    memory_limit: Annotated[int | None, typer.Option(parser=_size, metavar="SIZE", help="Such as 512MiB.")] = None,
+    device: Device = "auto",
+    memory_limit: MemoryLimit = None,
     as_json: Json = False,
 ) -> None:
     """Run a model once."""
@@ -66,10 +71,7 @@ def run(
         graph = load(model)
     feeds = read_feeds(inputs or [], list(graph.inputs))
     start = time.perf_counter()
-    with (
-        _progress("Running"),
-        Runner(graph, int(device) if device.isdecimal() else device, memory_limit=memory_limit) as runner,
-    ):
+    with _progress("Running"), _runner(graph, device, memory_limit) as runner:
         outputs = runner.run(feeds)
     seconds = time.perf_counter() - start
     if output:
@@ -93,6 +95,33 @@ def convert(
         graph = load(model)
         save(graph, path := output or destination or Path(f"{Path(model).stem}.lahar"))
     print(f"Wrote {path}, {path.stat().st_size:,} bytes.")
+
+
+@app.command()
+def bench(
+    model: ModelArgument,
+    inputs: Inputs = None,
+    batch: Annotated[list[int] | None, typer.Option(min=1, help="A batch size to try; repeat it for several.")] = None,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to run each batch size.")] = 2.0,
+    device: Device = "auto",
+    memory_limit: MemoryLimit = None,
+    as_json: Json = False,
+) -> None:
+    """Measure a model's latency, throughput and peak memory."""
+    with _progress("Loading"):
+        graph = load(model)
+    feeds = read_feeds(inputs, list(graph.inputs)) if inputs else made_up_feeds(graph)
+    with _progress("Measuring"), _runner(graph, device, memory_limit) as runner:
+        rows = [measure(runner, each, seconds) for each in batches(graph, feeds, batch)]
+    if as_json:
+        print(json.dumps({"device": runner.device, "batches": rows}))
+    else:
+        _report(rows, as_json=False)
+        print(f"Measured on {runner.device}, upload and readback included.")
+
+
+def _runner(graph: Graph, device: str, memory_limit: int | None) -> Runner:
+    return Runner(graph, int(device) if device.isdecimal() else device, memory_limit=memory_limit)
 
 
 def main() -> None:

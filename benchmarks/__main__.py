@@ -3,10 +3,10 @@
 import argparse
 import os
 
-from benchmarks import decoding, latency, planning, streaming
+from benchmarks import decoding, latency, overheads, planning, startup, streaming
 from lahar.workers import discovery
 
-PARTS = {part.__name__.split(".")[-1]: part for part in (latency, planning, streaming, decoding)}
+PARTS = {part.__name__.split(".")[-1]: part for part in (latency, planning, streaming, decoding, overheads, startup)}
 
 parser = argparse.ArgumentParser("./dev bench")
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}")

@@ -23,4 +23,4 @@ def measure(device):
         raise SystemExit("Lahar's tokens differ from NumPy's")
     for name, time in times.items():
         report(name, TOKENS / time, unit=" tokens a second")
-    report("Lahar's speed over NumPy", times["NumPy"] / times["Lahar"])
+    report("Lahar's speed over NumPy", times["NumPy"] / times["Lahar"], at_least=0.5)

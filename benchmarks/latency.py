@@ -5,13 +5,22 @@ from benchmarks import models, peers
 from benchmarks.timing import check, in_turns, report
 
 PEERS = {"ncnn Vulkan": peers.ncnn_vulkan, "onnxruntime WebGPU": peers.onnxruntime_webgpu}
-TARGETS = {"resnet18": {"ncnn Vulkan": 2}, "resnet50": {}, "minilm": {"onnxruntime WebGPU": 4}}
+TARGETS = {
+    "resnet18": {"ncnn Vulkan": 4},
+    "resnet50": {"ncnn Vulkan": 4},
+    "minilm": {"onnxruntime WebGPU": 8},
+    "detector": dict.fromkeys(PEERS, 3),
+    "piper": dict.fromkeys(PEERS, 3),
+}
 
 
 def measure(device):
-    for name in TARGETS:
+    for name, targets in TARGETS.items():
+        if name == "piper" and not models.source_of(name):
+            print("piper: the hub cannot be reached")
+            continue
         print(f"{name}{'' if models.source_of(name) else ', with random weights'}")
-        race(models.model(name), models.feeds(name), TARGETS[name], device)
+        race(models.model(name), models.feeds(name), targets, device)
 
 
 def race(model, feeds, targets, device):

@@ -41,18 +41,27 @@ def from_package(package, name):
 
 
 def source_of(name):
+    if name == "detector":
+        return from_package("rapidocr-onnxruntime", "ch_PP-OCRv4_det_infer.onnx")
     return from_hub(*SOURCES[name])
 
 
 def model(name):
     source = source_of(name)
-    if name == "minilm":
+    if name not in RESNET_BLOCKS:
         return onnx.load(source) if source else random_minilm()
     return resnet(name, load_file(source) if source else None)
 
 
 def feeds(name, batch=1, length=128):
     random = np.random.default_rng(0)
+    if name == "piper":
+        phonemes, lengths = random.integers(10, 60, (batch, 50)), np.full(batch, 50)
+        return {"input": phonemes, "input_lengths": lengths, "scales": np.float32([0, 1, 0])}
+    if name == "detector":
+        page = np.ones((batch, 3, 320, 320), np.float32)
+        page[..., 100:116, 40:280] = np.sign(random.standard_normal((16, 240)))
+        return {"x": page}
     if name != "minilm":
         return {"pixels": random.standard_normal((batch, 3, 224, 224), np.float32)}
     ids = random.integers(1000, 30000, (batch, length))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from lahar.graphs.primitives import Concat, Gather, Map, Pad, Primitive, Reduce, View
@@ -24,7 +25,7 @@ class Layout:
     extents: Shape
     """The room that each axis has, which for the fastest may be more than its size."""
 
-    @property
+    @cached_property
     def count(self) -> Size:
         return product(self.extents)
 

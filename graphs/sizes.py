@@ -283,9 +283,6 @@ class Sizes:
             known = self._known[size] = sum(c * math.prod(map(self._atom, atoms)) for atoms, c in size.terms.items())
         return known
 
-    def extended(self, values: Mapping[Symbol, int]) -> Sizes:
-        return Sizes({**self._values, **values})
-
     def shape(self, shape: Shape) -> tuple[int, ...]:
         return tuple(map(self, shape))
 

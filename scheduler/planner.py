@@ -120,12 +120,14 @@ class Planner:
         )
 
     def _work(self, sizes: Sizes, placed: Mapping[Value, Region]) -> Iterator[Work]:
+        by_form: dict[int, list[Launch]] = {}
         for step, queue, operations in zip(self._schedule.steps, self._schedule.queues, self._operations, strict=True):
             share = sizes(operations) / SEGMENT_OPERATIONS[self._target.family]
             if self._target.family == "host":
                 yield Work(Evaluation(step, sizes, placed[step.result], [placed[x] for x in step.operands]), 0, share)
                 continue
-            launches = self._kernels.launches(step, sizes, pieces=math.ceil(share))
+            if (launches := by_form.get(form := self._kernels.form(step))) is None:
+                launches = by_form[form] = self._kernels.launches(step, sizes, pieces=math.ceil(share))
             for launch in launches:
                 yield Work(self._dispatch(launch, (step.result, *step.operands), placed), queue, share / len(launches))
 

@@ -9,7 +9,7 @@ from lahar.graphs.layout import Layout
 from lahar.graphs.passes.fusion import Step, is_literal
 from lahar.graphs.primitives import MatMul
 from lahar.graphs.recurrence import Recurrence
-from lahar.graphs.sizes import Sizes, Symbol
+from lahar.graphs.sizes import Size, Sizes
 from lahar.graphs.target import Target
 from lahar.graphs.values import Value, evaluate
 from lahar.shaders.elements import Elements, Job
@@ -64,11 +64,17 @@ class Kernels:
         self._numbers: dict[Hashable, int] = {}
         self._kernels: dict[Hashable, Kernel] = {}
 
+    def form(self, step: Step) -> int:
+        """Equal for steps that have the same launches."""
+        if step not in self._forms:
+            self._forms[step] = self._numbers.setdefault(_form(step, self._layouts), len(self._numbers))
+        return self._forms[step]
+
     def launches(self, step: Step, sizes: Sizes, pieces: int = 1) -> list[Launch]:
         """At least `pieces` of them, if there are that many workgroups."""
         target, stored = self._target, (step.result, *step.operands)
         counts = [sizes(self._layouts[value].count) for value in stored]
-        if not sizes(step.result.count):
+        if not counts[0]:
             return []
         room = [target.binding_bytes // value.dtype.itemsize for value in stored]
         design = choose(step, target, sizes)
@@ -96,7 +102,7 @@ class Kernels:
         self, kernel: Kernel, sizes: Sizes, first: int, end: int, counts: list[int], room: list[int]
     ) -> Iterator[Launch]:
         """Halves a range of workgroups until what it touches of each tensor fits in that tensor's bindings."""
-        known: dict[Symbol, int] = {kernel.first: first}
+        known: dict[Size, int] = {kernel.first.size: first}
         windows = {}
         for tensor, window in kernel.windows.items():
             low, high = reach(kernel.reach[tensor], sizes, kernel.group, first, end, counts[tensor])
@@ -110,15 +116,12 @@ class Kernels:
                 yield from self._pieces(kernel, sizes, middle, end, counts, room)
                 return
             windows[tensor] = start, min(length, counts[tensor] - start)
-            known[window.start], known[window.length] = windows[tensor]
-        local = sizes.extended(known)
-        yield Launch(kernel, end - first, tuple(map(local, kernel.parameters)), windows)
+            known[window.start.size], known[window.length.size] = windows[tensor]
+        constants = tuple(known[size] if size in known else sizes(size) for size in kernel.parameters)
+        yield Launch(kernel, end - first, constants, windows)
 
     def _kernel(self, step: Step, design: Design, pages: dict[int, int]) -> Kernel:
-        if step not in self._forms:
-            form = _form(step, self._layouts)
-            self._forms[step] = self._numbers.setdefault(form, len(self._numbers))
-        key = self._forms[step], design, tuple(pages.items())
+        key = self.form(step), design, tuple(pages.items())
         if key not in self._kernels:
             self._kernels[key] = _build(Job(step, self._layouts, self._target, dict(pages)), design)
         return self._kernels[key]

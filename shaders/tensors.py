@@ -103,8 +103,8 @@ class Tensors:
         if not (window := self.windows.get(tensor)):
             return [(position, None if below(index // width, count) else self._last(count), None)]
         self.reach[tensor] |= {index, index + width - 1}
-        position -= k.index(window.start.size // width)
-        last = self._last(ceil_div(window.length.size, width))
+        position -= k.index(window.start.size) / width
+        last = (k.index(window.length.size) - 1) / width
         if window.pages == 1:
             return [(position, last, None)]
         size = k.target.binding_bytes // self._dtypes[tensor].itemsize // width

@@ -32,9 +32,12 @@ def as_onnx(graph):
     d.weights += [onnx.numpy_helper.from_array(array, name) for name, array in graph.constants.items()]
     for name, x in graph.dag.nodes.items():
         if x["op"] not in ("Input", "Constant"):
-            d.nodes.append(
-                onnx.helper.make_node(x["op"], x["inputs"], x["outputs"], name, None, x["domain"], **x["attributes"])
-            )
+            attributes = {
+                key: onnx.numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+                for key, value in x["attributes"].items()
+            }
+            node = onnx.helper.make_node(x["op"], x["inputs"], x["outputs"], name, None, x["domain"], **attributes)
+            d.nodes.append(node)
     model = d.model()
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in graph.outputs)
     model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))

@@ -68,7 +68,8 @@ def table(outcomes):
         [
             HEADING,
             f"Of {len(outcomes):,} node cases in onnx {onnx.__version__}, "
-            f"{1 - total['unsupported'] / len(outcomes):.1%} are right, {total['device'] / len(outcomes):.1%} run wholly on the device, and none is wrong.\n",
+            f"{1 - total['unsupported'] / len(outcomes):.1%} are right, "
+            f"{total['device'] / len(outcomes):.1%} run wholly on the device, and none is wrong.\n",
             "| Operator | Cases on the device | With the host | `UnsupportedError` |\n|---|---|---|---|",
             *(f"| {op} | {' | '.join(str(count[kind]) for kind in kinds)} |" for op, count in partial.items()),
             "\nThese run on the device in all their cases:\n",

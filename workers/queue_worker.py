@@ -52,6 +52,18 @@ class QueueWorker(trio.abc.Instrument):
         self._device = device
         timeline = vk.struct("SemaphoreTypeCreateInfo", semaphoreType=vk.SEMAPHORE_TYPE_TIMELINE)
         self._semaphore = device.create(owner, "Semaphore", pNext=timeline)
+        # Making these anew would take longer than submitting them.
+        self._timeline = vk.struct(
+            "TimelineSemaphoreSubmitInfo", signalSemaphoreValueCount=1, pSignalSemaphoreValues=vk.array("uint64_t", 1)
+        )
+        self._submission = vk.struct(
+            "SubmitInfo",
+            pNext=self._timeline,
+            commandBufferCount=1,
+            pCommandBuffers=vk.array("VkCommandBuffer", 1),
+            signalSemaphoreCount=1,
+            pSignalSemaphores=vk.array("VkSemaphore", [self._semaphore]),
+        )
         self._submitted = self._reached = 0
         self._waiting: deque[Ticket] = deque()
         self._in_flight: deque[Ticket] = deque()
@@ -114,25 +126,14 @@ class QueueWorker(trio.abc.Instrument):
         if self._device.lost:
             ticket.end(self._device.lost)
             return
-        value, waits = self._submitted + 1, ticket.waits
-        timeline = vk.struct(
-            "TimelineSemaphoreSubmitInfo",
-            waitSemaphoreValueCount=len(waits),
-            pWaitSemaphoreValues=vk.array("uint64_t", [other.value for other in waits]),
-            signalSemaphoreValueCount=1,
-            pSignalSemaphoreValues=vk.array("uint64_t", [value]),
-        )
-        info = vk.struct(
-            "SubmitInfo",
-            pNext=timeline,
-            waitSemaphoreCount=len(waits),
-            pWaitSemaphores=vk.array("VkSemaphore", [other.worker._semaphore for other in waits]),
-            pWaitDstStageMask=vk.array("uint32_t", [vk.PIPELINE_STAGE_ALL_COMMANDS_BIT] * len(waits)),
-            commandBufferCount=1,
-            pCommandBuffers=vk.array("VkCommandBuffer", [ticket.commands]),
-            signalSemaphoreCount=1,
-            pSignalSemaphores=vk.array("VkSemaphore", [self._semaphore]),
-        )
+        value, waits, info, timeline = self._submitted + 1, ticket.waits, self._submission, self._timeline
+        info.pCommandBuffers[0], timeline.pSignalSemaphoreValues[0] = ticket.commands, value
+        info.waitSemaphoreCount = timeline.waitSemaphoreValueCount = len(waits)
+        if waits:
+            info.pWaitSemaphores = semaphores = vk.array("VkSemaphore", [other.worker._semaphore for other in waits])
+            info.pWaitDstStageMask = stages = vk.array("uint32_t", [vk.PIPELINE_STAGE_ALL_COMMANDS_BIT] * len(waits))
+            timeline.pWaitSemaphoreValues = values = vk.array("uint64_t", [other.value for other in waits])
+            self._pointees = semaphores, stages, values
         try:
             with self.queue.lock:
                 vk.call("QueueSubmit", self.queue.handle, 1, info, vk.ffi.NULL)

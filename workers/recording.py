@@ -50,7 +50,8 @@ class _Recorder:
         self._views: dict[Region, Any] = {}
         kernels = [c.kernel for segment in segments for c in segment.commands if isinstance(c, Dispatch)]
         self._pipelines: dict[Kernel, Pipeline] = {k: pipelines.borrow(owner, k) for k in dict.fromkeys(kernels)}
-        self._sets = iter(self._allocate_sets(kernels) if kernels else ())
+        described = [k for k in kernels if any(slot.access is not Access.ADDRESS for slot in k.slots)]
+        self._sets = iter(self._allocate_sets(described) if described else ())
 
         writes = vk.ACCESS_SHADER_WRITE_BIT | vk.ACCESS_TRANSFER_WRITE_BIT
         reads = vk.ACCESS_SHADER_READ_BIT | vk.ACCESS_TRANSFER_READ_BIT
@@ -85,7 +86,7 @@ class _Recorder:
         vk.call("CmdCopyBuffer", buffer, *(self._blocks[region.block].buffer for region in transfer), 1, copy)
 
     def _dispatch(self, buffer: vk.Handle, dispatch: Dispatch) -> None:
-        pipeline, descriptors = self._pipelines[dispatch.kernel], next(self._sets)
+        pipeline, descriptors = self._pipelines[dispatch.kernel], None
         words = [constant & 0xFFFFFFFF for constant in dispatch.constants]
         writes: list[dict[str, Any]] = []
         for slot, region in zip(dispatch.kernel.slots, dispatch.bindings, strict=True):
@@ -93,6 +94,7 @@ class _Recorder:
             if slot.access is Access.ADDRESS:
                 words[slot.word + 1], words[slot.word] = divmod(block.address + region.offset, 1 << 32)
                 continue
+            descriptors = descriptors or next(self._sets)
             write = {
                 "sType": vk.STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET,
                 "dstSet": descriptors,
@@ -106,9 +108,10 @@ class _Recorder:
                 write["pBufferInfo"] = vk.ffi.new("VkDescriptorBufferInfo*", (block.buffer, region.offset, region.size))
             writes.append(write)
         compute, null = vk.PIPELINE_BIND_POINT_COMPUTE, vk.ffi.NULL
-        vk.call("UpdateDescriptorSets", self._device.handle, len(writes), writes, 0, null)
         vk.call("CmdBindPipeline", buffer, compute, pipeline.handle)
-        vk.call("CmdBindDescriptorSets", buffer, compute, pipeline.layout, 0, 1, [descriptors], 0, null)
+        if writes:
+            vk.call("UpdateDescriptorSets", self._device.handle, len(writes), writes, 0, null)
+            vk.call("CmdBindDescriptorSets", buffer, compute, pipeline.layout, 0, 1, [descriptors], 0, null)
         constants = vk.ffi.new("uint32_t[]", words)
         vk.call("CmdPushConstants", buffer, pipeline.layout, vk.SHADER_STAGE_COMPUTE_BIT, 0, 4 * len(words), constants)
         vk.call("CmdDispatch", buffer, dispatch.groups, 1, 1)

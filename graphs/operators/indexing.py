@@ -19,6 +19,7 @@ from lahar.graphs.arrays import (
 )
 from lahar.graphs.errors import GraphError
 from lahar.graphs.facts import forbid, known_integers, known_sizes
+from lahar.graphs.operators.arithmetic import modulo
 from lahar.graphs.operators.registry import operator
 from lahar.graphs.ordering import scatter
 from lahar.graphs.sizes import Size, ceil_div, product, traced_value
@@ -108,7 +109,8 @@ def _scatter(table: Value, rows: Value, updates: Value, reduction: str) -> Value
         wide = (
             np.promote_types(table.dtype, np.float32) if table.dtype.kind == "f" else np.dtype(f"{table.dtype.kind}8")
         )
-        return cast(_scatter(cast(table, wide), rows, cast(updates, wide), "add") / cast(counts, wide), table.dtype)
+        total, counts = _scatter(cast(table, wide), rows, cast(updates, wide), "add"), cast(counts, wide)
+        return cast((total if wide.kind == "f" else total - modulo(total, counts)) / counts, table.dtype)
     functions = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
     flat = merge_axes(table, 1, table.rank)
     return scatter(

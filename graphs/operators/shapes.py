@@ -11,9 +11,9 @@ from lahar.graphs.errors import GraphError
 from lahar.graphs.facts import known, known_integers, known_sizes
 from lahar.graphs.operators.arithmetic import onnx_dtype
 from lahar.graphs.operators.registry import operator
-from lahar.graphs.primitives import Array
+from lahar.graphs.primitives import Array, Map
 from lahar.graphs.sizes import Shape, Size, ceil_div, equal, product
-from lahar.graphs.values import Value, apply, broadcast, broadcast_shapes, cast, constant, describe, size_data
+from lahar.graphs.values import Value, apply, broadcast, broadcast_shapes, cast, constant, describe, evaluate, size_data
 
 
 def as_shape(sizes: Sequence[Size]) -> Shape:
@@ -114,14 +114,22 @@ def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
     return broadcast(fill, as_shape(known_sizes(shape)))
 
 
+def _as_integer(x: Value) -> Value | None:
+    """The integer that a float is known to be. Exporters often count up to a size in floats."""
+    if x.primitive == Map("cast") and x.inputs[0].dtype.kind == "i":
+        return x.inputs[0]
+    return cast(x, np.int64) if x.dtype.kind != "f" or (x.folded and evaluate(x).item().is_integer()) else None
+
+
 @operator("Range")
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     count: Size
-    if start.dtype.kind == "f":
-        count = math.ceil((known(limit).item() - known(start).item()) / known(delta).item())
-    else:
-        (first,), (last,), (step,) = known_sizes(start), known_sizes(limit), known_integers(delta)
-        count = ceil_div(last - first, step) if step > 0 else ceil_div(first - last, -step)
+    match [_as_integer(x) for x in (start, limit, delta)]:
+        case [Value() as first, Value() as last, Value() as by]:
+            span, (step,) = known_sizes(last)[0] - known_sizes(first)[0], known_integers(by)
+            count = ceil_div(span, step) if step > 0 else ceil_div(-span, -step)
+        case _:
+            count = math.ceil((known(limit).item() - known(start).item()) / known(delta).item())
     return cast(arrays.arange(max(count, 0)), start.dtype) * delta + start
 
 

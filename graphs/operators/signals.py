@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lahar.graphs.arrays import axis_of, matmul, merge_axes, move_axis, slide, split_axis
+from lahar.graphs.arrays import axis_of, insert_axis, matmul, merge_axes, move_axis, slide, split_axis
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.facts import known, known_integers, on_host
 from lahar.graphs.operators.arithmetic import onnx_dtype
@@ -52,6 +52,7 @@ def stft(
     x: Value, steps: Value, window: Value | None = None, sizes: Value | None = None, *, onesided: int = 1
 ) -> Value:
     """Frames are short and many, so this is a product with the transform's matrix."""
+    x = insert_axis(x, 2) if x.rank == 2 else x  # PyTorch's exporter leaves out the axis of real and imaginary.
     length = known_integers(sizes)[0] if sizes else int(window.shape[0] if window else x.shape[1])
     if length > LONGEST_FRAME:
         raise UnsupportedError(f"a frame of more than {LONGEST_FRAME} points is not supported")

@@ -59,3 +59,10 @@ def test_a_users_error_is_a_short_message(command, line, words):
     assert process.returncode
     assert words in process.stderr
     assert "Traceback" not in process.stderr
+
+
+@pytest.mark.parametrize(("options", "sizes"), [("", [1, 8, 32]), ("-i in.npz --batch 2 --batch 5", [2, 5])])
+def test_bench_reports_each_batch_size(command, options, sizes):
+    rows = json.loads(command(f"bench m.onnx --seconds 0.05 --json {options}").stdout)["batches"]
+    assert [row["batch"] for row in rows] == sizes
+    assert all(0 < row["p50_ms"] <= row["p90_ms"] <= row["p99_ms"] and row["peak_bytes"] for row in rows)

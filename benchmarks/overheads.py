@@ -1,0 +1,106 @@
+"""What Lahar itself costs, where the arithmetic is nothing."""
+
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import trio
+
+import lahar
+from benchmarks import models, peers
+from benchmarks.drafting import Draft
+from benchmarks.timing import check, in_turns, report, seconds
+from lahar.scheduler.planner import Planner
+from lahar.workers import vk, vulkan_crew
+
+FEEDS = {"x": np.ones((1, 8), np.float32)}
+
+
+def chain(length):
+    d, random = Draft(), np.random.default_rng(0)
+    x = d.input("x", "float32", (1, 8))
+    for _ in range(length):
+        x = d.Gemm(x, np.linalg.qr(random.standard_normal((8, 8)))[0].astype(np.float32), np.zeros(8, "f4"), transB=1)
+    return d.model(y=(x, "float32", (1, 8)))
+
+
+def measure(device):
+    print("a warm graph of one layer")
+    trio.run(one_layer, device)
+
+    print("1,000 tiny layers")
+    with lahar.Runner(lahar.load(model := chain(1000)), device) as runner, tempfile.TemporaryDirectory() as folder:
+        contenders = {"Lahar": lambda: runner.run(FEEDS)["y"]}
+        contenders["ncnn"] = peers.ncnn_loaded(peers.ncnn_files(model, FEEDS, Path(folder)), FEEDS)
+        check("Lahar", contenders["Lahar"](), contenders["ncnn"]())
+        times = in_turns(contenders, 9)
+        for name, taken in times.items():
+            report(name, taken * 1e3, unit=" ms")
+        report("Lahar's speed over ncnn", times["ncnn"] / times["Lahar"], at_least=1)
+
+        def first_result(model):
+            with runner.load(lahar.load(model)) as fresh:
+                fresh.run(FEEDS)
+
+        times = in_turns({length: partial(first_result, chain(length)) for length in (1000, 10_000)}, 3)
+        report("10,000 layers to the first result", times[10_000], unit=" s")
+        report("that over 1,000 layers", times[10_000] / times[1000], at_most=13)
+
+    print("an unseen shape")
+    unseen_shape(device)
+
+
+async def one_layer(device):
+    async with lahar.open_engine(device) as engine:
+        model = await engine.load(lahar.load(chain(1)))
+        await model.run(FEEDS)
+        ((key, recording),) = engine._crew._recordings.items()
+        queue = next(queue for queue in engine._crew._device.queues if queue.family == key.families[0])
+        info = vk.struct(
+            "SubmitInfo", commandBufferCount=1, pCommandBuffers=vk.array("VkCommandBuffer", recording.buffers)
+        )
+
+        def bare():
+            vk.call("QueueSubmit", queue.handle, 1, info, vk.ffi.NULL)
+            vk.call("QueueWaitIdle", queue.handle)
+
+        bares, runs = [], []
+        for _ in range(40):
+            bares += [seconds(bare) for _ in range(50)]
+            for _ in range(50):
+                start = time.perf_counter()
+                await model.run(FEEDS)
+                runs.append(time.perf_counter() - start)
+    report("a bare submit and wait", statistics.median(bares) * 1e6, unit=" µs")
+    report("model.run", statistics.median(runs) * 1e6, unit=" µs")
+    report("model.run over the bare one", statistics.median(runs) / statistics.median(bares), at_most=6)
+
+
+def unseen_shape(device):
+    spent = []
+
+    def timed(function):
+        def wrapper(*arguments):
+            start = time.perf_counter()
+            result = function(*arguments)
+            spent.append(time.perf_counter() - start)
+            return result
+
+        return wrapper
+
+    with lahar.Runner(lahar.load(models.model("minilm")), device) as runner:
+        runner.run(models.feeds("minilm"))
+        dispatches, each = runner.plan(models.feeds("minilm")).dispatches, []
+        with (
+            patch.object(Planner, "plan", timed(Planner.plan)),
+            patch.object(vulkan_crew, "record", timed(vulkan_crew.record)),
+        ):
+            for length in range(8, 48):
+                spent.clear()
+                runner.run(models.feeds("minilm", length=length))
+                each.append(sum(spent) / dispatches)
+    report("planning and recording MiniLM, for each dispatch", statistics.median(each) * 1e6, at_most=100, unit=" µs")

@@ -64,7 +64,8 @@ class Runner:
         self, feeds: Mapping[str, Any], *, keep: Collection[str] = (), into: Mapping[str, Tensor] | None = None
     ) -> Outputs:
         """See `Model.run`."""
-        return self._open().wait(self._model._begin(self._model._check(feeds), keep, into))
+        self._open().check_may_wait()
+        return self._thread.wait(self._model._begin(self._model._check(feeds), keep, into))
 
     def submit(
         self, feeds: Mapping[str, Any], *, keep: Collection[str] = (), into: Mapping[str, Tensor] | None = None
@@ -76,7 +77,7 @@ class Runner:
             future = Future()
             future.set_exception(error)
         self._submitted.add(future)
-        future.add_done_callback(self._submitted.discard)
+        future.add_done_callback(lambda done: self._submitted.discard(done))  # Which keeps the runner open till then.
         return future
 
     def stream(

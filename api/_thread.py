@@ -65,9 +65,12 @@ class EngineThread:
         with suppress(LaharError):
             self.submit(work)
 
-    def wait(self, work: Callable[[], Awaitable[T]]) -> T:
+    def check_may_wait(self) -> None:
         if self.is_current:
             raise DeviceError("a future's callback runs in the engine's thread, so it cannot wait for the engine")
+
+    def wait(self, work: Callable[[], Awaitable[T]]) -> T:
+        self.check_may_wait()
         future = self.submit(work)
         try:
             return future.result()
@@ -133,11 +136,11 @@ class EngineThread:
 async def _settle(work: Callable[[], Awaitable[T]], future: Future[T], scope: trio.CancelScope) -> None:
     """The future stays pending to the end, because a running one cannot be cancelled."""
     results: list[T] = []
-    failure: Exception = DisposedError("the engine was closed before this could finish")
+    failure: BaseException = DisposedError("the engine was closed before this could finish")
     try:
         with scope:
             results.append(await work())
-    except Exception as error:  # It is the caller's to handle.
+    except (Exception, SystemExit, KeyboardInterrupt) as error:  # The caller's, perhaps from a stream's source.
         failure = error
     finally:
         if future.set_running_or_notify_cancel():

@@ -76,6 +76,15 @@ class Result:
     __gt__, __ge__ = _arithmetic("Greater"), _arithmetic("GreaterOrEqual")
     __and__, __or__ = _arithmetic("And"), _arithmetic("Or")
 
+    def __eq__(self, other: object) -> Any:
+        return self._builder._add("Equal", self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return ~(self == other)
+
+    def __hash__(self) -> int:
+        return id(self)
+
     def __neg__(self) -> Any:
         return self._builder._add("Neg", self)
 
@@ -119,6 +128,8 @@ class GraphBuilder:
 
     def call(self, graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Result]:
         """Adds the layers of another graph, and gives its outputs. Its weights are shared, not copied."""
+        if not isinstance(graph, Graph) or not isinstance(inputs, Mapping):
+            raise GraphError("call takes a lahar.Graph, and a dict from the name of each of its inputs to a value")
         if inputs.keys() != graph.inputs.keys():
             raise GraphError(f"the graph's inputs are {list(graph.inputs)}, but the call gives {list(inputs)}")
         given = {}
@@ -192,6 +203,8 @@ class GraphBuilder:
             ]
         except GraphError as error:
             raise GraphError(f"layer {name!r} ({op}): {error}") from None
+        if outputs is not None and not (isinstance(outputs, int) and outputs > 0):
+            raise GraphError(f"layer {name!r} ({op}): `outputs` must be a whole number from 1 up, but is {outputs!r}")
         results = (name,) if outputs is None else tuple(f"{name}:{number}" for number in range(outputs))
         made = self._append(
             Layer(name, op, tuple(names), results, checked_attributes(name, op, attributes), domain, _OPSETS[domain])
@@ -200,10 +213,14 @@ class GraphBuilder:
 
     def _beside(self, operand: Any, model: Result | None) -> Result:
         """Where the model's type is not known yet, Python's numbers take it when the graph runs."""
-        value = self._operand(operand, model.dtype if model is not None else None)
         if model is not None and model.dtype is None and isinstance(operand, int | float | list | tuple):
-            value = self._add("CastLike", value, model)
-        return value
+            value: Result = self._add(
+                "CastLike",
+                self._operand(operand, np.dtype(np.float64) if np.asarray(operand).dtype.kind == "f" else None),
+                model,
+            )
+            return value
+        return self._operand(operand, model.dtype if model is not None else None)
 
     def _operand(self, operand: Any, dtype: DType | None) -> Result:
         if not isinstance(operand, Result):

@@ -65,6 +65,14 @@ def from_networkx(dag: "nx.DiGraph[Any]", outputs: Iterable[str] | None) -> Grap
         if "inputs" not in data and sum(map(len, sources)) > 1:
             raise GraphError(f"layer {name!r} ({op}) follows several values, so it needs `inputs` to give their order")
         inputs = _names(data.get("inputs", sources[0] if sources else ()))
+        original, before = dag.graph.get("wiring", {}).get(node, (None, ()))
+        if inputs == original and (added := [source for source in dag.predecessors(node) if source not in before]):
+            kept = {value for source in dag.predecessors(node) for value in results[source]}
+            lost = {value for value in inputs if value and value not in kept}
+            if (len(added), len(lost), len(results[added[0]])) == (1, 1, 1):
+                inputs = tuple(results[added[0]][0] if value in lost else value for value in inputs)
+            elif lost or any(set(inputs).isdisjoint(results[source]) for source in added):
+                raise GraphError(f"the edges into layer {name!r} ({op}) have changed ambiguously, so set its `inputs`")
         attributes = checked_attributes(name, op, data.get("attributes", {}))
         domain, opset = data.get("domain", ""), data.get("opset", NEWEST_OPSET)
         layers.append(Layer(name, op, inputs, results[node], attributes, domain, opset))

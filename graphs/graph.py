@@ -121,8 +121,8 @@ class Graph:
     def from_networkx(dag: nx.DiGraph[Any], outputs: Iterable[str] | None = None) -> Graph:
         """A graph from nodes that hold `op`, `attributes`, `inputs` and `outputs`, as those of `graph.dag` do.
 
-        A layer's result bears its name unless `outputs` is given. An edge is enough for a layer with one input; where
-        `inputs` is given, it decides.
+        A layer's result bears its name unless `outputs` is given. An edge is enough for a layer with one input. In a
+        copy of `graph.dag`, rewire a layer by changing either its `inputs` or an edge into it.
         """
         from lahar.graphs.editing import from_networkx
 
@@ -158,6 +158,7 @@ class Graph:
     def dag(self) -> nx.DiGraph[str]:
         """A frozen networkx graph with a node for each layer."""
         dag = _Dag(self._edges(self._layers), outputs=list(self.outputs), metadata=dict(self.metadata))
+        dag.graph["wiring"] = {x.name: (x.inputs, tuple(dag.predecessors(x.name))) for x in self._layers}
         for x in self._layers:
             dag.add_node(x.name, op=x.op, inputs=list(x.inputs), outputs=list(x.outputs))
             dag.add_node(x.name, attributes=dict(x.attributes), domain=x.domain, opset=x.opset)

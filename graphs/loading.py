@@ -47,7 +47,7 @@ def load(source: str | os.PathLike[str] | bytes | ModelProto) -> Graph:
         if not isinstance(source, ModelProto):
             raise FormatError(f"a {type(source).__name__} is not a path, bytes or an onnx.ModelProto")
         return read_onnx(source, None)
-    except (FormatError, OSError) as error:
+    except (FormatError, OSError, ValueError) as error:
         raise FormatError(f"cannot load {label}: {error}") from error.__cause__
 
 

@@ -67,9 +67,11 @@ class Joining:
 
 
 class Item(Job[Outputs]):
-    def __init__(self, feeds: Feeds, deadline: float, unpadded: Shapes | None) -> None:
+    def __init__(self, feeds: Feeds, deadline: float, padded: Feeds | None) -> None:
         super().__init__()
-        self.feeds, self.deadline, self.unpadded = feeds, deadline, unpadded
+        self.feeds, self.deadline, self.padded = feeds, deadline, padded
+        self.unpadded: Shapes | None = None
+        """What to trim its outputs to."""
         self.rows = 1
         self.batch: _Batch | None = None
 
@@ -102,8 +104,8 @@ class Batcher:
         self._wake: trio.Event | None = None
         """Set while `_gather` runs."""
 
-    def add(self, feeds: Feeds, unpadded: Shapes | None = None) -> Item:
-        item = Item(feeds, trio.current_time() + self._max_delay, unpadded)
+    def add(self, feeds: Feeds, padded: Feeds | None = None) -> Item:
+        item = Item(feeds, trio.current_time() + self._max_delay, padded)
         if self._wake is None:
             self._start(self._gather)
             self._wake = trio.Event()
@@ -145,9 +147,7 @@ class Batcher:
 
     async def _sort(self, item: Item) -> None:
         try:
-            trace = await self._joining.trace(item.feeds)
-            if item.unpadded:
-                item.unpadded = rows.unpadded_shapes(trace, item.unpadded)
+            trace = await self._pad(item) or await self._joining.trace(item.feeds)
         except Exception as error:  # It is this item's alone.
             item.fail(error)
             return
@@ -165,6 +165,19 @@ class Batcher:
         batch.items[item], item.batch = None, batch
         batch.rows += item.rows
         batch.full = batch.rows >= self._max_batch
+
+    async def _pad(self, item: Item) -> Trace | None:
+        """Takes the padded feeds, if one trace holds both for them and for the item as it came."""
+        if item.padded is None:
+            return None
+        try:
+            trace = await self._joining.trace(item.padded)
+        except InputError:
+            return None
+        if trace.cut or not (sizes := trace.bind(item.feeds.shapes, item.feeds.arrays)):
+            return None
+        item.feeds, item.unpadded = item.padded, {name: sizes.shape(x.shape) for name, x in trace.outputs.items()}
+        return trace
 
     def _launch(self) -> float:
         """Starts the batches that should go, and says when the next will be due."""

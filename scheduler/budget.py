@@ -1,7 +1,7 @@
 """The pool of memory that all models share, and the limits that it keeps."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -25,6 +25,14 @@ class Holder:
     name: str
     passing: bool = False
     """Whether it will let go without anyone's help, as a run does once it has all its memory."""
+    on_behalf_of: Callable[[], Iterable[Hashable]] | None = None
+    """If set, it lets go when all of these have."""
+
+
+def _stays(holder: Hashable) -> bool:
+    if not isinstance(holder, Holder):
+        return True
+    return any(map(_stays, holder.on_behalf_of())) if holder.on_behalf_of else not holder.passing
 
 
 class Need(NamedTuple):
@@ -88,6 +96,11 @@ class Pool:
         self.store.dispose_after_layer(holder)
         self._serve()
 
+    def stall(self, holder: Holder) -> None:
+        """The holder is about to wait for something, so nobody may go on waiting for it."""
+        holder.passing = False
+        self._serve()
+
     def trim(self) -> None:
         while self.cached:
             self._free(self.cached.pop())
@@ -118,18 +131,15 @@ class Pool:
             self._waiters.popleft().served.set()
 
     def _worth_waiting(self, waiter: _Waiter) -> list[Block] | None:
-        def stays(holder: Hashable) -> bool:
-            return isinstance(holder, Holder) and not holder.passing
-
         needed = sum(need.size for need in waiter.needs)
         if not needed:
             return []
-        coming = sum(block.size for block, holders in self.store.alive.items() if not any(map(stays, holders)))
+        coming = sum(block.size for block, holders in self.store.alive.items() if not any(map(_stays, holders)))
         if not coming and self.cached:  # The process may shrink by more than the accounts show.
             self.trim()
             return self._grant(waiter.holder, waiter.needs) or self._worth_waiting(waiter)
         if not coming or needed > self._limit - sum(block.size for block in self.busy) + coming:
-            raise self._refusal(waiter.holder, needed, stays)
+            raise self._refusal(waiter.holder, needed, _stays)
         return None
 
     def _grant(self, holder: Holder, needs: Sequence[Need]) -> list[Block] | None:

@@ -20,7 +20,7 @@ from lahar.scheduler.budget import Holder, Need, Pool
 from lahar.scheduler.jobs import Job
 from lahar.scheduler.model import Model, check_count
 from lahar.scheduler.planner import room_for
-from lahar.scheduler.tensors import Scope, Tensor, Tensors, as_shape
+from lahar.scheduler.tensors import Resident, Scope, Tensor, Tensors, as_shape
 from lahar.workers.crew import Crew
 from lahar.workers.opening import open_crew
 
@@ -106,14 +106,15 @@ class Engine:
         self._check_open()
         shape, dtype, holder = as_shape(shape, "a tensor's shape"), _tensor_dtype(dtype), Holder("a new tensor")
         block = self._pool.take(holder, self._need(int(np.prod(shape, dtype=object)) * dtype.itemsize))
-        tensor = self._tensors.adopt(block, "empty", shape, dtype)
+        tensor = self._tensors.adopt(Resident(block, shape, dtype), "empty")
         self._pool.let_go(holder)
         return tensor
 
     async def download(self, tensor: Tensor) -> Array:
         await trio.lowlevel.checkpoint_if_cancelled()
         block, holder = self._tensors.block_of(tensor), Holder("a download")
-        self._pool.store.hold(holder, [block])
+        if not self._tensors.share(holder, [self._tensors.resident(tensor)]):
+            raise DisposedError(f"tensor {tensor.name!r} has been closed")
 
         async def download() -> Array:
             try:
@@ -151,7 +152,7 @@ class Engine:
             )
             await self._pool.retrying(partial(copying.write, self._crew, array, block, 0, *staging))
             self._pool.written(block)
-            return self._tensors.adopt(block, "upload", array.shape, array.dtype)
+            return self._tensors.adopt(Resident(block, array.shape, array.dtype), "upload")
         finally:
             self._pool.let_go(holder)
 

@@ -71,7 +71,8 @@ async def execute(
     means.weights.store.hold(holder, prepared.bundles)
     try:
         for bundle in prepared.bundles:
-            holder.passing &= bundle.block is not None
+            if bundle.block is None:
+                means.pool.stall(holder)
             blocks[bundle.name] = bundle.block or await means.weights.upload(bundle, resuming=resuming)
         needs = {
             name: Need(size, name[0] == "staging") for name, size in plan._block_bytes.items() if name not in blocks

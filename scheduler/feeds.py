@@ -58,6 +58,8 @@ def _as_array(name: str, feed: Any, dtype: DType, copy: bool) -> Array:
         array = np.asarray(feed)
     except (ValueError, TypeError) as error:
         raise InputError(f"input {name!r} is not an array: {error}") from None
+    if array.dtype == object and dtype.kind == "f" and all(isinstance(number, int | float) for number in array.flat):
+        array = np.array([min(max(number, -1e308), 1e308) for number in array.flat], float).reshape(array.shape)
     if array.dtype != dtype:
         kinds = array.dtype.kind.replace("u", "i"), dtype.kind.replace("u", "i")
         untyped = isinstance(feed, int | list | tuple | range) and (kinds == ("i", "f") or not array.size)

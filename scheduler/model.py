@@ -89,6 +89,8 @@ class Model:
         _check_batching(max_batch, max_delay)
         if errors not in ("raise", "return"):
             raise InputError(f"errors must be 'raise' or 'return', but is {errors!r}")
+        if not isinstance(pad, Mapping | None):
+            raise InputError(f"pad must be a dict from the name of an axis to a multiple, but is {pad!r}")
         for axis, multiple in (pad or {}).items():
             check_count(f"the multiple for {axis!r}", multiple)
         padding = Padding(self._graph, pad) if pad else None
@@ -97,7 +99,7 @@ class Model:
         def submit(feeds: Feeds) -> Job[Outputs]:
             self._check_open()
             if padding:
-                return batcher.add(padding.pad(feeds), feeds.shapes)
+                return batcher.add(feeds, padding.pad(feeds))
             return self._engine._start(Run(self._means, feeds).perform) if feeds.tensors else batcher.add(feeds)
 
         return Stream(
@@ -131,7 +133,9 @@ class Model:
         self._check_open()
         if not (keep or into or feeds.tensors):
             return partial(self._run_arrays, feeds)
-        keep, into = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep)), dict(into or {})
+        if not isinstance(keep or (), Collection) or not isinstance(into, Mapping | None):
+            raise InputError("keep must be a list of outputs' names, and into a dict from names to tensors")
+        keep, into = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep or ())), dict(into or {})
         if unknown := [name for name in (*keep, *into) if name not in self._graph.outputs]:
             raise InputError(f"there is no output {unknown[0]!r}. The outputs are {list(self._graph.outputs)}.")
         run = Run(self._means, feeds, keep, into)

@@ -6,12 +6,11 @@ from itertools import accumulate
 
 import numpy as np
 
-from lahar.graphs.errors import InputError, UnsupportedError
+from lahar.graphs.errors import InputError
 from lahar.graphs.graph import Graph
 from lahar.graphs.independence import BatchAxes
 from lahar.graphs.primitives import Array
-from lahar.graphs.sizes import Expression, Sizes, Symbol
-from lahar.graphs.trace import Shapes, Trace
+from lahar.graphs.trace import Shapes
 from lahar.scheduler.feeds import Feeds
 
 
@@ -70,18 +69,6 @@ class Padding:
             arrays[name] = np.zeros([n + -n % m for n, m in zip(array.shape, multiples, strict=True)], array.dtype)
             arrays[name][tuple(map(slice, array.shape))] = array
         return Feeds.of(arrays)
-
-
-def unpadded_shapes(trace: Trace, shapes: Shapes) -> dict[str, tuple[int, ...]]:
-    """The shapes that the outputs would have for inputs of these shapes."""
-    if trace.cut:
-        raise UnsupportedError("pad cannot trim the outputs of a graph whose sizes depend on computed data")
-    values: dict[Symbol, int] = {}
-    for name, value in trace.inputs.items():
-        for size, actual in zip(value.shape, shapes[name], strict=True):
-            if isinstance(size, Expression) and values.setdefault(size.symbol, actual) != actual:
-                raise InputError(f"the inputs must agree in length before padding, but their shapes are {dict(shapes)}")
-    return {name: Sizes(values).shape(value.shape) for name, value in trace.outputs.items()}
 
 
 def trim(outputs: Mapping[str, Array], shapes: Shapes) -> dict[str, Array]:

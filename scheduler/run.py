@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import trio
 
-from lahar.graphs.errors import InputError
+from lahar.graphs.errors import DisposedError, InputError
 from lahar.graphs.graph import Layer
 from lahar.graphs.primitives import Array
 from lahar.graphs.stages import Cut, Stage
@@ -43,17 +43,22 @@ class Run:
         self._plans: dict[Plan, None] | None = None
         self._host_layers: dict[str, None] = {}
         self._resuming = False
-        if blocks := [resident.block for resident in (*feeds.tensors.values(), *self._into.values())]:
-            means.tensors.call(means.pool.store.hold, self._holder, blocks, now=True)
+        self._intact = True
+        if residents := [*feeds.tensors.values(), *self._into.values()]:
+            means.tensors.call(self._hold, residents, now=True)
+
+    def _hold(self, residents: list[Resident]) -> None:
+        self._intact = self._means.tensors.share(self._holder, residents)
 
     async def perform(self) -> Outputs:
         try:
+            if not self._intact:
+                raise DisposedError("a tensor was closed before the run that uses it had begun")
             given: dict[str, Data] = {**self._feeds.arrays, **self._feeds.tensors}
             outputs: Outputs = await self.stages(self._means.stage, given, self._keep, self._into)
             for name in self._keep:
-                block, shape, dtype = outputs[name]
-                outputs[name] = self._means.tensors.adopt(block, name, shape, dtype)
-                self._means.pool.written(block)
+                self._means.pool.written(outputs[name].block)
+                outputs[name] = self._means.tensors.adopt(outputs[name], name)
             return outputs | dict(self._destinations)
         finally:
             self._means.pool.let_go(self._holder)
@@ -116,7 +121,7 @@ class Run:
         if self._resuming:
             self._hand_over()
         prepared = await self._means.compiler.prepare(stage, feeds, Residents(fed, written, keep))
-        for name, (_, shape, dtype) in ({} if prepared.trace.cut else into).items():
+        for name, (_, shape, dtype, _) in ({} if prepared.trace.cut else into).items():
             port = prepared.plan._outputs[name]
             if (port.shape, port.dtype) != (shape, dtype):
                 raise InputError(

@@ -114,7 +114,7 @@ class Stream:
                     self._read_blocking, self._items, token, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
                 )
             self._failure = None
-        except Exception as error:  # The source's own, raised after the results that came before it.
+        except (Exception, SystemExit, KeyboardInterrupt) as error:  # The source's own. It follows its results.
             self._failure = error
         finally:
             self._ended = True

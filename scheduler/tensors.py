@@ -6,7 +6,7 @@ import math
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
@@ -24,8 +24,8 @@ def as_shape(sizes: Any, what: str) -> tuple[int, ...]:
         shape = tuple(map(operator.index, sizes if isinstance(sizes, Iterable) else [sizes]))
     except TypeError:
         shape = (-1,)
-    if any(size < 0 for size in shape):
-        raise InputError(f"{what} must consist of whole numbers from 0 up, but is {sizes!r}")
+    if any(size < 0 for size in shape) or len(shape) > 32:
+        raise InputError(f"{what} must consist of at most 32 whole numbers from 0 up, but is {sizes!r}")
     return shape
 
 
@@ -35,6 +35,8 @@ class Resident(NamedTuple):
     block: Block
     shape: tuple[int, ...]
     dtype: DType
+    handle: Holder | None = None
+    """The holder of the caller's tensor, if it is one."""
 
 
 class Tensor:
@@ -67,14 +69,14 @@ class Tensor:
     def closed(self) -> bool:
         return self._home.closed or not self._close.alive
 
-    def view(self, shape: Iterable[int]) -> Tensor:
+    def view(self, shape: Iterable[int] | int) -> Tensor:
         """The same memory in another shape, in which one size may be -1. It stays valid when this tensor closes."""
-        sizes, count = list(shape), math.prod(self.shape)
+        sizes, count = list(shape) if isinstance(shape, Iterable) else [shape], math.prod(self.shape)
         if sizes.count(-1) == 1 and 0 not in sizes:
             sizes[sizes.index(-1)] = count // -math.prod(sizes)
         if math.prod(as_shape(sizes, "a view's shape")) != count:
             raise InputError(f"a tensor of shape {self.shape} cannot be viewed as {tuple(sizes)}")
-        return self._home.adopt(self._home.block_of(self), self.name, tuple(sizes), self.dtype)
+        return self._home.adopt(self._home.resident(self)._replace(shape=as_shape(sizes, "a view's shape")), self.name)
 
     def close(self) -> None:
         """Frees it, once the runs that use it have ended."""
@@ -138,12 +140,21 @@ class Tensors:
         self.closed = False
         self._token, self._thread = trio.lowlevel.current_trio_token(), threading.get_ident()
 
-    def adopt(self, block: Block, name: str, shape: tuple[int, ...], dtype: DType) -> Tensor:
-        tensor = Tensor(self, block, name, shape, dtype)
+    def share(self, holder: Holder, residents: Collection[Resident]) -> bool:
+        """Holds their blocks, unless another thread has closed one of them since it was checked."""
+        alive = self.pool.store.alive
+        if intact := all(x.handle is None or x.handle in alive.get(x.block, ()) for x in residents):
+            self.pool.store.hold(holder, [x.block for x in residents])
+        return intact
+
+    def adopt(self, resident: Resident, name: str) -> Tensor:
+        tensor = Tensor(self, resident.block, name, resident.shape, resident.dtype)
 
         def register() -> None:
-            self.pool.store.hold(tensor._holder, [block])
-            self.alive[tensor] = None
+            if self.share(tensor._holder, [resident]):
+                self.alive[tensor] = None
+            else:
+                tensor.close()
 
         self.call(register, now=True)
         if scope := self.innermost(_scope.get()):
@@ -160,7 +171,7 @@ class Tensors:
         return tensor._block
 
     def resident(self, tensor: Tensor) -> Resident:
-        return Resident(self.block_of(tensor), tensor.shape, tensor.dtype)
+        return Resident(self.block_of(tensor), tensor.shape, tensor.dtype, tensor._holder)
 
     def innermost(self, scope: Scope | None) -> Scope | None:
         while scope and not (scope._open and scope._home is self):

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 
+import numpy as np
 import trio
 
 from lahar.graphs.errors import OutOfMemoryError
-from lahar.graphs.primitives import Copy
+from lahar.graphs.primitives import Array, Copy
+from lahar.graphs.sizes import Sizes
 from lahar.graphs.target import MIB
 from lahar.graphs.values import Value, evaluate
 from lahar.scheduler import copying
@@ -34,6 +36,11 @@ class Bundle:
     uploading: trio.Lock = field(default_factory=trio.Lock)
 
 
+def _contents(weight: Value) -> Array:
+    """Writing a view is itself the copy that packs it."""
+    return evaluate(weight.inputs[0] if isinstance(weight.primitive, Copy) else weight)
+
+
 class Weights:
     def __init__(self, crew: Crew, pool: Pool, owner: str) -> None:
         self._crew, self._pool, self._owner = crew, pool, owner
@@ -55,6 +62,7 @@ class Weights:
                     )
                 if bundle is None or bundle.size + size > min(BUNDLE_BYTES, target.allocation_bytes):
                     bundle = Bundle(("weights", next(self._numbers)), Holder(f"the weights of {self._owner}"))
+                    bundle.holder.on_behalf_of = partial(self._users, bundle)
                 bundle.values[value] = Region(bundle.name, bundle.size, size)
                 bundle.size += size
                 self._places[value.recipe] = bundle, bundle.values[value]
@@ -80,11 +88,19 @@ class Weights:
             return bundle.block
 
     async def _fill(self, bundle: Bundle, block: Block, staging: Block | None = None) -> None:
+        def write_all() -> None:
+            for value, region in bundle.values.items():
+                np.copyto(block.array(region.offset, Sizes({}).shape(value.shape), value.dtype), _contents(value))
+
+        if staging is None:
+            await trio.to_thread.run_sync(write_all)
+            return
         for value, region in bundle.values.items():
-            # Writing a view is itself the copy that packs it.
-            source = value.inputs[0] if isinstance(value.primitive, Copy) else value
-            array = await trio.to_thread.run_sync(evaluate, source)
+            array = await trio.to_thread.run_sync(_contents, value)
             await copying.write(self._crew, array, block, region.offset, staging)
+
+    def _users(self, bundle: Bundle) -> Iterable[Hashable]:
+        return self.store.alive.get(bundle, ())
 
     def _drop(self, bundle: Bundle) -> None:
         for value in bundle.values:

@@ -104,3 +104,10 @@ def test_a_forked_child_gets_an_error_and_the_parent_goes_on(monkeypatch):
             print(os.wait()[1], runner.run({"x": [[2]]})["y"])
     """
     assert printed_by(script).split() == ["True", "True", "0", "[[4.]]"]
+
+
+@pytest.mark.no_device
+def test_a_future_keeps_its_runner_open():
+    future = lahar.Runner(scaling(), "host").submit({"x": [[2**70]]})
+    gc.collect()
+    assert future.result()["y"] == 2.0**71

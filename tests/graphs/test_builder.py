@@ -138,3 +138,21 @@ def test_a_wrong_drawing_names_the_layer(edit, words):
     edit(dag := drawn())
     with pytest.raises(lahar.GraphError, match=words):
         lahar.Graph.from_networkx(dag, ["y"])
+
+
+def test_equality_builds_a_layer_and_numbers_take_a_type_that_is_not_known_yet(load):
+    def layers(b, x):
+        return {"same": b.Where(x == 0, x + 7, x), "other": x != 0, "tenths": b.Cast(b.NonZero(x), to="f8") * 0.1}
+
+    expected = {"same": np.float32([7, 7, 7, 2]), "other": np.arange(4) == 3, "tenths": np.array([[3 * 0.1]])}
+    assert_close(load(graph_of(layers, x=("n",))).run({"x": [0, 0, 0, 2]}), expected, 0)
+
+
+def test_a_copy_may_be_rewired_by_its_edges_alone(load, graph):
+    dag = graph.dag.copy()
+    dag.add_node("minus", op="Neg")
+    dag.add_edges_from([("h", "minus"), ("minus", "y")])
+    with pytest.raises(lahar.GraphError, match=r"'y' .* set its `inputs`"):
+        lahar.Graph.from_networkx(dag)
+    dag.remove_edge("h", "y")
+    assert_close(load(lahar.Graph.from_networkx(dag)).run({"x": X}), {"y": np.maximum(-X @ W, 0)})

@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import numpy as np
 import onnx
 import pytest
@@ -99,6 +101,29 @@ async def test_staged_runs_that_wait_on_one_another_end(device):
                 for _ in range(12):
                     nursery.start_soon(run)
     assert (len(outcomes), "right" in outcomes) == (12, True)
+
+
+@pytest.mark.no_device
+async def test_staged_runs_that_wait_for_a_later_stages_weights_end():
+    def layers(b, x, m):
+        carried = b.Exp(x)
+        return (carried + b.ReduceSum(b.Cast(b.NonZero(m * b.ReduceMax(carried)), to="f4"))) @ normal(1 << 16, 8)
+
+    graph = graph_of(layers, x=(1 << 16,), m=(4,))
+    ended = []
+
+    async def run():
+        with suppress(lahar.OutOfMemoryError):
+            await model.run({"x": np.zeros(1 << 16), "m": np.ones(4)})
+        ended.append(True)
+
+    async with lahar.open_engine("host", memory_limit=3600 << 10) as engine:
+        model = await engine.load(graph)
+        with trio.move_on_after(20):
+            async with trio.open_nursery() as nursery:
+                for _ in range(8):
+                    nursery.start_soon(run)
+    assert len(ended) == 8
 
 
 def test_the_host_takes_only_the_layer_that_it_must(load):

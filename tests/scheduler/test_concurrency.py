@@ -143,3 +143,17 @@ async def test_closing_the_engine_ends_the_runs_of_other_tasks(device, vulkan):
         for _ in range(3):
             await trio.lowlevel.checkpoint()
     assert vulkan.alive() == {}
+
+
+async def test_the_weights_of_a_closed_model_are_waited_for_while_its_last_run_goes_on(braked):
+    engine, long, _, brake = braked
+    engine.trim()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(long.run, {"x": X})
+        await wait_all_tasks_blocked(0.1)
+        long.close()
+        engine._pool._limit = engine.memory().total
+        nursery.start_soon(engine.upload, normal(64, 64))
+        await wait_all_tasks_blocked(0.02)
+        assert len(engine._pool._waiters) == 1
+        await brake.release()

@@ -1,4 +1,5 @@
 import itertools
+import sys
 import threading
 
 import numpy as np
@@ -182,3 +183,15 @@ async def test_a_cancelled_run_does_not_disturb_its_batch(device, monkeypatch):
         model = await engine.load(scaling(), max_batch=2, max_delay=NEVER)
         nursery.start_soon(impatient)
         assert_close((await model.run({"x": [[5]]}))["y"], np.float32([[10]]))
+
+
+def test_an_item_that_padding_would_take_past_a_guard_runs_unpadded(load):
+    runner = load(graph_of(lambda b, x: b.Slice(x, [-6], [99], [1]), x=("batch", "length")))
+    assert streamed(runner, [[1, 2, 3]], pad={"length": 8}) == [[[1, 2, 3]]]
+
+
+def test_a_source_that_exits_ends_its_own_stream_and_not_the_engine(load):
+    runner = load(scaling())
+    with pytest.raises(SystemExit):
+        list(runner.stream(map(sys.exit, [3])))
+    assert streamed(runner, [[1]]) == [[[2]]]

@@ -129,3 +129,18 @@ def test_a_forgotten_tensor_and_a_forgotten_model_are_reclaimed(runner):
         runner.memory()
         gc.collect()
     assert (runner.memory().busy, runner.memory().tensors) == (0, ())
+
+
+def test_a_tensor_closed_between_its_check_and_its_run_is_refused_and_not_read(runner):
+    tensor = runner.upload(X)
+
+    class Closing:
+        def __array__(self, dtype=None, copy=None):
+            tensor.close()
+            self.usurper = runner.upload(-X)
+            return X
+
+    with runner.load(graph_of(lambda b, x, z: x + z, x=("n", 32), z=("n", 32))) as model:
+        with pytest.raises(lahar.DisposedError):
+            model.run({"x": tensor, "z": Closing()})
+        assert isinstance(model.submit({"x": X, "z": X}, keep=True).exception(), lahar.InputError)

@@ -46,7 +46,7 @@ def measure(device):
             with runner.load(lahar.load(model)) as fresh:
                 fresh.run(FEEDS)
 
-        times = in_turns({length: partial(first_result, chain(length)) for length in (1000, 10_000)}, 3)
+        times = in_turns({length: partial(first_result, chain(length)) for length in (1000, 10_000)}, 1)
         report("10,000 layers to the first result", times[10_000], unit=" s")
         report("that over 1,000 layers", times[10_000] / times[1000], at_most=13)
 

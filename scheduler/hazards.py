@@ -72,7 +72,8 @@ def synchronize(work: Iterable[Work]) -> tuple[Segment, ...]:
     def close(which: int) -> None:
         if (queue := queues[which]).commands:
             homes.update(dict.fromkeys(queue.numbers, len(segments)))
-            segments.append(Segment(tuple(queue.commands), frozenset(queue.barriers), which, queue.waits))
+            brief = len(queue.commands) <= 8 and queue.share < 0.002
+            segments.append(Segment(tuple(queue.commands), frozenset(queue.barriers), which, queue.waits, brief))
             queues[which] = _Queue(last_barrier=queue.last_barrier, awaited=queue.awaited)
 
     for number, (command, which, share) in enumerate(work):

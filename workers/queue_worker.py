@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from copy import copy
 from dataclasses import dataclass, field
 from queue import SimpleQueue
+from typing import Any
 
 import trio
 
@@ -19,6 +20,9 @@ from lahar.workers.device import Device, Queue
 IN_FLIGHT = 2
 """One segment running and one ready keeps the device busy, and keeps cancellation and sharing prompt."""
 
+MOMENT = 300_000
+"""Nanoseconds."""
+
 
 @dataclass(eq=False)
 class Ticket:
@@ -27,6 +31,7 @@ class Ticket:
     worker: QueueWorker
     commands: vk.Handle
     waits: Sequence[Ticket]
+    brief: bool
     value: int = 0
     """What the worker's semaphore reaches when the device has passed it. 0 until it is submitted."""
     error: LaharError | None = None
@@ -34,7 +39,7 @@ class Ticket:
     passed: trio.Event = field(default_factory=trio.Event)
 
     def end(self, error: LaharError | None = None) -> None:
-        self.error = copy(error)
+        self.error = error and copy(error)
         self.submitted.set()
         self.passed.set()
 
@@ -64,6 +69,7 @@ class QueueWorker(trio.abc.Instrument):
             signalSemaphoreCount=1,
             pSignalSemaphores=vk.array("VkSemaphore", [self._semaphore]),
         )
+        self._moment = self._waiting_info()
         self._submitted = self._reached = 0
         self._waiting: deque[Ticket] = deque()
         self._in_flight: deque[Ticket] = deque()
@@ -71,11 +77,14 @@ class QueueWorker(trio.abc.Instrument):
         self._wake = trio.Event()
         self._stopping = False
 
-    def enqueue(self, commands: vk.Handle, waits: Sequence[Ticket] = ()) -> Ticket:
+    def enqueue(self, commands: vk.Handle, waits: Sequence[Ticket], *, brief: bool) -> Ticket:
         """The tickets in `waits` must have been submitted: waiting on a later submission deadlocks a shared queue."""
-        ticket = Ticket(self, commands, waits)
-        self._waiting.append(ticket)
-        self._wake.set()
+        ticket = Ticket(self, commands, waits, brief)
+        if self._waiting or self._in_flight:
+            self._waiting.append(ticket)
+            self._wake.set()
+        else:
+            self._submit(ticket)  # An idle worker need not be woken first.
         return ticket
 
     def withdraw(self, ticket: Ticket) -> None:
@@ -143,17 +152,32 @@ class QueueWorker(trio.abc.Instrument):
             ticket.end(error)
             return
         self._submitted = ticket.value = value
+        if ticket.brief and not self._in_flight and self._passes_at_once(value):
+            self._reached = value
+            ticket.end(self._device.lost)
+            return
         self._in_flight.append(ticket)
         self._awaited.put(value)
         trio.lowlevel.add_instrument(self)
         ticket.submitted.set()
 
+    def _passes_at_once(self, value: int) -> bool:
+        """Holding up the loop for a moment is quicker than waking the watcher and being woken by it."""
+        self._moment.pValues[0] = value
+        try:
+            return bool(vk.call("WaitSemaphores", self._device.handle, self._moment, MOMENT) == vk.SUCCESS)
+        except LaharError as error:
+            self._device.lose(error)
+            return False
+
+    def _waiting_info(self) -> Any:
+        semaphores, values = vk.array("VkSemaphore", [self._semaphore]), vk.array("uint64_t", 1)
+        return vk.struct("SemaphoreWaitInfo", semaphoreCount=1, pSemaphores=semaphores, pValues=values)
+
     def _watch(self, token: trio.lowlevel.TrioToken) -> None:
-        values = vk.array("uint64_t", 1)
-        semaphores = vk.array("VkSemaphore", [self._semaphore])
-        info = vk.struct("SemaphoreWaitInfo", semaphoreCount=1, pSemaphores=semaphores, pValues=values)
+        info = self._waiting_info()
         for value in iter(self._awaited.get, None):
-            values[0] = value
+            info.pValues[0] = value
             try:
                 vk.call("WaitSemaphores", self._device.handle, info, vk.FOREVER)
             except LaharError as error:

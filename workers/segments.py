@@ -74,3 +74,5 @@ class Segment:
     """Which of the run's queues takes it."""
     waits: tuple[int, ...] = ()
     """Earlier segments, on other queues, that must end before it starts."""
+    brief: bool = False
+    """Whether it is likely to take less time than waking a thread does."""

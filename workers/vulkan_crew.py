@@ -91,6 +91,7 @@ class VulkanCrew(Crew):
 
 
 async def _replay(segments: Sequence[Segment], recording: Recording, workers: Sequence[QueueWorker]) -> None:
+    await trio.lowlevel.checkpoint_if_cancelled()
     tickets: list[Ticket] = []
     by_queue: list[list[Ticket]] = [[] for _ in workers]
     try:
@@ -100,7 +101,8 @@ async def _replay(segments: Sequence[Segment], recording: Recording, workers: Se
             # A run asks for no more turns than the worker has places, so one that arrives later is next in line.
             for ticket in by_queue[segment.queue][-IN_FLIGHT : 1 - IN_FLIGHT]:
                 await _unless_failed(ticket, ticket.passed)
-            tickets.append(workers[segment.queue].enqueue(commands, [tickets[earlier] for earlier in segment.waits]))
+            waits = [tickets[earlier] for earlier in segment.waits]
+            tickets.append(workers[segment.queue].enqueue(commands, waits, brief=len(segments) == 1 and segment.brief))
             by_queue[segment.queue].append(tickets[-1])
         for own in filter(None, by_queue):
             await _unless_failed(own[-1], own[-1].passed)
@@ -113,6 +115,7 @@ async def _replay(segments: Sequence[Segment], recording: Recording, workers: Se
 
 
 async def _unless_failed(ticket: Ticket, event: trio.Event) -> None:
-    await event.wait()
+    if not event.is_set():
+        await event.wait()
     if ticket.error:
         raise ticket.error

@@ -1,5 +1,6 @@
 import os
 import re
+import time
 from itertools import count
 
 import pytest
@@ -39,6 +40,8 @@ async def three_runs():
             model = await engine.load(GRAPH)
             for _ in range(3):
                 nursery.start_soon(run, model)
+            while len(outcomes) < 3:  # A busy loop reads the semaphores too.
+                await trio.lowlevel.checkpoint()
     except lahar.LaharError as error:
         return [type(error)]
     return outcomes
@@ -63,6 +66,8 @@ async def test_a_call_that_keeps_failing_gives_every_caller_its_error_and_leaks_
         calls, struck = count(), []
 
         def fail(name, calls=calls, first=first, result=result, struck=struck):
+            if (name, call) == ("WaitSemaphores", "GetSemaphoreCounterValue") and not struck:
+                time.sleep(0.05)  # So that the loop gets to look first.
             if name == call and next(calls) >= first:
                 struck.append(name)
                 raise vk.failure(name, result)

@@ -1,0 +1,58 @@
+"""How fast the device can multiply and add at all, and how much of that a model needs."""
+
+from contextlib import contextmanager
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
+
+from lahar.graphs.primitives import MatMul
+from lahar.scheduler.planner import Planner
+from lahar.shaders.kernel import Kernel
+from lahar.shaders.language import F32, Builder
+from lahar.shaders.spirv import Glsl
+from lahar.shaders.tensors import Tensors
+from lahar.workers.segments import Dispatch, Region, Segment
+
+SUMS, UNROLL, TURNS = 12, 64, 64
+
+
+def multiply_adds(runner):
+    """A function that keeps the runner's device busy with nothing else, and its floating-point operations."""
+    crew = runner._thread.engine._crew
+    lanes, groups = (crew.target.subgroup, 4096) if crew.target.family == "software" else (128, 16384)
+    k = Builder(crew.target, groups, lanes)
+    tensors = Tensors(k, [(F32, lanes)] * 2, {})
+    x = tensors.load(1, k.lane)
+    cells = [k.cell(x + number) for number in range(SUMS)]
+    with k.loop(TURNS):
+        sums = [cell[()] for cell in cells]
+        for _ in range(UNROLL):
+            sums = [total.call(Glsl.Fma, x, x) for total in sums]
+        for cell, total in zip(cells, sums, strict=True):
+            cell[()] = total
+    tensors.store([(k.lane, sum(cell[()] for cell in cells), None)], padded=False)
+
+    kernel = Kernel("peak", k.module.assemble(lanes), tuple(tensors.slots), (), groups, None, k.first, None, 0, {}, {})
+    regions = tuple(Region(("tensor", 0), 1024 * slot.tensor, 1024) for slot in kernel.slots)
+    segments = [Segment((Dispatch(kernel, regions, (0,) * len(k.parameters), groups),))]
+    memory = runner.upload(np.full(512, 0.5, np.float32))
+
+    def run():
+        runner._thread.wait(partial(crew.execute, segments, {("tensor", 0): memory._block}, key=kernel))
+
+    return run, 2 * SUMS * UNROLL * TURNS * lanes * groups
+
+
+@contextmanager
+def counting_products():
+    """Gives a list of the floating-point operations in each matrix product and convolution that is planned."""
+    counts, plan = [], Planner.plan
+
+    def counted(planner, sizes, *rest):
+        products = [step.core for step in planner.program.steps if step.core and step.core.primitive == MatMul()]
+        counts.extend(2 * sizes(x.count * x.inputs[0].shape[-1]) for x in products)
+        return plan(planner, sizes, *rest)
+
+    with patch.object(Planner, "plan", counted):
+        yield counts

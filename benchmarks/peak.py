@@ -28,7 +28,9 @@ def multiply_adds(runner):
     with k.loop(TURNS):
         sums = [cell[()] for cell in cells]
         for _ in range(UNROLL):
-            sums = [total.call(Glsl.Fma, x, x) for total in sums]
+            # Each sum takes another as a factor. Independent chains would be compiled one after the other.
+            for i in range(SUMS):
+                sums[i] = sums[(i + 1) % SUMS].call(Glsl.Fma, x, sums[i])
         for cell, total in zip(cells, sums, strict=True):
             cell[()] = total
     tensors.store([(k.lane, sum(cell[()] for cell in cells), None)], padded=False)

@@ -42,7 +42,7 @@ def _array(given):
 
 
 def outcome(engine, case):
-    """ "device", "host" or "unsupported". Raises if the answer is wrong."""
+    """Where it ran: device, host or unsupported. Raises if the answer is wrong."""
     try:
         with engine.load(lahar.load(case.model)) as runner:
             for inputs, expected in case.data_sets:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import trio
 
 from benchmarks import models
 from benchmarks.drafting import Draft
@@ -85,3 +86,10 @@ def printed_by(script, *arguments, **options):
     process = python(script, *arguments, **options)
     assert process.returncode == 0, process.stderr
     return process.stdout.strip()
+
+
+async def until(condition):
+    """For what happens in a thread or on the device, which trio's own test helpers cannot wait for."""
+    with trio.fail_after(60):
+        while not condition():  # noqa: ASYNC110
+            await trio.sleep(0.005)

@@ -12,7 +12,7 @@ from lahar.graphs.target import HOST, MIB
 from lahar.scheduler.budget import Holder, Need, Pool, _Waiter
 from lahar.workers import vk
 from lahar.workers.memory import Block
-from tests.answers import assert_close, normal
+from tests.answers import assert_close, normal, until
 from tests.graphs.samples import chain, graph_of, scaling
 
 
@@ -115,17 +115,11 @@ async def test_600_runs_with_half_cancelled_are_right_and_stay_inside_64_mib(dev
         assert finished.count(np.inf) == 300 > len(finished) - 300
         for model, _ in models:
             model.close()
-        await settled(engine)
+        await until(lambda: not engine.memory().busy)
         engine.trim()
         assert engine.memory().total == 0
         assert 32 * MIB < engine.memory().peak <= 64 * MIB
     assert vulkan.alive() == {}
-
-
-async def settled(engine):
-    with trio.fail_after(60):
-        while engine.memory().busy:  # noqa: ASYNC110
-            await trio.sleep(0.01)
 
 
 async def test_a_run_that_can_never_fit_says_what_it_needs_and_who_holds_the_rest(device):

@@ -9,7 +9,7 @@ from trio.testing import wait_all_tasks_blocked
 import lahar
 from lahar.scheduler import compiler, planner
 from lahar.workers.queue_worker import QueueWorker
-from tests.answers import assert_close, normal
+from tests.answers import assert_close, normal, until
 from tests.graphs.samples import chain, scaling
 
 X = normal(8, 64)
@@ -60,9 +60,10 @@ async def test_a_short_run_waits_only_for_the_segments_in_flight(braked):
         finished.append(model)
 
     async with trio.open_nursery() as nursery:
-        for model in (long, short):
+        for model, arrived in [(long, brake.submitted), (short, brake.worker._waiting)]:
             busy = engine.memory().busy
             nursery.start_soon(run, model)
+            await until(arrived.__len__)
             await wait_all_tasks_blocked(0.02)
             assert len(brake.submitted) == 2
             assert engine.memory().busy > busy, "a run uploads while the one before it computes"

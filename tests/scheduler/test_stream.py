@@ -9,7 +9,7 @@ from trio.testing import wait_all_tasks_blocked
 
 import lahar
 from lahar.scheduler.run import Run
-from tests.answers import assert_close, normal
+from tests.answers import assert_close, normal, until
 from tests.graphs.samples import graph_of, scaling
 
 NEVER = 1e6
@@ -128,9 +128,9 @@ async def test_an_endless_source_is_read_only_so_far_ahead_and_leaving_is_clean(
             for number in range(50):
                 assert (await anext(results))["y"] == 2 * number
             await wait_all_tasks_blocked(0.1)
-        await wait_all_tasks_blocked(0.1)
+        await until(lambda: not engine._nursery.child_tasks)
         assert 50 <= next(counter) <= 50 + 3 * 4
-        assert (engine.memory().busy, engine._nursery.child_tasks) == (0, frozenset())
+        assert engine.memory().busy == 0
 
 
 def test_a_blocking_source_holds_back_no_result(load):
@@ -147,6 +147,7 @@ def test_a_blocking_source_holds_back_no_result(load):
 async def test_a_lone_run_waits_for_max_delay_and_no_longer(mock_clock, batches):
     async with lahar.open_engine("host") as engine, trio.open_nursery() as nursery:
         model = await engine.load(scaling(), max_batch=8, max_delay=10)
+        await model._joining.trace(model._check({"x": [[1]]}))  # So that no thread is at work as the clock jumps.
         for jump, expected in [(6, []), (3.9, []), (0.2, [(3, 1)])]:
             nursery.start_soon(model.run, {"x": [[1]]})
             await wait_all_tasks_blocked(0.1)

@@ -6,7 +6,7 @@ import trio
 
 import lahar
 from lahar.scheduler import copying
-from tests.answers import assert_close, iota, normal
+from tests.answers import assert_close, iota, normal, until
 from tests.graphs.samples import graph_of, rotation, scaling
 
 X = normal(5, 32)
@@ -117,8 +117,7 @@ async def test_a_scope_leaves_other_tasks_tensors_alone():
             nursery.start_soon(neighbour)
             with engine.scope():
                 entered.set()
-                while not made:  # noqa: ASYNC110
-                    await trio.sleep(0.01)
+                await until(made.__len__)
         assert not made[0].closed
     assert made[0].closed
 

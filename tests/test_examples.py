@@ -53,7 +53,10 @@ def test_500_tokens_are_not_traced_again_and_leave_the_caches_bounded(vulkan, tr
         assert len(traces) == traced
         assert len(runner._model._means.compiler._plans) <= 128
         assert runner.memory().total < 3 * runner.memory().used
-        assert sum(vulkan.alive().values()) < 1000
+        alive, families = vulkan.alive(), len(runner._thread.engine._crew._device.adapter.queue_families)
+        assert alive["CommandPool"] <= 64 * families
+        assert alive.get("BufferView", 0) < 60 * alive["CommandPool"], "views live only as long as their recording"
+        assert max(alive["Pipeline"], alive["Memory"]) < 40
     assert text == list(islice(gpt2.generate(weights, [1, 2, 3]), 500))
 
 

@@ -103,6 +103,7 @@ def features(target: Target) -> Any:
                 timelineSemaphore=1,
                 storageBuffer8BitAccess=on["storageBuffer8BitAccess"],
                 bufferDeviceAddress=target.uniform_pointers,
+                shaderSubgroupExtendedTypes=target.uniform_pointers,  # Its reductions shuffle int64 too.
             ),
         ),
     )

@@ -72,7 +72,7 @@ def table(outcomes):
             f"{total['device'] / len(outcomes):.1%} run wholly on the device, and none is wrong.\n",
             "| Operator | Cases on the device | With the host | `UnsupportedError` |\n|---|---|---|---|",
             *(f"| {op} | {' | '.join(str(count[kind]) for kind in kinds)} |" for op, count in partial.items()),
-            "\nThese run on the device in all their cases:\n",
+            "\nThese run on the device, in all the node cases that they have (a few have none):\n",
             ", ".join(sorted(counts.keys() - partial.keys())) + ".\n",
         ]
     )

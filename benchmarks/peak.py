@@ -9,8 +9,8 @@ import numpy as np
 from lahar.graphs.primitives import MatMul
 from lahar.scheduler.planner import Planner
 from lahar.shaders.kernel import Kernel
-from lahar.shaders.language import F32, Builder
-from lahar.shaders.spirv import Glsl
+from lahar.shaders.language import Builder
+from lahar.shaders.spirv import F32, Glsl
 from lahar.shaders.tensors import Tensors
 from lahar.workers.segments import Dispatch, Region, Segment
 
@@ -26,16 +26,16 @@ def multiply_adds(runner):
     x = tensors.load(1, k.lane)
     cells = [k.cell(x + number) for number in range(SUMS)]
     with k.loop(TURNS):
-        sums = [cell[()] for cell in cells]
+        sums = [cell.get() for cell in cells]
         for _ in range(UNROLL):
             # Each sum takes another as a factor. Independent chains would be compiled one after the other.
             for i in range(SUMS):
                 sums[i] = sums[(i + 1) % SUMS].call(Glsl.Fma, x, sums[i])
         for cell, total in zip(cells, sums, strict=True):
-            cell[()] = total
-    tensors.store([(k.lane, sum(cell[()] for cell in cells), None)], padded=False)
+            cell.set(total)
+    tensors.store([(k.lane, sum(cell.get() for cell in cells), None)], padded=False)
 
-    kernel = Kernel("peak", k.module.assemble(lanes), tuple(tensors.slots), (), groups, None, k.first, None, 0, {}, {})
+    kernel = Kernel("peak", k.module.assemble(lanes), tuple(tensors.slots), (), groups, k.first, lanes, k.subgroup)
     regions = tuple(Region(("tensor", 0), 1024 * slot.tensor, 1024) for slot in kernel.slots)
     segments = [Segment((Dispatch(kernel, regions, (0,) * len(k.parameters), groups),))]
     memory = runner.upload(np.full(512, 0.5, np.float32))

@@ -6,7 +6,20 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lahar.graphs.errors import GraphError
-from lahar.graphs.primitives import Concat, Copy, Gather, Iota, MatMul, Pad, Reduce, Reshape, Scalar, Unfolded, Walk
+from lahar.graphs.primitives import (
+    Concat,
+    Copy,
+    Gather,
+    Iota,
+    MatMul,
+    Pad,
+    Reduce,
+    Reshape,
+    Scalar,
+    Softmax,
+    Unfolded,
+    Walk,
+)
 from lahar.graphs.sizes import Shape, Size, equal, product
 from lahar.graphs.values import Operand, Value, as_value, broadcast, broadcast_shapes, cast, describe, make, view
 
@@ -161,6 +174,10 @@ def reduce(function: str, x: Value, axes: Iterable[int]) -> Value:
     axes = tuple(sorted({axis for axis in (axis_of(x.rank, a) for a in axes) if x.shape[axis] != 1}))
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     return make(Reduce(function, axes), [x], shape) if axes else x
+
+
+def softmax(x: Value, axes: Iterable[int], *, forgiving: bool = False) -> Value:
+    return make(Softmax(tuple(sorted(axis_of(x.rank, axis) for axis in axes)), forgiving), [x], x.shape)
 
 
 def mean(x: Value, axes: Iterable[int]) -> Value:

@@ -2,7 +2,19 @@
 
 from dataclasses import dataclass
 
-from lahar.graphs.primitives import Concat, Convolution, Gather, Iota, MatMul, Pad, Reduce, Reshape, SizeData, View
+from lahar.graphs.primitives import (
+    Concat,
+    Convolution,
+    Gather,
+    Iota,
+    MatMul,
+    Pad,
+    Reduce,
+    Reshape,
+    SizeData,
+    Softmax,
+    View,
+)
 from lahar.graphs.recurrence import Recurrence
 from lahar.graphs.sizes import Expression, Size, product, symbols
 from lahar.graphs.trace import Trace
@@ -62,7 +74,7 @@ def _follow(value: Value, batch: Expression, sources: list[int | None]) -> int |
             raise _Dependent("uses the size of the batch as data")
         case Iota() if axis is not None:
             raise _Dependent("counts along the batch")
-        case Reduce(_, reduced) if source in reduced:
+        case Reduce(_, reduced) | Softmax(reduced) if source in reduced:
             raise _Dependent("reduces over the batch")
         case MatMul() if source == value.rank - 1:
             raise _Dependent("sums over the batch")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from lahar.graphs.primitives import Concat, Gather, Map, Pad, Primitive, Reduce, View
+from lahar.graphs.primitives import Concat, Gather, Map, Pad, Primitive, Reduce, Reshape, Softmax, View
 from lahar.graphs.sizes import Shape, Size, ceil_div, product
 
 if TYPE_CHECKING:
@@ -64,13 +64,27 @@ def broadcasts(value: Value) -> bool:
     return isinstance(view, View) and any(not w and size != 1 for w, size in zip(view.walks, value.shape, strict=True))
 
 
+def slides(value: Value) -> bool:
+    """Whether it is a view of windows, in which two axes walk along one of its input's."""
+    axes = [walk.axis for walk in value.primitive.walks if walk] if isinstance(value.primitive, View) else []
+    return len(set(axes)) < len(axes)
+
+
+def keeps_order(value: Value) -> bool:
+    """Whether it has all its input's elements, in the same row-major order."""
+    if not isinstance(view := value.primitive, View):
+        return isinstance(view, Reshape)
+    shown = [(walk, size) for walk, size in zip(view.walks, value.shape, strict=True) if size != 1]
+    return shown == [((axis, 1), size) for axis, size in enumerate(value.inputs[0].shape) if size != 1]
+
+
 def natural_order(primitive: Primitive, inputs: Sequence[Value], rank: int) -> tuple[int, ...]:
     if isinstance(primitive, View):
         place = [(inputs[0].order.index(w.axis), -abs(w.step)) if w else (-1, 0) for w in primitive.walks]
         return tuple(sorted(range(rank), key=place.__getitem__))
     if isinstance(primitive, Gather) and inputs[1].rank == 1 and not inputs[0].folded:
         return inputs[0].order
-    if isinstance(primitive, Map | Concat | Pad | Reduce):
+    if isinstance(primitive, Map | Concat | Pad | Reduce | Softmax):
         for x in inputs[:1] if isinstance(primitive, Concat) else inputs:
             if not (x.folded or broadcasts(x) or row_major(x)):
                 return x.order

@@ -225,6 +225,29 @@ class MatMul(Primitive):
 
 
 @dataclass(frozen=True)
+class Softmax(Primitive):
+    """If it is `forgiving`, a row that is all -inf gives zeros and not NaN."""
+
+    axes: tuple[int, ...]
+    forgiving: bool = False
+
+    def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
+        top = inputs[0].max(self.axes, keepdims=True, initial=-np.inf)
+        powers = np.exp(inputs[0] - top)
+        return np.where(self.forgiving & (top == -np.inf), 0, powers / powers.sum(self.axes, keepdims=True))
+
+
+@dataclass(frozen=True)
+class Attend(Primitive):
+    """The softmax of logits (*batch, queries, keys), times values (*batch, keys, features)."""
+
+    forgiving: bool
+
+    def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
+        return np.asarray(Softmax((-1,), self.forgiving).evaluate(inputs, shape, sizes) @ inputs[1])
+
+
+@dataclass(frozen=True)
 class Convolution(Primitive):
     """(batch, channels, *space), already padded, with filters (outputs, channels / groups, *window)."""
 

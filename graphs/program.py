@@ -7,10 +7,12 @@ from lahar.graphs.arrays import copy
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.layout import Layout, aligned, dense, row_major
 from lahar.graphs.passes.convolutions import lower_convolution
-from lahar.graphs.passes.fusion import Step, fuse, is_view, rearranges
+from lahar.graphs.passes.fusion import Step, fuse, is_free, rearranges
+from lahar.graphs.passes.halves import halve
 from lahar.graphs.passes.products import prepare_product
 from lahar.graphs.passes.rewrite import rewrite
 from lahar.graphs.passes.scales import fold_scale
+from lahar.graphs.passes.softmax import fuse_attention, lower_softmax
 from lahar.graphs.passes.splitting import split
 from lahar.graphs.primitives import Array, Copy, Input
 from lahar.graphs.sizes import Guard, Sizes, recording_guards
@@ -44,10 +46,15 @@ def compile_program(trace: Trace, target: Target) -> Program:
     results = [*trace.outputs.values(), *(flag for flag, _ in trace.checks)]
     with recording_guards() as guards:
         results = rewrite(results, fold_scale)
+        if target.family == "gpu":
+            results = rewrite(results, fuse_attention)
+        results = rewrite(results, lambda value, _: lower_softmax(value))
         if target.family != "host":
-            results = rewrite(results, lambda value, _: lower_convolution(value))
+            results = rewrite(results, lambda value, _: lower_convolution(value, target))
             results = rewrite(results, lambda value, _: prepare_product(value, target))
             results = rewrite(results, lambda value, _: split(value, target))
+        if target.precision == "fp16":
+            results = halve(results)
         results = [_holder(value) for value in results]
         steps = fuse(results, target)
 
@@ -59,8 +66,7 @@ def compile_program(trace: Trace, target: Target) -> Program:
     layouts |= {value: dense(value.shape) for value in (list(layouts) if target.family == "host" else results)}
 
     for value in (member for step in steps for member in (*step.operands, *step.members) if target.family != "host"):
-        in_registers = value not in layouts and value.dtype.itemsize <= 4
-        if value.dtype.name not in target.dtypes and not in_registers:
+        if value.dtype.name == "float64" and "float64" not in target.widths:
             raise UnsupportedError(
                 f"layer {value.layer!r} needs {value.dtype}, which this device lacks. Try device='host'."
             )
@@ -72,7 +78,7 @@ def _holder(result: Value) -> Value:
     base = result
     while rearranges(base) and row_major(base) and row_major(base.inputs[0]):
         base = base.inputs[0]
-    if row_major(base) and not (is_view(base) or base.folded or isinstance(base.primitive, Input)):
+    if row_major(base) and not (is_free(base) or base.folded or isinstance(base.primitive, Input)):
         return base
     with within_layer(result.layer):
         return replace(copy(result), recipe=None)

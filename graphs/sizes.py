@@ -276,6 +276,10 @@ class Sizes:
         self._values = values
         self._known: dict[Expression, int] = {}
 
+    @property
+    def symbols(self) -> Iterable[Symbol]:
+        return self._values.keys()
+
     def __call__(self, size: Size) -> int:
         if isinstance(size, int):
             return size

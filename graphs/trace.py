@@ -11,7 +11,7 @@ from lahar.graphs.errors import GraphError, InputError, LaharError
 from lahar.graphs.facts import Facts, NeedsData, NeedsHost, fold_sizes, gathering_facts, known
 from lahar.graphs.graph import Layer, TensorType
 from lahar.graphs.operators import call
-from lahar.graphs.primitives import Array, DType, Input, Map, SizeData
+from lahar.graphs.primitives import Array, DType, Input, Map, SizeData, Softmax
 from lahar.graphs.sizes import Guard, Size, Sizes, Symbol, recording_guards
 from lahar.graphs.stages import Cut, Stage
 from lahar.graphs.target import HOST, Target
@@ -138,17 +138,14 @@ class _Tracer:
             self._values.update(results)
 
     def _device_computes(self, results: list[Value], inputs: set[Value]) -> bool:
-        """Types narrower than 32 bits need the device's support only where they are stored."""
+        """Only float64 can be missing, and Vulkan has no exponential or circular functions in it."""
         if self._target.family == "host":
             return True
         for value in ancestry(results, lambda value: value.folded or value in inputs):
-            if value.folded or isinstance(value.primitive, SizeData):
-                continue
-            stored = value.dtype.itemsize == 8 or isinstance(value.primitive, Input)
-            if stored and value.dtype.name not in self._target.dtypes:
-                return False
-            if value.dtype.name == "float64" and value.primitive in _ONLY_IN_32_BITS and value not in inputs:
-                return False
+            if value.dtype.name == "float64" and not value.folded:
+                transcendental = value.primitive in _ONLY_IN_32_BITS or isinstance(value.primitive, Softmax)
+                if "float64" not in self._target.widths or (transcendental and value not in inputs):
+                    return False
         return True
 
     def _cut_before(self, layer: Layer, need: NeedsData) -> tuple[dict[str, Value], Cut]:

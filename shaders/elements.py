@@ -10,8 +10,8 @@ from lahar.graphs.sizes import Shape, Size, divide
 from lahar.graphs.target import Target
 from lahar.graphs.values import Value, evaluate
 from lahar.shaders.functions import compute, convert, register_type
-from lahar.shaders.language import I32, Builder, Var
-from lahar.shaders.spirv import Glsl
+from lahar.shaders.language import Builder, Var
+from lahar.shaders.spirv import I32, Glsl
 from lahar.shaders.tensors import Tensors
 
 Place: TypeAlias = tuple[Size, ...]
@@ -50,8 +50,9 @@ class Job(NamedTuple):
 class Elements:
     """A kernel under construction, of `groups` workgroups with `lanes` invocations each."""
 
-    def __init__(self, job: Job, groups: Size, lanes: int) -> None:
-        self.k, self._step, self._layouts = Builder(job.target, groups, lanes), job.step, job.layouts
+    def __init__(self, job: Job, groups: Size, lanes: int, *, subgroups: bool = False) -> None:
+        self.k = Builder(job.target, groups, lanes, subgroups=subgroups)
+        self._step, self._layouts = job.step, job.layouts
         self._numbers = {value: number for number, value in enumerate(job.step.operands, 1)}
         stored = [job.step.result, *job.step.operands]
         self.tensors = Tensors(self.k, [(value.dtype, job.layouts[value].count) for value in stored], job.pages)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from lahar.graphs.primitives import DType
-from lahar.shaders.language import BOOL, F32, I32, U32, Var
-from lahar.shaders.spirv import Glsl, Op
+from lahar.shaders.language import Builder, Var
+from lahar.shaders.spirv import BOOL, F32, I32, U32, Capability, Glsl, Op
 
 
 def register_type(dtype: DType) -> DType:
@@ -38,13 +38,17 @@ def wrap(x: Var, dtype: DType) -> Var:
     """What is left of a register's value in a narrower integer type."""
     if dtype.kind not in "iu" or dtype.itemsize >= 4:
         return x
-    spare = x.k.constant(32 - 8 * dtype.itemsize, U32)
-    back = Op.ShiftRightArithmetic if dtype.kind == "i" else Op.ShiftRightLogical
-    return x.k.op(back, x.dtype, x.k.op(Op.ShiftLeftLogical, x.dtype, x, spare), spare)
+    spare = 32 - 8 * dtype.itemsize
+    return x << spare >> spare
 
 
 def nearest_half(x: Var) -> Var:
     """Rounded to a float16, ties to even. A driver may round its own conversion either way."""
+    rounded = x.k.once(("half", x.id), lambda: _rounded_to_half(x))
+    return x.k.once(("half", rounded.id), lambda: rounded)
+
+
+def _rounded_to_half(x: Var) -> Var:
     bits = x.k.op(Op.Bitcast, U32, x)
     normal = x.k.op(Op.Bitcast, F32, (bits + 0xFFF + ((bits / 0x2000) & 1)) & 0xFFFFE000)
     tiny = (x * 2.0**24).call(Glsl.RoundEven) * 2.0**-24
@@ -58,28 +62,37 @@ def compute(function: str, inputs: Sequence[Var], dtype: DType) -> Var:
         x = wrap(convert(convert(x, through), register_type(dtype)), dtype)
         return nearest_half(x) if dtype == np.float16 else x
     if function == "reinterpret":
-        return _reinterpret_half(x) if dtype.itemsize == 2 else x.k.op(Op.Bitcast, dtype, x)
+        if dtype.itemsize == 2:
+            return to_halves(nearest_half(x), x.k.like(0, x)) if x.dtype == F32 else from_halves(x, 0)
+        return x.k.op(Op.Bitcast, dtype, x)
     if function in ("shift_left", "shift_right"):
         return wrap(_shift(x, inputs[1], 8 * dtype.itemsize, left=function == "shift_left"), dtype)
     return wrap(_FUNCTIONS[function](*inputs), dtype)
 
 
-def _reinterpret_half(x: Var) -> Var:
-    k, module = x.k, x.k.module
-    pair = module.vector(F32, 2)
-    if x.dtype == F32:
-        both = k.pure(Op.CompositeConstruct, pair, nearest_half(x).id, k.constant(0, F32).id)
-        return Var(k, k.pure(Op.ExtInst, module.scalar(U32), module.glsl, Glsl.PackHalf2x16, both), U32)
-    both = k.pure(Op.ExtInst, pair, module.glsl, Glsl.UnpackHalf2x16, x.id)
-    return Var(k, k.pure(Op.CompositeExtract, module.scalar(F32), both, 0), F32)
+def to_halves(low: Var, high: Var) -> Var:
+    """A word that holds two floats, which have been rounded."""
+    k = low.k
+    return Var(k, _on_halves(k, Glsl.PackHalf2x16, k.module.scalar(U32), k.vector([low, high])), U32)
+
+
+def from_halves(word: Var, which: int) -> Var:
+    k = word.k
+    return k.part(_on_halves(k, Glsl.UnpackHalf2x16, k.module.vector(F32, 2), word.id), which, F32)
+
+
+def _on_halves(k: Builder, function: Glsl, type_: int, operand: int) -> int:
+    if k.target.preserves_small_halves:
+        k.module.capabilities.add(Capability.DenormPreserve)
+    return k.pure(Op.ExtInst, type_, k.module.glsl, function, operand)
 
 
 def _shift(x: Var, by: Var, bits: int, *, left: bool) -> Var:
     """By the width of the type or more, or by less than nothing, only the sign is left."""
     fits = by.viewed(np.dtype(f"u{by.dtype.itemsize}")) < bits
     if not left and x.dtype.kind == "i":
-        return x.k.op(Op.ShiftRightArithmetic, x.dtype, x, fits.select(by, bits - 1))
-    return fits.select(x.k.op(Op.ShiftLeftLogical if left else Op.ShiftRightLogical, x.dtype, x, by), 0)
+        return x >> fits.select(by, bits - 1)
+    return fits.select(x << by if left else x >> by, 0)
 
 
 def _is_nan(x: Var) -> Var:
@@ -99,7 +112,7 @@ def _minimum(a: Var, b: Var) -> Var:
 
 
 def _absolute(x: Var) -> Var:
-    return x if x.dtype.kind == "u" else x.call(Glsl.FAbs if x.dtype.kind == "f" else Glsl.SAbs)
+    return x.call(Glsl.FAbs) if x.dtype.kind == "f" else (x < 0).select(-x, x)
 
 
 def _divide(a: Var, b: Var) -> Var:

@@ -30,6 +30,9 @@ class Window(NamedTuple):
     pages: int
     start: Symbol
     length: Symbol
+    group: Symbol
+    reach: set[Size]
+    """The indices of the elements that workgroup `group` may touch."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +46,13 @@ class Kernel:
     parameters: tuple[Size, ...]
     """What each word of the push constants holds."""
     groups: Size
-    serial: Size | None
-    """If set, each run of this many workgroups reads what the one before it wrote."""
     first: Symbol
-    group: Symbol
-    iterations: Size
+    lanes: int
+    subgroup: int = 0
+    """The size of subgroup that it relies on, if any."""
+    shared_bytes: int = 0
+    serial: Size = 0
+    """Unless it is 0, each run of this many workgroups reads what the one before it wrote."""
+    iterations: Size = 0
     """How many times its loops turn in one invocation."""
-    windows: dict[int, Window]
-    reach: dict[int, frozenset[Size]] = field(repr=False)
-    """For each window, the indices of the elements that workgroup `group` may touch."""
+    windows: dict[int, Window] = field(default_factory=dict)

@@ -7,21 +7,17 @@ expression is free: it is emitted once in each scope. Optimising the rest is the
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, TypeAlias, TypeVar
 
-import numpy as np
-
 from lahar.graphs.primitives import DType, Scalar
 from lahar.graphs.sizes import Atom, Division, Size, Symbol, below, multiple_of, product, symbols, terms
 from lahar.graphs.target import Target
-from lahar.shaders import spirv
-from lahar.shaders.spirv import BuiltIn, Capability, Decoration, Glsl, Module, Op, Scope, Storage, instruction
-
-BOOL, I32, U32, U64, F32 = map(np.dtype, ("bool", "int32", "uint32", "uint64", "float32"))
+from lahar.shaders import pairs, spirv
+from lahar.shaders.spirv import BOOL, I32, U32, BuiltIn, Capability, Decoration, Glsl, Module, Op, Storage, instruction
 
 T = TypeVar("T")
 
@@ -57,6 +53,12 @@ class Var:
 
     def __xor__(self, other: Number) -> Var:
         return self._binary(other, {"b": Op.LogicalNotEqual, "i": Op.BitwiseXor, "u": Op.BitwiseXor})
+
+    def __lshift__(self, other: Number) -> Var:
+        return self._binary(other, {"i": Op.ShiftLeftLogical, "u": Op.ShiftLeftLogical})
+
+    def __rshift__(self, other: Number) -> Var:
+        return self._binary(other, {"i": Op.ShiftRightArithmetic, "u": Op.ShiftRightLogical})
 
     def __lt__(self, other: Number) -> Var:
         return self._binary(other, {"f": Op.FOrdLessThan, "i": Op.SLessThan, "u": Op.ULessThan}, BOOL)
@@ -112,28 +114,19 @@ class Alias(Symbol):
         self.index = index
 
 
-class Cells:
-    """Variables that can be assigned: one of an invocation's own, or an array that a workgroup shares."""
+class Cell:
+    """A variable of an invocation's own, which can be assigned."""
 
-    def __init__(self, k: Builder, dtype: DType, shared: int = 0) -> None:
-        self._k, self._dtype, self._type = k, dtype, k.module.scalar(dtype)
-        if shared:
-            array = k.module.type(Op.TypeArray, self._type, k.module.word(shared))
-            self._variable = k.module.variable(Storage.Workgroup, array)
-        else:
-            self._variable = k.module.variable(Storage.Function, self._type)
+    def __init__(self, initial: Var) -> None:
+        self._k, self._dtype, self._type = initial.k, initial.dtype, initial.k.module.scalar(initial.dtype)
+        self._variable = initial.k.module.variable(Storage.Function, self._type)
+        self.set(initial)
 
-    def _pointer(self, index: Size | tuple[()]) -> int:
-        if isinstance(index, tuple):
-            return self._variable
-        pointer = self._k.module.pointer(Storage.Workgroup, self._type)
-        return self._k.pure(Op.AccessChain, pointer, self._variable, self._k.index(index).id)
+    def get(self) -> Var:
+        return Var(self._k, self._k.emit(Op.Load, self._type, self._variable), self._dtype)
 
-    def __getitem__(self, index: Size | tuple[()]) -> Var:
-        return Var(self._k, self._k.emit(Op.Load, self._type, self._pointer(index)), self._dtype)
-
-    def __setitem__(self, index: Size | tuple[()], value: Var) -> None:
-        self._k.statement(Op.Store, self._pointer(index), value.id)
+    def set(self, value: Var) -> None:
+        self._k.statement(Op.Store, self._variable, value.id)
 
 
 def _is_size(atom: Atom) -> bool:
@@ -143,12 +136,15 @@ def _is_size(atom: Atom) -> bool:
 class Builder:
     """One kernel of `groups` workgroups. `group` and `lane` say which invocation this is."""
 
-    def __init__(self, target: Target, groups: Size, lanes: int) -> None:
+    def __init__(self, target: Target, groups: Size, lanes: int, *, subgroups: bool = False) -> None:
+        """With `subgroups`, they must be full and of the target's size, and `lane` counts through one after another."""
         self.target, self.groups, self.lanes = target, groups, lanes
-        self.module = Module()
+        self.subgroup = target.subgroup if subgroups or (target.family, lanes) == ("software", target.subgroup) else 0
+        self.shared_bytes = 0
+        self.module = Module(has_int64="int64" in target.widths)
         self.parameters: list[Size] = []
         self.iterations: Size = 0
-        self.serial: Size | None = None
+        self.serial: Size = 0
         self._scopes: list[dict[Hashable, Any]] = [{}]
         self._trips: list[Size] = []
         self._bound: dict[Atom, Var] = {}
@@ -162,9 +158,11 @@ class Builder:
 
         self.first = Symbol("first")
         self.group = self.name(self._built_in(BuiltIn.WorkgroupId) + self.index(self.first.size), groups, varying=False)
-        if target.family == "software" and lanes == target.subgroup:
+        if self.subgroup:
             self.module.capabilities |= {Capability.GroupNonUniform}
-            self.lane = self.name(self._built_in(BuiltIn.SubgroupLocalInvocationId), lanes)
+            self.lane = self.name(self._built_in(BuiltIn.SubgroupLocalInvocationId), self.subgroup)
+            if lanes > self.subgroup:
+                self.lane += self.subgroup * self.name(self._built_in(BuiltIn.SubgroupId), lanes // self.subgroup)
         else:
             self.lane = self.name(self._built_in(BuiltIn.LocalInvocationId), lanes)
 
@@ -191,7 +189,20 @@ class Builder:
         return self.once((op, type_, operands), lambda: self.emit(op, type_, *operands))
 
     def op(self, op: Op, dtype: DType, *operands: Var) -> Var:
+        if op not in pairs.AS_VECTORS and (self.module.is_pair(dtype) or self.module.is_pair(operands[0].dtype)):
+            return pairs.emulate(self, op, dtype, *operands)
+        return self.native(op, dtype, *operands)
+
+    def native(self, op: Op, dtype: DType, *operands: Var) -> Var:
         return Var(self, self.pure(op, self.module.scalar(dtype), *[operand.id for operand in operands]), dtype)
+
+    def vector(self, parts: Sequence[Var]) -> int:
+        if len(parts) == 1:
+            return parts[0].id
+        return self.pure(Op.CompositeConstruct, self.module.vector(parts[0].dtype, len(parts)), *(x.id for x in parts))
+
+    def part(self, vector: int, number: int, dtype: DType) -> Var:
+        return Var(self, self.pure(Op.CompositeExtract, self.module.scalar(dtype), vector, number), dtype)
 
     def constant(self, number: Scalar, dtype: DType) -> Var:
         return Var(self, self.module.constant(number, dtype), dtype)
@@ -199,20 +210,8 @@ class Builder:
     def like(self, number: Number, model: Var) -> Var:
         return number if isinstance(number, Var) else self.constant(number, model.dtype)
 
-    def cell(self, initial: Var) -> Cells:
-        cell = Cells(self, initial.dtype)
-        cell[()] = initial
-        return cell
-
-    def shuffle(self, value: Var, lane: Size) -> Var:
-        """The value that another lane of the subgroup holds."""
-        self.module.capabilities |= {Capability.GroupNonUniformShuffle}
-        scope = self.constant(Scope.Subgroup, U32)
-        return self.op(Op.GroupNonUniformShuffle, value.dtype, scope, value, self.index(lane))
-
-    def barrier(self) -> None:
-        words = (Scope.Workgroup, Scope.Workgroup, spirv.ACQUIRE_RELEASE_WORKGROUP_MEMORY)
-        self.statement(Op.ControlBarrier, *map(self.module.word, words))
+    def cell(self, initial: Var) -> Cell:
+        return Cell(initial)
 
     # Indices
 
@@ -239,6 +238,10 @@ class Builder:
         value = self.index(index).call(Glsl.UMin, self.index(extent - 1))
         return self._bind(Alias(f"i{len(self._bound)}", index, extent), value, self.varies(index))
 
+    def last(self, count: Size) -> Var:
+        """The highest index into `count` things. Even an empty tensor has room for one load."""
+        return self.index(max(count - 1, 0)) if isinstance(count, int) else self.index(count - 1).call(Glsl.SMax, 0)
+
     def varies(self, index: Size) -> bool:
         """Whether the lanes of a workgroup may disagree on it."""
         return not self._varying.isdisjoint(symbols(index))
@@ -247,9 +250,10 @@ class Builder:
         """Whether 0 <= index < extent for each pair; None where that is certain."""
         tests = []
         for index, end in ranges:
-            offset = terms(index).get((), 0) % 4
-            if multiple_of(index - offset, 4) and multiple_of(end, 4):
-                index -= offset  # So that the four elements of a vector visibly share one answer.
+            for width in (8, 4):
+                offset = terms(index).get((), 0) % width
+                if multiple_of(index - offset, width) and multiple_of(end, width):
+                    index -= offset  # So that the elements of a vector visibly share one answer.
             if not below(index, end):
                 tests.append(self.index(index).viewed(U32) < self.index(end))
         return reduce(Var.__and__, tests) if tests else None
@@ -303,7 +307,7 @@ class Builder:
         return self.parameter(self.parameters.index(size))
 
     def _built_in(self, which: BuiltIn) -> Var:
-        scalar = which is BuiltIn.SubgroupLocalInvocationId
+        scalar = which in (BuiltIn.SubgroupId, BuiltIn.SubgroupLocalInvocationId)
         type_ = self.module.vector(U32, 1 if scalar else 3)
         variable = self.module.variable(Storage.Input, type_)
         self.module.decorate(variable, Decoration.BuiltIn, which)
@@ -348,11 +352,11 @@ class Builder:
             self.statement(Op.Label, body)
             self._scopes.append({})
             self._trips.append(count)
-            turn = counter[()]
+            turn = counter.get()
             yield self.name(turn, count, varying=False)
             self.statement(Op.Branch, again)
             self.statement(Op.Label, again)
-            counter[()] = turn + 1
+            counter.set(turn + 1)
             self.statement(Op.BranchConditional, (turn + 1 < end).id, header, after)
             self._trips.pop()
             self._scopes.pop()

@@ -1,25 +1,22 @@
-"""Picks the kernel for a step, and cuts its launch into pieces that the device accepts."""
+"""Builds the kernel for a step, and cuts its launch into pieces that the device accepts."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.layout import Layout
 from lahar.graphs.passes.fusion import Step, is_literal
-from lahar.graphs.primitives import MatMul
 from lahar.graphs.recurrence import Recurrence
 from lahar.graphs.sizes import Size, Sizes
 from lahar.graphs.target import Target
 from lahar.graphs.values import Value, evaluate
-from lahar.shaders.elements import Elements, Job
-from lahar.shaders.elementwise import elementwise
+from lahar.shaders.choice import Design, candidates
+from lahar.shaders.elements import Job
 from lahar.shaders.kernel import Access, Kernel
 from lahar.shaders.reach import reach
-from lahar.shaders.recurrence import recurrence
-from lahar.shaders.rows import rows
-from lahar.shaders.shared_tile import shared_tile
-from lahar.shaders.wide_tile import wide_tile
+from lahar.shaders.stored import stored
 
 
 class Launch(NamedTuple):
@@ -28,31 +25,6 @@ class Launch(NamedTuple):
     constants: tuple[int, ...]
     windows: dict[int, tuple[int, int]]
     """The first element and the number of elements to bind, for tensors that are bound in part."""
-
-
-class Design(NamedTuple):
-    build: Callable[..., Elements]
-    options: tuple[tuple[str, int], ...] = ()
-
-
-def choose(step: Step, target: Target, sizes: Sizes) -> Design:
-    """The rule that picks a kernel."""
-    if isinstance(step.result.primitive, Recurrence):
-        return Design(recurrence)
-    if step.core is None:
-        return Design(elementwise)
-    if not isinstance(step.core.primitive, MatMul):
-        return Design(rows)
-    if target.family != "software":
-        return Design(shared_tile)
-    count = step.core.shape[-2]
-    if not target.uniform_pointers:
-        height = 1 if sizes(count) <= 2 else 16
-    elif isinstance(count, int):
-        height = math.ceil(count / math.ceil(count / 6))
-    else:
-        height = 1 if sizes(count) <= 2 else 6  # Twelve sums, two columns and an element fill 15 of AVX2's registers.
-    return Design(wide_tile, (("height", height),))
 
 
 class Kernels:
@@ -72,22 +44,22 @@ class Kernels:
 
     def launches(self, step: Step, sizes: Sizes, pieces: int = 1) -> list[Launch]:
         """At least `pieces` of them, if there are that many workgroups."""
-        target, stored = self._target, (step.result, *step.operands)
-        counts = [sizes(self._layouts[value].count) for value in stored]
+        target, tensors = self._target, (step.result, *step.operands)
+        counts = [sizes(self._layouts[value].count) for value in tensors]
         if not counts[0]:
             return []
-        room = [target.binding_bytes // value.dtype.itemsize for value in stored]
-        design = choose(step, target, sizes)
-        kernel = self._kernel(step, design, {})
+        room = [target.binding_bytes // value.dtype.itemsize for value in tensors]
+        design = candidates(step, target, sizes)[0]
+        kernel = self._kernel(step, design, {}, sizes)
         bound = {slot.tensor for slot in kernel.slots if slot.access is not Access.ADDRESS}
         pages = {tensor: 1 for tensor in sorted(bound) if counts[tensor] > room[tensor]}
         while True:
-            kernel = self._kernel(step, design, pages)
+            kernel = self._kernel(step, design, pages, sizes)
             if target.loop_iterations and sizes(kernel.iterations) > target.loop_iterations:
                 raise UnsupportedError(f"layer {step.result.layer!r} loops for longer than this driver allows")
             groups = sizes(kernel.groups)
             most = min(target.groups, math.ceil(groups / pieces))
-            turn = groups if kernel.serial is None else sizes(kernel.serial)
+            turn = sizes(kernel.serial) or groups
             try:
                 return [
                     launch
@@ -105,7 +77,7 @@ class Kernels:
         known: dict[Size, int] = {kernel.first.size: first}
         windows = {}
         for tensor, window in kernel.windows.items():
-            low, high = reach(kernel.reach[tensor], sizes, kernel.group, first, end, counts[tensor])
+            low, high = reach(window.reach, sizes, window.group, first, end, counts[tensor])
             length, step = window.pages * room[tensor], self._target.alignment
             start = max(min(low // step, -((length - counts[tensor]) // step)), 0) * step
             if high >= start + length:
@@ -120,10 +92,15 @@ class Kernels:
         constants = tuple(known[size] if size in known else sizes(size) for size in kernel.parameters)
         yield Launch(kernel, end - first, constants, windows)
 
-    def _kernel(self, step: Step, design: Design, pages: dict[int, int]) -> Kernel:
+    def _kernel(self, step: Step, design: Design, pages: dict[int, int], sizes: Sizes) -> Kernel:
         key = self.form(step), design, tuple(pages.items())
         if key not in self._kernels:
-            self._kernels[key] = _build(Job(step, self._layouts, self._target, dict(pages)), design)
+            build = partial(_build, Job(step, self._layouts, self._target, dict(pages)), design)
+            if pages or isinstance(step.result.primitive, Recurrence):  # These hold things that have no lasting name.
+                self._kernels[key] = build()
+            else:
+                name = repr((_form(step, self._layouts), self._target, design.build.__name__, design.options))
+                self._kernels[key] = stored(name, sizes.symbols, build)
         return self._kernels[key]
 
 
@@ -149,7 +126,7 @@ def _form(step: Step, layouts: Mapping[Value, Layout]) -> Hashable:
 
 
 def _build(job: Job, design: Design) -> Kernel:
-    elements = design.build(job, **dict(design.options))
+    elements = design.build(job, *design.options)
     k, tensors = elements.k, elements.tensors
     most = max(sum(slot.access is access for slot in tensors.slots) for access in (Access.BUFFER, Access.TEXELS))
     if most > job.target.bindings or len(k.parameters) > job.target.push_words:
@@ -157,17 +134,17 @@ def _build(job: Job, design: Design) -> Kernel:
             f"layer {job.step.result.layer!r} needs {most} bindings and {len(k.parameters)} push constants at once, "
             f"but the device has {job.target.bindings} and {job.target.push_words}. Try smaller inputs."
         )
-    assert not isinstance(k.group, int)
     return Kernel(
-        name=design.build.__name__,
+        name=str(design),
         spirv=k.module.assemble(k.lanes),
         slots=tuple(tensors.slots),
         parameters=tuple(k.parameters),
         groups=k.groups,
         serial=k.serial,
         first=k.first,
-        group=k.group.symbol,
+        lanes=k.lanes,
+        subgroup=k.subgroup,
+        shared_bytes=k.shared_bytes,
         iterations=k.iterations,
         windows=tensors.windows,
-        reach={tensor: frozenset(indices) for tensor, indices in tensors.reach.items()},
     )

@@ -28,12 +28,12 @@ def recurrence(job: Job) -> Elements:
     unroll = 8 if multiple_of(hidden, 8) else 1
     with k.loop(hidden // unroll) as turn:
         for gate, cell in enumerate(sums):
-            total = cell[()]
+            total = cell.get()
             for other in (turn * unroll + i for i in range(unroll)):
                 total = before(0, other).call(Glsl.Fma, elements.read(weights, (gate, other, unit), {}), total)
-            cell[()] = total
+            cell.set(total)
 
-    arguments = [cell[()] for cell in sums] + [before(part, unit) for part in range(int(parts))]
+    arguments = [cell.get() for cell in sums] + [before(part, unit) for part in range(int(parts))]
     arguments += [elements.read(x, (time, row, unit), {}) for x in series]
     given, inside = dict(zip(primitive.arguments, arguments, strict=True)), k.inside((unit, hidden))
     stores = [

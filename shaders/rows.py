@@ -6,47 +6,48 @@ if the result has whole rows. Neighbours in memory are either in one row ("along
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from lahar.graphs.layout import Layout, fastest_axis
-from lahar.graphs.primitives import Reduce
-from lahar.graphs.sizes import Size, ceil_div
+from lahar.graphs.primitives import DType, Reduce
+from lahar.graphs.sizes import Size, ceil_div, divide
 from lahar.graphs.values import Value
 from lahar.shaders.elements import Elements, Job, Place, unravel
 from lahar.shaders.functions import compute, register_type
-from lahar.shaders.language import Builder, Var
-from lahar.shaders.spread import Spread, spread
-
-UNROLLED = 25
-"""A row no longer than this is always read across, with no loop."""
+from lahar.shaders.language import Var
+from lahar.shaders.sharing import fold_lanes
+from lahar.shaders.spread import Spread
 
 
-def rows(job: Job) -> Elements:
+def rows(job: Job, across: Spread, along: Spread, windows: int) -> Elements:
+    """`across` spreads rows over lanes, and `along` the elements of one row.
+
+    A lane also takes its rows at `windows` neighbouring places on the next slower axis.
+    """
     step, target = job.step, job.target
     assert step.core and isinstance(step.core.primitive, Reduce)
-    source = step.core.inputs[0]
-    outer = Layout(source.order, step.core.shape)
-    inner = Layout(source.order, tuple(n if a in step.core.primitive.axes else 1 for a, n in enumerate(source.shape)))
+    source, axes, shape = step.core.inputs[0], step.core.primitive.axes, step.core.shape
+    inner = Layout(source.order, tuple(n if a in axes else 1 for a, n in enumerate(source.shape)))
+    slower = [axis for axis in source.order if shape[axis] != 1][-2:][:1]
+    scale = [windows if axis in slower else 1 for axis in range(source.rank)]
+    outer = Layout(source.order, tuple(map(ceil_div, shape, scale)))
 
-    if isinstance(inner.count, int) and 0 < inner.count <= UNROLLED:
-        across, along = spread(target, 2), Spread(1, inner.count, False)
-    elif fastest_axis(source) not in step.core.primitive.axes:
-        across, along = spread(target, 2), Spread(1, 1, False)
-    elif target.uniform_pointers:
-        across, along = Spread(1, 1, False), spread(target, 4)
-    else:
-        across, along = Spread(target.subgroup if target.family == "software" else 64, 1, False), Spread(1, 4, False)
-
-    elements = Elements(job, ceil_div(outer.count, across.width), across.lanes * along.lanes)
-    k = elements.k
-    numbers = across.indices(k.group, k.lane if across.lanes > 1 else 0)
-    starts = [unravel(number, outer) for number in numbers]
+    lanes = across.lanes * along.lanes
+    elements = Elements(job, ceil_div(outer.count, across.width), lanes, subgroups=along.lanes > 1 < target.subgroup)
+    k, stride = elements.k, 1 if fastest_axis(source) in axes else across.lanes
+    team, member = divide(k.lane, along.lanes) if stride == 1 else divide(k.lane, stride)[::-1]
+    starts, rows_inside = [], []
+    for window in range(windows if slower else 1):
+        for number in across.indices(k.group, team if across.lanes > 1 else 0):
+            starts.append(tuple(i * n + window % n for i, n in zip(unravel(number, outer), scale, strict=True)))
+            rows_inside.append([(number, outer.count), *((starts[-1][a], shape[a]) for a in slower if windows > 1)])
     given: list[dict[Value, Var]] = [{} for _ in starts]
 
     @contextmanager
     def each_element() -> Iterator[list[tuple[Size, list[Place]]]]:
         """Loops along the rows. Gives some indices along them and, for each, its place in every row."""
         with k.loop(ceil_div(inner.count, along.width)) as turn:
-            indices = along.indices(turn, k.lane if along.lanes > 1 else 0)
+            indices = along.indices(turn, member if along.lanes > 1 else 0)
             yield [(i, [_add(start, unravel(i, inner)) for start in starts]) for i in indices]
 
     for value in step.members:
@@ -55,25 +56,25 @@ def rows(job: Job) -> Elements:
             cells = [k.cell(identity) for _ in starts]
             with each_element() as batch:
                 for row, cell in enumerate(cells):
-                    total = cell[()]
+                    total = cell.get()
                     for index, places in batch:
                         element = elements.read(value.inputs[0], places[row], given[row])
                         inside = k.inside((index, inner.count))
                         element = inside.select(element, identity) if inside else element
                         total = compute(fold.function, [total, element], value.dtype)
-                    cell[()] = total
-            for row, cell in enumerate(cells):
-                given[row][value] = _across_lanes(k, value, cell[()], along.lanes)
+                    cell.set(total)
+            combine = partial(_combine, fold.function, value.dtype)
+            for row, total in enumerate(fold_lanes(combine, [cell.get() for cell in cells], along.lanes, stride)):
+                given[row][value] = total
 
-    rows_inside = [(number, outer.count) for number in numbers]
-    if (step.path[-1].inputs[0] if step.path else step.result).shape == step.core.shape:
-        leader = [(k.lane, 1)] if along.lanes > 1 else []
-        elements.write([(starts[row], given[row], k.inside(rows_inside[row], *leader)) for row in range(len(starts))])
+    if (step.path[-1].inputs[0] if step.path else step.result).shape == shape:
+        leader = [(member, 1)] if along.lanes > 1 else []
+        elements.write([(starts[row], given[row], k.inside(*rows_inside[row], *leader)) for row in range(len(starts))])
     else:
         with each_element() as batch:
             elements.write(
                 [
-                    (place, given[row], k.inside(rows_inside[row], (index, inner.count)))
+                    (place, given[row], k.inside(*rows_inside[row], (index, inner.count)))
                     for index, places in batch
                     for row, place in enumerate(places)
                 ]
@@ -85,9 +86,5 @@ def _add(a: Place, b: Place) -> Place:
     return tuple(i + j for i, j in zip(a, b, strict=True))
 
 
-def _across_lanes(k: Builder, reduction: Value, partial: Var, lanes: int) -> Var:
-    assert isinstance(reduction.primitive, Reduce)
-    parts = [k.shuffle(partial, lane) for lane in range(lanes)] if lanes > 1 else [partial]
-    while len(parts) > 1:
-        parts = [*parts[2:], compute(reduction.primitive.function, parts[:2], reduction.dtype)]
-    return parts[0]
+def _combine(function: str, dtype: DType, a: Var, b: Var) -> Var:
+    return compute(function, [a, b], dtype)

@@ -7,8 +7,11 @@ import numpy as np
 
 from lahar.graphs.primitives import DType, Scalar
 
+BOOL, I32, U32, U64, F16, F32 = map(np.dtype, ("bool", "int32", "uint32", "uint64", "float16", "float32"))
+
 
 class Op(IntEnum):
+    Extension = 10
     ExtInstImport = 11
     ExtInst = 12
     MemoryModel = 14
@@ -29,6 +32,7 @@ class Op(IntEnum):
     ConstantTrue = 41
     ConstantFalse = 42
     Constant = 43
+    ConstantComposite = 44
     Function = 54
     FunctionEnd = 56
     Variable = 59
@@ -60,6 +64,7 @@ class Op(IntEnum):
     UDiv = 134
     SDiv = 135
     FDiv = 136
+    UMulExtended = 151
     IsNan = 156
     LogicalEqual = 164
     LogicalNotEqual = 165
@@ -82,6 +87,8 @@ class Op(IntEnum):
     BitwiseXor = 198
     BitwiseAnd = 199
     ControlBarrier = 224
+    AtomicAnd = 240
+    AtomicOr = 241
     LoopMerge = 246
     SelectionMerge = 247
     Label = 248
@@ -89,15 +96,19 @@ class Op(IntEnum):
     BranchConditional = 250
     Return = 253
     GroupNonUniformShuffle = 345
+    GroupNonUniformShuffleXor = 346
+    TypeCooperativeMatrix = 4456
+    CooperativeMatrixLoad = 4457
+    CooperativeMatrixStore = 4458
+    CooperativeMatrixMulAdd = 4459
 
 
 class Glsl(IntEnum):
     """The GLSL.std.450 extended instructions."""
 
     RoundEven = 2
-    FAbs = 4
-    SAbs = 5
     Trunc = 3
+    FAbs = 4
     Floor = 8
     Ceil = 9
     Exp = 27
@@ -113,6 +124,7 @@ class Glsl(IntEnum):
 
 class Capability(IntEnum):
     Shader = 1
+    Float16 = 9
     Float64 = 10
     Int64 = 11
     SampledBuffer = 46
@@ -120,8 +132,11 @@ class Capability(IntEnum):
     GroupNonUniformShuffle = 65
     StorageBuffer16BitAccess = 4433
     StorageBuffer8BitAccess = 4448
+    DenormPreserve = 4464
     SignedZeroInfNanPreserve = 4466
+    VulkanMemoryModel = 5345
     PhysicalStorageBufferAddresses = 5347
+    CooperativeMatrix = 6022
 
 
 class Storage(IntEnum):
@@ -147,19 +162,22 @@ class Decoration(IntEnum):
 class BuiltIn(IntEnum):
     WorkgroupId = 26
     LocalInvocationId = 27
+    SubgroupId = 40
     SubgroupLocalInvocationId = 41
 
 
 class Scope(IntEnum):
+    Device = 1
     Workgroup = 2
     Subgroup = 3
 
 
 MAGIC, VERSION = 0x07230203, 0x00010500
-ADDRESSING_LOGICAL, ADDRESSING_PHYSICAL, MEMORY_MODEL_GLSL, MODEL_COMPUTE = 0, 5348, 1, 5
-MODE_LOCAL_SIZE, MODE_PRESERVE_NAN = 17, 4461
-DIMENSION_BUFFER, ACCESS_ALIGNED, CONTROL_NONE, CONTROL_DONT_UNROLL = 5, 2, 0, 2
-ACQUIRE_RELEASE_WORKGROUP_MEMORY = 0x108
+ADDRESSING_LOGICAL, ADDRESSING_PHYSICAL, MEMORY_MODEL_GLSL, MEMORY_MODEL_VULKAN, MODEL_COMPUTE = 0, 5348, 1, 3, 5
+MODE_LOCAL_SIZE, MODE_PRESERVE_DENORMALS, MODE_PRESERVE_NAN = 17, 4459, 4461
+DIMENSION_BUFFER, ACCESS_ALIGNED, ACCESS_NON_PRIVATE, CONTROL_NONE, CONTROL_DONT_UNROLL = 5, 2, 0x20, 0, 2
+RELAXED, ACQUIRE_RELEASE_WORKGROUP_MEMORY, MAKE_AVAILABLE_AND_VISIBLE = 0, 0x108, 0x6000
+ROW_MAJOR, MATRIX_LEFT, MATRIX_RIGHT, MATRIX_SUMS = 0, 0, 1, 2
 
 _WIDTH_NEEDS = {1: Capability.StorageBuffer8BitAccess, 2: Capability.StorageBuffer16BitAccess}
 
@@ -176,7 +194,8 @@ def _words(data: bytes) -> tuple[int, ...]:
 class Module:
     """Types and constants are declared once each. Integer types carry no sign: the instructions do."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_int64: bool) -> None:
+        self._has_int64 = has_int64
         self.capabilities = {Capability.Shader}
         self.body: list[int] = []
         self._ids = 0
@@ -200,10 +219,15 @@ class Module:
             self._declarations += instruction(op, self._declared[op, operands], *operands)
         return self._declared[op, operands]
 
+    def is_pair(self, dtype: DType) -> bool:
+        return dtype.itemsize == 8 and dtype.kind != "f" and not self._has_int64
+
     def scalar(self, dtype: DType) -> int:
         if dtype not in self._declared:
             if dtype.kind == "b":
                 return self.type(Op.TypeBool)
+            if self.is_pair(dtype):
+                return self.vector(U32, 2)
             if dtype.itemsize == 8:
                 self.capabilities.add(Capability.Float64 if dtype.kind == "f" else Capability.Int64)
             elif dtype.itemsize < 4:
@@ -238,6 +262,8 @@ class Module:
         kind = self.scalar(dtype)
         if dtype.kind == "b":
             op, data = Op.ConstantTrue if number else Op.ConstantFalse, b""
+        elif self.is_pair(dtype):
+            op, data = Op.ConstantComposite, struct.pack("<2I", self.word(int(number)), self.word(int(number) >> 32))
         elif dtype.kind == "f":
             op, data = Op.Constant, np.array(number, dtype.newbyteorder("<")).tobytes()
         else:
@@ -248,7 +274,7 @@ class Module:
         return self._declared[op, kind, data]
 
     def word(self, number: int) -> int:
-        return self.constant(number, np.dtype(np.uint32))
+        return self.constant(number, U32)
 
     def variable(self, storage: Storage, pointee: int, result: int | None = None) -> int:
         result = result or self.new_id()
@@ -265,14 +291,19 @@ class Module:
         signature, main, entry = self.type(Op.TypeFunction, void), self.new_id(), self.new_id()
         physical = Capability.PhysicalStorageBufferAddresses in self.capabilities
         preserve = Capability.SignedZeroInfNanPreserve in self.capabilities
+        small = Capability.DenormPreserve in self.capabilities
+        cooperative = Capability.CooperativeMatrix in self.capabilities
+        memory_model = MEMORY_MODEL_VULKAN if cooperative else MEMORY_MODEL_GLSL
         words = [
             *(MAGIC, VERSION, 0, self._ids + 1, 0),
             *(word for needed in sorted(self.capabilities) for word in instruction(Op.Capability, needed)),
+            *(instruction(Op.Extension, *_words(b"SPV_KHR_cooperative_matrix\0")) if cooperative else ()),
             *instruction(Op.ExtInstImport, self.glsl, *_words(b"GLSL.std.450\0")),
-            *instruction(Op.MemoryModel, ADDRESSING_PHYSICAL if physical else ADDRESSING_LOGICAL, MEMORY_MODEL_GLSL),
+            *instruction(Op.MemoryModel, ADDRESSING_PHYSICAL if physical else ADDRESSING_LOGICAL, memory_model),
             *instruction(Op.EntryPoint, MODEL_COMPUTE, main, *_words(b"main\0"), *self._interface),
             *instruction(Op.ExecutionMode, main, MODE_LOCAL_SIZE, invocations, 1, 1),
             *(instruction(Op.ExecutionMode, main, MODE_PRESERVE_NAN, 32) if preserve else ()),
+            *(instruction(Op.ExecutionMode, main, MODE_PRESERVE_DENORMALS, 16) if small else ()),
             *self._decorations,
             *self._declarations,
             *instruction(Op.Function, void, main, CONTROL_NONE, signature),

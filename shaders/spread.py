@@ -11,7 +11,10 @@ class Spread(NamedTuple):
 
     lanes: int
     each: int
-    interleaved: bool
+    interleaved: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.lanes}×{self.each}"
 
     @property
     def width(self) -> int:
@@ -24,4 +27,4 @@ class Spread(NamedTuple):
 
 def spread(target: Target, vectors: int) -> Spread:
     """For a whole workgroup. Where a subgroup loads as one vector, it takes `vectors` of them."""
-    return Spread(target.subgroup, vectors, True) if target.uniform_pointers else Spread(64, 4, False)
+    return Spread(target.subgroup, vectors, True) if target.uniform_pointers else Spread(64, target.quantum)

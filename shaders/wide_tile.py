@@ -10,12 +10,13 @@ from lahar.graphs.primitives import Reshape
 from lahar.graphs.sizes import Size, ceil_div, product
 from lahar.graphs.values import Value
 from lahar.shaders.elements import Elements, Job
-from lahar.shaders.language import F32, Var
+from lahar.shaders.language import Var
 from lahar.shaders.products import start_tile
-from lahar.shaders.spirv import Glsl
+from lahar.shaders.sharing import shuffle
+from lahar.shaders.spirv import F32, Glsl
 
 
-def wide_tile(job: Job, *, height: int) -> Elements:
+def wide_tile(job: Job, height: int) -> Elements:
     target, core = job.target, job.step.core
     assert core
     (a, b), (rows, columns) = core.inputs, core.shape[-2:]
@@ -36,7 +37,7 @@ def wide_tile(job: Job, *, height: int) -> Elements:
 
     def left(row: int, step: Size) -> Var:
         if shared:
-            return k.shuffle(elements.read(a, (*batch, fetched[row // lanes], step), {}), row % lanes)
+            return shuffle(elements.read(a, (*batch, fetched[row // lanes], step), {}), row % lanes)
         return elements.read(a, (*batch, my_rows[row], step), {}, exists=True)
 
     cells = [[k.cell(k.constant(0, F32)) for _ in my_columns] for _ in my_rows]
@@ -53,7 +54,7 @@ def wide_tile(job: Job, *, height: int) -> Elements:
             right(step)
         together = height if by_address else 2
         for first in range(0, height, together):
-            sums = {row: [cell[()] for cell in cells[row]] for row in range(height)[first : first + together]}
+            sums = {row: [cell.get() for cell in cells[row]] for row in range(height)[first : first + together]}
             for step in steps:
                 weights = right(step)
                 for row, totals in sums.items():
@@ -61,7 +62,7 @@ def wide_tile(job: Job, *, height: int) -> Elements:
                     sums[row] = [x.call(Glsl.Fma, w, total) for w, total in zip(weights, totals, strict=True)]
             for row, totals in sums.items():
                 for cell, total in zip(cells[row], totals, strict=True):
-                    cell[()] = total
+                    cell.set(total)
 
     unroll = _unroll(a, 32 if by_address else 8)
     turns, rest = depth // unroll, depth % unroll
@@ -76,7 +77,7 @@ def wide_tile(job: Job, *, height: int) -> Elements:
 
     elements.write(
         [
-            ((*batch, row, column), {core: cell[()]}, k.inside((column, columns)))
+            ((*batch, row, column), {core: cell.get()}, k.inside((column, columns)))
             for row, row_cells in zip(my_rows, cells, strict=True)
             for column, cell in zip(my_columns, row_cells, strict=True)
         ]

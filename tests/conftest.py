@@ -44,6 +44,13 @@ def check_spirv(code):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _a_cache_of_our_own(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LAHAR_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _check_every_plan_and_kernel():
     plan, assemble = Planner.plan, Module.assemble
 
@@ -86,7 +93,7 @@ def shared_runners():
         yield runner
 
 
-@pytest.fixture(params=["vulkan", "discrete", "host"])
+@pytest.fixture(params=["vulkan", "discrete", "minimal", "host"])
 def load(request, shared_runners):
     """Loads a graph or an ONNX model, on each kind of device in turn. A test may name the kinds with `only_on`."""
     with ExitStack() as stack:

@@ -9,6 +9,8 @@ from typing import Any
 
 from lahar.graphs.errors import DeviceLostError, LaharError
 from lahar.workers import discovery, vk
+from lahar.workers.adapter import FEATURES, Adapter
+from lahar.workers.vendors import MATRIX_FEATURES, WIDTHS
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,9 @@ class Queue:
 
 
 class Device:
-    def __init__(self, adapter: discovery.Adapter, handle: vk.Handle) -> None:
+    def __init__(self, adapter: Adapter, handle: vk.Handle) -> None:
         self.adapter, self.target, self.handle = adapter, adapter.target, handle
+        self.allocations = 0
         self.lost: DeviceLostError | None = None
         # The first queue of every family comes before any second, since families are what overlap on most cards.
         places = sorted((i, family) for family, count in adapter.queue_families.items() for i in range(count))
@@ -64,10 +67,11 @@ def open_device(wanted: str | int) -> Iterator[Device]:
             )
             for family, count in adapter.queue_families.items()
         ]
-        extensions = list(adapter.extensions & {"VK_KHR_portability_subset"})
+        features, extensions = _features(adapter)
+        extensions += adapter.extensions & {"VK_KHR_portability_subset"}
         info = vk.struct(
             "DeviceCreateInfo",
-            pNext=discovery.features(adapter.target),
+            pNext=features,
             queueCreateInfoCount=len(queues),
             pQueueCreateInfos=vk.array("VkDeviceQueueCreateInfo", [queue[0] for queue in queues]),
             enabledExtensionCount=len(extensions),
@@ -78,3 +82,22 @@ def open_device(wanted: str | int) -> Iterator[Device]:
             yield Device(adapter, handle)
         finally:
             vk.call("DestroyDevice", handle, vk.ffi.NULL)
+
+
+def _features(adapter: Adapter) -> tuple[Any, list[str]]:
+    """The chain of features, and the extensions, that make a device do what its target says and no more."""
+    target = adapter.target
+    wanted = {"timelineSemaphore", *(WIDTHS[width] for width in target.widths)}
+    wanted |= {"bufferDeviceAddress"} if target.uniform_pointers else set()
+    wanted |= {"computeFullSubgroups", "subgroupSizeControl"} & adapter.features if target.subgroup > 1 else set()
+    wanted |= MATRIX_FEATURES if target.matrices else set()
+
+    def among(name: str) -> dict[str, int]:
+        return {feature: 1 for feature, _ in vk.ffi.typeof(f"VkPhysicalDevice{name}").fields if feature in wanted}
+
+    chain, extensions = vk.ffi.NULL, []
+    for name, extension in FEATURES.items():
+        if among(name):
+            chain = vk.struct(f"PhysicalDevice{name}", pNext=chain, **among(name))
+            extensions += [extension] if extension else []
+    return vk.struct("PhysicalDeviceFeatures2", pNext=chain, features=among("Features")), extensions

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from lahar.shaders.kernel import Access, Kernel
 from lahar.workers import vk
 from lahar.workers.device import Device
+from lahar.workers.vendors import can_require_subgroups
 
 IDLE_PIPELINES = 256
 
@@ -84,8 +85,14 @@ class Pipelines:
             )
             code = vk.ffi.from_buffer("uint32_t[]", kernel.spirv)
             module = device.create(passing, "ShaderModule", codeSize=len(kernel.spirv), pCode=code)
+            size = vk.struct("PipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=kernel.subgroup)
             entry = vk.struct(
-                "PipelineShaderStageCreateInfo", stage=stage, module=module, pName=vk.array("char", b"main")
+                "PipelineShaderStageCreateInfo",
+                pNext=size if kernel.subgroup and can_require_subgroups(device.adapter) else vk.ffi.NULL,
+                flags=vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT if kernel.subgroup else 0,
+                stage=stage,
+                module=module,
+                pName=vk.array("char", b"main"),
             )
             info = vk.struct("ComputePipelineCreateInfo", stage=entry[0], layout=pipeline.layout)
             null = vk.ffi.NULL

@@ -23,6 +23,7 @@ HOW_TO_GET_A_DRIVER = (
 )
 
 _pointees: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
+_found: dict[str, Any] = {}
 
 
 @cache
@@ -46,7 +47,7 @@ def __getattr__(name: str) -> Any:
 def _structure_type(name: str) -> dict[str, int]:
     if _binding().ffi.typeof(f"Vk{name}").fields[0][0] != "sType":
         return {}
-    words = re.sub(r"(?<=[a-z\d])(?=[A-Z\d])", "_", name)
+    words = re.sub(r"(?<=[a-z\d])(?=[A-Z\d])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name)
     return {"sType": getattr(_binding().lib, f"VK_STRUCTURE_TYPE_{words.upper()}")}
 
 
@@ -72,9 +73,30 @@ def text(characters: Any) -> str:
     return str(_binding().ffi.string(characters), errors="replace")
 
 
+def plain(data: Any) -> Any:
+    """C data as Python's. A struct becomes a dict, which takes in the fields of the structs inside it."""
+    ffi = _binding().ffi
+    if not isinstance(data, ffi.CData):
+        return data
+    if (kind := ffi.typeof(data)).kind == "array":
+        return text(data) if kind.item.cname == "char" else [plain(item) for item in data]
+    fields = {}
+    for name, _ in kind.fields:
+        if name not in ("sType", "pNext"):
+            value = plain(getattr(data, name))
+            fields.update(value if isinstance(value, dict) else {name: value})
+    return fields
+
+
+def find(instance: Handle, name: str) -> None:
+    """Makes an extension's function callable. The loader exports none, and serves all instances with one address."""
+    address = _binding().lib.vkGetInstanceProcAddr(instance, f"vk{name}".encode())
+    _found[name] = _binding().ffi.cast(f"PFN_vk{name}", address)
+
+
 def call(name: str, *arguments: Any) -> Any:
     """Calls vk<name>, which releases the GIL, and raises if it fails."""
-    result = getattr(_binding().lib, f"vk{name}")(*arguments)
+    result = (_found.get(name) or getattr(_binding().lib, f"vk{name}"))(*arguments)
     if result is not None and result < 0:
         raise failure(name, result)
     return result
@@ -100,6 +122,6 @@ def listing(name: str, kind: str, *arguments: Any) -> Any:
     """Calls a function that is asked twice, first for a count and then for that many items. Keep the array."""
     count = _binding().ffi.new("uint32_t*")
     call(name, *arguments, count, _binding().ffi.NULL)
-    items = array(kind, count[0])
+    items = array(kind, [_structure_type(kind[2:])] * count[0] if kind.endswith("KHR") else count[0])
     call(name, *arguments, count, items)
     return items

@@ -19,6 +19,7 @@ from lahar.graphs.arrays import (
     reduce,
     repeat,
     reshape,
+    softmax,
     split_axis,
 )
 from lahar.graphs.errors import GraphError
@@ -42,7 +43,7 @@ def side_by_side(x: Value) -> Value:
 
 def _grouped(a: Value, b: Value) -> Value:
     """a @ b, where neighbouring heads of a share one head of b."""
-    grouped = merge_axes(split_axis(a, 1, b.shape[1], a.shape[1] // b.shape[1]), 2, 4)
+    grouped = reshape(a, (a.shape[0], b.shape[1], a.shape[1] // b.shape[1] * a.shape[2], a.shape[3]))
     return reshape(matmul(grouped, b), (*a.shape[:3], b.shape[3]))
 
 
@@ -64,12 +65,12 @@ def attend(
         masked += cast(bias, scaled.dtype)
     for condition in visible:
         masked = where(condition, masked, -math.inf)
-    top = reduce("maximum", masked, [3])
-    top = where(top > -math.inf, top, 0) if sink is None else apply("maximum", top, sink)
-    powers = apply("exp", masked - top)
-    total = reduce("add", powers, [3])
-    total = total if sink is None else total + apply("exp", sink - top)
-    shares = powers * where(apply("equal", total, 0), 0, 1 / total)
+    if sink is None:
+        shares = softmax(masked, [3], forgiving=True)
+    else:
+        top = apply("maximum", reduce("maximum", masked, [3]), sink)
+        powers = apply("exp", masked - top)
+        shares = powers * (1 / (reduce("add", powers, [3]) + apply("exp", sink - top)))
     return [cast(x, q.dtype) for x in (_grouped(shares, widened(v)), scaled, capped, masked, shares)]
 
 

@@ -2,18 +2,21 @@
 
 from collections.abc import Iterable, Sequence
 
+from lahar.graphs import arrays
 from lahar.graphs.arrays import axis_of, mean, move_axis, pad, pick, reduce, repeat, reshape, slide, split_axis
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 from lahar.graphs.values import Value, apply, cast, where
 
 
-def _softmax(x: Value, axes: Sequence[int], *, log: bool) -> Value:
+def _softmax(x: Value, axes: Sequence[int]) -> Value:
+    return cast(arrays.softmax(widened(x), axes), x.dtype)
+
+
+def _log_softmax(x: Value, axes: Sequence[int]) -> Value:
     wide = widened(x)
     shifted = wide - reduce("maximum", wide, axes)
     powers = apply("exp", shifted)
-    if not log:
-        return cast(powers * (1 / reduce("add", powers, axes)), x.dtype)
     # The largest term is 1, beside which the others may vanish. So it is summed apart, and left to log1p.
     top = apply("equal", shifted, 0)
     others = reduce("add", where(top, 0, powers), axes) + (reduce("add", cast(top, wide.dtype), axes) - 1)
@@ -26,22 +29,22 @@ def _from(x: Value, axis: int) -> range:
 
 @operator("Softmax", since=13)
 def softmax(x: Value, *, axis: int = -1) -> Value:
-    return _softmax(x, [axis], log=False)
+    return _softmax(x, [axis])
 
 
 @operator("Softmax")
 def flattening_softmax(x: Value, *, axis: int = 1) -> Value:
-    return _softmax(x, _from(x, axis), log=False)
+    return _softmax(x, _from(x, axis))
 
 
 @operator("LogSoftmax", since=13)
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
-    return _softmax(x, [axis], log=True)
+    return _log_softmax(x, [axis])
 
 
 @operator("LogSoftmax")
 def flattening_log_softmax(x: Value, *, axis: int = 1) -> Value:
-    return _softmax(x, _from(x, axis), log=True)
+    return _log_softmax(x, _from(x, axis))
 
 
 def _standardize(x: Value, axes: Iterable[int], epsilon: float) -> tuple[Value, Value, Value]:

@@ -4,10 +4,11 @@ from lahar.graphs.arrays import copy, matmul, move_axis, reduce, reshape, slide,
 from lahar.graphs.layout import fastest_axis
 from lahar.graphs.primitives import Convolution, Pad, Walk
 from lahar.graphs.sizes import product
-from lahar.graphs.values import Value, view
+from lahar.graphs.target import Target
+from lahar.graphs.values import Value, make, view
 
 
-def lower_convolution(value: Value) -> Value | None:
+def lower_convolution(value: Value, target: Target) -> Value | None:
     if not isinstance(convolution := value.primitive, Convolution):
         return None
     x, filters = value.inputs
@@ -21,9 +22,13 @@ def lower_convolution(value: Value) -> Value | None:
         terms = windows * reshape(weights, (outputs, *[1] * len(window), *window))
         return reshape(reduce("add", terms, range(rank, terms.rank)), value.shape)
 
-    # With channels last and the padding stored, the product's inner loop reads straight runs and tests nothing.
-    if isinstance(x.primitive, Pad) or (x.shape[1] != 1 and fastest_axis(x) != 1):
-        x = move_axis(copy(move_axis(x, 1, -1)), -1, 1)
+    # A GPU tests for padding as it stages, which is cheap. A software driver would test in its inner loop.
+    if not isinstance(x.primitive, Pad):
+        x = _channels_last(x)
+    elif target.family == "gpu":
+        x = make(x.primitive, [_channels_last(x.inputs[0])], x.shape)
+    else:
+        x = _stored_channels_last(x)
     windows = slide(x, tuple(window), convolution.strides, convolution.dilations)
     walks = [Walk(1, int(depth) if groups > 1 else 0), Walk(0), *map(Walk, range(2, windows.rank)), Walk(1)]
     patches = view(windows, (groups, batch, *positions, *window, depth), walks)
@@ -34,3 +39,12 @@ def lower_convolution(value: Value) -> Value | None:
     weights = reshape(transpose(weights, (0, 3, 2, 1)), (groups, patches.shape[2], share))
     pixels = transpose(matmul(patches, weights), (1, 0, 2))
     return move_axis(reshape(pixels, (batch, *positions, outputs)), -1, 1)
+
+
+def _channels_last(x: Value) -> Value:
+    """So that the product reads straight runs."""
+    return x if x.shape[1] == 1 or fastest_axis(x) == 1 else _stored_channels_last(x)
+
+
+def _stored_channels_last(x: Value) -> Value:
+    return move_axis(copy(move_axis(x, 1, -1)), -1, 1)

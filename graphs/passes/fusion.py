@@ -6,6 +6,8 @@ one product, with the rest as its epilogue, or several reductions over the same 
 
     x ─▶ mean ─▶ spread ─▶ subtract ─┬─▶ square ─▶ mean ─▶ sqrt ─▶ spread ─▶ divide
     └───────────────────────▲        └─────────────────────────────────────────▲
+
+Attention is a product that may hold one more: the scores, which its logits follow from.
 """
 
 from __future__ import annotations
@@ -16,8 +18,10 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple, TypeAlias
 
-from lahar.graphs.layout import broadcasts
+from lahar.graphs.layout import broadcasts, keeps_order, slides
+from lahar.graphs.passes.products import UNPACKING
 from lahar.graphs.primitives import (
+    Attend,
     Concat,
     Convolution,
     Copy,
@@ -30,6 +34,7 @@ from lahar.graphs.primitives import (
     Reduce,
     Reshape,
     SizeData,
+    Unfolded,
     View,
     Walk,
 )
@@ -79,6 +84,12 @@ def is_view(value: Value) -> bool:
     return isinstance(value.primitive, View | Reshape)
 
 
+def is_free(value: Value) -> bool:
+    """Whether every reader may as well compute it again: a view, or half floats read as full ones."""
+    widens = value.primitive == Map("cast") and (value.inputs[0].dtype.name, value.dtype.name) == ("float16", "float32")
+    return is_view(value) or (widens and not value.folded)
+
+
 def rearranges(value: Value) -> bool:
     """Whether it shows each element of its input exactly once."""
     if not isinstance(view := value.primitive, View):
@@ -120,6 +131,7 @@ class _Group:
     reductions: int = 0
     core: Value | None = None
     path: Path = ()
+    scores: Value | None = None
 
 
 @dataclass(frozen=True)
@@ -140,25 +152,31 @@ class _Fusion:
         """The reductions, and the values computed from them once a row."""
         self._epilogues: set[Value] = set()
         """The values that follow from a product, with no reduction since."""
+        self._unpacked: set[Value] = set()
+        """The values that follow from packed weights alone. A GPU works them out as it stages them."""
 
         latest: dict[Value, tuple[int, bool]] = defaultdict(lambda: (-1, False))
         views: dict[Value, int] = defaultdict(int)
         for place, value in enumerate(order):
             if value.folded:
                 continue
+            if target.family == "gpu" and isinstance(value.primitive, UNPACKING):
+                rest = [x for x in value.inputs if not x.folded]
+                if isinstance(value.primitive, Unfolded) or (rest and self._unpacked.issuperset(rest)):
+                    self._unpacked.add(value)
             if isinstance(value.primitive, Reduce):
                 self._rows[value] = _rows_of(value)
             elif isinstance(value.primitive, Map) and (
                 rows := [self._rows[x] for x in value.inputs if x in self._rows]
             ):
                 self._rows[value] = rows[0]
-            if isinstance(value.primitive, Reduce | MatMul | Convolution):
+            if isinstance(value.primitive, Reduce | MatMul | Convolution | Attend):
                 latest[value] = place, not isinstance(value.primitive, Reduce)
             elif isinstance(value.primitive, Map) or rearranges(value) or self._spreads(value):
                 latest[value] = max(latest[x] for x in value.inputs)
             if latest[value][1]:
                 self._epilogues.add(value)
-            if is_view(value) and (depth := views[value.inputs[0]] + 1):
+            if is_view(value) and value not in self._unpacked and (depth := views[value.inputs[0]] + 1):
                 views[value] = depth % LONGEST_PATH
                 if not views[value]:
                     self._stored.add(value)
@@ -168,7 +186,7 @@ class _Fusion:
         uses = list(self._uses.pop(value, ()))
         if is_literal(value) or _is_supplied(value):
             return
-        free = is_view(value) or isinstance(value.primitive, Iota | SizeData)
+        free = is_free(value) or isinstance(value.primitive, Iota | SizeData)
         if value in self._stored or not (free or self._joins(value, uses)):
             self.groups[value] = _Group(self._operands(value))
             uses = [_Use(self.groups[value], ())]
@@ -177,7 +195,9 @@ class _Fusion:
             group.operands = group.operands - {value} | self._operands(value)
             group.members += 1
 
-        if isinstance(value.primitive, Reduce | MatMul | Convolution):
+        if isinstance(value.primitive, MatMul) and uses[0].group.core:
+            uses[0].group.scores = value
+        elif isinstance(value.primitive, Reduce | MatMul | Convolution | Attend):
             group = uses[0].group
             group.core, group.path = value, _rearrangements(uses[0].path)
             group.reductions += 1
@@ -194,17 +214,24 @@ class _Fusion:
         group, path = uses[0].group, uses[0].path
         if (
             isinstance(value.primitive, Copy | Recurrence)
-            or any(use.group is not group or len(use.path) > LONGEST_PATH for use in uses)
+            or any(use.group is not group for use in uses)
             or group.members >= MOST_MEMBERS
-            or len(group.operands - {value} | self._operands(value)) > self._target.operands
+            or sum(map(self._bindings, group.operands - {value} | self._operands(value))) > self._target.operands
         ):
+            return False
+        if value in self._unpacked:
+            return True
+        if any(len(use.path) > LONGEST_PATH for use in uses):
             return False
         if value in self._rows:
             return self._shares_rows(self._rows[value], uses)
         if isinstance(value.primitive, Pad):
-            return not any(isinstance(x.primitive, MatMul) for use in uses for x in use.path) and len(uses) == 1
+            in_product = any(isinstance(x.primitive, MatMul) for x in path)
+            return len(uses) == 1 and not (in_product and self._target.family == "software")
+        if value in self._epilogues and group.core:
+            return len(uses) == 1 and _leads_to_logits(value, uses[0])
         if value in self._epilogues:
-            return len(uses) == 1 and group.core is None and path == _rearrangements(path)
+            return len(uses) == 1 and path == _rearrangements(path)
         routes = {tuple(x for x in use.path if not isinstance(x.primitive, Reduce)) for use in uses}
         return len(routes) == 1 and not any(use.costly for use in uses)
 
@@ -229,14 +256,29 @@ class _Fusion:
         walks = tuple(None if size == 1 else Walk(axis) for axis, size in enumerate(value.inputs[0].shape))
         return value.shape == rows.shape and view.walks == walks
 
+    def _bindings(self, value: Value) -> int:
+        """A gather may reach all over a weight, so one past the binding limit takes several."""
+        return 1 + (int(value.count) * value.dtype.itemsize - 1) // self._target.binding_bytes if value.folded else 1
+
     def _operands(self, value: Value) -> set[Value]:
         found = set()
         for x in value.inputs:
-            while is_view(x) and x not in self._stored:
+            while is_free(x) and x not in self._stored:
                 x = x.inputs[0]
             if not is_literal(x):
                 found.add(x)
         return found
+
+
+def _leads_to_logits(value: Value, use: _Use) -> bool:
+    """Whether attention needs each element of a value at the very place where it would compute that score."""
+    core, scores, start = use.group.core, use.group.scores, len(use.group.path)
+    if not core or not isinstance(core.primitive, Attend) or use.path[start : start + 1] != (core,):
+        return False
+    if use.costly or scores or isinstance(value.primitive, Attend):
+        return False
+    aligned = value.shape == core.inputs[0].shape or not isinstance(value.primitive, MatMul)
+    return aligned and all(map(keeps_order, use.path[start + 1 :]))
 
 
 def _rows_of(reduction: Value) -> Rows:
@@ -250,9 +292,10 @@ def _rearrangements(path: Path) -> Path:
 
 def _is_costly(reader: Value, position: int) -> bool:
     match reader.primitive:
-        case View(_, walks):
-            axes = [walk.axis for walk in walks if walk]
-            return broadcasts(reader) or len(set(axes)) < len(axes)
+        case View():
+            return broadcasts(reader) or slides(reader)
+        case Attend():
+            return position == 1
         case Gather():
             return position == 0
     return isinstance(reader.primitive, MatMul | Convolution | Concat | Recurrence)

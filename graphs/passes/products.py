@@ -2,13 +2,16 @@
 
 from lahar.graphs.arrays import copy, move_axis, narrow, pad, reduce, reshape
 from lahar.graphs.layout import fastest_axis
-from lahar.graphs.primitives import MatMul, View
+from lahar.graphs.primitives import Map, MatMul, Pad, Reshape, Unfolded, View
 from lahar.graphs.sizes import ceil_div
 from lahar.graphs.target import Target
-from lahar.graphs.values import Value, broadcast, make
+from lahar.graphs.values import Value, ancestry, broadcast, make
 
-DEEPEST = 1 << 18
+DEEPEST = 1 << 17
 """A product with a longer sum is left to the reductions, which split."""
+
+
+UNPACKING = Map | View | Reshape | Pad
 
 
 def panel_width(target: Target) -> int:
@@ -18,11 +21,21 @@ def panel_width(target: Target) -> int:
     return 64
 
 
+def unpacks(value: Value) -> bool:
+    """Whether it is made of packed weights and constants alone, element by element."""
+    sources = ancestry([value], lambda x: x.folded or not isinstance(x.primitive, UNPACKING))
+    return (
+        not value.folded
+        and all(x.folded or isinstance(x.primitive, UNPACKING) for x in sources)
+        and any(isinstance(x.primitive, Unfolded) and x.dtype.kind in "iu" for x in sources)
+    )
+
+
 def prepare_product(value: Value, target: Target) -> Value | None:
     if not isinstance(value.primitive, MatMul):
         return None
     a, b = value.inputs
-    if value.dtype.name not in ("float16", "float32") or b.shape[-1] == 1 or a.shape[-1] > DEEPEST:
+    if value.dtype.name not in ("float16", "float32") or b.shape[-1] == 1 or a.shape[-1] == 0 or a.shape[-1] > DEEPEST:
         terms = reshape(a, (*a.shape, 1)) * reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
         return reshape(reduce("add", terms, [-2]), value.shape)
 
@@ -32,7 +45,7 @@ def prepare_product(value: Value, target: Target) -> Value | None:
         b = b if walk else narrow(b, axis, 0, 1)
     if b.folded and shape[-1] >= panel_width(target):
         b = _in_panels(b, panel_width(target))
-    elif fastest_axis(b) != b.rank - 1:
+    elif fastest_axis(b) != b.rank - 1 and (target.family == "software" or b.folded):
         b = copy(b)
     return make(MatMul(), [a, broadcast(b, shape)], value.shape)
 

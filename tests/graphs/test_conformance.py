@@ -2,7 +2,7 @@ from collections import Counter
 
 import onnx
 
-from lahar.graphs.primitives import DTYPES
+from lahar.workers.vendors import WIDTHS
 from tests import conformance
 
 
@@ -18,7 +18,7 @@ def test_no_node_case_of_onnx_is_wrong_and_nearly_all_run_on_the_device(shared_r
     assert len(outcomes) >= 1342
     assert counts["device"] + counts["host"] >= 0.95 * len(outcomes)
     assert counts["device"] >= 0.85 * len(outcomes)
-    if shared_runners("vulkan")._thread.engine._crew.target.dtypes == DTYPES:  # The table is for such a device.
+    if shared_runners("vulkan")._thread.engine._crew.target.widths == tuple(WIDTHS):  # The table is for such a device.
         page = conformance.PAGE.read_text(encoding="utf-8")
         assert page.endswith(conformance.table(outcomes)), (
             f"run `python -m tests.conformance` for onnx {onnx.__version__}"

@@ -1,0 +1,67 @@
+"""Half precision: what products and convolutions read is stored as float16, and so are tables of embeddings.
+
+That is nearly all of a model's bytes. Arithmetic stays in float32, and so does whatever no product reads: the sums
+before a norm, logits and masks, which would not survive the narrow range.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lahar.graphs.arrays import copy, unfolded
+from lahar.graphs.layout import slides
+from lahar.graphs.passes.fusion import is_view
+from lahar.graphs.passes.products import unpacks
+from lahar.graphs.primitives import Attend, Copy, Gather, Map, MatMul, Pad
+from lahar.graphs.values import Value, ancestry, cast, evaluate, make, within_layer
+
+SHALLOW = 4
+"""A product with a shorter sum does arithmetic on coordinates, as for rotary angles. It keeps every bit."""
+
+SMALL_TABLE = 4096
+
+
+def halve(results: Sequence[Value]) -> list[Value]:
+    order = ancestry(results, lambda value: value.folded and not is_view(value))
+    chosen = {base for value in order for base in map(_base, _heavy_inputs(value)) if _fits(base)}
+    new: dict[Value, Value] = {}
+    for old in order:
+        with within_layer(old.layer):
+            inputs = tuple(new[x] for x in old.inputs) if is_view(old) or not old.folded else old.inputs
+            value = old if inputs == old.inputs else make(old.primitive, inputs, old.shape, old.dtype)
+            new[old] = cast(unfolded(_half(value)), np.float32) if old in chosen else value
+    return [new[value] for value in results]
+
+
+def _heavy_inputs(value: Value) -> Sequence[Value]:
+    match value.primitive:
+        case MatMul():
+            depth = value.inputs[0].shape[-1]
+            return () if isinstance(depth, int) and depth < SHALLOW else value.inputs
+        case Attend():
+            return value.inputs[1:]
+        case Gather(0) if (table := value.inputs[0]).folded and table.rank > 1 and table.count >= SMALL_TABLE:
+            return [table]
+        case Map("multiply") if slides(value.inputs[0]) and value.inputs[1].folded:  # A depthwise convolution.
+            return value.inputs[:1]
+    return ()
+
+
+def _base(value: Value) -> Value:
+    """What is stored for it."""
+    while is_view(value) or (isinstance(value.primitive, Pad) and not value.folded):
+        value = value.inputs[0]
+    return value
+
+
+def _fits(value: Value) -> bool:
+    if value.dtype != np.float32 or value.count == 1 or unpacks(value):
+        return False
+    if not value.folded:
+        return True
+    weights = evaluate(value)
+    return bool(2.0**-10 <= max(weights.max(initial=0), -weights.min(initial=0)) <= np.finfo(np.float16).max)
+
+
+def _half(value: Value) -> Value:
+    return copy(cast(value.inputs[0], np.float16)) if isinstance(value.primitive, Copy) else cast(value, np.float16)

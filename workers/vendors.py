@@ -1,0 +1,107 @@
+"""From what a driver says, and what is known against it, to a target."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from lahar.graphs.target import Target
+from lahar.workers import vk
+from lahar.workers.adapter import Adapter
+
+AMD, APPLE, INTEL, QUALCOMM = 0x1002, 0x106B, 0x8086, 0x5143
+
+WIDTHS = {
+    "int8": "storageBuffer8BitAccess",
+    "float16": "storageBuffer16BitAccess",
+    "int64": "shaderInt64",
+    "float64": "shaderFloat64",
+}
+MATRIX_FEATURES = {"cooperativeMatrix", "shaderFloat16", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope"}
+
+_LARGEST_ALLOCATION = (1 << 31) - (1 << 16)  # Kernels index with signed 32-bit integers.
+_FROM_RDNA3 = r"RX [79]\d{3}|W7\d{3}|\b(7[468]0M|8\d0M|80\d0S)\b"
+
+
+def _faults(adapter: Adapter) -> Iterator[dict[str, Any]]:
+    """The table of drivers' faults and weaknesses, each with its cure.
+
+    Others are cured for every device: tanh never sees a large argument, only 32-bit values are shuffled, attention uses
+    no cooperative matrices, every access is clamped, and devices are destroyed before the process ends.
+    """
+    vendor, driver = adapter.properties["vendorID"], adapter.properties["driverID"]
+    if driver == vk.DRIVER_ID_MESA_LLVMPIPE:
+        yield {"loop_iterations": 65535}
+    if driver == vk.DRIVER_ID_MOLTENVK:  # A kernel with many marked buffers fails to compile.
+        yield {"marks_read_only": False}
+    if driver == vk.DRIVER_ID_MOLTENVK and vendor == AMD:  # Shuffles give wrong values.
+        yield {"subgroup": 1, "matrices": None}
+    if driver == vk.DRIVER_ID_MESA_TURNIP:  # Large kernels crash if they require full subgroups.
+        yield {"subgroup": 1, "matrices": None}
+    if vendor == AMD and driver != vk.DRIVER_ID_MESA_RADV and not re.search(_FROM_RDNA3, adapter.name):
+        yield {"matrices": None}  # They are offered, but slow.
+    if vendor == INTEL and adapter.properties.get("minSubgroupSize", 8) < 16:  # The same, before Xe2.
+        yield {"matrices": None}
+    if vendor in (AMD, APPLE, INTEL, QUALCOMM):  # 64 sums a lane leave too few lanes at work.
+        yield {"tallest_tile": 64}
+
+
+def target_of(adapter: Adapter) -> Target:
+    said, subgroup = adapter.properties, _subgroup(adapter)
+    software = adapter.kind == "software" and subgroup > 1
+    mesa = int(version[1]) if (version := re.search(r"llvmpipe Mesa (\d+)", adapter.driver)) else 0
+    unified = vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT | vk.MEMORY_PROPERTY_HOST_COHERENT_BIT
+    unified |= vk.MEMORY_PROPERTY_HOST_CACHED_BIT
+    shapes = [shape for shape in adapter.matrices if set(shape) <= {8, 16}]
+    cooperates = subgroup > 1 and adapter.features >= MATRIX_FEATURES and said["maxComputeSharedMemorySize"] >= 32768
+    target = Target(
+        family="software" if software else "gpu",
+        identity=f"{adapter.name}, {adapter.driver}, {said['driverVersion']}",
+        widths=tuple(width for width, feature in WIDTHS.items() if feature in adapter.features),
+        staged=adapter.kind == "discrete" or not any(flags & unified == unified for flags, _ in adapter.memory_types),
+        allocation_bytes=min(said["maxMemoryAllocationSize"] >> 16 << 16, _LARGEST_ALLOCATION),
+        binding_bytes=1 << min(said["maxStorageBufferRange"], _LARGEST_ALLOCATION).bit_length() - 1,
+        alignment=max(said["minStorageBufferOffsetAlignment"], said["minTexelBufferOffsetAlignment"], 64),
+        bindings=min(said["maxPerStageDescriptorStorageBuffers"], 24),
+        push_words=min(said["maxPushConstantsSize"] // 4, 64),
+        groups=min(said["maxComputeWorkGroupCount"][0], Target.groups),
+        lanes=min(said["maxComputeWorkGroupInvocations"], said["maxComputeWorkGroupSize"][0]),
+        shared_bytes=said["maxComputeSharedMemorySize"],
+        cores=_cores(adapter),
+        subgroup=subgroup,
+        matrices=max(shapes, default=None) if cooperates else None,
+        preserves_nan=bool(said["shaderSignedZeroInfNanPreserveFloat32"]),
+        preserves_small_halves=bool(said["shaderDenormPreserveFloat16"])
+        and said["denormBehaviorIndependence"] == vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL,
+        texels=software and 16 * said["maxTexelBufferElements"] >= said["maxStorageBufferRange"],
+        uniform_pointers=software and mesa >= 26,
+    )
+    for cure in _faults(adapter):
+        target = replace(target, **cure)
+    return target
+
+
+def can_require_subgroups(adapter: Adapter) -> bool:
+    stages = adapter.properties.get("requiredSubgroupSizeStages", 0)
+    return "subgroupSizeControl" in adapter.features and bool(stages & vk.SHADER_STAGE_COMPUTE_BIT)
+
+
+def _subgroup(adapter: Adapter) -> int:
+    """1, unless a size can be required or there is only one, and subgroups can be made full."""
+    said = adapter.properties
+    shuffles = said["subgroupSupportedOperations"] & vk.SUBGROUP_FEATURE_SHUFFLE_BIT
+    if "computeFullSubgroups" not in adapter.features or not shuffles:
+        return 1
+    least, most = said["minSubgroupSize"], said["maxSubgroupSize"]
+    size: int = min(max(16 if said["vendorID"] == INTEL else 32, least), most)
+    if can_require_subgroups(adapter):
+        return size if size <= 64 and size * said["maxComputeWorkgroupSubgroups"] >= 128 else 1
+    return size if least == most <= 64 else 1
+
+
+def _cores(adapter: Adapter) -> int:
+    """Only NVIDIA and AMD tell."""
+    said = adapter.properties
+    units = said.get("shaderEngineCount", 0) * said.get("shaderArraysPerEngineCount", 0)
+    told: int = said.get("shaderSMCount") or units * said.get("computeUnitsPerShaderArray", 0)
+    return told or (32 if adapter.kind == "discrete" else Target.cores)

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from lahar.graphs.target import Target
 from lahar.workers.memory import Block
-from lahar.workers.segments import BlockName, Segment
+from lahar.workers.segments import BlockName, Segment, Span, alone
 
 
 class Crew(ABC):
@@ -26,8 +26,17 @@ class Crew(ABC):
     @abstractmethod
     async def execute(
         self, segments: Sequence[Segment], blocks: Mapping[BlockName, Block], key: Hashable = None
-    ) -> None:
-        """Runs the segments. However it ends, the device is done with the blocks by then.
+    ) -> list[Span]:
+        """Runs the segments, and gives a span for each. However it ends, the device is done with the blocks by then.
 
         Work that has a `key` is prepared once, and replayed when the same key comes with the same blocks.
         """
+
+    async def measure(self, segments: Sequence[Segment], blocks: Mapping[BlockName, Block]) -> list[Span]:
+        """Runs the segments with no two commands of a queue overlapping, and gives a span for each command, in order.
+
+        A driver may compile a kernel at its first dispatch, so measure what has run before. Where the device has no
+        clock of its own, as here, the host times one command at a time.
+        """
+        commands = [command for segment in segments for command in segment.commands]
+        return [span for command in commands for span in await self.execute([alone(command)], blocks)]

@@ -1,5 +1,6 @@
 """The NumPy worker: the primitives' own evaluations, in a thread."""
 
+import time
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
@@ -12,7 +13,7 @@ from lahar.graphs.target import HOST
 from lahar.graphs.values import Value, evaluate
 from lahar.workers.crew import Crew
 from lahar.workers.memory import Block
-from lahar.workers.segments import BlockName, Evaluation, Region, Segment, Transfer
+from lahar.workers.segments import BlockName, Evaluation, Region, Segment, Span, Transfer
 
 
 def host_budget() -> int:
@@ -25,6 +26,7 @@ class HostCrew(Crew):
     def __init__(self, workers: int | None) -> None:
         self.workers, self.budget = workers or 2, host_budget()
         self._threads = trio.CapacityLimiter(self.workers)
+        self._idle = list(reversed(range(self.workers)))
 
     def allocate(self, size: int, staging: bool) -> Block:
         try:
@@ -37,9 +39,16 @@ class HostCrew(Crew):
 
     async def execute(
         self, segments: Sequence[Segment], blocks: Mapping[BlockName, Block], key: Hashable = None
-    ) -> None:
-        for segment in segments:
-            await trio.to_thread.run_sync(_run, segment, blocks, limiter=self._threads)
+    ) -> list[Span]:
+        return [await trio.to_thread.run_sync(self._work, each, blocks, limiter=self._threads) for each in segments]
+
+    def _work(self, segment: Segment, blocks: Mapping[BlockName, Block]) -> Span:
+        worker, start = self._idle.pop(), time.perf_counter()
+        try:
+            _run(segment, blocks)
+            return Span(worker, start, time.perf_counter())
+        finally:
+            self._idle.append(worker)
 
 
 def _run(segment: Segment, blocks: Mapping[BlockName, Block]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -34,12 +35,15 @@ class Ticket:
     brief: bool
     value: int = 0
     """What the worker's semaphore reaches when the device has passed it. 0 until it is submitted."""
+    began: float = 0
+    """When it was submitted or, if later, when the one before it was seen to pass."""
+    ended: float = 0
     error: LaharError | None = None
     submitted: trio.Event = field(default_factory=trio.Event)
     passed: trio.Event = field(default_factory=trio.Event)
 
     def end(self, error: LaharError | None = None) -> None:
-        self.error = error and copy(error)
+        self.error, self.ended = error and copy(error), time.perf_counter()
         self.submitted.set()
         self.passed.set()
 
@@ -51,8 +55,8 @@ class QueueWorker(trio.abc.Instrument):
     the GIL, so the semaphore is also read on each turn of the trio loop.
     """
 
-    def __init__(self, device: Device, queue: Queue, owner: ExitStack) -> None:
-        self.queue = queue
+    def __init__(self, device: Device, number: int, queue: Queue, owner: ExitStack) -> None:
+        self.number, self.queue = number, queue
         self.runs = 0
         self._device = device
         timeline = vk.struct("SemaphoreTypeCreateInfo", semaphoreType=vk.SEMAPHORE_TYPE_TIMELINE)
@@ -128,7 +132,9 @@ class QueueWorker(trio.abc.Instrument):
     def _retire(self) -> None:
         while self._in_flight and self._in_flight[0].value <= self._reached:
             self._in_flight.popleft().end(self._device.lost)
-            if not self._in_flight:
+            if self._in_flight:
+                self._in_flight[0].began = time.perf_counter()
+            else:
                 trio.lowlevel.remove_instrument(self)
 
     def _submit(self, ticket: Ticket) -> None:
@@ -143,6 +149,7 @@ class QueueWorker(trio.abc.Instrument):
             info.pWaitDstStageMask = stages = vk.array("uint32_t", [vk.PIPELINE_STAGE_ALL_COMMANDS_BIT] * len(waits))
             timeline.pWaitSemaphoreValues = values = vk.array("uint64_t", [other.value for other in waits])
             self._pointees = semaphores, stages, values
+        ticket.began = time.perf_counter()
         try:
             with self.queue.lock:
                 vk.call("QueueSubmit", self.queue.handle, 1, info, vk.ffi.NULL)

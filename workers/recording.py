@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 from lahar.shaders.kernel import Access, Kernel
@@ -11,6 +12,7 @@ from lahar.workers.device import Device
 from lahar.workers.memory import Block
 from lahar.workers.pipelines import Pipeline, Pipelines, descriptor_type
 from lahar.workers.segments import BlockName, Dispatch, Region, Segment, Transfer
+from lahar.workers.timestamps import Stamps
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +21,8 @@ class Recording:
 
     buffers: tuple[vk.Handle, ...]
     """One for each segment."""
+    stamps: tuple[Stamps, ...]
+    """One for each segment, if it is timed."""
     owner: ExitStack
 
 
@@ -28,13 +32,16 @@ def record(
     segments: Sequence[Segment],
     blocks: Mapping[BlockName, Block],
     families: Sequence[int],
+    *,
+    timed: bool = False,
 ) -> Recording:
     """`families` gives the queue family of each of the run's queues."""
     with ExitStack() as owner:
         recorder = _Recorder(device, pipelines, blocks, owner, segments)
         pools = {family: device.create(owner, "CommandPool", queueFamilyIndex=family) for family in set(families)}
-        buffers = tuple(recorder.record(segment, pools[families[segment.queue]]) for segment in segments)
-        return Recording(buffers, owner.pop_all())
+        stamps = tuple(Stamps(device, owner, segment) for segment in segments if timed)
+        buffers = tuple(recorder.record(x, pools[families[x.queue]], own) for x, own in zip_longest(segments, stamps))
+        return Recording(buffers, stamps, owner.pop_all())
 
 
 class _Recorder:
@@ -59,18 +66,22 @@ class _Recorder:
         self._between = vk.struct("MemoryBarrier", srcAccessMask=writes, dstAccessMask=reads | writes)
         self._to_host = vk.struct("MemoryBarrier", srcAccessMask=writes, dstAccessMask=vk.ACCESS_HOST_READ_BIT)
 
-    def record(self, segment: Segment, pool: vk.Handle) -> vk.Handle:
+    def record(self, segment: Segment, pool: vk.Handle, stamps: Stamps | None) -> vk.Handle:
         info = vk.struct("CommandBufferAllocateInfo", commandPool=pool, commandBufferCount=1)
         buffer = vk.output("AllocateCommandBuffers", "VkCommandBuffer", self._device.handle, info)
         vk.call("BeginCommandBuffer", buffer, vk.struct("CommandBufferBeginInfo"))
         for number, command in enumerate(segment.commands):
-            if number in segment.barriers:
+            if stamps:
+                stamps.write(buffer, number)
+            if stamps or number in segment.barriers:  # Commands that overlapped would share their time.
                 self._barrier(buffer, self._stages, self._between)
             if isinstance(command, Dispatch):
                 self._dispatch(buffer, command)
             else:
                 assert isinstance(command, Transfer)
                 self._transfer(buffer, command)
+        if stamps:
+            stamps.write(buffer, len(segment.commands))
         # Waiting on a semaphore does not by itself make the device's writes visible to the host.
         self._barrier(buffer, vk.PIPELINE_STAGE_HOST_BIT, self._to_host)
         vk.call("EndCommandBuffer", buffer)

@@ -76,3 +76,20 @@ class Segment:
     """Earlier segments, on other queues, that must end before it starts."""
     brief: bool = False
     """Whether it is likely to take less time than waking a thread does."""
+
+
+def alone(command: Command) -> Segment:
+    """A segment that waits for all before it on the first queue."""
+    return Segment((command,), frozenset({0}), brief=True)
+
+
+class Span(NamedTuple):
+    """When one of the crew's workers did something, on the clock of `time.perf_counter`."""
+
+    worker: int
+    start: float
+    end: float
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start

@@ -1,15 +1,15 @@
 """A Vulkan device at work: its queue workers, and the recordings that they replay."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
-from contextlib import ExitStack
-from itertools import cycle, islice
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import trio
 
 from lahar.graphs.errors import DeviceLostError
-from lahar.workers import memory
+from lahar.workers import memory, timestamps
 from lahar.workers.crew import Crew
 from lahar.workers.device import open_device
 from lahar.workers.host import host_budget
@@ -17,7 +17,7 @@ from lahar.workers.memory import Block
 from lahar.workers.pipelines import Pipelines
 from lahar.workers.queue_worker import IN_FLIGHT, QueueWorker, Ticket
 from lahar.workers.recording import Recording, record
-from lahar.workers.segments import BlockName, Segment
+from lahar.workers.segments import BlockName, Segment, Span
 
 RECORDINGS = 64
 
@@ -37,7 +37,8 @@ class VulkanCrew(Crew):
         self.name, self.target, self.workers = adapter.name, adapter.target, workers or len(queues)
         self.resident = adapter.kind != "discrete"
         self.budget = host_budget() if adapter.kind == "software" else int(adapter.memory_bytes * 0.8)
-        self.queue_workers = [QueueWorker(self._device, queue, owner) for queue in islice(cycle(queues), self.workers)]
+        self.queue_workers = [QueueWorker(self._device, n, queues[n % len(queues)], owner) for n in range(self.workers)]
+        self._clocks = timestamps.clocks(self._device)
         self._pipelines = Pipelines(self._device)
         self._recordings: OrderedDict[_Key, Recording] = OrderedDict()
         """Those not in use, least recently used first."""
@@ -55,29 +56,56 @@ class VulkanCrew(Crew):
 
     async def execute(
         self, segments: Sequence[Segment], blocks: Mapping[BlockName, Block], key: Hashable = None
-    ) -> None:
+    ) -> list[Span]:
         self._device.check()
         if not segments:
-            return
-        count = 1 + max(segment.queue for segment in segments)
-        workers = sorted(self.queue_workers, key=lambda worker: worker.runs)[:count]
-        entry = _Key(key, tuple(blocks.values()), tuple(worker.queue.family for worker in workers))
-        recording = self._recordings.pop(entry, None)
+            return []
+        with self._idlest(self.queue_workers, _queues(segments)) as workers:
+            entry = _Key(key, tuple(blocks.values()), tuple(worker.queue.family for worker in workers))
+            if not (recording := self._recordings.pop(entry, None)):
+                recording = await trio.to_thread.run_sync(
+                    record, self._device, self._pipelines, segments, blocks, entry.families
+                )
+            try:
+                return await _replay(segments, recording, workers)
+            finally:
+                self._keep(entry, recording)
+
+    async def measure(self, segments: Sequence[Segment], blocks: Mapping[BlockName, Block]) -> list[Span]:
+        self._device.check()
+        timed = [worker for worker in self.queue_workers if worker.queue.family in self._clocks]
+        if not segments or len(timed) < _queues(segments):
+            return await super().measure(segments, blocks)
+        with self._idlest(timed, _queues(segments)) as workers:
+            families = [worker.queue.family for worker in workers]
+            recording = await trio.to_thread.run_sync(
+                partial(record, self._device, self._pipelines, segments, blocks, families, timed=True)
+            )
+            with recording.owner:
+                seen = await _replay(segments, recording, workers)
+                stamps = [own.read() for own in recording.stamps]
+
+        # Vulkan promises that stamps can be compared only within one queue.
+        spans: dict[int, list[Span]] = {}
+        for queue in {worker.queue for worker in workers}:
+            if own := [place for place, segment in enumerate(segments) if workers[segment.queue].queue is queue]:
+                clock = self._clocks[queue.family]
+                spans.update(zip(own, clock.spans([stamps[i] for i in own], [seen[i] for i in own]), strict=True))
+        return [span for place in sorted(spans) for span in spans[place]]
+
+    @contextmanager
+    def _idlest(self, among: Sequence[QueueWorker], count: int) -> Iterator[list[QueueWorker]]:
+        workers = sorted(among, key=lambda worker: worker.runs)[:count]
         for worker in workers:
             worker.runs += 1
         try:
-            recording = recording or await trio.to_thread.run_sync(
-                record, self._device, self._pipelines, segments, blocks, entry.families
-            )
-            await _replay(segments, recording, workers)
+            yield workers
         except DeviceLostError as error:
             self._device.lose(error)
             raise
         finally:
             for worker in workers:
                 worker.runs -= 1
-            if recording:
-                self._keep(entry, recording)
 
     def _keep(self, key: _Key, recording: Recording) -> None:
         if key.work is None or self._recordings.setdefault(key, recording) is not recording:
@@ -90,7 +118,11 @@ class VulkanCrew(Crew):
             self._recordings.popitem()[1].owner.close()
 
 
-async def _replay(segments: Sequence[Segment], recording: Recording, workers: Sequence[QueueWorker]) -> None:
+def _queues(segments: Sequence[Segment]) -> int:
+    return 1 + max(segment.queue for segment in segments)
+
+
+async def _replay(segments: Sequence[Segment], recording: Recording, workers: Sequence[QueueWorker]) -> list[Span]:
     await trio.lowlevel.checkpoint_if_cancelled()
     tickets: list[Ticket] = []
     by_queue: list[list[Ticket]] = [[] for _ in workers]
@@ -112,6 +144,7 @@ async def _replay(segments: Sequence[Segment], recording: Recording, workers: Se
                 ticket.worker.withdraw(ticket)
                 await ticket.passed.wait()
         raise
+    return [Span(ticket.worker.number, ticket.began, ticket.ended) for ticket in tickets]
 
 
 async def _unless_failed(ticket: Ticket, event: trio.Event) -> None:

@@ -22,6 +22,7 @@ FALLIBLE = [
     *("CreateDescriptorPool", "AllocateDescriptorSets", "CreateCommandPool", "AllocateCommandBuffers"),
     *("BeginCommandBuffer", "EndCommandBuffer", "QueueSubmit", "WaitSemaphores", "GetSemaphoreCounterValue"),
 ]
+FALLIBLE_IN_A_PROFILE = ["CreateQueryPool", "GetQueryPoolResults"]
 
 
 async def three_runs():
@@ -53,7 +54,8 @@ def test_the_list_of_calls_that_can_fail_is_complete():
     called = set(re.findall(r'vk\.(?:call|output|listing)\(\s*"(\w+)"', source))
     called |= {f"Create{kind}" for kind in re.findall(r'\.create\(\s*[\w.]+,\s*"(\w+)"', source)}
     header = (ROOT / vk._binding().__file__).with_name("vulkan.cdef.h").read_text()
-    assert {name for name in called if re.search(rf"VkResult\s+vk{name}\(", header)} == {*FALLIBLE, "QueueWaitIdle"}
+    fallible = {name for name in called if re.search(rf"VkResult\s+vk{name}\(", header)}
+    assert fallible == {*FALLIBLE, *FALLIBLE_IN_A_PROFILE, "QueueWaitIdle"}
 
 
 @pytest.mark.parametrize("call", FALLIBLE)
@@ -78,6 +80,24 @@ async def test_a_call_that_keeps_failing_gives_every_caller_its_error_and_leaks_
         expected = {lahar.DeviceLostError if "Semaphore" in call[1:] and "Create" not in call else error}
         assert set(outcomes) - {None} == (expected if struck else set())
         assert vulkan.alive() == {}
+
+
+@pytest.mark.parametrize("call", FALLIBLE_IN_A_PROFILE)
+def test_a_profile_that_fails_leaks_nothing_and_spoils_runs_only_if_the_device_is_lost(call, vulkan):
+    def fail(name):
+        if name == call:
+            raise vk.failure(name, result)
+
+    vulkan.before, result = fail, vk.ERROR_OUT_OF_HOST_MEMORY
+    with lahar.Runner(GRAPH, "vulkan") as runner:
+        with pytest.raises(lahar.OutOfMemoryError, match=call):
+            runner.profile({"x": X})
+        assert_close(runner.run({"x": X})["y"], X @ MATRIX)
+        result = vk.ERROR_DEVICE_LOST
+        for attempt in (runner.profile, runner.run):
+            with pytest.raises(lahar.DeviceLostError):
+                attempt({"x": X})
+    assert vulkan.alive() == {}
 
 
 async def test_one_lost_submit_fails_every_waiting_run_and_a_new_engine_works(vulkan):

@@ -19,6 +19,7 @@ from lahar.graphs.loading import load
 from lahar.scheduler.engine import Engine, open_engine
 from lahar.scheduler.model import Model
 from lahar.scheduler.plan import Plan
+from lahar.scheduler.profiling.profile import Profile
 from lahar.scheduler.tensors import Tensor
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "Model",
     "OutOfMemoryError",
     "Plan",
+    "Profile",
     "Runner",
     "Tensor",
     "UnsupportedError",

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -17,6 +19,7 @@ from lahar.graphs.graph import Graph
 from lahar.graphs.primitives import Array
 from lahar.scheduler.engine import Memory
 from lahar.scheduler.plan import Plan
+from lahar.scheduler.profiling.profile import Profile
 from lahar.scheduler.run import Outputs
 from lahar.scheduler.stream import Items, Stream
 from lahar.scheduler.tensors import Scope, Tensor
@@ -96,6 +99,14 @@ class Runner:
     def plan(self, feeds: Mapping[str, Any]) -> Plan:
         """See `Model.plan`."""
         return self._open().wait(partial(self._model.plan, feeds))
+
+    def profile(self, feeds: Mapping[str, Any]) -> Profile:
+        """See `Model.profile`."""
+        return self._open().wait(partial(self._model.profile, feeds))
+
+    def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+        """See `Engine.trace`."""
+        return self._open().engine.trace(path)
 
     def upload(self, array: ArrayLike) -> Tensor:
         return self._open().wait(partial(self._thread.engine.upload, array))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
 from copy import copy
@@ -83,6 +84,7 @@ class _Batch:
     items: dict[Item, None] = field(default_factory=dict)
     rows: int = 0
     full: bool = False
+    opened: float = field(default_factory=time.perf_counter)
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
 
 
@@ -198,6 +200,9 @@ class Batcher:
         return due
 
     async def _perform(self, batch: _Batch) -> None:
+        means = self._joining.means
+        for file in means.pool.journal.files:
+            file.span("batching", batch.opened, time.perf_counter(), model=means.name, items=len(batch.items))
         try:
             with batch.scope:
                 await self._attempt(batch, list(batch.items))

@@ -1,5 +1,6 @@
 """The pool of memory that all models share, and the limits that it keeps."""
 
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ import psutil
 import trio
 
 from lahar.graphs.errors import LaharError, OutOfMemoryError
+from lahar.scheduler.journal import Journal
 from lahar.scheduler.store import TensorStore
 from lahar.workers.crew import Crew
 from lahar.workers.memory import Block
@@ -42,6 +44,13 @@ class Need(NamedTuple):
     """Whether the block may be somewhat larger than asked, and is worth keeping afterwards."""
 
 
+class Usage(NamedTuple):
+    used: int
+    busy: int
+    free: int
+    total: int
+
+
 @dataclass(eq=False)
 class _Waiter:
     holder: Holder
@@ -57,6 +66,7 @@ def _resident() -> int:
 class Pool:
     def __init__(self, crew: Crew, memory_limit: int | None, resident_limit: int | None) -> None:
         self._crew, self._limit, self._resident_limit = crew, memory_limit or crew.budget, resident_limit
+        self.journal = Journal()
         self.store: TensorStore[Block] = TensorStore(self._release)
         self.busy: dict[Block, Need] = {}
         self.cached: list[Block] = []
@@ -76,7 +86,8 @@ class Pool:
         try:
             self._serve()
             if waiter.outcome is None:
-                await waiter.served.wait()
+                with self.journal.during("waiting for memory", who=holder.name, bytes=sum(x.size for x in needs)):
+                    await waiter.served.wait()
         finally:
             if waiter.outcome is None:
                 self._waiters.remove(waiter)
@@ -93,7 +104,8 @@ class Pool:
         return blocks[0]
 
     def let_go(self, holder: Holder) -> None:
-        self.store.dispose_after_layer(holder)
+        if self.store.dispose_after_layer(holder):
+            self.report()
         self._serve()
 
     def stall(self, holder: Holder) -> None:
@@ -104,6 +116,17 @@ class Pool:
     def trim(self) -> None:
         while self.cached:
             self._free(self.cached.pop())
+        self.report()
+
+    def usage(self) -> Usage:
+        busy, free = sum(block.size for block in self.busy), sum(block.size for block in self.cached)
+        return Usage(sum(need.size for need in self.busy.values()), busy, free, busy + free)
+
+    def report(self) -> None:
+        """Tells the traces that are being recorded how the memory stands."""
+        for file in self.journal.files:
+            usage = self.usage()
+            file.counter("memory", time.perf_counter(), busy=usage.busy, free=usage.free)
 
     async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """If the driver itself runs out of memory, gives it the cache back and tries once more."""
@@ -168,6 +191,7 @@ class Pool:
                 self._release(block)
             raise
         self.store.hold(holder, blocks)
+        self.report()
         return blocks
 
     def _allocate(self, missing: list[Need]) -> Block:

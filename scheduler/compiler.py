@@ -15,6 +15,7 @@ from lahar.graphs.target import Target
 from lahar.graphs.trace import Trace, trace
 from lahar.graphs.values import Value
 from lahar.scheduler.feeds import Feeds
+from lahar.scheduler.journal import Journal
 from lahar.scheduler.plan import Plan, Residents
 from lahar.scheduler.planner import Planner
 from lahar.scheduler.weights import Bundle, Weights
@@ -38,11 +39,12 @@ class Prepared(NamedTuple):
     trace: Trace
     sizes: Sizes
     bundles: tuple[Bundle, ...]
+    planner: Planner
 
 
 class Compiler:
-    def __init__(self, target: Target, weights: Weights, queues: int) -> None:
-        self._target, self._weights, self._queues = target, weights, queues
+    def __init__(self, target: Target, weights: Weights, queues: int, journal: Journal) -> None:
+        self._target, self._weights, self._queues, self._journal = target, weights, queues, journal
         self._programs: list[_Compiled] = []
         """Most recently used first."""
         self._plans: OrderedDict[Hashable, Prepared] = OrderedDict()
@@ -63,8 +65,9 @@ class Compiler:
             async with self._lock:
                 if (key := (self.key(stage, feeds), residents)) not in self._plans:
                     compiled, sizes = await self._program(stage, feeds)
-                    plan = await trio.to_thread.run_sync(compiled.planner.plan, sizes, compiled.weights, residents)
-                    prepared = Prepared(plan, compiled.planner.program.trace, sizes, compiled.bundles)
+                    with self._journal.during("planning"):
+                        plan = await trio.to_thread.run_sync(compiled.planner.plan, sizes, compiled.weights, residents)
+                    prepared = Prepared(plan, compiled.planner.program.trace, sizes, compiled.bundles, compiled.planner)
                     if not self._closed:
                         self._plans[self.key(stage, feeds), residents] = prepared
                     if len(self._plans) > PLANS:
@@ -87,7 +90,8 @@ class Compiler:
                 self._programs.remove(compiled)
                 break
         else:
-            planner, sizes = await trio.to_thread.run_sync(self._compile, stage, feeds)
+            with self._journal.during("compiling"):
+                planner, sizes = await trio.to_thread.run_sync(self._compile, stage, feeds)
             places = self._weights.place(planner, planner.program.weights)
             regions = {value: region for value, (_, region) in places.items()}
             compiled = _Compiled(stage, planner, regions, tuple(dict.fromkeys(bundle for bundle, _ in places.values())))

@@ -39,16 +39,16 @@ async def write(crew: Crew, array: Array, block: Block, offset: int, staging: Bl
         await _transfer(crew, staging, 0, block, offset + start, piece.size)
 
 
-async def read(crew: Crew, array: Array, block: Block, staging: Block | None = None) -> None:
+async def read(crew: Crew, array: Array, block: Block, offset: int, staging: Block | None = None) -> None:
     """Fills a contiguous array."""
     if staging is None:
-        await off_thread_if_large(array.nbytes, lambda: np.copyto(array, block.array(0, array.shape, array.dtype)))
+        await off_thread_if_large(array.nbytes, lambda: np.copyto(array, block.array(offset, array.shape, array.dtype)))
         return
     data = array.reshape(-1).view(BYTE)
     for start in range(0, data.size, staging.size):
         piece = data[start : start + staging.size]
-        await _transfer(crew, block, start, staging, 0, piece.size)
-        await read(crew, piece, staging)
+        await _transfer(crew, block, offset + start, staging, 0, piece.size)
+        await read(crew, piece, staging, 0)
 
 
 async def _transfer(crew: Crew, source: Block, start: int, destination: Block, offset: int, size: int) -> None:

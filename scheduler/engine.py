@@ -1,7 +1,8 @@
 """The engine: one device, its workers and its memory, shared by any number of models."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -120,7 +121,7 @@ class Engine:
             try:
                 staging = await self._pool.reserve(holder, copying.staging_for(block.size, self._crew.target))
                 array = np.empty(tensor.shape, tensor.dtype)
-                await self._pool.retrying(partial(copying.read, self._crew, array, block, *staging))
+                await self._pool.retrying(partial(copying.read, self._crew, array, block, 0, *staging))
                 return array
             finally:
                 self._pool.let_go(holder)
@@ -138,11 +139,17 @@ class Engine:
 
     def memory(self) -> Memory:
         pool = self._pool
-        busy, free = sum(block.size for block in pool.busy), sum(block.size for block in pool.cached)
         place: Literal["device", "host"] = "host" if self._crew.target.family == "host" else "device"
         tensors = [LiveTensor(t.name, t.shape, t.dtype, t.nbytes, place) for t in self._tensors.alive if not t.closed]
-        used = sum(need.size for need in pool.busy.values())
-        return Memory(used, busy, free, busy + free, pool.peak, pool.device_peak, pool.host_peak, tuple(tensors))
+        return Memory(*pool.usage(), pool.peak, pool.device_peak, pool.host_peak, tuple(tensors))
+
+    @contextmanager
+    def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """A `with` block whose runs, batches, waits and memory are recorded in Chrome's trace format, for Perfetto."""
+        self._check_open()
+        with self._pool.journal.recording(path, self.device):
+            self._tensors.call(self._pool.report, now=True)
+            yield
 
     async def _upload(self, array: Array) -> Tensor:
         holder, need = Holder("an upload"), self._need(array.nbytes)

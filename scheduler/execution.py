@@ -4,12 +4,13 @@ import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
 from lahar.graphs.errors import InputError
 from lahar.graphs.facts import RANDOM
+from lahar.graphs.graph import Layer
 from lahar.graphs.primitives import Array
 from lahar.graphs.stages import Stage
 from lahar.scheduler.budget import Holder, Need, Pool
@@ -43,6 +44,15 @@ class Means:
         return np.array([next(self._draws) % (1 << 32), self._entropy], np.uint32)
 
 
+class Examiner(Protocol):
+    """Takes the crew's place in one run, to look at each step."""
+
+    async def carry_out(self, prepared: Prepared, blocks: Mapping[BlockName, Block]) -> None: ...
+
+    def evaluated(self, layer: Layer, start: float, end: float) -> None:
+        """The host has computed a layer between two stages."""
+
+
 async def execute(
     means: Means,
     prepared: Prepared,
@@ -51,6 +61,7 @@ async def execute(
     tensors: Mapping[BlockName, Block],
     *,
     resuming: bool,
+    examiner: Examiner | None,
 ) -> dict[str, Data]:
     """`holder` is left holding all that was leased, the outputs that stay on the device included."""
     plan, blocks = prepared.plan, dict(tensors)
@@ -66,7 +77,13 @@ async def execute(
 
     async def compute() -> None:
         await off_thread_if_large(sum(port.region.size for port in plan._feeds.values()), upload)
-        await means.crew.execute(plan._segments, blocks, key=plan)
+        if examiner:
+            await examiner.carry_out(prepared, blocks)
+            return
+        spans = await means.crew.execute(plan._segments, blocks, key=plan)
+        for file in means.pool.journal.files:
+            for segment, (worker, start, end) in zip(plan._segments, spans, strict=True):
+                file.work(f"worker {worker}", means.name, start, end, commands=len(segment.commands))
 
     means.weights.store.hold(holder, prepared.bundles)
     try:

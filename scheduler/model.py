@@ -12,13 +12,17 @@ import trio
 
 from lahar.graphs.errors import DisposedError, InputError
 from lahar.graphs.graph import Graph
+from lahar.graphs.independence import BatchAxes, batch_axes
 from lahar.graphs.stages import Stage
 from lahar.scheduler.batcher import Batcher, Joining
+from lahar.scheduler.checking import Checker
 from lahar.scheduler.compiler import Compiler
 from lahar.scheduler.execution import Means
 from lahar.scheduler.feeds import Feeds, check_feeds
 from lahar.scheduler.jobs import Job
 from lahar.scheduler.plan import Plan
+from lahar.scheduler.profiling.profile import Profile
+from lahar.scheduler.profiling.profiler import Profiler
 from lahar.scheduler.rows import Padding
 from lahar.scheduler.run import Outputs, Run
 from lahar.scheduler.stream import Items, Stream
@@ -49,7 +53,7 @@ class Model:
         self._engine, self._graph = engine, graph
         crew, pool = engine._crew, engine._pool
         weights = Weights(crew, pool, name)
-        compiler = Compiler(crew.target, weights, min(queues, crew.workers))
+        compiler = Compiler(crew.target, weights, min(queues, crew.workers), pool.journal)
         self._means = Means(name, Stage.of(graph), crew, pool, engine._tensors, weights, compiler)
         self._check = partial(check_feeds, graph, engine._tensors)
         self._joining = Joining(self._means)
@@ -121,10 +125,29 @@ class Model:
         run = Run(self._means, self._check(feeds, shapes_only=True))
         return await self._engine._start(run.plan).wait()
 
+    async def profile(self, feeds: Mapping[str, Any]) -> Profile:
+        """Runs twice, first to warm up and then with every step timed, and says where the time and the memory went."""
+        self._check_open()
+        checked, profiler = self._check(feeds), Profiler(self._means)
+        for examiner in (None, profiler):
+            await self._engine._start(Run(self._means, checked, examiner=examiner).perform).wait()
+        return await trio.to_thread.run_sync(profiler.profile)
+
     def close(self) -> None:
         """Frees its weights and plans, once the runs that have begun are over. Harmless twice."""
         if self._close.detach():
             self._means.compiler.close()
+
+    async def _run_checked(self, feeds: Mapping[str, Any]) -> tuple[Outputs, int]:
+        """The outputs, and the number of steps that agreed with the host. One that does not raises `DeviceError`."""
+        self._check_open()
+        checker = Checker(self._means)
+        outputs = await self._engine._start(Run(self._means, self._check(feeds), examiner=checker).perform).wait()
+        return outputs, checker.agreed
+
+    async def _batch_axes(self, feeds: Mapping[str, Any]) -> BatchAxes | str:
+        """Where the rows of such feeds would be joined, or why they would not. A shape tuple may stand for an array."""
+        return batch_axes(await self._joining.trace(self._check(feeds, shapes_only=True)))
 
     def _begin(
         self, feeds: Feeds, keep: Collection[str], into: Mapping[str, Tensor] | None

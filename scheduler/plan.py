@@ -1,11 +1,12 @@
 """A plan: a program at one set of sizes, down to offsets and barriers. It is plain data and owns no memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lahar.graphs.primitives import DType
-from lahar.workers.segments import BlockName, Region, Segment
+from lahar.graphs.values import Value
+from lahar.workers.segments import BlockName, Command, Region, Segment
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,17 @@ class Residents(NamedTuple):
     keep: tuple[str, ...] = ()
 
 
+class Parts(NamedTuple):
+    """A plan before it was cut into segments, for those who look at it a step at a time."""
+
+    uploads: Sequence[Command]
+    steps: Sequence[Sequence[Command]]
+    downloads: Sequence[Command]
+    tensors: Mapping[Value, Region]
+    scratch: Sequence[Region]
+    """One for each step that has any."""
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     steps: tuple[PlanStep, ...] = field(repr=False)
@@ -55,6 +67,7 @@ class Plan:
     _checks: tuple[tuple[Port, str], ...] = field(repr=False)
     _staying: frozenset[str] = field(default=frozenset(), repr=False)
     """The outputs that are left on the device."""
+    _parts: Parts = field(default=Parts((), (), (), {}, ()), repr=False)
 
 
 def in_sequence(plans: Sequence[Plan], host_layers: Sequence[str]) -> Plan:

@@ -6,27 +6,23 @@ from collections.abc import Iterator, Mapping
 
 from lahar.graphs.errors import OutOfMemoryError
 from lahar.graphs.facts import RANDOM
-from lahar.graphs.passes.fusion import Step, is_view
-from lahar.graphs.primitives import Convolution, Copy, Input, MatMul, Reduce
+from lahar.graphs.primitives import Copy, Input
 from lahar.graphs.program import Program
-from lahar.graphs.recurrence import Recurrence
-from lahar.graphs.sizes import Size, Sizes, product
+from lahar.graphs.sizes import Sizes
 from lahar.graphs.stages import Stage
 from lahar.graphs.target import Target
 from lahar.graphs.values import Value
+from lahar.scheduler import costs
 from lahar.scheduler.arena import Lifetime, Packer
 from lahar.scheduler.hazards import Work, synchronize
 from lahar.scheduler.order import schedule
-from lahar.scheduler.plan import Plan, PlanStep, Port, Residents
+from lahar.scheduler.plan import Parts, Plan, PlanStep, Port, Residents
 from lahar.shaders.kernel import Access
 from lahar.shaders.launch import Kernels, Launch
 from lahar.workers.segments import BlockName, Dispatch, Evaluation, Region, Transfer
 
 SEGMENT_OPERATIONS = {"host": 4e9, "software": 4e9, "gpu": 5e10}
 """Some tens of milliseconds on a slow device of each family."""
-
-ELEMENT_OPERATIONS = 32
-"""About what moving one element costs, in arithmetic operations."""
 
 
 class TensorTooLargeError(OutOfMemoryError):
@@ -40,24 +36,24 @@ def room_for(size: int, target: Target) -> int:
 
 class Planner:
     def __init__(self, stage: Stage, program: Program, target: Target, queues: int) -> None:
-        self.program, self._target = program, target
-        self._schedule = schedule(program, queues)
+        self.stage, self.program, self._target = stage, program, target
+        self.schedule = schedule(program, queues)
         self._kernels = Kernels(program.layouts, target)
-        steps = self._schedule.steps
-        self._operations = [_operations(step) for step in steps]
-        self._scratch = [_scratch(step) if target.family == "host" else 0 for step in steps]
-        self._tensors = list(self._schedule.lifetimes)
+        steps = self.schedule.steps
+        self._efforts = [costs.effort(step) for step in steps]
+        self._scratch = [costs.scratch(step) if target.family == "host" else 0 for step in steps]
+        self._tensors = list(self.schedule.lifetimes)
         scratch = [Lifetime(place, place) for place, size in enumerate(self._scratch) if size != 0]
-        self._packer = Packer([*self._schedule.lifetimes.values(), *scratch])
+        self._packer = Packer([*self.schedule.lifetimes.values(), *scratch])
         self._bytes = {x: program.layouts[x].count * x.dtype.itemsize for x in self._tensors}
-        self._names = _names(stage, self._tensors)
+        self.names = _names(stage, self._tensors)
         self._described = [
             (
                 step.layers,
                 "host" if target.family == "host" else f"queue {queue}",
-                tuple(map(self._names.__getitem__, gone)),
+                tuple(map(self.names.__getitem__, gone)),
             )
-            for step, queue, gone in zip(steps, self._schedule.queues, self._schedule.disposed, strict=True)
+            for step, queue, gone in zip(steps, self.schedule.queues, self.schedule.disposed, strict=True)
         ]
 
     def plan(self, sizes: Sizes, weights: Mapping[Value, Region], residents: Residents) -> Plan:
@@ -67,7 +63,7 @@ class Planner:
         for x, room in rooms.items():
             if room > target.allocation_bytes:
                 raise TensorTooLargeError(
-                    f"tensor {self._names[x]!r} needs {room:,} bytes, but the device allocates at most "
+                    f"tensor {self.names[x]!r} needs {room:,} bytes, but the device allocates at most "
                     f"{target.allocation_bytes:,} in one piece. Use smaller inputs."
                 )
 
@@ -97,13 +93,15 @@ class Planner:
         outputs = {name: crossing.port(x, holders[name], tensor=written.get(name)) for name, x in trace.outputs.items()}
         flags = self.program.results[len(outputs) :]
         checks = tuple((crossing.port(x, x), message) for x, (_, message) in zip(flags, trace.checks, strict=True))
-        work = list(self._work(sizes, placed))
+        by_step = list(self._work(sizes, placed))
+        work = [item for own in by_step for item in own]
 
         block_bytes: dict[BlockName, int] = {}
         for block, offset, size in (*spans, *placed.values(), *crossing.regions):
             if size:
                 block_bytes[block] = max(block_bytes.get(block, 0), offset + size)
         steps = tuple(PlanStep(*described, size) for described, size in zip(self._described, scratch, strict=True))
+        commands = [[item.command for item in own] for own in by_step]
         return Plan(
             steps=steps,
             arena_bytes=sum(size for (kind, _), size in block_bytes.items() if kind == "arena"),
@@ -111,25 +109,26 @@ class Planner:
             unshared_bytes=sum(packed),
             dispatches=sum(isinstance(item.command, Dispatch) for item in work),
             host_layers=tuple(dict.fromkeys(name for step in steps if step.worker == "host" for name in step.layers)),
-            _segments=synchronize([*crossing.uploads, *work, *crossing.downloads]),
+            _segments=synchronize([*map(Work, crossing.uploads), *work, *map(Work, crossing.downloads)]),
             _block_bytes=block_bytes,
             _feeds=feeds,
             _outputs=outputs,
             _checks=checks,
             _staying=frozenset(written),
+            _parts=Parts(crossing.uploads, commands, crossing.downloads, placed, spans[len(self._tensors) :]),
         )
 
-    def _work(self, sizes: Sizes, placed: Mapping[Value, Region]) -> Iterator[Work]:
+    def _work(self, sizes: Sizes, placed: Mapping[Value, Region]) -> Iterator[list[Work]]:
         by_form: dict[int, list[Launch]] = {}
-        for step, queue, operations in zip(self._schedule.steps, self._schedule.queues, self._operations, strict=True):
-            share = sizes(operations) / SEGMENT_OPERATIONS[self._target.family]
+        for step, queue, effort in zip(self.schedule.steps, self.schedule.queues, self._efforts, strict=True):
+            share = sizes(effort) / SEGMENT_OPERATIONS[self._target.family]
             if self._target.family == "host":
-                yield Work(Evaluation(step, sizes, placed[step.result], [placed[x] for x in step.operands]), 0, share)
+                yield [Work(Evaluation(step, sizes, placed[step.result], [placed[x] for x in step.operands]), 0, share)]
                 continue
             if (launches := by_form.get(form := self._kernels.form(step))) is None:
                 launches = by_form[form] = self._kernels.launches(step, sizes, pieces=math.ceil(share))
-            for launch in launches:
-                yield Work(self._dispatch(launch, (step.result, *step.operands), placed), queue, share / len(launches))
+            tensors = step.result, *step.operands
+            yield [Work(self._dispatch(launch, tensors, placed), queue, share / len(launches)) for launch in launches]
 
     def _dispatch(self, launch: Launch, tensors: tuple[Value, ...], placed: Mapping[Value, Region]) -> Dispatch:
         bindings = []
@@ -149,8 +148,8 @@ class _Crossing:
 
     def __init__(self, target: Target, sizes: Sizes, placed: Mapping[Value, Region]) -> None:
         self._target, self._sizes, self._placed = target, sizes, placed
-        self.uploads: list[Work] = []
-        self.downloads: list[Work] = []
+        self.uploads: list[Transfer] = []
+        self.downloads: list[Transfer] = []
         self.regions: list[Region] = []
         self._staged = [0]
 
@@ -166,34 +165,10 @@ class _Crossing:
         if region != inside:
             self.regions.append(region)
             if inward:
-                self.uploads.append(Work(Transfer(region, inside)))
+                self.uploads.append(Transfer(region, inside))
             else:
-                self.downloads.append(Work(Transfer(inside, region)))
+                self.downloads.append(Transfer(inside, region))
         return Port(region, self._sizes.shape(value.shape), value.dtype)
-
-
-def _operations(step: Step) -> Size:
-    """A rough count, which only sets the length of segments."""
-    total = step.result.count * ELEMENT_OPERATIONS
-    for x in step.members:
-        if isinstance(x.primitive, Reduce):
-            total += x.inputs[0].count * ELEMENT_OPERATIONS
-        elif isinstance(x.primitive, MatMul | Convolution | Recurrence):
-            total += 2 * x.count * _depth(x)
-    return total
-
-
-def _depth(x: Value) -> Size:
-    return x.inputs[0].shape[-1] if not isinstance(x.primitive, Convolution) else product(x.inputs[1].shape[1:])
-
-
-def _scratch(step: Step) -> Size:
-    """NumPy makes an array for each member, and for a convolution's windows. The arena leaves room for them unused."""
-    total = sum(x.count * x.dtype.itemsize for x in step.members if not is_view(x))
-    if step.core and isinstance(convolution := step.core.primitive, Convolution):
-        batch, _, *positions = step.core.shape
-        total += product([batch, *positions, convolution.groups, _depth(step.core), step.core.dtype.itemsize])
-    return total
 
 
 def _names(stage: Stage, tensors: list[Value]) -> dict[Value, str]:

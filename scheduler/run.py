@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -18,7 +19,7 @@ from lahar.graphs.values import evaluate
 from lahar.scheduler import loops
 from lahar.scheduler.budget import Holder
 from lahar.scheduler.compiler import Prepared
-from lahar.scheduler.execution import Data, Means, execute
+from lahar.scheduler.execution import Data, Examiner, Means, execute
 from lahar.scheduler.feeds import Feeds
 from lahar.scheduler.plan import Plan, Residents, in_sequence
 from lahar.scheduler.tensors import Resident, Tensor
@@ -31,8 +32,15 @@ Outputs: TypeAlias = dict[str, Any]
 class Run:
     """From the moment it is made it holds the tensors that it uses, so closing them is safe. It must be performed."""
 
-    def __init__(self, means: Means, feeds: Feeds, keep: Collection[str] = (), into: Mapping[str, Tensor] = {}) -> None:
-        self._means, self._feeds, self._destinations = means, feeds, into
+    def __init__(
+        self,
+        means: Means,
+        feeds: Feeds,
+        keep: Collection[str] = (),
+        into: Mapping[str, Tensor] = {},
+        examiner: Examiner | None = None,
+    ) -> None:
+        self._means, self._feeds, self._destinations, self._examiner = means, feeds, into, examiner
         self._keep = tuple(name for name in keep if name not in into)
         self._into = {name: means.tensors.resident(tensor) for name, tensor in into.items()}
         if len({resident.block for resident in self._into.values()}) < len(into):
@@ -51,6 +59,7 @@ class Run:
         self._intact = self._means.tensors.share(self._holder, residents)
 
     async def perform(self) -> Outputs:
+        start = time.perf_counter()
         try:
             if not self._intact:
                 raise DisposedError("a tensor was closed before the run that uses it had begun")
@@ -62,6 +71,8 @@ class Run:
             return outputs | dict(self._destinations)
         finally:
             self._means.pool.let_go(self._holder)
+            for file in self._means.pool.journal.files:
+                file.span("run", start, time.perf_counter(), model=self._means.name, shapes=self._feeds.shapes)
 
     async def plan(self) -> Plan:
         feeds = self._feeds
@@ -130,7 +141,9 @@ class Run:
         if self._plans is not None:
             self._plans[prepared.plan] = None
         tensors: dict[BlockName, Any] = {("tensor", number): block for block, number in numbers.items()}
-        outputs = await execute(self._means, prepared, self._holder, feeds.arrays, tensors, resuming=self._resuming)
+        outputs = await execute(
+            self._means, prepared, self._holder, feeds.arrays, tensors, resuming=self._resuming, examiner=self._examiner
+        )
         self._resuming = True
         return prepared, outputs
 
@@ -162,4 +175,10 @@ class Run:
         if cut.body:
             return await loops.run_loop(self, layer, cut.body, inputs, values)
         self._host_layers[layer.name] = None
-        return [*await trio.to_thread.run_sync(evaluate_layer, layer, inputs, self._means.random_words())]
+        start = time.perf_counter()
+        results = await trio.to_thread.run_sync(evaluate_layer, layer, inputs, self._means.random_words())
+        if self._examiner:
+            self._examiner.evaluated(layer, start, time.perf_counter())
+        for file in self._means.pool.journal.files:
+            file.span("on the host", start, time.perf_counter(), layer=layer.name)
+        return [*results]

@@ -78,7 +78,7 @@ class Weights:
                 needs = [Need(bundle.size, reusable=False), *copying.staging_for(bundle.size, self._crew.target)]
                 try:
                     block, *staging = await self._pool.reserve(uploader, needs, resuming=resuming)
-                    with trio.CancelScope(shield=True):
+                    with trio.CancelScope(shield=True), self._pool.journal.during("uploading weights"):
                         await self._pool.retrying(partial(self._fill, bundle, block, *staging))
                     self._pool.store.hold(bundle.holder, [block])
                     self._pool.written(block)

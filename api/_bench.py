@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lahar._made_up import made_up_feeds, made_up_shapes
 from lahar._runner import Runner
 from lahar.graphs.errors import InputError
 from lahar.graphs.graph import Graph
@@ -19,14 +20,12 @@ def _batch_axes(graph: Graph) -> dict[str, int]:
     return {name: shape.index(free[0]) for name, shape in shapes.items() if free and free[0] in shape}
 
 
-def made_up_feeds(graph: Graph) -> dict[str, Array]:
-    feeds, axes, random = {}, _batch_axes(graph), np.random.default_rng(0)
-    for name, (dtype, shape) in graph.inputs.items():
-        sizes: list[Any] = [1 if axis == axes.get(name) else size for axis, size in enumerate(shape or ())]
-        if shape is None or not all(isinstance(size, int) for size in sizes):
+def one_row(graph: Graph) -> dict[str, Array]:
+    axes = _batch_axes(graph)
+    for name, (_, shape) in graph.inputs.items():
+        if shape is None or not all(isinstance(n, int) or axis == axes.get(name) for axis, n in enumerate(shape)):
             raise InputError(f"input {name!r} has free axes other than the batch, so give feeds with -i")
-        feeds[name] = (random.random(sizes) if dtype and dtype.kind == "f" else np.ones(sizes)).astype(dtype)
-    return feeds
+    return made_up_feeds(graph, made_up_shapes(graph))
 
 
 def batches(

@@ -4,18 +4,25 @@ import json
 import sys
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from lahar._bench import batches, made_up_feeds, measure
+from lahar import _inspect, _profile
+from lahar._bench import batches, measure, one_row
+from lahar._drawing import draw
+from lahar._made_up import made_up_feeds, made_up_shapes
 from lahar._npz import read_feeds, write_outputs
 from lahar._runner import Runner
-from lahar._terminal import Device, Inputs, Json, MemoryLimit, ModelArgument, Precision, progress, report
-from lahar.graphs.errors import LaharError
+from lahar._terminal import Device, Inputs, Json, MemoryLimit, ModelArgument, Precision, Shapes, progress, report
+from lahar.graphs.errors import GraphError, InputError, LaharError, OutOfMemoryError, UnsupportedError
+from lahar.graphs.graph import Graph
 from lahar.graphs.lahar_file import save
 from lahar.graphs.loading import load
+from lahar.graphs.primitives import Array
+from lahar.scheduler.profiling.text import printable
 from lahar.workers import discovery
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, help="Runs neural networks on any GPU, through Vulkan.")
@@ -45,6 +52,7 @@ def run(
     model: ModelArgument,
     inputs: Inputs = None,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="The .npz file to write.")] = None,
+    check: Annotated[bool, typer.Option("--check", help="Compare every step with the host's evaluation.")] = False,
     device: Device = "auto",
     memory_limit: MemoryLimit = None,
     precision: Precision = "fp32",
@@ -56,16 +64,22 @@ def run(
     feeds = read_feeds(inputs or [], list(graph.inputs))
     start = time.perf_counter()
     with progress("Running"), Runner(graph, device, memory_limit=memory_limit, precision=precision) as runner:
-        outputs = runner.run(feeds)
+        if check:
+            outputs, checked = runner._thread.wait(partial(runner._model._run_checked, feeds))
+        else:
+            outputs = runner.run(feeds)
     seconds = time.perf_counter() - start
     if output:
         write_outputs(output, outputs)
     rows = [{"output": name, "dtype": array.dtype.name, "shape": array.shape} for name, array in outputs.items()]
     if as_json:
-        print(json.dumps({"device": runner.device, "seconds": seconds, "outputs": rows}))
+        summary = {"device": runner.device, "seconds": seconds, "outputs": rows}
+        print(json.dumps(summary | {"steps_checked": checked} if check else summary))
     else:
         report(rows, as_json=False)
         print(f"Compiled and ran on {runner.device} in {seconds:.2f} s.")
+        if check:
+            print(f"All {checked:,} steps agree with the host.")
 
 
 @app.command()
@@ -82,6 +96,75 @@ def convert(
 
 
 @app.command()
+def inspect(
+    model: ModelArgument,
+    inputs: Inputs = None,
+    shape: Shapes = None,
+    dot: Annotated[Path | None, typer.Option(help="Draw the graph in this file, for Graphviz.")] = None,
+    device: Device = "auto",
+    precision: Precision = "fp32",
+    as_json: Json = False,
+) -> None:
+    """Show what a model takes, gives and holds, and how it would run."""
+    with progress("Loading"):
+        graph = load(model)
+    found = _inspect.declared(graph) | {"plan": None, "why_not_planned": None}
+    arrays = _given_feeds(graph, inputs, shape)
+    try:
+        shapes = {name: x.shape for name, x in arrays.items()} if inputs else made_up_shapes(graph, shape or ())
+        with progress("Planning"), Runner(graph, device, precision=precision) as runner:
+            found["plan"] = _inspect.planned(runner, shapes, arrays)
+    except (GraphError, OutOfMemoryError, UnsupportedError) as error:
+        found["why_not_planned"] = str(error)
+    except InputError as error:
+        if inputs or shape:
+            raise
+        found["why_not_planned"] = f"{error} (Free axes are taken to be 1, unless --shape or -i says otherwise.)"
+    if dot:
+        draw(graph, set(found["plan"]["host_layers"] if found["plan"] else ()), dot)
+    if as_json:
+        print(json.dumps(found))
+    else:
+        _inspect.show(found)
+
+
+@app.command()
+def profile(
+    model: ModelArgument,
+    inputs: Inputs = None,
+    shape: Shapes = None,
+    csv: Annotated[Path | None, typer.Option(help="Write a row for each step to this file.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Write a trace for Perfetto to this file.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Write a page of charts to this file.")] = None,
+    device: Device = "auto",
+    memory_limit: MemoryLimit = None,
+    precision: Precision = "fp32",
+    as_json: Json = False,
+) -> None:
+    """Show where a run's time and memory go."""
+    with progress("Loading"):
+        graph = load(model)
+    feeds = _given_feeds(graph, inputs, shape) or made_up_feeds(graph, made_up_shapes(graph, shape or ()))
+    with progress("Profiling"), Runner(graph, device, memory_limit=memory_limit, precision=precision) as runner:
+        measured = runner.profile(feeds)
+    # Before printing, which ends the command if it is piped to `head`.
+    for path, write in ((csv, measured.to_csv), (trace, measured.to_trace), (html, measured.to_html)):
+        if path:
+            write(path)
+    shapes = {name: array.shape for name, array in feeds.items()}
+    if as_json:
+        print(json.dumps(_profile.as_data(measured, shapes)))
+    else:
+        _profile.show(measured, shapes)
+
+
+def _given_feeds(graph: Graph, inputs: list[str] | None, shapes: list[str] | None) -> dict[str, Array]:
+    if inputs and shapes:
+        raise InputError("--shape is for inputs that are made up, so it cannot be given with -i")
+    return read_feeds(inputs or [], list(graph.inputs))
+
+
+@app.command()
 def bench(
     model: ModelArgument,
     inputs: Inputs = None,
@@ -95,7 +178,7 @@ def bench(
     """Measure a model's latency, throughput and peak memory."""
     with progress("Loading"):
         graph = load(model)
-    feeds = read_feeds(inputs, list(graph.inputs)) if inputs else made_up_feeds(graph)
+    feeds = read_feeds(inputs, list(graph.inputs)) if inputs else one_row(graph)
     with progress("Measuring"), Runner(graph, device, memory_limit=memory_limit, precision=precision) as runner:
         rows = [measure(runner, each, seconds) for each in batches(graph, feeds, batch)]
     if as_json:
@@ -110,4 +193,4 @@ def main() -> None:
     try:
         app()
     except LaharError as error:
-        sys.exit(f"{type(error).__name__}: {error}")
+        sys.exit(printable(f"{type(error).__name__}: {error}"))

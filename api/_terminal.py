@@ -2,12 +2,16 @@
 
 import json
 import re
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from numbers import Number
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
+from rich.console import Console, Group, JustifyMethod
 from rich.table import Table
+
+from lahar.scheduler.profiling.text import printable
 
 
 def size(text: str) -> int:
@@ -22,6 +26,9 @@ def _device(text: str) -> str | int:
 
 ModelArgument = Annotated[str, typer.Argument(help="An ONNX or .lahar file, or hf://owner/repo/file.")]
 Inputs = Annotated[list[str] | None, typer.Option("-i", "--input", help="FILE.npz or NAME=FILE.npy.")]
+Shapes = Annotated[
+    list[str] | None, typer.Option("--shape", metavar="NAME=1x128", help="The shape of an input that is made up.")
+]
 Device = Annotated[
     Any, typer.Option(parser=_device, metavar="DEVICE", help="auto, vulkan, host, an index or part of a name.")
 ]
@@ -34,14 +41,27 @@ def progress(doing: str) -> AbstractContextManager[object]:
     return Console(stderr=True).status(doing)
 
 
-def report(rows: list[dict[str, Any]], as_json: bool) -> None:
+def say(line: str) -> None:
+    print(printable(line))
+
+
+def report(rows: list[dict[str, Any]], as_json: bool = False, *, title: str = "") -> None:
     if as_json:
         print(json.dumps(rows))
         return
     table = Table(box=None)
-    for heading in rows[0] if rows else ():
-        table.add_column(heading.replace("_", " "), overflow="fold")
+    for heading, cell in rows[0].items() if rows else ():
+        justify: JustifyMethod = "right" if isinstance(cell, Number) else "left"
+        table.add_column(heading.replace("_", " "), overflow="fold", justify=justify)
     for row in rows:
-        # Names come from the user's file: the terminal must show them, not obey them.
-        table.add_row(*(repr(cell)[1:-1] if isinstance(cell, str) else str(cell) for cell in row.values()))
-    Console(markup=False, emoji=False, highlight=False).print(table)
+        table.add_row(*(printable(str(cell)) for cell in row.values()))
+    Console(markup=False, emoji=False, highlight=False).print(Group(title, table, "") if title else table)
+
+
+def in_units(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size} B"
+
+
+def shapes_in_words(shapes: Mapping[str, tuple[int, ...]]) -> str:
+    return ", ".join(f"{name} {shape}" for name, shape in shapes.items()) or "no inputs"

@@ -22,7 +22,9 @@ from lahar.graphs.graph import Graph
 from lahar.graphs.lahar_file import save
 from lahar.graphs.loading import load
 from lahar.graphs.primitives import Array
+from lahar.scheduler.checking import Checker
 from lahar.scheduler.profiling.text import printable
+from lahar.scheduler.tuner import Tuner
 from lahar.workers import discovery
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, help="Runs neural networks on any GPU, through Vulkan.")
@@ -41,6 +43,7 @@ def devices(as_json: Json = False) -> None:
             "driver": x.driver,
             "memory_bytes": x.memory_bytes,
             "queues": sum(x.queue_families.values()),
+            "fp16": "float16" in x.target.widths,
         }
         for x in found
     ]
@@ -65,7 +68,7 @@ def run(
     start = time.perf_counter()
     with progress("Running"), Runner(graph, device, memory_limit=memory_limit, precision=precision) as runner:
         if check:
-            outputs, checked = runner._thread.wait(partial(runner._model._run_checked, feeds))
+            outputs, checker = runner._thread.wait(partial(runner._model._examine, feeds, Checker))
         else:
             outputs = runner.run(feeds)
     seconds = time.perf_counter() - start
@@ -74,12 +77,12 @@ def run(
     rows = [{"output": name, "dtype": array.dtype.name, "shape": array.shape} for name, array in outputs.items()]
     if as_json:
         summary = {"device": runner.device, "seconds": seconds, "outputs": rows}
-        print(json.dumps(summary | {"steps_checked": checked} if check else summary))
+        print(json.dumps(summary | {"steps_checked": checker.steps} if check else summary))
     else:
         report(rows, as_json=False)
         print(f"Compiled and ran on {runner.device} in {seconds:.2f} s.")
         if check:
-            print(f"All {checked:,} steps agree with the host.")
+            print(f"All {checker.steps:,} steps agree with the host.")
 
 
 @app.command()
@@ -186,6 +189,41 @@ def bench(
     else:
         report(rows, as_json=False)
         print(f"Measured on {runner.device}, upload and readback included.")
+
+
+@app.command()
+def tune(
+    model: ModelArgument,
+    inputs: Inputs = None,
+    shape: Shapes = None,
+    device: Device = "vulkan",
+    memory_limit: MemoryLimit = None,
+    precision: Precision = "fp32",
+    as_json: Json = False,
+) -> None:
+    """Find the fastest kernels for a model on this device, and keep them for later runs."""
+    with progress("Loading"):
+        graph = load(model)
+    feeds = _given_feeds(graph, inputs, shape) or made_up_feeds(graph, made_up_shapes(graph, shape or ()))
+    with progress("Tuning"), Runner(graph, device, memory_limit=memory_limit, precision=precision) as runner:
+        _, tuner = runner._thread.wait(partial(runner._model._examine, feeds, Tuner))
+    tuner.save()
+    contests = tuner.contests.values()
+    if as_json:
+        print(json.dumps({"device": runner.device, "contests": [contest._asdict() for contest in contests]}))
+        return
+    rows = [
+        {
+            "layer": layer,
+            "winner": winner,
+            "untuned_ms": f"{next(iter(seconds.values())) * 1e3:.3f}",
+            "tuned_ms": f"{seconds[winner] * 1e3:.3f}",
+            "wrong": ", ".join(wrong),
+        }
+        for layer, seconds, wrong, winner in contests
+    ]
+    report(rows)
+    print(f"Kept the winners of {len(rows)} contests, for {runner.device} with this driver.")
 
 
 def main() -> None:

@@ -24,10 +24,10 @@ NCNN = (
 
 def process(script, *arguments, cold=False):
     with tempfile.TemporaryDirectory() as empty:
-        caches = dict.fromkeys(("MESA_SHADER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH"), empty) if cold else {}
-        subprocess.run(
-            [sys.executable, "-c", script, *arguments], check=True, capture_output=True, env=os.environ | caches
-        )
+        caches = dict.fromkeys(("MESA_SHADER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "LAHAR_CACHE"), empty)
+        # pip compiles what it installs, but a checkout has only the bytecode that Python is allowed to write.
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | (caches if cold else {})
+        subprocess.run([sys.executable, "-c", script, *arguments], check=True, capture_output=True, env=environment)
 
 
 def measure(device):
@@ -35,7 +35,7 @@ def measure(device):
         folder, model, feeds = Path(name), models.model("resnet18"), models.feeds("resnet18")
         onnx.save(model, folder / "resnet.onnx")
         np.savez(inputs := folder / "in.npz", **feeds)
-        print("the first ResNet-18 result, with the driver's cache empty")
+        print("the first ResNet-18 result, with all caches empty")
         contenders = {
             "Lahar": partial(process, LAHAR, folder / "resnet.onnx", inputs, device, cold=True),
             "ncnn": partial(process, NCNN, *peers.ncnn_files(model, feeds, folder), inputs, cold=True),

@@ -35,8 +35,10 @@ class _Dependent(Exception):
 
 def batch_axes(trace: Trace) -> BatchAxes | str:
     """The batch is the first free axis of the first input. Gives the axes that carry it, or the reason for refusing."""
-    if trace.cut or trace.random:
-        return "it runs in stages, or draws random numbers"
+    if trace.cut:
+        return "it runs in stages"
+    if trace.random:
+        return "it draws random numbers"
     first = next(iter(trace.inputs.values()), None)
     batch = next((size for size in first.shape if isinstance(size, Expression)), None) if first else None
     if batch is None:

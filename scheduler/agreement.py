@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from lahar.graphs.passes.fusion import Step
-from lahar.graphs.primitives import Array, Convolution, Map, MatMul, Reduce
+from lahar.graphs.primitives import Array, Attend, Convolution, Map, MatMul, Reduce
 from lahar.graphs.recurrence import Recurrence
 from lahar.graphs.sizes import Sizes
 from lahar.graphs.values import Value, evaluate
@@ -58,7 +58,7 @@ def _shaken(step: Step, sizes: Sizes, operands: Mapping[Value, Array], random: n
         arrays[x] = exact = evaluate(x, sizes, arrays)
         if x.dtype.kind == "f" and _rounds(x):
             terms = exact
-            if isinstance(x.primitive, MatMul | Convolution | Reduce):
+            if isinstance(x.primitive, MatMul | Convolution | Attend | Reduce):
                 terms = evaluate(x, sizes, {y: abs(evaluate(y, sizes, arrays)) for y in x.inputs})
             register = np.result_type(x.dtype, np.float32)
             error = 32 * np.finfo(register).eps * abs(terms).astype(register) + np.finfo(x.dtype).eps * abs(exact)
@@ -70,4 +70,4 @@ def _shaken(step: Step, sizes: Sizes, operands: Mapping[Value, Array], random: n
 def _rounds(x: Value) -> bool:
     if isinstance(x.primitive, Map | Reduce):
         return x.primitive.function not in _EXACT
-    return isinstance(x.primitive, MatMul | Convolution | Recurrence)
+    return isinstance(x.primitive, MatMul | Convolution | Attend | Recurrence)

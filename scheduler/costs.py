@@ -3,7 +3,7 @@
 from collections import Counter
 
 from lahar.graphs.passes.fusion import Step, is_view
-from lahar.graphs.primitives import Convolution, Gather, Map, MatMul, Reduce
+from lahar.graphs.primitives import Attend, Convolution, Gather, Map, MatMul, Reduce
 from lahar.graphs.recurrence import Recurrence
 from lahar.graphs.sizes import Size, Sizes, product
 from lahar.graphs.values import Value
@@ -18,7 +18,7 @@ def effort(step: Step) -> Size:
     for x in step.members:
         if isinstance(x.primitive, Reduce):
             total += x.inputs[0].count * ELEMENT_OPERATIONS
-        elif isinstance(x.primitive, MatMul | Convolution | Recurrence):
+        elif isinstance(x.primitive, MatMul | Convolution | Attend | Recurrence):
             total += 2 * x.count * _depth(x)
     return total
 
@@ -28,6 +28,8 @@ def operations(x: Value) -> Size:
     match x.primitive:
         case MatMul() | Convolution():
             return 2 * x.count * _depth(x)
+        case Attend():
+            return 2 * x.count * _depth(x) + 5 * x.inputs[0].count
         case Recurrence():
             time, _, batch, _ = x.shape
             return 2 * time * batch * x.inputs[0].count

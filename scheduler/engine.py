@@ -79,18 +79,21 @@ class Engine:
         """Checks that the graph can run. It is compiled, and its weights uploaded, when it first does.
 
         With `max_batch` above 1, concurrent runs share batches of up to that many rows, and wait at most `max_delay`
-        for one another. `queues` above 1 spreads the graph's branches over workers.
+        for one another. `queues` above 1 spreads the graph's branches over workers. With `precision="fp16"`, weights
+        and the inputs of products are stored as half floats.
         """
         self._check_open()
         if not isinstance(graph, Graph):
             raise InputError(f"a lahar.Graph is needed, but this is a {type(graph).__name__}. Use lahar.load first.")
-        if precision != "fp32":
-            raise UnsupportedError(f"precision must be 'fp32' but is {precision!r}")
+        if precision not in ("fp32", "fp16"):
+            raise InputError(f"precision must be 'fp32' or 'fp16' but is {precision!r}")
+        if precision == "fp16" and "float16" not in self._crew.target.widths:
+            raise UnsupportedError(f"the device, {self.device}, has no fp16 storage. Use precision='fp32'.")
         for name, (dtype, _) in graph.inputs.items():
             if dtype is not None and dtype.name not in DTYPES:
                 raise UnsupportedError(f"input {name!r} is of type {dtype}, which is not supported")
         await trio.to_thread.run_sync(lambda: check_supported(graph._needed(graph.outputs)))
-        return Model(self, graph, f"model {next(self._models)}", max_batch, max_delay, queues)
+        return Model(self, graph, f"model {next(self._models)}", precision, max_batch, max_delay, queues)
 
     async def upload(self, array: ArrayLike) -> Tensor:
         """A copy of an array on the device."""

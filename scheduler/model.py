@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import trio
 
@@ -15,9 +16,8 @@ from lahar.graphs.graph import Graph
 from lahar.graphs.independence import BatchAxes, batch_axes
 from lahar.graphs.stages import Stage
 from lahar.scheduler.batcher import Batcher, Joining
-from lahar.scheduler.checking import Checker
 from lahar.scheduler.compiler import Compiler
-from lahar.scheduler.execution import Means
+from lahar.scheduler.execution import Examiner, Means
 from lahar.scheduler.feeds import Feeds, check_feeds
 from lahar.scheduler.jobs import Job
 from lahar.scheduler.plan import Plan
@@ -31,6 +31,8 @@ from lahar.scheduler.weights import Weights
 
 if TYPE_CHECKING:
     from lahar.scheduler.engine import Engine
+
+E = TypeVar("E", bound=Examiner)
 
 
 def check_count(name: str, count: object) -> None:
@@ -47,13 +49,15 @@ def _check_batching(max_batch: int, max_delay: object) -> None:
 class Model:
     """Get one from `engine.load`. Any number of tasks may run it at once."""
 
-    def __init__(self, engine: Engine, graph: Graph, name: str, max_batch: int, max_delay: float, queues: int) -> None:
+    def __init__(
+        self, engine: Engine, graph: Graph, name: str, precision: str, max_batch: int, max_delay: float, queues: int
+    ) -> None:
         _check_batching(max_batch, max_delay)
         check_count("queues", queues)
         self._engine, self._graph = engine, graph
         crew, pool = engine._crew, engine._pool
         weights = Weights(crew, pool, name)
-        compiler = Compiler(crew.target, weights, min(queues, crew.workers), pool.journal)
+        compiler = Compiler(replace(crew.target, precision=precision), weights, min(queues, crew.workers), pool.journal)
         self._means = Means(name, Stage.of(graph), crew, pool, engine._tensors, weights, compiler)
         self._check = partial(check_feeds, graph, engine._tensors)
         self._joining = Joining(self._means)
@@ -128,9 +132,8 @@ class Model:
     async def profile(self, feeds: Mapping[str, Any]) -> Profile:
         """Runs twice, first to warm up and then with every step timed, and says where the time and the memory went."""
         self._check_open()
-        checked, profiler = self._check(feeds), Profiler(self._means)
-        for examiner in (None, profiler):
-            await self._engine._start(Run(self._means, checked, examiner=examiner).perform).wait()
+        await self._engine._start(Run(self._means, self._check(feeds)).perform).wait()
+        _, profiler = await self._examine(feeds, Profiler)
         return await trio.to_thread.run_sync(profiler.profile)
 
     def close(self) -> None:
@@ -138,12 +141,11 @@ class Model:
         if self._close.detach():
             self._means.compiler.close()
 
-    async def _run_checked(self, feeds: Mapping[str, Any]) -> tuple[Outputs, int]:
-        """The outputs, and the number of steps that agreed with the host. One that does not raises `DeviceError`."""
+    async def _examine(self, feeds: Mapping[str, Any], kind: Callable[[Means], E]) -> tuple[Outputs, E]:
+        """One run, in which an examiner takes the crew's place."""
         self._check_open()
-        checker = Checker(self._means)
-        outputs = await self._engine._start(Run(self._means, self._check(feeds), examiner=checker).perform).wait()
-        return outputs, checker.agreed
+        checked, examiner = self._check(feeds), kind(self._means)
+        return await self._engine._start(Run(self._means, checked, examiner=examiner).perform).wait(), examiner
 
     async def _batch_axes(self, feeds: Mapping[str, Any]) -> BatchAxes | str:
         """Where the rows of such feeds would be joined, or why they would not. A shape tuple may stand for an array."""

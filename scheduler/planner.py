@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from lahar.graphs.errors import OutOfMemoryError
 from lahar.graphs.facts import RANDOM
+from lahar.graphs.passes.fusion import Step
 from lahar.graphs.primitives import Copy, Input
 from lahar.graphs.program import Program
 from lahar.graphs.sizes import Sizes
@@ -17,12 +18,13 @@ from lahar.scheduler.arena import Lifetime, Packer
 from lahar.scheduler.hazards import Work, synchronize
 from lahar.scheduler.order import schedule
 from lahar.scheduler.plan import Parts, Plan, PlanStep, Port, Residents
+from lahar.shaders.choice import Design
 from lahar.shaders.kernel import Access
 from lahar.shaders.launch import Kernels, Launch
 from lahar.workers.segments import BlockName, Dispatch, Evaluation, Region, Transfer
 
-SEGMENT_OPERATIONS = {"host": 4e9, "software": 4e9, "gpu": 5e10}
-"""Some tens of milliseconds on a slow device of each family."""
+SEGMENT_OPERATIONS = 4e9
+"""Some tens of milliseconds on a CPU. A GPU gets half as much for each core, far from any watchdog's two seconds."""
 
 
 class TensorTooLargeError(OutOfMemoryError):
@@ -36,9 +38,10 @@ def room_for(size: int, target: Target) -> int:
 
 class Planner:
     def __init__(self, stage: Stage, program: Program, target: Target, queues: int) -> None:
-        self.stage, self.program, self._target = stage, program, target
+        self.stage, self.program, self.target = stage, program, target
         self.schedule = schedule(program, queues)
-        self._kernels = Kernels(program.layouts, target)
+        self.kernels = Kernels(program.layouts, target)
+        self._allowance = SEGMENT_OPERATIONS * (target.cores / 2 if target.family == "gpu" else 1)
         steps = self.schedule.steps
         self._efforts = [costs.effort(step) for step in steps]
         self._scratch = [costs.scratch(step) if target.family == "host" else 0 for step in steps]
@@ -57,7 +60,7 @@ class Planner:
         ]
 
     def plan(self, sizes: Sizes, weights: Mapping[Value, Region], residents: Residents) -> Plan:
-        target, trace = self._target, self.program.trace
+        target, trace = self.target, self.program.trace
         holders = dict(zip(trace.outputs, self.program.results, strict=False))
         rooms = {x: room_for(sizes(size), target) for x, size in self._bytes.items()}
         for x, room in rooms.items():
@@ -118,15 +121,21 @@ class Planner:
             _parts=Parts(crossing.uploads, commands, crossing.downloads, placed, spans[len(self._tensors) :]),
         )
 
+    def dispatches(self, step: Step, sizes: Sizes, placed: Mapping[Value, Region], design: Design) -> list[Dispatch]:
+        """Of one step, with another kernel than the plan's."""
+        launches = self.kernels.launches(step, sizes, design, math.ceil(sizes(costs.effort(step)) / self._allowance))
+        return [self._dispatch(launch, (step.result, *step.operands), placed) for launch in launches]
+
     def _work(self, sizes: Sizes, placed: Mapping[Value, Region]) -> Iterator[list[Work]]:
         by_form: dict[int, list[Launch]] = {}
         for step, queue, effort in zip(self.schedule.steps, self.schedule.queues, self._efforts, strict=True):
-            share = sizes(effort) / SEGMENT_OPERATIONS[self._target.family]
-            if self._target.family == "host":
+            share = sizes(effort) / self._allowance
+            if self.target.family == "host":
                 yield [Work(Evaluation(step, sizes, placed[step.result], [placed[x] for x in step.operands]), 0, share)]
                 continue
-            if (launches := by_form.get(form := self._kernels.form(step))) is None:
-                launches = by_form[form] = self._kernels.launches(step, sizes, pieces=math.ceil(share))
+            if (launches := by_form.get(form := self.kernels.form(step))) is None:
+                design = self.kernels.choose(step, sizes)
+                launches = by_form[form] = self.kernels.launches(step, sizes, design, math.ceil(share))
             tensors = step.result, *step.operands
             yield [Work(self._dispatch(launch, tensors, placed), queue, share / len(launches)) for launch in launches]
 
@@ -136,8 +145,8 @@ class Planner:
             region = placed[tensors[slot.tensor]]
             if slot.tensor in launch.windows and slot.access is not Access.ADDRESS:
                 start, length = (n * tensors[slot.tensor].dtype.itemsize for n in launch.windows[slot.tensor])
-                skipped = slot.page * self._target.binding_bytes
-                size = min(room_for(length - skipped, self._target), self._target.binding_bytes)
+                skipped = slot.page * self.target.binding_bytes
+                size = min(room_for(length - skipped, self.target), self.target.binding_bytes)
                 region = Region(region.block, region.offset + start + skipped, size)
             bindings.append(region)
         return Dispatch(launch.kernel, tuple(bindings), launch.constants, launch.groups)

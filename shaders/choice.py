@@ -31,7 +31,7 @@ SHARED_TILES = [
     (128, 64, 16, 128, 8),
     (128, 32, 16, 128, 8),
     (64, 64, 16, 128, 16),
-    (32, 32, 32, 64, 8),
+    (32, 32, 32, 128, 8),
     (16, 32, 32, 64, 8),
 ]
 
@@ -102,10 +102,10 @@ def _products(step: Step, target: Target, sizes: Sizes) -> list[Design]:
         return [*(Design(matrix_vector, (height, team)) for team in ((8, 32) if short else (32, 8))), tiles[0]]
     if target.matrices and all(_in_halves(side, step, target) for side in (a, b)):
         m, n, depth = target.matrices
-        cooperative = [
+        cooperative = [  # Where subgroups are of 16, a lane has half the registers.
             Design(cooperative_tile, (height * m, width * n, 2 * depth, down, across))
             for height, width, down, across in COOPERATIVE_TILES
-            if down * across * target.subgroup <= target.lanes
+            if down * across * target.subgroup <= target.lanes and (height < 8 or target.subgroup != 16)
         ]
         return [*sorted(cooperative, key=cost), tiles[0]]
     return tiles
@@ -123,7 +123,8 @@ def _attention(step: Step, target: Target, sizes: Sizes) -> list[Design]:
     *batch, queries, features = sizes.shape(step.core.shape)
     if queries <= 8:
         return [Design(attention, shape) for shape in [(8, 64), (16, 128)]]
-    heights = [height for height in (64, 32, 16) if height * math.ceil(features / SIDE) <= 128]
+    tallest = min(128 // math.ceil(features / SIDE), target.tallest_tile // 2)
+    heights = [height for height in (64, 32, 16) if height <= tallest]
     filling = [
         height
         for height in heights

@@ -12,11 +12,13 @@ from lahar.graphs.recurrence import Recurrence
 from lahar.graphs.sizes import Size, Sizes
 from lahar.graphs.target import Target
 from lahar.graphs.values import Value, evaluate
+from lahar.shaders import disk
 from lahar.shaders.choice import Design, candidates
 from lahar.shaders.elements import Job
 from lahar.shaders.kernel import Access, Kernel
 from lahar.shaders.reach import reach
 from lahar.shaders.stored import stored
+from lahar.shaders.tuning import winners
 
 
 class Launch(NamedTuple):
@@ -32,6 +34,8 @@ class Kernels:
 
     def __init__(self, layouts: Mapping[Value, Layout], target: Target) -> None:
         self._layouts, self._target = layouts, target
+        self._winners = winners(target)
+        self._names: dict[int, str] = {}
         self._forms: dict[Step, int] = {}
         self._numbers: dict[Hashable, int] = {}
         self._kernels: dict[Hashable, Kernel] = {}
@@ -42,14 +46,23 @@ class Kernels:
             self._forms[step] = self._numbers.setdefault(_form(step, self._layouts), len(self._numbers))
         return self._forms[step]
 
-    def launches(self, step: Step, sizes: Sizes, pieces: int = 1) -> list[Launch]:
+    def case(self, step: Step, sizes: Sizes) -> str:
+        """Equal, in any process, for steps of one form whose free sizes are within the same powers of two."""
+        assert step.core
+        return f"{self._name(step)} {[n.bit_length() for x in step.core.inputs for n in sizes.shape(x.shape)]}"
+
+    def choose(self, step: Step, sizes: Sizes) -> Design:
+        designs = candidates(step, self._target, sizes)
+        winner = self._winners and len(designs) > 1 and self._winners.get(self.case(step, sizes))
+        return next((design for design in designs if winner and str(design) == winner), designs[0])
+
+    def launches(self, step: Step, sizes: Sizes, design: Design, pieces: int) -> list[Launch]:
         """At least `pieces` of them, if there are that many workgroups."""
         target, tensors = self._target, (step.result, *step.operands)
         counts = [sizes(self._layouts[value].count) for value in tensors]
         if not counts[0]:
             return []
         room = [target.binding_bytes // value.dtype.itemsize for value in tensors]
-        design = candidates(step, target, sizes)[0]
         kernel = self._kernel(step, design, {}, sizes)
         bound = {slot.tensor for slot in kernel.slots if slot.access is not Access.ADDRESS}
         pages = {tensor: 1 for tensor in sorted(bound) if counts[tensor] > room[tensor]}
@@ -92,6 +105,11 @@ class Kernels:
         constants = tuple(known[size] if size in known else sizes(size) for size in kernel.parameters)
         yield Launch(kernel, end - first, constants, windows)
 
+    def _name(self, step: Step) -> str:
+        if (form := self.form(step)) not in self._names:
+            self._names[form] = disk.digest(repr(_form(step, self._layouts)).encode()).hex()
+        return self._names[form]
+
     def _kernel(self, step: Step, design: Design, pages: dict[int, int], sizes: Sizes) -> Kernel:
         key = self.form(step), design, tuple(pages.items())
         if key not in self._kernels:
@@ -99,7 +117,7 @@ class Kernels:
             if pages or isinstance(step.result.primitive, Recurrence):  # These hold things that have no lasting name.
                 self._kernels[key] = build()
             else:
-                name = repr((_form(step, self._layouts), self._target, design.build.__name__, design.options))
+                name = repr((self._name(step), self._target, design.build.__name__, design.options))
                 self._kernels[key] = stored(name, sizes.symbols, build)
         return self._kernels[key]
 

@@ -64,6 +64,12 @@ def assert_agrees(runner, model, feeds, tolerance=1e-5):
     assert_close(runner.run(feeds), onnxruntime_outputs(model, feeds), tolerance)
 
 
+def kernels_of(runner, feeds, *, whole=False):
+    """The name of each dispatch's kernel, with its options if `whole`."""
+    commands = [command for segment in runner.plan(feeds)._segments for command in segment.commands]
+    return [x.kernel.name if whole else x.kernel.name.split()[0] for x in commands if hasattr(x, "kernel")]
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 

@@ -40,6 +40,7 @@ def pytest_collection_modifyitems(config, items):
 @cache
 def check_spirv(code):
     result = subprocess.run(["spirv-val", "--target-env", "vulkan1.2", "-"], input=code, capture_output=True)
+    assert b"capability operand: 6022" not in result.stderr, "this spirv-val is older than cooperative matrices"
     assert result.returncode == 0, result.stderr.decode()
 
 
@@ -102,7 +103,7 @@ def load(request, shared_runners):
             graph = graph if isinstance(graph, lahar.Graph) else lahar.load(graph)
             return stack.enter_context(shared_runners(request.param).load(graph, **options))
 
-        load.kind = request.param
+        load.kind, load.target = request.param, shared_runners(request.param)._thread.engine._crew.target
         yield load
 
 
@@ -111,6 +112,13 @@ def device(request, monkeypatch):
     """The `device` argument for an engine of the test's own, of each kind in turn."""
     monkeypatch.setenv("LAHAR_TARGET", "discrete" if request.param == "discrete" else "")
     return "host" if request.param == "host" else "vulkan"
+
+
+@pytest.fixture(name="cache")
+def empty_cache(monkeypatch, tmp_path):
+    """For a test that looks into the cache, or that changes how kernels are built."""
+    monkeypatch.setenv("LAHAR_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 @pytest.fixture

@@ -39,8 +39,8 @@ class Adapter:
     uuid: str
     pci: str
     memory_bytes: int
-    available_bytes: int | None
-    """What this process may still take of that, if the driver says."""
+    budget: int
+    """How much of that it is safe to take. More may spill to the host's memory, fail, or lose the device."""
     queue_families: dict[int, int]
     """The number of queues in each family that computes."""
     memory_types: tuple[tuple[int, int], ...]
@@ -64,7 +64,9 @@ def describe(instance: vk.Handle, handle: vk.Handle) -> Adapter:
     heaps, types = memory["memoryHeaps"], memory["memoryTypes"][: memory["memoryTypeCount"]]
     local = [entry["heapIndex"] for entry in types if entry["propertyFlags"] & vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT]
     largest = max(local, key=lambda heap: heaps[heap]["size"])
-    available = memory["heapBudget"][largest] - memory["heapUsage"][largest] if "heapBudget" in memory else None
+    budget = heaps[largest]["size"] * 0.8
+    if "heapBudget" in memory:  # It allows for other processes. The driver needs a little for commands and kernels.
+        budget = (memory["heapBudget"][largest] - memory["heapUsage"][largest]) * 0.95
     families = vk.listing("GetPhysicalDeviceQueueFamilyProperties", "VkQueueFamilyProperties", handle)
     address = "{pciDomain:04x}:{pciBus:02x}:{pciDevice:02x}.{pciFunction:x}"
     return Adapter(
@@ -75,7 +77,7 @@ def describe(instance: vk.Handle, handle: vk.Handle) -> Adapter:
         uuid=bytes(properties["deviceUUID"]).hex(),
         pci=address.format_map(properties) if "pciBus" in properties else "",
         memory_bytes=heaps[largest]["size"],
-        available_bytes=available,
+        budget=max(int(budget), 1),
         queue_families={i: f.queueCount for i, f in enumerate(families) if f.queueFlags & vk.QUEUE_COMPUTE_BIT},
         memory_types=tuple((entry["propertyFlags"], heaps[entry["heapIndex"]]["size"]) for entry in types),
         extensions=extensions,

@@ -25,7 +25,7 @@ class Queue:
 class Device:
     def __init__(self, adapter: Adapter, handle: vk.Handle) -> None:
         self.adapter, self.target, self.handle = adapter, adapter.target, handle
-        self.allocations = 0
+        self.allocations: set[vk.Handle] = set()
         self.lost: DeviceLostError | None = None
         # The first queue of every family comes before any second, since families are what overlap on most cards.
         places = sorted((i, family) for family, count in adapter.queue_families.items() for i in range(count))

@@ -1,13 +1,16 @@
 """Blocks of memory: one allocation each, under one buffer."""
 
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from lahar.graphs.errors import DeviceError
+from lahar.graphs.errors import DeviceError, OutOfMemoryError
 from lahar.graphs.primitives import Array, DType
 from lahar.workers import vk
+from lahar.workers.adapter import Adapter
 from lahar.workers.device import Device
 
 
@@ -18,6 +21,8 @@ class Block:
     buffer: vk.Handle = None
     address: int = 0
     mapped: Array | None = None
+    incoherent: Any = None
+    """The range to flush and invalidate, where the host's caches and the device do not keep each other informed."""
     owner: ExitStack = field(default_factory=ExitStack)
 
     def array(self, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -37,6 +42,8 @@ def allocate(device: Device, size: int, staging: bool) -> Block:
     if not staging:
         usage |= vk.BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.BUFFER_USAGE_UNIFORM_TEXEL_BUFFER_BIT
     addressed, mapped = target.uniform_pointers and not staging, staging or not target.staged
+    if len(device.allocations) >= (most := device.adapter.properties["maxMemoryAllocationCount"]):
+        raise OutOfMemoryError(f"{device.adapter.name} allows {most:,} allocations, one for each tensor. Close some.")
     with ExitStack() as owner:
         buffer = device.create(
             owner,
@@ -48,19 +55,25 @@ def allocate(device: Device, size: int, staging: bool) -> Block:
             pQueueFamilyIndices=vk.array("uint32_t", families),
         )
         needs = vk.output("GetBufferMemoryRequirements", "VkMemoryRequirements", device.handle, buffer)
+        kind = memory_type(device.adapter, needs.memoryTypeBits, local=not staging, mapped=mapped)
         info = vk.struct(
             "MemoryAllocateInfo",
             pNext=vk.struct("MemoryAllocateFlagsInfo", flags=vk.MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT * addressed),
             allocationSize=needs.size,
-            memoryTypeIndex=_memory_type(device, needs.memoryTypeBits, local=not staging, mapped=mapped),
+            memoryTypeIndex=kind,
         )
         memory = vk.output("AllocateMemory", "VkDeviceMemory", device.handle, info, vk.ffi.NULL)
         owner.callback(vk.call, "FreeMemory", device.handle, memory, vk.ffi.NULL)
+        device.allocations.add(memory)
+        owner.callback(device.allocations.remove, memory)
         vk.call("BindBufferMemory", device.handle, buffer, memory, 0)
         block = Block(size, staging, buffer)
         if mapped:
             pointer = vk.output("MapMemory", "void*", device.handle, memory, 0, vk.WHOLE_SIZE, 0)
             block.mapped = np.frombuffer(vk.ffi.buffer(pointer, size), np.uint8)
+            if not device.adapter.memory_types[kind][0] & vk.MEMORY_PROPERTY_HOST_COHERENT_BIT:
+                # A block has one user at a time, and the whole of an allocation is always a whole number of atoms.
+                block.incoherent = vk.struct("MappedMemoryRange", memory=memory, size=vk.WHOLE_SIZE)
         if addressed:
             asked = vk.struct("BufferDeviceAddressInfo", buffer=buffer)
             block.address = vk.call("GetBufferDeviceAddress", device.handle, asked)
@@ -68,15 +81,30 @@ def allocate(device: Device, size: int, staging: bool) -> Block:
     return block
 
 
-def _memory_type(device: Device, allowed: int, *, local: bool, mapped: bool) -> int:
-    """Vulkan guarantees a coherent type for every buffer, so nothing here needs flushing."""
-    required = vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT * local | vk.MEMORY_PROPERTY_HOST_COHERENT_BIT * mapped
-    liked = vk.MEMORY_PROPERTY_HOST_CACHED_BIT * mapped  # Reading uncached memory is many times slower.
+def memory_type(adapter: Adapter, allowed: int, *, local: bool, mapped: bool) -> int:
+    """Kernels use mapped memory only if it is coherent. Staging need not be, and had better be cached."""
+    coherent, cached = vk.MEMORY_PROPERTY_HOST_COHERENT_BIT, vk.MEMORY_PROPERTY_HOST_CACHED_BIT
+    required = vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT * local | vk.MEMORY_PROPERTY_HOST_VISIBLE_BIT * mapped
+    required |= coherent * (local and mapped)
+    # Reading uncached memory is many times slower. Mappable memory on a card is scarce, and slower still to read.
     candidates = [
-        (flags & liked != liked, (flags & ~required).bit_count(), -heap, index)
-        for index, (flags, heap) in enumerate(device.adapter.memory_types)
-        if allowed >> index & 1 and flags & required == required
+        (mapped and not flags & cached, mapped and not flags & coherent, (flags & ~required).bit_count(), -heap, index)
+        for index, (flags, heap) in enumerate(adapter.memory_types)
+        if allowed >> index & 1
+        and flags & required == required
+        and flags < vk.MEMORY_PROPERTY_LAZILY_ALLOCATED_BIT  # From there on, each needs a feature.
     ]
     if not candidates:
-        raise DeviceError(f"{device.adapter.name} has no memory type with the properties {required:#x}")
+        raise DeviceError(f"{adapter.name} has no memory type with the properties {required:#x}")
     return min(candidates)[-1]
+
+
+@contextmanager
+def lent_to_device(device: Device, blocks: Iterable[Block]) -> Iterator[None]:
+    """Inside, the device sees what the host wrote before. After, the host sees what the device wrote."""
+    ranges = [block.incoherent for block in blocks if block.incoherent]
+    for whole in ranges:
+        vk.call("FlushMappedMemoryRanges", device.handle, 1, whole)
+    yield
+    for whole in ranges:
+        vk.call("InvalidateMappedMemoryRanges", device.handle, 1, whole)

@@ -1,16 +1,22 @@
 """Compute pipelines: each kernel is compiled once, and kept while it is recorded somewhere or recently used."""
 
+import sys
 import threading
 from collections import OrderedDict
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
+from lahar.graphs.errors import LaharError
+from lahar.graphs.target import MIB
+from lahar.shaders import disk
 from lahar.shaders.kernel import Access, Kernel
 from lahar.workers import vk
 from lahar.workers.device import Device
 from lahar.workers.vendors import can_require_subgroups
 
 IDLE_PIPELINES = 256
+CACHE_BYTES = 64 * MIB
+"""The driver's cache only grows, so past this it starts again."""
 
 
 def descriptor_type(access: Access) -> int:
@@ -32,8 +38,14 @@ class Pipeline:
 class Pipelines:
     """Safe in any thread. Compiling one kernel holds up only those who want the same one."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, owner: ExitStack) -> None:
+        self._device, said = device, device.adapter.properties
+        # Drivers have crashed on a cache that another wrote, so all that tells them apart is in its key.
+        self._key = repr([device.target.identity, said["deviceID"], said["pipelineCacheUUID"], sys.maxsize])
+        self._saved = disk.read("pipelines", self._key) or b""
+        contents = vk.ffi.from_buffer(self._saved)
+        self._cache = device.create(owner, "PipelineCache", initialDataSize=len(contents), pInitialData=contents)
+        owner.callback(self._close)
         self._lock = threading.Lock()
         self._pipelines: dict[bytes, Pipeline] = {}
         self._idle: OrderedDict[bytes, None] = OrderedDict()
@@ -49,9 +61,15 @@ class Pipelines:
                 self._compile(pipeline, kernel)
         return pipeline
 
-    def close(self) -> None:
+    def _close(self) -> None:
         while self._pipelines:
             self._pipelines.popitem()[1].owner.close()
+        with suppress(LaharError):
+            size, ask = vk.array("size_t", 1), (self._device.handle, self._cache)
+            vk.call("GetPipelineCacheData", *ask, size, vk.ffi.NULL)
+            if size[0] != len(self._saved):
+                vk.call("GetPipelineCacheData", *ask, size, data := vk.array("char", size[0]))
+                disk.keep("pipelines", self._key, vk.ffi.unpack(data, size[0] if size[0] <= CACHE_BYTES else 0))
 
     def _give_back(self, spirv: bytes) -> None:
         with self._lock:
@@ -96,6 +114,8 @@ class Pipelines:
             )
             info = vk.struct("ComputePipelineCreateInfo", stage=entry[0], layout=pipeline.layout)
             null = vk.ffi.NULL
-            pipeline.handle = vk.output("CreateComputePipelines", "VkPipeline", device.handle, null, 1, info, null)
+            pipeline.handle = vk.output(
+                "CreateComputePipelines", "VkPipeline", device.handle, self._cache, 1, info, null
+            )
             owner.callback(vk.call, "DestroyPipeline", device.handle, pipeline.handle, null)
             pipeline.owner = owner.pop_all()

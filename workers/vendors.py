@@ -9,7 +9,7 @@ from lahar.graphs.target import Target
 from lahar.workers import vk
 from lahar.workers.adapter import Adapter
 
-AMD, APPLE, INTEL, QUALCOMM = 0x1002, 0x106B, 0x8086, 0x5143
+AMD, APPLE, ARM, INTEL, QUALCOMM = 0x1002, 0x106B, 0x13B5, 0x8086, 0x5143
 
 WIDTHS = {
     "int8": "storageBuffer8BitAccess",
@@ -44,6 +44,8 @@ def _faults(adapter: Adapter) -> Iterator[dict[str, Any]]:
         yield {"matrices": None}
     if vendor in (AMD, APPLE, INTEL, QUALCOMM):  # 64 sums a lane leave too few lanes at work.
         yield {"tallest_tile": 64}
+    if vendor == ARM:  # A lane has 64 registers in all.
+        yield {"tallest_tile": 32}
 
 
 def target_of(adapter: Adapter) -> Target:

@@ -13,7 +13,7 @@ from lahar.workers import memory, timestamps
 from lahar.workers.crew import Crew
 from lahar.workers.device import open_device
 from lahar.workers.host import host_budget
-from lahar.workers.memory import Block
+from lahar.workers.memory import Block, lent_to_device
 from lahar.workers.pipelines import Pipelines
 from lahar.workers.queue_worker import IN_FLIGHT, QueueWorker, Ticket
 from lahar.workers.recording import Recording, record
@@ -36,13 +36,12 @@ class VulkanCrew(Crew):
         adapter, queues = self._device.adapter, self._device.queues
         self.name, self.target, self.workers = adapter.name, adapter.target, workers or len(queues)
         self.resident = adapter.kind != "discrete"
-        self.budget = host_budget() if adapter.kind == "software" else int(adapter.memory_bytes * 0.8)
+        self.budget = host_budget() if adapter.kind == "software" else adapter.budget
         self.queue_workers = [QueueWorker(self._device, n, queues[n % len(queues)], owner) for n in range(self.workers)]
         self._clocks = timestamps.clocks(self._device)
-        self._pipelines = Pipelines(self._device)
+        self._pipelines = Pipelines(self._device, owner)
         self._recordings: OrderedDict[_Key, Recording] = OrderedDict()
         """Those not in use, least recently used first."""
-        owner.callback(self._pipelines.close)
         owner.callback(self._forget_all)
 
     def allocate(self, size: int, staging: bool) -> Block:
@@ -60,7 +59,10 @@ class VulkanCrew(Crew):
         self._device.check()
         if not segments:
             return []
-        with self._idlest(self.queue_workers, _queues(segments)) as workers:
+        with (
+            self._idlest(self.queue_workers, _queues(segments)) as workers,
+            lent_to_device(self._device, blocks.values()),
+        ):
             entry = _Key(key, tuple(blocks.values()), tuple(worker.queue.family for worker in workers))
             if not (recording := self._recordings.pop(entry, None)):
                 recording = await trio.to_thread.run_sync(
@@ -76,7 +78,7 @@ class VulkanCrew(Crew):
         timed = [worker for worker in self.queue_workers if worker.queue.family in self._clocks]
         if not segments or len(timed) < _queues(segments):
             return await super().measure(segments, blocks)
-        with self._idlest(timed, _queues(segments)) as workers:
+        with self._idlest(timed, _queues(segments)) as workers, lent_to_device(self._device, blocks.values()):
             families = [worker.queue.family for worker in workers]
             recording = await trio.to_thread.run_sync(
                 partial(record, self._device, self._pipelines, segments, blocks, families, timed=True)

@@ -106,6 +106,7 @@ def test_inspect_reports_what_it_can_of_a_model_that_cannot_be_planned(command):
 def test_a_checked_run_writes_its_outputs_unless_a_kernel_is_wrong(command, monkeypatch, tmp_path):
     assert json.loads(command("run m.lahar -i in.npz -o out.npz --check --json"))["steps_checked"] == 1
     assert_close(np.load("out.npz")["y"], np.sqrt(normal(2, 3, 8) @ rotation(8) + 9))
+    monkeypatch.setenv("LAHAR_CACHE", str(tmp_path / "empty"))
     monkeypatch.setitem(functions._FUNCTIONS, "sqrt", lambda x: x)
     assert re.match(
         r"DeviceError: step 0 .*'=1\+1'.* 48 of its 48", command("run m.lahar -i in.npz -o bad.npz --check")

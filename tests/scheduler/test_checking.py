@@ -9,6 +9,7 @@ from lahar.graphs.stages import Stage
 from lahar.graphs.target import HOST
 from lahar.graphs.trace import trace
 from lahar.scheduler.agreement import disagreement
+from lahar.scheduler.checking import Checker
 from lahar.shaders import functions
 from tests.answers import as_onnx, assert_close, normal, onnxruntime_outputs
 from tests.graphs.samples import graph_of, only_on, rotation
@@ -16,7 +17,8 @@ from tests.graphs.test_data_dependent import looping
 
 
 def checked(runner, feeds):
-    return runner._thread.wait(partial(runner._model._run_checked, feeds))
+    outputs, checker = runner._thread.wait(partial(runner._model._examine, feeds, Checker))
+    return outputs, checker.steps
 
 
 def network(b, x):
@@ -41,7 +43,7 @@ def test_a_sound_device_passes_at_every_step_and_gives_the_outputs(load):
 
 
 @only_on("vulkan", "discrete")
-def test_the_step_of_a_kernel_that_is_one_percent_out_is_named(load, monkeypatch):
+def test_the_step_of_a_kernel_that_is_one_percent_out_is_named(load, monkeypatch, cache):
     sqrt = functions._FUNCTIONS["sqrt"]
     monkeypatch.setitem(functions._FUNCTIONS, "sqrt", lambda x: sqrt(x) * 1.01)
     runner = load(GRAPH)

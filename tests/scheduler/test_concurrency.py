@@ -36,8 +36,7 @@ class Brake:
 @pytest.fixture
 async def braked(monkeypatch):
     """An engine, a warm model of many segments, a warm model of one, and the brake, which is on."""
-    monkeypatch.setitem(planner.SEGMENT_OPERATIONS, "software", 1e5)
-    monkeypatch.setitem(planner.SEGMENT_OPERATIONS, "gpu", 1e5)
+    monkeypatch.setattr(planner, "SEGMENT_OPERATIONS", 1e5)
     async with lahar.open_engine("vulkan", workers=1) as engine:
         long, short = await engine.load(chain(20, 64)[0]), await engine.load(scaling())
         for model in (long, short):

@@ -16,12 +16,13 @@ X = normal(20, 32)
 
 FALLIBLE = [
     *("EnumerateInstanceExtensionProperties", "CreateInstance", "EnumeratePhysicalDevices"),
-    *("EnumerateDeviceExtensionProperties", "CreateDevice", "CreateSemaphore"),
+    *("EnumerateDeviceExtensionProperties", "CreateDevice", "CreateSemaphore", "CreatePipelineCache"),
     *("CreateBuffer", "AllocateMemory", "BindBufferMemory", "MapMemory", "CreateBufferView"),
     *("CreateDescriptorSetLayout", "CreatePipelineLayout", "CreateShaderModule", "CreateComputePipelines"),
     *("CreateDescriptorPool", "AllocateDescriptorSets", "CreateCommandPool", "AllocateCommandBuffers"),
     *("BeginCommandBuffer", "EndCommandBuffer", "QueueSubmit", "WaitSemaphores", "GetSemaphoreCounterValue"),
 ]
+FALLIBLE_WHEN_INCOHERENT = ["FlushMappedMemoryRanges", "InvalidateMappedMemoryRanges"]
 FALLIBLE_IN_A_PROFILE = ["CreateQueryPool", "GetQueryPoolResults"]
 
 
@@ -55,7 +56,13 @@ def test_the_list_of_calls_that_can_fail_is_complete():
     called |= {f"Create{kind}" for kind in re.findall(r'\.create\(\s*[\w.]+,\s*"(\w+)"', source)}
     header = (ROOT / vk._binding().__file__).with_name("vulkan.cdef.h").read_text()
     fallible = {name for name in called if re.search(rf"VkResult\s+vk{name}\(", header)}
-    assert fallible == {*FALLIBLE, *FALLIBLE_IN_A_PROFILE, "QueueWaitIdle"}
+    assert fallible == {
+        *FALLIBLE,
+        *FALLIBLE_IN_A_PROFILE,
+        *FALLIBLE_WHEN_INCOHERENT,
+        "QueueWaitIdle",
+        "GetPipelineCacheData",
+    }
 
 
 @pytest.mark.parametrize("call", FALLIBLE)

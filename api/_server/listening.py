@@ -1,0 +1,74 @@
+"""Accepts connections until a signal comes, and hands each to Hypercorn."""
+
+import logging
+import signal
+import warnings
+from collections.abc import Callable
+from functools import partial
+from ipaddress import ip_address
+from typing import Any, cast
+
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.config import Config
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import ConnectionState
+from starlette.types import ASGIApp
+
+from lahar._server.bodies import PATIENCE, PIECE, lingering
+from lahar.graphs.errors import InputError
+
+logger = logging.getLogger("lahar")
+
+
+async def listen(application: ASGIApp, host: str, port: int, announce: Callable[[str], None], *, guarded: bool) -> None:
+    """Returns after SIGTERM or SIGINT, once every request that was accepted has its answer.
+
+    `hypercorn.trio.serve` is not used, because there an error in one connection ends them all.
+    """
+    config, context = Config(), WorkerContext(max_requests=None)
+    config.keep_alive_timeout = 75  # Load balancers expect to be the ones who hang up, commonly after a minute.
+    config.include_server_header = False
+    wrapped = ASGIWrapper(cast(Any, lingering(application)))
+
+    async def converse(stream: trio.SocketStream) -> None:
+        try:
+            await TCPServer(wrapped, config, context, ConnectionState({}), cast(Any, _Impatient(stream))).run()
+        except Exception as error:  # It is this connection's alone.
+            logger.warning("a connection was dropped after %r", error)
+
+    try:
+        listeners = await trio.open_tcp_listeners(port, host=host)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot listen on {host!r}, port {port}: {error}") from None
+    addresses = [listener.socket.getsockname()[:2] for listener in listeners]
+    if not guarded and not all(ip_address(address).is_loopback for address, _ in addresses):
+        warnings.warn(f"whoever can reach {host} can use the models. Set LAHAR_TOKEN to prevent that.", stacklevel=1)
+
+    async with trio.open_nursery() as connections:
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            async with trio.open_nursery() as accepting:
+                await accepting.start(partial(trio.serve_listeners, converse, listeners, handler_nursery=connections))
+                announce(" and ".join(f"http://[{a}]:{p}" if ":" in a else f"http://{a}:{p}" for a, p in addresses))
+                await anext(signals)
+                accepting.cancel_scope.cancel()
+        await context.terminated.set()
+
+
+class _Impatient:
+    """A stream that hangs up on a client who stops reading. Hypercorn would wait for ever, deaf to cancellation."""
+
+    def __init__(self, stream: trio.SocketStream) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    async def send_all(self, data: bytes) -> None:
+        for start in range(0, len(data), PIECE):
+            with trio.move_on_after(PATIENCE) as patience:
+                await self._stream.send_all(memoryview(data)[start : start + PIECE])
+            if patience.cancelled_caught:
+                await self._stream.aclose()
+                raise trio.BrokenResourceError

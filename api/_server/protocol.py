@@ -1,0 +1,198 @@
+"""The messages of the Open Inference Protocol, with Triton's binary tensors."""
+
+import json
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from lahar.graphs.errors import InputError
+from lahar.graphs.graph import Graph, TensorType
+from lahar.graphs.primitives import Array, DType
+
+T = TypeVar("T")
+
+JSON_LENGTH = "Inference-Header-Content-Length"
+VERSION = "1"
+"""Of every model."""
+MOST_AXES = 32
+
+_KINDS = {dict: "an object", list: "an array", str: "a string", int: "a whole number", bool: "true or false"}
+_ELEMENTS: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
+_OTHER_EXTENSIONS = {"classification", "shared_memory_region"}
+
+_brief = reprlib.Repr()
+_brief.maxstring, _brief.maxlevel = 200, 2
+shown = _brief.repr
+"""What a client sent, escaped and cut short for a message."""
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str | None
+    feeds: dict[str, Array]
+    outputs: dict[str, bool]
+    """Those that are wanted, and whether in binary."""
+
+
+def datatype(dtype: DType) -> str:
+    return dtype.name.upper().replace("FLOAT", "FP")
+
+
+def describe(types: Mapping[str, TensorType]) -> list[dict[str, Any]]:
+    """The protocol has no word for an unknown rank, which is given as one free axis."""
+    return [
+        {
+            "name": name,
+            "datatype": None if dtype is None else datatype(dtype),
+            "shape": [-1] if shape is None else [size if isinstance(size, int) else -1 for size in shape],
+        }
+        for name, (dtype, shape) in types.items()
+    ]
+
+
+def decode(body: bytearray, json_length: str | None, graph: Graph, most_elements: int) -> Question:
+    text, binary = _split(body, json_length)
+    request = _parse(text) if text or json_length is None else _raw(graph, len(binary))
+    feeds = {}
+    for name, entry in _by_name(_field(request, "inputs", list, "the request"), graph.inputs, "input").items():
+        dtype, what = graph.inputs[name].dtype, f"input {name!r}"
+        assert dtype is not None
+        if (given := _field(entry, "datatype", str, what)) != datatype(dtype):
+            raise InputError(f"the datatype of {what} must be {datatype(dtype)} but is {shown(given)}")
+        shape, parameters = _shape(entry, what, most_elements), _parameters(entry, what)
+        if "binary_data_size" not in parameters:
+            feeds[name] = _from_json(_field(entry, "data", list, what), shape, dtype, what)
+        elif "data" in entry:
+            raise InputError(f"{what} has both 'data' and 'binary_data_size'")
+        else:
+            size = _field(parameters, "binary_data_size", int, what)
+            feeds[name], binary = _from_binary(binary, size, shape, dtype, what), binary[size:]
+    if binary:
+        raise InputError(f"the body has {len(binary):,} bytes that belong to no input")
+    identifier = None if request.get("id") is None else _field(request, "id", str, "the request")
+    return Question(identifier, feeds, _wanted(request, graph))
+
+
+def encode(model: str, question: Question, outputs: Mapping[str, Array]) -> tuple[bytes, dict[str, str]]:
+    """The body of the answer, and its headers."""
+    entries, parts = [], []
+    for name, in_binary in question.outputs.items():
+        array = outputs[name]
+        entry: dict[str, Any] = {"name": name, "datatype": datatype(array.dtype), "shape": array.shape}
+        if in_binary:
+            parts.append(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)
+            entries.append(entry | {"parameters": {"binary_data_size": array.nbytes}})
+        else:
+            entries.append(entry | {"data": array.ravel().tolist()})
+    answer = {"model_name": model, "model_version": VERSION, "outputs": entries}
+    text = json.dumps(answer if question.id is None else answer | {"id": question.id}, separators=(",", ":")).encode()
+    if not parts:
+        return text, {"Content-Type": "application/json"}
+    return b"".join([text, *parts]), {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(text))}
+
+
+def _split(body: bytearray, json_length: str | None) -> tuple[memoryview, memoryview]:
+    if json_length is None:
+        end = len(body)
+    elif not json_length.isdecimal() or len(json_length) > 20 or (end := int(json_length)) > len(body):
+        raise InputError(f"{JSON_LENGTH} must be from 0 to the body's {len(body)}, but is {shown(json_length)}")
+    return memoryview(body)[:end], memoryview(body)[end:]
+
+
+def _parse(text: memoryview) -> Any:
+    try:
+        return json.loads(str(text, "utf-8"))
+    except RecursionError:
+        raise InputError("the request's JSON nests too deeply") from None
+    except ValueError as error:
+        raise InputError(f"the request is not JSON: {error}") from None
+
+
+def _raw(graph: Graph, size: int) -> dict[str, Any]:
+    """The JSON that a body of nothing but one tensor stands for."""
+    entries = describe(graph.inputs)
+    if len(entries) != 1 or entries[0]["shape"].count(-1) > 1:
+        raise InputError("a request with no JSON needs a model with one input, which has at most one free axis")
+    (entry,), ((dtype, _),) = entries, graph.inputs.values()
+    free = size // max(np.dtype(dtype).itemsize * abs(math.prod(entry["shape"])), 1)
+    entry |= {"shape": [free if n < 0 else n for n in entry["shape"]], "parameters": {"binary_data_size": size}}
+    return {"inputs": [entry], "parameters": {"binary_data_output": True}}
+
+
+def _field(holder: object, key: str, kind: type[T], what: str, default: T | None = None) -> T:
+    if not isinstance(holder, dict):
+        raise InputError(f"{what} must be an object but is {shown(holder)}")
+    if (value := default if holder.get(key) is None else holder[key]) is None:
+        raise InputError(f"{what} has no {key!r}")
+    if type(value) is not kind:
+        raise InputError(f"{key!r} of {what} must be {_KINDS[kind]} but is {shown(value)}")
+    return value
+
+
+def _parameters(holder: object, what: str) -> dict[str, Any]:
+    parameters = _field(holder, "parameters", dict, what, {})
+    if unsupported := _OTHER_EXTENSIONS.intersection(parameters):
+        raise InputError(f"{what} asks for {min(unsupported)!r}, an extension that this server does not have")
+    return parameters
+
+
+def _by_name(entries: list[Any], known: Mapping[str, TensorType], kind: str) -> dict[str, Any]:
+    named = {}
+    for entry in entries:
+        if (name := _field(entry, "name", str, f"an {kind}")) not in known:
+            raise InputError(f"there is no {kind} {shown(name)}. The {kind}s are {list(known)}.")
+        if name in named:
+            raise InputError(f"{kind} {name!r} is given twice")
+        named[name] = entry
+    return named
+
+
+def _wanted(request: object, graph: Graph) -> dict[str, bool]:
+    default = _field(_parameters(request, "the request"), "binary_data_output", bool, "the request", False)
+    entries = _by_name(_field(request, "outputs", list, "the request", []), graph.outputs, "output")
+    return {
+        name: _field(_parameters(entry, f"output {name!r}"), "binary_data", bool, f"output {name!r}", default)
+        for name, entry in entries.items()
+    } or dict.fromkeys(graph.outputs, default)
+
+
+def _shape(entry: object, what: str, most_elements: int) -> tuple[int, ...]:
+    shape = _field(entry, "shape", list, what)
+    if len(shape) > MOST_AXES or not all(type(size) is int and size >= 0 for size in shape):
+        raise InputError(f"the shape of {what} must be up to {MOST_AXES} numbers from 0 up, but is {shown(shape)}")
+    # An axis of 0 would let the others be vast at no cost to the client, and a result might have only those.
+    if math.prod(filter(None, shape)) > most_elements:
+        raise InputError(f"the shape of {what}, {shown(shape)}, is larger than a request may be")
+    return tuple(shape)
+
+
+def _from_json(data: list[Any], shape: tuple[int, ...], dtype: DType, what: str) -> Array:
+    """It is flat, or nested as the shape is."""
+    for size in shape[1:] if data and type(data[0]) is list else ():
+        if not all(type(part) is list and len(part) == size for part in data):
+            raise InputError(f"the data of {what} is neither flat nor nested as its shape {list(shape)} is")
+        data = [element for part in data for element in part]
+    if len(data) != math.prod(shape):
+        raise InputError(f"{what} has {len(data):,} values, but its shape {list(shape)} needs {math.prod(shape):,}")
+    allowed = _ELEMENTS[dtype.kind]
+    if not allowed.issuperset(map(type, data)):
+        wrong = next(element for element in data if type(element) not in allowed)
+        raise InputError(f"{what} is {datatype(dtype)}, but its data holds {shown(wrong)}")
+    try:
+        with np.errstate(over="ignore"):
+            return np.array(data, dtype).reshape(shape)
+    except OverflowError:
+        raise InputError(f"{what} holds a value that is out of the range of {datatype(dtype)}") from None
+
+
+def _from_binary(binary: memoryview, size: int, shape: tuple[int, ...], dtype: DType, what: str) -> Array:
+    if size != (needed := math.prod(shape) * dtype.itemsize):
+        raise InputError(f"{what} has {shown(size)} bytes, but {datatype(dtype)} {list(shape)} needs {needed}")
+    if size > len(binary):
+        raise InputError(f"{what} has {size} bytes, but the body has only {len(binary)} left after {JSON_LENGTH}")
+    stored = np.uint8 if dtype.kind == "b" else dtype.newbyteorder("<")  # Kernels count on a bool being 0 or 1.
+    return np.frombuffer(binary[:size], stored).astype(dtype).reshape(shape)

@@ -1,0 +1,133 @@
+"""The server's routes, who may use them, and the status that each error gets."""
+
+import hmac
+import logging
+from contextlib import ExitStack
+from hashlib import sha256
+from importlib.metadata import version
+from time import perf_counter
+
+import prometheus_client
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from lahar._server.protocol import VERSION, shown
+from lahar._server.served import Served
+from lahar._server.statistics import Metrics
+from lahar.graphs.errors import DeviceLostError, GraphError, InputError, LaharError, OutOfMemoryError, UnsupportedError
+from lahar.scheduler.engine import Engine
+from lahar.scheduler.model import Model
+
+logger = logging.getLogger("lahar")
+
+_HEALTH = ("/v2/health/live", "/v2/health/ready")
+_CLIENT_LEFT = 499
+
+
+class Routes:
+    def __init__(self, engine: Engine, token: str | None, max_body: int) -> None:
+        self._token, self._max_body = token, max_body
+        self._metrics = Metrics(engine)
+        self._models: dict[str, Served] = {}
+        self._healthy = True
+
+    def add(self, name: str, model: Model, max_batch: int, max_queue: int) -> None:
+        self._models[name] = Served(name, model, self._metrics, max_batch, max_queue)
+
+    def application(self) -> ASGIApp:
+        routes = [Route(path, self._health) for path in _HEALTH]
+        routes += [Route("/v2", self._server), Route("/v2/models/stats", self._stats), Route("/metrics", self._scrape)]
+        for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+            routes += [
+                Route(f"{model}/infer", self._infer, methods=["POST"]),
+                Route(f"{model}/ready", self._ready),
+                Route(f"{model}/stats", self._stats),
+                Route(model, self._metadata),
+            ]
+        starlette = Starlette(routes=routes, exception_handlers={Exception: self._refuse, HTTPException: self._refuse})
+        starlette.router.redirect_slashes = False
+
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] == "websocket":
+                await send({"type": "websocket.close"})
+            elif scope["path"] in _HEALTH or self._admits(Request(scope)):
+                await starlette(scope, receive, send)
+            else:
+                problem = "this needs the server's token, as 'Authorization: Bearer TOKEN'"
+                await JSONResponse({"error": problem}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+
+        return guarded
+
+    def _admits(self, request: Request) -> bool:
+        """Digests are compared, so that the time tells nothing even of the token's length."""
+        if self._token is None:
+            return True
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        given, wanted = (sha256(text.encode()).digest() for text in (token.strip(" "), self._token))
+        return hmac.compare_digest(given, wanted) and scheme.lower() == "bearer"
+
+    async def _health(self, request: Request) -> Response:
+        return JSONResponse({request.scope["path"].split("/")[-1]: self._healthy}, 200 if self._healthy else 503)
+
+    async def _server(self, request: Request) -> Response:
+        extensions = ["binary_tensor_data", "statistics"]
+        return JSONResponse({"name": "lahar", "version": version("lahar"), "extensions": extensions})
+
+    async def _scrape(self, request: Request) -> Response:
+        text = prometheus_client.generate_latest(self._metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def _metadata(self, request: Request) -> Response:
+        return JSONResponse(self._model(request).metadata)
+
+    async def _ready(self, request: Request) -> Response:
+        return JSONResponse({"name": self._model(request).name, "ready": self._healthy}, 200 if self._healthy else 503)
+
+    async def _stats(self, request: Request) -> Response:
+        models = [self._model(request)] if request.path_params else self._models.values()
+        return JSONResponse({"model_stats": [model.statistics.report() for model in models]})
+
+    async def _infer(self, request: Request) -> ASGIApp:
+        """Starlette calls what this gives, which lets a request keep its place while its answer is sent."""
+        model, start = self._model(request), perf_counter()
+
+        async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+            with ExitStack() as held:
+                try:
+                    held.enter_context(model.place())
+                    response = await model.infer(request, self._max_body)
+                except (HTTPException, ClientDisconnect, LaharError) as error:
+                    held.close()
+                    response = await self._refuse(request, error)
+                model.statistics.answered(response.status_code, perf_counter() - start)
+                await response(scope, receive, send)
+
+        return answer
+
+    def _model(self, request: Request) -> Served:
+        name, wanted = request.path_params["name"], request.path_params.get("version", VERSION)
+        if name not in self._models:
+            raise HTTPException(404, f"there is no model {shown(name)}. The models are {list(self._models)}.")
+        if wanted != VERSION:
+            raise HTTPException(404, f"model {name!r} has no version {shown(wanted)}, only {VERSION!r}")
+        return self._models[name]
+
+    async def _refuse(self, request: Request, error: Exception) -> Response:
+        match error:
+            case HTTPException():
+                return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+            case ClientDisconnect():
+                return Response(status_code=_CLIENT_LEFT)
+            case InputError() | GraphError() | UnsupportedError():
+                return JSONResponse({"error": str(error)}, 400)
+            case OutOfMemoryError():
+                return JSONResponse({"error": str(error)}, 413)
+            case LaharError():
+                self._healthy &= not isinstance(error, DeviceLostError)
+                logger.error("%s: %s", type(error).__name__, error)
+                return JSONResponse({"error": str(error)}, 500)
+        return JSONResponse({"error": "the server failed, and its log says why"}, 500)

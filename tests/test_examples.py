@@ -1,6 +1,8 @@
 import re
 import subprocess
 import sys
+from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -8,8 +10,10 @@ from safetensors.numpy import load_file
 
 import lahar
 from benchmarks import gpt2
+from benchmarks.serving import serving
 from examples import generate_text
 from tests.answers import ROOT, from_hub, printed_by
+from tests.api.local_ray import on_local_ray
 
 
 def example(*words):
@@ -60,10 +64,21 @@ def test_500_tokens_are_not_traced_again_and_leave_the_caches_bounded(vulkan, tr
     assert text == list(islice(gpt2.generate(weights, [1, 2, 3]), 500))
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+PAGES = [
+    pytest.param(page, id=page.name, marks=[pytest.mark.no_device] * (page.stem in ("onnxruntime", "ray", "serving")))
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+]
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_a_pages_python_runs_and_its_links_lead_somewhere(page, tmp_path):
     text = page.read_text(encoding="utf-8")
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
     if code := "\n".join(re.findall(r"(?s)```python\n(.*?)```", text)):
         (tmp_path / "examples").symlink_to(ROOT / "examples")
-        printed_by(f"import os, sys; os.chdir(sys.argv[1])\n{code}", tmp_path)
+        run = partial(on_local_ray, home=tmp_path) if re.search(r"\bray\b", code) else printed_by
+        with ExitStack() as stack:
+            if "localhost:8000" in code:
+                arguments = re.search(r"(?m)^lahar serve (.*)", text)[1].split()
+                code = code.replace("localhost:8000", stack.enter_context(serving(*arguments, cwd=ROOT)).address)
+            run(f"import os, sys; os.chdir(sys.argv[1])\n{code}", tmp_path)

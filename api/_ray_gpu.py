@@ -1,0 +1,72 @@
+"""Finds the Vulkan device that Ray assigned to an actor. Ray numbers GPUs as their vendors do, and Vulkan does not."""
+
+import os
+
+import ray
+from ray._private import accelerators
+from ray._private.thirdparty import pynvml
+
+from lahar.graphs.errors import DeviceError
+from lahar.workers import discovery
+
+
+def assigned_device() -> str | int | None:
+    """As `device=` takes it, or None if Ray assigned no GPU. Of several, the first."""
+    if not ray.is_initialized() or not (ids := sorted(map(str, ray.get_gpu_ids()))):  # Asking would start Ray.
+        return None
+    gpu = ids[0]
+    if gpu.startswith("GPU-"):
+        return gpu
+    if not gpu.isdecimal():
+        raise _unknown(gpu, "it is neither an index nor the UUID of a whole GPU")
+    vendor = accelerators.get_accelerator_manager_for_resource("GPU")
+    if vendor is accelerators.AMDGPUAcceleratorManager:
+        return _amd(gpu)
+    # Ray says NVIDIA too where it finds nothing, and the GPUs were declared with --num-gpus.
+    if vendor is accelerators.NvidiaGPUAcceleratorManager and vendor.get_current_node_num_accelerators():
+        return _nvidia(gpu)
+    return _only_one(gpu)
+
+
+def _nvidia(gpu: str) -> str:
+    pynvml.nvmlInit()
+    try:
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        if int(gpu) >= len(handles):
+            raise _unknown(gpu, f"NVIDIA's driver lists only {len(handles)}")
+        # NVML counts in the order of the bus. CUDA puts the fastest first, and only equals in that order.
+        if len(set(map(pynvml.nvmlDeviceGetName, handles))) > 1 and os.getenv("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+            raise _unknown(gpu, "the node's GPUs differ, and Ray was started without CUDA_DEVICE_ORDER=PCI_BUS_ID")
+        return str(pynvml.nvmlDeviceGetUUID(handles[int(gpu)]))
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _amd(gpu: str) -> str:
+    import amdsmi  # Ray found these GPUs with it.
+
+    if "ROCR_VISIBLE_DEVICES" in os.environ:
+        raise _unknown(gpu, "ROCR_VISIBLE_DEVICES renumbers the GPUs")
+    amdsmi.amdsmi_init()
+    try:
+        for handle in amdsmi.amdsmi_get_processor_handles():
+            if amdsmi.amdsmi_get_gpu_enumeration_info(handle)["hip_id"] == int(gpu):
+                return str(amdsmi.amdsmi_get_gpu_device_bdf(handle))
+    finally:
+        amdsmi.amdsmi_shut_down()
+    raise _unknown(gpu, "AMD's driver lists none with that index")
+
+
+def _only_one(gpu: str) -> int:
+    with discovery.instance() as instance:
+        found = [adapter.index for adapter in discovery.adapters(instance) if adapter.kind != "software"]
+    if gpu != "0" or len(found) != 1:
+        raise _unknown(gpu, f"its vendor gives no address for it, and Vulkan lists {len(found)} GPUs")
+    return found[0]
+
+
+def _unknown(gpu: str, reason: str) -> DeviceError:
+    return DeviceError(
+        f"Ray assigned GPU {gpu!r}, which cannot be matched to a Vulkan device, because {reason}. "
+        "Change that, or give the Predictor a device as `lahar devices` lists them."
+    )

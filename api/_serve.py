@@ -17,7 +17,7 @@ from lahar.scheduler.engine import open_engine
 
 
 def serve(
-    models: Annotated[list[str], typer.Argument(metavar="NAME=MODEL...", help="Such as digits=digits.onnx.")],
+    models: Annotated[list[str], typer.Argument(metavar="NAME=MODEL", help="Such as digits=digits.onnx.")],
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     token: Annotated[str | None, typer.Option(envvar="LAHAR_TOKEN", help="A bearer token to demand.")] = None,

@@ -1,6 +1,7 @@
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
+from uuid import UUID
 
 import numpy as np
 import pyarrow
@@ -106,6 +107,17 @@ def test_a_vulkan_device_is_demanded_unless_another_is_named(monkeypatch, tmp_pa
     with pytest.raises(lahar.DeviceError, match="no Vulkan driver"):
         lahar.ray.Predictor(path)
     assert_close(lahar.ray.Predictor(path, "host")({"x": W.T})["y"], np.maximum(W.T @ W, 0))
+
+
+def test_an_assigned_uuid_opens_that_device_and_no_other(monkeypatch):
+    with discovery.instance() as instance:
+        adapter = discovery.adapters(instance)[-1]
+    monkeypatch.setattr(ray, "is_initialized", lambda: True)
+    monkeypatch.setattr(ray, "get_gpu_ids", lambda: [f"GPU-{UUID(adapter.uuid)}"])
+    assert lahar.ray.Predictor(PRODUCT)._runner.device == adapter.name
+    monkeypatch.setattr(ray, "get_gpu_ids", lambda: [f"GPU-{UUID(int=1)}"])
+    with pytest.raises(lahar.DeviceError, match="there is no device 'GPU-0000"):
+        lahar.ray.Predictor(PRODUCT, "auto")
 
 
 @pytest.fixture

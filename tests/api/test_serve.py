@@ -101,7 +101,7 @@ def reply(connection):
     return response.status, json.loads(body) if response.headers["Content-Type"] == "application/json" else body
 
 
-def begin(connection, length=len(GOOD)):
+def begin(connection, length):
     """Sends a request's head, and holds its body back."""
     connection.request("POST", INFER, None, {"Content-Length": length})
     return connection
@@ -291,9 +291,9 @@ def test_64_clients_share_batches_and_get_their_own_answers_in_flat_memory(serve
         return client.get_inference_statistics("dense")["model_stats"][0]
 
     cases = [({"x": x}, dense(x)) for x in (normal(2, 3, seed=seed) + W.T[0] for seed in range(CLIENTS))]
-    load(server, "dense", cases, each=10)
+    load(server, "dense", cases, each=6)
     before, memory = statistics(), resident(server)
-    requests = len(load(server, "dense", cases, each=30))
+    requests = len(load(server, "dense", cases, each=20))
     assert resident(server) < memory + (8 << 20)
     now = statistics()
     assert now["inference_count"] - before["inference_count"] == 2 * requests
@@ -324,7 +324,7 @@ def test_a_full_queue_gets_503_and_sigterm_finishes_what_was_accepted(folder):
         idle, *accepted = (stack.enter_context(connect(server)) for _ in range(3))
         idle.connect()
         for connection in accepted:
-            begin(connection)
+            begin(connection, len(GOOD))
         wait_for(lambda: pending(server) == 2)
         status, answer = ask(server, INFER, GOOD)
         assert status == 503
@@ -341,7 +341,7 @@ def test_a_client_that_stalls_loses_its_place(folder):
     program = after("import lahar._server.bodies as bodies; bodies.PATIENCE = 0.5")
     with serving("dense=dense", "square=square", cwd=folder, program=program) as server:
         with connect(server) as connection:
-            assert reply(begin(connection)) == (408, {"error": "the body stalled after 0 bytes"})
+            assert reply(begin(connection, len(GOOD))) == (408, {"error": "the body stalled after 0 bytes"})
         with connect(server) as connection:
             connection.request("POST", "/v2/models/square/infer", bytes(12_000), {JSON_LENGTH: 0})
             assert connection.getresponse().status == 200

@@ -16,6 +16,7 @@ from lahar._drawing import draw
 from lahar._made_up import made_up_feeds, made_up_shapes
 from lahar._npz import read_feeds, write_outputs
 from lahar._runner import Runner
+from lahar._serve import serve
 from lahar._terminal import Device, Inputs, Json, MemoryLimit, ModelArgument, Precision, Shapes, progress, report
 from lahar.graphs.errors import GraphError, InputError, LaharError, OutOfMemoryError, UnsupportedError
 from lahar.graphs.graph import Graph
@@ -224,6 +225,9 @@ def tune(
     ]
     report(rows)
     print(f"Kept the winners of {len(rows)} contests, for {runner.device} with this driver.")
+
+
+app.command()(serve)
 
 
 def main() -> None:

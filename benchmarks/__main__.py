@@ -3,11 +3,12 @@
 import argparse
 import os
 
-from benchmarks import decoding, drivers, latency, overheads, planning, startup, streaming
+from benchmarks import decoding, drivers, latency, overheads, planning, serving, startup, streaming
 from lahar.workers import discovery
 
 PARTS = {
-    part.__name__.split(".")[-1]: part for part in (latency, planning, streaming, decoding, overheads, startup, drivers)
+    part.__name__.split(".")[-1]: part
+    for part in (latency, planning, streaming, serving, decoding, overheads, startup, drivers)
 }
 
 parser = argparse.ArgumentParser("./dev bench")

@@ -221,7 +221,7 @@ class _Fusion:
             return False
         if value in self._unpacked:
             return True
-        if any(len(use.path) > LONGEST_PATH for use in uses):
+        if any(len(use.path) - len(group.path) > LONGEST_PATH for use in uses):
             return False
         if value in self._rows:
             return self._shares_rows(self._rows[value], uses)

@@ -1,4 +1,4 @@
-"""Reads ONNX into a graph. This is the only module that imports onnx."""
+"""Reads ONNX into a graph. It is imported late, since importing onnx takes time that a `.lahar` file can save."""
 
 import math
 from collections.abc import Callable, Iterator

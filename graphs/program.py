@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from lahar.graphs.arrays import copy
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.layout import Layout, aligned, dense, row_major
@@ -66,7 +68,7 @@ def compile_program(trace: Trace, target: Target) -> Program:
     layouts |= {value: dense(value.shape) for value in (list(layouts) if target.family == "host" else results)}
 
     for value in (member for step in steps for member in (*step.operands, *step.members) if target.family != "host"):
-        if value.dtype.name == "float64" and "float64" not in target.widths:
+        if value.dtype == np.float64 and "float64" not in target.widths:
             raise UnsupportedError(
                 f"layer {value.layer!r} needs {value.dtype}, which this device lacks. Try device='host'."
             )

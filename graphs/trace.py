@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 from networkx.utils import UnionFind
 
 from lahar.graphs import subgraphs
@@ -142,7 +143,7 @@ class _Tracer:
         if self._target.family == "host":
             return True
         for value in ancestry(results, lambda value: value.folded or value in inputs):
-            if value.dtype.name == "float64" and not value.folded:
+            if value.dtype == np.float64 and not value.folded:
                 transcendental = value.primitive in _ONLY_IN_32_BITS or isinstance(value.primitive, Softmax)
                 if "float64" not in self._target.widths or (transcendental and value not in inputs):
                     return False

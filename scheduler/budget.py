@@ -170,7 +170,8 @@ class Pool:
         for number, need in enumerate(needs):
             fits = [b for b in spare if b.staging == need.staging and need.size <= b.size <= 2 * need.size]
             if fits and need.reusable:
-                found[number] = min(fits, key=lambda block: block.size)
+                # Ties always fall the same way, so a run that repeats gets the blocks that it was recorded for.
+                found[number] = min(fits, key=lambda block: (block.size, id(block)))
                 spare.remove(found[number])
         missing = [need for number, need in enumerate(needs) if number not in found]
         if missing and self._room(missing) + sum(block.size for block in spare) < sum(need.size for need in missing):

@@ -1,6 +1,6 @@
 """Cuts commands into segments, with a barrier or a wait wherever two of them conflict and nowhere else."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -28,21 +28,20 @@ class _History:
     def access(self, region: Region, writes: bool, queue: int, number: int) -> list[tuple[int, int]]:
         """Notes an access, and returns the (queue, number) of the commands that must come before it."""
         first, end = self._split(region.offset), self._split(region.offset + region.size)
-        before = [
-            earlier
-            for writer, readers in self._spans[first:end]
-            for earlier in (*writer.items(), *(readers.items() if writes else ()))
-        ]
+        before: list[tuple[int, int]] = []
+        for writer, readers in self._spans[first:end]:
+            before += writer.items()
+            if writes:
+                before += readers.items()
+            else:
+                readers[queue] = number
         if writes:
             self._edges[first:end], self._spans[first:end] = [region.offset], [({queue: number}, {})]
-        else:
-            for _, readers in self._spans[first:end]:
-                readers[queue] = number
         return before
 
     def _split(self, offset: int) -> int:
         place = bisect_left(self._edges, offset)
-        if place == bisect_right(self._edges, offset):
+        if place == len(self._edges) or self._edges[place] != offset:
             writer, readers = self._spans[place - 1]
             self._edges.insert(place, offset)
             self._spans.insert(place, (writer, dict(readers)))

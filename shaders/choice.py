@@ -9,7 +9,7 @@ from lahar.graphs.passes.fusion import Step
 from lahar.graphs.passes.products import unpacks
 from lahar.graphs.primitives import Attend, MatMul, Reduce
 from lahar.graphs.recurrence import Recurrence
-from lahar.graphs.sizes import Sizes, product
+from lahar.graphs.sizes import Sizes
 from lahar.graphs.target import Target
 from lahar.graphs.values import Value, ancestry
 from lahar.shaders.attention import SIDE, attention
@@ -137,13 +137,15 @@ def _reductions(step: Step, target: Target, sizes: Sizes) -> list[Design]:
     """The options are how rows are spread over lanes, how a row's elements are, and how many windows a lane takes."""
     assert step.core and isinstance(step.core.primitive, Reduce)
     source, axes, quantum = step.core.inputs[0], step.core.primitive.axes, target.quantum
-    length, count, alone = product(source.shape[axis] for axis in axes), sizes(step.core.count), Spread(1, 1)
-    software, windows = target.family == "software", any(map(slides, step.members))
+    length, count = math.prod(sizes(source.shape[axis]) for axis in axes), math.prod(sizes.shape(step.core.shape))
+    fixed, alone = all(isinstance(source.shape[axis], int) for axis in axes), Spread(1, 1)
+    software = target.family == "software"
+    windows = not software and any(map(slides, step.members))
 
     options: list[tuple[Spread, Spread, int]]
-    if isinstance(length, int) and 0 < length <= (49 if windows and not software else UNROLLED):
+    if fixed and 0 < length <= (49 if windows else UNROLLED):
         # Depthwise convolutions and pools: neighbouring windows overlap, and a lane loads what they share once.
-        sharing = [n for n in (4, 2) if windows and not software and n * length * quantum <= 512]
+        sharing = [n for n in (4, 2) if windows and n * length * quantum <= 512]
         filling = [n for n in sharing if count >= 2 * target.cores * 64 * quantum * n]
         options = [(spread(target, 2), Spread(1, length), n) for n in dict.fromkeys([*filling, 1, *sharing])]
     elif fastest_axis(source) not in axes:
@@ -154,7 +156,7 @@ def _reductions(step: Step, target: Target, sizes: Sizes) -> list[Design]:
     elif software:
         options = [(Spread(target.subgroup, 1), Spread(1, 4), 1)]
     else:
-        most = 32 if count >= 8 * target.cores and sizes(length) <= 1024 else 128
-        best = next(team for team in (8, 32, 128) if team == most or team * quantum >= sizes(length))
+        most = 32 if count >= 8 * target.cores and length <= 1024 else 128
+        best = next(team for team in (8, 32, 128) if team == most or team * quantum >= length)
         options = [(Spread(128 // n, 1), Spread(n, quantum), 1) for n in dict.fromkeys([best, 8, 32, 128])]
     return [Design(rows, each) for each in options]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from typing import NamedTuple
 
 from lahar.graphs.sizes import Size, Symbol
@@ -56,3 +57,7 @@ class Kernel:
     iterations: Size = 0
     """How many times its loops turn in one invocation."""
     windows: dict[int, Window] = field(default_factory=dict)
+
+    @cached_property
+    def descriptors(self) -> tuple[Access, ...]:
+        return tuple(slot.access for slot in self.slots if slot.access is not Access.ADDRESS)

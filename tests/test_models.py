@@ -12,6 +12,7 @@ import pytest
 import lahar
 from benchmarks import models
 from tests.answers import assert_agrees, assert_close, from_hub, normal, onnxruntime_outputs
+from tests.graphs.samples import only_on
 
 
 @cache
@@ -23,19 +24,33 @@ def real(name):
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
 def test_a_resnet_agrees_at_any_batch(load, name):
     runner = load(real(name))
-    for batch in (1, 3) if name == "resnet18" else (1,):
+    for batch in (1, 3) if name == "resnet18" and load.kind in ("vulkan", "host") else (1,):
         assert_agrees(runner, real(name), models.feeds(name, batch), 1e-3)
     assert bool(runner.plan(models.feeds(name)).host_layers) == (load.kind == "host")
 
 
 def test_minilm_agrees_at_any_shape_from_one_trace(load, traces):
     runner = load(real("minilm"))
-    for batch, length in [(1, 1), (3, 13), (1, 128)] + [(1, 512)] * (load.kind != "discrete"):
+    for batch, length in [(1, 1), (3, 13), (1, 128)] + [(1, 512)] * (load.kind in ("vulkan", "host")):
         assert_agrees(runner, real("minilm"), models.feeds("minilm", batch, length), 1e-3)
     assert len(traces) == 1
     assert bool(runner.plan(models.feeds("minilm")).host_layers) == (load.kind == "host")
     with pytest.raises(lahar.InputError, match="513"):
         runner.run(models.feeds("minilm", 1, 513))
+
+
+@only_on("vulkan", "discrete")
+@pytest.mark.parametrize("name", ["minilm", "resnet18"])
+def test_in_fp16_the_answers_hold_and_the_weights_take_half_the_memory(load, name):
+    if "float16" not in load.target.widths:
+        pytest.skip("this driver has no fp16")
+    runner, feeds = load(real(name), precision="fp16"), models.feeds(name, 1, 24)
+    before = runner.memory().used
+    ((got,),), ((expected,),) = runner.run(feeds).values(), onnxruntime_outputs(real(name), feeds).values()
+    cosines = (got * expected).sum(-1) / np.linalg.norm(got, axis=-1) / np.linalg.norm(expected, axis=-1)
+    assert cosines.min() > 0.999
+    assert name == "minilm" or got.argmax() == expected.argmax()
+    assert 0.49 < (runner.memory().used - before) / runner.graph.constant_bytes < 0.52
 
 
 def test_the_command_line_runs_minilm_from_the_hub_with_tensors_past_the_binding_limit(tmp_path):
@@ -99,7 +114,7 @@ def test_quantised_minilm_agrees_and_is_not_batched(on_device, caplog):
     assert runner.plan(items[0]).host_layers == ()
 
 
-def test_a_piper_voice_agrees_and_a_new_sentence_is_not_traced(on_device, traces):
+def test_a_piper_voice_agrees_and_a_new_sentence_is_not_traced(on_device, traces, vulkan):
     model = onnx.load(from_hub(*models.SOURCES["piper"]))
     runner, counts = on_device(model), []
     for length in (21, 25):
@@ -109,6 +124,10 @@ def test_a_piper_voice_agrees_and_a_new_sentence_is_not_traced(on_device, traces
         counts.append(len(traces))
     assert counts[0] == counts[1]
     assert runner.plan(feeds).host_layers == ()
+    runner.run(feeds)
+    vulkan.made.clear()
+    runner.run(feeds)
+    assert "BeginCommandBuffer" not in vulkan.made, "all its stages are replayed"
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 """Blocks of memory: one allocation each, under one buffer."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -99,12 +99,8 @@ def memory_type(adapter: Adapter, allowed: int, *, local: bool, mapped: bool) ->
     return min(candidates)[-1]
 
 
-@contextmanager
-def lent_to_device(device: Device, blocks: Iterable[Block]) -> Iterator[None]:
-    """Inside, the device sees what the host wrote before. After, the host sees what the device wrote."""
-    ranges = [block.incoherent for block in blocks if block.incoherent]
-    for whole in ranges:
-        vk.call("FlushMappedMemoryRanges", device.handle, 1, whole)
-    yield
-    for whole in ranges:
-        vk.call("InvalidateMappedMemoryRanges", device.handle, 1, whole)
+def synchronize(device: Device, blocks: Iterable[Block], how: Literal["Flush", "Invalidate"]) -> None:
+    """Flushing shows the device what the host wrote, and invalidating shows the host what the device did."""
+    for block in blocks:
+        if block.incoherent:
+            vk.call(f"{how}MappedMemoryRanges", device.handle, 1, block.incoherent)

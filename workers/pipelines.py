@@ -3,6 +3,8 @@
 import sys
 import threading
 from collections import OrderedDict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
@@ -50,16 +52,20 @@ class Pipelines:
         self._pipelines: dict[bytes, Pipeline] = {}
         self._idle: OrderedDict[bytes, None] = OrderedDict()
 
-    def borrow(self, borrower: ExitStack, kernel: Kernel) -> Pipeline:
+    def borrow(self, borrower: ExitStack, kernels: Iterable[Kernel]) -> dict[Kernel, Pipeline]:
+        """Those that are new are compiled side by side."""
+        borrowed = {}
         with self._lock:
-            pipeline = self._pipelines.get(kernel.spirv) or self._pipelines.setdefault(kernel.spirv, Pipeline())
-            pipeline.users += 1
-            self._idle.pop(kernel.spirv, None)
-        borrower.callback(self._give_back, kernel.spirv)
-        with pipeline.compiling:
-            if pipeline.handle is None:
-                self._compile(pipeline, kernel)
-        return pipeline
+            for kernel in kernels:
+                pipeline = self._pipelines.get(kernel.spirv) or self._pipelines.setdefault(kernel.spirv, Pipeline())
+                pipeline.users += 1
+                self._idle.pop(kernel.spirv, None)
+                borrowed[kernel] = pipeline
+        borrower.callback(self._give_back, list(borrowed))
+        if new := {pipeline: kernel for kernel, pipeline in borrowed.items() if pipeline.handle is None}:
+            with ThreadPoolExecutor() as threads:
+                list(threads.map(self._compile_once, new, new.values()))
+        return borrowed
 
     def _close(self) -> None:
         while self._pipelines:
@@ -71,20 +77,25 @@ class Pipelines:
                 vk.call("GetPipelineCacheData", *ask, size, data := vk.array("char", size[0]))
                 disk.keep("pipelines", self._key, vk.ffi.unpack(data, size[0] if size[0] <= CACHE_BYTES else 0))
 
-    def _give_back(self, spirv: bytes) -> None:
+    def _give_back(self, kernels: list[Kernel]) -> None:
         with self._lock:
-            self._pipelines[spirv].users -= 1
-            if not self._pipelines[spirv].users:
-                self._idle[spirv] = None
-            if len(self._idle) > IDLE_PIPELINES:
+            for kernel in kernels:
+                self._pipelines[kernel.spirv].users -= 1
+                if not self._pipelines[kernel.spirv].users:
+                    self._idle[kernel.spirv] = None
+            while len(self._idle) > IDLE_PIPELINES:
                 self._pipelines.pop(self._idle.popitem(last=False)[0]).owner.close()
+
+    def _compile_once(self, pipeline: Pipeline, kernel: Kernel) -> None:
+        with pipeline.compiling:
+            if pipeline.handle is None:
+                self._compile(pipeline, kernel)
 
     def _compile(self, pipeline: Pipeline, kernel: Kernel) -> None:
         device, stage = self._device, vk.SHADER_STAGE_COMPUTE_BIT
-        types = [descriptor_type(slot.access) for slot in kernel.slots if slot.access is not Access.ADDRESS]
         bindings = [
-            {"binding": number, "descriptorType": kind, "descriptorCount": 1, "stageFlags": stage}
-            for number, kind in enumerate(types)
+            {"binding": number, "descriptorType": descriptor_type(access), "descriptorCount": 1, "stageFlags": stage}
+            for number, access in enumerate(kernel.descriptors)
         ]
         with ExitStack() as owner, ExitStack() as passing:
             pipeline.set_layout = device.create(

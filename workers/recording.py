@@ -56,8 +56,8 @@ class _Recorder:
         self._device, self._blocks, self._owner = device, blocks, owner
         self._views: dict[Region, Any] = {}
         kernels = [c.kernel for segment in segments for c in segment.commands if isinstance(c, Dispatch)]
-        self._pipelines: dict[Kernel, Pipeline] = {k: pipelines.borrow(owner, k) for k in dict.fromkeys(kernels)}
-        described = [k for k in kernels if any(slot.access is not Access.ADDRESS for slot in k.slots)]
+        self._pipelines: dict[Kernel, Pipeline] = pipelines.borrow(owner, dict.fromkeys(kernels))
+        described = [kernel for kernel in kernels if kernel.descriptors]
         self._sets = iter(self._allocate_sets(described) if described else ())
 
         writes = vk.ACCESS_SHADER_WRITE_BIT | vk.ACCESS_TRANSFER_WRITE_BIT
@@ -141,8 +141,8 @@ class _Recorder:
         return self._views[region]
 
     def _allocate_sets(self, kernels: Sequence[Kernel]) -> Any:
-        accesses = [slot.access for kernel in kernels for slot in kernel.slots]
-        sizes = [(descriptor_type(access), accesses.count(access)) for access in set(accesses) - {Access.ADDRESS}]
+        accesses = [access for kernel in kernels for access in kernel.descriptors]
+        sizes = [(descriptor_type(access), accesses.count(access)) for access in set(accesses)]
         pool = self._device.create(
             self._owner,
             "DescriptorPool",

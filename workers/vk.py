@@ -96,7 +96,7 @@ def find(instance: Handle, name: str) -> None:
 
 def call(name: str, *arguments: Any) -> Any:
     """Calls vk<name>, which releases the GIL, and raises if it fails."""
-    result = (_found.get(name) or getattr(_binding().lib, f"vk{name}"))(*arguments)
+    result = (_found.get(name) or _found.setdefault(name, getattr(_binding().lib, f"vk{name}")))(*arguments)
     if result is not None and result < 0:
         raise failure(name, result)
     return result

@@ -13,7 +13,7 @@ from lahar.workers import memory, timestamps
 from lahar.workers.crew import Crew
 from lahar.workers.device import open_device
 from lahar.workers.host import host_budget
-from lahar.workers.memory import Block, lent_to_device
+from lahar.workers.memory import Block
 from lahar.workers.pipelines import Pipelines
 from lahar.workers.queue_worker import IN_FLIGHT, QueueWorker, Ticket
 from lahar.workers.recording import Recording, record
@@ -59,10 +59,7 @@ class VulkanCrew(Crew):
         self._device.check()
         if not segments:
             return []
-        with (
-            self._idlest(self.queue_workers, _queues(segments)) as workers,
-            lent_to_device(self._device, blocks.values()),
-        ):
+        with self._engaging(self.queue_workers, _queues(segments), blocks) as workers:
             entry = _Key(key, tuple(blocks.values()), tuple(worker.queue.family for worker in workers))
             if not (recording := self._recordings.pop(entry, None)):
                 recording = await trio.to_thread.run_sync(
@@ -78,7 +75,7 @@ class VulkanCrew(Crew):
         timed = [worker for worker in self.queue_workers if worker.queue.family in self._clocks]
         if not segments or len(timed) < _queues(segments):
             return await super().measure(segments, blocks)
-        with self._idlest(timed, _queues(segments)) as workers, lent_to_device(self._device, blocks.values()):
+        with self._engaging(timed, _queues(segments), blocks) as workers:
             families = [worker.queue.family for worker in workers]
             recording = await trio.to_thread.run_sync(
                 partial(record, self._device, self._pipelines, segments, blocks, families, timed=True)
@@ -96,12 +93,17 @@ class VulkanCrew(Crew):
         return [span for place in sorted(spans) for span in spans[place]]
 
     @contextmanager
-    def _idlest(self, among: Sequence[QueueWorker], count: int) -> Iterator[list[QueueWorker]]:
+    def _engaging(
+        self, among: Sequence[QueueWorker], count: int, blocks: Mapping[BlockName, Block]
+    ) -> Iterator[list[QueueWorker]]:
+        """The idlest workers, for as long as the device has the blocks."""
         workers = sorted(among, key=lambda worker: worker.runs)[:count]
         for worker in workers:
             worker.runs += 1
         try:
+            memory.synchronize(self._device, blocks.values(), "Flush")
             yield workers
+            memory.synchronize(self._device, blocks.values(), "Invalidate")
         except DeviceLostError as error:
             self._device.lose(error)
             raise

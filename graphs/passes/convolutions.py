@@ -1,6 +1,6 @@
 """Turns a convolution into a matrix product whose left side is a view: its windows, never stored."""
 
-from lahar.graphs.arrays import copy, matmul, move_axis, reduce, reshape, slide, transpose
+from lahar.graphs.arrays import copy, matmul, move_axis, pad, reduce, replaced, reshape, slide, transpose
 from lahar.graphs.layout import fastest_axis
 from lahar.graphs.primitives import Convolution, Pad, Walk
 from lahar.graphs.sizes import product
@@ -22,10 +22,14 @@ def lower_convolution(value: Value, target: Target) -> Value | None:
         terms = windows * reshape(weights, (outputs, *[1] * len(window), *window))
         return reshape(reduce("add", terms, range(rank, terms.rank)), value.shape)
 
+    # Three colours become four, which load as one vector.
+    if groups == 1 and depth == 3 and not target.uniform_pointers:
+        x, filters, depth = _with_fourth_channel(x), _with_fourth_channel(filters), 4
+
     # A GPU tests for padding as it stages, which is cheap. A software driver would test in its inner loop.
     if not isinstance(x.primitive, Pad):
         x = _channels_last(x)
-    elif target.family == "gpu":
+    elif target.family == "gpu" and x.inputs[0].shape[1] == x.shape[1]:
         x = make(x.primitive, [_channels_last(x.inputs[0])], x.shape)
     else:
         x = _stored_channels_last(x)
@@ -39,6 +43,12 @@ def lower_convolution(value: Value, target: Target) -> Value | None:
     weights = reshape(transpose(weights, (0, 3, 2, 1)), (groups, patches.shape[2], share))
     pixels = transpose(matmul(patches, weights), (1, 0, 2))
     return move_axis(reshape(pixels, (batch, *positions, outputs)), -1, 1)
+
+
+def _with_fourth_channel(x: Value) -> Value:
+    if isinstance(x.primitive, Pad) and not x.folded and x.primitive.fill == 0:
+        return make(x.primitive, x.inputs, replaced(x.shape, 1, 4))
+    return pad(x, [(0, 1), *[(0, 0)] * (x.rank - 2)])
 
 
 def _channels_last(x: Value) -> Value:

@@ -18,6 +18,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from lahar.graphs.layout import broadcasts, keeps_order, slides
 from lahar.graphs.passes.products import UNPACKING
 from lahar.graphs.primitives import (
@@ -86,7 +88,7 @@ def is_view(value: Value) -> bool:
 
 def is_free(value: Value) -> bool:
     """Whether every reader may as well compute it again: a view, or half floats read as full ones."""
-    widens = value.primitive == Map("cast") and (value.inputs[0].dtype.name, value.dtype.name) == ("float16", "float32")
+    widens = value.primitive == Map("cast") and (value.inputs[0].dtype, value.dtype) == (np.float16, np.float32)
     return is_view(value) or (widens and not value.folded)
 
 

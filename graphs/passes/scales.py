@@ -8,7 +8,7 @@ from lahar.graphs.values import Value, make, within_layer
 
 
 def fold_scale(value: Value, readers: Counter[Value]) -> Value | None:
-    if value.dtype.name != "float32" or value.primitive not in (Map("multiply"), Map("add")):
+    if value.primitive not in (Map("multiply"), Map("add")) or value.dtype != "float32":
         return None
     (x, scale), bias = value.inputs, None
     if x.primitive == Map("add") and readers[x] == 1:

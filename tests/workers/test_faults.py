@@ -22,7 +22,6 @@ FALLIBLE = [
     *("CreateDescriptorPool", "AllocateDescriptorSets", "CreateCommandPool", "AllocateCommandBuffers"),
     *("BeginCommandBuffer", "EndCommandBuffer", "QueueSubmit", "WaitSemaphores", "GetSemaphoreCounterValue"),
 ]
-FALLIBLE_WHEN_INCOHERENT = ["FlushMappedMemoryRanges", "InvalidateMappedMemoryRanges"]
 FALLIBLE_IN_A_PROFILE = ["CreateQueryPool", "GetQueryPoolResults"]
 
 
@@ -59,7 +58,6 @@ def test_the_list_of_calls_that_can_fail_is_complete():
     assert fallible == {
         *FALLIBLE,
         *FALLIBLE_IN_A_PROFILE,
-        *FALLIBLE_WHEN_INCOHERENT,
         "QueueWaitIdle",
         "GetPipelineCacheData",
     }

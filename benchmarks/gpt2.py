@@ -1,14 +1,13 @@
 """distilgpt2 in plain NumPy: the answer to check against, and the speed to compare with."""
 
 import numpy as np
-from safetensors.numpy import load_file
 
-from benchmarks.models import from_hub
+from benchmarks.models import from_hub, tensors_in
 
 
 def weights():
     path = from_hub("distilbert/distilgpt2", "model.safetensors")
-    return load_file(path) if path else random_weights()
+    return tensors_in(path) if path else random_weights()
 
 
 def random_weights(layers=6, width=768, vocabulary=50257):

@@ -1,8 +1,10 @@
 """One warm run at batch 1, upload and readback included, beside the peers."""
 
+from functools import partial
+
 import lahar
 from benchmarks import models, peak, peers
-from benchmarks.timing import check, in_turns, report
+from benchmarks.timing import Unavailable, check, in_turns, report
 
 PEERS = {"ncnn Vulkan": peers.ncnn_vulkan, "onnxruntime WebGPU": peers.onnxruntime_webgpu}
 TARGETS = {
@@ -17,8 +19,8 @@ TARGETS = {
 def measure(device):
     times = {}
     for name, targets in TARGETS.items():
-        if name == "piper" and not models.source_of(name):
-            print("piper: the hub cannot be reached")
+        if name in ("detector", "piper") and not models.source_of(name):
+            print(f"{name} is left out: its file cannot be had")
             continue
         print(f"{name}{'' if models.source_of(name) else ', with random weights'}")
         times[name] = race(models.model(name), models.feeds(name), targets, device)
@@ -27,18 +29,15 @@ def measure(device):
 
 def race(model, feeds, targets, device):
     with lahar.Runner(lahar.load(model), device) as runner:
-        contenders = {
-            "onnxruntime CPU": peers.onnxruntime_cpu(model, feeds),
-            "Lahar": lambda: next(iter(runner.run(feeds).values())),
-        }
-        for name, prepare in PEERS.items():
+        contenders = {"Lahar": lambda: next(iter(runner.run(feeds).values()))}
+        for name, prepare in {"onnxruntime CPU": peers.onnxruntime_cpu, **PEERS}.items():
             try:
                 contenders[name] = prepare(model, feeds)
-            except peers.Unavailable as reason:
+            except (ModuleNotFoundError, Unavailable) as reason:
                 print(f"  {name}: {reason}")
         with peak.counting_products() as operations:
             contenders["Lahar"]()
-        expected = contenders["onnxruntime CPU"]()
+        expected = contenders.get("onnxruntime CPU", partial(on_host, model, feeds))()
         for name, run in contenders.items():
             check(name, run(), expected)
         flat_out, most = peak.multiply_adds(runner)
@@ -51,6 +50,11 @@ def race(model, feeds, targets, device):
     share = sum(operations) / times["Lahar"] / fastest
     report(f"Lahar's share of a multiply-add peak of {fastest / 1e9:.0f} GFLOP/s", 100 * share, unit="%")
     return times
+
+
+def on_host(model, feeds):
+    with lahar.Runner(lahar.load(model), "host") as runner:
+        return next(iter(runner.run(feeds).values()))
 
 
 def plot(times, title, path):

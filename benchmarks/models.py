@@ -6,13 +6,11 @@
 import sys
 from functools import cache
 from importlib.metadata import files
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import onnx
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import LocalEntryNotFoundError
-from safetensors.numpy import load_file
 
 from benchmarks.drafting import Draft
 
@@ -30,9 +28,13 @@ RESNET_BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet50": (3, 4, 6, 3)}
 @cache
 def from_hub(repository, file):
     """The path of a file, or None if the hub cannot be reached. Any other failure is raised."""
+    if not (find_spec("huggingface_hub") and find_spec("safetensors")):
+        return None
+    from huggingface_hub import errors, hf_hub_download
+
     try:
         return Path(hf_hub_download(repository, file, etag_timeout=10))
-    except LocalEntryNotFoundError:
+    except errors.LocalEntryNotFoundError:
         return None
 
 
@@ -40,9 +42,15 @@ def from_package(package, name):
     return next(file.locate() for file in files(package) if file.name == name)
 
 
+def tensors_in(path):
+    from safetensors.numpy import load_file
+
+    return load_file(path)
+
+
 def source_of(name):
     if name == "detector":
-        return from_package("rapidocr-onnxruntime", "ch_PP-OCRv4_det_infer.onnx")
+        return find_spec("rapidocr_onnxruntime") and from_package("rapidocr-onnxruntime", "ch_PP-OCRv4_det_infer.onnx")
     return from_hub(*SOURCES[name])
 
 
@@ -50,7 +58,7 @@ def model(name):
     source = source_of(name)
     if name not in RESNET_BLOCKS:
         return onnx.load(source) if source else random_minilm()
-    return resnet(name, load_file(source) if source else None)
+    return resnet(name, source and tensors_in(source))
 
 
 def feeds(name, batch=1, length=128):

@@ -32,6 +32,9 @@ def measure(device):
     print("a warm graph of one layer")
     trio.run(one_layer, device)
 
+    print("an unseen shape")
+    unseen_shape(device)
+
     print("1,000 tiny layers")
     with lahar.Runner(lahar.load(model := chain(1000)), device) as runner, tempfile.TemporaryDirectory() as folder:
         contenders = {"Lahar": lambda: runner.run(FEEDS)["y"]}
@@ -49,9 +52,6 @@ def measure(device):
         times = in_turns({length: partial(first_result, chain(length)) for length in (1000, 10_000)}, 1)
         report("10,000 layers to the first result", times[10_000], unit=" s")
         report("that over 1,000 layers", times[10_000] / times[1000], at_most=13)
-
-    print("an unseen shape")
-    unseen_shape(device)
 
 
 async def one_layer(device):

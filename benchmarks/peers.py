@@ -9,14 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 
-
-class Unavailable(Exception):
-    """This peer cannot run this model on this machine."""
+from benchmarks.timing import Unavailable
 
 
 def onnxruntime_cpu(model, feeds):
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # It would spin through the next turn.
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
@@ -25,6 +24,7 @@ def onnxruntime_cpu(model, feeds):
 
 @cache
 def _webgpu_devices():
+    import onnxruntime
     import onnxruntime_ep_webgpu as plugin
 
     os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
@@ -33,6 +33,8 @@ def _webgpu_devices():
 
 
 def onnxruntime_webgpu(model, feeds):
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     try:
@@ -49,6 +51,8 @@ def ncnn_files(model, feeds, folder):
     """Converts a model with pnnx, and gives the paths of its graph and its weights."""
     if len(feeds) > 1:
         raise Unavailable("pnnx cannot convert it")
+    if not find_spec("pnnx"):
+        raise Unavailable("its converter, pnnx, is not installed")
     onnx.save(model, folder / "model.onnx")
     program = next(Path(find_spec("pnnx").origin).parent.glob("pnnx*"))
     shape = str(list(next(iter(feeds.values())).shape)).replace(" ", "")

@@ -6,6 +6,10 @@ import time
 import numpy as np
 
 
+class Unavailable(Exception):
+    """This peer cannot run this model on this machine."""
+
+
 def seconds(work):
     start = time.perf_counter()
     work()
@@ -18,9 +22,9 @@ def in_turns(contenders, rounds):
     return dict(zip(contenders, map(statistics.median, zip(*times, strict=True)), strict=True))
 
 
-def check(name, answer, expected):
+def check(name, answer, expected, tolerance=1e-3):
     error = np.abs(np.reshape(answer, expected.shape) - expected).max() / np.abs(expected).max()
-    if not error <= 1e-3:
+    if not error <= tolerance:
         raise SystemExit(f"{name} is wrong: it differs by {error:.2g} of the largest value")
 
 

@@ -22,21 +22,11 @@ from lahar.graphs.subgraphs import renamed
 
 _OPSETS = {"": NEWEST_OPSET, "lahar": 1, "com.microsoft": 1}
 
-_OWN_TYPE = {"axes", "condition", "ends", "indices", "pads", "repeats", "shape", "split", "starts", "steps"}
-_OWN_TYPE |= {
-    "ratio",
-    "training_mode",
-    "like",
-    "k",
-    "sizes",
-    "depth",
-    "lengths",
-    "position_ids",
-    "axis",
-    "scales",
-    "most",
+_OWN_TYPE = {
+    *("axes", "axis", "condition", "depth", "ends", "indices", "k", "lengths", "like", "mask", "most", "pads"),
+    *("position_ids", "ratio", "repeats", "scales", "shape", "sizes", "split", "starts", "steps", "training_mode"),
+    *("values", "zero", "a_zero", "b_zero", "y_zero"),
 }
-_OWN_TYPE |= {"values", "mask", "zero", "a_zero", "b_zero", "y_zero"}
 """The inputs whose type has nothing to do with that of the operator's data."""
 
 
@@ -168,10 +158,19 @@ class GraphBuilder:
     def __getattr__(self, op: str) -> Callable[..., Any]:
         if not op[:1].isupper():
             raise AttributeError(op)
-        return self.constant if op == "Constant" else partial(self._add, op)
+        return self._constant_layer if op == "Constant" else partial(self._add, op)
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *(op for _, op in OPERATORS)]
+
+    def _constant_layer(self, value: Any = None, name: str | None = None, **typed: Any) -> Result:
+        """ONNX's Constant also takes its value under a name that says the type."""
+        types = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
+        if len(typed) + (value is not None) != 1 or not typed.keys() <= types.keys():
+            raise GraphError(f"Constant takes one of {['value', *types]}")
+        for key, given in typed.items():
+            value = _as_constant(given, np.dtype(types[key]))
+        return self.constant(value, name)
 
     def _add(
         self, op: str, /, *inputs: Any, name: str | None = None, outputs: int | None = None, **attributes: Any

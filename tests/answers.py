@@ -3,6 +3,8 @@
 import subprocess
 import sys
 import textwrap
+import threading
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -99,3 +101,26 @@ async def until(condition):
     with trio.fail_after(60):
         while not condition():  # noqa: ASYNC110
             await trio.sleep(0.005)
+
+
+class VulkanCalls:
+    """Watches the calls into Vulkan. `before` may raise in a call's place."""
+
+    def __init__(self, call):
+        self._call, self.made, self.before = call, Counter(), lambda name: None
+        self._lock = threading.Lock()
+
+    def __call__(self, name, *arguments):
+        self.before(name)
+        result = self._call(name, *arguments)
+        with self._lock:
+            self.made[name] += 1
+        return result
+
+    def alive(self):
+        """Descriptor sets and command buffers go with their pools."""
+        with self._lock:
+            made = Counter({name.replace("ComputePipelines", "Pipeline"): n for name, n in self.made.items()})
+        counts = {name[6:]: made[name] - made[f"Destroy{name[6:]}"] for name in made if name.startswith("Create")}
+        counts["Memory"] = made["AllocateMemory"] - made["FreeMemory"]
+        return {kind: count for kind, count in counts.items() if count}

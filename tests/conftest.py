@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
@@ -18,7 +17,10 @@ from lahar.scheduler.planner import Planner
 from lahar.scheduler.verify import verify
 from lahar.shaders.spirv import Module
 from lahar.workers import discovery, vk
+from tests.answers import VulkanCalls
 from tests.graphs.samples import scaling
+
+KINDS = ("vulkan", "discrete", "minimal", "host")
 
 hypothesis.settings.register_profile(
     "lahar", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -28,13 +30,20 @@ hypothesis.settings.load_profile("lahar")
 
 def pytest_addoption(parser):
     parser.addoption("--validation", action="store_true", help="the validation layer is on, as in ./dev validate")
+    parser.addoption("--kinds", default=",".join(KINDS), help="the kinds of device to test")
 
 
 def pytest_collection_modifyitems(config, items):
     """Tests marked `validation` need that layer. Those marked `no_device` would gain nothing from it."""
     mark = "no_device" if config.getoption("validation") else "validation"
-    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(mark)])
-    items[:] = [item for item in items if not item.get_closest_marker(mark)]
+    left_out = set(KINDS) - set(config.getoption("kinds").split(","))
+
+    def is_wanted(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        return not item.get_closest_marker(mark) and left_out.isdisjoint(map(parameters.get, ("load", "device")))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @cache
@@ -94,7 +103,7 @@ def shared_runners():
         yield runner
 
 
-@pytest.fixture(params=["vulkan", "discrete", "minimal", "host"])
+@pytest.fixture(params=KINDS)
 def load(request, shared_runners):
     """Loads a graph or an ONNX model, on each kind of device in turn. A test may name the kinds with `only_on`."""
     with ExitStack() as stack:
@@ -136,26 +145,6 @@ def traces(monkeypatch):
         compiler, "trace", lambda stage, shapes, *rest: made.append(shapes) or trace(stage, shapes, *rest)
     )
     return made
-
-
-class VulkanCalls:
-    """Watches the calls into Vulkan. `before` may raise in a call's place."""
-
-    def __init__(self, call):
-        self._call, self.made, self.before = call, [], lambda name: None
-
-    def __call__(self, name, *arguments):
-        self.before(name)
-        result = self._call(name, *arguments)
-        self.made.append(name)
-        return result
-
-    def alive(self):
-        """Descriptor sets and command buffers go with their pools."""
-        made = Counter(name.replace("ComputePipelines", "Pipeline") for name in self.made)
-        counts = {name[6:]: made[name] - made[f"Destroy{name[6:]}"] for name in made if name.startswith("Create")}
-        counts["Memory"] = made["AllocateMemory"] - made["FreeMemory"]
-        return {kind: count for kind, count in counts.items() if count}
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+import textwrap
 from contextlib import ExitStack
 from functools import partial
 from itertools import islice
@@ -82,3 +83,21 @@ def test_a_pages_python_runs_and_its_links_lead_somewhere(page, tmp_path):
                 arguments = re.search(r"(?m)^lahar serve (.*)", text)[1].split()
                 code = code.replace("localhost:8000", stack.enter_context(serving(*arguments, cwd=ROOT)).address)
             run(f"import os, sys; os.chdir(sys.argv[1])\n{code}", tmp_path)
+
+
+def test_the_contributors_examples_work(cache):
+    code = "\n".join(re.findall(r"(?s)```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")))
+    trial = """
+        import numpy as np, lahar
+        from lahar.graphs import program
+        from lahar.shaders import choice, launch
+        from tests.answers import assert_close, kernels_of, normal
+        from tests.graphs.samples import graph_of
+
+        program.fold_scale, launch.candidates = cancel_negations, lambda *_: [choice.Design(naive)]
+        x, w = normal(5, 7), normal(7, 20)
+        with lahar.Runner(graph_of(lambda b, x: b.Squareplus(-(-x) @ w), x=("n", 7)), "vulkan") as runner:
+            assert_close(runner.run({"x": x})["y"], (x @ w + np.sqrt((x @ w) ** 2 + 4)) / 2)
+            print(*kernels_of(runner, {"x": x}))
+    """
+    assert printed_by(code + textwrap.dedent(trial)) == "naive"

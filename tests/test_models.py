@@ -75,11 +75,11 @@ def test_the_arena_is_close_to_what_is_alive_at_once(shared_runners, name):
 def test_unseen_lengths_compile_nothing_and_stream_in_batches(vulkan, traces, caplog):
     with lahar.Runner(lahar.load(real("minilm")), "vulkan") as runner:
         runner.run(models.feeds("minilm", 1, 16))
-        compiled = vulkan.made.count("CreateComputePipelines")
+        compiled = vulkan.made["CreateComputePipelines"]
         items = [models.feeds("minilm", 1, length) for length in range(3, 24)]
         for item, outputs in zip(items, runner.stream(items, pad={"sequence_length": 8}), strict=True):
             assert_close(outputs, runner.run(item), 1e-4)
-    assert (vulkan.made.count("CreateComputePipelines"), len(traces)) == (compiled, 1)
+    assert (vulkan.made["CreateComputePipelines"], len(traces)) == (compiled, 1)
     assert "one at a time" not in caplog.text
 
 

@@ -38,7 +38,7 @@ class Routes:
     def add(self, name: str, model: Model, max_batch: int, max_queue: int) -> None:
         self._models[name] = Served(name, model, self._metrics, max_batch, max_queue)
 
-    def application(self) -> ASGIApp:
+    def routes(self) -> list[Route]:
         routes = [Route(path, self._health) for path in _HEALTH]
         routes += [Route("/v2", self._server), Route("/v2/models/stats", self._stats), Route("/metrics", self._scrape)]
         for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
@@ -48,7 +48,12 @@ class Routes:
                 Route(f"{model}/stats", self._stats),
                 Route(model, self._metadata),
             ]
-        starlette = Starlette(routes=routes, exception_handlers={Exception: self._refuse, HTTPException: self._refuse})
+        return routes
+
+    def application(self) -> ASGIApp:
+        starlette = Starlette(
+            routes=self.routes(), exception_handlers={Exception: self._refuse, HTTPException: self._refuse}
+        )
         starlette.router.redirect_slashes = False
 
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:

@@ -216,7 +216,7 @@ def matmul_n_bits(
     bits: int = 4,
     accuracy_level: int = 0,
 ) -> Value:
-    """The weights stay packed. Each run unpacks one matrix at a time into its arena."""
+    """The weights stay packed. A GPU unpacks them inside the product, and a software driver into its arena."""
     refuse(g_idx=indices)
     words, scales = (unfolded(reshape(x, (N, x.count // N))) for x in (packed, scales))
     weights = _unpacked(

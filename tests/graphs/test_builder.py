@@ -156,3 +156,11 @@ def test_a_copy_may_be_rewired_by_its_edges_alone(load, graph):
         lahar.Graph.from_networkx(dag)
     dag.remove_edge("h", "y")
     assert_close(load(lahar.Graph.from_networkx(dag)).run({"x": X}), {"y": np.maximum(-X @ W, 0)})
+
+
+def test_a_constant_takes_its_value_under_any_of_onnxs_names():
+    b = lahar.GraphBuilder()
+    made = [b.Constant(value_float=1), b.Constant(value_ints=[1, 2]), b.Constant(value=np.int8(3))]
+    assert [(x.dtype, x.shape) for x in made] == [("float32", ()), ("int64", (2,)), ("int8", ())]
+    with pytest.raises(lahar.GraphError, match="takes one of"):
+        b.Constant(value_string="text")

@@ -11,6 +11,7 @@ from lahar.scheduler import compiler, planner
 from lahar.workers.queue_worker import QueueWorker
 from tests.answers import assert_close, normal, until
 from tests.graphs.samples import chain, scaling
+from tests.soak import soak
 
 X = normal(8, 64)
 
@@ -157,3 +158,10 @@ async def test_the_weights_of_a_closed_model_are_waited_for_while_its_last_run_g
         await wait_all_tasks_blocked(0.02)
         assert len(engine._pool._waiters) == 1
         await brake.release()
+
+
+@pytest.mark.no_device
+async def test_a_short_soak_gives_no_wrong_answer_and_leaves_nothing():
+    counts, _ = await soak(1000)
+    assert counts["right"] >= 1000 > 10 * counts["OutOfMemoryError"]
+    assert counts["cancelled"] > 0

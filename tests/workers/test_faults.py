@@ -114,7 +114,7 @@ async def test_one_lost_submit_fails_every_waiting_run_and_a_new_engine_works(vu
     vulkan.before = lose_once
     assert await three_runs() == [lahar.DeviceLostError] * 3
     assert await three_runs() == [None] * 3
-    assert vulkan.made.count("CreateDevice") == 2
+    assert vulkan.made["CreateDevice"] == 2
     assert vulkan.alive() == {}
 
 

@@ -1,0 +1,124 @@
+"""Mixed models, changing shapes, cancellations, loads and closes, all under a tight budget. `./dev soak [RUNS]`."""
+
+import math
+import random
+import sys
+import threading
+from collections import Counter
+from unittest.mock import patch
+
+import numpy as np
+import psutil
+import trio
+
+import lahar
+from lahar.workers import vk
+from tests.answers import VulkanCalls, assert_close, normal, until
+from tests.graphs.samples import chain, graph_of, scaling
+
+BUDGET, CLIENTS, WIDTH = 1 << 20, 8, 32
+
+
+def attention(x):
+    shares = np.exp((scores := x @ x.T / 8) - scores.max(1, keepdims=True))
+    return shares / shares.sum(1, keepdims=True) @ x
+
+
+def models():
+    """Each takes (n, WIDTH), and has its answer in NumPy."""
+
+    def graph(layers):
+        return graph_of(layers, x=("n", WIDTH))
+
+    rotations, matrix = chain(5, WIDTH)
+    return [
+        (scaling(WIDTH), lambda x: 2 * x),
+        (rotations, lambda x: x @ matrix),
+        (graph(lambda b, x: b.Softmax(x @ b.Transpose(x) / 8) @ x), attention),
+        (graph(lambda b, x: b.Compress(x, b.ReduceMax(x, [1], keepdims=0) > 2, axis=0)), lambda x: x[x.max(1) > 2]),
+        (
+            graph(lambda b, x: b.Concat(b.Relu(x), b.Abs(x) @ matrix, axis=1)),
+            lambda x: np.hstack([x.clip(0), abs(x) @ matrix]),
+        ),
+    ]
+
+
+class Soak:
+    def __init__(self, engine, calls, runs):
+        self.engine, self.calls, self.runs = engine, calls, runs
+        self.kinds, self.random, self.pool = models(), random.Random(0), normal(4000, WIDTH)
+        self.loaded, self.counts, self.samples = {}, Counter(), []
+
+    def rows(self):
+        start = self.random.randrange(3000)
+        return self.pool[start : start + int(2 ** self.random.uniform(0, 8))]
+
+    async def client(self):
+        while self.counts["right"] < self.runs:
+            number = self.random.randrange(len(self.kinds))
+            graph, answer = self.kinds[number]
+            if number not in self.loaded or self.random.random() < 0.002:
+                fresh = await self.engine.load(graph, max_batch=self.random.choice([1, 64]))
+                if number in self.loaded:
+                    self.loaded[number].close()
+                self.loaded[number] = fresh
+                self.counts["loads"] += 1
+            act = self.random.choices([self.run, self.stream, self.on_device], [20, 1, 3])[0]
+            try:
+                patience = self.random.uniform(0, 0.01) if self.random.random() < 0.1 else math.inf
+                with trio.fail_after(120), trio.move_on_after(patience) as scope:
+                    await act(self.loaded[number], answer)
+                self.counts["cancelled"] += scope.cancelled_caught
+            except (lahar.DisposedError, lahar.OutOfMemoryError) as error:  # A model closed, or tensors in the way.
+                self.counts[type(error).__name__] += 1
+
+    async def run(self, model, answer):
+        self.check((await model.run({"x": (x := self.rows())}))["y"], answer(x))
+
+    async def stream(self, model, answer):
+        items = [self.rows()[:3] for _ in range(12)]
+        async with model.stream([{"x": x} for x in items]) as results:
+            async for outputs in results:
+                self.check(outputs["y"], answer(items.pop(0)))
+
+    async def on_device(self, model, answer):
+        with self.engine.scope():
+            kept = await model.run({"x": await self.engine.upload(x := self.rows())}, keep=["y"])
+            self.check(await self.engine.download(kept["y"]), answer(x))
+
+    def check(self, got, expected):
+        assert_close(got, expected.astype(np.float32), 1e-4)
+        self.counts["right"] += 1
+        if self.counts["right"] % (self.runs // 100) == 0:
+            resident, objects = psutil.Process().memory_info().rss >> 20, sum(self.calls.alive().values())
+            self.samples.append(
+                {"MiB resident": resident, "threads": threading.active_count(), "Vulkan objects": objects}
+            )
+
+
+async def soak(runs):
+    """Gives the counts of outcomes, and the highest of each sample in every quarter."""
+    with patch.object(vk, "call", calls := VulkanCalls(vk.call)):
+        async with lahar.open_engine("vulkan", workers=3, memory_limit=BUDGET) as engine:
+            state = Soak(engine, calls, runs)
+            async with trio.open_nursery() as nursery:
+                for _ in range(CLIENTS):
+                    nursery.start_soon(state.client)
+            for model in state.loaded.values():
+                model.close()
+            await until(lambda: engine.memory().busy == 0)
+            assert engine.memory().peak <= BUDGET
+    assert calls.alive() == {}
+    quarters = [state.samples[start : start + 25] for start in range(0, 100, 25)]
+    return state.counts, {what: [max(x[what] for x in quarter) for quarter in quarters] for what in state.samples[0]}
+
+
+if __name__ == "__main__":
+    counts, highs = trio.run(soak, int(sys.argv[1]) if sys.argv[1:] else 100_000)
+    print(dict(counts))
+    for what, quarters in highs.items():
+        print(f"{what}, the most in each quarter: {quarters}")
+    # The first quarter fills the caches.
+    slack = {"MiB resident": 1.05, "threads": 1.5, "Vulkan objects": 1.5}
+    if growing := [what for what, (_, second, _, last) in highs.items() if last > slack[what] * second]:
+        sys.exit(f"not flat: {', '.join(growing)}")

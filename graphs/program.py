@@ -3,10 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from lahar.graphs.arrays import copy
-from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.layout import Layout, aligned, dense, row_major
 from lahar.graphs.passes.convolutions import lower_convolution
 from lahar.graphs.passes.fusion import Step, fuse, is_free, rearranges
@@ -66,12 +63,6 @@ def compile_program(trace: Trace, target: Target) -> Program:
         tiled = step.core or isinstance(step.result.primitive, Copy)
         layouts[step.result] = aligned(step.result, target.quantum if tiled else 1)
     layouts |= {value: dense(value.shape) for value in (list(layouts) if target.family == "host" else results)}
-
-    for value in (member for step in steps for member in (*step.operands, *step.members) if target.family != "host"):
-        if value.dtype == np.float64 and "float64" not in target.widths:
-            raise UnsupportedError(
-                f"layer {value.layer!r} needs {value.dtype}, which this device lacks. Try device='host'."
-            )
     return Program(trace, tuple(steps), tuple(results), layouts, frozenset(guards))
 
 

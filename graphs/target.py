@@ -20,7 +20,7 @@ class Target:
     """The model's choice. With "fp16", what products read is stored in half the bytes."""
 
     widths: tuple[str, ...] = ()
-    """Which of "int8", "float16", "int64" and "float64" it has. All but the last can be made of 32-bit words."""
+    """Which of "int8", "float16", "int64" and "float64" it has. Words stand in, but not for float64's arithmetic."""
 
     staged: bool = True
     """Whether tensors reach the device through staging, since its memory cannot be mapped."""

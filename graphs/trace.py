@@ -12,7 +12,20 @@ from lahar.graphs.errors import GraphError, InputError, LaharError
 from lahar.graphs.facts import Facts, NeedsData, NeedsHost, fold_sizes, gathering_facts, known
 from lahar.graphs.graph import Layer, TensorType
 from lahar.graphs.operators import call
-from lahar.graphs.primitives import Array, DType, Input, Map, SizeData, Softmax
+from lahar.graphs.primitives import (
+    Array,
+    Concat,
+    Copy,
+    DType,
+    Gather,
+    Input,
+    Map,
+    Pad,
+    Reshape,
+    SizeData,
+    Softmax,
+    View,
+)
 from lahar.graphs.sizes import Guard, Size, Sizes, Symbol, recording_guards
 from lahar.graphs.stages import Cut, Stage
 from lahar.graphs.target import HOST, Target
@@ -20,6 +33,7 @@ from lahar.graphs.values import Value, ancestry, constant, evaluate, make, size_
 
 Shapes = Mapping[str, tuple[int, ...]]
 
+_MOVING = View | Reshape | Copy | Concat | Pad | Gather
 _ONLY_IN_32_BITS = {
     Map(name) for name in ("exp", "expm1", "log", "log1p", "tanh", "erf", "power", "sin", "cos", "atan")
 }
@@ -139,14 +153,16 @@ class _Tracer:
             self._values.update(results)
 
     def _device_computes(self, results: list[Value], inputs: set[Value]) -> bool:
-        """Only float64 can be missing, and Vulkan has no exponential or circular functions in it."""
+        """Any device can move float64. Some cannot compute in it, and none has its transcendental functions."""
         if self._target.family == "host":
             return True
         for value in ancestry(results, lambda value: value.folded or value in inputs):
-            if value.dtype == np.float64 and not value.folded:
-                transcendental = value.primitive in _ONLY_IN_32_BITS or isinstance(value.primitive, Softmax)
-                if "float64" not in self._target.widths or (transcendental and value not in inputs):
-                    return False
+            if value.folded or value in inputs or isinstance(value.primitive, _MOVING):
+                continue
+            transcendental = value.primitive in _ONLY_IN_32_BITS or isinstance(value.primitive, Softmax)
+            lacking = transcendental or "float64" not in self._target.widths
+            if lacking and any(x.dtype == np.float64 for x in (value, *value.inputs)):
+                return False
         return True
 
     def _cut_before(self, layer: Layer, need: NeedsData) -> tuple[dict[str, Value], Cut]:

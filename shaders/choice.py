@@ -9,7 +9,7 @@ from lahar.graphs.passes.fusion import Step
 from lahar.graphs.passes.products import unpacks
 from lahar.graphs.primitives import Attend, MatMul, Reduce
 from lahar.graphs.recurrence import Recurrence
-from lahar.graphs.sizes import Sizes
+from lahar.graphs.sizes import Sizes, product
 from lahar.graphs.target import Target
 from lahar.graphs.values import Value, ancestry
 from lahar.shaders.attention import SIDE, attention
@@ -42,6 +42,8 @@ COOPERATIVE_TILES = [
     (2, 2, 2, 2),
 ]
 
+SLIGHT = 4096
+
 UNROLLED = 25
 """A row no longer than this is read by one lane, with no loop."""
 
@@ -56,8 +58,10 @@ class Design(NamedTuple):
 
 def candidates(step: Step, target: Target, sizes: Sizes) -> list[Design]:
     match step.core and step.core.primitive, target.family:
+        case None, _ if isinstance(step.result.primitive, Recurrence):
+            return [Design(recurrence)]
         case None, _:
-            return [Design(recurrence if isinstance(step.result.primitive, Recurrence) else elementwise)]
+            return [Design(elementwise, (_spread(step, target, 8 if len(step.members) < 16 else 2),))]
         case MatMul(), "software":
             return _software_products(step, target, sizes)
         case MatMul(), _:
@@ -67,10 +71,24 @@ def candidates(step: Step, target: Target, sizes: Sizes) -> list[Design]:
     return _reductions(step, target, sizes)
 
 
+def _is_slight(step: Step) -> bool:
+    """Whether it is always over so soon that the shortest kernel is the best. A driver takes long to compile."""
+    core = step.core
+    work = step.result.shape if not core else (*core.inputs[0].shape, core.shape[-1] if core.inputs[1:] else 1)
+    return all(isinstance(size, int) for size in work) and product(work) <= SLIGHT
+
+
+def _spread(step: Step, target: Target, vectors: int) -> Spread:
+    share = spread(target, vectors)
+    return share._replace(each=1) if _is_slight(step) else share
+
+
 def _software_products(step: Step, target: Target, sizes: Sizes) -> list[Design]:
     assert step.core
     count = step.core.shape[-2]
-    if not target.uniform_pointers:
+    if _is_slight(step):
+        heights = [1]
+    elif not target.uniform_pointers:
         heights = [1, 8] if sizes(count) <= 2 else [16, 8]
     elif isinstance(count, int):
         heights = [math.ceil(count / math.ceil(count / most)) for most in (6, 4, 12)]
@@ -147,9 +165,9 @@ def _reductions(step: Step, target: Target, sizes: Sizes) -> list[Design]:
         # Depthwise convolutions and pools: neighbouring windows overlap, and a lane loads what they share once.
         sharing = [n for n in (4, 2) if windows and n * length * quantum <= 512]
         filling = [n for n in sharing if count >= 2 * target.cores * 64 * quantum * n]
-        options = [(spread(target, 2), Spread(1, length), n) for n in dict.fromkeys([*filling, 1, *sharing])]
+        options = [(_spread(step, target, 2), Spread(1, length), n) for n in dict.fromkeys([*filling, 1, *sharing])]
     elif fastest_axis(source) not in axes:
-        options = [(spread(target, 2), alone, 1)] + [(Spread(8, quantum), Spread(16, 1), 1)] * (not software)
+        options = [(_spread(step, target, 2), alone, 1)] + [(Spread(8, quantum), Spread(16, 1), 1)] * (not software)
         options = options if count >= 2 * target.cores * 64 * quantum else options[::-1]
     elif target.uniform_pointers:
         options = [(alone, spread(target, 4), 1)]

@@ -141,7 +141,7 @@ class Builder:
         self.target, self.groups, self.lanes = target, groups, lanes
         self.subgroup = target.subgroup if subgroups or (target.family, lanes) == ("software", target.subgroup) else 0
         self.shared_bytes = 0
-        self.module = Module(has_int64="int64" in target.widths)
+        self.module = Module(target.widths)
         self.parameters: list[Size] = []
         self.iterations: Size = 0
         self.serial: Size = 0

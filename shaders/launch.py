@@ -137,9 +137,9 @@ def _form(step: Step, layouts: Mapping[Value, Layout]) -> Hashable:
         return evaluate(value).tobytes() if is_literal(value) else numbers[value]
 
     return (
-        tuple((value.shape, value.dtype, layouts[value]) for value in (step.result, *step.operands)),
-        tuple((x.primitive, x.shape, x.dtype, x.order, tuple(map(name, x.inputs))) for x in step.members),
-        tuple(x.dtype for value in step.members for x in value.inputs),
+        tuple((value.shape, value.dtype.str, layouts[value]) for value in (step.result, *step.operands)),
+        tuple((x.primitive, x.shape, x.dtype.str, x.order, tuple(map(name, x.inputs))) for x in step.members),
+        tuple(x.dtype.str for value in step.members for x in value.inputs),
     )
 
 

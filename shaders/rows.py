@@ -33,7 +33,9 @@ def rows(job: Job, across: Spread, along: Spread, windows: int) -> Elements:
     outer = Layout(source.order, tuple(map(ceil_div, shape, scale)))
 
     lanes = across.lanes * along.lanes
-    elements = Elements(job, ceil_div(outer.count, across.width), lanes, subgroups=along.lanes > 1 < target.subgroup)
+    elements = Elements(
+        job, ceil_div(outer.count, across.width), lanes, subgroups=min(along.lanes, target.subgroup) > 1
+    )
     k, stride = elements.k, 1 if fastest_axis(source) in axes else across.lanes
     team, member = divide(k.lane, along.lanes) if stride == 1 else divide(k.lane, stride)[::-1]
     starts, rows_inside = [], []

@@ -1,6 +1,7 @@
 """Assembles a SPIR-V 1.5 module with one compute entry point. The numbers are the specification's."""
 
 import struct
+from collections.abc import Collection
 from enum import IntEnum
 
 import numpy as np
@@ -194,8 +195,9 @@ def _words(data: bytes) -> tuple[int, ...]:
 class Module:
     """Types and constants are declared once each. Integer types carry no sign: the instructions do."""
 
-    def __init__(self, *, has_int64: bool) -> None:
-        self._has_int64 = has_int64
+    def __init__(self, widths: Collection[str]) -> None:
+        """A 64-bit type that is not among the device's `widths` is a pair of words."""
+        self._widths = widths
         self.capabilities = {Capability.Shader}
         self.body: list[int] = []
         self._ids = 0
@@ -220,7 +222,7 @@ class Module:
         return self._declared[op, operands]
 
     def is_pair(self, dtype: DType) -> bool:
-        return dtype.itemsize == 8 and dtype.kind != "f" and not self._has_int64
+        return dtype.itemsize == 8 and ("float64" if dtype.kind == "f" else "int64") not in self._widths
 
     def scalar(self, dtype: DType) -> int:
         if dtype not in self._declared:
@@ -262,12 +264,12 @@ class Module:
         kind = self.scalar(dtype)
         if dtype.kind == "b":
             op, data = Op.ConstantTrue if number else Op.ConstantFalse, b""
-        elif self.is_pair(dtype):
-            op, data = Op.ConstantComposite, struct.pack("<2I", self.word(int(number)), self.word(int(number) >> 32))
         elif dtype.kind == "f":
             op, data = Op.Constant, np.array(number, dtype.newbyteorder("<")).tobytes()
         else:
             op, data = Op.Constant, (int(number) % 256**dtype.itemsize).to_bytes(dtype.itemsize, "little")
+        if self.is_pair(dtype):
+            op, data = Op.ConstantComposite, struct.pack("<2I", *map(self.word, _words(data)))
         if (op, kind, data) not in self._declared:
             self._declared[op, kind, data] = self.new_id()
             self._declarations += instruction(op, kind, self._declared[op, kind, data], *_words(data))

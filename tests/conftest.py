@@ -18,9 +18,7 @@ from lahar.scheduler.verify import verify
 from lahar.shaders.spirv import Module
 from lahar.workers import discovery, vk
 from tests.answers import VulkanCalls
-from tests.graphs.samples import scaling
-
-KINDS = ("vulkan", "discrete", "minimal", "host")
+from tests.graphs.samples import KINDS, scaling
 
 hypothesis.settings.register_profile(
     "lahar", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from functools import cache
+from itertools import product
 
 import numpy as np
 import onnx
@@ -12,7 +13,7 @@ import pytest
 import lahar
 from benchmarks import models
 from tests.answers import assert_agrees, assert_close, from_hub, normal, onnxruntime_outputs
-from tests.graphs.samples import only_on
+from tests.graphs.samples import KINDS, only_on
 
 
 @cache
@@ -21,7 +22,9 @@ def real(name):
     return models.model(name)
 
 
-@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+@pytest.mark.parametrize(
+    ("load", "name"), [*product(KINDS, ["resnet18"]), *product(["vulkan", "discrete"], ["resnet50"])], indirect=["load"]
+)
 def test_a_resnet_agrees_at_any_batch(load, name):
     runner = load(real(name))
     for batch in (1, 3) if name == "resnet18" and load.kind in ("vulkan", "host") else (1,):

@@ -125,7 +125,7 @@ def test_a_checked_run_writes_its_outputs_unless_a_kernel_is_wrong(command, monk
         "profile m.lahar --html nowhere/p.html": "FormatError: cannot write",
         "inspect m.lahar --shape x=1x2x7": "InputError: input 'x' must have shape",
         "inspect m.lahar --dot nowhere/g.dot": "FormatError: cannot write",
-        "run m.lahar -i in.npz --check": "InputError: a check compares",
+        "run m.lahar -i in.npz --check": "InputError: this compares",
     }.items(),
 )
 def test_a_users_error_is_a_short_message(command, line, words):

@@ -6,6 +6,8 @@ import pytest
 import lahar
 from tests.answers import as_onnx, assert_agrees
 
+KINDS = ("vulkan", "discrete", "minimal", "host")
+
 
 def graph_of(function, **shapes):
     """`function` takes the builder and the inputs, and gives `y` or a dict. A shape may begin with a type."""

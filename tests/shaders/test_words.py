@@ -81,3 +81,14 @@ def test_narrow_elements_keep_their_neighbours_in_a_word(load, dtype):
     )
     assert_close(runner.run({"x": x}), {"t": x.T, "s": x[:, 1:12], "m": x.max(1, keepdims=True)}, 0)
     assert runner.plan({"x": x}).host_layers == ()
+
+
+def test_float64_is_moved_on_the_device_and_computed_on_the_host(load):
+    x = np.random.default_rng(0).standard_normal((3, 5))
+    runner = load(
+        graph_of(lambda b, x: b.Mul(b.Pad(b.Transpose(x), [0, 1, 0, 0]), 0.1, name="tenth"), x=(np.float64, "n", 5))
+    )
+    with runner.scope():
+        for feed in (x, runner.upload(x)):
+            assert_close(runner.run({"x": feed})["y"], np.pad(x.T, [(0, 0), (1, 0)]) * 0.1, 0)
+    assert runner.plan({"x": x}).host_layers == ("tenth",)

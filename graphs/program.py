@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from lahar.graphs.arrays import copy
 from lahar.graphs.layout import Layout, aligned, dense, row_major
 from lahar.graphs.passes.convolutions import lower_convolution
-from lahar.graphs.passes.fusion import Step, fuse, is_free, rearranges
+from lahar.graphs.passes.fusion import fuse
 from lahar.graphs.passes.halves import halve
 from lahar.graphs.passes.products import prepare_product
 from lahar.graphs.passes.rewrite import rewrite
@@ -15,6 +15,7 @@ from lahar.graphs.passes.softmax import fuse_attention, lower_softmax
 from lahar.graphs.passes.splitting import split
 from lahar.graphs.primitives import Array, Copy, Input
 from lahar.graphs.sizes import Guard, Sizes, recording_guards
+from lahar.graphs.steps import Step, is_free, rearranges
 from lahar.graphs.target import Target
 from lahar.graphs.trace import Shapes, Trace
 from lahar.graphs.values import Value, within_layer

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from lahar.graphs.passes.fusion import Step
 from lahar.graphs.primitives import Array, Attend, Convolution, Map, MatMul, Reduce
 from lahar.graphs.recurrence import Recurrence
 from lahar.graphs.sizes import Sizes
+from lahar.graphs.steps import Step
 from lahar.graphs.values import Value, evaluate
 
 TOLERANCES = {"float16": 4e-3, "float32": 1e-4, "float64": 1e-9}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lahar.graphs.errors import DeviceError
-from lahar.graphs.passes.fusion import Step
+from lahar.graphs.steps import Step
 from lahar.scheduler.stepping import Paused, Stepper
 from lahar.workers.segments import Command, Dispatch
 

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from lahar.graphs.passes.fusion import Step, is_view
 from lahar.graphs.primitives import Attend, Convolution, Gather, Map, MatMul, Reduce
 from lahar.graphs.recurrence import Recurrence
 from lahar.graphs.sizes import Size, Sizes, product
+from lahar.graphs.steps import Step, is_view
 from lahar.graphs.values import Value
 
 ELEMENT_OPERATIONS = 32

@@ -7,9 +7,9 @@ from itertools import accumulate
 
 import networkx as nx
 
-from lahar.graphs.passes.fusion import Step
 from lahar.graphs.program import Program
 from lahar.graphs.sizes import traced_value
+from lahar.graphs.steps import Step
 from lahar.graphs.values import Value
 from lahar.scheduler.arena import Lifetime
 from lahar.scheduler.store import TensorStore

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 
 from lahar.graphs.errors import OutOfMemoryError
 from lahar.graphs.facts import RANDOM
-from lahar.graphs.passes.fusion import Step
 from lahar.graphs.primitives import Copy, Input
 from lahar.graphs.program import Program
 from lahar.graphs.sizes import Sizes
 from lahar.graphs.stages import Stage
+from lahar.graphs.steps import Step
 from lahar.graphs.target import Target
 from lahar.graphs.values import Value
 from lahar.scheduler import costs

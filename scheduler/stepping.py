@@ -9,8 +9,8 @@ import trio
 
 from lahar.graphs.errors import InputError
 from lahar.graphs.graph import Layer
-from lahar.graphs.passes.fusion import Step
 from lahar.graphs.primitives import Array
+from lahar.graphs.steps import Step
 from lahar.graphs.values import Value
 from lahar.scheduler import copying
 from lahar.scheduler.agreement import disagreement

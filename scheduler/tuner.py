@@ -7,7 +7,7 @@ from typing import NamedTuple
 import trio
 
 from lahar.graphs.errors import DeviceError, UnsupportedError
-from lahar.graphs.passes.fusion import Step
+from lahar.graphs.steps import Step
 from lahar.scheduler.execution import Means
 from lahar.scheduler.stepping import Paused, Stepper
 from lahar.shaders.choice import candidates

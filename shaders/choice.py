@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lahar.graphs.layout import fastest_axis, slides
-from lahar.graphs.passes.fusion import Step
 from lahar.graphs.passes.products import unpacks
 from lahar.graphs.primitives import Attend, MatMul, Reduce
 from lahar.graphs.recurrence import Recurrence
 from lahar.graphs.sizes import Sizes, product
+from lahar.graphs.steps import Step
 from lahar.graphs.target import Target
 from lahar.graphs.values import Value, ancestry
 from lahar.shaders.attention import SIDE, attention

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from lahar.graphs.layout import Layout, dense
-from lahar.graphs.passes.fusion import Step, is_literal
 from lahar.graphs.primitives import Concat, Copy, Gather, Iota, Map, Pad, Reshape, SizeData, View
 from lahar.graphs.sizes import Shape, Size, divide
+from lahar.graphs.steps import Step, is_literal
 from lahar.graphs.target import Target
 from lahar.graphs.values import Value, evaluate
 from lahar.shaders.functions import compute, convert, register_type

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.layout import Layout
-from lahar.graphs.passes.fusion import Step, is_literal
 from lahar.graphs.recurrence import Recurrence
 from lahar.graphs.sizes import Size, Sizes
+from lahar.graphs.steps import Step, is_literal
 from lahar.graphs.target import Target
 from lahar.graphs.values import Value, evaluate
 from lahar.shaders import disk

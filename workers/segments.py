@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from lahar.graphs.passes.fusion import Step
 from lahar.graphs.sizes import Sizes
+from lahar.graphs.steps import Step
 from lahar.shaders.kernel import Kernel
 
 BlockName: TypeAlias = tuple[Literal["arena", "staging", "weights", "tensor"], int]

@@ -1,4 +1,4 @@
-"""Groups values into steps, each of which is one kernel and stores one result.
+"""Groups values into steps.
 
 A kernel computes an element of its result by asking for the elements of its inputs, and so on back to stored tensors.
 So views cost nothing, and any other value is computed inside its reader if that repeats no work. A step may also hold
@@ -16,9 +16,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import NamedTuple, TypeAlias
-
-import numpy as np
+from typing import NamedTuple
 
 from lahar.graphs.layout import broadcasts, keeps_order, slides
 from lahar.graphs.passes.products import UNPACKING
@@ -34,7 +32,6 @@ from lahar.graphs.primitives import (
     MatMul,
     Pad,
     Reduce,
-    Reshape,
     SizeData,
     Unfolded,
     View,
@@ -42,6 +39,7 @@ from lahar.graphs.primitives import (
 )
 from lahar.graphs.recurrence import Recurrence
 from lahar.graphs.sizes import Shape
+from lahar.graphs.steps import Path, Step, is_free, is_literal, is_view, rearranges
 from lahar.graphs.target import Target
 from lahar.graphs.values import Value, ancestry
 
@@ -49,56 +47,12 @@ MOST_MEMBERS = 64
 MOST_REDUCTIONS = 4
 LONGEST_PATH = 6
 
-Path: TypeAlias = tuple[Value, ...]
-"""The values that change coordinates on the way from a step's result to one of its members."""
-
 
 class Rows(NamedTuple):
     """What a step's reductions have in common."""
 
     shape: Shape
     axes: tuple[int, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    result: Value
-    members: tuple[Value, ...]
-    """What it computes, inputs first."""
-    operands: tuple[Value, ...]
-    """The stored values that it reads."""
-    core: Value | None
-    """Its product, or one of its reductions. The kernel is laid out over this, and not over the result."""
-    path: Path
-    """The rearrangements between the result and the core."""
-
-    @property
-    def layers(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(member.layer for member in self.members if member.layer))
-
-
-def is_literal(value: Value) -> bool:
-    """Whether it is one number, which a kernel holds in its code."""
-    return value.folded and value.count == 1
-
-
-def is_view(value: Value) -> bool:
-    return isinstance(value.primitive, View | Reshape)
-
-
-def is_free(value: Value) -> bool:
-    """Whether every reader may as well compute it again: a view, or half floats read as full ones."""
-    widens = value.primitive == Map("cast") and (value.inputs[0].dtype, value.dtype) == (np.float16, np.float32)
-    return is_view(value) or (widens and not value.folded)
-
-
-def rearranges(value: Value) -> bool:
-    """Whether it shows each element of its input exactly once."""
-    if not isinstance(view := value.primitive, View):
-        return isinstance(view, Reshape)
-    shown = [(walk, size) for walk, size in zip(view.walks, value.shape, strict=True) if size != 1]
-    whole = [(Walk(axis), size) for axis, size in enumerate(value.inputs[0].shape) if size != 1]
-    return len(shown) == len(whole) and set(shown) == set(whole)
 
 
 def fuse(results: Sequence[Value], target: Target) -> list[Step]:

@@ -10,9 +10,9 @@ import numpy as np
 
 from lahar.graphs.arrays import copy, unfolded
 from lahar.graphs.layout import slides
-from lahar.graphs.passes.fusion import is_view
 from lahar.graphs.passes.products import unpacks
 from lahar.graphs.primitives import Attend, Copy, Gather, Map, MatMul, Pad
+from lahar.graphs.steps import is_view
 from lahar.graphs.values import Value, ancestry, cast, evaluate, make, within_layer
 
 SHALLOW = 4

@@ -7,8 +7,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from lahar.graphs.graph import Graph, Layer
-from lahar.graphs.passes.fusion import Step
 from lahar.graphs.sizes import Sizes
+from lahar.graphs.steps import Step
 from lahar.graphs.target import Target
 from lahar.scheduler import costs
 from lahar.scheduler.budget import Usage

@@ -86,9 +86,12 @@ def test_narrow_elements_keep_their_neighbours_in_a_word(load, dtype):
 def test_float64_is_moved_on_the_device_and_computed_on_the_host(load):
     x = np.random.default_rng(0).standard_normal((3, 5))
     runner = load(
-        graph_of(lambda b, x: b.Mul(b.Pad(b.Transpose(x), [0, 1, 0, 0]), 0.1, name="tenth"), x=(np.float64, "n", 5))
+        graph_of(
+            lambda b, x: b.Mul(b.Concat(b.Transpose(x), np.full((5, 1), np.pi), axis=1), 0.1, name="tenth"),
+            x=(np.float64, "n", 5),
+        )
     )
     with runner.scope():
         for feed in (x, runner.upload(x)):
-            assert_close(runner.run({"x": feed})["y"], np.pad(x.T, [(0, 0), (1, 0)]) * 0.1, 0)
+            assert_close(runner.run({"x": feed})["y"], np.hstack([x.T, np.full((5, 1), np.pi)]) * 0.1, 0)
     assert runner.plan({"x": x}).host_layers == ("tenth",)

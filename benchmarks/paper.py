@@ -40,6 +40,7 @@ def adapter(name, vendor, driver, subgroups, memory, matrices=(), lacking=(), **
         "vendorID": vendor,
         "driverID": getattr(vk, f"DRIVER_ID_{driver}"),
         "driverVersion": 1,
+        "subgroupSize": subgroups[1],
         "minSubgroupSize": subgroups[0],
         "maxSubgroupSize": subgroups[1],
         "maxComputeWorkgroupSubgroups": 16,
@@ -96,7 +97,7 @@ def devices():
             Core(131072, 128, 128 << 10, 1024),
         ),
         "Apple": (
-            adapter("Apple M2", 0x106B, "MOLTENVK", (32, 32), UNIFIED, lacking=no_doubles),
+            adapter("Apple M2", 0x106B, "MOLTENVK", (4, 32), UNIFIED, lacking=no_doubles, requiredSubgroupSizeStages=0),
             Core(53248, 128, 60 << 10, 1024),
         ),
         "Mali": (
@@ -162,7 +163,16 @@ def _estimated(kernel, options, itemsize, intensity):
         return Figures(kernel, held + 16, 2 * height * width / (height + width) / itemsize)
     if name == "attention":  # For each query of a lane's: 8 sums, 4 scores, 4 factors, the highest and the total.
         return Figures(kernel, 18 * 8 * height // kernel.lanes + 24, 2 * height / itemsize / (1 + height / 64))
-    return Figures(kernel, 48, intensity)
+    if name == "matrix_vector":  # For each row, its sums and four factors; and four steps of weights.
+        return Figures(kernel, 16 // itemsize * (height + 4) + 4 * height + 16, intensity)
+    across, along, windows = options  # Its sums, and one line of a 3×3 window's inputs and weights or its run of a row.
+    return Figures(
+        kernel,
+        across.each * windows
+        + (across.each * (windows + 5) * itemsize // 4 if along.lanes == 1 else 3 * along.each)
+        + 16,
+        intensity,
+    )
 
 
 def table():

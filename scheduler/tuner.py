@@ -51,7 +51,8 @@ class Tuner(Stepper):
                 except UnsupportedError:  # It passes a limit of the device's that another does not.
                     continue
             self.contests[case] = await _contest(paused, step, entrants)
-        await paused.execute(await dispatches(self.contests[case].winner))
+        winner = self.contests[case].winner  # A loop may come back to a case at sizes that have other candidates.
+        await paused.execute(await dispatches(winner) if winner in designs else commands)
 
     def save(self) -> None:
         add_winners(self._target, {case: contest.winner for case, contest in self.contests.items()})

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from lahar.graphs.layout import fastest_axis, slides
 from lahar.graphs.passes.products import unpacks
-from lahar.graphs.primitives import Attend, MatMul, Reduce
+from lahar.graphs.primitives import Attend, MatMul, Pad, Reduce
 from lahar.graphs.recurrence import Recurrence
 from lahar.graphs.sizes import Sizes, product
-from lahar.graphs.steps import Step
+from lahar.graphs.steps import Step, is_free
 from lahar.graphs.target import Target
 from lahar.graphs.values import Value, ancestry
 from lahar.shaders.attention import SIDE, attention
@@ -118,7 +118,7 @@ def _products(step: Step, target: Target, sizes: Sizes) -> list[Design]:
             short = depth <= 32 or math.prod(batch) * columns >= 2 * target.cores * 16 * target.quantum
         height = 1 if count <= 2 else 4
         return [*(Design(matrix_vector, (height, team)) for team in ((8, 32) if short else (32, 8))), tiles[0]]
-    if target.matrices and all(_in_halves(side, step, target) for side in (a, b)):
+    if target.matrices and all(_in_halves(side, step) for side in (a, b)):
         m, n, depth = target.matrices
         cooperative = [  # Where subgroups are of 16, a lane has half the registers.
             Design(cooperative_tile, (height * m, width * n, 2 * depth, down, across))
@@ -129,11 +129,12 @@ def _products(step: Step, target: Target, sizes: Sizes) -> list[Design]:
     return tiles
 
 
-def _in_halves(side: Value, step: Step, target: Target) -> bool:
-    """Whether staging it as half floats loses nothing that the model has not given up."""
-    if unpacks(side):
-        return target.precision == "fp16"
-    return all(x.dtype == F16 for x in set(step.operands).intersection(ancestry([side], step.operands.__contains__)))
+def _in_halves(side: Value, step: Step) -> bool:
+    """Whether it is stored as half floats and only moved from there, so that staging it as such loses nothing."""
+    return all(
+        x.dtype == F16 if x in step.operands else is_free(x) or (isinstance(x.primitive, Pad) and x.primitive.fill == 0)
+        for x in ancestry([side], step.operands.__contains__)
+    )
 
 
 def _attention(step: Step, target: Target, sizes: Sizes) -> list[Design]:
@@ -163,7 +164,7 @@ def _reductions(step: Step, target: Target, sizes: Sizes) -> list[Design]:
     options: list[tuple[Spread, Spread, int]]
     if fixed and 0 < length <= (49 if windows else UNROLLED):
         # Depthwise convolutions and pools: neighbouring windows overlap, and a lane loads what they share once.
-        sharing = [n for n in (4, 2) if windows and n * length * quantum <= 512]
+        sharing = [n for n in (4, 2) if windows and n * quantum <= min(512 // length, target.tallest_tile // 4)]
         filling = [n for n in sharing if count >= 2 * target.cores * 64 * quantum * n]
         options = [(_spread(step, target, 2), Spread(1, length), n) for n in dict.fromkeys([*filling, 1, *sharing])]
     elif fastest_axis(source) not in axes:

@@ -71,7 +71,9 @@ class Elements:
                 else:
                     place = _reshaped(place, moved.inputs[0].shape, moved.shape)
             stores.append((self._layouts[result].position(place), self.read(result, place, given), condition))
-        self.tensors.store(stores, padded=self._layouts[result].extents != result.shape)
+        # After a reshape, what lies past the end of the core's row is the start of its next, and no padding.
+        keeps_rows = all(isinstance(moved.primitive, View) for moved in self._step.path)
+        self.tensors.store(stores, padded=keeps_rows and self._layouts[result].extents != result.shape)
 
 
 class _Reading:

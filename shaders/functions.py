@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from lahar.graphs.primitives import DType
 from lahar.shaders.language import Builder, Var
-from lahar.shaders.spirv import BOOL, F32, I32, U32, Capability, Glsl, Op
+from lahar.shaders.spirv import BOOL, F32, I32, U32, Capability, Decoration, Glsl, Op
 
 
 def register_type(dtype: DType) -> DType:
@@ -117,10 +118,23 @@ def _absolute(x: Var) -> Var:
 
 def _divide(a: Var, b: Var) -> Var:
     if a.dtype.kind == "f":
-        return a / b
+        return a / b if a.k.target.family == "software" else _snapped_quotient(a, b)
     # Division by 0, and of the lowest integer by -1, is undefined; a software driver may die of it.
     trivial = b.equals(0) | b.equals(-1) if a.dtype.kind == "i" else b.equals(0)
     return trivial.select(a * b, a / (~trivial).select(b, 1))
+
+
+def _snapped_quotient(a: Var, b: Var) -> Var:
+    """A GPU multiplies by the reciprocal, which puts 41 / 41 just below 1. A floor, a cast or a tie would show that."""
+    neat = (a / b * 2).call(Glsl.RoundEven) * 0.5
+    return (neat * b).equals(a).select(neat, a / b)
+
+
+def _less_product(x: Var, a: Var, b: Var | float) -> Var:
+    """x - a * b, which the driver may not merge with the arithmetic around it."""
+    result = (-a).call(Glsl.Fma, b, x)
+    x.k.once(("exact", result.id), partial(x.k.module.decorate, result.id, Decoration.NoContraction))
+    return result
 
 
 def _fmod(a: Var, b: Var) -> Var:
@@ -128,8 +142,8 @@ def _fmod(a: Var, b: Var) -> Var:
         return (~b.equals(0)).select(a - _divide(a, b) * b, 0)
     rest, size = _absolute(a), _absolute(b)
     for _ in range(3):  # A quotient too large to be exact leaves more than a remainder.
-        rest = (-(rest / size).call(Glsl.Trunc)).call(Glsl.Fma, size, rest)
-    rest = (rest < 0).select(rest + size, rest)
+        rest = _less_product(rest, (rest / size).call(Glsl.Trunc), size)
+    rest = (rest < 0).select(rest + size, (size <= rest).select(rest - size, rest))
     return (_absolute(a) < size).select(a, (a < 0).select(-rest, rest))
 
 
@@ -165,7 +179,7 @@ def _sine(x: Var, quarters: int) -> Var:
     """sin(x + quarters * π/2). Vulkan's own promises nothing beyond ±π; this is right to about ±1e5."""
     turns = (x * (2 / math.pi)).call(Glsl.RoundEven)
     for part in (1.5703125, 4.837512969970703e-4, 7.549789948768648e-8):  # They add up to π/2.
-        x = (-turns).call(Glsl.Fma, part, x)
+        x = _less_product(x, turns, part)
     sine, cosine = (
         _polynomial(x * x, *((-1) ** (n // 2) / math.factorial(n) for n in range(8 + odd, -1, -2))) for odd in (1, 0)
     )

@@ -347,7 +347,8 @@ class Builder:
         with self.when(self.inside((0, count))):
             self.statement(Op.Branch, header)
             self.statement(Op.Label, header)
-            self.statement(Op.LoopMerge, after, again, spirv.CONTROL_DONT_UNROLL)
+            control = spirv.CONTROL_DONT_UNROLL if self.target.family == "software" else spirv.CONTROL_NONE
+            self.statement(Op.LoopMerge, after, again, control)
             self.statement(Op.Branch, body)
             self.statement(Op.Label, body)
             self._scopes.append({})

@@ -130,7 +130,7 @@ class _TooWide(Exception):
 
 
 def _form(step: Step, layouts: Mapping[Value, Layout]) -> Hashable:
-    """All that a kernel depends on."""
+    """All that a kernel's results depend on."""
     numbers = {value: number for number, value in enumerate((*step.operands, *step.members))}
 
     def name(value: Value) -> Hashable:
@@ -152,6 +152,7 @@ def _build(job: Job, design: Design) -> Kernel:
             f"layer {job.step.result.layer!r} needs {most} bindings and {len(k.parameters)} push constants at once, "
             f"but the device has {job.target.bindings} and {job.target.push_words}. Try smaller inputs."
         )
+    assert k.lanes <= job.target.lanes and k.shared_bytes <= job.target.shared_bytes, design
     return Kernel(
         name=str(design),
         spirv=k.module.assemble(k.lanes),

@@ -136,6 +136,7 @@ class Capability(IntEnum):
     DenormPreserve = 4464
     SignedZeroInfNanPreserve = 4466
     VulkanMemoryModel = 5345
+    VulkanMemoryModelDeviceScope = 5346
     PhysicalStorageBufferAddresses = 5347
     CooperativeMatrix = 6022
 
@@ -158,6 +159,7 @@ class Decoration(IntEnum):
     Binding = 33
     DescriptorSet = 34
     Offset = 35
+    NoContraction = 42
 
 
 class BuiltIn(IntEnum):

@@ -1,7 +1,6 @@
 """Kernels on disk, since building a model's takes a second and reading them a few milliseconds."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +11,14 @@ from lahar.graphs.sizes import Atom, Division, Size, Symbol, divide, product, te
 from lahar.shaders import disk
 from lahar.shaders.kernel import Access, Kernel, Slot
 
-
-@cache
-def generator() -> str:
-    """Differs wherever the code that builds kernels does."""
-    files = [*Path(__file__).parent.glob("*.py"), *Path(sizes.__file__).parent.rglob("*.py")]
-    return disk.digest(*(path.read_bytes() for path in sorted(files))).hex()
+_SOURCES = [*Path(__file__).parent.glob("*.py"), *Path(sizes.__file__).parent.rglob("*.py")]
+GENERATOR = disk.digest(*(path.read_bytes() for path in sorted(_SOURCES))).hex()
+"""Differs wherever the code that builds kernels does. It is read on import, since an upgrade may replace the files."""
 
 
 def stored(key: str, symbols: Iterable[Symbol], build: Callable[[], Kernel]) -> Kernel:
     """The kernel that `build` gives, which has no windows. `symbols` are those that its sizes may be in."""
-    key += generator()
+    key += GENERATOR
     if data := disk.read("kernels", key):
         return _unpacked(msgpack.unpackb(data), symbols)
     kernel = build()

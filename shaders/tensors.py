@@ -146,6 +146,8 @@ class Tensors:
         shift = (k.index(index) & each - 1) * bits
         changes = {Op.AtomicAnd: k.constant((1 << bits) - 1, U32) << shift ^ -1}
         changes[Op.AtomicOr] = words.pack([value], dtype) << shift
+        if Capability.VulkanMemoryModel in k.module.capabilities:
+            k.module.capabilities.add(Capability.VulkanMemoryModelDeviceScope)
         order = k.module.word(Scope.Device), k.module.word(spirv.RELAXED)
         for page, (position, _, on_page) in enumerate(self._pages(0, index, each)):
             with k.when(on_page):

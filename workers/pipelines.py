@@ -1,10 +1,10 @@
 """Compute pipelines: each kernel is compiled once, and kept while it is recorded somewhere or recently used."""
 
+import os
 import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
@@ -63,9 +63,25 @@ class Pipelines:
                 borrowed[kernel] = pipeline
         borrower.callback(self._give_back, list(borrowed))
         if new := {pipeline: kernel for kernel, pipeline in borrowed.items() if pipeline.handle is None}:
-            with ThreadPoolExecutor() as threads:
-                list(threads.map(self._compile_once, new, new.values()))
+            self._compile_ahead(list(new.items()))
+        for pipeline, kernel in new.items():  # What failed there is raised here.
+            self._compile_once(pipeline, kernel)
         return borrowed
+
+    def _compile_ahead(self, work: list[tuple[Pipeline, Kernel]]) -> None:
+        """An executor would refuse work once the main thread has returned, though other threads may still run."""
+        pending = iter(work)
+
+        def take_turns() -> None:
+            with suppress(LaharError):
+                for pipeline, kernel in pending:
+                    self._compile_once(pipeline, kernel)
+
+        threads = [threading.Thread(target=take_turns) for _ in work[: os.cpu_count()]]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
 
     def _close(self) -> None:
         while self._pipelines:

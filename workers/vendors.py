@@ -98,12 +98,14 @@ def _subgroup(adapter: Adapter) -> int:
     size: int = min(max(16 if said["vendorID"] == INTEL else 32, least), most)
     if can_require_subgroups(adapter):
         return size if size <= 64 and size * said["maxComputeWorkgroupSubgroups"] >= 128 else 1
-    return size if least == most <= 64 else 1
+    # Before SPIR-V 1.6, full subgroups are of the size that is reported. Only Apple's own GPUs are trusted with that.
+    return size if size == said["subgroupSize"] <= 64 and (least == most or said["vendorID"] == APPLE) else 1
 
 
 def _cores(adapter: Adapter) -> int:
-    """Only NVIDIA and AMD tell."""
+    """Only NVIDIA and AMD tell. A guess that is too high would bring a phone's watchdog down on a submission."""
     said = adapter.properties
     units = said.get("shaderEngineCount", 0) * said.get("shaderArraysPerEngineCount", 0)
     told: int = said.get("shaderSMCount") or units * said.get("computeUnitsPerShaderArray", 0)
-    return told or (32 if adapter.kind == "discrete" else Target.cores)
+    laptop = adapter.kind == "software" or said["vendorID"] in (AMD, APPLE, INTEL)
+    return told or (32 if adapter.kind == "discrete" else Target.cores if laptop else 2)

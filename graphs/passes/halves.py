@@ -1,7 +1,8 @@
 """Half precision: what products and convolutions read is stored as float16, and so are tables of embeddings.
 
 That is nearly all of a model's bytes. Arithmetic stays in float32, and so does whatever no product reads: the sums
-before a norm, logits and masks, which would not survive the narrow range.
+before a norm, logits and masks, which would not survive the narrow range. So do outputs, and the products behind
+quantised operators, whose sums must be exact.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import numpy as np
 from lahar.graphs.arrays import copy, unfolded
 from lahar.graphs.layout import slides
 from lahar.graphs.passes.products import unpacks
-from lahar.graphs.primitives import Attend, Copy, Gather, Map, MatMul, Pad
+from lahar.graphs.primitives import Attend, Copy, Gather, Input, Map, MatMul, Pad, View
 from lahar.graphs.steps import is_view
 from lahar.graphs.values import Value, ancestry, cast, evaluate, make, within_layer
 
@@ -23,7 +24,7 @@ SMALL_TABLE = 4096
 
 def halve(results: Sequence[Value]) -> list[Value]:
     order = ancestry(results, lambda value: value.folded and not is_view(value))
-    chosen = {base for value in order for base in map(_base, _heavy_inputs(value)) if _fits(base)}
+    chosen = set(filter(_fits, _candidates(order) - set(map(_base, results))))
     new: dict[Value, Value] = {}
     for old in order:
         with within_layer(old.layer):
@@ -33,13 +34,23 @@ def halve(results: Sequence[Value]) -> list[Value]:
     return [new[value] for value in results]
 
 
+def _candidates(order: Sequence[Value]) -> set[Value]:
+    """A tensor's other readers get the halves too, but only if a product reads all of it anyway."""
+    integral = {_base(x.inputs[0]) for x in order if x.primitive == Map("cast") and x.dtype.kind in "iu"}
+    heavy = {value: () if value in integral else _heavy_inputs(value) for value in order}
+    light = {_base(x) for value in order if _base(value) is value for x in value.inputs if x not in heavy[value]}
+    return {_base(x) for inputs in heavy.values() for x in inputs if _base(x) not in light or _shows_all(x)}
+
+
 def _heavy_inputs(value: Value) -> Sequence[Value]:
     match value.primitive:
-        case MatMul():
-            depth = value.inputs[0].shape[-1]
-            return () if isinstance(depth, int) and depth < SHALLOW else value.inputs
-        case Attend():
-            return value.inputs[1:]
+        case MatMul() if isinstance(depth := value.inputs[0].shape[-1], int) and depth < SHALLOW:
+            return ()
+        case MatMul() | Attend():
+            left, right = value.inputs
+            # A cache of keys or values that is fed is read once, so converting it would only add a pass over it.
+            fed = right.rank > 3 and isinstance(_base(right).primitive, Input)
+            return [left] * isinstance(value.primitive, MatMul) + [right] * (not fed)
         case Gather(0) if (table := value.inputs[0]).folded and table.rank > 1 and table.count >= SMALL_TABLE:
             return [table]
         case Map("multiply") if slides(value.inputs[0]) and value.inputs[1].folded:  # A depthwise convolution.
@@ -52,6 +63,17 @@ def _base(value: Value) -> Value:
     while is_view(value) or (isinstance(value.primitive, Pad) and not value.folded):
         value = value.inputs[0]
     return value
+
+
+def _shows_all(value: Value) -> bool:
+    """Whether no slice lies between it and what is stored for it."""
+    if _base(value) is value:
+        return True
+    if isinstance(view := value.primitive, View) and not slides(value):
+        shown = {(walk.axis, size) for walk, size in zip(view.walks, value.shape, strict=True) if walk}
+        if any(size != 1 and (axis, size) not in shown for axis, size in enumerate(value.inputs[0].shape)):
+            return False
+    return _shows_all(value.inputs[0])
 
 
 def _fits(value: Value) -> bool:

@@ -15,7 +15,7 @@ UNPACKING = Map | View | Reshape | Pad
 
 
 def panel_width(target: Target) -> int:
-    """How many columns one workgroup of a product computes."""
+    """How many columns of a weight are stored together: one tile's on a software driver, and about one on a GPU."""
     if target.family == "software":
         return target.subgroup * (2 if target.uniform_pointers else 4)
     return 64

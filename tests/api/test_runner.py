@@ -111,3 +111,13 @@ def test_a_future_keeps_its_runner_open():
     future = lahar.Runner(scaling(), "host").submit({"x": [[2**70]]})
     gc.collect()
     assert future.result()["y"] == 2.0**71
+
+
+def test_a_thread_can_compile_after_the_main_one_has_returned():
+    script = """
+        import threading, lahar
+        from tests.graphs.samples import scaling
+        runner = lahar.Runner(scaling(), "vulkan")
+        threading.Thread(target=lambda: threading.main_thread().join() or print(runner.run({"x": [[1]]})["y"])).start()
+    """
+    assert printed_by(script) == "[[2.]]"

@@ -53,6 +53,25 @@ def test_angles_of_far_positions_keep_every_bit(both):
     assert_close(*both(lambda b, x: b.Sin(x @ abs(normal(1, 16))), x=np.arange(3000, 3020, dtype="f4")[:, None]))
 
 
+@on_devices
+def test_what_lies_beside_a_products_slice_or_pads_it_is_not_narrowed(both):
+    x = normal(12, 16)
+    x[:, 8:] = 1.7e9
+    assert_close(*both(lambda b, x: b.Slice(x, [0], [8], [1]) @ rotation(8) + b.Slice(x, [8], [16], [1]), x=x))
+    assert_close(*both(lambda b, x: b.Pad(x, [0, 0, 0, 8], 1e5) @ rotation(24), x=normal(12, 16)), 2e-3)
+
+
+@on_devices
+def test_an_output_that_a_product_reads_is_not_rounded(both):
+    assert_close(*both(lambda b, x: {"y": (y := x + 3000), "z": y @ rotation(16)}, x=normal(12, 16)), 0)
+
+
+@on_devices
+def test_integer_products_stay_exact(both):
+    w = np.random.default_rng(0).integers(0, 256, (200, 16), np.uint8)
+    assert_close(*both(lambda b, x: b.MatMulInteger(b.Cast(x, to="uint8"), w), x=abs(normal(12, 200)) * 50))
+
+
 @only_on("minimal", "host")
 def test_a_device_without_it_says_so(load):
     graph = graph_of(lambda b, x: -x, x=(2,))

@@ -8,9 +8,10 @@ import pytest
 import lahar
 from lahar.scheduler import tuner
 from lahar.shaders import choice
+from lahar.shaders.language import Var
 from lahar.shaders.tensors import Tensors
 from tests.answers import as_onnx, assert_agrees, assert_close, kernels_of, normal, onnxruntime_outputs
-from tests.graphs.samples import graph_of, only_on
+from tests.graphs.samples import computed, graph_of, only_on
 
 pytestmark = only_on("discrete", "minimal")
 
@@ -133,3 +134,20 @@ def test_half_floats_use_cooperative_matrices_where_there_are_any(all_candidates
     elif "float16" in load.target.widths:
         names = all_candidates(layers, "fp16", x=normal(67, 44))
         assert sum("cooperative" in name for name in names) == (3 if load.target.matrices else 0)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(3, 130), (7, 49)])
+def test_a_vector_does_not_overrun_a_row_that_a_reshape_joins_to_the_next(load, rows, columns):
+    w, v, x = normal(16, columns), normal(rows * columns, 8), normal(rows, 16)
+    graph = graph_of(lambda b, x: b.Relu(b.Reshape(x @ w, [1, -1])) @ v, x=x.shape)
+    assert_close(load(graph).run({"x": x})["y"], np.maximum(x @ w, 0).reshape(1, -1) @ v)
+
+
+def test_whole_quotients_are_whole_where_division_multiplies_by_a_reciprocal(load, monkeypatch, cache):
+    divide = Var.__truediv__
+    monkeypatch.setattr(
+        Var, "__truediv__", lambda a, b: a * divide(a.k.like(1, a), b) if a.dtype == "f4" else divide(a, b)
+    )
+    x = np.arange(1, 2000, dtype="f4")
+    got = computed(load, lambda b, x, z: (b.Floor(z / x), b.Mod(z, x, fmod=1)), x=x, z=x * (1 + x % 7))
+    assert_close(got, {"y0": 1 + x % 7, "y1": 0 * x}, 0)

@@ -56,7 +56,10 @@ def test_the_manual_has_the_current_figures_on_paper():
         (DEVICES["NVIDIA"][0], {"subgroup": 32, "matrices": (16, 16, 16), "cores": 46, "staged": True}),
         (DEVICES["AMD"][0], {"subgroup": 32, "matrices": (16, 16, 16), "cores": 60}),
         (DEVICES["Intel"][0], {"subgroup": 16, "matrices": (8, 16, 16)}),
-        (DEVICES["Apple"][0], {"staged": False, "marks_read_only": False, "widths": ("int8", "float16", "int64")}),
+        (
+            DEVICES["Apple"][0],
+            {"subgroup": 32, "staged": False, "marks_read_only": False, "widths": ("int8", "float16", "int64")},
+        ),
         (DEVICES["Mali"][0], {"subgroup": 16, "staged": True}),
         (radeon(), {"matrices": None}),
         (radeon(driver="MOLTENVK"), {"subgroup": 1}),

@@ -12,6 +12,7 @@ import pytest
 
 import lahar
 from benchmarks import models
+from lahar.shaders import choice
 from tests.answers import assert_agrees, assert_close, from_hub, normal, onnxruntime_outputs
 from tests.graphs.samples import KINDS, only_on
 
@@ -44,9 +45,11 @@ def test_minilm_agrees_at_any_shape_from_one_trace(load, traces):
 
 @only_on("vulkan", "discrete")
 @pytest.mark.parametrize("name", ["minilm", "resnet18"])
-def test_in_fp16_the_answers_hold_and_the_weights_take_half_the_memory(load, name):
+def test_in_fp16_the_answers_hold_and_the_weights_take_half_the_memory(load, name, monkeypatch):
     if "float16" not in load.target.widths:
         pytest.skip("this driver has no fp16")
+    # Lavapipe takes minutes to compile the larger tiles for a whole model. They have a test of their own.
+    monkeypatch.setattr(choice, "COOPERATIVE_TILES", choice.COOPERATIVE_TILES[-1:])
     runner, feeds = load(real(name), precision="fp16"), models.feeds(name, 1, 24)
     before = runner.memory().used
     ((got,),), ((expected,),) = runner.run(feeds).values(), onnxruntime_outputs(real(name), feeds).values()
@@ -56,6 +59,7 @@ def test_in_fp16_the_answers_hold_and_the_weights_take_half_the_memory(load, nam
     assert 0.49 < (runner.memory().used - before) / runner.graph.constant_bytes < 0.52
 
 
+@pytest.mark.no_device
 def test_the_command_line_runs_minilm_from_the_hub_with_tensors_past_the_binding_limit(tmp_path):
     model, feeds = real("minilm"), models.feeds("minilm", 11, 512)
     np.savez(tmp_path / "in.npz", **feeds)

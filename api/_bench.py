@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from lahar._made_up import made_up_feeds, made_up_shapes
 from lahar._runner import Runner
 from lahar.graphs.errors import InputError
 from lahar.graphs.graph import Graph
@@ -18,14 +17,6 @@ def _batch_axes(graph: Graph) -> dict[str, int]:
     shapes = {name: shape or () for name, (_, shape) in graph.inputs.items()}
     free = [size for size in next(iter(shapes.values()), ()) if not isinstance(size, int)]
     return {name: shape.index(free[0]) for name, shape in shapes.items() if free and free[0] in shape}
-
-
-def one_row(graph: Graph) -> dict[str, Array]:
-    axes = _batch_axes(graph)
-    for name, (_, shape) in graph.inputs.items():
-        if shape is None or not all(isinstance(n, int) or axis == axes.get(name) for axis, n in enumerate(shape)):
-            raise InputError(f"input {name!r} has free axes other than the batch, so give feeds with -i")
-    return made_up_feeds(graph, made_up_shapes(graph))
 
 
 def batches(

@@ -1,17 +1,21 @@
 """The command line."""
 
 import json
+import os
+import signal
 import sys
+import threading
 import time
 import warnings
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from lahar import _inspect, _profile
-from lahar._bench import batches, measure, one_row
+from lahar._bench import batches, measure
 from lahar._drawing import draw
 from lahar._made_up import made_up_feeds, made_up_shapes
 from lahar._npz import read_feeds, write_outputs
@@ -29,6 +33,13 @@ from lahar.scheduler.tuner import Tuner
 from lahar.workers import discovery
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, help="Runs neural networks on any GPU, through Vulkan.")
+
+
+@app.callback(invoke_without_command=True)
+def options(show: Annotated[bool, typer.Option("--version", help="Print Lahar's version.")] = False) -> None:
+    if show:
+        print(version("lahar"))
+        raise typer.Exit
 
 
 @app.command()
@@ -63,8 +74,12 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a model once."""
+    if output and output.suffix.lower() == ".npy":
+        raise InputError(f"outputs are written by name, in an .npz file. Try -o {output.with_suffix('.npz')}")
     with progress("Loading"):
         graph = load(model)
+    if graph.inputs and not inputs:
+        raise InputError(f"give the inputs {list(graph.inputs)} with -i FILE.npz, or each with -i NAME=FILE.npy")
     feeds = read_feeds(inputs or [], list(graph.inputs))
     start = time.perf_counter()
     with progress("Running"), Runner(graph, device, memory_limit=memory_limit, precision=precision) as runner:
@@ -93,9 +108,11 @@ def convert(
     output: Annotated[Path | None, typer.Option("-o", "--output", help="The destination, as an option.")] = None,
 ) -> None:
     """Save a model as a .lahar file."""
+    path = output or destination or Path(f"{Path(model).stem}.lahar")
+    if path.suffix.lower() == ".onnx" or path.resolve() == Path(model).resolve():
+        raise InputError(f"this writes a .lahar file, and will not put it in the place of {str(path)!r}")
     with progress("Converting"):
-        graph = load(model)
-        save(graph, path := output or destination or Path(f"{Path(model).stem}.lahar"))
+        save(load(model), path)
     print(f"Wrote {path}, {path.stat().st_size:,} bytes.")
 
 
@@ -148,7 +165,7 @@ def profile(
     """Show where a run's time and memory go."""
     with progress("Loading"):
         graph = load(model)
-    feeds = _given_feeds(graph, inputs, shape) or made_up_feeds(graph, made_up_shapes(graph, shape or ()))
+    feeds = _feeds(graph, inputs, shape)
     with progress("Profiling"), Runner(graph, device, memory_limit=memory_limit, precision=precision) as runner:
         measured = runner.profile(feeds)
     # Before printing, which ends the command if it is piped to `head`.
@@ -162,6 +179,10 @@ def profile(
         _profile.show(measured, shapes)
 
 
+def _feeds(graph: Graph, inputs: list[str] | None, shapes: list[str] | None) -> dict[str, Array]:
+    return _given_feeds(graph, inputs, shapes) or made_up_feeds(graph, made_up_shapes(graph, shapes or ()))
+
+
 def _given_feeds(graph: Graph, inputs: list[str] | None, shapes: list[str] | None) -> dict[str, Array]:
     if inputs and shapes:
         raise InputError("--shape is for inputs that are made up, so it cannot be given with -i")
@@ -172,6 +193,7 @@ def _given_feeds(graph: Graph, inputs: list[str] | None, shapes: list[str] | Non
 def bench(
     model: ModelArgument,
     inputs: Inputs = None,
+    shape: Shapes = None,
     batch: Annotated[list[int] | None, typer.Option(min=1, help="A batch size to try; repeat it for several.")] = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to run each batch size.")] = 2.0,
     device: Device = "auto",
@@ -182,7 +204,7 @@ def bench(
     """Measure a model's latency, throughput and peak memory."""
     with progress("Loading"):
         graph = load(model)
-    feeds = read_feeds(inputs, list(graph.inputs)) if inputs else one_row(graph)
+    feeds = _feeds(graph, inputs, shape)
     with progress("Measuring"), Runner(graph, device, memory_limit=memory_limit, precision=precision) as runner:
         rows = [measure(runner, each, seconds) for each in batches(graph, feeds, batch)]
     if as_json:
@@ -205,7 +227,7 @@ def tune(
     """Find the fastest kernels for a model on this device, and keep them for later runs."""
     with progress("Loading"):
         graph = load(model)
-    feeds = _given_feeds(graph, inputs, shape) or made_up_feeds(graph, made_up_shapes(graph, shape or ()))
+    feeds = _feeds(graph, inputs, shape)
     with progress("Tuning"), Runner(graph, device, memory_limit=memory_limit, precision=precision) as runner:
         _, tuner = runner._thread.wait(partial(runner._model._examine, feeds, Tuner))
     tuner.save()
@@ -230,7 +252,16 @@ def tune(
 app.command()(serve)
 
 
+def _interrupt(*_: object) -> None:
+    """Closing an engine waits for the device, which a software driver may keep for minutes as it compiles."""
+    deadline = threading.Timer(2, os._exit, [130])
+    deadline.daemon = True
+    deadline.start()
+    raise KeyboardInterrupt
+
+
 def main() -> None:
+    signal.signal(signal.SIGINT, _interrupt)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         app()

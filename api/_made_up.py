@@ -1,6 +1,7 @@
 """Feeds for a user who gives none."""
 
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -22,6 +23,8 @@ def made_up_shapes(graph: Graph, options: Sequence[str] = ()) -> dict[str, tuple
     for name, (_, declared) in graph.inputs.items():
         if name not in given and declared is None:
             raise InputError(f"input {name!r} declares no shape, so give one with --shape, or give feeds with -i")
+        if name not in given and any(not isinstance(n, int) and n not in named for n in (declared or ())[1:]):
+            warnings.warn(f"the free axes of input {name!r} are taken to be 1. Set them with --shape.", stacklevel=1)
         given.setdefault(name, tuple(n if isinstance(n, int) else named.get(n or "", 1) for n in declared or ()))
     return {name: given[name] for name in graph.inputs}
 

@@ -33,7 +33,7 @@ def serve(
         from lahar._server.listening import listen
         from lahar._server.routes import Routes
     except ModuleNotFoundError as error:
-        sys.exit(f"{error}. Serving needs Lahar's `serve` extra: Hypercorn, Starlette and prometheus-client.")
+        sys.exit(f"{error}. Serving needs Lahar's `serve` extra: in its clone, pip install '.[serve]'")
     # typer takes an empty variable for an absent one, which would leave the server open by mistake.
     token = os.getenv("LAHAR_TOKEN") if token is None else token
     if token is not None and not re.fullmatch(r"[!-~]+", token):

@@ -40,7 +40,7 @@ def _frame(position: int, data: memoryview) -> bytes:
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Writes a `.lahar` file. Whatever happens, the path holds either its old contents or all of the new."""
     if not isinstance(graph, Graph):
-        raise InputError(f"a lahar.Graph is needed, but this is a {type(graph).__name__}")
+        raise InputError(f"save takes a lahar.Graph and then a path, but was given a {type(graph).__name__} first")
     with replacing(path) as file:
         file.writelines(_pieces(graph))
 

@@ -38,6 +38,8 @@ def load(source: str | os.PathLike[str] | bytes | ModelProto) -> Graph:
             return _read(bytes(source), None)
         if isinstance(source, str) and source.startswith("hf://"):
             return _from_hub(source)
+        if isinstance(source, str) and source.startswith(("http://", "https://")):
+            raise FormatError("download it first or, if it is on Hugging Face, give it as hf://owner/repo/file")
         if isinstance(source, str | os.PathLike):
             return _from_file(Path(source), partial(_beside, Path(source)))
         from onnx import ModelProto
@@ -92,6 +94,6 @@ def _from_hub(address: str) -> Graph:
         try:
             return Path(hf_hub_download(repository, str(PurePosixPath(name).parent / location), revision=revision))
         except Exception as error:  # Its errors come from several libraries, and differ between its versions.
-            raise FormatError(f"the hub did not give {location!r}: {error}") from error
+            raise FormatError(f"the hub did not give {location!r}: {error.__cause__ or error}") from error
 
     return _from_file(fetch(PurePosixPath(name).name), fetch)

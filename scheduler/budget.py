@@ -256,11 +256,15 @@ class Pool:
             if names := [h.name for h in holders if isinstance(h, Holder) and counts(h) and h is not asker]:
                 held[min(names)] = held.get(min(names), 0) + block.size
         largest = sorted(held.items(), key=lambda item: -item[1])[:5]
-        limit = f"the memory limit is {self._limit:,}"
-        if self._resident_limit is not None and needed + sum(held.values()) <= self._limit:
-            limit = f"the process has {_resident():,} of its resident_limit of {self._resident_limit:,}"
-        holding = "".join(f", {size:,} held by {name}" for name, size in largest)
+        taken, holding = sum(held.values()), "; ".join(f"{size:,} held by {name}" for name, size in largest)
+        limit, advice = f"the memory limit is {self._limit:,}", f"raise memory_limit to at least {needed + taken:,}"
+        if self._resident_limit is not None and needed + taken <= self._limit:
+            limit, advice = (
+                f"the process has {_resident():,} of its resident_limit of {self._resident_limit:,}",
+                "raise it",
+            )
         return OutOfMemoryError(
-            f"{asker.name} needs {needed:,} bytes, but {limit}{holding}. "
-            "Use smaller inputs, close what is not needed, or raise the limit."
+            f"{asker.name} cannot fit: that needs {needed:,} bytes, but {limit}"
+            f"{f' and {taken:,} are taken ({holding})' if held else ''}. "
+            f"Close what is not needed, use smaller inputs or precision='fp16', or {advice}."
         )

@@ -210,7 +210,7 @@ async def open_engine(
     """
     for name, number in {"workers": workers, "memory_limit": memory_limit, "resident_limit": resident_limit}.items():
         if number is not None:
-            check_count(name, number)
+            check_count(f"{name}, in bytes," if name.endswith("limit") else name, number)
     failure = None
     async with open_crew(device, workers) as crew:
         pool = Pool(crew, memory_limit, resident_limit)

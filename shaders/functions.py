@@ -127,7 +127,8 @@ def _divide(a: Var, b: Var) -> Var:
 def _snapped_quotient(a: Var, b: Var) -> Var:
     """A GPU multiplies by the reciprocal, which puts 41 / 41 just below 1. A floor, a cast or a tie would show that."""
     neat = (a / b * 2).call(Glsl.RoundEven) * 0.5
-    return (neat * b).equals(a).select(neat, a / b)
+    exact = b.call(Glsl.Floor).equals(b) & (_absolute(a) < 2.0**23)  # Otherwise the product may be rounded to `a`.
+    return (exact & (neat * b).equals(a)).select(neat, a / b)
 
 
 def _less_product(x: Var, a: Var, b: Var | float) -> Var:

@@ -1,13 +1,14 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import numpy as np
 import onnx
 import pytest
 
 from benchmarks.drafting import Draft
-from tests.answers import assert_close, normal
+from tests.answers import assert_close, normal, python
 
 X = normal(2, 3)
 
@@ -51,6 +52,11 @@ def test_a_converted_model_runs(command):
         "run m.onnx -i in.npz -i x=x.npy": "given twice",
         "run m.onnx -i in.npz --memory-limit 1B": "OutOfMemoryError",
         "run m.onnx --memory-limit much": "not a size",
+        "convert m.onnx m.onnx": "will not put it in the place of 'm.onnx'",
+        "convert m.onnx -o other.ONNX": "will not put it",
+        "run m.onnx -i in.npz -o out.npy": "Try -o out.npz",
+        "run m.onnx": "with -i FILE.npz",
+        "run https://localhost/m.onnx": "download it first",
         "convert m.onnx nowhere/m.lahar": "FormatError: cannot write",
     }.items(),
 )
@@ -61,8 +67,25 @@ def test_a_users_error_is_a_short_message(command, line, words):
     assert "Traceback" not in process.stderr
 
 
-@pytest.mark.parametrize(("options", "sizes"), [("", [1, 8, 32]), ("-i in.npz --batch 2 --batch 5", [2, 5])])
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [("", [1, 8, 32]), ("--shape x=4x3 --batch 6", [6]), ("-i in.npz --batch 2 --batch 5", [2, 5])],
+)
 def test_bench_reports_each_batch_size(command, options, sizes):
     rows = json.loads(command(f"bench m.onnx --seconds 0.05 --json {options}").stdout)["batches"]
     assert [row["batch"] for row in rows] == sizes
     assert all(0 < row["p50_ms"] <= row["p90_ms"] <= row["p99_ms"] and row["peak_bytes"] for row in rows)
+
+
+@pytest.mark.no_device
+def test_ctrl_c_ends_the_command_though_the_device_never_answers(command, tmp_path):
+    script = """
+        import os, signal, sys, time
+        from lahar import _cli
+        from lahar.workers import host
+        host._run = lambda *_: os.kill(os.getpid(), signal.SIGINT) or time.sleep(1000)
+        os.chdir(sys.argv.pop(1))
+        _cli.main()
+    """
+    assert python(script, tmp_path, "run", "m.onnx", "-i", "in.npz", "--device", "host").returncode == 130
+    assert command("--version").stdout.strip() == version("lahar")

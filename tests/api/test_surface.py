@@ -64,7 +64,7 @@ def surface():
                 yield from members(name, thing) if thing not in map(type, things) else ()
     for thing in things:
         yield from members(type(thing).__name__, type(thing), thing)
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in {"": (program := typer.main.get_command(app)), **program.commands}.items():
         yield from (f"lahar {name} {'|'.join(option.opts)}" for option in command.params)
     yield from (f"{' '.join(sorted(route.methods))} {route.path}" for route in routes)
 

@@ -143,6 +143,11 @@ def test_a_vector_does_not_overrun_a_row_that_a_reshape_joins_to_the_next(load, 
     assert_close(load(graph).run({"x": x})["y"], np.maximum(x @ w, 0).reshape(1, -1) @ v)
 
 
+def test_a_quotient_just_short_of_a_tie_stays_short(load):
+    x, z = np.float32([5 / 255]), np.float32([-2.5])
+    assert computed(load, lambda b, x, z: b.Round(z / x), x=x, z=z) == -127
+
+
 def test_whole_quotients_are_whole_where_division_multiplies_by_a_reciprocal(load, monkeypatch, cache):
     divide = Var.__truediv__
     monkeypatch.setattr(

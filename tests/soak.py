@@ -1,5 +1,6 @@
 """Mixed models, changing shapes, cancellations, loads and closes, all under a tight budget. `./dev soak [RUNS]`."""
 
+import logging
 import math
 import random
 import sys
@@ -114,6 +115,7 @@ async def soak(runs):
 
 
 if __name__ == "__main__":
+    logging.getLogger("lahar").setLevel(logging.ERROR)  # Some of the models cannot be batched, and say so.
     counts, highs = trio.run(soak, int(sys.argv[1]) if sys.argv[1:] else 100_000)
     print(dict(counts))
     for what, quarters in highs.items():

@@ -155,10 +155,10 @@ def test_a_text_detector_and_a_recogniser_agree(on_device, traces, name, shapes)
     assert runner.plan({"x": shapes[0]}).host_layers == ()
 
 
-@pytest.mark.parametrize("rate", [16000, 8000])
-def test_silero_vad_agrees_as_its_state_is_carried(on_device, rate):
+@pytest.mark.parametrize(("load", "rate"), [("vulkan", 16000), ("vulkan", 8000), ("minimal", 16000)], indirect=["load"])
+def test_silero_vad_agrees_as_its_state_is_carried(load, rate):
     model = onnx.load(models.from_package("silero-vad", "silero_vad.onnx"))
-    runner, state = on_device(model), np.zeros((2, 2, 128), "f4")
+    runner, state = load(model), np.zeros((2, 2, 128), "f4")
     for seed in range(3):
         feeds = {"input": normal(2, rate * 36 // 1000, seed=seed) / 9, "state": state, "sr": np.array(rate)}
         assert_agrees(runner, model, feeds, 1e-3)

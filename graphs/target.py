@@ -55,6 +55,9 @@ class Target:
     marks_read_only: bool = True
     """MoltenVK fails to compile some kernels whose buffers are marked."""
 
+    unrolls: bool = True
+    """Whether the driver may unroll loops. A software driver would take far longer to compile, and gain nothing."""
+
     texels: bool = False
     """Whether texel buffers are a fast way in, and as long as any binding."""
 

@@ -43,6 +43,7 @@ COOPERATIVE_TILES = [
 ]
 
 SLIGHT = 4096
+"""Elements, or multiply-adds."""
 
 UNROLLED = 25
 """A row no longer than this is read by one lane, with no loop."""

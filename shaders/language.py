@@ -347,7 +347,7 @@ class Builder:
         with self.when(self.inside((0, count))):
             self.statement(Op.Branch, header)
             self.statement(Op.Label, header)
-            control = spirv.CONTROL_DONT_UNROLL if self.target.family == "software" else spirv.CONTROL_NONE
+            control = spirv.CONTROL_NONE if self.target.unrolls else spirv.CONTROL_DONT_UNROLL
             self.statement(Op.LoopMerge, after, again, control)
             self.statement(Op.Branch, body)
             self.statement(Op.Label, body)

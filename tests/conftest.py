@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache
 
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads would spin on the cores that the other tests need.
 
 import hypothesis
 import pytest
@@ -19,6 +20,8 @@ from lahar.shaders.spirv import Module
 from lahar.workers import discovery, vk
 from tests.answers import VulkanCalls
 from tests.graphs.samples import KINDS, scaling
+
+LONGEST = ("test_conformance", "test_models", "test_ort", "test_ray")
 
 hypothesis.settings.register_profile(
     "lahar", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -41,7 +44,8 @@ def pytest_collection_modifyitems(config, items):
         return not item.get_closest_marker(mark) and left_out.isdisjoint(map(parameters.get, ("load", "device")))
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+    # The longest go first, so that no process is left to finish them alone.
+    items[:] = sorted(filter(is_wanted, items), key=lambda item: item.path.stem not in LONGEST)
 
 
 @cache
@@ -101,9 +105,12 @@ def shared_runners():
         yield runner
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=[pytest.param(x, marks=[pytest.mark.validation] * (x == "minimal")) for x in KINDS])
 def load(request, shared_runners):
-    """Loads a graph or an ONNX model, on each kind of device in turn. A test may name the kinds with `only_on`."""
+    """Loads a graph or an ONNX model, on each kind of device in turn. A test may name the kinds with `only_on`.
+
+    The smallest device is tried under validation, which is what catches a feature that it does not have.
+    """
     with ExitStack() as stack:
 
         def load(graph, **options):

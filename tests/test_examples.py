@@ -34,6 +34,7 @@ def test_no_camera_gets_a_wrong_answer():
     assert any(int(found) for found, _, _ in counts)
 
 
+@pytest.mark.no_device
 def test_semantic_search_finds_the_meaning(tmp_path):
     from_hub("Xenova/all-MiniLM-L6-v2", "tokenizer.json")
     (tmp_path / "notes.txt").write_text("Cats sleep a lot.\n\nWe take credit cards and cash.\nThe train is late.\n")
@@ -49,6 +50,7 @@ def test_distilgpt2_gives_numpys_tokens(shared_runners, traces):
     assert len(traces) <= 2
 
 
+@pytest.mark.no_device
 def test_500_tokens_are_not_traced_again_and_leave_the_caches_bounded(vulkan, traces):
     weights = gpt2.random_weights(layers=2, width=128, vocabulary=100)
     with lahar.Runner(generate_text.decoder(weights), "vulkan") as runner:

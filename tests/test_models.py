@@ -4,7 +4,6 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from functools import cache
-from itertools import product
 
 import numpy as np
 import onnx
@@ -14,7 +13,7 @@ import lahar
 from benchmarks import models
 from lahar.shaders import choice
 from tests.answers import assert_agrees, assert_close, from_hub, normal, onnxruntime_outputs
-from tests.graphs.samples import KINDS, only_on
+from tests.graphs.samples import only_on
 
 
 @cache
@@ -24,7 +23,13 @@ def real(name):
 
 
 @pytest.mark.parametrize(
-    ("load", "name"), [*product(KINDS, ["resnet18"]), *product(["vulkan", "discrete"], ["resnet50"])], indirect=["load"]
+    ("load", "name"),
+    [
+        *((kind, "resnet18") for kind in ("vulkan", "discrete", "host")),
+        pytest.param("minimal", "resnet18", marks=pytest.mark.validation),
+        *(pytest.param(kind, "resnet50", marks=pytest.mark.no_device) for kind in ("vulkan", "host")),
+    ],
+    indirect=["load"],
 )
 def test_a_resnet_agrees_at_any_batch(load, name):
     runner = load(real(name))
@@ -43,7 +48,7 @@ def test_minilm_agrees_at_any_shape_from_one_trace(load, traces):
         runner.run(models.feeds("minilm", 1, 513))
 
 
-@only_on("vulkan", "discrete")
+@only_on(pytest.param("vulkan", marks=pytest.mark.no_device), pytest.param("discrete", marks=pytest.mark.validation))
 @pytest.mark.parametrize("name", ["minilm", "resnet18"])
 def test_in_fp16_the_answers_hold_and_the_weights_take_half_the_memory(load, name, monkeypatch):
     if "float16" not in load.target.widths:
@@ -69,6 +74,7 @@ def test_the_command_line_runs_minilm_from_the_hub_with_tensors_past_the_binding
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50", "minilm"])
+@pytest.mark.no_device
 def test_the_arena_is_close_to_what_is_alive_at_once(shared_runners, name):
     with shared_runners("vulkan").load(lahar.load(real(name))) as runner:
         lengths = [1, 2, 7, 31, 32, 33, 64, 65, 100, 129, 200, 300, 385, 512] if name == "minilm" else []
@@ -79,6 +85,7 @@ def test_the_arena_is_close_to_what_is_alive_at_once(shared_runners, name):
                 assert plan.peak_live_bytes <= plan.arena_bytes <= allowed * plan.peak_live_bytes, (batch, length)
 
 
+@pytest.mark.no_device
 def test_unseen_lengths_compile_nothing_and_stream_in_batches(vulkan, traces, caplog):
     with lahar.Runner(lahar.load(real("minilm")), "vulkan") as runner:
         runner.run(models.feeds("minilm", 1, 16))
@@ -90,6 +97,7 @@ def test_unseen_lengths_compile_nothing_and_stream_in_batches(vulkan, traces, ca
     assert "one at a time" not in caplog.text
 
 
+@pytest.mark.no_device
 def test_the_stand_ins_with_random_weights_agree_too(shared_runners):
     for name, model in {"minilm": models.random_minilm(layers=1), "resnet18": models.resnet("resnet18")}.items():
         with shared_runners("vulkan").load(lahar.load(model)) as runner:
@@ -102,6 +110,7 @@ def on_device(shared_runners):
         yield lambda model: stack.enter_context(shared_runners("vulkan").load(lahar.load(model)))
 
 
+@pytest.mark.no_device
 def test_quantised_minilm_agrees_and_is_not_batched(on_device, caplog):
     """A float that differs in its last bit can round to the next of 256 levels, and such flips multiply through the
     layers up to the quantisation's own noise. So the first layer is compared code by code, and the end by direction."""

@@ -84,6 +84,8 @@ def _stand_in(target: Target) -> Target:
         case "discrete":
             return replace(target, family="gpu", cores=64, staged=True, texels=False, uniform_pointers=False)
         case "minimal":
-            return Target(identity=target.identity, cores=64, loop_iterations=target.loop_iterations)
+            return Target(
+                identity=target.identity, cores=64, unrolls=target.unrolls, loop_iterations=target.loop_iterations
+            )
         case unknown:
             raise InputError(f"LAHAR_TARGET must be 'discrete' or 'minimal' but is {unknown!r}")

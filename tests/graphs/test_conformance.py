@@ -1,11 +1,20 @@
 from collections import Counter
 
 import onnx
+import pytest
 
 from lahar.workers.vendors import WIDTHS
 from tests import conformance
 
 
+@pytest.mark.validation
+@pytest.mark.parametrize(("load", "first"), [("vulkan", 0), ("discrete", 3), ("minimal", 6)], indirect=["load"])
+def test_a_sample_of_the_node_cases_is_right_on_each_target(load, first, shared_runners):
+    outcomes = Counter(conformance.outcome(shared_runners(load.kind), case) for case in conformance.cases()[first::12])
+    assert outcomes["device"] > 0.8 * outcomes.total()
+
+
+@pytest.mark.no_device
 def test_no_node_case_of_onnx_is_wrong_and_nearly_all_run_on_the_device(shared_runners):
     outcomes = {}
     for case in conformance.cases():

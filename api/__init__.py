@@ -1,7 +1,6 @@
 """Lahar runs neural networks on any GPU with a Vulkan driver."""
 
 from lahar._runner import Runner
-from lahar.graphs.builder import GraphBuilder
 from lahar.graphs.errors import (
     DeviceError,
     DeviceLostError,
@@ -13,14 +12,19 @@ from lahar.graphs.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from lahar.graphs.graph import Graph
-from lahar.graphs.lahar_file import save
-from lahar.graphs.loading import load
+from lahar.graphs.formats.lahar_file import save
+from lahar.graphs.formats.loading import load
+from lahar.graphs.model.builder import GraphBuilder
+from lahar.graphs.model.graph import Graph
+from lahar.scheduler.diagnostics.profile import Profile
 from lahar.scheduler.engine import Engine, open_engine
+from lahar.scheduler.memory.tensors import Tensor
 from lahar.scheduler.model import Model
-from lahar.scheduler.plan import Plan
-from lahar.scheduler.profiling.profile import Profile
-from lahar.scheduler.tensors import Tensor
+from lahar.scheduler.planning.plan import Plan
+from lahar.scheduler.state.state import State
+from lahar.workers.opening import devices
+
+__version__ = "0.2.0"
 
 __all__ = [
     "DeviceError",
@@ -38,8 +42,10 @@ __all__ = [
     "Plan",
     "Profile",
     "Runner",
+    "State",
     "Tensor",
     "UnsupportedError",
+    "devices",
     "load",
     "open_engine",
     "save",

@@ -1,5 +1,5 @@
 """`python -m lahar`."""
 
-from lahar._cli import main
+from lahar._cli.commands import main
 
 main()

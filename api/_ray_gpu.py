@@ -1,13 +1,13 @@
 """Finds the Vulkan device that Ray assigned to an actor. Ray numbers GPUs as their vendors do, and Vulkan does not."""
 
 import os
+import shutil
+import subprocess
 
 import ray
-from ray._private import accelerators
-from ray._private.thirdparty import pynvml
 
 from lahar.graphs.errors import DeviceError
-from lahar.workers import discovery
+from lahar.workers.vulkan import discovery
 
 
 def assigned_device() -> str | int | None:
@@ -19,27 +19,25 @@ def assigned_device() -> str | int | None:
         return gpu
     if not gpu.isdecimal():
         raise _unknown(gpu, "it is neither an index nor the UUID of a whole GPU")
-    vendor = accelerators.get_accelerator_manager_for_resource("GPU")
-    if vendor is accelerators.AMDGPUAcceleratorManager:
+    # Ray shows an actor its GPUs through the vendor's own variable. It takes NVIDIA's too where it finds no vendor.
+    if "HIP_VISIBLE_DEVICES" in os.environ:
         return _amd(gpu)
-    # Ray says NVIDIA too where it finds nothing, and the GPUs were declared with --num-gpus.
-    if vendor is accelerators.NvidiaGPUAcceleratorManager and vendor.get_current_node_num_accelerators():
+    if "CUDA_VISIBLE_DEVICES" in os.environ and shutil.which("nvidia-smi"):
         return _nvidia(gpu)
     return _only_one(gpu)
 
 
 def _nvidia(gpu: str) -> str:
-    pynvml.nvmlInit()
-    try:
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        if int(gpu) >= len(handles):
-            raise _unknown(gpu, f"NVIDIA's driver lists only {len(handles)}")
-        # NVML counts in the order of the bus. CUDA puts the fastest first, and only equals in that order.
-        if len(set(map(pynvml.nvmlDeviceGetName, handles))) > 1 and os.getenv("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-            raise _unknown(gpu, "the node's GPUs differ, and Ray was started without CUDA_DEVICE_ORDER=PCI_BUS_ID")
-        return str(pynvml.nvmlDeviceGetUUID(handles[int(gpu)]))
-    finally:
-        pynvml.nvmlShutdown()
+    query = ["nvidia-smi", "--query-gpu=uuid,name", "--format=csv,noheader"]
+    if (process := subprocess.run(query, capture_output=True, text=True)).returncode:
+        raise _unknown(gpu, f"nvidia-smi failed: {process.stdout.strip()}")
+    listed = [line.split(", ", 1) for line in process.stdout.splitlines()]
+    if int(gpu) >= len(listed):
+        raise _unknown(gpu, f"NVIDIA's driver lists only {len(listed)}")
+    # nvidia-smi counts in the order of the bus. CUDA puts the fastest first, and only equals in that order.
+    if len({name for _, name in listed}) > 1 and os.getenv("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        raise _unknown(gpu, "the node's GPUs differ, and Ray was started without CUDA_DEVICE_ORDER=PCI_BUS_ID")
+    return listed[int(gpu)][0]
 
 
 def _amd(gpu: str) -> str:

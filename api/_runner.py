@@ -4,25 +4,34 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Literal, Self
+from types import ModuleType
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
+import trio
 from numpy.typing import ArrayLike, DTypeLike
 
 from lahar._thread import EngineThread
-from lahar.graphs.errors import DisposedError, LaharError
-from lahar.graphs.graph import Graph
-from lahar.graphs.primitives import Array
+from lahar.graphs.errors import DisposedError, InputError, LaharError
+from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.model.graph import Graph
+from lahar.scheduler.batching.stream import Items, Stream, next_results
+from lahar.scheduler.diagnostics.profile import Profile
 from lahar.scheduler.engine import Memory
-from lahar.scheduler.plan import Plan
-from lahar.scheduler.profiling.profile import Profile
-from lahar.scheduler.run import Outputs
-from lahar.scheduler.stream import Items, Stream
-from lahar.scheduler.tensors import Scope, Tensor
+from lahar.scheduler.memory.tensors import Scope, Tensor
+from lahar.scheduler.model import Model, begin_alone, check_call, executable_of, observe, prepare_run, state_for, strays
+from lahar.scheduler.planning.plan import Plan
+from lahar.scheduler.runtime.executable import Executable
+from lahar.scheduler.runtime.request import Observer, Outputs
+from lahar.scheduler.state.state import State
+from lahar.workers.opening import DeviceChoice
+
+T = TypeVar("T")
+W = TypeVar("W", bound=Observer)
 
 
 class Runner:
@@ -31,7 +40,7 @@ class Runner:
     def __init__(
         self,
         graph: Graph,
-        device: str | int = "auto",
+        device: DeviceChoice = "auto",
         *,
         workers: int | None = None,
         memory_limit: int | None = None,
@@ -40,9 +49,12 @@ class Runner:
         max_batch: int = 1,
         max_delay: float = 0.002,
         queues: int = 1,
+        stream_weights: bool = False,
     ) -> None:
-        thread = EngineThread(device, workers=workers, memory_limit=memory_limit, resident_limit=resident_limit)
-        self._attach(thread, graph, precision=precision, max_batch=max_batch, max_delay=max_delay, queues=queues)
+        limits = {"memory_limit": memory_limit, "resident_limit": resident_limit}
+        thread = EngineThread(device, workers=workers, queues=queues, **limits)
+        batching = {"max_batch": max_batch, "max_delay": max_delay}
+        self._attach(thread, graph, precision=precision, queues=queues, stream_weights=stream_weights, **batching)
 
     @property
     def graph(self) -> Graph:
@@ -54,34 +66,73 @@ class Runner:
         return self._thread.engine.device
 
     def load(
-        self, graph: Graph, *, precision: str = "fp32", max_batch: int = 1, max_delay: float = 0.002, queues: int = 1
+        self,
+        graph: Graph,
+        *,
+        precision: str = "fp32",
+        max_batch: int = 1,
+        max_delay: float = 0.002,
+        queues: int = 1,
+        stream_weights: bool = False,
     ) -> Runner:
         """A runner for another graph, on the same engine and budget. Close it too."""
-        runner = object.__new__(Runner)
+        runner, batching = object.__new__(Runner), {"max_batch": max_batch, "max_delay": max_delay}
         runner._attach(
-            self._open(), graph, precision=precision, max_batch=max_batch, max_delay=max_delay, queues=queues
+            self._open(), graph, precision=precision, queues=queues, stream_weights=stream_weights, **batching
         )
         return runner
 
     def run(
-        self, feeds: Mapping[str, Any], *, keep: Collection[str] = (), into: Mapping[str, Tensor] | None = None
+        self,
+        feeds: Mapping[str, Any],
+        *,
+        keep: Collection[str] = (),
+        into: Mapping[str, Tensor] | None = None,
+        state: State | None = None,
     ) -> Outputs:
         """See `Model.run`."""
         self._open().check_may_wait()
-        return self._thread.wait(self._model._begin(self._model._check(feeds), keep, into))
+        call = check_call(self._model, self._gathered(feeds, into, state), keep, into, state)
+        backend = call.executable.backend if call.executable else None
+        outputs = self._thread.run_alone(partial(begin_alone, self._model, call), backend) if backend else None
+        return self._thread.wait_begun(prepare_run(self._model, call)) if outputs is None else outputs
 
     def submit(
-        self, feeds: Mapping[str, Any], *, keep: Collection[str] = (), into: Mapping[str, Tensor] | None = None
+        self,
+        feeds: Mapping[str, Any],
+        *,
+        keep: Collection[str] = (),
+        into: Mapping[str, Tensor] | None = None,
+        state: State | None = None,
     ) -> Future[Outputs]:
         """Starts a run. The caller may reuse its arrays at once. The future reports errors, and can cancel it."""
         try:
-            future = self._open().submit(self._model._begin(self._model._check(feeds, copy=True), keep, into))
+            thread, feeds = self._open(), self._gathered(feeds, into, state)
+            call = check_call(self._model, feeds, keep, into, state, copy=True)
+            future = thread.submit_begun(prepare_run(self._model, call))
         except LaharError as error:
             future = Future()
             future.set_exception(error)
         self._submitted.add(future)
         future.add_done_callback(lambda done: self._submitted.discard(done))  # Which keeps the runner open till then.
         return future
+
+    async def run_async(
+        self,
+        feeds: Mapping[str, Any],
+        *,
+        keep: Collection[str] = (),
+        into: Mapping[str, Tensor] | None = None,
+        state: State | None = None,
+    ) -> Outputs:
+        """`run` for asyncio. Cancelling the task cancels the run."""
+        asyncio = _asyncio_running("run_async", "model.run")
+        outputs: Outputs = await asyncio.wrap_future(self.submit(feeds, keep=keep, into=into, state=state))
+        return outputs
+
+    def state(self, carry: Mapping[str, str] | None = None, initial: Mapping[str, Any] | None = None) -> State:
+        """See `Model.state`."""
+        return state_for(self._model, carry, initial, self._open().wait)
 
     def stream(
         self,
@@ -95,6 +146,29 @@ class Runner:
         """See `Model.stream`. The items are read in another thread. Dropping the iterator cancels the rest."""
         make = partial(self._model.stream, items, max_batch=max_batch, max_delay=max_delay, pad=pad, errors=errors)
         return self._results(self._open().call(make))
+
+    async def stream_async(
+        self,
+        items: Items,
+        *,
+        max_batch: int = 32,
+        max_delay: float = 0.005,
+        pad: Mapping[str, int] | None = None,
+        errors: Literal["raise", "return"] = "raise",
+    ) -> AsyncIterator[Any]:
+        """`stream` for asyncio, whose items may come from an asyncio iterator. Closing it cancels the rest."""
+        from lahar._asyncio import read_for_trio
+
+        asyncio = _asyncio_running("stream_async", "model.stream")
+        async with read_for_trio(items) if isinstance(items, AsyncIterable) else nullcontext(items) as source:
+            stream = self._model.stream(source, max_batch=max_batch, max_delay=max_delay, pad=pad, errors=errors)
+            try:
+                await asyncio.wrap_future(self._open().submit(stream.__aenter__))
+                while results := await asyncio.wrap_future(self._open().submit(partial(next_results, stream))):
+                    for result in results:
+                        yield result
+            finally:
+                self._thread.start(stream.__aexit__)
 
     def plan(self, feeds: Mapping[str, Any]) -> Plan:
         """See `Model.plan`."""
@@ -162,16 +236,40 @@ class Runner:
             raise DisposedError("the runner has been closed")
         return self._thread
 
-    def _results(self, stream: Stream) -> Iterator[Any]:
-        async def ready() -> list[Any]:
-            """All that have come, since each trip between the threads costs more than a small run."""
-            async for first in stream:
-                return [first, *stream._take_ready()]
-            return []
+    def _gathered(self, feeds: Mapping[str, Any], into: object, state: State | None) -> Mapping[str, Any]:
+        for name, tensor in strays(self._model, feeds, into, state).items():
+            feeds = {**feeds, name: self.download(tensor)}
+        return feeds
 
+    def _results(self, stream: Stream) -> Iterator[Any]:
         self._open().wait(stream.__aenter__)
         try:
-            while results := self._open().wait(ready):
+            # Results come several at a time, since a trip between the threads costs more than a small run.
+            while results := self._open().wait(partial(next_results, stream)):
                 yield from results
         finally:
             self._thread.start(stream.__aexit__)
+
+
+def _asyncio_running(method: str, instead: str) -> ModuleType:
+    """Importing asyncio takes a while, and its users have done so."""
+    import asyncio
+
+    if trio.lowlevel.in_trio_task():
+        raise InputError(f"{method} is for asyncio. Under trio, use lahar.open_engine and {instead}.")
+    return asyncio
+
+
+def shares_engine(one: Runner, other: Runner) -> bool:
+    return one._thread is other._thread
+
+
+def with_model(runner: Runner, work: Callable[[Model], Awaitable[T]]) -> T:
+    """Does some work on a runner's model in the engine's thread. It is no method, since those are all public."""
+    return runner._open().wait(partial(work, runner._model))
+
+
+def observed(runner: Runner, feeds: Mapping[str, Any], kind: Callable[[Executable], W]) -> tuple[Outputs, W]:
+    """Runs once under a new observer, and gives the outputs and the observer."""
+    observer = kind(executable_of(runner._model))
+    return with_model(runner, lambda model: observe(model, feeds, observer)), observer

@@ -7,12 +7,19 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import copy_context
+from functools import partial
 from typing import Any, TypeVar
 
 import trio
 
+from lahar._lender import Lender
 from lahar.graphs.errors import DeviceError, DisposedError, LaharError
-from lahar.scheduler.engine import Engine, open_engine
+from lahar.scheduler.engine import Engine, devices_of, engine_for
+from lahar.scheduler.runtime.jobs import Begun
+from lahar.scheduler.runtime.lone import Lone
+from lahar.scheduler.runtime.request import Outputs
+from lahar.workers.backend import Backend
+from lahar.workers.opening import DeviceChoice
 
 T = TypeVar("T")
 
@@ -29,14 +36,21 @@ def _stop_all() -> None:
 
 
 class EngineThread:
-    def __init__(self, device: str | int, **options: Any) -> None:
+    """A daemon thread that runs trio with one open engine, and takes work from any other thread.
+
+    Runners share it by reference counting (`add_user`, `remove_user`), and it stops when the last has gone.
+    """
+
+    def __init__(self, device: DeviceChoice, **options: Any) -> None:
         self._process = os.getpid()
         self._users: set[object] = set()
+        self._pending: set[Future[Any]] = set()
         self._stopped = trio.Event()
+        self._lender: Lender
         self._token: trio.lowlevel.TrioToken
         self._nursery: trio.Nursery
         opened: Future[Engine] = Future()
-        self._thread = threading.Thread(target=trio.run, args=[self._serve, opened, device, options], daemon=True)
+        self._thread = threading.Thread(target=self._main, args=[opened, device, options], daemon=True)
         self._thread.start()
         self.engine = opened.result()
 
@@ -50,100 +64,146 @@ class EngineThread:
         return threading.current_thread() is self._thread
 
     def submit(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
-        """Work starts in the order of submission, and in the caller's context."""
-        if self.inherited:
-            raise DeviceError("a runner cannot be used after a fork. Start processes with the 'spawn' method.")
-        future: Future[T] = Future()
-        scope = trio.CancelScope()
-        future.add_done_callback(lambda _: future.cancelled() and self._soon(scope.cancel))
-        if not self._soon(self._spawn, copy_context(), work, future, scope):
-            raise DisposedError("the engine has been closed")
-        return future
+        """Starts async work in the engine's thread, and returns a future. Cancelling the future cancels the work.
+
+        Work starts in the order of submission, and with the caller's context variables.
+        """
+        return self._send(partial(Begun, work), Future())
+
+    def submit_begun(self, begin: Callable[[], Begun[T]]) -> Future[T]:
+        """The same for work that takes its place in a queue before whatever this thread asks for next.
+
+        `begin` does that in the engine's thread, where Ctrl-C cannot part it from the task that will settle it.
+        """
+        return self._send(begin, Future(), now=self.is_current)
+
+    def run_alone(self, begin: Callable[[], Lone | None], backend: Backend) -> Outputs | None:
+        """Runs in the calling thread, unless that would overtake other work or `begin` declines."""
+        outcome = None if self._pending or self.inherited else self._lender.lend(begin, backend)
+        return self.wait(lambda: outcome.result().wait()) if isinstance(outcome, Future) else outcome
 
     def start(self, work: Callable[[], Awaitable[object]]) -> None:
-        """For tidying up, which is needless if the engine has gone."""
+        """Starts cleanup work without waiting for it. It is skipped if the engine has closed, which cleans up too."""
         with suppress(LaharError):
             self.submit(work)
 
     def check_may_wait(self) -> None:
+        """Raises in the engine's own thread, where waiting for the engine would deadlock."""
         if self.is_current:
             raise DeviceError("a future's callback runs in the engine's thread, so it cannot wait for the engine")
 
     def wait(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Runs async work and blocks for its result. An interrupt such as Ctrl-C cancels the work."""
+        return self.wait_begun(partial(Begun, work))
+
+    def wait_begun(self, begin: Callable[[], Begun[T]]) -> T:
         self.check_may_wait()
-        future = self.submit(work)
+        future: Future[T] = Future()
         try:
-            return future.result()
+            return self._send(begin, future).result()
         finally:
             future.cancel()
 
     def call(self, function: Callable[[], T]) -> T:
+        """Calls a plain function in the engine's thread, and blocks for its result."""
+
         async def work() -> T:
             return function()
 
         return self.wait(work)
 
     def add_user(self) -> object:
+        """Returns a token that keeps the thread running until it is passed to `remove_user`."""
         self._users.add(user := object())
         return user
 
-    def remove_user(self, user: object, tidy: Callable[[], None] = lambda: None) -> None:
-        """It never blocks, because the garbage collector may call it anywhere."""
+    def remove_user(self, user: object, cleanup: Callable[[], None] = lambda: None) -> None:
+        """Schedules `cleanup` in the engine's thread, and stops the thread if this was its last user.
+
+        It never blocks, because the garbage collector may call it anywhere.
+        """
         self._users.discard(user)
-        self._soon(tidy)
+        self._call_soon(cleanup)
         if not self._users:
-            self._soon(self._stopped.set)
+            self._call_soon(self._stopped.set)
 
     def stop(self) -> None:
         self._users.clear()
-        self._soon(self._stopped.set)
+        self._call_soon(self._stopped.set)
 
     def join_if_unused(self) -> None:
         if not self._users and not self.is_current:
             self._thread.join()
 
-    def _soon(self, function: Callable[..., object], *arguments: object) -> bool:
+    def _send(self, begin: Callable[[], Begun[T]], future: Future[T], *, now: bool = False) -> Future[T]:
+        if self.inherited:
+            raise DeviceError("a runner cannot be used after a fork. Start processes with the 'spawn' method.")
+        scope = trio.CancelScope()
+        future.add_done_callback(lambda _: future.cancelled() and self._call_soon(scope.cancel))
+        future.add_done_callback(self._pending.discard)
+        self._pending.add(future)
+        if now:
+            self._spawn(begin, future, scope)
+        elif not self._call_soon(copy_context().run, self._spawn, begin, future, scope):
+            future.cancel()
+            raise DisposedError("the engine has been closed")
+        return future
+
+    def _call_soon(self, function: Callable[..., object], *arguments: object) -> bool:
+        """Schedules a call in the engine's thread. Returns False if that has ended, or was lost in a fork."""
         with suppress(trio.RunFinishedError):
             if not self.inherited:
                 self._token.run_sync_soon(function, *arguments)
                 return True
         return False
 
-    async def _serve(self, opened: Future[Engine], device: str | int, options: dict[str, Any]) -> None:
-        self._token = trio.lowlevel.current_trio_token()
-        _running.add(self)
+    def _main(self, opened: Future[Engine], device: DeviceChoice, options: dict[str, Any]) -> None:
+        """Whatever keeps the engine from opening, trio's own start included, is raised in the thread that waits."""
         try:
-            async with open_engine(device, **options) as engine, trio.open_nursery() as self._nursery:
-                opened.set_result(engine)
-                await self._stopped.wait()
-                self._nursery.cancel_scope.cancel()
+            trio.run(self._serve, opened, device, options)
         except Exception as error:
             if opened.done():
                 raise
             opened.set_exception(error)
+
+    async def _serve(self, opened: Future[Engine], device: DeviceChoice, options: dict[str, Any]) -> None:
+        self._token = trio.lowlevel.current_trio_token()
+        self._lender = Lender()
+        trio.lowlevel.add_instrument(self._lender)
+        _running.add(self)
+        try:
+            async with engine_for(device=device, **options) as engine, trio.open_nursery() as self._nursery:
+                for each in devices_of(engine):
+                    each.tensors.download = lambda tensor: self.wait(partial(engine.download, tensor))
+                opened.set_result(engine)
+                await self._stopped.wait()
+                self._nursery.cancel_scope.cancel()
         finally:
             _running.discard(self)
 
-    def _spawn(
-        self, context: Any, work: Callable[[], Awaitable[T]], future: Future[T], scope: trio.CancelScope
-    ) -> None:
+    def _spawn(self, begin: Callable[[], Begun[T]], future: Future[T], scope: trio.CancelScope) -> None:
         if not self._stopped.is_set():
-            context.run(self._nursery.start_soon, _settle, work, future, scope)
+            self._nursery.start_soon(_run_into_future, begin(), future, scope)
         elif future.set_running_or_notify_cancel():
             future.set_exception(DisposedError("the engine has been closed"))
 
 
-async def _settle(work: Callable[[], Awaitable[T]], future: Future[T], scope: trio.CancelScope) -> None:
-    """The future stays pending to the end, because a running one cannot be cancelled."""
+async def _run_into_future(begun: Begun[T], future: Future[T], scope: trio.CancelScope) -> None:
+    """Runs the work, and puts its result or its error in the future.
+
+    The future is marked as running only at the end, because a running future cannot be cancelled.
+    """
     results: list[T] = []
     failure: BaseException = DisposedError("the engine was closed before this could finish")
     try:
         with scope:
-            results.append(await work())
-    except (Exception, SystemExit, KeyboardInterrupt) as error:  # The caller's, perhaps from a stream's source.
+            results.append(await begun.finish())
+    except (Exception, SystemExit, KeyboardInterrupt) as error:  # The caller's own code may raise these.
         failure = error
     finally:
-        if future.set_running_or_notify_cancel():
+        wanted = future.set_running_or_notify_cancel()
+        begun.settle(wanted and bool(results))
+        if wanted:
             if results:
                 future.set_result(*results)
             else:

@@ -9,9 +9,9 @@ import numpy as np
 from lahar._ray_gpu import assigned_device
 from lahar._runner import Runner
 from lahar.graphs.errors import InputError
-from lahar.graphs.graph import Graph
-from lahar.graphs.loading import load
-from lahar.graphs.primitives import Array
+from lahar.graphs.formats.loading import load
+from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.model.graph import Graph
 
 __all__ = ["Predictor"]
 

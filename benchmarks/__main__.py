@@ -8,13 +8,27 @@ from contextlib import redirect_stdout
 from importlib import import_module
 from types import SimpleNamespace
 
-from benchmarks.timing import Unavailable
-from lahar.workers import discovery
+from benchmarks.timing import Unavailable, processor
+from lahar.workers.vulkan import discovery
 
-PARTS = ["latency", "pytorch", "planning", "streaming", "serving", "decoding", "overheads", "startup", "drivers"]
+PARTS = [
+    "latency",
+    "host",
+    "pytorch",
+    "planning",
+    "streaming",
+    "budget",
+    "serving",
+    "decoding",
+    "overheads",
+    "operators",
+    "startup",
+    "drivers",
+]
 
 parser = argparse.ArgumentParser("./dev bench")
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}")
+parser.add_argument("--only", metavar="TEXT", default="", help="the operators whose names contain this")
 parser.add_argument("--plot", metavar="FILE", help="draw the latencies")
 parser.add_argument("--report", metavar="FILE", default="benchmark-report.txt", help="by default %(default)s")
 arguments = parser.parse_args()
@@ -28,10 +42,13 @@ with open(arguments.report, "w", buffering=1, encoding="utf-8") as report:
     with redirect_stdout(
         SimpleNamespace(write=lambda text: (report.write(text), terminal.write(text)), flush=terminal.flush)
     ):
-        print(f"{best.name}, {best.driver}, {os.cpu_count()} cores, {platform.platform()}\n{best.target}")
+        print(
+            f"{best.name}, {best.driver}, {os.cpu_count()} cores of {processor()}, {platform.platform()}\n{best.target}"
+        )
         for name in arguments.parts or PARTS:
             try:
-                figures = (part := import_module(f"benchmarks.{name}")).measure("vulkan")
+                part = import_module(f"benchmarks.{name}")
+                figures = part.measure("vulkan", arguments.only) if name == "operators" else part.measure("vulkan")
                 if name == "latency" and arguments.plot:
                     part.plot(figures, f"{best.driver}, fp32, batch 1", arguments.plot)
             except (ModuleNotFoundError, Unavailable) as reason:

@@ -1,26 +1,178 @@
-"""distilgpt2, a token at a time, beside plain NumPy."""
+"""Decoding with a state: SmolLM2-135M beside llama.cpp and onnxruntime, and Whisper-tiny beside onnxruntime."""
 
-from itertools import islice
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
+import onnx
 
 import lahar
-from benchmarks import gpt2
-from benchmarks.timing import in_turns, report
-from examples.generate_text import decoder, generate
+from benchmarks import exports, llama_cpp, peers, smollm2
+from benchmarks.timing import Unavailable, check, in_turns, report
+from lahar.scheduler.planning.planner import Planner
 
-PROMPT, TOKENS = [464, 17516, 550, 587, 5897, 329], 20
+PROMPT = [1, 9690, 198, 2683, 359, 253, 5356]
+TOKENS = 8
+"""In each turn."""
 
 
 def measure(device):
-    print("distilgpt2, greedy decoding")
-    weights = gpt2.weights()
-    with lahar.Runner(decoder(weights), device) as runner:
-        streams = {"NumPy": gpt2.generate(weights, PROMPT), "Lahar": generate(runner, PROMPT)}
-        texts = {name: list(islice(stream, 3)) for name, stream in streams.items()}
-        times = in_turns(
-            {name: lambda name=name: texts[name].extend(islice(streams[name], TOKENS)) for name in texts}, 5
+    for title, part in {
+        "SmolLM2-135M, each export against onnxruntime's logits": agreement,
+        "a token in 4 bits, at a short context": token,
+        "long prompts in 4 bits": long_prompts,
+        "eight conversations of unlike lengths, in 4 bits": conversations,
+        "a token of Whisper-tiny": whisper,
+    }.items():
+        print(title, flush=True)
+        try:
+            part(device)
+        except (ModuleNotFoundError, Unavailable) as reason:
+            print(f"  left out: {reason}")
+
+
+class Native:
+    """A conversation in onnxruntime on the CPU, with the KV cache as arrays."""
+
+    def __init__(self, model):
+        self._session, self._cache, self._length = peers.cpu_session(model), {}, 0
+        self._inputs, self._outputs = (
+            [x.name for x in y] for y in (self._session.get_inputs(), self._session.get_outputs())
         )
-    if texts["Lahar"] != texts["NumPy"]:
-        raise SystemExit("Lahar's tokens differ from NumPy's")
-    for name, time in times.items():
-        report(name, TOKENS / time, unit=" tokens a second")
-    report("Lahar's speed over NumPy", times["NumPy"] / times["Lahar"], at_least=0.5)
+
+    def run(self, tokens):
+        logits, *presents = self._session.run(None, smollm2.feeds(self._inputs, tokens, self._length) | self._cache)
+        self._cache = dict(zip(map(past_of, self._outputs[1:]), presents, strict=True))
+        self._length += len(tokens)
+        return logits
+
+
+def past_of(present):
+    return present.replace("present", "past_key_values")
+
+
+def exact(path):
+    """At `accuracy_level` 4 onnxruntime may round activations to 8 bits, which moves logits by about 2."""
+    model = onnx.load(path)
+    for attribute in (x for node in model.graph.node for x in node.attribute if x.name == "accuracy_level"):
+        attribute.i = 0
+    return model.SerializeToString()
+
+
+def last_plan(work):
+    """The summary of the last plan that `work` makes."""
+    plans = []
+    with patch.object(Planner, "plan", lambda *given, plan=Planner.plan: plans.append(plan(*given)) or plans[-1]):
+        work()
+    return plans[-1].summary
+
+
+def tokens_of(conversation):
+    return lambda: [conversation.run([100 + number]) for number in range(TOKENS)]
+
+
+def agreement(device):
+    for export in smollm2.EXPORTS:
+        with lahar.Runner(lahar.load(path := smollm2.exported(export)), device) as runner:
+            ours, native = smollm2.Conversation(runner), Native(exact(path))
+
+            def decode(export=export, ours=ours, native=native):
+                for tokens in (PROMPT, [284], [5646], [11173]):
+                    check(export, ours.run(tokens), native.run(tokens), 1e-4)
+
+            dispatches = last_plan(decode).dispatches
+        report(f"{export}: dispatches a token", dispatches, unit="")
+        report(f"{export}: the same, over the layers", dispatches / smollm2.LAYERS, at_most=12, unit="")
+
+
+def token(device):
+    with lahar.Runner(lahar.load(path := smollm2.exported("int4")), device) as runner:
+        contenders = {"Lahar": smollm2.Conversation(runner), "onnxruntime": Native(path)}
+        for conversation in contenders.values():
+            conversation.run(PROMPT)
+            tokens_of(conversation)()
+        times = in_turns({name: tokens_of(x) for name, x in contenders.items()}, 5)
+        peak = runner.memory().device_peak
+    times = {name: taken / TOKENS for name, taken in times.items()}
+    report("peak device memory", peak / 2**20, at_most=128, unit=" MiB")
+    for name, taken in times.items():
+        report(name, taken * 1e3, unit=" ms")
+    report("Lahar's time over onnxruntime's", times["Lahar"] / times["onnxruntime"], at_most=3)
+    report("llama.cpp on Vulkan", (peer := llama_cpp.seconds_a_token(TOKENS, rounds=2)) * 1e3, unit=" ms")
+    report("Lahar's speed over llama.cpp's", peer / times["Lahar"], at_least=5)
+
+
+def long_prompts(device):
+    tokens = np.random.default_rng(0).integers(0, smollm2.VOCABULARY, 512).tolist()
+    with lahar.Runner(lahar.load(path := smollm2.exported("int4")), device) as runner:
+        conversation, native = smollm2.Conversation(runner), Native(exact(path))
+
+        def prompt():
+            conversation.reset()
+            conversation.run(tokens)
+
+        prompt()
+        report("512 tokens, with every position's logits", taken := in_turns({"": prompt}, 3)[""], unit=" s")
+        short = smollm2.Conversation(runner)
+        short.run(PROMPT)
+        native.run(tokens)
+        for _ in range(3):
+            check("a long prompt", conversation.run(tokens), native.run(tokens), 1e-3)
+        plan = last_plan(lambda: check("a token after it", conversation.run([284]), native.run([284]), 1e-3))
+        tokens_of(short)()
+        times = in_turns({"a short": tokens_of(short), "a 2,048-token": tokens_of(conversation)}, 5)
+        cached = conversation.state.nbytes
+    for name, each in times.items():
+        report(f"a token at {name} context", each / TOKENS * 1e3, unit=" ms")
+    report("its dispatches", plan.dispatches, unit="")
+    report("its arena, where any copy would lie", plan.arena_bytes / 2**10, unit=" KiB")
+    report("one of the cache's tensors", cached / 2 / smollm2.LAYERS / 2**10, unit=" KiB")
+    peer = 512 * llama_cpp.seconds_a_token(prompt=512, rounds=1)
+    report("llama.cpp on Vulkan, 512 tokens, the last position's logits", peer, unit=" s")
+    report("Lahar's speed over llama.cpp's", peer / taken, at_least=5)
+
+
+def conversations(device):
+    graph = lahar.load(smollm2.exported("int4"))
+    with lahar.Runner(graph, device) as alone, alone.load(graph, max_batch=8) as batching:
+        talks = {runner: [smollm2.Conversation(runner) for _ in range(8)] for runner in (alone, batching)}
+        for runner in talks:
+            for number, talk in enumerate(talks[runner]):
+                talk.run(list(range(100, 110 + 17 * number)))
+
+        def in_turn():
+            return [talk.run([284]) for talk in talks[alone]]
+
+        def together():
+            futures = [batching.submit(talk.feeds([284]), state=talk.state) for talk in talks[batching]]
+            return [future.result()["logits"] for future in futures]
+
+        for _ in range(3):
+            check("a batch", np.stack(together()), np.stack(in_turn()), 1e-4)
+        times = in_turns({"one at a time": in_turn, "with max_batch=8": together}, 15)
+    for name, taken in times.items():
+        report(name, 8 / taken, unit=" tokens a second")
+    report("the gain", times["one at a time"] / times["with max_batch=8"], at_least=2.5)
+
+
+def whisper(device):
+    graph = lahar.load(path := exports.folder("whisper") / "decoder_with_past_model.onnx")
+    random, session = np.random.default_rng(0), peers.cpu_session(path)
+    heard = {name: random.standard_normal((1, 6, 1500, 64), np.float32) for name in graph.inputs if "encoder" in name}
+    cache = {name: random.standard_normal((1, 6, 4, 64), np.float32) for name in graph.inputs if "decoder" in name}
+    feeds = {"input_ids": np.array([[440]])}
+
+    def native():
+        logits, *presents = session.run(None, feeds | heard | cache)
+        cache.update(zip(map(past_of, list(graph.outputs)[1:]), presents, strict=True))
+        return logits
+
+    with lahar.Runner(graph, device) as runner, runner.state(initial=cache) as state:
+        ours = partial(runner.run, feeds | {name: runner.upload(x) for name, x in heard.items()}, state=state)
+        for _ in range(4):
+            check("Whisper", ours()["logits"], native(), 1e-4)
+        contenders = {"Lahar": ours, "onnxruntime": native}
+        times = in_turns({name: lambda x=x: [x() for _ in range(TOKENS)] for name, x in contenders.items()}, 7)
+    for name, taken in times.items():
+        report(name, taken / TOKENS * 1e3, unit=" ms")
+    report("Lahar's time over onnxruntime's", times["Lahar"] / times["onnxruntime"], at_most=2)

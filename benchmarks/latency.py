@@ -13,7 +13,11 @@ TARGETS = {
     "minilm": {"onnxruntime WebGPU": 8},
     "detector": dict.fromkeys(PEERS, 3),
     "piper": dict.fromkeys(PEERS, 3),
+    "vit": {},
+    "mobilenet": {},
 }
+OVER_NATIVE = {"resnet18": 1.0, "resnet50": 1.0, "minilm": 1.3, "detector": 1.3, "piper": 1.3}
+"""The most time that a software driver may take, over onnxruntime's CPU path. Any other model may take 1.6×."""
 
 
 def measure(device):
@@ -24,7 +28,30 @@ def measure(device):
             continue
         print(f"{name}{'' if models.source_of(name) else ', with random weights'}")
         times[name] = race(models.model(name), models.feeds(name), targets, device)
+        if native := times[name].get("onnxruntime CPU"):
+            report(
+                "Lahar's time over onnxruntime CPU", times[name]["Lahar"] / native, at_most=OVER_NATIVE.get(name, 1.6)
+            )
+    for name, most in {"resnet18": 14, "minilm": None}.items():
+        if models.source_of(name):
+            race_quantized(name, most, device)
     return times
+
+
+def race_quantized(name, most_mebibytes, device):
+    """Rounding to levels amplifies the last bit, so the two runtimes agree only as closely as int8 does with fp32."""
+    print(f"{name} in int8")
+    feeds, quantized = models.feeds(name), models.model(f"{name}-int8")
+    with (
+        lahar.Runner(lahar.load(quantized), device) as small,
+        lahar.Runner(lahar.load(models.model(name)), device) as full,
+    ):
+        contenders = {"int8": partial(small.run, feeds), "fp32": partial(full.run, feeds)}
+        answer, _ = (next(iter(run().values())) for run in contenders.values())
+        check("int8", answer, peers.onnxruntime_cpu(quantized, feeds)(), 0.1)
+        times = in_turns(contenders, rounds=15)
+        report("its weights", small.memory().used / 2**20, at_most=most_mebibytes, unit=" MiB")
+    report("its time over fp32's", times["int8"] / times["fp32"], at_most=1)
 
 
 def race(model, feeds, targets, device):
@@ -35,18 +62,21 @@ def race(model, feeds, targets, device):
                 contenders[name] = prepare(model, feeds)
             except (ModuleNotFoundError, Unavailable) as reason:
                 print(f"  {name}: {reason}")
-        with peak.counting_products() as operations:
+        with peak.counting_matmuls() as operations:
             contenders["Lahar"]()
         expected = contenders.get("onnxruntime CPU", partial(on_host, model, feeds))()
         for name, run in contenders.items():
             check(name, run(), expected)
         flat_out, most = peak.multiply_adds(runner)
-        times = in_turns(contenders | {"peak": flat_out}, rounds=7)
+        slow = {name: contenders.pop(name) for name in PEERS if name in contenders}
+        times = in_turns(contenders | slow | {"peak": flat_out}, rounds=3)
+        ratios = {name: times[name] / times["Lahar"] for name in slow}
+        times |= in_turns(contenders | {"peak": flat_out}, rounds=21)  # A closer race needs more rounds.
     fastest = most / times.pop("peak")
     for name, time in times.items():
         report(name, time * 1e3, unit=" ms")
     for name in filter(times.get, PEERS):
-        report(f"Lahar's speed over {name}", times[name] / times["Lahar"], at_least=targets.get(name))
+        report(f"Lahar's speed over {name}", ratios[name], at_least=targets.get(name))
     share = sum(operations) / times["Lahar"] / fastest
     report(f"Lahar's share of a multiply-add peak of {fastest / 1e9:.0f} GFLOP/s", 100 * share, unit="%")
     return times

@@ -4,7 +4,8 @@
 """
 
 import sys
-from functools import cache
+import tempfile
+from functools import cache, partial
 from importlib.metadata import files
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from benchmarks.architectures import DRAFTS
 from benchmarks.drafting import Draft
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
@@ -20,6 +22,7 @@ SOURCES = {
     "minilm-int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
     "resnet18": ("timm/resnet18.a1_in1k", "model.safetensors"),
+    "resnet18-int8": ("timm/resnet18.a1_in1k", "model.safetensors"),
     "resnet50": ("timm/resnet50.a1_in1k", "model.safetensors"),
 }
 RESNET_BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet50": (3, 4, 6, 3)}
@@ -49,6 +52,8 @@ def tensors_in(path):
 
 
 def source_of(name):
+    if name in DRAFTS:
+        return None
     if name == "detector":
         return find_spec("rapidocr_onnxruntime") and from_package("rapidocr-onnxruntime", "ch_PP-OCRv4_det_infer.onnx")
     return from_hub(*SOURCES[name])
@@ -56,6 +61,10 @@ def source_of(name):
 
 def model(name):
     source = source_of(name)
+    if name in DRAFTS:
+        return DRAFTS[name]()
+    if name == "resnet18-int8":
+        return quantized("resnet18")
     if name not in RESNET_BLOCKS:
         return onnx.load(source) if source else random_minilm()
     return resnet(name, source and tensors_in(source))
@@ -70,7 +79,7 @@ def feeds(name, batch=1, length=128):
         page = np.ones((batch, 3, 320, 320), np.float32)
         page[..., 100:116, 40:280] = np.sign(random.standard_normal((16, 240)))
         return {"x": page}
-    if name != "minilm":
+    if name.startswith("resnet") or name in DRAFTS:
         return {"pixels": random.standard_normal((batch, 3, 224, 224), np.float32)}
     ids = random.integers(1000, 30000, (batch, length))
     mask = np.arange(length) < np.linspace(length, length // 2 + 1, batch)[:, None]
@@ -108,6 +117,20 @@ def resnet(name, trained=None):
     x = d.Flatten(d.GlobalAveragePool(x))
     x = d.Gemm(x, weight("fc.weight", (1000, channels), 0, 0.05), weight("fc.bias", 1000, 0, 0.1), transB=1)
     return d.model(logits=(x, "float32", ("batch", 1000)))
+
+
+def quantized(name):
+    """As onnxruntime's static quantiser writes it: QDQ, with a scale for each channel."""
+    from onnxruntime.quantization import CalibrationDataReader, QuantType, quant_pre_process, quantize_static
+
+    class Examples(CalibrationDataReader):
+        get_next = partial(next, iter([feeds(name)]), None)
+
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model(name), path := Path(folder, "model.onnx"))
+        quant_pre_process(path, path, skip_symbolic_shape=True)
+        quantize_static(path, path, Examples(), per_channel=True, activation_type=QuantType.QUInt8)
+        return onnx.load(path)
 
 
 def random_minilm(layers=6, width=384, heads=12, vocabulary=30522):

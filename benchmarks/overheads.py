@@ -1,5 +1,6 @@
 """What Lahar itself costs, where the arithmetic is nothing."""
 
+import os
 import statistics
 import tempfile
 import time
@@ -14,8 +15,8 @@ import lahar
 from benchmarks import models, peers
 from benchmarks.drafting import Draft
 from benchmarks.timing import check, in_turns, report, seconds
-from lahar.scheduler.planner import Planner
-from lahar.workers import vk, vulkan_crew
+from lahar.scheduler.planning.planner import Planner
+from lahar.workers.vulkan import backend, vk
 
 FEEDS = {"x": np.ones((1, 8), np.float32)}
 
@@ -32,8 +33,8 @@ def measure(device):
     print("a warm graph of one layer")
     trio.run(one_layer, device)
 
-    print("an unseen shape")
-    unseen_shape(device)
+    print("a shape in a bucket not seen before")
+    unseen_bucket(device)
 
     print("1,000 tiny layers")
     with lahar.Runner(lahar.load(model := chain(1000)), device) as runner, tempfile.TemporaryDirectory() as folder:
@@ -49,7 +50,8 @@ def measure(device):
             with runner.load(lahar.load(model)) as fresh:
                 fresh.run(FEEDS)
 
-        times = in_turns({length: partial(first_result, chain(length)) for length in (1000, 10_000)}, 1)
+        with patch.dict(os.environ, LAHAR_CACHE=folder):  # Or a program would be read back, and not compiled.
+            times = in_turns({length: partial(first_result, chain(length)) for length in (1000, 10_000)}, 1)
         report("10,000 layers to the first result", times[10_000], unit=" s")
         report("that over 1,000 layers", times[10_000] / times[1000], at_most=13)
 
@@ -58,11 +60,9 @@ async def one_layer(device):
     async with lahar.open_engine(device) as engine:
         model = await engine.load(lahar.load(chain(1)))
         await model.run(FEEDS)
-        ((key, recording),) = engine._crew._recordings.items()
-        queue = next(queue for queue in engine._crew._device.queues if queue.family == key.families[0])
-        info = vk.struct(
-            "SubmitInfo", commandBufferCount=1, pCommandBuffers=vk.array("VkCommandBuffer", recording.buffers)
-        )
+        ((key, recording),) = engine._devices[0].backend._recordings.items()
+        queue = next(queue for queue in engine._devices[0].backend._device.queues if queue.family == key.families[0])
+        info = vk.struct("SubmitInfo", commandBufferCount=1, pCommandBuffers=recording.buffers[0])
 
         def bare():
             vk.call("QueueSubmit", queue.handle, 1, info, vk.ffi.NULL)
@@ -80,7 +80,7 @@ async def one_layer(device):
     report("model.run over the bare one", statistics.median(runs) / statistics.median(bares), at_most=6)
 
 
-def unseen_shape(device):
+def unseen_bucket(device):
     spent = []
 
     def timed(function):
@@ -92,15 +92,15 @@ def unseen_shape(device):
 
         return wrapper
 
-    with lahar.Runner(lahar.load(models.model("minilm")), device) as runner:
+    with (
+        patch.object(Planner, "plan", timed(Planner.plan)),
+        patch.object(backend, "record", timed(backend.record)),
+        lahar.Runner(lahar.load(models.model("minilm")), device) as runner,
+    ):
         runner.run(models.feeds("minilm"))
         dispatches, each = runner.plan(models.feeds("minilm")).dispatches, []
-        with (
-            patch.object(Planner, "plan", timed(Planner.plan)),
-            patch.object(vulkan_crew, "record", timed(vulkan_crew.record)),
-        ):
-            for length in range(8, 48):
-                spent.clear()
-                runner.run(models.feeds("minilm", length=length))
-                each.append(sum(spent) / dispatches)
+        for length in range(8, 128, 3):
+            spent.clear()
+            runner.run(models.feeds("minilm", length=length))
+            each += [sum(spent) / dispatches] * bool(spent)
     report("planning and recording MiniLM, for each dispatch", statistics.median(each) * 1e6, at_most=100, unit=" µs")

@@ -6,22 +6,22 @@ from unittest.mock import patch
 
 import numpy as np
 
-from lahar.graphs.primitives import MatMul
-from lahar.scheduler.planner import Planner
+from lahar.graphs.ir.primitives import MatMul
+from lahar.scheduler.planning.planner import Planner
+from lahar.shaders.codegen.tensors import Tensors
 from lahar.shaders.kernel import Kernel
-from lahar.shaders.language import Builder
-from lahar.shaders.spirv import F32, Glsl
-from lahar.shaders.tensors import Tensors
-from lahar.workers.segments import Dispatch, Region, Segment
+from lahar.shaders.spirv.assembler import F32, Glsl
+from lahar.shaders.spirv.language import Builder
+from lahar.workers.commands import Dispatch, Region, Segment
 
 SUMS, UNROLL, TURNS = 12, 64, 64
 
 
 def multiply_adds(runner):
     """A function that keeps the runner's device busy with nothing else, and its floating-point operations."""
-    crew = runner._thread.engine._crew
-    lanes, groups = (crew.target.subgroup, 4096) if crew.target.family == "software" else (128, 16384)
-    k = Builder(crew.target, groups, lanes)
+    backend = runner._thread.engine._devices[0].backend
+    lanes, groups = (backend.target.subgroup, 4096) if backend.target.family == "software" else (128, 16384)
+    k = Builder(backend.target, groups, lanes)
     tensors = Tensors(k, [(F32, lanes)] * 2, {})
     x = tensors.load(1, k.lane)
     cells = [k.cell(x + number) for number in range(SUMS)]
@@ -35,24 +35,28 @@ def multiply_adds(runner):
             cell.set(total)
     tensors.store([(k.lane, sum(cell.get() for cell in cells), None)], padded=False)
 
-    kernel = Kernel("peak", k.module.assemble(lanes), tuple(tensors.slots), (), groups, k.first, lanes, k.subgroup)
+    kernel = Kernel("peak", k.module.assemble(lanes), tuple(tensors.slots), (), (), groups, lanes, 1, k.subgroup)
     regions = tuple(Region(("tensor", 0), 1024 * slot.tensor, 1024) for slot in kernel.slots)
     segments = [Segment((Dispatch(kernel, regions, (0,) * len(k.parameters), groups),))]
     memory = runner.upload(np.full(512, 0.5, np.float32))
 
     def run():
-        runner._thread.wait(partial(crew.execute, segments, {("tensor", 0): memory._block}, key=kernel))
+        runner._thread.wait(partial(backend.execute, segments, {("tensor", 0): memory._block}, key=kernel))
 
     return run, 2 * SUMS * UNROLL * TURNS * lanes * groups
 
 
 @contextmanager
-def counting_products():
+def counting_matmuls():
     """Gives a list of the floating-point operations in each matrix product and convolution that is planned."""
     counts, plan = [], Planner.plan
 
     def counted(planner, sizes, *rest):
-        products = [step.core for step in planner.program.steps if step.core and step.core.primitive == MatMul()]
+        products = [
+            step.core
+            for step in planner.program.steps
+            if step.core is not None and isinstance(step.core.primitive, MatMul)
+        ]
         counts.extend(2 * sizes(x.count * x.inputs[0].shape[-1]) for x in products)
         return plan(planner, sizes, *rest)
 

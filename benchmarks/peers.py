@@ -13,12 +13,17 @@ import onnx
 from benchmarks.timing import Unavailable
 
 
-def onnxruntime_cpu(model, feeds):
+def cpu_session(model):
+    """`model` is a path or bytes."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # It would spin through the next turn.
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def onnxruntime_cpu(model, feeds):
+    session = cpu_session(model.SerializeToString())
     return lambda: session.run(None, feeds)[0]
 
 
@@ -47,18 +52,22 @@ def onnxruntime_webgpu(model, feeds):
     return lambda: session.run(None, feeds)[0]
 
 
+def _last_words(process):
+    lines = process.stderr.strip().splitlines() or [f"exit status {process.returncode}"]
+    return lines[-1][:100]
+
+
 def ncnn_files(model, feeds, folder):
     """Converts a model with pnnx, and gives the paths of its graph and its weights."""
-    if len(feeds) > 1:
-        raise Unavailable("pnnx cannot convert it")
     if not find_spec("pnnx"):
         raise Unavailable("its converter, pnnx, is not installed")
     onnx.save(model, folder / "model.onnx")
     program = next(Path(find_spec("pnnx").origin).parent.glob("pnnx*"))
-    shape = str(list(next(iter(feeds.values())).shape)).replace(" ", "")
-    subprocess.run([program, "model.onnx", f"inputshape={shape}", "fp16=0"], cwd=folder, capture_output=True)
-    if not (folder / "model.ncnn.bin").exists():
-        raise Unavailable("pnnx cannot convert it")
+    shapes = ",".join(f"{list(x.shape)}{x.dtype.kind}{8 * x.itemsize}".replace(" ", "") for x in feeds.values())
+    command = [program, "model.onnx", f"inputshape={shapes}", "fp16=0"]
+    process = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if process.returncode or not (folder / "model.ncnn.bin").exists():
+        raise Unavailable(f"pnnx fails to convert it: {_last_words(process)}")
     return str(folder / "model.ncnn.param"), str(folder / "model.ncnn.bin")
 
 
@@ -72,11 +81,14 @@ def ncnn_loaded(files, feeds):
         raise Unavailable("it cannot load what pnnx made of it")
     if not net.opt.use_vulkan_compute:  # With no driver it falls back to the CPU, and reports success.
         raise Unavailable("it found no Vulkan device")
-    (array,) = feeds.values()
+    # ncnn has no batch axis, and its integers have 32 bits.
+    arrays = [x[0] if x.ndim > 1 else x for x in feeds.values()]
+    arrays = [x.astype(np.int32) if x.dtype == np.int64 else x for x in arrays]
 
     def run():
         with net.create_extractor() as extractor:
-            extractor.input("in0", ncnn.Mat(array[0]))
+            for number, array in enumerate(arrays):
+                extractor.input(f"in{number}", ncnn.Mat(array))
             return np.array(extractor.extract("out0")[1])
 
     return run

@@ -1,4 +1,4 @@
-"""Builds distilgpt2 from its safetensors and continues a text, with the key-value cache kept on the device.
+"""Builds distilgpt2 from its safetensors and continues a text, with the KV cache in a state.
 
 pip install ".[hub]" safetensors "tokenizers>=1"
 python examples/generate_text.py "The volcano had been quiet for"
@@ -55,20 +55,11 @@ def decoder(weights):
 
 def generate(runner, prompt):
     """Yields the likeliest token, again and again. Only the logits leave the device."""
-    inputs = runner.graph.inputs
-    names = {name: name.replace("past", "present") for name in inputs if name != "tokens"}
-    cache, tokens = {name: runner.empty((2, inputs[name].shape[1], 0, HEAD)) for name in names}, prompt
-    try:
+    with runner.state() as state:
+        tokens = prompt
         while True:
-            outputs = runner.run({"tokens": tokens, **cache}, keep=names.values())
-            for name, present in names.items():
-                cache[name].close()
-                cache[name] = outputs[present]
-            tokens = [int(outputs["logits"].argmax())]
+            tokens = [int(runner.run({"tokens": tokens}, state=state)["logits"].argmax())]
             yield tokens[0]
-    finally:
-        for tensor in cache.values():
-            tensor.close()
 
 
 def main(text="The volcano had been quiet for"):

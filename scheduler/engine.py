@@ -1,31 +1,33 @@
-"""The engine: one device, its workers and its memory, shared by any number of models."""
+"""The engine: one device or several, with their workers and their memory, shared by any number of models."""
 
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Literal, TypeVar
+from typing import Literal
 
-import numpy as np
 import trio
 from numpy.typing import ArrayLike, DTypeLike
 
-from lahar.graphs.errors import DisposedError, InputError, OutOfMemoryError, UnsupportedError
-from lahar.graphs.graph import Graph
+from lahar.graphs.errors import DisposedError, InputError, UnsupportedError
+from lahar.graphs.ir.dtypes import Array, DType
+from lahar.graphs.ir.layers import first_kernel, needed_layers
+from lahar.graphs.model.graph import Graph
 from lahar.graphs.operators import check_supported
-from lahar.graphs.primitives import DTYPES, Array, DType
-from lahar.scheduler import copying
-from lahar.scheduler.budget import Holder, Need, Pool
-from lahar.scheduler.jobs import Job
+from lahar.scheduler.chrome_trace import TraceRecorder
+from lahar.scheduler.memory import moving
+from lahar.scheduler.memory.budget import Budget
+from lahar.scheduler.memory.lease import Lease
+from lahar.scheduler.memory.manager import MemoryManager
+from lahar.scheduler.memory.tensors import DeviceTensors, Scope, Tensor, as_shape
 from lahar.scheduler.model import Model, check_count
-from lahar.scheduler.planner import room_for
-from lahar.scheduler.tensors import Resident, Scope, Tensor, Tensors, as_shape
-from lahar.workers.crew import Crew
-from lahar.workers.opening import open_crew
-
-T = TypeVar("T")
+from lahar.scheduler.runtime.executable import Executable
+from lahar.scheduler.runtime.feeds import to_numpy
+from lahar.scheduler.runtime.jobs import Jobs
+from lahar.scheduler.runtime.replicas import Device, Replica, Replicas
+from lahar.workers.opening import DeviceChoice, listed, open_backend
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Memory:
     busy: int
     """What was handed out for them."""
     free: int
-    """What is cached for reuse."""
+    """What is allocated but not handed out."""
     total: int
     peak: int
     device_peak: int
@@ -57,15 +59,13 @@ class Memory:
 class Engine:
     """Get one from `lahar.open_engine`."""
 
-    def __init__(self, crew: Crew, pool: Pool, nursery: trio.Nursery) -> None:
-        self._crew, self._pool, self._nursery = crew, pool, nursery
-        self._tensors = Tensors(pool)
-        self._models = count(1)
+    def __init__(self, devices: Sequence[Device], jobs: Jobs, traces: TraceRecorder) -> None:
+        self._devices, self._jobs, self._traces, self._models = devices, jobs, traces, count(1)
 
     @property
     def device(self) -> str:
-        """The name of the device in use, or `host`."""
-        return self._crew.name
+        """The name of the device in use, or `host`. Those of several are joined by ` + `."""
+        return " + ".join(device.backend.name for device in self._devices)
 
     async def load(
         self,
@@ -75,155 +75,136 @@ class Engine:
         max_batch: int = 1,
         max_delay: float = 0.002,
         queues: int = 1,
+        stream_weights: bool = False,
     ) -> Model:
         """Checks that the graph can run. It is compiled, and its weights uploaded, when it first does.
 
         With `max_batch` above 1, concurrent runs share batches of up to that many rows, and wait at most `max_delay`
         for one another. `queues` above 1 spreads the graph's branches over workers. With `precision="fp16"`, weights
-        and the inputs of products are stored as half floats.
+        and the inputs of matmuls are stored as fp16. With `stream_weights`, the weights that do not fit the budget are
+        copied in for each run, just ahead of their layers.
         """
-        self._check_open()
+        self._jobs.check_open()
         if not isinstance(graph, Graph):
             raise InputError(f"a lahar.Graph is needed, but this is a {type(graph).__name__}. Use lahar.load first.")
         if precision not in ("fp32", "fp16"):
             raise InputError(f"precision must be 'fp32' or 'fp16' but is {precision!r}")
-        if precision == "fp16" and "float16" not in self._crew.target.widths:
-            raise UnsupportedError(f"the device, {self.device}, has no fp16 storage. Use precision='fp32'.")
-        for name, (dtype, _) in graph.inputs.items():
-            if dtype is not None and dtype.name not in DTYPES:
-                raise UnsupportedError(f"input {name!r} is of type {dtype}, which is not supported")
-        await trio.to_thread.run_sync(lambda: check_supported(graph._needed(graph.outputs)))
-        return Model(self, graph, f"model {next(self._models)}", precision, max_batch, max_delay, queues)
+        for backend in (device.backend for device in self._devices):
+            if precision == "fp16" and "float16" not in backend.target.widths:
+                raise UnsupportedError(f"the device, {backend.name}, has no fp16 storage. Use precision='fp32'.")
+            if not backend.target.runs_kernels and (layer := first_kernel(graph)):
+                raise UnsupportedError(f"{layer} is a SPIR-V kernel, which needs a Vulkan device and not the host")
+        await trio.to_thread.run_sync(lambda: check_supported(needed_layers(graph, [*graph.inputs, *graph.outputs])))
+        check_count("queues", queues)
+        make = partial(Executable, f"model {next(self._models)}", graph, jobs=self._jobs, traces=self._traces)
+        make = partial(make, precision=precision, queues=queues, stream_weights=stream_weights)
+        replicas = Replicas([Replica(x, make(x.backend, x.tensors)) for x in self._devices])
+        return Model(replicas, self.download, max_batch, max_delay)
 
     async def upload(self, array: ArrayLike) -> Tensor:
-        """A copy of an array on the device."""
+        """A copy of an array on the device, or on the first of several."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        try:
-            array = np.asarray(array)
-        except ValueError as error:
-            raise InputError(f"this is not an array: {error}") from None
-        array = array.astype(_tensor_dtype(array.dtype), copy=False)
-        return await self._start(partial(self._upload, array)).wait()
+        array, device = to_numpy(array, "this"), self._first()
+        array = array.astype(moving.tensor_dtype(array.dtype), copy=False)
+        return await self._jobs.start(partial(moving.upload, device.backend, device.tensors, array)).wait()
 
     def empty(self, shape: Iterable[int], dtype: DTypeLike = "float32") -> Tensor:
         """A tensor with no set contents, for `into`. It does not wait for memory."""
-        self._check_open()
-        shape, dtype, holder = as_shape(shape, "a tensor's shape"), _tensor_dtype(dtype), Holder("a new tensor")
-        block = self._pool.take(holder, self._need(int(np.prod(shape, dtype=object)) * dtype.itemsize))
-        tensor = self._tensors.adopt(Resident(block, shape, dtype), "empty")
-        self._pool.let_go(holder)
-        return tensor
+        self._jobs.check_open()
+        device = self._first()
+        return moving.empty(
+            device.backend, device.tensors, as_shape(shape, "a tensor's shape"), moving.tensor_dtype(dtype)
+        )
 
     async def download(self, tensor: Tensor) -> Array:
         await trio.lowlevel.checkpoint_if_cancelled()
-        block, holder = self._tensors.block_of(tensor), Holder("a download")
-        if not self._tensors.share(holder, [self._tensors.resident(tensor)]):
+        device = next((x for x in self._devices if isinstance(tensor, Tensor) and x.tensors.has(tensor)), self._first())
+        source, lease = device.tensors.device_array(tensor), Lease("a download")
+        if not device.tensors.share(lease, [source]):
             raise DisposedError(f"tensor {tensor.name!r} has been closed")
-
-        async def download() -> Array:
-            try:
-                staging = await self._pool.reserve(holder, copying.staging_for(block.size, self._crew.target))
-                array = np.empty(tensor.shape, tensor.dtype)
-                await self._pool.retrying(partial(copying.read, self._crew, array, block, 0, *staging))
-                return array
-            finally:
-                self._pool.let_go(holder)
-
-        return await self._start(download).wait()
+        return await self._jobs.start(partial(moving.download, device.backend, device.tensors, source, lease)).wait()
 
     def scope(self) -> Scope:
         """A `with` block that closes the tensors which its task or thread makes inside it."""
-        self._check_open()
-        return Scope(self._tensors)
+        self._jobs.check_open()
+        return Scope(self._devices[0].tensors)
 
     def trim(self) -> None:
         """Returns cached memory to the driver."""
-        self._pool.trim()
+        for device in self._devices:
+            device.tensors.memory.trim()
 
     def memory(self) -> Memory:
-        pool = self._pool
-        place: Literal["device", "host"] = "host" if self._crew.target.family == "host" else "device"
-        tensors = [LiveTensor(t.name, t.shape, t.dtype, t.nbytes, place) for t in self._tensors.alive if not t.closed]
-        return Memory(*pool.usage(), pool.peak, pool.device_peak, pool.host_peak, tuple(tensors))
+        """With several devices, each figure is the sum of theirs."""
+        figures, tensors = [], list[LiveTensor]()
+        for device in self._devices:
+            memory, place = device.tensors.memory, device.backend.place
+            figures.append((*memory.usage(), memory.budget.peak, memory.budget.device_peak, memory.budget.host_peak))
+            tensors += (
+                LiveTensor(t.name, t.shape, t.dtype, t.nbytes, place) for t in device.tensors.alive if not t.closed
+            )
+        used, busy, free, total, peak, device_peak, host_peak = map(sum, zip(*figures, strict=True))
+        return Memory(used, busy, free, total, peak, device_peak, host_peak, tuple(tensors))
 
     @contextmanager
     def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
         """A `with` block whose runs, batches, waits and memory are recorded in Chrome's trace format, for Perfetto."""
-        self._check_open()
-        with self._pool.journal.recording(path, self.device):
-            self._tensors.call(self._pool.report, now=True)
+        self._jobs.check_open()
+        with self._traces.recording(path, self.device):
+            for device in self._devices:
+                device.tensors.call(device.tensors.memory.report, now=True)
             yield
 
-    async def _upload(self, array: Array) -> Tensor:
-        holder, need = Holder("an upload"), self._need(array.nbytes)
-        try:
-            block, *staging = await self._pool.reserve(
-                holder, [need, *copying.staging_for(need.size, self._crew.target)]
-            )
-            await self._pool.retrying(partial(copying.write, self._crew, array, block, 0, *staging))
-            self._pool.written(block)
-            return self._tensors.adopt(Resident(block, array.shape, array.dtype), "upload")
-        finally:
-            self._pool.let_go(holder)
-
-    def _need(self, size: int) -> Need:
-        target = self._crew.target
-        if size > target.allocation_bytes:
-            raise OutOfMemoryError(
-                f"the tensor needs {size:,} bytes, but the device allocates at most {target.allocation_bytes:,}"
-            )
-        return Need(room_for(size, target))
-
-    def _start(self, work: Callable[[], Awaitable[T]]) -> Job[T]:
-        self._check_open()
-        job: Job[T] = Job()
-        self._nursery.start_soon(job.perform, work)
-        return job
-
-    def _check_open(self) -> None:
-        if self._tensors.closed:
-            raise DisposedError("the engine has been closed")
+    def _first(self) -> Device:
+        return next((device for device in self._devices if not device.backend.lost), self._devices[0])
 
 
-def _tensor_dtype(given: DTypeLike) -> DType:
-    try:
-        dtype = np.dtype(given).newbyteorder("=")
-    except TypeError as error:
-        raise InputError(str(error)) from None
-    if dtype.name not in DTYPES:
-        raise InputError(f"a tensor cannot be of type {dtype}")
-    return dtype
+def devices_of(engine: Engine) -> Sequence[Device]:
+    """It is no method, since those are all public."""
+    return engine._devices
 
 
-@asynccontextmanager
-async def open_engine(
-    device: str | int = "auto",
+def open_engine(
+    device: DeviceChoice = "auto",
     *,
     workers: int | None = None,
     memory_limit: int | None = None,
     resident_limit: int | None = None,
-) -> AsyncIterator[Engine]:
-    """Opens a device. Leaving the block cancels what still runs, and frees everything.
+) -> AbstractAsyncContextManager[Engine]:
+    """Opens a device, under trio. Leaving the block cancels what still runs, and frees everything.
 
-    `device` is "auto", "vulkan", "host", an index or part of a name. By default there is a worker for each compute
-    queue. `memory_limit` bounds all that the engine allocates, and `resident_limit` the whole process.
+    `device` is "auto", "vulkan", "host", an index or part of a name; or a list of those, or "all", for a replica of
+    each model on each. By default a device has two workers, or one if it has one queue. `memory_limit` bounds all that
+    the engine allocates on each device, and `resident_limit` the whole process.
     """
+    return engine_for(1, device, workers=workers, memory_limit=memory_limit, resident_limit=resident_limit)
+
+
+@asynccontextmanager
+async def engine_for(
+    queues: int, device: DeviceChoice, *, workers: int | None, memory_limit: int | None, resident_limit: int | None
+) -> AsyncIterator[Engine]:
+    """An engine that, by default, has workers enough for a model with this many `queues`."""
+    if not trio.lowlevel.in_trio_task():
+        raise InputError("open_engine needs trio. Under asyncio, make a lahar.Runner and await its run_async.")
+    check_count("queues", queues)
     for name, number in {"workers": workers, "memory_limit": memory_limit, "resident_limit": resident_limit}.items():
         if number is not None:
             check_count(f"{name}, in bytes," if name.endswith("limit") else name, number)
-    failure = None
-    async with open_crew(device, workers) as crew:
-        pool = Pool(crew, memory_limit, resident_limit)
+    failure, traces, devices = None, TraceRecorder(), list[Device]()
+    async with AsyncExitStack() as stack:
         try:
-            async with trio.open_nursery() as nursery:
-                engine = Engine(crew, pool, nursery)
-                try:
-                    yield engine
-                except BaseException as error:  # Carried past the nurseries, which would wrap it in a group.
-                    failure = error
-                engine._tensors.closed = True
-                nursery.cancel_scope.cancel()
-        finally:
-            pool.close()
+            for number, wanted in enumerate(choices := await trio.to_thread.run_sync(listed, device)):
+                backend = await stack.enter_async_context(open_backend(wanted, workers, queues))
+                backend.label = f" of device {number}" * (len(choices) > 1)
+                memory = MemoryManager(backend, Budget(memory_limit or backend.budget, resident_limit), traces)
+                stack.callback(memory.close)
+                devices.append(Device(backend, DeviceTensors(memory, traces)))
+            stack.callback((jobs := Jobs(await stack.enter_async_context(trio.open_nursery()))).close)
+            yield Engine(devices, jobs, traces)
+        except BaseException as error:  # Carried past the nurseries, which would wrap it in a group.
+            failure = error
+        for each in devices:
+            each.tensors.closed = True
     if failure:
         raise failure

@@ -1,38 +1,33 @@
-"""A graph that has been loaded on an engine."""
-
-from __future__ import annotations
+"""`lahar.Model`: the public face of a graph's executables, one on each device, which checks its caller's options."""
 
 import weakref
-from collections.abc import Awaitable, Callable, Collection, Mapping
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from functools import partial
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import trio
 
-from lahar.graphs.errors import DisposedError, InputError
-from lahar.graphs.graph import Graph
-from lahar.graphs.independence import BatchAxes, batch_axes
-from lahar.graphs.stages import Stage
-from lahar.scheduler.batcher import Batcher, Joining
-from lahar.scheduler.compiler import Compiler
-from lahar.scheduler.execution import Examiner, Means
-from lahar.scheduler.feeds import Feeds, check_feeds
-from lahar.scheduler.jobs import Job
-from lahar.scheduler.plan import Plan
-from lahar.scheduler.profiling.profile import Profile
-from lahar.scheduler.profiling.profiler import Profiler
-from lahar.scheduler.rows import Padding
-from lahar.scheduler.run import Outputs, Run
-from lahar.scheduler.stream import Items, Stream
-from lahar.scheduler.tensors import Tensor
-from lahar.scheduler.weights import Weights
-
-if TYPE_CHECKING:
-    from lahar.scheduler.engine import Engine
-
-E = TypeVar("E", bound=Examiner)
+from lahar.graphs.errors import InputError
+from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.ir.layers import TensorType
+from lahar.graphs.model.graph import Graph
+from lahar.scheduler.batching.batcher import Batcher
+from lahar.scheduler.batching.padding import Padding
+from lahar.scheduler.batching.stream import Items, Stream
+from lahar.scheduler.diagnostics.profile import Profile
+from lahar.scheduler.diagnostics.profiler import Profiler
+from lahar.scheduler.memory.tensors import Tensor
+from lahar.scheduler.planning.plan import Plan, in_sequence
+from lahar.scheduler.runtime.executable import Executable
+from lahar.scheduler.runtime.feeds import Feeds, check_feeds
+from lahar.scheduler.runtime.jobs import Begun, Job
+from lahar.scheduler.runtime.lone import Lone, submit_alone
+from lahar.scheduler.runtime.replicas import Replicas
+from lahar.scheduler.runtime.request import Observer, Outputs
+from lahar.scheduler.state.sequencer import Sequencer, Track
+from lahar.scheduler.state.state import Block, State, open_state, track_of
+from lahar.workers.backend import INLINE_WAIT
 
 
 def check_count(name: str, count: object) -> None:
@@ -50,34 +45,43 @@ class Model:
     """Get one from `engine.load`. Any number of tasks may run it at once."""
 
     def __init__(
-        self, engine: Engine, graph: Graph, name: str, precision: str, max_batch: int, max_delay: float, queues: int
+        self, replicas: Replicas, download: Callable[[Tensor], Awaitable[Array]], max_batch: int, max_delay: float
     ) -> None:
         _check_batching(max_batch, max_delay)
-        check_count("queues", queues)
-        self._engine, self._graph = engine, graph
-        crew, pool = engine._crew, engine._pool
-        weights = Weights(crew, pool, name)
-        compiler = Compiler(replace(crew.target, precision=precision), weights, min(queues, crew.workers), pool.journal)
-        self._means = Means(name, Stage.of(graph), crew, pool, engine._tensors, weights, compiler)
-        self._check = partial(check_feeds, graph, engine._tensors)
-        self._joining = Joining(self._means)
-        self._batcher = Batcher(self._joining, engine._start, max_batch, max_delay) if max_batch > 1 else None
-        self._close = weakref.finalize(self, engine._tensors.call, compiler.close)
+        self._replicas, self._executable, self._download = replicas, replicas.first, download
+        self._batcher = Batcher(replicas, max_batch, max_delay) if max_batch > 1 else None
+        self._sequencers = {x.executable: Sequencer(x.executable, max_batch, max_delay) for x in replicas.each}
+        self._close = weakref.finalize(self, replicas.first.tensors.call, replicas.close)
         self._close.atexit = False
 
     @property
     def graph(self) -> Graph:
-        return self._graph
+        return self._executable.graph
 
     async def run(
-        self, feeds: Mapping[str, Any], *, keep: Collection[str] = (), into: Mapping[str, Tensor] | None = None
+        self,
+        feeds: Mapping[str, Any],
+        *,
+        keep: Collection[str] = (),
+        into: Mapping[str, Tensor] | None = None,
+        state: State | None = None,
     ) -> Outputs:
         """The outputs by name, as NumPy arrays that are the caller's to keep.
 
         Those named in `keep` stay on the device as new tensors, and those in `into` are written to the tensors given.
+        With a `state`, the inputs that it carries are not fed, and the outputs that it carries are not returned.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
-        return await self._begin(self._check(feeds), keep, into)()
+        for name, tensor in strays(self, feeds, into, state).items():
+            feeds = {**feeds, name: await self._download(tensor)}
+        return await _run(self, check_call(self, feeds, keep, into, state))
+
+    def state(self, carry: Mapping[str, str] | None = None, initial: Mapping[str, Any] | None = None) -> State:
+        """A state for `run`. `carry` maps outputs to the inputs that they become, by default `present…` to `past…`.
+
+        `initial` has arrays by input name. Any other input starts empty along an axis that grows, and else as zeros.
+        """
+        return state_for(self, carry, initial, None)
 
     def stream(
         self,
@@ -93,7 +97,7 @@ class Model:
         An item waits at most `max_delay` for company. `pad` maps the name of an axis to a multiple, up to which it is
         padded with zeros. A bad item raises at its own position or, with `errors="return"`, is yielded as its error.
         """
-        self._check_open()
+        self._executable.check_open()
         _check_batching(max_batch, max_delay)
         if errors not in ("raise", "return"):
             raise InputError(f"errors must be 'raise' or 'return', but is {errors!r}")
@@ -101,22 +105,24 @@ class Model:
             raise InputError(f"pad must be a dict from the name of an axis to a multiple, but is {pad!r}")
         for axis, multiple in (pad or {}).items():
             check_count(f"the multiple for {axis!r}", multiple)
-        padding = Padding(self._graph, pad) if pad else None
-        batcher = Batcher(self._joining, self._engine._start, max_batch, max_delay)
+        padding, batcher = Padding(self.graph, pad) if pad else None, Batcher(self._replicas, max_batch, max_delay)
 
         def submit(feeds: Feeds) -> Job[Outputs]:
-            self._check_open()
+            self._executable.check_open()  # Naming the model keeps it from being collected while the stream lasts.
             if padding:
                 return batcher.add(feeds, padding.pad(feeds))
-            return self._engine._start(Run(self._means, feeds).perform) if feeds.tensors else batcher.add(feeds)
+            if feeds.tensors:
+                executable = self._replicas.with_blocks(feeds)
+                return executable.jobs.start(partial(executable.run, executable.request(feeds)))
+            return batcher.add(feeds)
 
         return Stream(
             items,
-            check=partial(self._check, copy=True),
+            check=lambda feeds: self._nearest(feeds).check(feeds, copy=True),
             submit=submit,
-            start=self._engine._start,
+            start=self._executable.jobs.start,
             batcher=batcher,
-            window=max_batch * (8 if pad else 3),
+            window=max_batch * (8 if pad else 3) * len(self._replicas.each),
             return_errors=errors == "return",
         )
 
@@ -125,57 +131,161 @@ class Model:
 
         A graph whose sizes depend on computed data needs real feeds, and does run, to find its later stages.
         """
-        self._check_open()
-        run = Run(self._means, self._check(feeds, shapes_only=True))
-        return await self._engine._start(run.plan).wait()
+        executable = self._nearest(feeds)
+        executable.check_open()
+        job = executable.jobs.start(partial(executable.plans, executable.check(feeds, shapes_only=True)))
+        plans, host_layers = await job.wait()
+        return in_sequence([plan.summary for plan in plans], host_layers)
 
     async def profile(self, feeds: Mapping[str, Any]) -> Profile:
         """Runs twice, first to warm up and then with every step timed, and says where the time and the memory went."""
-        self._check_open()
-        await self._engine._start(Run(self._means, self._check(feeds)).perform).wait()
-        _, profiler = await self._examine(feeds, Profiler)
+        await observe(self, feeds, None)
+        await observe(self, feeds, profiler := Profiler(self._nearest(feeds)))
         return await trio.to_thread.run_sync(profiler.profile)
 
     def close(self) -> None:
         """Frees its weights and plans, once the runs that have begun are over. Harmless twice."""
         if self._close.detach():
-            self._means.compiler.close()
+            self._replicas.close()
 
-    async def _examine(self, feeds: Mapping[str, Any], kind: Callable[[Means], E]) -> tuple[Outputs, E]:
-        """One run, in which an examiner takes the crew's place."""
-        self._check_open()
-        checked, examiner = self._check(feeds), kind(self._means)
-        return await self._engine._start(Run(self._means, checked, examiner=examiner).perform).wait(), examiner
+    def _nearest(self, feeds: object) -> Executable:
+        """The one whose device has the tensors among the feeds, or else the first that works."""
+        found = self._replicas.holding(_values(feeds))
+        return found or self._replicas.working()[0].executable
 
-    async def _batch_axes(self, feeds: Mapping[str, Any]) -> BatchAxes | str:
-        """Where the rows of such feeds would be joined, or why they would not. A shape tuple may stand for an array."""
-        return batch_axes(await self._joining.trace(self._check(feeds, shapes_only=True)))
 
-    def _begin(
-        self, feeds: Feeds, keep: Collection[str], into: Mapping[str, Tensor] | None
-    ) -> Callable[[], Awaitable[Outputs]]:
-        """The part of a run that is safe in any thread. It gives the rest, which must be called in the engine's."""
-        self._check_open()
-        if not (keep or into or feeds.tensors):
-            return partial(self._run_arrays, feeds)
-        if not isinstance(keep or (), Collection) or not isinstance(into, Mapping | None):
-            raise InputError("keep must be a list of outputs' names, and into a dict from names to tensors")
-        keep, into = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep or ())), dict(into or {})
-        if unknown := [name for name in (*keep, *into) if name not in self._graph.outputs]:
-            raise InputError(f"there is no output {unknown[0]!r}. The outputs are {list(self._graph.outputs)}.")
-        run = Run(self._means, feeds, keep, into)
-        return lambda: self._engine._start(run.perform).wait()
+# Every method of `Model` is public and must be supported for good. The rest of Lahar uses these functions instead.
 
-    async def _run_arrays(self, feeds: Feeds) -> Outputs:
-        if not self._batcher:
-            return await self._engine._start(partial(self._joining.run, feeds)).wait()
-        item = self._batcher.add(feeds)
+
+def executable_of(model: Model) -> Executable:
+    """That on the first device."""
+    return model._executable
+
+
+def replicas_of(model: Model) -> Replicas:
+    return model._replicas
+
+
+class Call(NamedTuple):
+    """The arguments of `Model.run`, checked."""
+
+    feeds: Feeds
+    keep: list[str]
+    into: dict[str, Tensor]
+    track: Track | None
+    executable: Executable | None
+    """The one that it is bound to, by its state or its tensors or because there is no other."""
+
+
+def check_call(
+    model: Model,
+    feeds: Mapping[str, Any],
+    keep: Collection[str],
+    into: Mapping[str, Tensor] | None,
+    state: State | None,
+    *,
+    copy: bool = False,
+) -> Call:
+    """It is safe in any thread."""
+    bound, track = _by_tensors(model, feeds, into), None
+    inputs: Mapping[str, TensorType] = model._executable.stage.inputs
+    if state is not None:
+        track, inputs, bound = track_of(state, model._sequencers, bound)
+        if isinstance(feeds, Mapping) and (
+            carried := [x for x in feeds if x not in inputs and x in model.graph.inputs]
+        ):
+            raise InputError(f"input {carried[0]!r} is carried by the state, so it is not fed. Give it as `initial`.")
+    checked = check_feeds(inputs, (bound or model._executable).tensors, feeds, copy=copy)
+    model._executable.check_open()
+    if isinstance(keep, tuple) and not keep and into is None:
+        return Call(checked, [], {}, track, bound)
+    if not isinstance(keep or (), Collection) or not isinstance(into, Mapping | None):
+        raise InputError("keep must be a list of outputs' names, and into a dict from names to tensors")
+    keep, into = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep or ())), dict(into or {})
+    carry = dict(track.pairs if track else ())
+    outputs = [name for name in model.graph.outputs if name not in carry]
+    if unknown := [name for name in (*keep, *into) if name not in outputs]:
+        raise InputError(
+            f"there is no output {unknown[0]!r}{' beside the state' * bool(track)}. The outputs are {outputs}."
+        )
+    return Call(checked, keep, into, track, bound)
+
+
+def strays(model: Model, feeds: Mapping[str, Any], into: object, state: State | None) -> dict[str, Tensor]:
+    """The fed tensors that lie on another of the engine's devices than the run's. They must go through the host."""
+    if len(model._sequencers) == 1 or not (bound := _by_tensors(model, feeds, into)) or not _values(feeds):
+        return {}
+    if state is not None:
+        _, _, bound = track_of(state, model._sequencers, bound)
+    return {name: x for name, x in feeds.items() if model._replicas.holding([x]) not in (None, bound)}
+
+
+def _by_tensors(model: Model, feeds: object, into: object) -> Executable | None:
+    return model._replicas.holding(x for group in (into, feeds) for x in _values(group))
+
+
+def _values(given: object) -> Iterable[object]:
+    return given.values() if isinstance(given, Mapping) else ()
+
+
+def state_for(
+    model: Model, carry: Mapping[str, str] | None, initial: Mapping[str, Any] | None, block: Block | None
+) -> State:
+    """`Model.state`, in any thread. It stays on the device where one more state would be served soonest."""
+    sequencers, working = model._sequencers, model._replicas.working()
+    known = all(len(x.paces) > 1 for x in working)
+    best = min(working, key=lambda x: (len(sequencers[x.executable].handles) + 1) * (min(x.paces) if known else 1))
+    return open_state(sequencers[best.executable], carry, initial, block)
+
+
+def begin_alone(model: Model, call: Call) -> Lone | None:
+    """Takes the warm path, if it is open to this call. lone.py says when it may be tried."""
+    if not (executable := call.executable) or call.keep or _is_batched(model, call):
+        return None
+    if call.track:
+        return model._sequencers[executable].submit_alone(call.track, call.feeds, call.into)
+    return submit_alone(executable, executable.stage, call.feeds, call.into)
+
+
+def prepare_run(model: Model, call: Call) -> Callable[[], Begun[Outputs]]:
+    """Holds the call's tensors, in any thread. Call the result in the engine's, to take the state's next turn."""
+    if model._batcher and _is_batched(model, call):
+        return partial(Begun, partial(model._batcher.run, call.feeds))
+    executable = call.executable or model._executable
+    if not (call.executable or call.into):
+        return partial(Begun, lambda: executable.jobs.start(partial(model._replicas.run, call.feeds, call.keep)).wait())
+    request = executable.request(call.feeds, call.keep, call.into)
+
+    def take_turn(track: Track) -> Begun[Outputs]:
+        unsettled = model._sequencers[executable].run(track, request)
+        return Begun(partial(Job.wait, unsettled), unsettled.settle)
+
+    if call.track:
+        return partial(take_turn, call.track)
+    return partial(Begun, lambda: executable.jobs.start(partial(executable.run, request)).wait())
+
+
+def _is_batched(model: Model, call: Call) -> bool:
+    return model._batcher is not None and not (call.keep or call.into or call.feeds.tensors or call.track)
+
+
+@trio.lowlevel.enable_ki_protection
+async def _run(model: Model, call: Call) -> Outputs:
+    if not (run := begin_alone(model, call)):
+        (finish, settle), outputs = prepare_run(model, call)(), None
         try:
-            return await item.wait()
+            return (outputs := await finish())
         finally:
-            self._batcher.withdraw(item)
+            settle(outputs is not None)
+    if (outputs := run.outputs(INLINE_WAIT * run.brief)) is None:
+        return await run.hand_over().wait()
+    await trio.lowlevel.cancel_shielded_checkpoint()
+    return outputs
 
-    def _check_open(self) -> None:
-        self._engine._check_open()
-        if not self._close.alive:
-            raise DisposedError(f"{self._means.name} has been closed")
+
+async def observe(model: Model, feeds: Mapping[str, Any], observer: Observer | None) -> Outputs:
+    """Runs the model outside any batch, with `observer` executing each stage's commands."""
+    executable = model._nearest(feeds)
+    executable.check_open()
+    request = executable.request(executable.check(feeds), observer=observer)
+    return await executable.jobs.start(partial(executable.run, request)).wait()

@@ -1,11 +1,12 @@
-"""A compiled kernel, as plain data."""
+"""A compiled kernel and its launch, as plain data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
-from lahar.graphs.sizes import Size, Symbol
+from lahar.graphs.ir.sizes import Size
 
 
 class Access(Enum):
@@ -17,7 +18,7 @@ class Access(Enum):
 
 
 class Slot(NamedTuple):
-    """One way in which a kernel reaches a tensor. Tensor 0 is the result, and the rest are the step's operands."""
+    """One way in which a kernel reaches a tensor. Tensors are numbered as in `Step.tensors`, results first."""
 
     tensor: int
     access: Access
@@ -26,38 +27,59 @@ class Slot(NamedTuple):
 
 
 class Window(NamedTuple):
-    """How a tensor past the binding limit is bound: `pages` bindings in a row, over `length` elements from `start`."""
+    """How a tensor past the binding limit is bound: `pages` bindings in a row, over a part that each launch picks."""
 
     pages: int
-    start: Symbol
-    length: Symbol
-    group: Symbol
+    wave: Size
+    group: Size
     reach: set[Size]
-    """The indices of the elements that workgroup `group` may touch."""
+    """The indices of the elements that workgroup `group` of `wave` may touch."""
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """Its launch is one-dimensional and may be cut anywhere: `first` is the number of a dispatch's first workgroup."""
+    """It is launched as `waves` runs of `groups` workgroups, in order. A wave may be cut into dispatches anywhere."""
 
     name: str
     spirv: bytes = field(repr=False)
     slots: tuple[Slot, ...]
     """Those that are descriptors take binding numbers in this order."""
-    parameters: tuple[Size, ...]
-    """What each word of the push constants holds."""
+    parameters: tuple[str, ...]
+    """What each word of the push constants holds, by name."""
+    sizes: tuple[Size, ...]
+    """What each word of its uniform buffer holds."""
     groups: Size
-    first: Symbol
     lanes: int
+    waves: Size = 1
     subgroup: int = 0
     """The size of subgroup that it relies on, if any."""
     shared_bytes: int = 0
-    serial: Size = 0
-    """Unless it is 0, each run of this many workgroups reads what the one before it wrote."""
     iterations: Size = 0
-    """How many times its loops turn in one invocation."""
+    """The most iterations that one invocation's loops take in all."""
     windows: dict[int, Window] = field(default_factory=dict)
+    entry: str = "main"
+    first_binding: int = 1
+    """That of its first descriptor for a tensor. In Lahar's own kernels, binding 0 is for the sizes."""
 
     @cached_property
     def descriptors(self) -> tuple[Access, ...]:
         return tuple(slot.access for slot in self.slots if slot.access is not Access.ADDRESS)
+
+
+class Launch(NamedTuple):
+    """A dispatch, less the places of its tensors. `Dispatch` explains the fields."""
+
+    kernel: Kernel
+    groups: int
+    constants: tuple[int, ...]
+    sizes: tuple[Size, ...]
+    limits: tuple[Size, ...]
+    windows: dict[int, tuple[int, int]]
+    """The first element and the number of elements to bind, for tensors that are bound in part."""
+    lengths: Mapping[int, int] = {}
+    """The bytes to bind, for tensors whose length the kernel may ask for."""
+    planes: tuple[int, int] = (1, 1)
+
+
+class NeedsExactSizes(Exception):
+    """Something that a recording fixes, such as the part of a tensor that is bound, changes within the bucket."""

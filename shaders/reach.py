@@ -1,39 +1,31 @@
-"""Which elements a range of workgroups can touch, by interval arithmetic on the kernel's own indices."""
+"""Bounds the elements that a range of workgroups can touch, by interval arithmetic on the kernel's indices.
 
-from collections.abc import Iterable
-from functools import cache
+A tensor larger than the device's binding limit is bound one window at a time, and these bounds place the window.
+"""
 
-from lahar.graphs.sizes import Atom, Division, Size, Sizes, Symbol, terms
-from lahar.shaders.language import Alias
+from lahar.graphs.ir.bucket import Bucket, Interval
+from lahar.graphs.ir.sizes import Atom, Symbol, symbols
+from lahar.shaders.kernel import Window
+from lahar.shaders.spirv.language import Alias
 
 
-def reach(indices: Iterable[Size], sizes: Sizes, group: Symbol, first: int, end: int, count: int) -> tuple[int, int]:
-    """The lowest and the highest of `indices` that lie in a tensor of `count`, over workgroups first..end."""
+class _Indices(Bucket):
+    """A kernel's indices lie below their extents, unless they are given a narrower range."""
 
-    @cache
-    def of_atom(atom: Atom) -> tuple[int, int]:
-        if atom == group:
-            return first, end - 1
-        if isinstance(atom, Division):
-            (low, high), divisor = of(atom.numerator), sizes(atom.divisor) or 1
-            if not atom.remainder:
-                return low // divisor, high // divisor
-            return (low % divisor, high % divisor) if low // divisor == high // divisor else (0, divisor - 1)
-        assert isinstance(atom, Symbol)
-        if atom.extent is None:
-            return sizes(atom.size), sizes(atom.size)
-        last = sizes(atom.extent) - 1
-        low, high = of(atom.index) if isinstance(atom, Alias) else (0, last)
-        return min(max(low, 0), last), min(high, last)
+    def atom_bounds(self, atom: Atom) -> Interval:
+        if not isinstance(atom, Symbol) or atom.extent is None or atom in self.ranges:
+            return super().atom_bounds(atom)
+        least, most = self.bounds(atom.extent - 1)
+        low, high = self.bounds(atom.index) if isinstance(atom, Alias) else (0, most)
+        return min(max(low, 0), least), min(high, most)
 
-    def of(index: Size) -> tuple[int, int]:
-        lowest = highest = 0
-        for atoms, coefficient in terms(index).items():
-            ends = [coefficient]
-            for atom in atoms:
-                ends = [value * bound for value in ends for bound in of_atom(atom)]
-            lowest, highest = lowest + min(ends), highest + max(ends)
-        return lowest, highest
 
-    spans = [(low, high) for low, high in map(of, indices) if high >= 0 and low < count] or [(0, 0)]
+def reach(window: Window, bucket: Bucket, wave: int, groups: range, count: int) -> Interval:
+    """Bounds the elements of a tensor that some workgroups of one wave touch.
+
+    The bounds are clipped to a tensor of `count` elements, and an index that always falls outside it is ignored.
+    """
+    launched = dict.fromkeys(symbols(window.wave), (wave, wave)) | {min(symbols(window.group)): (groups[0], groups[-1])}
+    bounds = map(_Indices({**bucket.ranges, **launched}).bounds, window.reach)
+    spans = [(low, high) for low, high in bounds if high >= 0 and low < count] or [(0, 0)]
     return max(min(low for low, _ in spans), 0), min(max(high for _, high in spans), count - 1)

@@ -1,19 +1,20 @@
-"""The kernels that `lahar tune` found fastest, kept for each device and driver."""
+"""Autotuning results: the kernel configs that `lahar tune` found fastest, stored for each device and driver."""
 
 import json
 from collections.abc import Mapping
 
-from lahar.graphs.target import Target
+from lahar.graphs.ir.target import Target
 from lahar.shaders import disk
 
 
 def winners(target: Target) -> dict[str, str]:
-    """The name of a design for each case that has been tuned."""
-    table: dict[str, str] = json.loads(disk.read("tuning", _key(target)) or "{}")
+    """Maps each tuned case (a step's form and rough sizes) to the name of its fastest kernel config."""
+    table: dict[str, str] = json.loads(bytes(disk.read("tuning", _key(target)) or b"{}"))
     return table
 
 
 def add_winners(target: Target, found: Mapping[str, str]) -> None:
+    """Merges new results into those that are stored."""
     disk.write("tuning", _key(target), json.dumps(winners(target) | dict(found)).encode())
 
 

@@ -15,6 +15,8 @@ import trio
 
 from benchmarks import models
 from benchmarks.drafting import Draft
+from lahar._runner import with_model
+from lahar.scheduler.model import executable_of
 
 ROOT = Path(__file__).parent.parent
 
@@ -48,7 +50,12 @@ def as_onnx(graph):
 
 
 def assert_close(got, expected, tolerance=1e-5):
-    """Floats within `tolerance` of the largest expected, and all else exactly. Takes arrays or dicts of them."""
+    """Floats element by element, and all else exactly. Takes arrays or dicts of them.
+
+    An element may be out by `tolerance` of its own size. A sum that cancels is only as good as its terms, so an element
+    that is unusually small is judged as a usual one: 16 times the lower quartile, which for normal data is about the
+    largest. A few huge elements, such as a mask's, therefore excuse nothing.
+    """
     if isinstance(expected, dict):
         assert list(got) == list(expected)
         for name in expected:
@@ -56,8 +63,14 @@ def assert_close(got, expected, tolerance=1e-5):
         return
     assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
     if expected.dtype.kind == "f":
-        largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-        np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * largest)
+        if np.array_equal(got, expected):
+            return
+        sizes = np.nan_to_num(abs(expected).astype(np.float64), posinf=0)
+        usual = min(16 * np.quantile(sizes[sizes > 0], 0.25, method="lower"), sizes.max()) if sizes.any() else 0
+        with np.errstate(invalid="ignore"):
+            right = (abs(got.astype(np.float64) - expected) <= tolerance * np.maximum(sizes, usual)) | (got == expected)
+        if not (right := right | (np.isnan(got) & np.isnan(expected))).all():
+            np.testing.assert_array_equal(np.where(right, expected, got), expected, f"a usual element is {usual:.3g}")
     else:
         np.testing.assert_array_equal(got, expected)
 
@@ -66,9 +79,16 @@ def assert_agrees(runner, model, feeds, tolerance=1e-5):
     assert_close(runner.run(feeds), onnxruntime_outputs(model, feeds), tolerance)
 
 
+def segments_of(runner, feeds):
+    """Of the plans of all its stages. A shape may stand for an array."""
+    executable = executable_of(runner._model)
+    plans, _ = with_model(runner, lambda _: executable.plans(executable.check(feeds, shapes_only=True)))
+    return [segment for plan in plans for segment in plan.segments]
+
+
 def kernels_of(runner, feeds, *, whole=False):
     """The name of each dispatch's kernel, with its options if `whole`."""
-    commands = [command for segment in runner.plan(feeds)._segments for command in segment.commands]
+    commands = [command for segment in segments_of(runner, feeds) for command in segment.commands]
     return [x.kernel.name if whole else x.kernel.name.split()[0] for x in commands if hasattr(x, "kernel")]
 
 

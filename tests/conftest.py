@@ -1,7 +1,15 @@
 """What every test gets: each plan is verified, each kernel is checked by spirv-val, and validation must be silent."""
 
+import gc
 import os
+import re
+import shutil
+import signal
 import subprocess
+import sys
+import warnings
+import zlib
+from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
@@ -13,15 +21,17 @@ import hypothesis
 import pytest
 
 import lahar
-from lahar.scheduler import compiler
-from lahar.scheduler.planner import Planner
-from lahar.scheduler.verify import verify
-from lahar.shaders.spirv import Module
-from lahar.workers import discovery, vk
+from lahar._cli.commands import main
+from lahar.scheduler.planning.buckets import Buckets
+from lahar.scheduler.planning.planner import Planner
+from lahar.scheduler.planning.verify import verify
+from lahar.scheduler.runtime import compiler
+from lahar.shaders.spirv.assembler import Module
+from lahar.workers.vulkan import discovery, vk
 from tests.answers import VulkanCalls
 from tests.graphs.samples import KINDS, scaling
 
-LONGEST = ("test_conformance", "test_models", "test_ort", "test_ray")
+LONGEST = ("test_conformance", "test_examples", "test_models")
 
 hypothesis.settings.register_profile(
     "lahar", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -31,21 +41,58 @@ hypothesis.settings.load_profile("lahar")
 
 def pytest_addoption(parser):
     parser.addoption("--validation", action="store_true", help="the validation layer is on, as in ./dev validate")
-    parser.addoption("--kinds", default=",".join(KINDS), help="the kinds of device to test")
+    parser.addoption("--sweep", action="store_true", help="the slow tests too, and each test on every kind of device")
+    parser.addoption("--kinds", default="vulkan,discrete,host", help="the kinds of device to test")
 
 
 def pytest_collection_modifyitems(config, items):
     """Tests marked `validation` need that layer. Those marked `no_device` would gain nothing from it."""
-    mark = "no_device" if config.getoption("validation") else "validation"
-    left_out = set(KINDS) - set(config.getoption("kinds").split(","))
-
-    def is_wanted(item):
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        return not item.get_closest_marker(mark) and left_out.isdisjoint(map(parameters.get, ("load", "device")))
-
-    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    validation, sweep = config.getoption("validation"), config.getoption("sweep")
+    marks = ["no_device" if validation else "validation", *["slow"] * (not sweep)]
+    kinds = {None, *config.getoption("kinds").split(",")}
+    wanted = [item for item in items if kind_of(item) in kinds and not any(map(item.get_closest_marker, marks))]
+    wanted = wanted if sweep else on_one_target_each(wanted, validation)
+    config.hook.pytest_deselected(items=list(set(items) - set(wanted)))
     # The longest go first, so that no process is left to finish them alone.
-    items[:] = sorted(filter(is_wanted, items), key=lambda item: item.path.stem not in LONGEST)
+    items[:] = sorted(wanted, key=lambda item: item.path.stem not in LONGEST)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not shutil.which("spirv-val"):
+        terminalreporter.write_line("There is no spirv-val, so no kernel was checked with it.", yellow=True)
+
+
+def pytest_collection_finish():
+    """Building a kernel makes many objects, and each full collection would walk all that the tests have imported."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+def parameters_of(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def kind_of(item):
+    return parameters_of(item).get("load") or parameters_of(item).get("device")
+
+
+def on_one_target_each(items, validation):
+    """Compiling kernels is most of the tests' time, so a test of `load` compiles them for one target in each run.
+
+    Without validation that is the first that it allows, which is the driver's own. Under validation it is a stand-in
+    for a GPU or, for one test in four, the driver's own again. A test marked `every_target` keeps them all.
+    """
+    cases, kept = defaultdict(list), set()
+    for item in items:
+        if parameters_of(item).get("load", "host") == "host" or item.get_closest_marker("every_target"):
+            kept.add(item)
+        else:
+            cases[re.sub(rf"(?<=[\[-]){kind_of(item)}(?=[\]-])", "", item.nodeid, count=1)].append(item)
+    for name, rivals in cases.items():
+        favourite = ("vulkan", "discrete", "minimal", "discrete")[zlib.crc32(name.encode()) % 4] if validation else None
+        kept.add(next((item for item in rivals if kind_of(item) == favourite), rivals[-validation]))
+    return [item for item in items if item in kept]
 
 
 @cache
@@ -76,7 +123,8 @@ def _check_every_plan_and_kernel():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Planner, "plan", verified)
-        patch.setattr(Module, "assemble", validated)
+        if shutil.which("spirv-val"):
+            patch.setattr(Module, "assemble", validated)
         yield
 
 
@@ -105,19 +153,22 @@ def shared_runners():
         yield runner
 
 
-@pytest.fixture(params=[pytest.param(x, marks=[pytest.mark.validation] * (x == "minimal")) for x in KINDS])
-def load(request, shared_runners):
+@pytest.fixture(params=KINDS)
+def load(request, shared_runners, monkeypatch):
     """Loads a graph or an ONNX model, on each kind of device in turn. A test may name the kinds with `only_on`.
 
-    The smallest device is tried under validation, which is what catches a feature that it does not have.
+    The smallest device is tried under validation, which is what catches a feature that it does not have. There,
+    too, every free size counts as having varied, so that even a first run goes through a bucket's plan.
     """
+    if request.config.getoption("validation"):
+        monkeypatch.setattr(Buckets, "_first", (-1,) * 10_000)
     with ExitStack() as stack:
 
         def load(graph, **options):
             graph = graph if isinstance(graph, lahar.Graph) else lahar.load(graph)
             return stack.enter_context(shared_runners(request.param).load(graph, **options))
 
-        load.kind, load.target = request.param, shared_runners(request.param)._thread.engine._crew.target
+        load.kind, load.target = request.param, shared_runners(request.param)._thread.engine._devices[0].backend.target
         yield load
 
 
@@ -138,8 +189,8 @@ def empty_cache(monkeypatch, tmp_path):
 @pytest.fixture
 def limit(monkeypatch):
     """Forces the limits of the devices that the test opens afterwards."""
-    stand_in = discovery._stand_in
-    return lambda **limits: monkeypatch.setattr(discovery, "_stand_in", lambda t: replace(stand_in(t), **limits))
+    override = discovery._override_target
+    return lambda **limits: monkeypatch.setattr(discovery, "_override_target", lambda t: replace(override(t), **limits))
 
 
 @pytest.fixture
@@ -156,3 +207,23 @@ def traces(monkeypatch):
 def vulkan(monkeypatch):
     monkeypatch.setattr(vk, "call", calls := VulkanCalls(vk.call))
     return calls
+
+
+@pytest.fixture
+def command_line(monkeypatch, capsys):
+    """Runs `lahar` in this process, since starting another takes a second. It gives what `subprocess.run` would."""
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["lahar", *map(str, words)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        (printed, complaint), code = capsys.readouterr(), ending.value.code
+        status, message = (1, code) if isinstance(code, str) else (code, "")
+        return subprocess.CompletedProcess(words, status, printed, complaint + message)
+
+    interrupt = signal.getsignal(signal.SIGINT)
+    yield run
+    signal.signal(signal.SIGINT, interrupt)

@@ -1,5 +1,9 @@
-"""Mixed models, changing shapes, cancellations, loads and closes, all under a tight budget. `./dev soak [RUNS]`."""
+"""Mixed models and shapes, states, streamed weights, cancellations and a driver that fails, under a tight budget.
 
+`./dev soak [RUNS]`.
+"""
+
+import ctypes
 import logging
 import math
 import random
@@ -13,11 +17,28 @@ import psutil
 import trio
 
 import lahar
-from lahar.workers import vk
+from lahar.workers.vulkan import vk
 from tests.answers import VulkanCalls, assert_close, normal, until
 from tests.graphs.samples import chain, graph_of, scaling
 
 BUDGET, CLIENTS, WIDTH = 1 << 20, 8, 32
+
+FAILING = {"AllocateMemory", "CreateBuffer", "CreateDescriptorPool", "AllocateCommandBuffers", "QueueSubmit"}
+"""One in 500 of these calls reports that the driver is out of memory."""
+
+HEAVY = [(normal(WIDTH, 256, seed=n) / 8, normal(256, WIDTH, seed=n) / 32) for n in range(20)]
+"""More weights than the whole budget."""
+
+
+def heavy(x, tanh=np.tanh):
+    for up, down in HEAVY:
+        x = x + tanh(x @ up) @ down
+    return x
+
+
+def growing(b, x, past):
+    present = b.Concat(past, x, axis=0)
+    return {"present": present, "y": b.ReduceMax(present, [0])}
 
 
 def attention(x):
@@ -36,6 +57,7 @@ def models():
         (scaling(WIDTH), lambda x: 2 * x),
         (rotations, lambda x: x @ matrix),
         (graph(lambda b, x: b.Softmax(x @ b.Transpose(x) / 8) @ x), attention),
+        (graph(lambda b, x: heavy(x, b.Tanh)), heavy),
         (graph(lambda b, x: b.Compress(x, b.ReduceMax(x, [1], keepdims=0) > 2, axis=0)), lambda x: x[x.max(1) > 2]),
         (
             graph(lambda b, x: b.Concat(b.Relu(x), b.Abs(x) @ matrix, axis=1)),
@@ -44,9 +66,23 @@ def models():
     ]
 
 
+class _Heap(ctypes.Structure):
+    """glibc's `mallinfo2`."""
+
+    _fields_ = tuple((name, ctypes.c_size_t) for name in [*"abcd", "mapped", *"ef", "used", "free", "g"])
+
+
+def heap():
+    """Resident memory is what is in use and the gaps that glibc keeps, in a heap for each of several threads."""
+    if not (ask := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+        return {}
+    ask.restype = _Heap
+    return {"MiB in use by malloc": (ask().used + ask().mapped) >> 20, "MiB in malloc's gaps": ask().free >> 20}
+
+
 class Soak:
-    def __init__(self, engine, calls, runs):
-        self.engine, self.calls, self.runs = engine, calls, runs
+    def __init__(self, engine, remembering, calls, runs):
+        self.engine, self.remembering, self.calls, self.runs = engine, remembering, calls, runs
         self.kinds, self.random, self.pool = models(), random.Random(0), normal(4000, WIDTH)
         self.loaded, self.counts, self.samples = {}, Counter(), []
 
@@ -59,12 +95,12 @@ class Soak:
             number = self.random.randrange(len(self.kinds))
             graph, answer = self.kinds[number]
             if number not in self.loaded or self.random.random() < 0.002:
-                fresh = await self.engine.load(graph, max_batch=self.random.choice([1, 64]))
+                fresh = await self.engine.load(graph, max_batch=self.random.choice([1, 64]), stream_weights=True)
                 if number in self.loaded:
                     self.loaded[number].close()
                 self.loaded[number] = fresh
                 self.counts["loads"] += 1
-            act = self.random.choices([self.run, self.stream, self.on_device], [20, 1, 3])[0]
+            act = self.random.choices([self.run, self.stream, self.on_device, self.on_state], [20, 1, 3, 1])[0]
             try:
                 patience = self.random.uniform(0, 0.01) if self.random.random() < 0.1 else math.inf
                 with trio.fail_after(120), trio.move_on_after(patience) as scope:
@@ -87,25 +123,37 @@ class Soak:
             kept = await model.run({"x": await self.engine.upload(x := self.rows())}, keep=["y"])
             self.check(await self.engine.download(kept["y"]), answer(x))
 
+    async def on_state(self, *_):
+        with self.remembering.state() as state:
+            for count in range(1, len(rows := self.rows()[:8]) + 1):
+                outputs = await self.remembering.run({"x": rows[count - 1 : count]}, state=state)
+                self.check(outputs["y"], rows[:count].max(0, keepdims=True))
+
+    def fail_now_and_then(self, name):
+        if name in FAILING and self.random.random() < 0.002:
+            self.counts["injected"] += 1
+            raise vk.failure(name, vk.ERROR_OUT_OF_DEVICE_MEMORY)
+
     def check(self, got, expected):
         assert_close(got, expected.astype(np.float32), 1e-4)
         self.counts["right"] += 1
         if self.counts["right"] % (self.runs // 100) == 0:
-            resident, objects = psutil.Process().memory_info().rss >> 20, sum(self.calls.alive().values())
-            self.samples.append(
-                {"MiB resident": resident, "threads": threading.active_count(), "Vulkan objects": objects}
-            )
+            sample = {"MiB resident": psutil.Process().memory_info().rss >> 20, **heap()}
+            sample |= {"Python's blocks": sys.getallocatedblocks(), "threads": threading.active_count()}
+            self.samples.append(sample | {"Vulkan objects": sum(self.calls.alive().values())})
 
 
 async def soak(runs):
     """Gives the counts of outcomes, and the highest of each sample in every quarter."""
     with patch.object(vk, "call", calls := VulkanCalls(vk.call)):
         async with lahar.open_engine("vulkan", workers=3, memory_limit=BUDGET) as engine:
-            state = Soak(engine, calls, runs)
+            remembering = await engine.load(graph_of(growing, x=("new", WIDTH), past=("length", WIDTH)), max_batch=8)
+            state = Soak(engine, remembering, calls, runs)
+            calls.before = state.fail_now_and_then
             async with trio.open_nursery() as nursery:
                 for _ in range(CLIENTS):
                     nursery.start_soon(state.client)
-            for model in state.loaded.values():
+            for model in (*state.loaded.values(), remembering):
                 model.close()
             await until(lambda: engine.memory().busy == 0)
             assert engine.memory().peak <= BUDGET
@@ -116,11 +164,17 @@ async def soak(runs):
 
 if __name__ == "__main__":
     logging.getLogger("lahar").setLevel(logging.ERROR)  # Some of the models cannot be batched, and say so.
-    counts, highs = trio.run(soak, int(sys.argv[1]) if sys.argv[1:] else 100_000)
+    counts, highs = trio.run(soak, int(sys.argv[1]) if sys.argv[1:] else 200_000)
     print(dict(counts))
     for what, quarters in highs.items():
         print(f"{what}, the most in each quarter: {quarters}")
     # The first quarter fills the caches.
-    slack = {"MiB resident": 1.05, "threads": 1.5, "Vulkan objects": 1.5}
-    if growing := [what for what, (_, second, _, last) in highs.items() if last > slack[what] * second]:
+    slack = {
+        "MiB resident": 1.05,
+        "MiB in use by malloc": 1.05,
+        "Python's blocks": 1.1,
+        "threads": 1.5,
+        "Vulkan objects": 1.5,
+    }
+    if growing := [what for what, (_, second, _, last) in highs.items() if last > slack.get(what, math.inf) * second]:
         sys.exit(f"not flat: {', '.join(growing)}")

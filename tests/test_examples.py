@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -6,21 +7,28 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 
+import numpy as np
+import onnx
 import pytest
+import soundfile
+import tokenizers
 from safetensors.numpy import load_file
 
 import lahar
 from benchmarks import gpt2
 from benchmarks.serving import serving
-from examples import generate_text
-from tests.answers import ROOT, from_hub, printed_by
+from examples import chat, generate_text, transcribe
+from tests.answers import ROOT, as_onnx, from_hub, printed_by
 from tests.api.local_ray import on_local_ray
+from tests.graphs.decoders import VOCABULARY, Reference, grouped
+from tests.graphs.samples import graph_of
 
 
 def example(*words):
     return subprocess.run([sys.executable, *words], cwd=ROOT / "examples", check=True, text=True, stdout=-1).stdout
 
 
+@pytest.mark.no_device
 def test_the_demo_reads_held_out_digits():
     shown = dict(re.findall(r"(?m)^(\w+ ?\w+)  +(.*)", example("digits/demo.py")))
     assert list(shown) == ["device", "accuracy", "speed", "memory", "stream", "two graphs"]
@@ -41,6 +49,7 @@ def test_semantic_search_finds_the_meaning(tmp_path):
     assert "credit cards" in example("semantic_search.py", tmp_path / "notes.txt", "how do I pay?").splitlines()[0]
 
 
+@pytest.mark.no_device
 def test_distilgpt2_gives_numpys_tokens(shared_runners, traces):
     weights, prompt = load_file(from_hub(generate_text.REPOSITORY, "model.safetensors")), [464, 17516, 550, 587]
     with shared_runners("vulkan").load(generate_text.decoder(weights)) as runner:
@@ -51,6 +60,7 @@ def test_distilgpt2_gives_numpys_tokens(shared_runners, traces):
 
 
 @pytest.mark.no_device
+@pytest.mark.slow
 def test_500_tokens_are_not_traced_again_and_leave_the_caches_bounded(vulkan, traces):
     weights = gpt2.random_weights(layers=2, width=128, vocabulary=100)
     with lahar.Runner(generate_text.decoder(weights), "vulkan") as runner:
@@ -58,13 +68,72 @@ def test_500_tokens_are_not_traced_again_and_leave_the_caches_bounded(vulkan, tr
         text, traced = list(islice(tokens, 2)), len(traces)
         text += islice(tokens, 498)
         assert len(traces) == traced
-        assert len(runner._model._means.compiler._plans) <= 128
+        assert len(runner._model._executable.executor.compiler._plans) <= 128
         assert runner.memory().total < 3 * runner.memory().used
-        alive, families = vulkan.alive(), len(runner._thread.engine._crew._device.adapter.queue_families)
+        alive, families = vulkan.alive(), len(runner._thread.engine._devices[0].backend._device.adapter.queue_families)
         assert alive["CommandPool"] <= 64 * families
         assert alive.get("BufferView", 0) < 60 * alive["CommandPool"], "views live only as long as their recording"
         assert max(alive["Pipeline"], alive["Memory"]) < 40
     assert text == list(islice(gpt2.generate(weights, [1, 2, 3]), 500))
+
+
+@pytest.mark.no_device
+@pytest.mark.parametrize("on_hub", [False, True])
+def test_chat_replies_with_the_likeliest_words_when_it_is_cold(tmp_path, monkeypatch, capsys, on_hub):
+    words, graph = {f"w{number}": number for number in range(VOCABULARY)}, grouped(1)
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    template = "{% for message in messages %}{{ message.content }} {{ eos_token }} {% endfor %}"
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "eos_token": "w1"}))
+    (folder := tmp_path / "onnx" if on_hub else tmp_path).mkdir(exist_ok=True)
+    onnx.save(as_onnx(graph), folder / "model.onnx")
+    for name, value in {
+        "TEMPERATURE": 1e-9,
+        "LONGEST_REPLY": 3,
+        "snapshot_download": lambda *_, **__: tmp_path,
+    }.items():
+        monkeypatch.setattr(chat, name, value)
+    monkeypatch.setattr(sys, "stdin", ["w5 w6\n", "w7\n"])
+    chat.main("owner/model" if on_hub else tmp_path)
+
+    text, replies = [], re.findall(r"> (.+)", capsys.readouterr().out)
+    for asked, reply in zip([[5, 6], [7]], replies, strict=True):
+        text += [*asked, 1]
+        for word in reply.split():
+            feeds = (reference := Reference(graph)).feeds(len(text)) | {"input_ids": np.array([text])}
+            assert words[word] == reference.run(feeds)["logits"][0, -1].argmax()
+            text.append(words[word])
+        text.append(1)
+    assert len(text) == 13
+
+
+@pytest.mark.no_device
+def test_transcribe_hears_a_tone_in_its_band_at_any_rate(tmp_path):
+    tone = np.sin(2 * np.pi * 1000 * np.arange(44_100) / 44_100) / 2
+    soundfile.write(tmp_path / "tone.wav", np.stack([tone, tone], 1), 44_100, "PCM_24")
+    features = transcribe.log_mel(transcribe.read(tmp_path / "tone.wav"), 80)
+    assert features.shape == (80, 3000)
+    assert features[:, 50].argmax() == 26, "1 kHz is 15 mels, and bands are 45.2 / 81 mels apart"
+    assert np.ptp(features[:, 200:]) == 0 and np.ptp(features) == pytest.approx(2)
+
+
+@pytest.mark.no_device
+def test_transcribe_keeps_what_the_first_run_heard(shared_runners):
+    """A stand-in for optimum's merged decoder, which counts its cache and what it heard, up to the token that ends."""
+
+    def layers(b, ids, heard, cached, own, cross):
+        present = b.Concat(own, b.Reshape(b.Cast(ids, to=1), [1, 1, -1, 1]), axis=2)
+        count = b.Cast(b.Size(present), to=1) + b.Where(cached, b.ReduceSum(cross, keepdims=0), np.float32(0))
+        logits = b.Reshape(-abs(np.arange(30, dtype="f4") - count), [1, 1, 30])
+        made = b.Where(cached, np.float32(0), b.Unsqueeze(heard, [1]))
+        return {"logits": logits, "present.0.decoder.key": present, "present.0.encoder.key": made}
+
+    pasts = {"past_key_values.0.decoder.key": (1, 1, "past", 1), "past_key_values.0.encoder.key": (1, 1, 5, 1)}
+    inputs = {"input_ids": (np.int64, 1, "new"), "encoder_hidden_states": (1, 5, 1), "use_cache_branch": (np.bool_, 1)}
+    with shared_runners("vulkan").load(graph_of(layers, **inputs, **pasts)) as decoder:
+        heard = np.full((1, 5, 1), 2, np.float32)
+        assert list(transcribe.decode(decoder, heard, [7, 7], end=16)) == [2, 13, 14, 15]
 
 
 PAGES = [
@@ -76,7 +145,11 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES)
 def test_a_pages_python_runs_and_its_links_lead_somewhere(page, tmp_path):
     text = page.read_text(encoding="utf-8")
-    assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists()
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8")) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], (file, anchor)
     if code := "\n".join(re.findall(r"(?s)```python\n(.*?)```", text)):
         (tmp_path / "examples").symlink_to(ROOT / "examples")
         run = partial(on_local_ray, home=tmp_path) if re.search(r"\bray\b", code) else printed_by
@@ -90,16 +163,14 @@ def test_a_pages_python_runs_and_its_links_lead_somewhere(page, tmp_path):
 def test_the_contributors_examples_work(cache):
     code = "\n".join(re.findall(r"(?s)```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")))
     trial = """
-        import numpy as np, lahar
-        from lahar.graphs import program
-        from lahar.shaders import choice, launch
+        import lahar
         from tests.answers import assert_close, kernels_of, normal
         from tests.graphs.samples import graph_of
 
-        program.fold_scale, launch.candidates = cancel_negations, lambda *_: [choice.Design(naive)]
-        x, w = normal(5, 7), normal(7, 20)
-        with lahar.Runner(graph_of(lambda b, x: b.Squareplus(-(-x) @ w), x=("n", 7)), "vulkan") as runner:
-            assert_close(runner.run({"x": x})["y"], (x @ w + np.sqrt((x @ w) ** 2 + 4)) / 2)
-            print(*kernels_of(runner, {"x": x}))
+        graph, x = graph_of(lambda b, x: b.Squareplus(b.Differences(-(-x))), x=("n", 7)), normal(5, 7)
+        for device in ("host", "vulkan"):
+            with lahar.Runner(graph, device) as runner:
+                assert_close(runner.run({"x": x})["y"], (np.diff(x) + np.sqrt(np.diff(x) ** 2 + 4)) / 2)
+                print(*kernels_of(runner, {"x": x}))
     """
-    assert printed_by(code + textwrap.dedent(trial)) == "naive"
+    assert printed_by(code + textwrap.dedent(trial)) == "neighbours elementwise"

@@ -11,7 +11,7 @@ import pytest
 
 import lahar
 from benchmarks import models
-from lahar.shaders import choice
+from lahar.shaders import selection
 from tests.answers import assert_agrees, assert_close, from_hub, normal, onnxruntime_outputs
 from tests.graphs.samples import only_on
 
@@ -27,7 +27,10 @@ def real(name):
     [
         *((kind, "resnet18") for kind in ("vulkan", "discrete", "host")),
         pytest.param("minimal", "resnet18", marks=pytest.mark.validation),
-        *(pytest.param(kind, "resnet50", marks=pytest.mark.no_device) for kind in ("vulkan", "host")),
+        *(
+            pytest.param(kind, "resnet50", marks=[pytest.mark.no_device, pytest.mark.slow])
+            for kind in ("vulkan", "host")
+        ),
     ],
     indirect=["load"],
 )
@@ -49,12 +52,12 @@ def test_minilm_agrees_at_any_shape_from_one_trace(load, traces):
 
 
 @only_on(pytest.param("vulkan", marks=pytest.mark.no_device), pytest.param("discrete", marks=pytest.mark.validation))
-@pytest.mark.parametrize("name", ["minilm", "resnet18"])
+@pytest.mark.parametrize("name", ["minilm", pytest.param("resnet18", marks=pytest.mark.slow)])
 def test_in_fp16_the_answers_hold_and_the_weights_take_half_the_memory(load, name, monkeypatch):
     if "float16" not in load.target.widths:
         pytest.skip("this driver has no fp16")
     # Lavapipe takes minutes to compile the larger tiles for a whole model. They have a test of their own.
-    monkeypatch.setattr(choice, "COOPERATIVE_TILES", choice.COOPERATIVE_TILES[-1:])
+    monkeypatch.setattr(selection, "COOPERATIVE_TILES", selection.COOPERATIVE_TILES[-1:])
     runner, feeds = load(real(name), precision="fp16"), models.feeds(name, 1, 24)
     before = runner.memory().used
     ((got,),), ((expected,),) = runner.run(feeds).values(), onnxruntime_outputs(real(name), feeds).values()
@@ -64,6 +67,7 @@ def test_in_fp16_the_answers_hold_and_the_weights_take_half_the_memory(load, nam
     assert 0.49 < (runner.memory().used - before) / runner.graph.constant_bytes < 0.52
 
 
+@pytest.mark.slow
 @pytest.mark.no_device
 def test_the_command_line_runs_minilm_from_the_hub_with_tensors_past_the_binding_limit(tmp_path):
     model, feeds = real("minilm"), models.feeds("minilm", 11, 512)
@@ -73,7 +77,7 @@ def test_the_command_line_runs_minilm_from_the_hub_with_tensors_past_the_binding
     assert_close(dict(np.load(tmp_path / "out.npz")), onnxruntime_outputs(model, feeds), 1e-3)
 
 
-@pytest.mark.parametrize("name", ["resnet18", "resnet50", "minilm"])
+@pytest.mark.parametrize("name", ["resnet18", pytest.param("resnet50", marks=pytest.mark.slow), "minilm"])
 @pytest.mark.no_device
 def test_the_arena_is_close_to_what_is_alive_at_once(shared_runners, name):
     with shared_runners("vulkan").load(lahar.load(real(name))) as runner:
@@ -86,7 +90,7 @@ def test_the_arena_is_close_to_what_is_alive_at_once(shared_runners, name):
 
 
 @pytest.mark.no_device
-def test_unseen_lengths_compile_nothing_and_stream_in_batches(vulkan, traces, caplog):
+def test_unseen_lengths_compile_nothing_and_stream_in_batches(vulkan, traces, caplog, cache):
     with lahar.Runner(lahar.load(real("minilm")), "vulkan") as runner:
         runner.run(models.feeds("minilm", 1, 16))
         compiled = vulkan.made["CreateComputePipelines"]
@@ -97,6 +101,7 @@ def test_unseen_lengths_compile_nothing_and_stream_in_batches(vulkan, traces, ca
     assert "one at a time" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.no_device
 def test_the_stand_ins_with_random_weights_agree_too(shared_runners):
     for name, model in {"minilm": models.random_minilm(layers=1), "resnet18": models.resnet("resnet18")}.items():
@@ -110,6 +115,7 @@ def on_device(shared_runners):
         yield lambda model: stack.enter_context(shared_runners("vulkan").load(lahar.load(model)))
 
 
+@pytest.mark.slow
 @pytest.mark.no_device
 def test_quantised_minilm_agrees_and_is_not_batched(on_device, caplog):
     """A float that differs in its last bit can round to the next of 256 levels, and such flips multiply through the
@@ -130,6 +136,7 @@ def test_quantised_minilm_agrees_and_is_not_batched(on_device, caplog):
     assert runner.plan(items[0]).host_layers == ()
 
 
+@pytest.mark.slow
 def test_a_piper_voice_agrees_and_a_new_sentence_is_not_traced(on_device, traces, vulkan):
     model = onnx.load(from_hub(*models.SOURCES["piper"]))
     runner, counts = on_device(model), []
@@ -146,30 +153,35 @@ def test_a_piper_voice_agrees_and_a_new_sentence_is_not_traced(on_device, traces
     assert "BeginCommandBuffer" not in vulkan.made, "all its stages are replayed"
 
 
+@only_on("host", pytest.param("vulkan", marks=pytest.mark.slow))
 @pytest.mark.parametrize(
     ("name", "shapes"),
     {
-        "ch_PP-OCRv4_det_infer.onnx": [(1, 3, 96, 160), (2, 3, 64, 96)],
+        "ch_PP-OCRv4_det_infer.onnx": [(1, 3, 96, 160), (2, 3, 64, 96), (3, 3, 96, 160)],
         "ch_PP-OCRv4_rec_infer.onnx": [(2, 3, 48, 120)],
     }.items(),
 )
-def test_a_text_detector_and_a_recogniser_agree(on_device, traces, name, shapes):
+def test_a_text_detector_and_a_recogniser_agree(load, traces, name, shapes):
     model = onnx.load(models.from_package("rapidocr-onnxruntime", name))
-    runner = on_device(model)
+    runner = load(model)
     for shape in shapes:
         page = np.ones(shape, "f4")
         page[..., 20:36, 10:80] = np.sign(normal(16, 70))
         assert_agrees(runner, model, {"x": page}, 1e-3)
-    assert len(traces) == 1
-    assert runner.plan({"x": shapes[0]}).host_layers == ()
+    # On a device, an image's size decides where Winograd's method pays.
+    assert len(traces) <= (1 if load.kind == "host" else len({shape[2:] for shape in shapes}))
+    assert load.kind == "host" or runner.plan({"x": shapes[0]}).host_layers == ()
 
 
 @pytest.mark.parametrize(("load", "rate"), [("vulkan", 16000), ("vulkan", 8000), ("minimal", 16000)], indirect=["load"])
 def test_silero_vad_agrees_as_its_state_is_carried(load, rate):
     model = onnx.load(models.from_package("silero-vad", "silero_vad.onnx"))
     runner, state = load(model), np.zeros((2, 2, 128), "f4")
+    on_device = runner.state({"stateN": "state"})
     for seed in range(3):
-        feeds = {"input": normal(2, rate * 36 // 1000, seed=seed) / 9, "state": state, "sr": np.array(rate)}
-        assert_agrees(runner, model, feeds, 1e-3)
-        state = runner.run(feeds)["stateN"]
-    assert runner.plan(feeds).host_layers == ()
+        feeds = {"input": normal(2, rate * 36 // 1000, seed=seed) / 9, "sr": np.array(rate)}
+        assert_agrees(runner, model, feeds | {"state": state}, 1e-3)
+        expected = runner.run(feeds | {"state": state})
+        state = expected.pop("stateN")
+        assert_close(runner.run(feeds, state=on_device), expected, 1e-3)
+    assert runner.plan(feeds | {"state": state}).host_layers == ()

@@ -1,4 +1,4 @@
-"""The NumPy worker: the primitives' own evaluations, in a thread."""
+"""The host backend, which runs the primitives' NumPy evaluations in threads."""
 
 import time
 from collections.abc import Hashable, Mapping, Sequence
@@ -8,38 +8,43 @@ import psutil
 import trio
 
 from lahar.graphs.errors import OutOfMemoryError
-from lahar.graphs.primitives import Array
-from lahar.graphs.target import HOST
-from lahar.graphs.values import Value, evaluate
-from lahar.workers.crew import Crew
-from lahar.workers.memory import Block
-from lahar.workers.segments import BlockName, Evaluation, Region, Segment, Span, Transfer
+from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.ir.sizes import NO_SIZES, Sizes
+from lahar.graphs.ir.target import HOST
+from lahar.graphs.ir.values import Value, evaluate
+from lahar.workers.backend import Allocation, Backend, Block
+from lahar.workers.commands import BlockName, Evaluation, Region, Segment, Span, Transfer
 
 
 def host_budget() -> int:
     return int(psutil.virtual_memory().total * 0.8)
 
 
-class HostCrew(Crew):
-    name, target, resident = "host", HOST, True
+class HostBackend(Backend):
+    name, target, resident, place = "host", HOST, True, "host"
 
     def __init__(self, workers: int | None) -> None:
         self.workers, self.budget = workers or 2, host_budget()
         self._threads = trio.CapacityLimiter(self.workers)
         self._idle = list(reversed(range(self.workers)))
 
-    def allocate(self, size: int, staging: bool) -> Block:
+    def allocate(self, size: int, staging: bool) -> Allocation:
         try:
-            return Block(size, staging, mapped=np.empty(size, np.uint8))
+            return Allocation(size, staging, np.empty(size, np.uint8))
         except MemoryError as error:
             raise OutOfMemoryError(f"the host is out of memory: {error}") from None
 
-    def free(self, block: Block) -> None:
-        block.free()
+    def free(self, allocation: Allocation) -> None:
+        allocation.mapped = None
 
     async def execute(
-        self, segments: Sequence[Segment], blocks: Mapping[BlockName, Block], key: Hashable = None
+        self,
+        segments: Sequence[Segment],
+        blocks: Mapping[BlockName, Block],
+        key: Hashable = None,
+        sizes: Sequence[Sizes] = (NO_SIZES,),
     ) -> list[Span]:
+        assert len(sizes) == 1, "the host's plans are for exact sizes, which their commands hold"
         return [await trio.to_thread.run_sync(self._work, each, blocks, limiter=self._threads) for each in segments]
 
     def _work(self, segment: Segment, blocks: Mapping[BlockName, Block]) -> Span:
@@ -67,4 +72,5 @@ def _evaluate(command: Evaluation, blocks: Mapping[BlockName, Block]) -> None:
 
     step = command.step
     given = {value: array(value, region) for value, region in zip(step.operands, command.reads, strict=True)}
-    array(step.result, command.result)[...] = evaluate(step.result, command.sizes, given)
+    for result, region in zip(step.results, command.writes, strict=True):
+        array(result, region)[...] = evaluate(result, command.sizes, given)

@@ -1,44 +1,88 @@
-"""Starts the crew for a device, and ends it."""
+"""Lists the devices, and starts and ends the backend for one."""
 
 import os
 import warnings
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
+from functools import partial
+from typing import Any, TypeAlias
 
 import trio
 
-from lahar.graphs.errors import DeviceError
-from lahar.workers.crew import Crew
-from lahar.workers.host import HostCrew
-from lahar.workers.vulkan_crew import VulkanCrew
+from lahar.graphs.errors import DeviceError, InputError
+from lahar.workers.backend import Backend
+from lahar.workers.host import HostBackend
+from lahar.workers.vulkan import discovery
+from lahar.workers.vulkan.backend import VulkanBackend
+
+DeviceChoice: TypeAlias = str | int | Sequence[str | int]
 
 _openers: list[int] = []
 """The process behind each open device. A forked child inherits the list, but none of the driver's threads."""
 
 
+def described() -> list[dict[str, Any]]:
+    """Raises DeviceError, which says how to get a driver, if there is none."""
+    with discovery.instance() as instance:
+        found = discovery.adapters(instance)
+    return [
+        {
+            "index": x.index,
+            "name": x.name,
+            "kind": x.kind,
+            "driver": x.driver,
+            "memory_bytes": x.memory_bytes,
+            "queues": sum(x.queue_families.values()),
+            "fp16": "float16" in x.target.widths,
+        }
+        for x in found
+    ]
+
+
+def devices() -> list[dict[str, Any]]:
+    """The Vulkan devices, best first, as `lahar devices --json` lists them. It is empty if there is no driver."""
+    try:
+        return described()
+    except DeviceError:
+        return []
+
+
+def listed(choice: DeviceChoice) -> Sequence[str | int]:
+    """With "all", a software driver counts only if there is no GPU, since it would take the cores that feed one."""
+    if isinstance(choice, list | tuple | range):
+        if not choice:
+            raise InputError("the list of devices is empty")
+        return choice
+    if choice != "all":
+        return [choice]  # type: ignore[list-item]
+    found = described()
+    return [x["index"] for x in [x for x in found if x["kind"] != "software"] or found]
+
+
 @asynccontextmanager
-async def open_crew(device: str | int, workers: int | None) -> AsyncIterator[Crew]:
+async def open_backend(device: str | int, workers: int | None, queues: int) -> AsyncIterator[Backend]:
     if device != "host" and set(_openers) - {os.getpid()}:
         raise DeviceError("this process was forked while a device was open. Start processes with the 'spawn' method.")
     with ExitStack() as owner:
         try:
-            crew = None if device == "host" else await trio.to_thread.run_sync(VulkanCrew, owner, device, workers)
+            start = partial(VulkanBackend, owner, device, workers, queues)
+            backend = None if device == "host" else await trio.to_thread.run_sync(start)
         except DeviceError as error:
             if device != "auto":
                 raise
             warnings.warn(f"Lahar is running on the host, with NumPy, because {error}", RuntimeWarning, stacklevel=1)
-            crew = None
-        if crew is None:
-            yield HostCrew(workers)
+            backend = None
+        if backend is None:
+            yield HostBackend(workers)
             return
 
         _openers.append(os.getpid())
         owner.callback(_openers.pop)
         async with trio.open_nursery() as nursery:
-            for worker in crew.queue_workers:
+            for worker in backend.queue_workers:
                 nursery.start_soon(worker.serve)
             try:
-                yield crew
+                yield backend
             finally:
-                for worker in crew.queue_workers:
+                for worker in backend.queue_workers:
                     worker.stop()

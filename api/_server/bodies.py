@@ -1,4 +1,4 @@
-"""Reads requests' bodies within limits of size and time, and discards those that are refused."""
+"""Reads request bodies within limits of size and time, and drains those of requests that are refused."""
 
 import zlib
 
@@ -9,31 +9,33 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lahar._server.protocol import shown
 
-PIECE, PATIENCE = 1 << 18, 10
-"""A client has so many seconds to send, or to take, each so many bytes."""
+CHUNK_BYTES = 1 << 18
+PATIENCE = 10
+"""The timeout, in seconds, for a client to send or receive each CHUNK_BYTES. It stops slow clients holding memory."""
 
-SILENCE = 2
-"""After so many seconds without a byte, a client whose request was refused is taken to have stopped sending."""
+DRAIN_IDLE_SECONDS = 2
+"""Draining a refused request ends after this many seconds without a byte."""
 
-_WINDOWS = {"identity": None, "deflate": zlib.MAX_WBITS, "gzip": zlib.MAX_WBITS | 16}
+_ENCODINGS = {"identity": None, "deflate": zlib.MAX_WBITS, "gzip": zlib.MAX_WBITS | 16}
+"""zlib's `wbits` for each Content-Encoding."""
 
 
 async def read_body(request: Request, limit: int) -> bytearray:
-    """The limit holds both before and after decompression."""
+    """Reads and decompresses a request's body. `limit` bounds its bytes both before and after decompression."""
 
     def check(size: int) -> None:
         if size > limit:
             raise HTTPException(413, f"the body is larger than the {limit:,} bytes that --max-body allows")
 
     check(int(request.headers.get("Content-Length", 0)))
-    if (encoding := request.headers.get("Content-Encoding", "identity").lower()) not in _WINDOWS:
-        raise HTTPException(415, f"Content-Encoding must be one of {list(_WINDOWS)} but is {shown(encoding)}")
-    inflater = zlib.decompressobj(window) if (window := _WINDOWS[encoding]) else None
+    if (encoding := request.headers.get("Content-Encoding", "identity").lower()) not in _ENCODINGS:
+        raise HTTPException(415, f"Content-Encoding must be one of {list(_ENCODINGS)} but is {shown(encoding)}")
+    inflater = zlib.decompressobj(wbits) if (wbits := _ENCODINGS[encoding]) else None
     body, received = bytearray(), 0
-    with trio.move_on_after(PATIENCE) as patience:
+    with trio.move_on_after(PATIENCE) as timeout:
         async for chunk in request.stream():
-            if received % PIECE + len(chunk) >= PIECE:
-                patience.relative_deadline = PATIENCE
+            if received % CHUNK_BYTES + len(chunk) >= CHUNK_BYTES:
+                timeout.relative_deadline = PATIENCE
             received += len(chunk)
             try:
                 body += inflater.decompress(chunk, limit + 1 - len(body)) if inflater else chunk
@@ -42,7 +44,7 @@ async def read_body(request: Request, limit: int) -> bytearray:
             check(max(received, len(body)))
             if inflater and inflater.unused_data:
                 raise HTTPException(400, f"the body goes on after the end of its {encoding} data")
-    if patience.cancelled_caught:
+    if timeout.cancelled_caught:
         raise HTTPException(408, f"the body stalled after {received:,} bytes")
     if inflater and not inflater.eof:
         raise HTTPException(400, f"the body's {encoding} data is cut short")
@@ -50,38 +52,38 @@ async def read_body(request: Request, limit: int) -> bytearray:
 
 
 def lingering(application: ASGIApp) -> ASGIApp:
-    """Sends an early answer at once, but ends it only when the rest of the request has been thrown away.
+    """Adds a lingering close: an early response is sent at once, but ends only when the request has been drained.
 
-    Most clients read nothing until they have sent everything, and would see a broken connection in its place.
+    Most clients read nothing until they have sent everything, so they would see a reset connection and not the error.
     """
 
     async def linger(scope: Scope, receive: Receive, send: Send) -> None:
-        arrived = trio.Event()
+        request_ended = trio.Event()
 
-        async def take() -> Message:
+        async def receive_and_note_end() -> Message:
             if not (message := await receive()).get("more_body"):
-                arrived.set()
+                request_ended.set()
             return message
 
-        async def discard(waiting: trio.CancelScope) -> None:
+        async def drain(waiting: trio.CancelScope) -> None:
             latest = trio.current_time() + PATIENCE
             while True:
-                waiting.deadline = min(trio.current_time() + SILENCE, latest)
-                await take()
+                waiting.deadline = min(trio.current_time() + DRAIN_IDLE_SECONDS, latest)
+                await receive_and_note_end()
 
-        async def give(message: Message) -> None:
-            if arrived.is_set() or message["type"] != "http.response.body":
+        async def send_and_drain(message: Message) -> None:
+            if request_ended.is_set() or message["type"] != "http.response.body":
                 await send(message)
                 return
             async with trio.open_nursery() as nursery:
-                # It goes on to the very end, since Hypercorn blocks once its queue is full.
-                nursery.start_soon(discard, waiting := trio.CancelScope())
+                # Draining goes on until the response has ended, since Hypercorn blocks once its queue is full.
+                nursery.start_soon(drain, waiting := trio.CancelScope())
                 await send({**message, "more_body": True})
                 with waiting:
-                    await arrived.wait()
+                    await request_ended.wait()
                 await send({"type": "http.response.body"})
                 nursery.cancel_scope.cancel()
 
-        await application(scope, take, give)
+        await application(scope, receive_and_note_end, send_and_drain)
 
     return linger

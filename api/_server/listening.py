@@ -16,26 +16,27 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState
 from starlette.types import ASGIApp
 
-from lahar._server.bodies import PATIENCE, PIECE, lingering
+from lahar._server.bodies import CHUNK_BYTES, PATIENCE, lingering
 from lahar.graphs.errors import InputError
 
 logger = logging.getLogger("lahar")
 
 
 async def listen(application: ASGIApp, host: str, port: int, announce: Callable[[str], None], *, guarded: bool) -> None:
-    """Returns after SIGTERM or SIGINT, once every request that was accepted has its answer.
+    """Serves until SIGTERM or SIGINT, and then shuts down gracefully: every accepted request gets its response.
 
-    `hypercorn.trio.serve` is not used, because there an error in one connection ends them all.
+    `announce` is called with the URLs once they are listening. Unless a token is required (`guarded`), listening beyond
+    loopback gives a warning. `hypercorn.trio.serve` is not used, since there one connection's error ends them all.
     """
     config, context = Config(), WorkerContext(max_requests=None)
     config.keep_alive_timeout = 75  # Load balancers expect to be the ones who hang up, commonly after a minute.
     config.include_server_header = False
     wrapped = ASGIWrapper(cast(Any, lingering(application)))
 
-    async def converse(stream: trio.SocketStream) -> None:
+    async def handle_connection(stream: trio.SocketStream) -> None:
         try:
-            await TCPServer(wrapped, config, context, ConnectionState({}), cast(Any, _Impatient(stream))).run()
-        except Exception as error:  # It is this connection's alone.
+            await TCPServer(wrapped, config, context, ConnectionState({}), cast(Any, _SendTimeoutStream(stream))).run()
+        except Exception as error:  # One connection's error must not end the others.
             logger.warning("a connection was dropped after %r", error)
 
     try:
@@ -49,15 +50,17 @@ async def listen(application: ASGIApp, host: str, port: int, announce: Callable[
     async with trio.open_nursery() as connections:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             async with trio.open_nursery() as accepting:
-                await accepting.start(partial(trio.serve_listeners, converse, listeners, handler_nursery=connections))
+                await accepting.start(
+                    partial(trio.serve_listeners, handle_connection, listeners, handler_nursery=connections)
+                )
                 announce(" and ".join(f"http://[{a}]:{p}" if ":" in a else f"http://{a}:{p}" for a, p in addresses))
                 await anext(signals)
                 accepting.cancel_scope.cancel()
         await context.terminated.set()
 
 
-class _Impatient:
-    """A stream that hangs up on a client who stops reading. Hypercorn would wait for ever, deaf to cancellation."""
+class _SendTimeoutStream:
+    """A stream that disconnects a client who stops reading. Hypercorn would wait for ever, even if cancelled."""
 
     def __init__(self, stream: trio.SocketStream) -> None:
         self._stream = stream
@@ -66,9 +69,9 @@ class _Impatient:
         return getattr(self._stream, name)
 
     async def send_all(self, data: bytes) -> None:
-        for start in range(0, len(data), PIECE):
-            with trio.move_on_after(PATIENCE) as patience:
-                await self._stream.send_all(memoryview(data)[start : start + PIECE])
-            if patience.cancelled_caught:
+        for start in range(0, len(data), CHUNK_BYTES):
+            with trio.move_on_after(PATIENCE) as timeout:
+                await self._stream.send_all(memoryview(data)[start : start + CHUNK_BYTES])
+            if timeout.cancelled_caught:
                 await self._stream.aclose()
                 raise trio.BrokenResourceError

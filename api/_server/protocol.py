@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from lahar.graphs.errors import InputError
-from lahar.graphs.graph import Graph, TensorType
-from lahar.graphs.primitives import Array, DType
+from lahar.graphs.errors import InputError, UnsupportedError
+from lahar.graphs.ir.dtypes import NARROW, Array, DType
+from lahar.graphs.ir.layers import TensorType, container_of
 
 T = TypeVar("T")
 
@@ -19,6 +19,7 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 VERSION = "1"
 """Of every model."""
 MOST_AXES = 32
+LONGEST_SEQUENCE_ID = 128
 
 _KINDS = {dict: "an object", list: "an array", str: "a string", int: "a whole number", bool: "true or false"}
 _ELEMENTS: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
@@ -31,15 +32,39 @@ shown = _brief.repr
 
 
 @dataclass(frozen=True)
+class Signature:
+    """All of a model that decoding needs."""
+
+    inputs: dict[str, TensorType]
+    outputs: dict[str, TensorType]
+    carry: Mapping[str, str]
+    """The outputs that a sequence keeps, and the inputs that they become."""
+
+
+@dataclass(frozen=True)
+class SequenceStep:
+    id: int | str
+    start: bool
+    end: bool
+
+
+@dataclass(frozen=True)
 class Question:
     id: str | None
     feeds: dict[str, Array]
     outputs: dict[str, bool]
     """Those that are wanted, and whether in binary."""
+    sequence: SequenceStep | None
 
 
 def datatype(dtype: DType) -> str:
     return dtype.name.upper().replace("FLOAT", "FP")
+
+
+def check_servable(model: str, types: Mapping[str, TensorType]) -> None:
+    for name, declared in types.items():
+        if kind := container_of(declared) or (declared.dtype in NARROW and str(declared.dtype)):
+            raise UnsupportedError(f"model {model!r} cannot be served, since {name!r} is of type {kind}")
 
 
 def describe(types: Mapping[str, TensorType]) -> list[dict[str, Any]]:
@@ -54,12 +79,22 @@ def describe(types: Mapping[str, TensorType]) -> list[dict[str, Any]]:
     ]
 
 
-def decode(body: bytearray, json_length: str | None, graph: Graph, most_elements: int) -> Question:
+def json_bytes(body: bytearray, json_length: str | None) -> int:
+    """How much of a request is JSON."""
+    return len(_split(body, json_length)[0])
+
+
+def json_elements(question: Question, outputs: Mapping[str, Array]) -> int:
+    """How many numbers the answer has in JSON."""
+    return sum(outputs[name].size for name, in_binary in question.outputs.items() if not in_binary)
+
+
+def decode(body: bytearray, json_length: str | None, signature: Signature, most_elements: int) -> Question:
     text, binary = _split(body, json_length)
-    request = _parse(text) if text or json_length is None else _raw(graph, len(binary))
+    request = _parse(text) if text or json_length is None else _raw(signature, len(binary))
     feeds = {}
-    for name, entry in _by_name(_field(request, "inputs", list, "the request"), graph.inputs, "input").items():
-        dtype, what = graph.inputs[name].dtype, f"input {name!r}"
+    for name, entry in _by_name(_field(request, "inputs", list, "the request"), signature.inputs, "input").items():
+        dtype, what = signature.inputs[name].dtype, f"input {name!r}"
         assert dtype is not None
         if (given := _field(entry, "datatype", str, what)) != datatype(dtype):
             raise InputError(f"the datatype of {what} must be {datatype(dtype)} but is {shown(given)}")
@@ -74,7 +109,10 @@ def decode(body: bytearray, json_length: str | None, graph: Graph, most_elements
     if binary:
         raise InputError(f"the body has {len(binary):,} bytes that belong to no input")
     identifier = None if request.get("id") is None else _field(request, "id", str, "the request")
-    return Question(identifier, feeds, _wanted(request, graph))
+    # A client that feeds every carried input keeps the state itself.
+    sequence = None if feeds.keys() >= set(signature.carry.values()) else _sequence(request)
+    outputs = {name: x for name, x in signature.outputs.items() if not (sequence and name in signature.carry)}
+    return Question(identifier, feeds, _wanted(request, outputs), sequence)
 
 
 def encode(model: str, question: Question, outputs: Mapping[str, Array]) -> tuple[bytes, dict[str, str]]:
@@ -105,19 +143,19 @@ def _split(body: bytearray, json_length: str | None) -> tuple[memoryview, memory
 
 def _parse(text: memoryview) -> Any:
     try:
-        return json.loads(str(text, "utf-8"))
+        return json.loads(str(text, "utf-8-sig"))
     except RecursionError:
         raise InputError("the request's JSON nests too deeply") from None
     except ValueError as error:
         raise InputError(f"the request is not JSON: {error}") from None
 
 
-def _raw(graph: Graph, size: int) -> dict[str, Any]:
+def _raw(signature: Signature, size: int) -> dict[str, Any]:
     """The JSON that a body of nothing but one tensor stands for."""
-    entries = describe(graph.inputs)
+    entries = describe(signature.inputs)
     if len(entries) != 1 or entries[0]["shape"].count(-1) > 1:
         raise InputError("a request with no JSON needs a model with one input, which has at most one free axis")
-    (entry,), ((dtype, _),) = entries, graph.inputs.values()
+    (entry,), ((dtype, _),) = entries, signature.inputs.values()
     free = size // max(np.dtype(dtype).itemsize * abs(math.prod(entry["shape"])), 1)
     entry |= {"shape": [free if n < 0 else n for n in entry["shape"]], "parameters": {"binary_data_size": size}}
     return {"inputs": [entry], "parameters": {"binary_data_output": True}}
@@ -151,13 +189,28 @@ def _by_name(entries: list[Any], known: Mapping[str, TensorType], kind: str) -> 
     return named
 
 
-def _wanted(request: object, graph: Graph) -> dict[str, bool]:
+def _sequence(request: object) -> SequenceStep | None:
+    """As in Triton, an id of 0 or "" means none."""
+    parameters = _parameters(request, "the request")
+    start, end = (_field(parameters, key, bool, "the request", False) for key in ("sequence_start", "sequence_end"))
+    key = parameters.get("sequence_id", 0)
+    if not ((type(key) is int and 0 <= key < 2**64) or (type(key) is str and len(key) <= LONGEST_SEQUENCE_ID)):
+        raise InputError(
+            f"'sequence_id' must be an unsigned 64-bit number or up to {LONGEST_SEQUENCE_ID} characters, "
+            f"but is {shown(key)}"
+        )
+    if not key and (start or end):
+        raise InputError("'sequence_start' and 'sequence_end' need a 'sequence_id'")
+    return SequenceStep(key, start, end) if key else None
+
+
+def _wanted(request: object, outputs: Mapping[str, TensorType]) -> dict[str, bool]:
     default = _field(_parameters(request, "the request"), "binary_data_output", bool, "the request", False)
-    entries = _by_name(_field(request, "outputs", list, "the request", []), graph.outputs, "output")
+    entries = _by_name(_field(request, "outputs", list, "the request", []), outputs, "output")
     return {
         name: _field(_parameters(entry, f"output {name!r}"), "binary_data", bool, f"output {name!r}", default)
         for name, entry in entries.items()
-    } or dict.fromkeys(graph.outputs, default)
+    } or dict.fromkeys(outputs, default)
 
 
 def _shape(entry: object, what: str, most_elements: int) -> tuple[int, ...]:

@@ -1,10 +1,9 @@
-"""The server's routes, who may use them, and the status that each error gets."""
+"""The HTTP routes of the KServe v2 inference protocol, bearer-token authentication, and each error's status code."""
 
 import hmac
 import logging
 from contextlib import ExitStack
 from hashlib import sha256
-from importlib.metadata import version
 from time import perf_counter
 
 import prometheus_client
@@ -15,28 +14,38 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from lahar import __version__
 from lahar._server.protocol import VERSION, shown
+from lahar._server.sequences import SequenceOptions
 from lahar._server.served import Served
 from lahar._server.statistics import Metrics
-from lahar.graphs.errors import DeviceLostError, GraphError, InputError, LaharError, OutOfMemoryError, UnsupportedError
-from lahar.scheduler.engine import Engine
+from lahar.graphs.errors import GraphError, InputError, LaharError, OutOfMemoryError, UnsupportedError
+from lahar.scheduler.engine import Engine, devices_of
 from lahar.scheduler.model import Model
 
 logger = logging.getLogger("lahar")
 
 _HEALTH = ("/v2/health/live", "/v2/health/ready")
-_CLIENT_LEFT = 499
+_CLIENT_CLOSED_REQUEST = 499
+"""nginx's status for a client that disconnected before its response. Only the statistics ever see it."""
 
 
 class Routes:
+    """The handlers for the served models. Once every device is lost, the health and readiness checks answer 503."""
+
     def __init__(self, engine: Engine, token: str | None, max_body: int) -> None:
         self._token, self._max_body = token, max_body
         self._metrics = Metrics(engine)
         self._models: dict[str, Served] = {}
-        self._healthy = True
+        self._devices = devices_of(engine)
 
-    def add(self, name: str, model: Model, max_batch: int, max_queue: int) -> None:
-        self._models[name] = Served(name, model, self._metrics, max_batch, max_queue)
+    @property
+    def _healthy(self) -> bool:
+        return not all(device.backend.lost for device in self._devices)
+
+    def add(self, name: str, model: Model, max_batch: int, max_queue: int, options: SequenceOptions) -> Served:
+        served = self._models[name] = Served(name, model, self._metrics, max_batch, max_queue, options)
+        return served
 
     def routes(self) -> list[Route]:
         routes = [Route(path, self._health) for path in _HEALTH]
@@ -51,24 +60,26 @@ class Routes:
         return routes
 
     def application(self) -> ASGIApp:
+        """Returns the ASGI application. If there is a token, every route but the health checks requires it."""
         starlette = Starlette(
-            routes=self.routes(), exception_handlers={Exception: self._refuse, HTTPException: self._refuse}
+            routes=self.routes(),
+            exception_handlers={Exception: self._error_response, HTTPException: self._error_response},
         )
         starlette.router.redirect_slashes = False
 
-        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        async def authenticated(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] == "websocket":
                 await send({"type": "websocket.close"})
-            elif scope["path"] in _HEALTH or self._admits(Request(scope)):
+            elif scope["path"] in _HEALTH or self._is_authorized(Request(scope)):
                 await starlette(scope, receive, send)
             else:
                 problem = "this needs the server's token, as 'Authorization: Bearer TOKEN'"
                 await JSONResponse({"error": problem}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
-        return guarded
+        return authenticated
 
-    def _admits(self, request: Request) -> bool:
-        """Digests are compared, so that the time tells nothing even of the token's length."""
+    def _is_authorized(self, request: Request) -> bool:
+        """Checks the bearer token. It compares digests in constant time, so timing does not even reveal the length."""
         if self._token is None:
             return True
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
@@ -79,8 +90,8 @@ class Routes:
         return JSONResponse({request.scope["path"].split("/")[-1]: self._healthy}, 200 if self._healthy else 503)
 
     async def _server(self, request: Request) -> Response:
-        extensions = ["binary_tensor_data", "statistics"]
-        return JSONResponse({"name": "lahar", "version": version("lahar"), "extensions": extensions})
+        extensions = ["binary_tensor_data", "statistics", "sequence", "sequence(string_id)"]
+        return JSONResponse({"name": "lahar", "version": __version__, "extensions": extensions})
 
     async def _scrape(self, request: Request) -> Response:
         text = prometheus_client.generate_latest(self._metrics.registry)
@@ -97,7 +108,7 @@ class Routes:
         return JSONResponse({"model_stats": [model.statistics.report() for model in models]})
 
     async def _infer(self, request: Request) -> ASGIApp:
-        """Starlette calls what this gives, which lets a request keep its place while its answer is sent."""
+        """Returns an ASGI callable and not a Response, so the request keeps its queue slot while it is answered."""
         model, start = self._model(request), perf_counter()
 
         async def answer(scope: Scope, receive: Receive, send: Send) -> None:
@@ -107,7 +118,7 @@ class Routes:
                     response = await model.infer(request, self._max_body)
                 except (HTTPException, ClientDisconnect, LaharError) as error:
                     held.close()
-                    response = await self._refuse(request, error)
+                    response = await self._error_response(request, error)
                 model.statistics.answered(response.status_code, perf_counter() - start)
                 await response(scope, receive, send)
 
@@ -121,18 +132,17 @@ class Routes:
             raise HTTPException(404, f"model {name!r} has no version {shown(wanted)}, only {VERSION!r}")
         return self._models[name]
 
-    async def _refuse(self, request: Request, error: Exception) -> Response:
+    async def _error_response(self, request: Request, error: Exception) -> Response:
         match error:
             case HTTPException():
                 return JSONResponse({"error": error.detail}, error.status_code, error.headers)
             case ClientDisconnect():
-                return Response(status_code=_CLIENT_LEFT)
+                return Response(status_code=_CLIENT_CLOSED_REQUEST)
             case InputError() | GraphError() | UnsupportedError():
                 return JSONResponse({"error": str(error)}, 400)
             case OutOfMemoryError():
                 return JSONResponse({"error": str(error)}, 413)
             case LaharError():
-                self._healthy &= not isinstance(error, DeviceLostError)
                 logger.error("%s: %s", type(error).__name__, error)
                 return JSONResponse({"error": str(error)}, 500)
         return JSONResponse({"error": "the server failed, and its log says why"}, 500)

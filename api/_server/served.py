@@ -1,8 +1,11 @@
 """One model behind the server: its queue, its batches, and the way of a request through them."""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from time import perf_counter
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import trio
@@ -12,17 +15,29 @@ from starlette.responses import Response
 
 from lahar._server import protocol
 from lahar._server.bodies import read_body
+from lahar._server.json_worker import JsonWorker
+from lahar._server.sequences import SequenceOptions, Sequences
 from lahar._server.statistics import Metrics, Statistics
 from lahar._signature import output_types
-from lahar.scheduler.batcher import Batcher, Item, _Batch
-from lahar.scheduler.model import Model
-from lahar.scheduler.run import Outputs
+from lahar.graphs.ir.dtypes import Array
+from lahar.scheduler.batching.batcher import Batcher, Item
+from lahar.scheduler.model import Model, executable_of, replicas_of
+from lahar.scheduler.runtime.jobs import Job
+from lahar.scheduler.runtime.request import Outputs
+
+T = TypeVar("T")
 
 MAX_DELAY = 0.002
 
+INLINE_JSON_BYTES, INLINE_JSON_ELEMENTS = 128 << 10, 8 << 10
+"""A request or an answer up to this size takes only milliseconds, so it is handled on the event loop."""
+
 
 class Served:
-    def __init__(self, name: str, model: Model, metrics: Metrics, max_batch: int, max_queue: int) -> None:
+    def __init__(
+        self, name: str, model: Model, metrics: Metrics, max_batch: int, max_queue: int, options: SequenceOptions
+    ) -> None:
+        protocol.check_servable(name, {**model.graph.inputs, **output_types(model.graph)})
         self.name, self._model, self._max_queue = name, model, max_queue
         self.statistics = Statistics(name, metrics)
         self.metadata = {
@@ -32,9 +47,15 @@ class Served:
             "inputs": protocol.describe(model.graph.inputs),
             "outputs": protocol.describe(output_types(model.graph)),
         }
-        self._batcher = _TimedBatcher(model, max_batch, self.statistics)
+        self._batcher = Batcher(replicas_of(model), max_batch, MAX_DELAY, on_batch=self._count)
+        self._seconds: WeakKeyDictionary[Item, float] = WeakKeyDictionary()
+        """How long each item's batch ran."""
+        self._signature = protocol.Signature(dict(model.graph.inputs), dict(model.graph.outputs), options.carry)
+        self.sequences = Sequences(model, options)
+        self._json_worker = JsonWorker()
         self._pending = 0
         metrics.pending.labels(name).set_function(lambda: self._pending)
+        metrics.sequences.labels(name).set_function(lambda: len(self.sequences))
 
     @contextmanager
     def place(self) -> Iterator[None]:
@@ -51,16 +72,13 @@ class Served:
     async def infer(self, request: Request, max_body: int) -> Response:
         body = await read_body(request, max_body)
         received = perf_counter()
-        question = protocol.decode(body, request.headers.get(protocol.JSON_LENGTH), self._model.graph, max_body)
+        question = await self._decode(body, request.headers.get(protocol.JSON_LENGTH), max_body)
         del body
-        item, queued = self._batcher.add(self._model._check(question.feeds)), perf_counter()
-        try:
-            await _wait(item, request)
-        finally:
-            self._batcher.withdraw(item)
+        queued = perf_counter()
+        work = partial(self._run_in_sequence, question.sequence) if question.sequence else self._run_in_batch
+        outputs, running = await _while_connected(partial(work, question.feeds), request)
         ran = perf_counter()
-        content, headers = protocol.encode(self.name, question, item.result())
-        running = self._batcher.seconds[item]
+        content, headers = await self._encode(question, outputs)
         self.statistics.spent(
             compute_input=queued - received,
             queue=ran - queued - running,
@@ -69,9 +87,49 @@ class Served:
         )
         return Response(content, headers=headers)
 
+    async def _run_in_batch(self, feeds: Mapping[str, Array]) -> tuple[Outputs, float]:
+        """The outputs, and how long the run took."""
+        item = self._batcher.add(executable_of(self._model).check(feeds))
+        try:
+            await item.done.wait()
+        finally:
+            self._batcher.withdraw(item)
+        return item.result(), self._seconds[item]
 
-async def _wait(item: Item, request: Request) -> None:
+    async def _run_in_sequence(self, step: protocol.SequenceStep, feeds: Mapping[str, Array]) -> tuple[Outputs, float]:
+        start = perf_counter()
+        with self.sequences.state(step) as state:
+            outputs = await self._model.run(feeds, state=state)
+        self.statistics.executed(1, seconds := perf_counter() - start)
+        return outputs, seconds
+
+    async def _decode(self, body: bytearray, json_length: str | None, max_body: int) -> protocol.Question:
+        decode = partial(protocol.decode, body, json_length, self._signature, max_body)
+        is_small = protocol.json_bytes(body, json_length) <= INLINE_JSON_BYTES
+        return decode() if is_small else await self._json_worker.call(decode)
+
+    async def _encode(self, question: protocol.Question, outputs: Mapping[str, Any]) -> tuple[bytes, dict[str, str]]:
+        wanted = {name: outputs[name] for name in question.outputs}
+        encode = partial(protocol.encode, self.name, replace(question, feeds={}), wanted)
+        is_small = protocol.json_elements(question, outputs) <= INLINE_JSON_ELEMENTS
+        return encode() if is_small else await self._json_worker.call(encode)
+
+    def _count(self, items: Sequence[Item], seconds: float) -> None:
+        self._seconds.update(dict.fromkeys(items, seconds))
+        self.statistics.executed(sum(map(self._rows, items)), seconds)
+
+    def _rows(self, item: Item) -> int:
+        """Along the first free axis of the first input. `item.rows` is that only for an item that may be joined."""
+        for name, (_, shape) in list(self._model.graph.inputs.items())[:1]:
+            for size, declared in zip(item.feeds.shapes[name], shape or [None], strict=False):
+                if not isinstance(declared, int):
+                    return size
+        return 1
+
+
+async def _while_connected(work: Callable[[], Awaitable[T]], request: Request) -> T:
     """Once the body has been read, the only news that can come from a client is that it has left."""
+    job = Job[T]()
 
     async def watch() -> None:
         await request.receive()
@@ -79,31 +137,11 @@ async def _wait(item: Item, request: Request) -> None:
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(watch)
-        await item.done.wait()
+        try:
+            job.succeed(await work())
+        except Exception as error:  # Raised below, so that the nursery does not wrap it in a group.
+            job.fail(error)
         nursery.cancel_scope.cancel()
-    if not item.done.is_set():
+    if not job.done.is_set():
         raise ClientDisconnect
-
-
-class _TimedBatcher(Batcher):
-    def __init__(self, model: Model, max_batch: int, statistics: Statistics) -> None:
-        super().__init__(model._joining, model._engine._start, max_batch, MAX_DELAY)
-        self._graph, self._statistics = model.graph, statistics
-        self.seconds: WeakKeyDictionary[Item, float] = WeakKeyDictionary()
-        """How long each item's batch ran."""
-
-    async def _run(self, batch: _Batch, items: list[Item]) -> list[Outputs] | None:
-        start = perf_counter()
-        if results := await super()._run(batch, items):
-            seconds = perf_counter() - start
-            self.seconds.update(dict.fromkeys(items, seconds))
-            self._statistics.executed(sum(map(self._rows, items)), seconds)
-        return results
-
-    def _rows(self, item: Item) -> int:
-        """Along the first free axis of the first input. `item.rows` is that only for an item that may be joined."""
-        for name, (_, shape) in list(self._graph.inputs.items())[:1]:
-            for size, declared in zip(item.feeds.shapes[name], shape or [None], strict=False):
-                if not isinstance(declared, int):
-                    return size
-        return 1
+    return job.result()

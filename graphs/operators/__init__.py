@@ -5,26 +5,32 @@ from lahar.graphs.operators import (  # noqa: F401
     arithmetic,
     attention,
     blocks,
-    chance,
     control,
+    conv_transpose,
+    detection,
     einsum,
+    gguf,
     indexing,
+    kernel,
     linear,
     losses,
+    microsoft,
     norms,
+    packed,
     quantization,
+    random,
     recurrent,
     reductions,
     resize,
     sampling,
     selection,
+    sequences,
     shapes,
     signals,
-    spreading,
-    transformers,
     trigonometry,
     windows,
 )
-from lahar.graphs.operators.registry import call, check_supported, is_supported
+from lahar.graphs.operators.registry import call
+from lahar.graphs.operators.support import check_supported, is_supported
 
 __all__ = ["call", "check_supported", "is_supported"]

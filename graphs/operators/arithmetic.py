@@ -5,9 +5,20 @@ from functools import partial, reduce
 import numpy as np
 
 from lahar.graphs.errors import GraphError, UnsupportedError
+from lahar.graphs.ir.dtypes import BFLOAT16, E8M0, NARROW, DType, limits, wide_type
+from lahar.graphs.ir.values import (
+    Operand,
+    Value,
+    apply,
+    broadcast,
+    broadcast_shapes,
+    cast,
+    evaluate,
+    reinterpret,
+    where,
+)
+from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
-from lahar.graphs.primitives import DType, Map
-from lahar.graphs.values import Operand, Value, apply, broadcast, broadcast_shapes, cast, evaluate, make, where
 
 ONNX_DTYPES = {
     number: np.dtype(name)
@@ -24,6 +35,19 @@ ONNX_DTYPES = {
         11: "float64",
         12: "uint32",
         13: "uint64",
+        16: "bfloat16",
+        17: "float8_e4m3fn",
+        18: "float8_e4m3fnuz",
+        19: "float8_e5m2",
+        20: "float8_e5m2fnuz",
+        21: "uint4",
+        22: "int4",
+        23: "float4_e2m1fn",
+        24: "float8_e8m0fnu",
+        25: "uint2",
+        26: "int2",
+        27: "float6_e2m3fn",
+        28: "float6_e3m2fn",
     }.items()
 }
 
@@ -117,12 +141,12 @@ def power(x: Value, y: Value) -> Value:
 
 @operator("Sum")
 def total(*terms: Value) -> Value:
-    return reduce(Value.__add__, terms)
+    return cast(reduce(Value.__add__, map(widened, terms)), terms[0].dtype)
 
 
 @operator("Mean")
 def average(*terms: Value) -> Value:
-    return total(*terms) / len(terms)
+    return cast(total(*map(widened, terms)) / len(terms), terms[0].dtype)
 
 
 @operator("Max")
@@ -141,25 +165,36 @@ def clip(x: Value, min: Operand | None = None, max: Operand | None = None) -> Va
     return x if max is None else apply("minimum", x, max)
 
 
+def converted(x: Value, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Value:
+    """ONNX's cast. The last two arguments concern only floats of 8 bits or fewer."""
+    if dtype in (x.dtype, BFLOAT16) or dtype not in NARROW or wide_type(dtype).kind != "f":
+        return cast(x, dtype)
+    x, largest = cast(x, np.float32), float(limits(dtype).max)
+    if dtype != E8M0:
+        return cast(clip(x, -largest, largest) if saturate else x, dtype)
+    bits = reinterpret(x, np.uint32) & 0x7FFFFFFF
+    exponent = apply("shift_right", bits + {"up": (1 << 23) - 1, "nearest": 1 << 22, "down": 0}[round_mode], 23)
+    least, most = 1 << 22, 254 << 23  # The bits of its extremes, 2⁻¹²⁷ and 2¹²⁷.
+    unfit = bits > 0x7F800000 if saturate else (bits < least) | (bits > most)
+    return reinterpret(cast(where(unfit, 255, where(bits <= least, 0, clip(exponent, max=254))), np.uint8), E8M0)
+
+
 @operator("Cast")
 def cast_to(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """The last two attributes concern only 8-bit floats."""
-    return cast(x, onnx_dtype(to))
+    return converted(x, onnx_dtype(to), saturate, round_mode)
 
 
 @operator("CastLike")
 def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return cast(x, like.dtype)
+    return converted(x, like.dtype, saturate, round_mode)
 
 
 @operator("BitCast")
 def bit_cast(x: Value, *, to: int) -> Value:
     dtype = onnx_dtype(to)
-    if dtype.itemsize != x.dtype.itemsize:
+    if len({limits(each).bits if each in NARROW else 8 * each.itemsize for each in (x.dtype, dtype)}) > 1:
         raise GraphError(f"{x.dtype} and {dtype} differ in width")
-    unsigned = np.dtype(f"u{dtype.itemsize}")
-    bits = make(Map("reinterpret"), [x], x.shape, unsigned) if x.dtype.kind == "f" else cast(x, unsigned)
-    return make(Map("reinterpret"), [bits], x.shape, dtype) if dtype.kind == "f" else cast(bits, dtype)
+    return reinterpret(x, dtype)
 
 
 @operator("BitShift")

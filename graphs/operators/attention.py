@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lahar.graphs.arrays import (
+from lahar.graphs.errors import GraphError
+from lahar.graphs.ir.arrays import (
     arange,
     concat,
+    flip,
     full,
     gather,
     insert_axis,
@@ -22,14 +24,13 @@ from lahar.graphs.arrays import (
     softmax,
     split_axis,
 )
-from lahar.graphs.errors import GraphError
+from lahar.graphs.ir.sizes import Size
+from lahar.graphs.ir.values import Operand, Value, apply, cast, constant, present, where
 from lahar.graphs.operators.activations import swish
 from lahar.graphs.operators.indexing import checked
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 from lahar.graphs.operators.windows import convolution
-from lahar.graphs.sizes import Size
-from lahar.graphs.values import Operand, Value, apply, cast, where
 
 
 def by_head(x: Value, heads: Size) -> Value:
@@ -38,6 +39,7 @@ def by_head(x: Value, heads: Size) -> Value:
 
 
 def side_by_side(x: Value) -> Value:
+    """The inverse of `by_head`."""
     return merge_axes(move_axis(x, 1, 2), 2, 4)
 
 
@@ -58,10 +60,14 @@ def attend(
     visible: Sequence[Value] = (),
     sink: Operand | None = None,
 ) -> list[Value]:
-    """The result, by head, and the scores at each step: scaled, capped, masked, normalised. A blind query gives 0."""
-    scaled = _grouped(widened(q), move_axis(widened(k), 2, 3)) * (scale or 1 / math.sqrt(int(q.shape[3])))
-    masked = capped = softcap * apply("tanh", scaled / softcap) if softcap else scaled
-    for bias in filter(None, biases):
+    """The result, by head, and the scores after each step: scaled, capped, masked and normalised.
+
+    A query with no `visible` key gives zeros. `sink` is one more score in the softmax, which has no value.
+    """
+    scale = 1 / math.sqrt(int(q.shape[3])) if scale is None else scale
+    scaled = _grouped(widened(q), move_axis(widened(k), 2, 3)) * scale
+    masked = capped = softcap * apply("tanh", scaled / softcap) if softcap > 0 else scaled
+    for bias in present(biases):
         masked += cast(bias, scaled.dtype)
     for condition in visible:
         masked = where(condition, masked, -math.inf)
@@ -71,6 +77,7 @@ def attend(
         top = apply("maximum", reduce("maximum", masked, [3]), sink)
         powers = apply("exp", masked - top)
         shares = powers * (1 / (reduce("add", powers, [3]) + apply("exp", sink - top)))
+        shares = where(apply("equal", top, -math.inf), 0, shares)
     return [cast(x, q.dtype) for x in (_grouped(shares, widened(v)), scaled, capped, masked, shares)]
 
 
@@ -97,18 +104,18 @@ def attention(
     packed = q.rank == 3
     if packed:
         q, k, v = by_head(q, q_num_heads), by_head(k, kv_num_heads), by_head(v, kv_num_heads)
-    offset: Operand = past_key.shape[2] if past_key else 0
-    if past_key and past_value:
+    offset: Operand = past_key.shape[2] if past_key is not None else 0
+    if past_key is not None and past_value is not None:
         k, v = concat([past_key, k], 2), concat([past_value, v], 2)
     keys, visible, bias = arange(k.shape[2], 4, 3), [], None
-    if lengths:
+    if lengths is not None:
         ends = reshape(cast(lengths, np.int32), (*lengths.shape, 1, 1, 1))
         visible.append(keys < ends)
-        offset = offset if past_key else ends - q.shape[2]
+        offset = offset if past_key is not None else ends - q.shape[2]
     ahead = keys - arange(q.shape[2], 4, 2) - offset
     visible += [ahead <= 0] * is_causal + [ahead <= right_window_size] * (right_window_size >= 0)
     visible += [ahead >= -left_window_size] * (left_window_size >= 0)
-    if mask:
+    if mask is not None:
         mask = pad(mask, [(0, k.shape[2] - mask.shape[-1])], False if mask.dtype == bool else -math.inf)
         visible, bias = ([*visible, mask], None) if mask.dtype == bool else (visible, mask)
     result, *scores = attend(q, k, v, scale=scale, softcap=softcap, biases=[bias], visible=visible)
@@ -116,12 +123,13 @@ def attention(
 
 
 def rotate(x: Value, cosines: Value, sines: Value, interleaved: int) -> Value:
-    """Turns the first pairs of the last axis, as many as there are angles."""
+    """The rotary embedding: rotates the first pairs of the last axis, one pair for each angle."""
     half, size = cosines.shape[-1], x.shape[-1]
-    a, b = (narrow(widened(x), -1, i if interleaved else i * half, half, 1 + bool(interleaved)) for i in range(2))
-    cosines, sines = widened(cosines), widened(sines)
-    pair = [insert_axis(y, -1 if interleaved else -2) for y in (a * cosines - b * sines, a * sines + b * cosines)]
-    turned = merge_axes(concat(pair, -1 if interleaved else -2), x.rank - 1, x.rank + 1)
+    axis = -1 if interleaved else -2  # Of a pair's two halves.
+    pairs = split_axis(narrow(widened(x), -1, 0, 2 * half), -1, *((half, 2) if interleaved else (2, half)))
+    signs = constant([-1, 1] if interleaved else [[-1], [1]], pairs.dtype)
+    cosines, sines = insert_axis(widened(cosines), axis), insert_axis(widened(sines), axis) * signs
+    turned = merge_axes(pairs * cosines + flip(pairs, axis) * sines, x.rank - 1, x.rank + 1)
     return concat([cast(turned, x.dtype), narrow(x, -1, 2 * half, size - 2 * half)], -1)
 
 
@@ -137,7 +145,7 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
 ) -> Value:
     heads, angles = by_head(x, num_heads) if x.rank == 3 else x, [cosines, sines]
-    if position_ids:
+    if position_ids is not None:
         positions = checked(position_ids, cosines.shape[0])
         angles = [gather(table, positions, 0) for table in angles]
     half = (rotary_embedding_dim or heads.shape[3]) // 2
@@ -164,21 +172,21 @@ def linear_attention(
     scale: float = 0.0,
     update_rule: str = "gated_delta",
 ) -> list[Value]:
-    """Unrolled over time, so each length of sequence is traced anew."""
-    heads, kept = v_num_heads or kv_num_heads, past.dtype if past else q.dtype
+    """Unrolled over time steps, so each length of sequence is traced anew."""
+    heads, kept = v_num_heads or kv_num_heads, past.dtype if past is not None else q.dtype
     queries, keys, values = (by_head(cast(x, "f4"), n) for x, n in [(q, q_num_heads), (k, kv_num_heads), (v, heads)])
     if v_num_heads:
         queries, keys = (repeat(x, 1, heads // kv_num_heads) for x in (queries, keys))
-    state = cast(past, "f4") if past else full((q.shape[0], heads, keys.shape[3], values.shape[3]), 0, "f4")
+    state = cast(past, "f4") if past is not None else full((q.shape[0], heads, keys.shape[3], values.shape[3]), 0, "f4")
     results, states = (
         [full((*queries.shape[:2], 0, values.shape[3]), 0, "f4")],
         [narrow(insert_axis(state, 1), 1, 0, 0)],
     )
     for time in range(int(q.shape[1])):
         key, update = narrow(keys, 2, time, 1), narrow(values, 2, time, 1)
-        if decay and "gated" in update_rule:
+        if decay is not None and "gated" in update_rule:
             state *= apply("exp", move_axis(narrow(by_head(cast(decay, "f4"), heads), 2, time, 1), 2, 3))
-        if beta and "delta" in update_rule:
+        if beta is not None and "delta" in update_rule:
             update = narrow(by_head(cast(beta, "f4"), beta.shape[2]), 2, time, 1) * (update - matmul(key, state))
         state += move_axis(key, 2, 3) * update
         results.append(_grouped(narrow(queries, 2, time, 1), state) * (scale or 1 / math.sqrt(int(keys.shape[3]))))
@@ -197,8 +205,12 @@ def causal_convolution(
     dilation: int = 1,
 ) -> list[Value]:
     history = (filters.shape[2] - 1) * dilation
-    whole = concat([past, x], 2) if past else pad(x, [(history, 0)])
+    whole = concat([past, x], 2) if past is not None else pad(x, [(history, 0)])
     result = convolution(
-        widened(whole), widened(filters), bias and widened(bias), dilations=[dilation], group=int(x.shape[1])
+        widened(whole),
+        widened(filters),
+        None if bias is None else widened(bias),
+        dilations=[dilation],
+        group=int(x.shape[1]),
     )
     return [cast(result if activation == "none" else swish(result), x.dtype), narrow(whole, 2, x.shape[2], history)]

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from lahar.graphs import arrays
-from lahar.graphs.arrays import arange, axis_of, gather, narrow, reshape, transpose
 from lahar.graphs.errors import GraphError
-from lahar.graphs.facts import known, known_integers, known_sizes
+from lahar.graphs.ir import arrays
+from lahar.graphs.ir.arrays import arange, axis_of, gather, narrow, reshape, transpose
+from lahar.graphs.ir.constants import known, known_integers
+from lahar.graphs.ir.sizes import Size, ceil_div, equal
+from lahar.graphs.ir.values import Value, apply, cast, size_data, where
+from lahar.graphs.operators.float_sizes import symbolic_sizes
 from lahar.graphs.operators.registry import operator
 from lahar.graphs.operators.shapes import as_shape
-from lahar.graphs.sizes import Size, equal
-from lahar.graphs.values import Value, apply, cast, size_data, where
 
 
 def extend(x: Value, axis: int, before: Size, after: Size, mode: str) -> Value:
@@ -22,7 +23,7 @@ def extend(x: Value, axis: int, before: Size, after: Size, mode: str) -> Value:
     if mode not in ("wrap", "reflect", "symmetric"):
         raise GraphError(f"there is no mode {mode!r}")
     period = {"wrap": size, "reflect": 2 * size - 2, "symmetric": 2 * size}[mode]
-    places = apply("fmod", places + before * period, period)
+    places = apply("fmod", places + ceil_div(before, period) * period, period)
     return gather(x, where(places < size, places, period - (mode == "symmetric") - places), axis)
 
 
@@ -35,7 +36,7 @@ def pad(
     *,
     mode: str = "constant",
 ) -> Value:
-    amounts = known_sizes(pads)
+    amounts = symbolic_sizes(pads)
     listed = range(x.rank) if axes is None else [axis_of(x.rank, axis) for axis in known_integers(axes)]
     widths: list[tuple[Size, Size]] = [(0, 0)] * x.rank
     for axis, before, after in zip(listed, amounts[: len(listed)], amounts[len(listed) :], strict=True):
@@ -60,7 +61,7 @@ def symmetric_pad(x: Value, pads: Value) -> Value:
 @operator("CenterCropPad")
 def center_crop_pad(x: Value, shape: Value, *, axes: Sequence[int] | None = None) -> Value:
     amounts: list[Size] = [0] * (2 * x.rank)
-    for axis, size in zip(range(x.rank) if axes is None else axes, known_sizes(shape), strict=True):
+    for axis, size in zip(range(x.rank) if axes is None else axes, symbolic_sizes(shape), strict=True):
         axis, more = axis_of(x.rank, axis), size - x.shape[axis]
         amounts[axis] = more // 2 if more >= 0 else -(-more // 2)
         amounts[axis + x.rank] = more - amounts[axis]

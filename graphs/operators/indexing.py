@@ -4,26 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lahar.graphs import arrays
-from lahar.graphs.arrays import (
-    arange,
-    axis_of,
-    flat_positions,
-    full,
-    merge_axes,
-    narrow,
-    pick,
-    replaced,
-    reshape,
-    take_along,
-)
 from lahar.graphs.errors import GraphError
-from lahar.graphs.facts import forbid, known_integers, known_sizes
+from lahar.graphs.ir import arrays
+from lahar.graphs.ir.arrays import arange, axis_of, full, merge_axes, narrow, pick, reshape, take_along
+from lahar.graphs.ir.constants import forbid, known_integers, known_sizes
+from lahar.graphs.ir.primitives import SizeData
+from lahar.graphs.ir.sizes import Size, ceil_div, equal, product, replaced, traced_value
+from lahar.graphs.ir.values import Value, apply, broadcast, cast, constant, describe, where
 from lahar.graphs.operators.arithmetic import modulo
+from lahar.graphs.operators.float_sizes import symbolic_sizes
 from lahar.graphs.operators.registry import operator
-from lahar.graphs.ordering import scatter
-from lahar.graphs.sizes import Size, ceil_div, product, traced_value
-from lahar.graphs.values import Value, apply, broadcast, cast, describe, where
 
 
 @operator("Slice")
@@ -34,7 +24,7 @@ def strided_slice(
     axes: Value | Sequence[int] | None = None,
     steps: Value | Sequence[int] | None = None,
 ) -> Value:
-    firsts, lasts = known_sizes(starts), known_sizes(ends)
+    firsts, lasts = symbolic_sizes(starts), symbolic_sizes(ends)
     listed = range(len(firsts)) if axes is None else [axis_of(x.rank, axis) for axis in known_integers(axes)]
     strides = [1] * len(firsts) if steps is None else known_integers(steps)
     for axis, start, end, step in zip(listed, firsts, lasts, strides, strict=True):
@@ -55,10 +45,10 @@ def strided_slice(
 def gather(table: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = axis_of(table.rank, axis)
     size = table.shape[axis]
-    if indices.folded and indices.count == 1 and indices.dtype.kind == "i":
-        (index,) = known_integers(indices)
+    if (indices.folded or isinstance(indices.primitive, SizeData)) and indices.count == 1 and indices.dtype.kind == "i":
+        (index,) = known_sizes(indices)
         if not -size <= index < size:
-            raise GraphError(f"index {index} is out of range for an axis of {traced_value(size)}")
+            raise GraphError(f"index {traced_value(index)} is out of range for an axis of {traced_value(size)}")
         picked = narrow(table, axis, index + size if index < 0 else index, 1)
         return reshape(picked, replaced(table.shape, axis, *indices.shape))
     return arrays.gather(table, checked(indices, size), axis)
@@ -66,68 +56,80 @@ def gather(table: Value, indices: Value, *, axis: int = 0) -> Value:
 
 def checked(indices: Value, size: Size) -> Value:
     """Indices that may count from the end, as int32 that count from the start. One out of range fails the run."""
+    return _checked(indices, size)[0]
+
+
+def _checked(indices: Value, size: Size) -> tuple[Value, Value]:
+    """Also gives a scalar that is true if the run will fail."""
     if indices.dtype.kind != "i":
         raise GraphError(f"its indices must be int32 or int64 but are {indices.dtype}")
     limits = f": it must be from {-size} to {size - 1}" if isinstance(size, int) else ""
-    forbid((indices < -size) | (indices >= size), f"an index is out of range{limits}")
+    failed = forbid((indices < -size) | (indices >= size), f"an index is out of range{limits}")
     indices = cast(indices, np.int32)
-    return where(indices < 0, indices + size, indices)
+    return where(indices < 0, indices + size, indices), failed
 
 
-def _along(data: Value, indices: Value, axis: int) -> Value:
+def _along(data: Value, indices: Value, axis: int) -> tuple[Value, Value]:
     axis = axis_of(data.rank, axis)
     others = zip(replaced(indices.shape, axis), replaced(data.shape, axis), strict=True)
     if any(size > room for size, room in others):
         raise GraphError(f"indices of shape {describe(indices.shape)} do not fit {describe(data.shape)}")
-    return checked(indices, data.shape[axis])
+    return _checked(indices, data.shape[axis])
 
 
 @operator("GatherElements")
 def gather_elements(data: Value, indices: Value, *, axis: int = 0) -> Value:
-    return take_along(data, _along(data, indices, axis), axis)
+    return take_along(data, _along(data, indices, axis)[0], axis)
 
 
-def _rows(data: Value, indices: Value, batch_dims: int = 0) -> tuple[Value, Value]:
-    """`data` with its indexed axes merged into one, and the place in that of each tuple of indices."""
+def _rows(data: Value, indices: Value, batch_dims: int = 0) -> tuple[Value, Value, Value]:
+    """`data` with its indexed axes merged into one, the place there of each tuple of indices, and if any is bad."""
     end, batch = batch_dims + int(indices.shape[-1]), data.shape[:batch_dims]
     if end > data.rank:
         raise GraphError(f"indices of shape {describe(indices.shape)} do not fit {describe(data.shape)}")
-    rows = reshape(arange(product(batch)), batch + (1,) * (indices.rank - 1 - batch_dims))
+    rows, failed = reshape(arange(product(batch)), batch + (1,) * (indices.rank - 1 - batch_dims)), constant(False)
     for column, size in enumerate(data.shape[batch_dims:end]):
-        rows = rows * size + checked(pick(indices, -1, column), size)
-    return merge_axes(data, 0, end), broadcast(rows, indices.shape[:-1])
+        own, bad = _checked(pick(indices, -1, column), size)
+        rows, failed = rows * size + own, failed | bad
+    return merge_axes(data, 0, end), broadcast(rows, indices.shape[:-1]), failed
 
 
 @operator("GatherND")
 def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    return arrays.gather(*_rows(data, indices, batch_dims), 0)
+    table, rows, _ = _rows(data, indices, batch_dims)
+    return arrays.gather(table, rows, 0)
 
 
-def _scatter(table: Value, rows: Value, updates: Value, reduction: str) -> Value:
+def _scatter(data: Value, indices: Value, updates: Value, axis: int, reduction: str) -> Value:
+    if updates.dtype != data.dtype or updates.rank != indices.rank or not all(map(equal, updates.shape, indices.shape)):
+        raise GraphError(f"its updates, {updates.dtype} {describe(updates.shape)}, do not fit its data and indices")
     if reduction == "mean":
-        counts = _scatter(full(table.shape, 1, np.int32), rows, full(updates.shape, 1, np.int32), "add")
-        wide = (
-            np.promote_types(table.dtype, np.float32) if table.dtype.kind == "f" else np.dtype(f"{table.dtype.kind}8")
-        )
-        total, counts = _scatter(cast(table, wide), rows, cast(updates, wide), "add"), cast(counts, wide)
-        return cast((total if wide.kind == "f" else total - modulo(total, counts)) / counts, table.dtype)
+        counts = _scatter(full(data.shape, 1, np.int32), indices, full(updates.shape, 1, np.int32), axis, "add")
+        wide = np.promote_types(data.dtype, np.float32) if data.dtype.kind == "f" else np.dtype(f"{data.dtype.kind}8")
+        total, counts = _scatter(cast(data, wide), indices, cast(updates, wide), axis, "add"), cast(counts, wide)
+        return cast((total if wide.kind == "f" else total - modulo(total, counts)) / counts, data.dtype)
     functions = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
-    flat = merge_axes(table, 1, table.rank)
-    return scatter(
-        flat, reshape(rows, [rows.count]), reshape(updates, (rows.count, flat.shape[1])), functions[reduction]
-    )
+    return arrays.scatter(data, indices, updates, axis, functions[reduction])
+
+
+def _all_or_none(indices: Value, failed: Value) -> Value:
+    """A run that fails on one index applies no update, since its data may be a caller's tensor, changed in place."""
+    return where(failed, -1, indices)
 
 
 @operator("ScatterND")
 def scatter_nd(data: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    return reshape(_scatter(*_rows(data, indices), updates, reduction), data.shape)
+    table, rows, failed = _rows(data, indices)
+    table = merge_axes(table, 1, table.rank)
+    updates = reshape(updates, (rows.count, table.shape[1]))
+    rows = broadcast(reshape(_all_or_none(rows, failed), (rows.count, 1)), updates.shape)
+    return reshape(_scatter(table, rows, updates, 0, reduction), data.shape)
 
 
 @operator("Scatter")
 @operator("ScatterElements")
 def scatter_elements(data: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value:
-    rows = flat_positions(data.shape, _along(data, indices, axis), axis)
-    return reshape(_scatter(reshape(data, [data.count]), rows, updates, reduction), data.shape)
+    return _scatter(data, _all_or_none(*_along(data, indices, axis)), updates, axis, reduction)
 
 
 @operator("TensorScatter")

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from lahar.graphs.arrays import gather, matmul, move_axis, pick, reduce, reshape
 from lahar.graphs.errors import GraphError
-from lahar.graphs.facts import on_host
+from lahar.graphs.ir.arrays import gather, matmul, move_axis, pick, reduce, reshape
+from lahar.graphs.ir.constants import on_host
+from lahar.graphs.ir.values import Value, broadcast, cast, constant
 from lahar.graphs.operators.indexing import checked
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
-from lahar.graphs.values import Value, broadcast, cast, constant
 
 operator("MatMul")(matmul)
 
@@ -27,9 +27,13 @@ def gemm(
     if b.rank != 2:
         raise GraphError(f"its second input must be a matrix, but has rank {b.rank}")
     left = move_axis(a, -1, -2) if transA and a.rank > 1 else a
-    result = matmul(left, move_axis(b, 0, 1) if transB else b)
-    result = result if alpha == 1 else alpha * result
-    return result if c is None or beta == 0 else result + broadcast(c if beta == 1 else beta * c, result.shape)
+    right = move_axis(b, 0, 1) if transB else b
+    # In fp16 the matmul may overflow before alpha scales it. Widening doubles the weights, so only then is it done.
+    result = matmul(left, right) if alpha == 1 else alpha * matmul(widened(left), widened(right))
+    if c is not None and beta != 0:
+        c = c if alpha == beta == 1 else widened(c)
+        result = (result if beta == 1 else widened(result)) + broadcast(c if beta == 1 else beta * c, result.shape)
+    return cast(result, a.dtype)
 
 
 @operator("GroupedMatMul", since=29)
@@ -37,7 +41,7 @@ def grouped_matmul(x: Value, weights: Value, indices: Value, bias: Value | None 
     groups = checked(indices, weights.shape[0])
     chosen = gather(move_axis(weights, 1, 2) if transB else weights, groups, 0)
     result = pick(reduce("add", widened(reshape(x, (x.shape[0], 1, x.shape[1], 1))) * widened(chosen), [2]), 2, 0)
-    return cast(result + widened(gather(bias, groups, 0)) if bias else result, x.dtype)
+    return cast(result + widened(gather(bias, groups, 0)) if bias is not None else result, x.dtype)
 
 
 @operator("Det")

@@ -1,11 +1,11 @@
 """The classification losses."""
 
-from lahar.graphs.arrays import full, gather, insert_axis, pick, reduce, reshape, take_along
+from lahar.graphs.ir.arrays import full, gather, insert_axis, pick, reduce, reshape, take_along
+from lahar.graphs.ir.values import Value, apply, cast, where
 from lahar.graphs.operators.indexing import checked
 from lahar.graphs.operators.norms import log_softmax
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
-from lahar.graphs.values import Value, apply, cast, where
 
 
 @operator("NegativeLogLikelihoodLoss")
@@ -15,7 +15,9 @@ def negative_log_likelihood(
     ignored = full((), False, bool) if ignore_index is None else apply("equal", indices, ignore_index)
     labels = checked(where(ignored, 0, indices), x.shape[1])
     shares = where(
-        ignored, 0, gather(widened(weights), labels, 0) if weights else full(labels.shape, 1, widened(x).dtype)
+        ignored,
+        0,
+        gather(widened(weights), labels, 0) if weights is not None else full(labels.shape, 1, widened(x).dtype),
     )
     losses = where(ignored, 0, -pick(take_along(widened(x), insert_axis(labels, 1), 1), 1, 0) * shares)
     total, count = (reshape(reduce("add", terms, range(losses.rank)), ()) for terms in (losses, shares))

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from lahar.graphs import arrays
-from lahar.graphs.arrays import axis_of, mean, move_axis, pad, pick, reduce, repeat, reshape, slide, split_axis
+from lahar.graphs.ir import arrays
+from lahar.graphs.ir.arrays import axis_of, mean, move_axis, pad, pick, reduce, repeat, reshape, slide, split_axis
+from lahar.graphs.ir.values import Value, apply, cast, where
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
-from lahar.graphs.values import Value, apply, cast, where
 
 
 def _softmax(x: Value, axes: Sequence[int]) -> Value:
@@ -48,12 +48,12 @@ def flattening_log_softmax(x: Value, *, axis: int = 1) -> Value:
 
 
 def _standardize(x: Value, axes: Iterable[int], epsilon: float) -> tuple[Value, Value, Value]:
-    """The standardized values, their mean, and the inverse of their deviation."""
+    """The standardized values, their mean, and the inverse of their deviation, all in fp32 at least."""
     wide, axes = widened(x), list(axes)
     centre = mean(wide, axes)
     centred = wide - centre
     inverse = 1 / apply("sqrt", mean(centred * centred, axes) + epsilon)
-    return cast(centred * inverse, x.dtype), centre, inverse
+    return centred * inverse, centre, inverse
 
 
 def per_channel(vector: Value, rank: int) -> Value:
@@ -65,14 +65,19 @@ def layer_norm(
     x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Value]:
     result, centre, inverse = _standardize(x, _from(x, axis), epsilon)
-    return [result * scale if bias is None else result * scale + bias, cast(centre, "f4"), cast(inverse, "f4")]
+    result *= widened(scale)
+    return [
+        cast(result + widened(bias) if bias is not None else result, x.dtype),
+        cast(centre, "f4"),
+        cast(inverse, "f4"),
+    ]
 
 
 def rms_norm_with_scale(x: Value, scale: Value, axis: int, epsilon: float) -> list[Value]:
     """The result, and what each row was multiplied by."""
     wide = widened(x)
     inverse = 1 / apply("sqrt", mean(wide * wide, _from(x, axis)) + epsilon)
-    return [cast(wide * inverse, scale.dtype) * scale, cast(inverse, "f4")]
+    return [cast(cast(wide * inverse, widened(scale).dtype) * widened(scale), scale.dtype), cast(inverse, "f4")]
 
 
 @operator("RMSNormalization")
@@ -82,7 +87,7 @@ def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, s
 
 @operator("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    return scale_bias(_standardize(x, range(2, x.rank), epsilon)[0], scale, bias)
+    return cast(scale_bias(_standardize(x, range(2, x.rank), epsilon)[0], scale, bias), x.dtype)
 
 
 @operator("BatchNormalization")
@@ -98,7 +103,7 @@ def batch_norm(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> list[Value]:
-    wide, running = widened(x), []
+    wide, running, running_dtype = widened(x), [], centre.dtype
     scale, bias, centre, variance = (per_channel(cast(v, wide.dtype), x.rank) for v in (scale, bias, centre, variance))
     if training_mode:
         axes, before = [0, *range(2, x.rank)], (centre, variance)
@@ -106,9 +111,8 @@ def batch_norm(
         variance = mean((wide - centre) * (wide - centre), axes)
         running = [old * momentum + new * (1 - momentum) for old, new in zip(before, (centre, variance), strict=True)]
     factor = scale / apply("sqrt", variance + epsilon)
-    return [
-        cast(y, x.dtype) for y in (wide * factor + (bias - centre * factor), *(reshape(r, [r.count]) for r in running))
-    ]
+    result = cast(wide * factor + (bias - centre * factor), x.dtype)
+    return [result, *(cast(reshape(statistic, [statistic.count]), running_dtype) for statistic in running)]
 
 
 @operator("GroupNormalization", since=21)
@@ -117,7 +121,7 @@ def group_norm(
 ) -> Value:
     groups = split_axis(x, 1, num_groups, x.shape[1] // num_groups)
     result = reshape(_standardize(groups, range(2, groups.rank), epsilon)[0], x.shape)
-    return scale_bias(result, scale, bias)
+    return cast(scale_bias(result, scale, bias), x.dtype)
 
 
 @operator("GroupNormalization", since=18)
@@ -152,10 +156,10 @@ def local_response_norm(x: Value, *, size: int, alpha: float = 1e-4, beta: float
 @operator("ScaleBias", domain="lahar", since=1)
 def scale_bias(x: Value, scale: Value, bias: Value) -> Value:
     """x * scale + bias, with one of each for a channel."""
-    return x * per_channel(scale, x.rank) + per_channel(bias, x.rank)
+    return cast(widened(x) * per_channel(widened(scale), x.rank) + per_channel(widened(bias), x.rank), x.dtype)
 
 
 @operator("PooledNormalization", domain="lahar", since=1)
 def pooled_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     """InstanceNormalization, with each channel's mean and variance taken over the whole batch."""
-    return scale_bias(_standardize(x, [0, *range(2, x.rank)], epsilon)[0], scale, bias)
+    return cast(scale_bias(_standardize(x, [0, *range(2, x.rank)], epsilon)[0], scale, bias), x.dtype)

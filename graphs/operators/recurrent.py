@@ -1,13 +1,13 @@
 """RNN, GRU and LSTM. The inputs' products are done for all times at once, and the rest by a `Recurrence`."""
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from lahar.graphs.arrays import (
+from lahar.graphs.errors import UnsupportedError
+from lahar.graphs.ir.arrays import (
     arange,
     concat,
     flip,
@@ -21,44 +21,30 @@ from lahar.graphs.arrays import (
     split_axis,
     transpose,
 )
-from lahar.graphs.errors import UnsupportedError
-from lahar.graphs.facts import forbid
+from lahar.graphs.ir.constants import forbid
+from lahar.graphs.ir.recurrence import Cell, recur
+from lahar.graphs.ir.sizes import equal
+from lahar.graphs.ir.values import Value, apply, cast, where
+from lahar.graphs.operators.activations import ACTIVATIONS, parameters_of
 from lahar.graphs.operators.arithmetic import clip as limited
 from lahar.graphs.operators.reductions import widened
-from lahar.graphs.operators.registry import OPERATORS, operator
-from lahar.graphs.recurrence import Cell, recur
-from lahar.graphs.sizes import equal
-from lahar.graphs.values import Value, apply, cast, where
+from lahar.graphs.operators.registry import operator
 
 Activation = Callable[[Value], Value]
 Design = tuple[Cell, list[Value], int]
 """A cell, its inputs over time, and how many turns it takes for each time."""
 
-_ACTIVATIONS = {
-    op.lower(): op
-    for op in ("Relu", "Tanh", "Sigmoid", "LeakyRelu", "ThresholdedRelu", "HardSigmoid", "Elu", "Softsign", "Softplus")
-}
+_SPELLINGS = {name.lower(): name for name in ACTIVATIONS}
 
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Iterator[Activation]:
     """Each takes the next alpha and beta, if it has a use for them."""
     unused = {"alpha": list(alphas), "beta": list(betas)}
-    for name in map(str.lower, names):
-        if name not in (*_ACTIVATIONS, "affine", "scaledtanh"):
-            raise UnsupportedError(f"the activation {name!r} is not supported")
-        function: Any = {"affine": _affine, "scaledtanh": _scaled_tanh}.get(name) or OPERATORS["", _ACTIVATIONS[name]][
-            0
-        ].function
-        wanted = inspect.signature(function).parameters
-        yield partial(function, **{key: numbers.pop(0) for key, numbers in unused.items() if key in wanted and numbers})
-
-
-def _affine(x: Value, alpha: float = 1.0, beta: float = 0.0) -> Value:
-    return alpha * x + beta
-
-
-def _scaled_tanh(x: Value, alpha: float = 1.0, beta: float = 1.0) -> Value:
-    return alpha * apply("tanh", beta * x)
+    for given in names:
+        if not (name := _SPELLINGS.get(given.lower())):
+            raise UnsupportedError(f"the activation {given.lower()!r} is not supported")
+        wanted = [key for key in parameters_of(name) if unused.get(key)]
+        yield partial(ACTIVATIONS[name], **{key: unused[key].pop(0) for key in wanted})
 
 
 def _recurrent(
@@ -106,7 +92,7 @@ def _recurrent(
         inputs = [pick(flip(projected, 0) if backward else projected, 2, gate) for gate in range(gates)]
         own = [narrow(pick(biases, 0, 1), 0, gate * hidden, hidden) for gate in range(gates)]
         cell, inputs, turns = design(way, inputs, own, functions[way * len(defaults) :][: len(defaults)])
-        if going:
+        if going is not None:
             cell, inputs = (
                 _masked(cell),
                 [*inputs, repeat(cast(flip(going, 0) if backward else going, x.dtype), 0, turns)],
@@ -117,7 +103,7 @@ def _recurrent(
         states = recur(cell, split_axis(widened(pick(r, 0, way)), 0, gates, hidden), first, inputs)
         states = narrow(states, 0, turns - 1, times, turns)
         outputs = pick(flip(states, 0) if backward else states, 1, 0)
-        series.append(insert_axis(where(going, outputs, 0) if going else outputs, 1))
+        series.append(insert_axis(where(going, outputs, 0) if going is not None else outputs, 1))
         finals.append(insert_axis(first if equal(times, 0) else pick(states, 0, times - 1), 1))
     results = [concat(series, 1), *(pick(concat(finals, 1), 0, part) for part in range(len(initial)))]
     return [cast(move_axis(y, -2, 0) if layout else y, dtype) for y in results]
@@ -202,7 +188,7 @@ def lstm(
         def cell(sums: Sequence[Value], state: Sequence[Value], xs: Sequence[Value]) -> list[Value]:
             def gate(number: int, memory: Value) -> Value:
                 total = xs[number] + sums[number] + xs[4 + number]
-                return f[0](total + xs[8 + number] * memory if peepholes else total)
+                return f[0](total + xs[8 + number] * memory if peepholes is not None else total)
 
             admitted = gate(0, state[1])
             memory = (1 - admitted if input_forget else gate(2, state[1])) * state[1] + admitted * f[1](
@@ -210,7 +196,7 @@ def lstm(
             )
             return [gate(1, memory) * f[2](memory), memory]
 
-        peeps = split_axis(widened(pick(peepholes, 0, way)), 0, 3, r.shape[2]) if peepholes else None
-        return cell, [*inputs, *biases, *(pick(peeps, 0, number) for number in range(3) if peeps)], 1
+        peeps = split_axis(widened(pick(peepholes, 0, way)), 0, 3, r.shape[2]) if peepholes is not None else None
+        return cell, [*inputs, *biases, *(pick(peeps, 0, number) for number in range(3) if peeps is not None)], 1
 
     return _recurrent(design, ["Sigmoid", "Tanh", "Tanh"], x, w, r, bias, lengths, [initial_h, initial_c], **common)

@@ -5,15 +5,20 @@ from functools import partial
 
 import numpy as np
 
-from lahar.graphs.arrays import axis_of, mean, reduce, reshape
-from lahar.graphs.facts import known_integers
+from lahar.graphs.ir.arrays import axis_of, mean, reduce, reshape
+from lahar.graphs.ir.constants import known_integers
+from lahar.graphs.ir.values import Value, apply, cast, where
 from lahar.graphs.operators.registry import operator
-from lahar.graphs.values import Value, apply, cast, where
 
 
 def widened(x: Value) -> Value:
     """Half floats overflow in sums and squares whose final result would fit."""
     return cast(x, np.float32) if x.dtype == np.float16 else x
+
+
+def _mean(x: Value, axes: Sequence[int]) -> Value:
+    """The mean of integers fits their type where their sum may not."""
+    return mean(x if x.dtype.kind == "f" else cast(x, f"{x.dtype.kind}8"), axes)
 
 
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
@@ -43,7 +48,7 @@ _FOLDS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
     "Prod": partial(reduce, "multiply"),
     "Max": partial(reduce, "maximum"),
     "Min": partial(reduce, "minimum"),
-    "Mean": mean,
+    "Mean": _mean,
     "SumSquare": lambda x, axes: reduce("add", x * x, axes),
     "L1": lambda x, axes: reduce("add", apply("absolute", x), axes),
     "L2": lambda x, axes: apply("sqrt", reduce("add", x * x, axes)),

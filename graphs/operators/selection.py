@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from lahar.graphs.arrays import (
+from lahar.graphs.errors import GraphError
+from lahar.graphs.ir.arrays import (
     arange,
+    argsort,
     axis_of,
     concat,
-    flip,
     full,
     gather,
     insert_axis,
@@ -16,17 +17,19 @@ from lahar.graphs.arrays import (
     pick,
     reduce,
     reshape,
+    scan,
+    search,
+    shift,
     take_along,
 )
-from lahar.graphs.errors import GraphError
-from lahar.graphs.facts import decide, forbid, known, known_integers, known_sizes, on_host
+from lahar.graphs.ir.constants import decide, forbid, known, known_integers, known_sizes, on_host
+from lahar.graphs.ir.primitives import identity_of
+from lahar.graphs.ir.sizes import Size, equal, product, traced_value
+from lahar.graphs.ir.values import Value, apply, cast, constant, where
 from lahar.graphs.operators.arithmetic import logical_not
+from lahar.graphs.operators.float_sizes import symbolic_sizes
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
-from lahar.graphs.ordering import argsort, scan, search
-from lahar.graphs.primitives import Reduce
-from lahar.graphs.sizes import Size, equal, product, traced_value
-from lahar.graphs.values import Value, apply, broadcast, cast, constant, where
 
 
 def _arg(function: str, x: Value, axis: int, last: int = 0) -> Value:
@@ -60,25 +63,23 @@ def flattening_hardmax(x: Value, *, axis: int = 1) -> Value:
 
 @operator("TopK")
 def top_k(x: Value, k: Value | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
-    (count,) = known_sizes(k) if isinstance(k, Value) else [k]
+    (count,) = symbolic_sizes(k) if isinstance(k, Value) else [k]
     if not 0 <= count <= x.shape[axis]:
         raise GraphError(f"k is {traced_value(count)}, but the axis has {traced_value(x.shape[axis])} elements")
     x = move_axis(x, axis, -1)
     if count == 1 and largest:
         indices = _arg("maximum", x, -1)
     else:
-        indices = narrow(argsort(x, descending=bool(largest)), -1, 0, count)
+        indices = argsort(x, descending=bool(largest), keep=count, dtype=np.int64)
     return [move_axis(y, -1, axis) for y in (take_along(x, indices, -1), cast(indices, np.int64))]
 
 
 def _cumulative(function: str, x: Value, axis: Value, exclusive: int, reverse: int) -> Value:
     along = axis_of(x.rank, *known_integers(axis))
-    terms = widened(flip(x, along) if reverse else x)
+    terms = widened(x)
     if exclusive:
-        widths = [(int(other == along), 0) for other in range(x.rank)]
-        terms = narrow(pad(terms, widths, Reduce(function, ()).identity(terms.dtype)), along, 0, x.shape[along])
-    result = cast(scan(function, terms, along), x.dtype)
-    return flip(result, along) if reverse else result
+        terms = shift(terms, along, -1 if reverse else 1, identity_of(function, terms.dtype))
+    return cast(scan(function, terms, along, reverse=bool(reverse)), x.dtype)
 
 
 @operator("CumSum")
@@ -107,8 +108,13 @@ def true_places(mask: Value) -> Value:
         return full([0], 0, np.int32)
     counts = scan("add", cast(reshape(mask, [mask.count]), np.int32), 0)
     total, counts = decide(pick(counts, 0, mask.count - 1), counts)
-    wanted = arange(known_sizes(total)[0])
-    return search(lambda i: gather(counts, i, 0) <= wanted, full(wanted.shape, 0, np.int32), mask.count, mask.count)
+    return counted_places(counts, known_sizes(total)[0])
+
+
+def counted_places(counts: Value, total: Size) -> Value:
+    """The positions at which a running count, which ends at `total`, goes up."""
+    wanted, size = arange(total), counts.shape[0]
+    return search(lambda i: gather(counts, i, 0) <= wanted, full(wanted.shape, 0, np.int32), size, size)
 
 
 def coordinates(places: Value, shape: tuple[Size, ...]) -> list[Value]:
@@ -127,57 +133,6 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     places = true_places(condition)
     forbid(places >= x.shape[axis], "its condition selects past the end of the axis")
     return gather(x, places, axis)
-
-
-@operator("NonMaxSuppression")
-def non_max_suppression(
-    boxes: Value,
-    scores: Value,
-    most: Value | None = None,
-    iou_threshold: Value | None = None,
-    score_threshold: Value | None = None,
-    *,
-    center_point_box: int = 0,
-) -> Value:
-    """A box stays unless a better one that stays overlaps it. Applying that rule until nothing changes finds which."""
-    if most is None or equal(scores.count, 0):
-        return full((0, 3), 0, np.int64)
-    order = argsort(scores, descending=True)
-    ranked = take_along(scores, order, -1)
-    eligible = full(scores.shape, True, bool) if score_threshold is None else ranked > reshape(score_threshold, ())
-    eligible = cast(eligible, np.int32)
-    longest, order, eligible = decide(reduce("maximum", reduce("add", eligible, [2]), [0, 1]), order, eligible)
-    (count,) = known_sizes(longest)
-    order, eligible = (narrow(x, 2, 0, count) for x in (order, eligible))
-
-    sides = [take_along(broadcast(insert_axis(pick(boxes, 2, i), 1), scores.shape), order, -1) for i in range(4)]
-    if center_point_box:
-        sides = [sides[i] + sides[2 + i] * half for half in (-0.5, 0.5) for i in range(2)]
-    lows, highs = ([apply(function, sides[i], sides[2 + i]) for i in range(2)] for function in ("minimum", "maximum"))
-
-    def pairs(function: str, x: Value) -> Value:
-        return apply(function, insert_axis(x, 3), insert_axis(x, 2))
-
-    height, width = (
-        apply("maximum", pairs("minimum", b) - pairs("maximum", a), 0) for a, b in zip(lows, highs, strict=True)
-    )
-    union = pairs("add", (highs[0] - lows[0]) * (highs[1] - lows[1])) - height * width
-    overlaps = height * width / union > (0 if iou_threshold is None else reshape(iou_threshold, ()))
-    overlaps &= arange(count, 4, 3) < arange(count, 4, 2)
-
-    stays, rounds = eligible, 4
-    while True:
-        for _ in range(rounds):
-            beaten = reduce("maximum", where(overlaps, insert_axis(stays, 2), 0), [3])
-            earlier, stays = stays, where(pick(beaten, 3, 0) > 0, 0, eligible)
-        changed, stays = decide(reduce("add", apply("xor", earlier, stays), range(3)), stays)
-        if equal(known_sizes(changed)[0], 0):
-            break
-        rounds *= 2
-
-    places = true_places((stays > 0) & (cast(scan("add", stays, 2), most.dtype) <= reshape(most, ())))
-    columns = [*coordinates(places, stays.shape)[:2], gather(reshape(order, [order.count]), places, 0)]
-    return cast(concat([insert_axis(column, 1) for column in columns], 1), np.int64)
 
 
 @operator("Unique")

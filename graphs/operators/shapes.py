@@ -2,18 +2,31 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
-from lahar.graphs import arrays
-from lahar.graphs.arrays import axis_of, narrow, reshape
 from lahar.graphs.errors import GraphError
-from lahar.graphs.facts import known, known_integers, known_sizes
+from lahar.graphs.ir import arrays
+from lahar.graphs.ir.arrays import axis_of, narrow, reshape
+from lahar.graphs.ir.constants import known, known_integers
+from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.ir.primitives import Map
+from lahar.graphs.ir.sizes import Shape, Size, ceil_div, equal, product, replaced
+from lahar.graphs.ir.values import (
+    Value,
+    apply,
+    broadcast,
+    broadcast_shapes,
+    cast,
+    constant,
+    describe,
+    evaluate,
+    size_data,
+)
 from lahar.graphs.operators.arithmetic import onnx_dtype
+from lahar.graphs.operators.float_sizes import symbolic_ratios, symbolic_sizes
 from lahar.graphs.operators.registry import operator
-from lahar.graphs.primitives import Array, Map
-from lahar.graphs.sizes import Shape, Size, ceil_div, equal, product
-from lahar.graphs.values import Value, apply, broadcast, broadcast_shapes, cast, constant, describe, evaluate, size_data
 
 
 def as_shape(sizes: Sequence[Size]) -> Shape:
@@ -23,7 +36,6 @@ def as_shape(sizes: Sequence[Size]) -> Shape:
 
 
 @operator("Identity")
-@operator("OptionalGetElement")
 def identity(x: Value) -> Value:
     return x
 
@@ -41,13 +53,13 @@ def size_of(x: Value) -> Value:
 
 @operator("Reshape")
 def reshape_to(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    sizes = known_sizes(shape)
+    sizes = symbolic_sizes(shape)
     for axis, size in enumerate(sizes[: x.rank]):
         if not allowzero and size != x.shape[axis] and equal(size, 0):
             sizes[axis] = x.shape[axis]
     if -1 in sizes:
         axis = sizes.index(-1)
-        sizes[axis] = x.count // product(arrays.replaced(tuple(sizes), axis))
+        sizes[axis] = x.count // product(replaced(tuple(sizes), axis))
     return reshape(x, as_shape(sizes))
 
 
@@ -81,12 +93,12 @@ def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
 
 @operator("Expand")
 def expand(x: Value, shape: Value) -> Value:
-    return broadcast(x, broadcast_shapes(x.shape, as_shape(known_sizes(shape))))
+    return broadcast(x, broadcast_shapes(x.shape, as_shape(symbolic_sizes(shape))))
 
 
 @operator("Tile")
 def tile(x: Value, repeats: Value) -> Value:
-    pairs = list(zip(as_shape(known_sizes(repeats)), x.shape, strict=True))
+    pairs = list(zip(as_shape(symbolic_sizes(repeats)), x.shape, strict=True))
     spaced = reshape(x, (n for size in x.shape for n in (1, size)))
     return reshape(broadcast(spaced, tuple(n for pair in pairs for n in pair)), map(product, pairs))
 
@@ -102,16 +114,16 @@ def split(
 ) -> list[Value]:
     axis = axis_of(x.rank, axis)
     size, share = x.shape[axis], ceil_div(x.shape[axis], outputs)
-    lengths = [share] * (outputs - 1) + [size - share * (outputs - 1)] if split is None else known_sizes(split)
+    lengths = [share] * (outputs - 1) + [size - share * (outputs - 1)] if split is None else symbolic_sizes(split)
     if not equal(sum(as_shape(lengths)), size):
         raise GraphError(f"lengths {describe(tuple(lengths))} do not add up to axis {axis} of {describe(x.shape)}")
-    return [narrow(x, axis, sum(lengths[:place]), length) for place, length in enumerate(lengths)]
+    return [narrow(x, axis, *part) for part in zip(accumulate(lengths, initial=0), lengths, strict=False)]
 
 
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
     fill = constant(np.float32(0) if value is None else value.reshape(()))
-    return broadcast(fill, as_shape(known_sizes(shape)))
+    return broadcast(fill, as_shape(symbolic_sizes(shape)))
 
 
 def _as_integer(x: Value) -> Value | None:
@@ -121,15 +133,26 @@ def _as_integer(x: Value) -> Value | None:
     return cast(x, np.int64) if x.dtype.kind != "f" or (x.folded and evaluate(x).item().is_integer()) else None
 
 
+def _float_count(start: Value, limit: Value, delta: Value) -> Size:
+    """The length of a range of floats, which onnxruntime works out in float64."""
+    first, last, step = (cast(reshape(x, ()), np.float64) for x in (start, limit, delta))
+    if ratios := symbolic_ratios(apply("ceil", (last - first) / step)):
+        return ratios[0].floor()
+    length: float = (known(limit).item() - known(start).item()) / known(delta).item()
+    if not math.isfinite(length):
+        raise GraphError("its start, limit and delta must be finite")
+    return math.ceil(length)
+
+
 @operator("Range")
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     count: Size
     match [_as_integer(x) for x in (start, limit, delta)]:
         case [Value() as first, Value() as last, Value() as by]:
-            span, (step,) = known_sizes(last)[0] - known_sizes(first)[0], known_integers(by)
+            span, (step,) = symbolic_sizes(last)[0] - symbolic_sizes(first)[0], known_integers(by)
             count = ceil_div(span, step) if step > 0 else ceil_div(-span, -step)
         case _:
-            count = math.ceil((known(limit).item() - known(start).item()) / known(delta).item())
+            count = _float_count(start, limit, delta)
     return cast(arrays.arange(max(count, 0)), start.dtype) * delta + start
 
 

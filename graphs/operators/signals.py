@@ -1,18 +1,17 @@
 """Windows and Fourier transforms."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from lahar.graphs.arrays import axis_of, insert_axis, matmul, merge_axes, move_axis, slide, split_axis
-from lahar.graphs.errors import UnsupportedError
-from lahar.graphs.facts import known, known_integers, on_host
+from lahar.graphs.errors import GraphError
+from lahar.graphs.ir.arrays import axis_of, insert_axis, move_axis, narrow, pad, slide
+from lahar.graphs.ir.constants import known, known_integers
+from lahar.graphs.ir.values import Value, cast, constant
 from lahar.graphs.operators.arithmetic import onnx_dtype
+from lahar.graphs.operators.fourier import fourier_transform
+from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
-from lahar.graphs.values import Value, constant
-
-LONGEST_FRAME = 8192
 
 
 def _window(terms: tuple[float, ...], sizes: Value, *, output_datatype: int = 1, periodic: int = 1) -> Value:
@@ -35,13 +34,24 @@ def hamming_window(sizes: Value, *, alpha: float = 0.54, beta: float = 0.46, **c
 def dft(
     x: Value, sizes: Value | None = None, axis: Value | int | None = None, *, inverse: int = 0, onesided: int = 0
 ) -> Value:
-    """On the host, because a transform of any length needs a fast algorithm, which the kernels lack."""
-    parts = on_host(x)
     along = axis_of(x.rank, known_integers(axis)[0] if isinstance(axis, Value) else -2 if axis is None else axis)
-    signal = parts[..., 0] + 1j * parts[..., 1] if parts.shape[-1] == 2 else parts[..., 0]
-    transforms: Any = [[np.fft.fft, np.fft.rfft], [np.fft.ifft, np.fft.irfft]]
-    result = transforms[inverse][onesided](signal, known_integers(sizes)[0] if sizes else None, along)
-    return constant(np.stack([result.real, result.imag][: 1 if inverse and onesided else 2], -1), x.dtype)
+    signal, to_real = move_axis(widened(x), along, -2), inverse and onesided
+    given, parts = map(int, signal.shape[-2:])
+    points = known_integers(sizes)[0] if sizes is not None else 2 * (given - 1) if to_real else given
+    if along == x.rank - 1 or parts not in (1, 2) or points < 1:
+        raise GraphError("its length must be positive, and its last axis a real part and perhaps an imaginary one")
+    taken = points // 2 + 1 if to_real else points
+    signal = pad(narrow(signal, -2, 0, min(given, taken)), [(0, max(taken - given, 0)), (0, 0)])
+    if not inverse:
+        result = fourier_transform(signal, points // 2 + 1 if onesided else points)
+    else:  # The inverse is the conjugate of the conjugate's transform.
+        signs = constant([1, -1], signal.dtype)
+        signal = signal * signs if parts == 2 else signal
+        if to_real:  # Each bin but the first, and the one at half the rate, stands for its mirror image too.
+            counts = np.where(2 * np.arange(taken) % points, 2, 1)[:, None]
+            signal = pad(signal * constant(counts, signal.dtype), [(0, points - taken), (0, 0)])
+        result = narrow(fourier_transform(signal, points) * signs, -1, 0, 1 if to_real else 2) / points
+    return cast(move_axis(result, -2, along), x.dtype)
 
 
 operator("DFT", since=17)(partial(dft, axis=1))
@@ -51,17 +61,16 @@ operator("DFT", since=17)(partial(dft, axis=1))
 def stft(
     x: Value, steps: Value, window: Value | None = None, sizes: Value | None = None, *, onesided: int = 1
 ) -> Value:
-    """Frames are short and many, so this is a product with the transform's matrix."""
     x = insert_axis(x, 2) if x.rank == 2 else x  # PyTorch's exporter leaves out the axis of real and imaginary.
-    length = known_integers(sizes)[0] if sizes else int(window.shape[0] if window else x.shape[1])
-    if length > LONGEST_FRAME:
-        raise UnsupportedError(f"a frame of more than {LONGEST_FRAME} points is not supported")
-    spectra = np.fft.fft(np.kron(np.eye(length), np.array([[1], [1j]])[: int(x.shape[2])]))
-    spectra = spectra[:, : length // 2 + 1 if onesided else length]
-    matrix = constant(np.stack([spectra.real, spectra.imag], -1).reshape(len(spectra), -1), x.dtype)
-    frames = slide(move_axis(x, 1, 2), (length,), known_integers(steps), (1,))
-    frames = merge_axes(move_axis(frames * window if window else frames, 1, 3), 2, 4)
-    return split_axis(matmul(frames, matrix), -1, spectra.shape[1], 2)
+    length = (
+        known_integers(sizes)[0] if sizes is not None else int(window.shape[0] if window is not None else x.shape[1])
+    )
+    (step,) = known_integers(steps)
+    if min(length, step) < 1 or int(x.shape[2]) not in (1, 2):
+        raise GraphError("its frames' length and step must be positive, and its signal real or complex")
+    frames = slide(move_axis(widened(x), 1, 2), (length,), (step,), (1,))
+    frames = move_axis(frames * widened(window) if window is not None else frames, 1, 3)
+    return cast(fourier_transform(frames, length // 2 + 1 if onesided else length), x.dtype)
 
 
 @operator("MelWeightMatrix")

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from lahar.graphs.operators.reductions import widened
+from lahar.graphs.ir.values import Value, apply, where
+from lahar.graphs.operators.activations import in_fp32
 from lahar.graphs.operators.registry import operator
-from lahar.graphs.values import Value, apply, cast, where
 
 _sqrt, _atan, _log1p = (partial(apply, function) for function in ("sqrt", "atan", "log1p"))
 
@@ -36,17 +36,13 @@ def _acosh(x: Value) -> Value:
     return where(x < 1e9, _log1p(x - 1 + _sqrt(x - 1) * _sqrt(x + 1)), apply("log", x) + math.log(2))
 
 
-def _in_wide(function: Callable[[Value], Value], x: Value) -> Value:
-    return cast(function(widened(x)), x.dtype)
-
-
 _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
-    "Sin": partial(apply, "sin"),
-    "Cos": partial(apply, "cos"),
+    "Sin": lambda x: apply("sin", x),
+    "Cos": lambda x: apply("cos", x),
     "Tan": lambda x: apply("sin", x) / apply("cos", x),
     "Asin": lambda x: _atan(x / _sqrt((1 - x) * (1 + x))),
     "Acos": lambda x: 2 * _atan(_sqrt((1 - x) / (1 + x))),
-    "Atan": _atan,
+    "Atan": lambda x: apply("atan", x),
     "Sinh": _odd(_sinh),
     "Cosh": lambda x: _half_exp(x) + _half_exp(-x),
     "Asinh": _odd(_asinh),
@@ -54,4 +50,4 @@ _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "Atanh": _odd(lambda x: _log1p(2 * x / (1 - x)) / 2),
 }
 for _name, _function in _FUNCTIONS.items():
-    operator(_name)(partial(_in_wide, _function))
+    operator(_name)(in_fp32(_function))

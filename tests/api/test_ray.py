@@ -8,12 +8,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import ray
-from ray._private import accelerators
 
 import lahar
 import lahar.ray
-from lahar import _ray_gpu
-from lahar.workers import discovery
+from lahar.workers.vulkan import discovery
 from tests.answers import assert_close, normal
 from tests.api.local_ray import on_local_ray
 from tests.graphs.samples import graph_of
@@ -50,6 +48,7 @@ ray.data.read_parquet(str(folder / "in.parquet")).repartition(target_num_rows_pe
 """
 
 
+@pytest.mark.slow
 def test_every_row_comes_out_once_and_right_though_an_actor_is_killed(tmp_path):
     x = normal(2000, 8)
     lahar.save(PRODUCT, tmp_path / "model.lahar")
@@ -121,15 +120,17 @@ def test_an_assigned_uuid_opens_that_device_and_no_other(monkeypatch):
 
 
 @pytest.fixture
-def node(monkeypatch):
+def node(monkeypatch, tmp_path):
     """Feigns a node's GPUs, and gives the device that a predictor opens there when Ray assigns it `ids`."""
 
     def device(ids, vendor="Nvidia", names=(), kinds=(), asked="vulkan", **environment):
-        manager = getattr(accelerators, f"{vendor}GPUAcceleratorManager")
-        nvml = {"Init": list, "Shutdown": list, "DeviceGetCount": lambda: len(names), "DeviceGetHandleByIndex": int}
-        nvml |= {"DeviceGetName": lambda handle: names[handle], "DeviceGetUUID": "GPU-{:08x}".format}
-        for name, function in nvml.items():
-            monkeypatch.setattr(_ray_gpu.pynvml, f"nvml{name}", function)
+        variables = {"Nvidia": "CUDA_VISIBLE_DEVICES", "AMD": "HIP_VISIBLE_DEVICES", "Intel": "ONEAPI_DEVICE_SELECTOR"}
+        for name, value in {variables[vendor]: "".join(map(str, ids)), "PATH": str(tmp_path), **environment}.items():
+            monkeypatch.setenv(name, value)
+        if names:
+            lines = [f"echo 'GPU-{number:08x}, {name}'" for number, name in enumerate(names)]
+            (tmp_path / "nvidia-smi").write_text("\n".join(["#!/bin/sh", *lines]))
+            (tmp_path / "nvidia-smi").chmod(0o755)
         amdsmi = SimpleNamespace(
             amdsmi_init=list,
             amdsmi_shut_down=list,
@@ -140,11 +141,9 @@ def node(monkeypatch):
         monkeypatch.setitem(sys.modules, "amdsmi", amdsmi)
         monkeypatch.setattr(ray, "is_initialized", lambda: True)
         monkeypatch.setattr(ray, "get_gpu_ids", lambda: ids)
-        monkeypatch.setattr(accelerators, "get_accelerator_manager_for_resource", {"GPU": manager}.get)
         monkeypatch.setattr(discovery, "instance", nullcontext)
         adapters = [SimpleNamespace(index=index, kind=kind) for index, kind in enumerate(kinds)]
         monkeypatch.setattr(discovery, "adapters", lambda _: adapters)
-        monkeypatch.setattr(_ray_gpu.os, "environ", environment)
         monkeypatch.setattr(lahar.ray, "Runner", lambda graph, device: device)
         return lahar.ray.Predictor(PRODUCT, asked)._runner
 

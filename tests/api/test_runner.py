@@ -13,9 +13,9 @@ from tests.graphs.samples import chain, scaling
 ENDLESS = """
     import os, signal, sys, threading, time, numpy, lahar
     from tests.graphs.samples import chain
-    runner = lahar.Runner(chain(3000, 256)[0], "vulkan")
+    runner = lahar.Runner(chain(600, 256)[0], "vulkan")
     runner.run({"x": numpy.ones((3, 256), "f4")})
-    endless = {"x": numpy.ones((2000, 256), "f4")}  # 800 GFLOP
+    endless = {"x": numpy.ones((10_000, 256), "f4")}  # 800 GFLOP
     runner.plan(endless)
 """
 
@@ -39,6 +39,7 @@ def test_asyncio_awaits_a_submitted_run_whose_arrays_are_reused(load):
 def test_a_future_cancels_its_run(load):
     runner = load(scaling(), max_batch=2, max_delay=1e6)
     assert runner.submit({"x": [[1]]}).cancel()
+    runner.memory()  # The engine has then withdrawn it. Until then it may take one of the others as its company.
     futures = [runner.submit({"x": [[n]]}) for n in (2, 3)]
     assert [future.result()["y"].item() for future in futures] == [4, 6]
 
@@ -121,3 +122,13 @@ def test_a_thread_can_compile_after_the_main_one_has_returned():
         threading.Thread(target=lambda: threading.main_thread().join() or print(runner.run({"x": [[1]]})["y"])).start()
     """
     assert printed_by(script) == "[[2.]]"
+
+
+@pytest.mark.no_device
+def test_a_runner_raises_if_trio_itself_cannot_start(monkeypatch):
+    def refuse(*arguments):
+        raise OSError("no more file descriptors")
+
+    monkeypatch.setattr("trio.run", refuse)
+    with pytest.raises(OSError, match="no more file"):
+        lahar.Runner(scaling(), "host")

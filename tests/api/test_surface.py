@@ -12,13 +12,14 @@ import typer
 import lahar
 import lahar.ort
 import lahar.ray
-from lahar._cli import app
+from lahar._cli.commands import app
 from lahar._server.routes import Routes
+from lahar.graphs.operators.registry import OPERATORS
 from tests.answers import printed_by
 from tests.graphs.samples import scaling
 
 LIST = Path(__file__).with_name("surface.txt")
-MADE_BY_LAHAR = (lahar.Engine, lahar.Graph, lahar.Model, lahar.Plan, lahar.Profile, lahar.Tensor)
+MADE_BY_LAHAR = (lahar.Engine, lahar.Graph, lahar.Model, lahar.Plan, lahar.Profile, lahar.State, lahar.Tensor)
 
 pytestmark = pytest.mark.no_device
 
@@ -67,6 +68,9 @@ def surface():
     for name, command in {"": (program := typer.main.get_command(app)), **program.commands}.items():
         yield from (f"lahar {name} {'|'.join(option.opts)}" for option in command.params)
     yield from (f"{' '.join(sorted(route.methods))} {route.path}" for route in routes)
+    for (domain, op), (newest, *_) in sorted(OPERATORS.items()):  # The builder takes inputs by these keywords.
+        inputs = [x.name for x in newest.signature.parameters.values() if x.kind is x.POSITIONAL_OR_KEYWORD]
+        yield f"GraphBuilder.{op}({', '.join(inputs)}){f' of {domain}' * bool(domain)}"
 
 
 def test_the_public_surface_is_the_one_that_is_listed():

@@ -9,6 +9,8 @@ import pytest
 from benchmarks.drafting import Draft
 from tests.answers import assert_agrees, normal
 
+GRAPHS = int(os.environ.get("LAHAR_GRAPHS", 30))
+
 
 class RandomGraph:
     """Its values have shapes of fixed sizes and the free sizes "n" and "m"."""
@@ -101,7 +103,7 @@ class RandomGraph:
         return self.d.Conv(x, filters, group=group, **same), (shape[0], outputs, *shape[2:])
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("LAHAR_GRAPHS", 30))))
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 6)) for n in range(GRAPHS)])
 def test_a_random_graph_agrees_with_onnxruntime_as_its_shapes_change(load, seed):
     graph = RandomGraph(seed)
     runner = load(graph.model)

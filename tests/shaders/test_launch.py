@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lahar
-from tests.answers import assert_close, iota, normal
+from tests.answers import assert_close, iota, normal, segments_of
 from tests.graphs.samples import computed, graph_of, scaling
 
 TABLE, W = normal(3000, 64), normal(64, 96)
@@ -56,7 +56,7 @@ def test_every_kind_of_kernel_splits_under_low_limits(layers, truth, target, lim
     x = normal(2503, 64) / 4
     with lahar.Runner(graph_of(layers, x=("n", 64)), "vulkan") as runner:
         assert_close(runner.run({"x": x})["y"], truth(x))
-        for dispatch in (c for segment in runner.plan({"x": x})._segments for c in segment.commands if len(c) > 2):
+        for dispatch in (c for segment in segments_of(runner, {"x": x}) for c in segment.commands if len(c) > 2):
             assert dispatch.groups <= 50
             bound = zip(dispatch.kernel.slots, dispatch.bindings, strict=True)
             assert all(region.size <= 1 << 18 for slot, region in bound if slot.access.name != "ADDRESS")

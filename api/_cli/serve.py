@@ -1,0 +1,105 @@
+"""The command `lahar serve`."""
+
+import os
+import re
+import sys
+from functools import partial
+from typing import Annotated
+
+import trio
+import typer
+
+from lahar._cli.source import Source
+from lahar._cli.terminal import (
+    AllowKernels,
+    Devices,
+    MemoryLimit,
+    Operators,
+    Precision,
+    StreamWeights,
+    progress_in_lines,
+    size,
+)
+from lahar.graphs.errors import InputError
+from lahar.graphs.model.graph import Graph
+from lahar.scheduler.engine import open_engine
+from lahar.scheduler.state.pairs import carried_pairs, usual_carry
+
+
+def serve(
+    models: Annotated[list[str], typer.Argument(metavar="NAME=MODEL", help="Such as digits=digits.onnx.")],
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    token: Annotated[str | None, typer.Option(envvar="LAHAR_TOKEN", help="A bearer token to demand.")] = None,
+    max_batch: Annotated[int, typer.Option(min=1, help="The most rows that are joined. 1 turns batching off.")] = 32,
+    max_queue: Annotated[int, typer.Option(min=1, help="The most unanswered requests, for each model.")] = 256,
+    max_body: Annotated[int, typer.Option(parser=size, metavar="SIZE", help="The largest request.")] = "64MiB",  # type: ignore[assignment]
+    carry: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME:OUTPUT=INPUT", help="What a sequence keeps. By default, present… for past…."),
+    ] = None,
+    max_sequences: Annotated[int, typer.Option(min=1, help="The most open sequences, for each model.")] = 64,
+    sequence_timeout: Annotated[float, typer.Option(min=0.01, help="The idle seconds that end a sequence.")] = 60,
+    device: Devices = None,
+    memory_limit: MemoryLimit = None,
+    stream_weights: StreamWeights = False,
+    precision: Precision = "fp32",
+    operator: Operators = None,
+    allow_kernels: AllowKernels = False,
+) -> None:
+    """Serve models over HTTP, with the Open Inference Protocol."""
+    try:
+        from lahar._server.listening import listen
+        from lahar._server.routes import Routes
+        from lahar._server.sequences import SequenceOptions
+        from lahar._server.served import MAX_DELAY
+    except ModuleNotFoundError as error:
+        sys.exit(f"{error}. Serving needs Lahar's `serve` extra: in its clone, pip install '.[serve]'")
+    # typer takes an empty variable for an absent one, which would leave the server open by mistake.
+    token = os.getenv("LAHAR_TOKEN") if token is None else token
+    if token is not None and not re.fullmatch(r"[!-~]+", token):
+        raise InputError("the token must be one or more ASCII characters, with no spaces")
+    graphs = {name: Source(model, operator, allow_kernels).read().graph for name, model in _named(models).items()}
+    devices = device or ["auto"]
+    carries = _carries(carry or [], graphs)
+
+    async def main() -> None:
+        async with open_engine(devices[0] if len(devices) == 1 else devices, memory_limit=memory_limit) as engine:
+            routes, served = Routes(engine, token, max_body), []
+            for name, graph in graphs.items():
+                model = await engine.load(
+                    graph, precision=precision, max_batch=max_batch, max_delay=MAX_DELAY, stream_weights=stream_weights
+                )
+                options = SequenceOptions(carries[name], max_sequences, sequence_timeout)
+                served.append(routes.add(name, model, max_batch, max_queue, options))
+            announce = partial(print, f"Serving {', '.join(graphs)} on {engine.device} at", flush=True)
+            for each in served:
+                trio.lowlevel.spawn_system_task(each.sequences.expire)  # It ends with the program.
+            await listen(routes.application(), host, port, announce, guarded=token is not None)
+
+    with progress_in_lines():
+        trio.run(main)
+
+
+def _named(models: list[str]) -> dict[str, str]:
+    sources: dict[str, str] = {}
+    for model in models:
+        if not (match := re.fullmatch(r"(\w[\w.-]*)=(.+)", model, re.ASCII)):
+            raise InputError(f"{model!r} is not NAME=MODEL, with a name of letters, digits, '_', '.' and '-'")
+        name, source = match.groups()
+        if name in sources or name == "stats":
+            raise InputError(f"the name {name!r} is taken by {'another model' if name in sources else 'a route'}")
+        sources[name] = source
+    return sources
+
+
+def _carries(given: list[str], graphs: dict[str, Graph]) -> dict[str, dict[str, str]]:
+    carries: dict[str, dict[str, str]] = {}
+    for pair in given:
+        if not (match := re.fullmatch(r"([^:]+):(.+)=(.+)", pair)) or match[1] not in graphs:
+            raise InputError(f"{pair!r} is not NAME:OUTPUT=INPUT, where the name is one of {list(graphs)}")
+        carries.setdefault(match[1], {})[match[2]] = match[3]
+    return {
+        name: dict(carried_pairs(graph, carries[name])) if name in carries else usual_carry(graph)
+        for name, graph in graphs.items()
+    }

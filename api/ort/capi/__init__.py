@@ -1,0 +1,1 @@
+"""The modules of `onnxruntime.capi` that libraries import from."""

@@ -1,0 +1,1 @@
+"""The one module of `onnxruntime.transformers` that optimum needs in order to run a model."""

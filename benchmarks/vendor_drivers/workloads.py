@@ -1,0 +1,78 @@
+"""What the vendors' compilers are given: the arguments of each trace that the real models or the kernel tests make.
+
+It is also a pytest plugin, which notes the traces of the tests that it runs with.
+"""
+
+import hashlib
+import os
+import pickle
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import lahar
+from benchmarks import models, smollm2
+from benchmarks.timing import TOOLS
+from lahar._cli import sample_graphs
+from lahar.graphs.tracing.stages import Stage
+from lahar.scheduler.runtime import compiler
+
+MODELS = "resnet18", "resnet18-int8", "resnet50", "minilm", "minilm-int8", "detector", "piper"
+TESTS = "tests/shaders/kernels"
+
+
+def write(folder, name, stage, shapes, feeds={}, dtypes={}):  # noqa: B006
+    contents = pickle.dumps((stage, shapes, feeds, dtypes))
+    Path(folder, f"{name} {hashlib.md5(contents).hexdigest()}").write_bytes(contents)
+
+
+def write_sample(folder, name, sample):
+    write(folder, name, Stage.of(sample.graph), {name: x.shape for name, x in sample.feeds.items()})
+
+
+def write_samples(folder):
+    """Those of `lahar bench --report`, and the same at the sizes that get the largest kernels."""
+    large = {
+        "large matmul": sample_graphs.matmul(2048, 2048),
+        "large 4-bit GEMV": sample_graphs.four_bits(1, 2048),
+        "large 4-bit matmul": sample_graphs.four_bits(2048, 2048),
+        **{f"long attention of {head}": sample_graphs.attention(2048, 2048, head) for head in (64, 128)},
+    }
+    for name, sample in [*sample_graphs.samples(), *large.items()]:
+        write_sample(folder, name, sample)
+
+
+@contextmanager
+def noting_traces(folder, name):
+    trace = compiler.trace
+
+    def noted(*arguments):
+        write(folder, name, *arguments[:4])
+        return trace(*arguments)
+
+    with patch.object(compiler, "trace", noted), patch.object(compiler.ProgramCache, "find", lambda *_: None):
+        yield
+
+
+def write_models(folder):
+    """They run on the host, since a later stage is traced only once the one before it has run."""
+    for name in filter(lambda name: models.source_of(name) or name.startswith("resnet"), MODELS):
+        with noting_traces(folder, name), lahar.Runner(lahar.load(models.model(name)), "host") as runner:
+            runner.run(models.feeds(name))
+    if (TOOLS / "smollm2/int4").exists():  # The decoding benchmark exports it.
+        with noting_traces(folder, "smollm2"), lahar.Runner(lahar.load(smollm2.exported("int4")), "host") as runner:
+            conversation = smollm2.Conversation(runner)
+            for tokens in ([1] * 100, [1]):
+                conversation.run(tokens)
+
+
+def write_tests(folder):
+    command = sys.executable, "-m", "pytest", "-n2", "-p", __name__, "--kinds=discrete", TESTS
+    subprocess.run(command, env=os.environ | {"WORKLOADS": str(folder)}, stdout=subprocess.DEVNULL, check=True)
+
+
+def pytest_configure(config):
+    (noting := noting_traces(os.environ["WORKLOADS"], "tests")).__enter__()
+    config.add_cleanup(lambda: noting.__exit__(None, None, None))

@@ -1,0 +1,1 @@
+"""Reads and writes models: ONNX, `.lahar` files and the Hugging Face hub."""

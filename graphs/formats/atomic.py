@@ -1,0 +1,59 @@
+"""Writes a file all at once, so that a failure leaves the old contents."""
+
+import io
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from lahar.graphs.errors import FormatError
+
+_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/\w+)/fd/\d+")
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str], *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Whatever happens, the path holds either its old contents or all of the new. Old mappings keep the old.
+
+    Only if it is `durable` does that hold through a loss of power. A pipe, a device or an open descriptor such as
+    /dev/stdout cannot be replaced, so it is written to.
+    """
+    is_stream = _DESCRIPTOR.fullmatch(os.path.abspath(path)) or (os.path.exists(path) and not os.path.isfile(path))
+    try:
+        with io.BufferedWriter(_Stream(path, "a")) if is_stream else _beside(path, durable) as file:
+            yield file
+    except OSError as error:
+        raise FormatError(f"cannot write {os.fspath(path)!r}: {error.strerror}") from error
+
+
+class _Stream(io.FileIO):
+    """Has no position. /dev/null claims to have one, and zipfile would then compute offsets from it."""
+
+    def seekable(self) -> bool:
+        return False
+
+    def tell(self) -> int:
+        raise io.UnsupportedOperation("a stream has no position")
+
+
+@contextmanager
+def _beside(path: str | os.PathLike[str], durable: bool) -> Iterator[BinaryIO]:
+    """A temporary file in the same folder, which takes the path's place once it is complete."""
+    destination = Path(os.path.realpath(path))
+    temporary = destination.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        with temporary.open("xb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        if destination.exists():
+            shutil.copymode(destination, temporary)
+        temporary.replace(destination)
+    finally:
+        with suppress(OSError):
+            temporary.unlink()

@@ -1,0 +1,120 @@
+"""The `.lahar` container: framing, checksums and mapping. docs/format.md specifies it."""
+
+import math
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+
+import msgpack
+import numpy as np
+
+from lahar.graphs.errors import FormatError, GraphError, InputError
+from lahar.graphs.formats.atomic import replacing
+from lahar.graphs.formats.description import describe_graph, rebuild_graph
+from lahar.graphs.ir.dtypes import Array, DType
+from lahar.graphs.model.graph import Graph
+
+MAGIC = msgpack.packb("lahar")
+VERSION = 2
+"""The newest. A graph is written in the oldest that holds it, so that older releases open as much as they can."""
+ALIGNMENT = 64
+CHUNK_BYTES = (1 << 31) - ALIGNMENT
+"""Some msgpack libraries keep lengths in signed 32-bit integers."""
+LARGEST_DESCRIPTION = 64 << 20
+
+_ARRAY_OF_3, _BIN8, _BIN32, _UINT32 = b"\x93", b"\xc4", b"\xc6", b"\xce"
+_PREAMBLE = len(MAGIC) + 10
+
+
+def _uint32(number: int) -> bytes:
+    return _UINT32 + struct.pack(">I", number)
+
+
+def _frame(position: int, data: memoryview) -> bytes:
+    """What stands before a chunk's data, if that starts at `position`: [checksum, padding, data]."""
+    padding = -(position + 13) % ALIGNMENT
+    filler = _BIN8 + bytes([padding]) + bytes(padding)
+    return _ARRAY_OF_3 + _uint32(zlib.crc32(data)) + filler + _BIN32 + struct.pack(">I", len(data))
+
+
+def save(graph: Graph, path: str | os.PathLike[str]) -> None:
+    """Writes a `.lahar` file. Whatever happens, the path holds either its old contents or all of the new."""
+    if not isinstance(graph, Graph):
+        raise InputError(f"save takes a lahar.Graph and then a path, but was given a {type(graph).__name__} first")
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise InputError(f"save takes a path, but was given a {type(path).__name__}")
+    with replacing(path) as file:
+        file.writelines(_pieces(graph))
+
+
+def _pieces(graph: Graph) -> Iterator[bytes | memoryview]:
+    description, arrays, version = describe_graph(graph)
+    packed = msgpack.packb(description)
+    if len(packed) > LARGEST_DESCRIPTION:
+        raise FormatError(f"the graph takes {len(packed):,} bytes, weights aside; the limit is {LARGEST_DESCRIPTION:,}")
+    head = MAGIC + _uint32(version) + _uint32(len(packed)) + packed
+    yield head + _uint32(zlib.crc32(head))
+    position = len(head) + 5
+    for array in arrays:
+        data = (array if array.dtype.isnative else array.byteswap()).ravel().view(np.uint8)
+        for start in range(0, data.size, CHUNK_BYTES):
+            chunk = data[start : start + CHUNK_BYTES].data
+            yield (frame := _frame(position, chunk))
+            yield chunk
+            position += len(frame) + len(chunk)
+
+
+def resembles(start: bytes) -> bool:
+    """Whether a file begins as a `.lahar` file does, give or take a damaged byte."""
+    return sum(a != b for a, b in zip(start, MAGIC, strict=False)) <= (len(start) >= len(MAGIC))
+
+
+def read(data: memoryview) -> Graph:
+    """The graph's weights are views of `data`."""
+    _need(data, _PREAMBLE)
+    magic, first, version, second, length = struct.unpack_from(f">{len(MAGIC)}scIcI", data)
+    if (magic, first) == (MAGIC, _UINT32) and version > VERSION:
+        raise FormatError(f"it has format version {version}, and this Lahar reads up to {VERSION}. Upgrade Lahar")
+    if (magic, first, second) != (MAGIC, _UINT32, _UINT32) or not version:
+        raise FormatError("its first bytes are damaged")
+    if length > LARGEST_DESCRIPTION:
+        raise FormatError(f"it declares a graph of {length:,} bytes; the limit is {LARGEST_DESCRIPTION:,}")
+    end = _PREAMBLE + length
+    _need(data, end + 5)
+    if data[end : end + 5] != _uint32(zlib.crc32(data[:end])):
+        raise FormatError("its graph is damaged: the checksum does not match")
+
+    position = end + 5
+
+    def next_array(dtype: DType, shape: tuple[int, ...]) -> Array:
+        nonlocal position
+        size, chunks = math.prod(shape) * dtype.itemsize, []
+        _need(data, position + size)
+        for start in range(0, size, CHUNK_BYTES):
+            begin = position + 13 + -(position + 13) % ALIGNMENT
+            _need(data, stop := begin + min(CHUNK_BYTES, size - start))
+            if data[position:begin] != _frame(position, data[begin:stop]):
+                raise FormatError(f"the weights at byte {position:,} are damaged: the checksum does not match")
+            chunks.append(data[begin:stop])
+            position = stop
+        return np.frombuffer(chunks[0] if len(chunks) == 1 else b"".join(chunks), dtype).reshape(shape)
+
+    try:
+        # Skipping builds nothing, so a list that declares more items than the file has is refused before it is made.
+        unpacker = msgpack.Unpacker(max_buffer_size=LARGEST_DESCRIPTION)
+        unpacker.feed(data[_PREAMBLE:end])
+        unpacker.skip()
+        graph = rebuild_graph(msgpack.unpackb(data[_PREAMBLE:end], use_list=False), next_array)
+    except msgpack.StackError:
+        raise FormatError("its graph nests too deep") from None
+    except (msgpack.UnpackException, ValueError, TypeError, GraphError) as error:
+        raise FormatError(f"its graph is malformed: {error}") from None
+    if position != len(data):
+        raise FormatError(f"it has {len(data) - position:,} bytes too many at its end")
+    return graph
+
+
+def _need(data: memoryview, size: int) -> None:
+    if len(data) < size:
+        raise FormatError(f"it is cut short: it has {len(data):,} bytes, but declares at least {size:,}")

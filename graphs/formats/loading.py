@@ -1,0 +1,123 @@
+"""Loads a graph from wherever it is, telling the format by its content."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import re
+from collections.abc import Container
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lahar.graphs.errors import FormatError, UnsupportedError
+from lahar.graphs.formats import lahar_file
+from lahar.graphs.formats.external_data import Locate, beside
+from lahar.graphs.formats.hub import HubFile
+from lahar.graphs.formats.model_file import ModelFile
+from lahar.graphs.ir.collector import collector_paused
+from lahar.graphs.ir.layers import first_kernel
+from lahar.graphs.model.expansion import Operators, checked_operators, expand
+from lahar.graphs.model.graph import Graph
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+LARGEST_ONNX = 1 << 31
+
+_MISTAKES = {
+    rb"\Z": "it is empty",
+    rb"version https://git-lfs": "it is a Git LFS pointer, not the model. Run `git lfs pull`",
+    rb"(\xef\xbb\xbf)?\s*<(?!\w+\s*:)[!?a-zA-Z]": "it is an HTML page, not the model. Download the raw file",
+    rb"PK\x03\x04|\x80[\x02-\x05]": "it is a zip archive or a pickle, such as a PyTorch checkpoint. Export it to ONNX",
+    rb'.{4}\0{4}\{"': "it is a safetensors file, which has weights but no graph",
+    rb"GGUF|\x89HDF|.{4}TFL3": "it is a GGUF, Keras or TensorFlow Lite model. Convert it to ONNX",
+    rb".{4}ORTM": "it is in onnxruntime's own .ort format. Use the .onnx file that it was converted from or, to save "
+    "an optimized one, give optimized_model_filepath a name that ends in .onnx",
+    rb"\x1f\x8b": "it is compressed with gzip. Unpack it",
+}
+
+
+def load(
+    source: str | os.PathLike[str] | bytes | ModelProto,
+    *,
+    operators: Operators | None = None,
+    allow_kernels: bool = False,
+) -> Graph:
+    """A graph from an ONNX or `.lahar` model: a path, its bytes, an `onnx.ModelProto`, or `hf://owner/repo/file`.
+
+    `operators` maps names such as "com.example.Rotate" to functions that build those layers with a `GraphBuilder`.
+    A SPIR-V kernel is code, so a file that holds one loads only with `allow_kernels`.
+    """
+    return read_model(source, operators, allow_kernels).graph
+
+
+@collector_paused()
+def read_model(
+    source: str | os.PathLike[str] | bytes | ModelProto, operators: Operators | None = None, allow_kernels: bool = False
+) -> ModelFile:
+    """As `load`, with what else the file says."""
+    operators = {} if operators is None else checked_operators(operators)
+    model = _from_source(source, operators)
+    if not allow_kernels and (layer := first_kernel(model.graph)):
+        raise UnsupportedError(
+            f"{layer} holds a SPIR-V kernel, which is code that would run on your device. "
+            "If you trust the file, load it with allow_kernels=True, or --allow-kernels."
+        )
+    return replace(model, graph=expand(model.graph, operators)) if operators else model
+
+
+def _from_source(source: str | os.PathLike[str] | bytes | ModelProto, replaced: Container[str]) -> ModelFile:
+    label = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the model"
+    try:
+        if isinstance(source, bytes | bytearray | memoryview):
+            return _read(bytes(source), None, replaced)
+        if isinstance(source, str) and source.startswith("hf://"):
+            file = HubFile.parse(source)
+            return _from_file(file.download(), file.download, replaced)
+        if isinstance(source, str) and source.startswith(("http://", "https://")):
+            raise FormatError("download it first or, if it is on Hugging Face, give it as hf://owner/repo/file")
+        if isinstance(source, str | os.PathLike):
+            return _from_file(Path(source), partial(beside, Path(source)), replaced)
+        from onnx import ModelProto
+
+        from lahar.graphs.formats.onnx_reader import read_onnx
+
+        if not isinstance(source, ModelProto):
+            raise FormatError(f"a {type(source).__name__} is not a path, bytes or an onnx.ModelProto")
+        return read_onnx(source, None, replaced)
+    except (FormatError, OSError, ValueError) as error:
+        raise FormatError(f"cannot load {label}: {error}") from error.__cause__
+
+
+def _from_file(path: Path, locate: Locate, replaced: Container[str]) -> ModelFile:
+    files = [path]
+
+    def locate_and_note(location: str) -> Path:
+        files.append(locate(location))
+        return files[-1]
+
+    with path.open("rb") as file:
+        empty = not os.fstat(file.fileno()).st_size
+        data = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        model = _read(data, locate_and_note, replaced)
+    return replace(model, files=tuple(files))
+
+
+def _read(data: bytes | mmap.mmap, locate: Locate | None, replaced: Container[str]) -> ModelFile:
+    for pattern, cause in _MISTAKES.items():
+        if re.match(pattern, data[:256], re.DOTALL):
+            raise FormatError(cause)
+    if lahar_file.resembles(data[:16]):
+        graph = lahar_file.read(memoryview(data))
+        return ModelFile(graph, tuple(graph.outputs))
+    if len(data) > LARGEST_ONNX:
+        raise FormatError("it is no .lahar file, and past the 2 GiB that an ONNX file can have")
+    from lahar.graphs.formats.onnx_reader import read_onnx
+
+    # Exporters overwrite a file in place, so the graph gets a copy. NumPy asks for huge pages, which fill faster.
+    source = memoryview(data) if isinstance(data, bytes) else np.array(data).data.toreadonly()
+    return read_onnx(source, locate, replaced)

@@ -1,0 +1,1 @@
+"""The intermediate representation: types, symbolic sizes, primitives, traced values, layouts and layers."""

@@ -1,0 +1,277 @@
+"""Values whose contents an operator needs while it is traced, such as a Reshape's shape, and checks on the others.
+
+Constants and shape arithmetic are folded here. A small feed is read, and guarded. Anything else ends the stage, so that
+the value can be computed and read back.
+"""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lahar.graphs.errors import GraphError
+from lahar.graphs.ir import arrays
+from lahar.graphs.ir.dtypes import Array, DType
+from lahar.graphs.ir.layers import OWN
+from lahar.graphs.ir.primitives import Concat, Gather, Input, Map, Reduce, Reshape, SizeData, View
+from lahar.graphs.ir.sizes import Expression, Size, Sizes, Symbol, equal, is_symbol, symbols, terms
+from lahar.graphs.ir.values import Value, apply, cast, constant, evaluate, is_cheap_on_host, make, size_data, toposort
+
+SMALL = 256
+"""The most elements that count as shape arithmetic, and the most that an input may have if it is to set a shape."""
+
+
+RANDOM = "#random"
+
+ASSUMPTION = "the run does not only append to its state"
+"""The message of a check that fails no run for good: its state stops being pooled, and it runs again."""
+
+
+@dataclass
+class TraceState:
+    """What one trace has been given, and has gathered so far."""
+
+    feeds: Mapping[str, Array]
+    """The feeds of this trace whose contents the host has."""
+    values: dict[str, Value] = field(default_factory=dict)
+    """By name. What an earlier stage worked out for a layer's nth read-back is under `layer#n`."""
+    pinned: dict[str, bytes] = field(default_factory=dict)
+    """The inputs whose contents set a shape or a branch. Another run must repeat them to share the program."""
+    checks: list[tuple[Value, str]] = field(default_factory=list)
+    """A value that is not zero when a run must fail, and the message."""
+    random: Value | None = None
+    on_host: bool = False
+    """Whether one layer is being computed by NumPy, on inputs that are all at hand."""
+    pooled: bool = False
+    """Whether state is kept in a pool, where appending to it copies nothing."""
+    layer: str = ""
+    read_backs: int = 0
+
+    def begin(self, layer: str) -> None:
+        self.layer, self.read_backs = layer, 0
+
+
+class NeedsData(Exception):
+    """A layer cannot be traced until these values have been computed, and the first of them read back."""
+
+    def __init__(self, values: dict[str, Value]) -> None:
+        self.values, self.deciding = values, next(iter(values.items()))
+
+
+class NeedsHost(Exception):
+    """A layer has to be computed on the host."""
+
+
+_state: ContextVar[TraceState] = ContextVar("state")
+
+
+@contextmanager
+def tracing(feeds: Mapping[str, Array]) -> Iterator[TraceState]:
+    token = _state.set(TraceState(feeds))
+    try:
+        yield _state.get()
+    finally:
+        _state.reset(token)
+
+
+def forbid(fault: Value, message: str) -> Value:
+    """Fails any run in which an element of `fault` is true. Gives a scalar that is true in such a run."""
+    if not fault.folded:
+        flag = apply("maximum", arrays.reduce("maximum", cast(fault, np.int32), range(fault.rank)), 0)
+        _state.get().checks.append((flag, f"layer {flag.layer!r}: {message}"))
+        return arrays.reshape(flag, ()) > 0
+    if evaluate(fault).any():
+        raise GraphError(message)
+    return constant(False)
+
+
+def may_assume_appending(otherwise: Value) -> bool:
+    """Whether an operator may write its cache's update as a plain concatenation, though it is not one `otherwise`."""
+    if pooled := _state.get().pooled:
+        forbid(otherwise, ASSUMPTION)
+    return pooled
+
+
+def first_fault(earlier: Value) -> Value:
+    """The number of the first check to fail, from 1, unless `earlier` has one. The checks then follow that number.
+
+    So if a stage runs many times, and each takes the number from the one before, a failure is still seen at the end.
+    """
+    checks, number = _state.get().checks, earlier
+    for place, (flag, _) in enumerate(checks, 1):
+        number = apply("where", apply("equal", number, 0) & (arrays.reshape(flag, ()) > 0), place, number)
+    checks[:] = [(cast(apply("equal", number, place), np.int32), text) for place, (_, text) in enumerate(checks, 1)]
+    return number
+
+
+def random_words() -> Value:
+    """Two uint32: how many times the model has drawn before, and a number that differs from load to load."""
+    state = _state.get()
+    if state.random is None:
+        state.random = make(Input(RANDOM), (), (2,), np.uint32)
+    return state.random
+
+
+def on_host(value: Value) -> Array:
+    """The contents, for an operator that NumPy computes."""
+    if not (_state.get().on_host or arrays.copy(value).folded):
+        raise NeedsHost
+    return evaluate(value)
+
+
+def decide(value: Value, *carried: Value) -> list[Value]:
+    """Ends the stage, so that `value` is computed and read back. The operator is then called again in the next stage.
+
+    That time it gets the same values, the first as symbolic sizes if it is of integers and otherwise as a feed.
+    `carried` is what the operator should not compute twice.
+    """
+    state = _state.get()
+    state.read_backs += 1
+    names = [f"{state.layer}#{OWN}{state.read_backs}" + "+" * number for number in range(1 + len(carried))]
+    if names[0] in state.values:
+        return [state.values[name] for name in names]
+    if value.folded or isinstance(value.primitive, SizeData):
+        return [value, *carried]
+    value = arrays.reshape(value, map(int, value.shape))
+    raise NeedsData(dict(zip(names, (value, *carried), strict=True)))
+
+
+def known_sizes(value: Value | Sequence[int]) -> list[Size]:
+    """The elements of an attribute or an input that sets a shape, still symbolic where they can be."""
+    if not isinstance(value, Value):
+        return list(value)
+    value = _knowable(value)
+    return list(
+        value.primitive.elements if isinstance(value.primitive, SizeData) else _contents(value).ravel().tolist()
+    )
+
+
+def known_integers(value: Value | Sequence[int]) -> list[int]:
+    return [int(size) for size in known_sizes(value)]
+
+
+def known(value: Value) -> Array:
+    """The contents of a value in this trace. Every size and input that they depend on is guarded."""
+    return _contents(_knowable(value))
+
+
+def _knowable(value: Value) -> Value:
+    """What follows from sizes and from small feeds is worked out here. Anything else takes a stage."""
+    if value.folded and not arrays.copy(value).folded:
+        raise GraphError(f"an input that sets a shape has {value.count:,} elements")
+    state, sources = _state.get(), toposort([value], lambda x: x.folded)
+    inputs = {x.primitive.name: x for x in sources if isinstance(x.primitive, Input)}
+    fed = all(
+        name in state.feeds and state.feeds[name].size <= (SMALL if x is value else 8) for name, x in inputs.items()
+    )
+    cheap = all(x.folded or is_cheap_on_host(x) for x in sources)
+    if fed and cheap and f"{state.layer}#{OWN}{state.read_backs + 1}" not in state.values:
+        state.read_backs += 1
+        return value
+    return decide(value)[0]
+
+
+def _contents(value: Value) -> Array:
+    state, given = _state.get(), {}
+    values: dict[Symbol, int] = {}
+    for source in toposort([value], lambda x: x.folded):
+        for size in (*source.shape, *source.primitive.sizes):
+            int(size)
+            values |= {symbol: symbol.value for symbol in symbols(size)}
+        if isinstance(source.primitive, Input):
+            given[source] = state.feeds[source.primitive.name]
+            state.pinned[source.primitive.name] = given[source].tobytes()
+    return evaluate(value, Sizes(values), given)
+
+
+def _truncating_divide(a: Size, b: Size) -> Size:
+    quotient = max(a, -a) // max(b, -b)
+    return quotient if (a >= 0) == (b >= 0) else -quotient
+
+
+_ON_SIZES: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": _truncating_divide,
+    "fmod": lambda a, b: a - _truncating_divide(a, b) * b,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "negative": operator.neg,
+    "absolute": lambda size: max(size, -size),
+    "maximum": max,
+    "minimum": min,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": equal,
+    "where": lambda condition, a, b: a if condition else b,
+    "cast": lambda size: size,
+}
+
+
+def fold_sizes(result: Value) -> Value:
+    """Works out shape arithmetic, so that it leaves expressions behind and no work for the device."""
+
+    def settled(value: Value) -> bool:
+        return value.folded or isinstance(value.primitive, SizeData)
+
+    if settled(result):
+        return result
+    held: dict[Value, Array] = {}
+    for value in toposort([result], settled):
+        if not isinstance(value.count, int) or value.count > SMALL or value.dtype.kind == "f":
+            return result
+        elements = _on_sizes(value, [] if settled(value) else [held[x] for x in value.inputs])
+        if elements is None:
+            return result
+        if value.dtype.kind in "iu" and isinstance(value.primitive, Map | Reduce):
+            elements = [_wrapped(size, value.dtype) for size in np.array(elements, object).flat]
+        held[value] = np.array(elements, object).reshape(Sizes({}).shape(value.shape))
+    if any(isinstance(size, Expression) for size in held[result].flat):
+        return size_data(list(held[result].flat), result.shape, result.dtype)
+    return constant(held[result].astype(result.dtype))
+
+
+def _wrapped(size: Size, dtype: DType) -> Size:
+    """What is left of an exact result in a type of limited width. It is guarded, unless it cannot overflow."""
+    small = all(abs(coefficient) < 2**16 and len(atoms) < 3 for atoms, coefficient in terms(size).items())
+    if is_symbol(size) or (dtype == np.int64 and small):
+        return size
+    span, lowest = 256**dtype.itemsize, int(np.iinfo(dtype).min)
+    return size if lowest <= size < lowest + span else size - span * int((size - lowest) // span)
+
+
+def _on_sizes(value: Value, inputs: list[Array]) -> Any:
+    """A primitive's result over object arrays of sizes, or None if it cannot be had."""
+    shape = Sizes({}).shape(value.shape)
+    match value.primitive:
+        case _ if value.folded:
+            return evaluate(value).tolist()
+        case SizeData(elements):
+            return elements
+        case Map("cast") if value.dtype == bool:
+            return np.frompyfunc(bool, 1, 1)(*inputs)
+        case Map() if value.dtype.itemsize < 4 and value.dtype != bool:
+            return None
+        case Map("and" | "or" | "xor") if value.dtype != bool:
+            return None
+        case Map(function) if function in _ON_SIZES:
+            return np.frompyfunc(_ON_SIZES[function], len(inputs), 1)(*inputs)
+        case Reduce(function, axes) if inputs[0].size:
+            result = inputs[0]
+            for axis in axes:
+                result = np.frompyfunc(_ON_SIZES[function], 2, 1).reduce(result, axis, keepdims=True)
+            return result
+        case Gather(axis) if inputs[0].size:
+            return np.take(inputs[0], inputs[1].astype(np.int64), axis, mode="clip")
+        case Reshape() | Concat():
+            return value.primitive.evaluate(inputs, shape, Sizes({}))
+        case View(starts) if all(isinstance(start, int) for start in starts):
+            places = np.arange(inputs[0].size).reshape(inputs[0].shape)
+            return inputs[0].ravel()[value.primitive.evaluate([places], shape, Sizes({}))]
+    return None

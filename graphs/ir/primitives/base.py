@@ -1,0 +1,151 @@
+"""What every primitive must say of itself. Tracing, planning, batching and profiling know it only by these answers.
+
+The defaults fail closed: without its answers a primitive is not evaluated or batched, and nothing is fused into it.
+Device code lives elsewhere. shaders/selection.py has the table from primitives to kernels, and one that is FREE or
+INLINE needs a case in shaders/codegen/elements.py too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import ClassVar, NamedTuple, Protocol
+
+from lahar.graphs.ir.dtypes import Array, DType
+from lahar.graphs.ir.sizes import Expression, Shape, Size, Sizes, symbols
+
+ELEMENT_OPERATIONS = 32
+"""About what moving one element through memory costs, in arithmetic operations."""
+
+
+class Node(Protocol):
+    """A traced value, as a primitive sees it. `Value` implements this."""
+
+    @property
+    def primitive(self) -> Primitive: ...
+    @property
+    def inputs(self) -> Sequence[Node]: ...
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def order(self) -> tuple[int, ...]: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def count(self) -> Size: ...
+    @property
+    def folded(self) -> bool: ...
+
+
+class Role(Enum):
+    """How a primitive takes part in a step."""
+
+    SUPPLIED = auto()
+    """A feed or a weight, which no step computes."""
+    FREE = auto()
+    """Index arithmetic only, so every reader computes it again."""
+    INLINE = auto()
+    """Any one element can be computed by itself, inside the kernel that reads it."""
+    REDUCTION = auto()
+    """It folds rows. Several over the same rows can share a kernel."""
+    CORE = auto()
+    """A kernel is built around it, and takes the elementwise work that follows as its epilogue."""
+    STORED = auto()
+    """It ends a step, whose result it is."""
+    LOWERED = auto()
+    """A pass replaces it by other primitives before any kernel is chosen."""
+
+
+class Batch(NamedTuple):
+    """Where the rows of a batch lie around one value, for the batching proof."""
+
+    size: Expression
+    axis: int | None
+    """The value's axis that grows with the batch, if it has one."""
+    sources: Sequence[int | None]
+    """The same for each of its inputs."""
+
+    def sets(self, size: Size) -> bool:
+        """Whether a size depends on that of the batch."""
+        return self.size.symbol in symbols(size)
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """Two primitives that are equal compute the same from the same inputs, so a primitive holds all its parameters."""
+
+    role: ClassVar[Role] = Role.STORED
+
+    overwrites: ClassVar[int | None] = None
+    """The position of the input that the result starts as, if it changes only parts, and so can work in place."""
+
+    only_moves: ClassVar[bool] = False
+    """Whether it copies elements without looking at them, and so works in a type that the device cannot compute in."""
+
+    foldable: ClassVar[bool] = True
+    """Whether it is computed once, on the host, when all its inputs are constant."""
+
+    lasting_name: ClassVar[bool] = True
+    """Whether its `repr` says all about it in any process, so that its kernels can be cached on disk."""
+
+    def shape(self, inputs: Sequence[Node]) -> Shape | None:
+        """The result's shape, or None if that is a parameter which whoever makes the value gives, as for a reshape."""
+        raise NotImplementedError(f"{self} has no rule for its shape")
+
+    def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
+        """The result by NumPy, for the host backend, constant folding and checks. The caller casts it to its type."""
+        raise NotImplementedError(f"{self} has no evaluation")
+
+    def operations(self, node: Node) -> Size:
+        """Its arithmetic in theory, as a profile reports it: two for each multiply-add, and one for any other."""
+        raise NotImplementedError(f"{self} has no cost")
+
+    def mixes_rows(self, node: Node, batch: Batch) -> str | None:
+        """How one row of a batch can affect another through it, as the end of a sentence. None if it cannot."""
+        return f"uses {type(self).__name__}, which is not known to keep rows apart"
+
+    # The answers below are optional. Their defaults are right for any primitive, if not the fastest.
+
+    @property
+    def sizes(self) -> Shape:
+        """Those of its parameters that may be symbolic."""
+        return ()
+
+    @property
+    def result(self) -> int:
+        """For a primitive with several results, which of them this value is."""
+        return 0
+
+    @property
+    def call(self) -> Primitive:
+        """Equal for all the results of one primitive. Given the same inputs too, they are stored by one step."""
+        return self
+
+    @property
+    def rounds(self) -> bool:
+        """Whether a float result may differ in its last bits from one device to another."""
+        return True
+
+    @property
+    def transcendental(self) -> bool:
+        """Whether it needs a function that Vulkan has only for 32-bit floats."""
+        return False
+
+    def effort(self, node: Node) -> Size:
+        """Its time beyond storing the result, in arithmetic operations. It sets how much one submission holds."""
+        return self.operations(node)
+
+    def scratch(self, node: Node) -> Size:
+        """The bytes that its NumPy evaluation allocates."""
+        return node.count * node.dtype.itemsize
+
+    def rereads(self, node: Node, position: int) -> bool:
+        """Whether a kernel reads the elements of that input many times, so that it is better stored than inlined."""
+        return True
+
+    def axis_order(self, inputs: Sequence[Node], shape: Shape) -> tuple[int, ...]:
+        """The order in which the result's axes are best stored, slowest first."""
+        return tuple(range(len(shape)))

@@ -1,0 +1,139 @@
+"""Matmul, and the primitives that are built around one: attention and convolution."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.ir.primitives.base import Batch, Node, Primitive, Role
+from lahar.graphs.ir.primitives.reductions import Softmax
+from lahar.graphs.ir.sizes import Shape, Size, Sizes, ceil_div, product
+
+
+def _multiplied(a: Array, b: Array) -> Array:
+    """NumPy has no fast matmul of integers. In float64, small ones sum exactly at any depth that fits in memory."""
+    if a.dtype.kind == "i" and all(x.min(initial=0) > -256 and x.max(initial=0) < 256 for x in (a, b)):
+        return np.asarray(a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64)
+    return np.asarray(a @ b)
+
+
+@dataclass(frozen=True)
+class MatMul(Primitive):
+    """A batched GEMM: (*batch, rows, depth) times (*batch, depth, columns). Other libraries call these M, K and N."""
+
+    scores: bool = False
+    """Whether a pass has found it to be the QKᵀ of an `Attention`, whose kernel reads the keys as they lie."""
+    packed: bool = False
+    """Whether its operands are `Words`, each with four values of k."""
+
+    role = Role.CORE
+
+    def shape(self, inputs: Sequence[Node]) -> Shape:
+        return (*inputs[0].shape[:-1], inputs[1].shape[-1])
+
+    def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
+        a, b = inputs
+        if self.packed:
+            a, b = np.ascontiguousarray(a).view(np.int8), np.ascontiguousarray(b.mT).view(np.int8).mT
+        return _multiplied(a, b)
+
+    def operations(self, node: Node) -> Size:
+        return (8 if self.packed else 2) * node.count * node.inputs[0].shape[-1]
+
+    def mixes_rows(self, node: Node, batch: Batch) -> str | None:
+        return "sums over the batch" if batch.sources[0] == node.rank - 1 else None
+
+
+@dataclass(frozen=True)
+class Attention(Primitive):
+    """The softmax of logits (*batch, queries, keys), times values (*batch, keys, features)."""
+
+    forgiving: bool
+    zeroes_nan: bool = False
+    """Whether a row of the softmax that is NaN becomes zeros, as PyTorch exports it."""
+    parts: int = 0
+    """Unless it is 0, the keys are cut into so many parts of `part_length`, and a result is given for each.
+
+    That has an axis for the parts before the features. It is not normalised, and has two features more: the highest
+    logit, or the lowest float if that is higher, and the sum of the exponentials relative to that.
+    """
+
+    role = Role.CORE
+
+    @property
+    def transcendental(self) -> bool:
+        return True
+
+    def part_length(self, keys: Size) -> Size:
+        return ceil_div(keys, max(self.parts, 1))
+
+    def shape(self, inputs: Sequence[Node]) -> Shape:
+        *rest, features = MatMul().shape(inputs)
+        return (*rest, self.parts, features + 2) if self.parts else (*rest, features)
+
+    def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
+        logits, values = inputs
+        if not self.parts:
+            shares = Softmax((-1,), self.forgiving).evaluate(inputs, shape, sizes)
+            return np.asarray(np.where(self.zeroes_nan & np.isnan(shares), 0, shares) @ values)
+        results, length = [], int(self.part_length(logits.shape[-1]))
+        for start in range(0, self.parts * length, length):
+            own = logits[..., start : start + length]
+            powers = np.exp(own - (top := own.max(-1, keepdims=True, initial=np.finfo(np.float32).min)))
+            weighted = np.where(self.zeroes_nan & np.isnan(powers), 0, powers) @ values[..., start : start + length, :]
+            results.append(np.concatenate([weighted, top, powers.sum(-1, keepdims=True)], -1))
+        return np.stack(results, -2)
+
+    def operations(self, node: Node) -> Size:
+        return (2 * node.inputs[1].shape[-1] + 5) * node.inputs[0].count
+
+    def mixes_rows(self, node: Node, batch: Batch) -> str | None:
+        return "sums over the batch" if batch.sources[0] == node.inputs[0].rank - 1 else None
+
+    def rereads(self, node: Node, position: int) -> bool:
+        return position == 1
+
+
+@dataclass(frozen=True)
+class Convolution(Primitive):
+    """(batch, channels, *space), already padded, with filters (outputs, channels / groups, *window).
+
+    Only the host evaluates it as it is. For a device, passes/im2col.py makes it a matmul.
+    """
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    groups: int
+
+    role = Role.CORE
+
+    def shape(self, inputs: Sequence[Node]) -> Shape:
+        (batch, _, *space), (outputs, _, *window) = (x.shape for x in inputs)
+        axes = zip(space, window, self.strides, self.dilations, strict=True)
+        return (batch, outputs, *((n - (taps - 1) * dilation - 1) // stride + 1 for n, taps, stride, dilation in axes))
+
+    def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
+        x, filters = inputs
+        if 0 in shape:
+            return np.empty(shape, x.dtype)
+        spans = [(n - 1) * dilation + 1 for n, dilation in zip(filters.shape[2:], self.dilations, strict=True)]
+        windows = sliding_window_view(x, spans, tuple(range(2, x.ndim)))
+        windows = windows[:, :, *(slice(None, None, step) for step in self.strides + self.dilations)]
+        windows = np.moveaxis(windows, range(x.ndim, windows.ndim), range(2, x.ndim))
+        depth = math.prod(filters.shape[1:])
+        patches = windows.reshape(shape[0], self.groups, depth, math.prod(shape[2:]))
+        return _multiplied(filters.reshape(self.groups, shape[1] // self.groups, depth), patches).reshape(shape)
+
+    def operations(self, node: Node) -> Size:
+        return 2 * node.count * product(node.inputs[1].shape[1:])
+
+    def mixes_rows(self, node: Node, batch: Batch) -> str | None:
+        return None if batch.sources[0] in (None, 0) and batch.sources[1] is None else "slides along the batch"
+
+    def scratch(self, node: Node) -> Size:
+        """NumPy also copies out the windows."""
+        batch, _, *positions = node.shape
+        return (node.count + product([batch, *positions, self.groups, *node.inputs[1].shape[1:]])) * node.dtype.itemsize

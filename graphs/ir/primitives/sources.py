@@ -1,0 +1,103 @@
+"""Primitives with no inputs: feeds, constants, and what follows from sizes alone."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.ir.primitives.base import Batch, Node, Role
+from lahar.graphs.ir.primitives.movement import Movement
+from lahar.graphs.ir.sizes import Shape, Sizes
+
+_read: ContextVar[dict[int, Array]] = ContextVar("read")
+
+
+@contextmanager
+def recording_reads() -> Iterator[dict[int, Array]]:
+    """Gives a dict that collects, by id, the array of every constant whose contents are looked at inside the block."""
+    token = _read.set({})
+    try:
+        yield _read.get()
+    finally:
+        _read.reset(token)
+
+
+@dataclass(frozen=True)
+class Input(Movement):
+    name: str
+
+    role, foldable = Role.SUPPLIED, False
+
+    def shape(self, inputs: Sequence[Node]) -> None:
+        return None
+
+    def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
+        raise LookupError(f"input {self.name!r} was not given")
+
+    def mixes_rows(self, node: Node, batch: Batch) -> str | None:
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Movement):
+    _array: Array = field(repr=False)
+    identity: str
+    """Equal for two constants of one graph only if their contents are."""
+
+    role = Role.SUPPLIED
+
+    @property
+    def array(self) -> Array:
+        """The one way to its contents, so that a cache can know what a result depends on."""
+        _read.get({})[id(self._array)] = self._array
+        return self._array
+
+    def shape(self, inputs: Sequence[Node]) -> Shape:
+        return self._array.shape
+
+    def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
+        return self.array
+
+    def mixes_rows(self, node: Node, batch: Batch) -> str | None:
+        return None
+
+
+@dataclass(frozen=True)
+class SizeData(Movement):
+    """Sizes as the elements of a tensor, in row-major order."""
+
+    elements: Shape
+
+    role, only_moves = Role.FREE, False
+
+    @property
+    def sizes(self) -> Shape:
+        return self.elements
+
+    def shape(self, inputs: Sequence[Node]) -> None:
+        return None
+
+    def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
+        return np.array([size % 2**64 for size in sizes.shape(self.elements)], np.uint64).view(np.int64).reshape(shape)
+
+    def mixes_rows(self, node: Node, batch: Batch) -> str | None:
+        return "uses the size of the batch as data" if any(map(batch.sets, self.elements)) else None
+
+
+@dataclass(frozen=True)
+class Iota(Movement):
+    """0, 1, 2 and so on."""
+
+    role, only_moves = Role.FREE, False
+
+    def shape(self, inputs: Sequence[Node]) -> None:
+        return None
+
+    def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
+        return np.arange(shape[0])
+
+    def mixes_rows(self, node: Node, batch: Batch) -> str | None:
+        return None if batch.axis is None else "counts along the batch"

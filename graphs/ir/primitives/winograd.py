@@ -1,0 +1,85 @@
+"""The two transforms of Winograd's minimal filtering, which passes/winograd.py puts around a matmul.
+
+F(m×m, 3×3) computes a tile of m × m outputs as Aᵀ [(G w Gᵀ) ∘ (Bᵀ x B)] A, from a patch x of (m + 2) × (m + 2) inputs.
+The matrices come from evaluating polynomials at m + 1 points and at infinity, and interpolating their product.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.ir.primitives.base import Batch, Node, Primitive, Role
+from lahar.graphs.ir.sizes import Shape, Size, Sizes, ceil_div
+
+POINTS = {2: (0, 1, -1), 4: (0, math.sqrt(0.5), -math.sqrt(0.5), math.sqrt(2), -math.sqrt(2))}
+"""For each m. Those for 4 lie nearer to ±1 than the usual ±1 and ±2, and so lose fewer bits."""
+
+
+class Matrices(NamedTuple):
+    inputs: Array
+    """Bᵀ."""
+    filters: Array
+    """G."""
+    outputs: Array
+    """Aᵀ."""
+
+
+@cache
+def matrices(tile: int) -> Matrices:
+    def evaluation(terms: int) -> Array:
+        return np.vstack([np.vander(POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
+
+    interpolation = np.linalg.inv(evaluation(tile + 2)).T.round(14)
+    # Scaled so that each row of Bᵀ ends in a 1, which saves multiplications in every run. G makes up for it, once.
+    scales = np.array([[row[row != 0][-1]] for row in interpolation])
+    return Matrices(interpolation / scales, evaluation(3) * scales, evaluation(tile).T)
+
+
+@dataclass(frozen=True)
+class Winograd(Primitive):
+    tile: int
+
+    role = Role.CORE
+
+    def mixes_rows(self, node: Node, batch: Batch) -> str | None:
+        return "cuts images into tiles"
+
+    def operations(self, node: Node) -> Size:
+        return 8 * node.count
+
+
+@dataclass(frozen=True)
+class WinogradInput(Winograd):
+    """From (batch, height, width, channels), padded to whole tiles, to ((m + 2)², batch, down, across, channels)."""
+
+    def shape(self, inputs: Sequence[Node]) -> Shape:
+        batch, height, width, channels = inputs[0].shape
+        return (self.tile + 2) ** 2, batch, (height - 2) // self.tile, (width - 2) // self.tile, channels
+
+    def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
+        patches = sliding_window_view(inputs[0], (self.tile + 2,) * 2, (1, 2))[:, :: self.tile, :: self.tile]
+        matrix = matrices(self.tile).inputs
+        return np.moveaxis(np.asarray(matrix @ patches @ matrix.T).reshape(*shape[1:], shape[0]), -1, 0)
+
+    def rereads(self, node: Node, position: int) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class WinogradOutput(Winograd):
+    """The other way. The result's height and width are given, and may cut the last tiles short."""
+
+    def shape(self, inputs: Sequence[Node]) -> None:
+        return None
+
+    def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
+        (batch, height, width, channels), matrix, side = shape, matrices(self.tile).outputs, self.tile + 2
+        tiles = matrix @ np.moveaxis(inputs[0], 0, -1).reshape(*inputs[0].shape[1:], side, side) @ matrix.T
+        whole = (int(ceil_div(n, self.tile)) * self.tile for n in (height, width))
+        return np.asarray(tiles.transpose(0, 1, 4, 2, 5, 3).reshape(batch, *whole, channels)[:, :height, :width])

@@ -1,0 +1,86 @@
+"""A step, which is what one kernel computes; and the kinds of value that cost a step nothing."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from lahar.graphs.ir.primitives import Map, MatMul, Reshape, View, Walk
+from lahar.graphs.ir.values import Value, evaluate
+
+Path: TypeAlias = tuple[Value, ...]
+"""The values that change coordinates on the way from a step's result to one of its members."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    results: tuple[Value, ...]
+    """The values that it stores. There are several only for a primitive with several results, such as a sort."""
+    members: tuple[Value, ...]
+    """All that it computes, inputs first and results last."""
+    operands: tuple[Value, ...]
+    """The stored values that it reads."""
+    core: Value | None
+    """Its matmul, scan or one of its reductions. The kernel is laid out over this, and the rest is its epilogue."""
+    path: Path
+    """The rearrangements between the result and the core."""
+
+    @property
+    def result(self) -> Value:
+        """The first result, which is usually the only one."""
+        return self.results[0]
+
+    @property
+    def tensors(self) -> tuple[Value, ...]:
+        """The results and then the operands. A kernel numbers them in this order."""
+        return self.results + self.operands
+
+    @property
+    def overwrites(self) -> Value | None:
+        """The operand that the result starts as, if the kernel only changes parts of it.
+
+        The plan gives the two the same memory if nobody else needs the operand, and otherwise copies it first.
+        """
+        position = self.result.primitive.overwrites
+        return None if position is None else self.result.inputs[position]
+
+    @property
+    def matmuls(self) -> list[Value]:
+        """Two are twins, with the same left side and one epilogue, as a gated unit's gate and up projections are."""
+        return [x for x in self.members if isinstance(x.primitive, MatMul)]
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(member.layer for member in self.members if member.layer))
+
+
+def is_literal(value: Value) -> bool:
+    """Whether it is one number, which a kernel holds in its code."""
+    return value.folded and value.count == 1
+
+
+def is_zero(value: Value) -> bool:
+    """Whether it is one zero, repeated."""
+    source = value.inputs[0] if isinstance(value.primitive, View) else value
+    return is_literal(source) and not evaluate(source).any()
+
+
+def is_view(value: Value) -> bool:
+    return isinstance(value.primitive, (View, Reshape))
+
+
+def is_free(value: Value) -> bool:
+    """Whether every reader may as well compute it again: a view, or fp16 widened to fp32."""
+    if not isinstance(primitive := value.primitive, Map):
+        return is_view(value)
+    casts = primitive.function == "cast" and not value.folded
+    return casts and value.inputs[0].dtype == np.float16 and value.dtype == np.float32
+
+
+def rearranges(value: Value) -> bool:
+    """Whether it shows each element of its input exactly once."""
+    if not isinstance(view := value.primitive, View):
+        return isinstance(view, Reshape)
+    shown = [(walk, size) for walk, size in zip(view.walks, value.shape, strict=True) if size != 1]
+    whole = [(Walk(axis), size) for axis, size in enumerate(value.inputs[0].shape) if size != 1]
+    return len(shown) == len(whole) and set(shown) == set(whole)

@@ -1,0 +1,164 @@
+"""A device as the compiler sees it: plain data about its limits, features and faults."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from lahar.graphs.ir.sizes import Size, ceil_div
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Target:
+    """The defaults are what Vulkan 1.2 guarantees."""
+
+    family: Literal["host", "software", "gpu"] = "gpu"
+    """Which kernels suit it. A software driver runs a subgroup as the lanes of one CPU vector."""
+
+    identity: str = ""
+    """The device and its driver, under which tuning is kept."""
+
+    precision: str = "fp32"
+    """The model's choice. With "fp16", what matmuls read is stored in half the bytes."""
+
+    widths: tuple[str, ...] = ()
+    """Which of "int8", "float16", "int64" and "float64" it has. The rest are emulated, except float64 arithmetic."""
+
+    staged: bool = True
+    """Whether tensors reach the device through staging, since its memory cannot be mapped."""
+
+    allocation_bytes: int = 1024 * MIB
+    binding_bytes: int = 128 * MIB
+    alignment: int = 256
+    bindings: int = 4
+    push_words: int = 32
+    groups: int = 65535
+    lanes: int = 128
+    shared_bytes: int = 16384
+
+    cores: int = 8
+    """Its multiprocessors or compute units. It takes a workgroup or two for each to keep the device busy."""
+
+    subgroup: int = 1
+    """A size of subgroup that a kernel can insist on, and shuffle within."""
+
+    matrices: tuple[int, int, int] | None = None
+    """The rows, columns and depth of a cooperative matmul of fp16 with fp32 accumulators."""
+
+    attends_in_matrices: bool = True
+    """Whether attention may use them too. NVIDIA's compiler for Turing gets that wrong."""
+
+    dot_products: bool = False
+    """Whether one instruction multiplies four pairs of signed bytes and adds them up (DP4a)."""
+
+    accumulators: int = 64
+    """How many a lane can hold, beside its operands, without spilling or leaving too few lanes at work."""
+
+    preserves_nan: bool = False
+    """Whether a kernel may ask that NaN, infinities and signed zeros be kept."""
+
+    preserves_fp16_denormals: bool = False
+    """Whether it may ask that fp16 values below 2⁻¹⁴ be kept."""
+
+    packs_nonfinite: bool = True
+    """SwiftShader's conversion to fp16 makes an infinity NaN, and spills such a value into the word's other half."""
+
+    marks_read_only: bool = True
+    """MoltenVK fails to compile some kernels whose buffers are marked."""
+
+    unrolls: bool = True
+    """Whether the driver may unroll loops. A software driver would take far longer to compile, and gain nothing."""
+
+    texels: bool = False
+    """Whether texel buffers are a fast way in, and as long as any binding."""
+
+    uniform_pointers: bool = False
+    """Whether loads from a device address that all lanes share are the fast way in, as on lavapipe from Mesa 26."""
+
+    loop_iterations: int | None = None
+    """Lavapipe in Mesa 22 silently ends a kernel's loops after 65,535 iterations in all."""
+
+    # What follows from the family. Other code asks these questions, and only kernel selection tests `family` by name.
+
+    @property
+    def runs_kernels(self) -> bool:
+        """False for the host, where NumPy evaluates each step on row-major arrays."""
+        return self.family != "host"
+
+    @property
+    def stages_operands(self) -> bool:
+        """Whether a matmul loads each element once, into shared memory. Padding or dequantising it there is cheap."""
+        return self.family == "gpu"
+
+    @property
+    def tiles_attention(self) -> bool:
+        """Whether attention in one kernel beats two matmuls for any number of queries."""
+        return self.family == "gpu"
+
+    @property
+    def needs_many_workgroups(self) -> bool:
+        """Whether extra passes, such as split-K's, pay for themselves by keeping more cores busy."""
+        return self.family == "gpu"
+
+    @property
+    def subgroup_is_simd(self) -> bool:
+        """Whether a subgroup is one CPU vector, which loads best from neighbouring addresses and has slow barriers."""
+        return self.family == "software"
+
+    @property
+    def divides_exactly(self) -> bool:
+        """Whether a float quotient is correctly rounded. A GPU multiplies by an approximate reciprocal."""
+        return self.family != "gpu"
+
+    @property
+    def relative_speed(self) -> float:
+        """A cautious guess at how many times as fast as a CPU it is. It sets how much work one submission holds."""
+        return self.cores / 2 if self.family == "gpu" else 1
+
+    @property
+    def balance(self) -> int:
+        """About how many multiply-adds it does in the time that one float takes to come from memory."""
+        return 16 if self.family == "software" else 32
+
+    @property
+    def dispatch_cost(self) -> int:
+        """About how many multiply-adds it loses to a dispatch and its barrier."""
+        return 2_000_000 if self.family == "software" else 500_000 * self.cores
+
+    @property
+    def simd_accumulators(self) -> int:
+        """How many vectors a software driver's matmul keeps: three quarters of AVX2's 16 registers or AVX-512's 32."""
+        return 24 if self.subgroup == 16 else 12
+
+    def panel_width(self, columns: Size) -> int:
+        """How many columns of a weight are stored together: one tile's on a software driver, and about one on a GPU."""
+        if self.family != "software" or not self.uniform_pointers:
+            return 4 * self.subgroup if self.family == "software" else 64
+        vectors, most = ceil_div(columns, self.subgroup), self.simd_accumulators // 6
+        if not isinstance(vectors, int):
+            return most * self.subgroup
+        return int(max(ceil_div(vectors, max(ceil_div(vectors, most), 1)), 1)) * self.subgroup
+
+    @property
+    def vector_width(self) -> int:
+        """How many neighbouring elements one load fetches, if the first is at a multiple of that number."""
+        if self.uniform_pointers:
+            return self.subgroup
+        return 8 if (self.family, self.precision) == ("gpu", "fp16") else 4
+
+    @property
+    def margin(self) -> int:
+        """How many bytes before and after an allocation must be readable, since a CPU vector is loaded whole."""
+        return 256 if self.uniform_pointers else 0
+
+    @property
+    def operands(self) -> int:
+        """How many tensors a step with one result may read. More than 8 addresses would crowd the push constants."""
+        return min(self.bindings - 1, 8)
+
+    def room_for(self, size: int) -> int:
+        """The bytes to set aside for a tensor, so that a vector load of its last element stays inside them."""
+        return max(-(-size // self.alignment), 1) * self.alignment
+
+
+HOST = Target(family="host", staged=False, alignment=16, allocation_bytes=1 << 62, bindings=16)

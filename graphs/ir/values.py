@@ -1,0 +1,304 @@
+"""Traced values: a primitive applied to other values, with a shape and a type but no contents yet."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from lahar.graphs.errors import GraphError
+from lahar.graphs.ir.dtypes import NARROW, Array, DType, Scalar, tag, wide_type
+from lahar.graphs.ir.primitives import Constant, Map, Primitive, SizeData, View, Walk
+from lahar.graphs.ir.sizes import Expression, Shape, Size, Sizes, equal, product, traced_value
+
+FOLDED_ELEMENTS, FOLDED_GROWTH, FOLDED_OPERATIONS = 1 << 22, 8, 256
+"""A folded value has at most max(ELEMENTS, GROWTH × its largest constant) elements, and OPERATIONS for each."""
+
+check_interrupted: ContextVar[Callable[[], None]] = ContextVar("check_interrupted", default=lambda: None)
+"""Called between the steps of long work on the host. Whoever started that work makes it raise, to stop it."""
+
+_layer: ContextVar[str] = ContextVar("layer", default="")
+
+
+class within_layer:
+    """Values made inside remember that they come from this layer. It is entered too often to be a generator."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        self._token = _layer.set(self._name)
+
+    def __exit__(self, *exception: object) -> None:
+        _layer.reset(self._token)
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Value:
+    """Never change one. It is not frozen only because that would make creating it several times slower."""
+
+    primitive: Primitive
+    inputs: tuple[Value, ...]
+    shape: Shape
+    dtype: DType
+    layer: str
+    order: tuple[int, ...]
+    """The order in which its axes are best stored, slowest first."""
+    recipe: bytes | None
+    """Set where the contents are the same in every run. Equal recipes give equal contents.
+
+    Such a value is folded: the host evaluates it when it is needed, so a program holds no copy of a weight.
+    """
+    largest_constant: int
+    """If it is folded, the number of elements in the largest constant that it comes from."""
+    folded: bool = field(init=False)
+    rank: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.folded, self.rank = self.recipe is not None, len(self.shape)
+
+    @property
+    def count(self) -> Size:
+        return product(self.shape)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a traced value has no contents yet. Test for it with `is None`, or choose with `where`")
+
+    def __repr__(self) -> str:
+        return f"<{self.primitive} {self.dtype}{list(self.shape)}>"
+
+    def __add__(self, other: Operand) -> Value:
+        return apply("add", self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Value:
+        return apply("subtract", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return apply("subtract", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return apply("multiply", self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return apply("multiply", other, self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return apply("divide", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return apply("divide", other, self)
+
+    def __neg__(self) -> Value:
+        return apply("negative", self)
+
+    def __lt__(self, other: Operand) -> Value:
+        return apply("less", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return apply("less_equal", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return apply("less", other, self)
+
+    def __ge__(self, other: Operand) -> Value:
+        return apply("less_equal", other, self)
+
+    def __and__(self, other: Operand) -> Value:
+        return apply("and", self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return apply("or", self, other)
+
+
+Operand: TypeAlias = Value | Scalar | Expression
+
+
+def make(
+    primitive: Primitive, inputs: Sequence[Value], shape: Iterable[Size] | None = None, dtype: DTypeLike | None = None
+) -> Value:
+    """A new value. By default it has the shape that its primitive gives, and the type of its first input."""
+    shape = primitive.shape(inputs) if shape is None else tuple(shape)
+    assert shape is not None, f"{primitive} needs to be given its shape"
+    dtype, recipe, largest = inputs[0].dtype if dtype is None else np.dtype(dtype), None, 0
+    recipes = [x.recipe for x in inputs]
+    if primitive.foldable and all(recipes) and Expression not in map(type, shape + primitive.sizes):
+        recipe = hashlib.blake2s(repr((primitive, shape, tag(dtype), recipes)).encode()).digest()
+        largest = (
+            traced_value(product(shape))
+            if isinstance(primitive, Constant)
+            else max([0, *(x.largest_constant for x in inputs)])
+        )
+    order = primitive.axis_order(inputs, shape)
+    value = Value(primitive, tuple(inputs), shape, dtype, _layer.get(), order, recipe, largest)
+    return replace(value, recipe=None) if recipe and not is_cheap_on_host(value) else value
+
+
+def is_cheap_on_host(value: Value) -> bool:
+    """Whether NumPy may compute it outside the memory budget. If not, it is left to the device like any other.
+
+    Rearranging a weight always is. What a few bytes of a file blow up into, such as a huge Range, is not.
+    """
+    if isinstance(value.primitive, (View, Constant)):
+        return True
+    allowance = max(FOLDED_ELEMENTS, FOLDED_GROWTH * value.largest_constant)
+    elements = max(traced_value(x.count) for x in (value, *value.inputs))
+    return elements <= allowance and traced_value(value.primitive.operations(value)) <= FOLDED_OPERATIONS * allowance
+
+
+def constant(contents: ArrayLike, dtype: DTypeLike | None = None, *, name: str | None = None) -> Value:
+    """A constant. One of some size is identified by the `name` that it has in its graph, and not by hashing it."""
+    array = np.asarray(contents, dtype)
+    identity = f"weight {name}" if name and array.size > 8 else hashlib.blake2s(array.tobytes()).hexdigest()
+    return make(Constant(array, identity), (), dtype=array.dtype)
+
+
+def size_data(elements: Sequence[Size], shape: Shape, dtype: DTypeLike = np.int64) -> Value:
+    return make(SizeData(tuple(elements)), (), shape, dtype)
+
+
+def as_value(operand: Operand, dtype: DType) -> Value:
+    if isinstance(operand, Expression):
+        return size_data([operand], (), dtype) if dtype == np.int32 else cast(size_data([operand], ()), dtype)
+    return operand if isinstance(operand, Value) else constant(np.array(operand).astype(dtype))
+
+
+def cast(x: Value, dtype: DTypeLike) -> Value:
+    """A narrow type is reached, and left, only by way of its wide type."""
+    if x.dtype == (dtype := np.dtype(dtype)):
+        return x
+    if x.dtype in NARROW and dtype != wide_type(x.dtype):
+        return cast(cast(x, wide_type(x.dtype)), dtype)
+    return make(Map("cast"), [cast(x, NARROW[dtype]) if dtype in NARROW else x], dtype=dtype)
+
+
+def reinterpret(x: Value, dtype: DTypeLike) -> Value:
+    """The same bits, as another type of the same size."""
+    dtype, unsigned = np.dtype(dtype), np.dtype(f"u{x.dtype.itemsize}")
+    if x.dtype in NARROW or x.dtype.kind == "f":
+        x = make(Map("bits" if x.dtype in NARROW else "reinterpret"), [x], dtype=unsigned)
+    if dtype in NARROW or dtype.kind == "f":
+        return make(Map(f"as {dtype}" if dtype in NARROW else "reinterpret"), [cast(x, unsigned)], dtype=dtype)
+    return cast(x, dtype)
+
+
+def apply(function: str, *operands: Operand) -> Value:
+    """An elementwise function of operands that broadcast together. Numbers take the type of the values."""
+    typed = [x.dtype for x in operands[function == "where" :] if isinstance(x, Value)]
+    if len(set(typed)) > 1:
+        raise GraphError(f"its inputs must have one type but have {' and '.join(map(str, typed))}")
+    if typed[0] in NARROW and function != "where":
+        raise GraphError(f"it does not take {typed[0]}")
+    values = [as_value(x, typed[0]) for x in operands]
+    shape = broadcast_shapes(*(x.shape for x in values))
+    dtype = bool if function in ("less", "less_equal", "equal") else typed[0]
+    return make(Map(function), [broadcast(x, shape) for x in values], dtype=dtype)
+
+
+def where(condition: Value, a: Operand, b: Operand) -> Value:
+    return apply("where", condition, a, b)
+
+
+def present(optional: Iterable[Value | None]) -> list[Value]:
+    """The optional inputs that were given."""
+    return [x for x in optional if x is not None]
+
+
+def describe(shape: Shape) -> str:
+    """A shape as it is in this trace, for a message."""
+    return str(tuple(map(traced_value, shape)))
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    result: list[Size] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            # Forms come before values, so that a free axis which happens to be 1 stays free.
+            if size == 1 or size == result[axis]:
+                continue
+            if result[axis] == 1:
+                result[axis] = size
+            elif equal(size, result[axis]):
+                result[axis] = size if isinstance(size, int) else result[axis]
+            elif equal(result[axis], 1):
+                result[axis] = size
+            elif not equal(size, 1):
+                raise GraphError(f"shapes {' and '.join(map(describe, shapes))} do not broadcast together")
+    return tuple(result)
+
+
+def broadcast(x: Value, shape: Shape) -> Value:
+    if x.shape == shape:
+        return x
+    walks: list[Walk | None] = [None] * (len(shape) - x.rank)
+    for axis, (size, wanted) in enumerate(zip(x.shape, shape[len(walks) :], strict=False)):
+        walks.append(Walk(axis) if size != 1 and equal(size, wanted) else None)
+        if walks[-1] is None and not equal(size, 1):
+            break
+    else:
+        if x.rank <= len(shape):
+            return view(x, shape, walks)
+    raise GraphError(f"shape {describe(x.shape)} does not broadcast to {describe(shape)}")
+
+
+def view(x: Value, shape: Iterable[Size], walks: Iterable[Walk | None], starts: Iterable[Size] | None = None) -> Value:
+    """A `View` of x. A view of a view becomes one view."""
+    shape = tuple(shape)
+    walks = tuple(None if size == 1 else walk for size, walk in zip(shape, walks, strict=True))
+    starts = (0,) * x.rank if starts is None else tuple(starts)
+    if isinstance(inner := x.primitive, View):
+        moved = list(inner.starts)
+        for start, walk in zip(starts, inner.walks, strict=True):
+            if walk:
+                moved[walk.axis] += start * walk.step
+        walks = tuple(Walk(to.axis, to.step * w.step) if w and (to := inner.walks[w.axis]) else None for w in walks)
+        x, starts = x.inputs[0], tuple(moved)
+    if shape == x.shape and all(size == 1 or walks[axis] == Walk(axis) for axis, size in enumerate(shape)):
+        return x
+    return make(View(starts, walks), [x], shape)
+
+
+def toposort(results: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
+    """The results and all that they come from, inputs first. What lies behind a `stop` value is left out."""
+    order: list[Value] = []
+    seen: set[Value] = set()
+    path: list[Value] = []
+    pending = [iter(results)]
+    while pending:
+        for value in pending[-1]:
+            if value not in seen:
+                seen.add(value)
+                if value.inputs and not stop(value):
+                    path.append(value)
+                    pending.append(iter(value.inputs))
+                    break
+                order.append(value)
+        else:
+            pending.pop()
+            order += path[-1:]
+            del path[-1:]
+    return order
+
+
+def evaluate(result: Value, sizes: Sizes | None = None, given: Mapping[Value, Array] | None = None) -> Array:
+    """Computes a value with NumPy from those `given`, dropping each intermediate after its last use."""
+    sizes, arrays = sizes or Sizes({}), dict(given or {})
+    known = set(arrays)
+    order = [value for value in toposort([result], known.__contains__) if value not in known]
+    last_use = {x: value for value in order for x in value.inputs}
+    with np.errstate(all="ignore"):
+        for value in order:
+            check_interrupted.get()()
+            array = value.primitive.evaluate([arrays[x] for x in value.inputs], sizes.shape(value.shape), sizes)
+            arrays[value] = array.astype(value.dtype, copy=False)
+            for x in value.inputs:
+                if last_use[x] is value:
+                    arrays.pop(x, None)
+    return arrays[result]

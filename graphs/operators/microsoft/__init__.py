@@ -1,0 +1,13 @@
+"""The `com.microsoft` domain, which onnxruntime's exporters and optimisers write.
+
+These operators have no specification but onnxruntime's CPU kernels, so they follow those, corners included.
+"""
+
+from lahar.graphs.operators.microsoft import (  # noqa: F401
+    attention,
+    fused,
+    group_query_attention,
+    norms,
+    quantized,
+    rotary,
+)

@@ -1,0 +1,169 @@
+"""Operators on codes that share bytes: packing, unpacking, and weights in blocks of 2 to 8 bits."""
+
+import numpy as np
+
+from lahar.graphs.errors import GraphError
+from lahar.graphs.ir.arrays import (
+    arange,
+    axis_of,
+    fold_barrier,
+    gather,
+    insert_axis,
+    matmul,
+    merge_axes,
+    move_axis,
+    narrow,
+    pad,
+    pick,
+    reduce,
+    reshape,
+    split_axis,
+    transpose,
+)
+from lahar.graphs.ir.constants import known_sizes
+from lahar.graphs.ir.dtypes import NARROW, limits
+from lahar.graphs.ir.primitives import Bits
+from lahar.graphs.ir.sizes import Size, ceil_div
+from lahar.graphs.ir.values import Value, apply, cast, constant, make, where
+from lahar.graphs.operators.arithmetic import onnx_dtype
+from lahar.graphs.operators.indexing import checked
+from lahar.graphs.operators.microsoft.domain import microsoft, wide_sum
+from lahar.graphs.operators.reductions import widened
+from lahar.graphs.operators.registry import operator
+
+
+def _joined(digits: Value, radix: int, dtype: str) -> Value:
+    """The number that the last axis spells, lowest digit first."""
+    powers = constant([radix**place for place in range(int(digits.shape[-1]))], dtype)
+    return pick(reduce("add", cast(digits, dtype) * powers, [-1]), -1, 0)
+
+
+def _codes(words: Value, bits: int, count: Size) -> Value:
+    """The first `count` codes packed along the last axis, lowest bits first, as uint32 or, if they need it, uint64."""
+    width = 8 * words.dtype.itemsize
+    if width % bits or bits == 32:
+        return _joined(split_axis(_codes(words, 1, count * bits), -1, count, bits), 2, "u4" if bits <= 32 else "u8")
+    if words.dtype == np.uint8:
+        return narrow(make(Bits(bits), [words], dtype=np.uint32), -1, 0, count)
+    shifted = apply("shift_right", cast(insert_axis(words, -1), np.uint32), cast(arange(width // bits), "u4") * bits)
+    return narrow(merge_axes(shifted & (1 << bits) - 1, words.rank - 1, words.rank + 1), -1, 0, count)
+
+
+def _in_groups(x: Value, size: int) -> Value:
+    """The last axis as two. Zeros fill the last group."""
+    groups = ceil_div(x.shape[-1], size)
+    return split_axis(pad(x, [(0, groups * size - x.shape[-1])]), -1, groups, size)
+
+
+def _spelling(bits: int, radix: int, group_size: int) -> tuple[int, int, int]:
+    """The radix, the digits in a group, and the bits that a group takes."""
+    radix, size = (1 << bits, 1) if 0 < bits <= 8 and not (radix or group_size) else (radix * (not bits), group_size)
+    if not (2 <= radix <= 256 and 0 < size < 64 and radix**size < 1 << 63):
+        raise GraphError("it takes `bits` from 1 to 8, or else a `radix` and a `group_size` whose power fits an int64")
+    return radix, size, (radix**size - 1).bit_length()
+
+
+@operator("Unpack", since=29)
+def unpack(x: Value, sizes: Value, *, bits: int = 0, radix: int = 0, group_size: int = 0, axis: int = -1) -> Value:
+    (radix, size, bits), (count,) = _spelling(bits, radix, group_size), known_sizes(sizes)
+    codes = _codes(move_axis(x, axis, -1), bits, ceil_div(count, size))
+    if size > 1:
+        digits = apply("fmod", insert_axis(codes, -1) / constant([radix**n for n in range(size)], codes.dtype), radix)
+        codes = narrow(merge_axes(digits, x.rank - 1, x.rank + 1), -1, 0, count)
+    return cast(move_axis(codes, -1, axis), np.uint8)
+
+
+@operator("Pack", since=29)
+def pack(
+    x: Value, *, bits: int = 0, radix: int = 0, group_size: int = 0, axis: int = -1, output_type: int = 2
+) -> Value:
+    dtype, (radix, size, bits) = onnx_dtype(output_type), _spelling(bits, radix, group_size)
+    codes = insert_axis(_joined(_in_groups(move_axis(x, axis, -1), size), radix, "u4" if bits <= 32 else "u8"), -1)
+    flags = merge_axes(apply("shift_right", codes, cast(arange(bits), codes.dtype)) & 1, x.rank - 1, x.rank + 1)
+    return cast(move_axis(_joined(_in_groups(flags, 8 * dtype.itemsize), 2, "u4"), -1, axis), dtype)
+
+
+def _zero_points(zero: Value | None, bits: int, blocks: Size) -> Value:
+    if zero is None:
+        return constant(1 << bits - 1, np.float32)
+    return cast(zero if zero.dtype.kind == "f" else _codes(zero, bits, blocks), np.float32)
+
+
+def _unpacked(words: Value, scales: Value, zero: Value, bits: int, block: int, count: Size) -> Value:
+    """Floats from codes in blocks along the last axis."""
+    blocks, codes = scales.shape[-1], cast(_codes(words, bits, count), np.float32)
+    codes = split_axis(pad(codes, [(0, blocks * block - count)]), -1, blocks, block) - insert_axis(zero, -1)
+    scaled = codes * insert_axis(cast(scales, np.float32), -1)
+    return narrow(merge_axes(scaled, words.rank - 1, words.rank + 1), -1, 0, count)
+
+
+@microsoft("MatMulNBits", only={"weight_prepacked": 0})
+def matmul_n_bits(
+    a: Value,
+    packed: Value,
+    scales: Value,
+    zero: Value | None = None,
+    indices: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Value:
+    """The weights stay packed, and are dequantised in each run: in the matmul's registers, where that pays.
+
+    `indices`, which is `g_idx` in onnxruntime, names the block whose scale each row of the weights takes, as GPTQ's
+    reordering leaves them.
+    """
+    words, scales = (fold_barrier(reshape(x, (N, x.count // N))) for x in (packed, scales))
+    blocks = scales.shape[1]
+    zero = _zero_points(None if zero is None else fold_barrier(reshape(zero, (N, zero.count // N))), bits, blocks)
+    if indices is None:
+        weights = narrow(_unpacked(words, scales, zero, bits, block_size, blocks * block_size), 1, 0, K)
+    else:
+        own = checked(narrow(indices, 0, 0, K), blocks)
+        centred = cast(_codes(words, bits, K), np.float32) - (gather(zero, own, 1) if zero.rank else zero)
+        weights = centred * cast(gather(scales, own, 1), np.float32)
+    return cast(wide_sum(matmul(widened(a), transpose(weights, (1, 0))), bias), a.dtype)
+
+
+@microsoft("GatherBlockQuantized")
+def gather_block_quantized(
+    data: Value,
+    indices: Value,
+    scales: Value,
+    zero: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    """Data of uint8 is packed along its last axis. Narrow data is packed here, and its zero points default to 0."""
+    axis, along = axis_of(data.rank, gather_axis), axis_of(data.rank, quantize_axis)
+    size, last = data.shape[axis], data.rank - 1
+    exists = (indices >= -size) & (indices < size)  # Any other index gives zeros.
+    rows = where(exists, where(indices < 0, indices + size, indices), 0)
+    exists = reshape(exists, (*exists.shape, *[1] * (last - axis)))
+    if data.dtype not in NARROW and (along != last or axis == last):
+        raise GraphError("data of uint8 must have its blocks along the last axis, and be gathered along another")
+    if axis == along:
+        codes = cast(gather(data, rows, axis), np.float32)
+        codes = codes if zero is None else codes - cast(gather(zero, rows / block_size, axis), np.float32)
+        return cast(codes * cast(where(exists, gather(scales, rows / block_size, axis), 0), "f4"), scales.dtype)
+
+    def picked(x: Value) -> Value:
+        return gather(move_axis(x, along, -1), rows, axis - (along < axis))
+
+    if data.dtype in NARROW:
+        bits, lowest, count = limits(data.dtype).bits, int(limits(data.dtype).min), data.shape[along]
+        codes = _in_groups(cast(move_axis(data, along, -1), np.int32) - lowest, 8 // bits)
+        data = move_axis(cast(_joined(codes, 1 << bits, "i4"), np.uint8), -1, along)
+        centres = (constant(0, "f4") if zero is None else cast(picked(zero), np.float32)) - lowest
+    else:
+        count = data.shape[-1] * (8 // bits)
+        centres = _zero_points(None if zero is None else picked(zero), bits, scales.shape[-1])
+    floats = _unpacked(picked(data), picked(scales), centres, bits, block_size, count)
+    return cast(where(exists, move_axis(floats, -1, along + (indices.rank - 1) * (along > axis)), 0), scales.dtype)

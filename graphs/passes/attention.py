@@ -1,0 +1,101 @@
+"""Finds a softmax that weighs a matmul, and makes the two one primitive, for flash attention."""
+
+import numpy as np
+
+from lahar.graphs.ir.arrays import narrow, pick, reduce, reshape
+from lahar.graphs.ir.layout import keeps_order
+from lahar.graphs.ir.primitives import Attention, Map, MatMul, Softmax
+from lahar.graphs.ir.sizes import Size, product
+from lahar.graphs.ir.steps import is_literal, is_view, is_zero
+from lahar.graphs.ir.target import Target
+from lahar.graphs.ir.values import Value, apply, broadcast, cast, evaluate, make, where
+from lahar.graphs.passes.rewrite import Context
+
+WIDEST_HEAD = 256
+"""A lane's share of the result has to fit in its registers."""
+
+FEW_QUERIES = 8
+LONGEST_CHAIN = 16
+
+MOST_SCORES = 1 << 20
+"""For each head. A software driver is faster if it stores fewer than this, and computes them as two matmuls."""
+
+MANY_KEYS, PARTS = 512, 16
+"""With more keys than the first, few queries leave most of a GPU idle unless the keys are cut into parts."""
+
+
+def is_few(queries: Size) -> bool:
+    """Whether attention is for so few queries, as in decoding, that each key is used about once."""
+    return isinstance(queries, int) and queries <= FEW_QUERIES
+
+
+def fuse_attention(value: Value, context: Context) -> Value | None:
+    target, floats = context.target, (np.float16, np.float32)
+    if not target.runs_kernels or not isinstance(value.primitive, MatMul) or value.dtype not in floats:
+        return None
+    (shares, values), features, readers = value.inputs, value.shape[-1], context.readers
+    source = shares
+    while readers[source] == 1 and (keeps_order(source) or source.primitive == Map("cast")):
+        source = source.inputs[0]
+        if source.dtype not in floats:
+            return None
+    if zeroes_nan := readers[source] == 1 and _zeroes_nan(source, context):
+        source = source.inputs[2]
+    if not isinstance(softmax := source.primitive, Softmax) or readers[source] > (3 if zeroes_nan else 1):
+        return None
+    queries, keys = shares.shape[-2:]
+    along_rows = softmax.axes == (source.rank - 1,) and source.shape[-1] == keys
+    if not along_rows or not isinstance(features, int) or not 0 < features <= WIDEST_HEAD:
+        return None
+    if not (target.tiles_attention or is_few(queries) or queries * keys > MOST_SCORES):
+        return None
+    logits = _with_scores_marked(source.inputs[0], context, LONGEST_CHAIN)
+    inputs = [reshape(source.inputs[0] if logits is None else logits, shares.shape), values]
+    if _leaves_cores_idle(value, target) and keys > MANY_KEYS:
+        return cast(_in_parts(Attention(softmax.forgiving, zeroes_nan, PARTS), inputs), value.dtype)
+    return make(Attention(softmax.forgiving, zeroes_nan), inputs, value.shape, value.dtype)
+
+
+def _with_scores_marked(x: Value, context: Context, most: int) -> Value | None:
+    """The same logits, if they follow from a matmul by elementwise work that nothing else reads."""
+    if context.readers[x] > 1 or not most:
+        return None
+    if x.primitive == MatMul() and x.dtype.kind == "f":
+        return make(MatMul(scores=True), x.inputs)
+    for place, source in enumerate(x.inputs if isinstance(x.primitive, Map) or keeps_order(x) else ()):
+        if not source.folded and (marked := _with_scores_marked(source, context, most - 1)) is not None:
+            return make(x.primitive, [*x.inputs[:place], marked, *x.inputs[place + 1 :]], x.shape, x.dtype)
+    return None
+
+
+def _zeroes_nan(value: Value, context: Context) -> bool:
+    """Whether it is where(x != x, 0, x), as IsNaN is traced, and nothing else reads that condition."""
+    if value.primitive != Map("where") or value.inputs[0].primitive != Map("xor"):
+        return False
+    condition, zero, x = value.inputs
+    same, true = condition.inputs
+    true = true.inputs[0] if is_view(true) else true
+    private = context.readers[condition] == context.readers[same] == 1
+    is_nan = (same.primitive, same.inputs) == (Map("equal"), (x, x)) and is_literal(true) and evaluate(true).all()
+    return bool(private and is_nan and is_zero(zero))
+
+
+def _leaves_cores_idle(value: Value, target: Target) -> bool:
+    if not (target.needs_many_workgroups and target.subgroup > 1 and is_few(value.shape[-2])):
+        return False
+    heads = product(size for size in value.shape[:-2] if isinstance(size, int))
+    return heads < 2 * target.cores
+
+
+def _in_parts(attention: Attention, inputs: list[Value]) -> Value:
+    """Flash decoding: each part of the keys gets a workgroup, and one more kernel weighs the parts."""
+    parts, features = make(attention, inputs, dtype=np.float32), inputs[1].shape[-1]
+    weighted = narrow(parts, -1, 0, features)
+    tops, sums = (broadcast(narrow(parts, -1, features + place, 1), weighted.shape) for place in range(2))
+    scales = apply("exp", tops - reduce("maximum", tops, [-2]))
+    total = reduce("add", scales * sums, [-2])
+    if attention.zeroes_nan:
+        scales, factor = where(apply("equal", scales, scales), scales, 0), where(total > 0, 1 / total, 0)
+    else:
+        factor = where(apply("equal", total, 0), 0 if attention.forgiving else np.nan, 1 / total)
+    return pick(reduce("add", scales * weighted, [-2]) * factor, -2, 0)

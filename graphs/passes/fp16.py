@@ -1,0 +1,98 @@
+"""fp16 storage: what matmuls and convolutions read is stored as float16, and so are tables of embeddings.
+
+That is nearly all of a model's bytes. Arithmetic stays in float32, and so does whatever no matmul reads: the sums
+before a norm, logits and masks, which would not survive the narrow range. So do outputs, and the matmuls behind
+quantised operators, whose sums must be exact.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lahar.graphs.ir.arrays import copy, fold_barrier
+from lahar.graphs.ir.primitives import Attention, Copy, Gather, Input, Map, MatMul, Pad, PoolRows, View, slides
+from lahar.graphs.ir.steps import is_view
+from lahar.graphs.ir.target import Target
+from lahar.graphs.ir.values import Value, cast, evaluate, make, toposort, within_layer
+from lahar.graphs.passes.matmul import is_dequantized
+
+SHALLOW = 4
+"""A matmul with a shorter sum does arithmetic on coordinates, as for rotary angles. It keeps every bit."""
+
+SMALL_TABLE = 4096
+
+
+def to_fp16(results: Sequence[Value], target: Target) -> list[Value]:
+    if target.precision != "fp16":
+        return list(results)
+    order = toposort(results, lambda value: value.folded and not is_view(value))
+    chosen = set(filter(fits_fp16, _candidates(order) - set(map(_base, results))))
+    new: dict[Value, Value] = {}
+    for old in order:
+        with within_layer(old.layer):
+            inputs = tuple(new[x] for x in old.inputs) if is_view(old) or not old.folded else old.inputs
+            value = old if inputs == old.inputs else make(old.primitive, inputs, old.shape, old.dtype)
+            new[old] = cast(fold_barrier(_half(value)), np.float32) if old in chosen else value
+    return [new[value] for value in results]
+
+
+def _candidates(order: Sequence[Value]) -> set[Value]:
+    """A tensor's other readers get it in fp16 too, but only if a matmul reads all of it anyway."""
+    integral = {_base(x.inputs[0]) for x in order if x.primitive == Map("cast") and x.dtype.kind in "iu"}
+    heavy = {value: () if value in integral else _heavy_inputs(value) for value in order}
+    light = {_base(x) for value in order if _base(value) is value for x in value.inputs if x not in heavy[value]}
+    return {_base(x) for inputs in heavy.values() for x in inputs if _base(x) not in light or _shows_all(x)}
+
+
+def _heavy_inputs(value: Value) -> Sequence[Value]:
+    match value.primitive:
+        case MatMul() if isinstance(depth := value.inputs[0].shape[-1], int) and depth < SHALLOW:
+            return ()
+        case MatMul() | Attention():
+            left, right = value.inputs
+            # A KV cache that is fed is read once, so converting it would only add a pass over it.
+            fed = (right.rank > 3 and isinstance(_base(right).primitive, Input)) or _reads_pool(right)
+            return [left] * isinstance(value.primitive, MatMul) + [right] * (not fed)
+        case Gather(0) if (table := value.inputs[0]).folded and table.rank > 1 and table.count >= SMALL_TABLE:
+            return [table]
+        case Map("multiply") if slides(value.inputs[0]) and value.inputs[1].folded:  # A depthwise convolution.
+            return value.inputs[:1]
+    return ()
+
+
+def _base(value: Value) -> Value:
+    """The stored value beneath any views and pads."""
+    while is_view(value) or (isinstance(value.primitive, Pad) and not value.folded):
+        value = value.inputs[0]
+    return value
+
+
+def _reads_pool(value: Value, depth: int = 2) -> bool:
+    """Whether it is a state's rows, perhaps scaled or masked."""
+    if isinstance((base := _base(value)).primitive, Map) and depth:
+        return any(_reads_pool(x, depth - 1) for x in base.inputs)
+    return isinstance(base.primitive, PoolRows)
+
+
+def _shows_all(value: Value) -> bool:
+    """Whether no slice lies between it and what is stored for it."""
+    if _base(value) is value:
+        return True
+    if isinstance(view := value.primitive, View) and not slides(value):
+        shown = {(walk.axis, size) for walk, size in zip(view.walks, value.shape, strict=True) if walk}
+        if any(size != 1 and (axis, size) not in shown for axis, size in enumerate(value.inputs[0].shape)):
+            return False
+    return _shows_all(value.inputs[0])
+
+
+def fits_fp16(value: Value) -> bool:
+    if value.dtype != np.float32 or value.count == 1 or is_dequantized(value):
+        return False
+    if not value.folded:
+        return True
+    weights = evaluate(value)
+    return bool(2.0**-10 <= max(weights.max(initial=0), -weights.min(initial=0)) <= np.finfo(np.float16).max)
+
+
+def _half(value: Value) -> Value:
+    return copy(cast(value.inputs[0], np.float16)) if isinstance(value.primitive, Copy) else cast(value, np.float16)

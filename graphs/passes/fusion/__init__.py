@@ -1,0 +1,1 @@
+"""Groups values into steps, each of which becomes one kernel."""

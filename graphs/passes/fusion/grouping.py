@@ -1,0 +1,304 @@
+"""Fusion, which groups values into steps. Each step becomes one kernel.
+
+A kernel computes an element of its result by asking for the elements of its inputs, and so on back to stored tensors.
+So views cost nothing, and any other value is computed inside its reader if that repeats no work. A step may also hold
+one core, such as a matmul, with the rest as its epilogue; or several reductions over the same axes, as the norms do:
+
+    x ─▶ mean ─▶ spread ─▶ subtract ─┬─▶ square ─▶ mean ─▶ sqrt ─▶ spread ─▶ divide
+    └───────────────────────▲        └─────────────────────────────────────────▲
+
+Attention is a core that may hold one more: the matmul of scores, which its logits follow from. A matmul may hold a
+twin, with the same left side, if one epilogue follows from both.
+
+`Survey` first walks forwards, and notes what follows from what. `_Fusion` then walks backwards, so that all of a
+value's readers have been placed when it decides on that value. Its state is:
+
+    groups      for each value that is stored, the step that is growing behind it
+    _uses       for each value not yet placed, the steps that read it, and by which path of views
+    _calls      the steps of primitives with several results, so that those results share one
+
+It keeps these invariants:
+
+1. Every value that is neither free nor a mask is computed by exactly one step.
+2. Beside those two cases, a step has at most one core, or reductions that all fold the same rows. Only rearrangements
+   and elementwise functions lie between that and the result, so the kernel can store each element where it computes it.
+3. No value is inlined where its elements would be computed many times over, unless that costs less than a dispatch.
+4. A step's tensors fit the device's bindings, and what an in-place step overwrites is stored.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from lahar.graphs.ir.layout import keeps_order
+from lahar.graphs.ir.primitives import (
+    Attention,
+    Concat,
+    Copy,
+    Gather,
+    Map,
+    MatMul,
+    Pad,
+    Primitive,
+    Reduce,
+    Role,
+)
+from lahar.graphs.ir.steps import Path, Step, is_free, is_literal, is_view, rearranges
+from lahar.graphs.ir.target import Target
+from lahar.graphs.ir.values import Value, toposort
+from lahar.graphs.passes.attention import WIDEST_HEAD, is_few
+from lahar.graphs.passes.fusion.survey import LIGHT, LONGEST_PATH, Rows, Survey, beneath
+from lahar.graphs.passes.matmul import GEMV_ROWS
+
+MOST_MEMBERS = 64
+MOST_REDUCTIONS = 4
+FEW_ELEMENTS, FEW_MEMBERS = 4096, 32
+TWINS_OPERANDS = 7
+"""With fewer bindings, twins could leave no room for the codes and scales of quantised weights."""
+
+
+def fuse(results: Sequence[Value], target: Target) -> list[Step]:
+    """The steps that store `results`, in an order that works."""
+    order = toposort(results, lambda value: is_literal(value) or (value.folded and not is_view(value)))
+    fusion = _Fusion(Survey(order, results, target), target)
+    for value in reversed(order):
+        fusion.place(value)
+
+    def is_stored(value: Value) -> bool:
+        return value in fusion.groups or _is_supplied(value)
+
+    steps = []
+    for group in dict.fromkeys(reversed(fusion.groups.values())):
+        own = tuple(sorted(group.results, key=lambda value: value.primitive.result))
+        inside = toposort(own[0].inputs, lambda value: is_literal(value) or is_stored(value))
+        members = (*(value for value in inside if not is_literal(value) and not is_stored(value)), *own)
+        operands = tuple(value for value in inside if not is_literal(value) and is_stored(value))
+        steps.append(Step(own, members, operands, group.core, group.path))
+    return steps
+
+
+def _is_supplied(value: Value) -> bool:
+    return value.primitive.role is Role.SUPPLIED or (value.folded and not is_view(value))
+
+
+@dataclass(eq=False)
+class _Group:
+    """A step while it grows, from its result backwards."""
+
+    results: list[Value]
+    operands: set[Value]
+    members: int = 1
+    reductions: int = 0
+    core: Value | None = None
+    path: Path = ()
+    second: Value | None = None
+    """Attention's scores, or a matmul's twin."""
+
+
+@dataclass(frozen=True)
+class _Use:
+    group: _Group
+    path: Path
+    costly: bool = False
+    """Whether each element is asked for many times, or is asked for where it is not wanted."""
+
+
+class _Fusion:
+    def __init__(self, survey: Survey, target: Target) -> None:
+        self.groups: dict[Value, _Group] = {}
+        self._survey, self._target = survey, target
+        self._uses: defaultdict[Value, dict[_Use, None]] = defaultdict(dict)
+        self._calls: dict[tuple[Primitive, tuple[Value, ...]], _Group] = {}
+
+    def place(self, value: Value) -> None:
+        """Decides whether a value is stored. All its readers have been placed."""
+        uses, role = list(self._uses.pop(value, ())), value.primitive.role
+        if is_literal(value) or _is_supplied(value):
+            return
+        free = is_free(value) or role is Role.FREE or value in self._survey.indices or value in self._survey.scalars
+        if value in self._survey.stored or not (free or self._is_mask(value, uses) or self._joins(value, uses)):
+            uses = [_Use(self._store(value), ())]
+        elif not free:
+            for group in {use.group for use in uses}:
+                group.operands = group.operands - {value} | self._operands(value)
+                group.members += 1
+
+        if role is Role.CORE and uses[0].group.core is not None:
+            uses[0].group.second = value
+        elif role in (Role.CORE, Role.REDUCTION):
+            group = uses[0].group
+            group.core, group.path = value, _rearrangements(uses[0].path)
+            group.reductions += 1
+            uses = [_Use(group, group.path)]
+        self._pass_to_inputs(value, uses)
+
+    def _store(self, value: Value) -> _Group:
+        """Starts a step for a value, unless another result of the same call has one."""
+        group = _Group([], self._operands(value))
+        if value.primitive.role is Role.STORED:
+            shared = self._calls.setdefault((value.primitive.call, value.inputs), group)
+            group = group if any(x.primitive == value.primitive for x in shared.results) else shared
+        group.results.append(value)
+        self.groups[value] = group
+        return group
+
+    def _pass_to_inputs(self, value: Value, uses: list[_Use]) -> None:
+        primitive = value.primitive
+        for position, x in enumerate(value.inputs):
+            # Looking indices up in a vector is as elementwise as any function of them.
+            lookup = isinstance(primitive, Gather) and position == 1 and value.inputs[0].rank == 1
+            for use in uses:
+                step = use.group.results[0] if value in use.group.results else value  # One path for all its results.
+                path = use.path if lookup or isinstance(primitive, Map | Copy) else (*use.path, step)
+                self._uses[x][_Use(use.group, path, use.costly or _rereads(value, position, use.group))] = None
+
+    def _has_room(self, group: _Group, value: Value) -> bool:
+        bindings = sum(map(self._bindings, group.operands - {value} | self._operands(value)))
+        return group.members < MOST_MEMBERS and bindings + len(group.results) - 1 <= self._target.operands
+
+    def _is_mask(self, value: Value, uses: list[_Use]) -> bool:
+        return value in self._survey.masks and all(
+            (_in_attention(use) or _takes_one_row(use)) and self._has_room(use.group, value) for use in uses
+        )
+
+    def _joins(self, value: Value, uses: list[_Use]) -> bool:
+        """Whether a value can be computed inside the step that reads it."""
+        group, path, survey = uses[0].group, uses[0].path, self._survey
+        if (
+            value.primitive.role not in (Role.INLINE, Role.REDUCTION, Role.CORE)
+            or any(use.group is not group for use in uses)
+            or not self._has_room(group, value)
+        ):
+            return False
+        if value in survey.dequantized or (value in survey.pooled and _is_attention(group)):
+            return True
+        if _is_decoding(group) and _scales_an_input(value):
+            return True
+        if any(len(use.path) - len(group.path) > LONGEST_PATH for use in uses):
+            return False
+        if value in survey.rows:
+            return self._shares_rows(survey.rows[value], uses)
+        if isinstance(value.primitive, Pad):
+            in_matmul = any(isinstance(x.primitive, MatMul) for x in path)
+            return len(uses) == 1 and not (in_matmul and self._target.subgroup_is_simd)
+        if group.core in survey.rows and self._follows_stored(value):
+            return _by_one_route(uses)
+        if value in survey.epilogues and group.core is not None:
+            if _is_attention(group):
+                return len(uses) == 1 and _leads_to_logits(value, uses[0])
+            return self._leads_to_twin(value, uses)
+        if value in survey.epilogues:
+            return len(uses) == 1 and path == _rearrangements(path)
+        return _by_one_route(uses) or _is_cheaper_than_a_step(value, uses)
+
+    def _follows_stored(self, value: Value) -> bool:
+        """Whether it could only be an epilogue of what others read too, as a norm's square of a residual sum."""
+        sources = [x for x in value.inputs if x in self._survey.epilogues]
+        return isinstance(value.primitive, Map) and all(x in self._uses for x in sources)
+
+    def _leads_to_twin(self, value: Value, uses: list[_Use]) -> bool:
+        """Whether it is a twin of the step's matmul, or that twin's share of the epilogue."""
+        group, twin, target = uses[0].group, self._survey.epilogues[value], self._target
+        assert group.core is not None
+        if not (twin.primitive == group.core.primitive == MatMul()) or group.second is not None or twin is group.core:
+            return False
+        if (twin.inputs[0], twin.shape) != (group.core.inputs[0], group.core.shape) or target.operands < TWINS_OPERANDS:
+            return False
+        own, *others = {tuple((x.primitive, x.shape) for x in use.path) for use in uses}
+        path = tuple((x.primitive, x.shape) for x in group.path)
+        if others or any(use.costly for use in uses) or own != (path if value is twin else path[: len(own)]):
+            return False
+        return target.subgroup_is_simd or (target.runs_kernels and twin.shape[-2] <= GEMV_ROWS)
+
+    def _shares_rows(self, rows: Rows, uses: list[_Use]) -> bool:
+        group = uses[0].group
+        if group.core is not None and (
+            self._survey.rows.get(group.core) != rows or group.reductions >= MOST_REDUCTIONS
+        ):
+            return False
+        start = group.path if group.core is not None else _rearrangements(uses[0].path)
+        return all(
+            use.path[: len(start)] == start
+            and all(
+                self._survey.rows.get(x) == rows or (self._survey.spreads(x) and x.shape == rows.shape)
+                for x in use.path[len(start) :]
+            )
+            for use in uses
+        )
+
+    def _bindings(self, value: Value) -> int:
+        """A gather may reach all over a weight, so one past the binding limit takes several."""
+        return 1 + (int(value.count) * value.dtype.itemsize - 1) // self._target.binding_bytes if value.folded else 1
+
+    def _operands(self, value: Value) -> set[Value]:
+        found = set()
+        for x in value.inputs:
+            while (is_free(x) and x not in self._survey.stored) or x in self._survey.scalars:
+                x = next((source for source in x.inputs if not is_literal(source)), x.inputs[0])
+            if not is_literal(x) and x not in self._survey.indices:
+                found.add(x)
+        return found
+
+
+def _by_one_route(uses: list[_Use]) -> bool:
+    """Whether each element is wanted once, or once for each pass of a reduction."""
+    routes = {tuple(x for x in use.path if not isinstance(x.primitive, Reduce)) for use in uses}
+    return len(routes) == 1 and not any(use.costly for use in uses)
+
+
+def _is_cheaper_than_a_step(value: Value, uses: list[_Use]) -> bool:
+    """Whether it is light arithmetic on a few numbers, such as a quantiser's scales, outside any inner loop."""
+    few = isinstance(value.count, int) and value.count <= FEW_ELEMENTS
+    in_loop = any(x.primitive.role not in (Role.FREE, Role.INLINE) for use in uses for x in use.path)
+    return few and value.primitive in LIGHT and not in_loop and uses[0].group.members < FEW_MEMBERS
+
+
+def _is_attention(group: _Group) -> bool:
+    return group.core is not None and isinstance(group.core.primitive, Attention)
+
+
+def _in_attention(use: _Use) -> bool:
+    """Whether attention itself reads it, and not the matmul of its scores or its epilogue."""
+    cores = [x for x in use.path if x.primitive.role is Role.CORE]
+    return _is_attention(use.group) and cores == [use.group.core]
+
+
+def _takes_one_row(use: _Use) -> bool:
+    return not use.costly and any(is_view(x) and 1 in x.shape[-2:] for x in use.path)
+
+
+def _is_decoding(group: _Group) -> bool:
+    return group.core is not None and _is_attention(group) and is_few(group.core.shape[-2])
+
+
+def _scales_an_input(value: Value) -> bool:
+    """As exporters scale the keys of cross-attention, which are fed."""
+    sources = [x for x in map(beneath, value.inputs) if not is_literal(x)]
+    return value.primitive == Map("multiply") and len(sources) == 1 and _is_supplied(sources[0])
+
+
+def _rereads(value: Value, position: int, group: _Group) -> bool:
+    """As its primitive says, but for two cases that make rotary embeddings free."""
+    if value is group.second and _is_decoding(group) and position == 0:
+        return False  # A few queries are loaded once, before the loop over the keys.
+    if isinstance(value.primitive, Concat) and value.inputs[position].primitive == Map("negative"):
+        return False
+    return value.primitive.rereads(value, position)
+
+
+def _leads_to_logits(value: Value, use: _Use) -> bool:
+    """Whether a value is attention's QKᵀ, or elementwise work between that and its softmax."""
+    core, start = use.group.core, len(use.group.path)
+    if core is None or use.path[start : start + 1] != (core,) or use.costly or use.group.second is not None:
+        return False
+    is_scores = isinstance(value.primitive, MatMul) and not value.primitive.packed
+    is_scores = is_scores and value.shape == core.inputs[0].shape
+    is_scores = is_scores and isinstance(depth := value.inputs[0].shape[-1], int) and depth <= WIDEST_HEAD
+    return (is_scores or value.primitive.role is not Role.CORE) and all(map(keeps_order, use.path[start + 1 :]))
+
+
+def _rearrangements(path: Path) -> Path:
+    return tuple(takewhile(rearranges, path))

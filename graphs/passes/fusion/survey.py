@@ -1,0 +1,156 @@
+"""The forward half of fusion, which notes what follows from what."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from lahar.graphs.ir.primitives import (
+    Custom,
+    FoldBarrier,
+    Map,
+    PoolRows,
+    Reduce,
+    Role,
+    View,
+    Walk,
+)
+from lahar.graphs.ir.sizes import Shape
+from lahar.graphs.ir.steps import is_literal, is_view, rearranges
+from lahar.graphs.ir.target import Target
+from lahar.graphs.ir.values import Value
+from lahar.graphs.passes.matmul import DEQUANTIZING
+
+LONGEST_PATH = 6
+MOST_INDEX_OPERATIONS = 4
+MOST_SCALAR_OPERATIONS = 8
+
+_INDEX_ARITHMETIC = [Map(function) for function in ("add", "subtract", "multiply", "cast")]
+LIGHT = [*_INDEX_ARITHMETIC, *map(Map, ("divide", "minimum", "maximum", "rint", "where", "equal", "less"))]
+_ON_MASKS = [*LIGHT, *map(Map, ("less_equal", "and", "or", "xor"))]
+_ON_POOLED = [Map(function) for function in ("multiply", "where", "cast")]
+
+
+class Rows(NamedTuple):
+    """What a step's reductions have in common."""
+
+    shape: Shape
+    axes: tuple[int, ...]
+
+
+class Survey:
+    """What is known of each value from its inputs alone."""
+
+    def __init__(self, order: Sequence[Value], results: Collection[Value], target: Target) -> None:
+        self.stored = set(results)
+        """The values that must be stored, whoever reads them."""
+        self.rows: dict[Value, Rows] = {}
+        """The reductions, and the values computed from them once a row."""
+        self.epilogues: dict[Value, Value] = {}
+        """The cores, and the values that follow from one with no reduction since, each with the last such core."""
+        self.pooled: set[Value] = set()
+        """A state's rows, and those scaled or masked. Attention works them out as it loads them."""
+        self.dequantized: set[Value] = set()
+        """The values that follow from packed weights alone. A matmul works them out as it loads them."""
+        self.indices: dict[Value, int] = {}
+        """Integers that follow from sizes and positions alone, in so many operations. Each reader computes them."""
+        self.scalars: dict[Value, int] = {}
+        """Single numbers that follow from one other, in so many light operations. Each reader computes them too."""
+        self.masks: set[Value] = set()
+        """Matrices that follow from rows and columns by light operations. Attention computes them itself."""
+
+        values = [value for value in order if not value.folded]
+        self._find_dequantized(values if target.runs_kernels else ())
+        self._find_rows(values)
+        self._find_epilogues(values)
+        self._find_pooled(values)
+        self._find_stored(values)
+        self._find_indices(values)
+        self._find_scalars(values)
+        self._find_masks(values)
+
+    def spreads(self, value: Value) -> bool:
+        """Whether it repeats each row's number along that row."""
+        if not isinstance(view := value.primitive, View) or not (rows := self.rows.get(value.inputs[0])):
+            return False
+        walks = tuple(None if size == 1 else Walk(axis) for axis, size in enumerate(value.inputs[0].shape))
+        return value.shape == rows.shape and view.walks == walks
+
+    def _find_dequantized(self, values: Sequence[Value]) -> None:
+        for value in values:
+            rest = [x for x in value.inputs if not x.folded]
+            follows = isinstance(value.primitive, DEQUANTIZING) and rest and self.dequantized.issuperset(rest)
+            if follows or isinstance(value.primitive, FoldBarrier):
+                self.dequantized.add(value)
+
+    def _find_rows(self, values: Sequence[Value]) -> None:
+        for value in values:
+            if isinstance(value.primitive, Reduce):
+                self.rows[value] = Rows(value.inputs[0].shape, value.primitive.axes)
+            elif isinstance(value.primitive, Map) and (rows := [self.rows[x] for x in value.inputs if x in self.rows]):
+                self.rows[value] = rows[0]
+
+    def _find_epilogues(self, values: Sequence[Value]) -> None:
+        latest: dict[Value, int] = defaultdict(lambda: -1)  # The place of the last core or reduction behind each.
+        sliced = {beneath(x) for x in values if is_view(x) and not rearranges(x)}  # Stored, whatever else reads them.
+        for place, value in enumerate(values):
+            if value.primitive.role in (Role.CORE, Role.REDUCTION):
+                latest[value] = place
+            elif isinstance(value.primitive, Map) or rearranges(value) or self.spreads(value):
+                latest[value] = max(latest[x] for x in value.inputs)
+            if latest[value] >= 0 and (core := values[latest[value]]).primitive.role is Role.CORE:
+                self.epilogues[value] = core
+                latest[value] = -1 if value in sliced else latest[value]
+
+    def _find_pooled(self, values: Sequence[Value]) -> None:
+        for value in values:
+            light = is_view(value) or value.primitive in _ON_POOLED
+            follows = light and value not in self.epilogues and not self.pooled.isdisjoint(value.inputs)
+            if follows or isinstance(value.primitive, PoolRows):
+                self.pooled.add(value)
+
+    def _find_stored(self, values: Sequence[Value]) -> None:
+        """Also cuts long chains of views, whose index arithmetic would grow without bound."""
+        depths: dict[Value, int] = defaultdict(int)
+        for value in values:
+            if (position := value.primitive.overwrites) is not None:
+                self.stored.add(value.inputs[position])
+            if isinstance(value.primitive, Custom):
+                self.stored.update(value.inputs)
+            if is_view(value) and value not in self.dequantized and value not in self.pooled:
+                depths[value] = (depths[value.inputs[0]] + 1) % LONGEST_PATH
+                if not depths[value]:
+                    self.stored.add(value)
+
+    def _find_indices(self, values: Sequence[Value]) -> None:
+        for value in values:
+            computes = value.primitive in _INDEX_ARITHMETIC and value.dtype.kind == "i"
+            inputs = [x for x in value.inputs if not is_literal(x.inputs[0] if x.folded and is_view(x) else x)]
+            if (computes or value.primitive.role is Role.FREE) and all(x in self.indices for x in inputs):
+                cost = computes + sum(self.indices[x] for x in inputs)
+                if cost <= MOST_INDEX_OPERATIONS and value not in self.stored:
+                    self.indices[value] = cost
+
+    def _find_scalars(self, values: Sequence[Value]) -> None:
+        for value in values:
+            elsewhere = any(value in kind for kind in (self.stored, self.rows, self.epilogues, self.indices))
+            if value.primitive in LIGHT and value.count == 1 and not elsewhere and value not in self.dequantized:
+                sources = [beneath(x) for x in value.inputs if not is_literal(x)]
+                if len(sources) == 1 and (cost := self.scalars.get(sources[0], 0) + 1) <= MOST_SCALAR_OPERATIONS:
+                    self.scalars[value] = cost
+
+    def _find_masks(self, values: Sequence[Value]) -> None:
+        for value in values:
+            light = value.primitive in _ON_MASKS and value.rank > 1 and 1 not in value.shape[-2:]
+            sources = (is_literal(x) or _repeats_a_vector(x) or beneath(x) in self.masks for x in value.inputs)
+            if light and value not in self.stored and all(sources):
+                self.masks.add(value)
+
+
+def beneath(value: Value) -> Value:
+    while is_view(value):
+        value = value.inputs[0]
+    return value
+
+
+def _repeats_a_vector(value: Value) -> bool:
+    return isinstance(view := value.primitive, View) and None in view.walks[-2:]

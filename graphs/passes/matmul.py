@@ -1,0 +1,97 @@
+"""Puts the operands of a matmul into the form that its kernels read fastest."""
+
+import numpy as np
+
+from lahar.graphs.ir.arrays import copy, move_axis, narrow, pad, reduce, reshape
+from lahar.graphs.ir.layout import fastest_axis
+from lahar.graphs.ir.primitives import Bits, FoldBarrier, Map, MatMul, Pad, Reshape, View
+from lahar.graphs.ir.sizes import ceil_div
+from lahar.graphs.ir.values import Value, broadcast, make, toposort
+from lahar.graphs.passes.rewrite import Context
+
+DEEPEST = 1 << 17
+"""A matmul with a longer sum is left to the reductions, which split."""
+
+GEMV_ROWS = 8
+"""On a GPU, a matmul with no more rows reads each weight about once, and is not tiled."""
+
+DEQUANTIZING = Map | View | Reshape | Pad | Bits
+"""The primitives that dequantise packed weights."""
+
+
+def is_dequantized(value: Value) -> bool:
+    """Whether it is made of packed weights and constants alone, element by element."""
+    sources = toposort([value], lambda x: x.folded or not isinstance(x.primitive, DEQUANTIZING))
+    return (
+        not value.folded
+        and all(x.folded or isinstance(x.primitive, DEQUANTIZING) for x in sources)
+        and any(isinstance(x.primitive, FoldBarrier) and x.dtype.kind in "iu" for x in sources)
+    )
+
+
+def prepare_matmul(value: Value, context: Context) -> Value | None:
+    target = context.target
+    if not isinstance(value.primitive, MatMul) or not target.runs_kernels:
+        return None
+    (a, b), packed = value.inputs, value.primitive.packed
+    wide_enough = b.shape[-1] != 1 or (b.folded and target.uniform_pointers)
+    has_kernel = packed or (value.dtype in (np.float16, np.float32) and wide_enough)
+    if not has_kernel or a.shape[-1] == 0 or a.shape[-1] > DEEPEST:
+        terms = reshape(a, (*a.shape, 1)) * reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
+        return reshape(reduce("add", terms, [-2]), value.shape)
+
+    if value.primitive.scores and target.subgroup_is_simd:
+        return None
+
+    # Only one copy is kept of a right side that is repeated over the batch.
+    shape, width = b.shape, target.panel_width(b.shape[-1])
+    for axis, walk in enumerate(b.primitive.walks[:-2] if isinstance(b.primitive, View) else ()):
+        b = b if walk else narrow(b, axis, 0, 1)
+    if b.folded and target.matrices and target.precision == "fp16" and not (packed or target.subgroup_is_simd):
+        b = _by_columns(b, target.vector_width)
+    elif b.folded and (shape[-1] >= width or target.uniform_pointers):
+        b = _in_panels(b, width)
+    elif target.subgroup_is_simd and is_dequantized(b) and fastest_axis(b) != b.rank - 1:
+        b = _dequantized_from_panels(b, width)
+    elif fastest_axis(b) != b.rank - 1 and (b.folded or target.subgroup_is_simd):
+        b = copy(b)
+    return None if b is value.inputs[1] else make(MatMul(packed=packed), [a, broadcast(b, shape)], value.shape)
+
+
+def _dequantized_from_panels(weights: Value, width: int) -> Value:
+    """The same matrix, with its codes and scales stored in panels too. The kernel unpacks a vector of them at a time.
+
+    Each source has a row for each column of the matrix. A lane's four neighbouring bytes stay together, as one word.
+    """
+    new: dict[Value, Value] = {}
+    for value in toposort([weights], lambda x: x.folded):
+        if isinstance(value.primitive, FoldBarrier) and value.rank == 2 and value.shape[0] == weights.shape[-1]:
+            (rows, count), each = value.shape, max(4 // value.dtype.itemsize, 1)
+            panels, words = ceil_div(rows, width), ceil_div(count, each)
+            whole = pad(value.inputs[0], [(0, panels * width - rows), (0, words * each - count)])
+            packed = move_axis(copy(move_axis(reshape(whole, (panels, width, words, each)), 1, 2)), 2, 1)
+            source = narrow(narrow(reshape(packed, (panels * width, words * each)), 0, 0, rows), 1, 0, count)
+            new[value] = make(FoldBarrier(), [source], value.shape)
+        elif not value.folded:
+            new[value] = make(value.primitive, [new.get(x, x) for x in value.inputs], value.shape, value.dtype)
+    return new[weights]
+
+
+def _by_columns(weights: Value, alignment: int) -> Value:
+    """The same matrix, stored a column at a time, which is how tensor cores take it."""
+    depth = weights.shape[-2]
+    columns = pad(move_axis(weights, -1, -2), [(0, -depth % alignment)])
+    return move_axis(narrow(copy(columns), -1, 0, depth), -1, -2)
+
+
+def _in_panels(weights: Value, width: int) -> Value:
+    """The same matrix, stored a panel of columns at a time, so that a workgroup reads one straight run."""
+    *rest, columns = weights.shape
+    panels = ceil_div(columns, width)
+    whole = pad(weights, [(0, panels * width - columns)])
+    if panels == 1:
+        packed = copy(whole)
+    else:
+        split = reshape(whole, (*rest, panels, width))
+        packed = reshape(move_axis(copy(move_axis(split, -2, -3)), -3, -2), whole.shape)
+    return narrow(packed, len(rest), 0, columns)

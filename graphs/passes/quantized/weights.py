@@ -1,0 +1,164 @@
+"""Keeps quantised and narrow weights in their own bits, where folding would make float32 of them.
+
+DequantizeLinear of a constant is a constant, and so is a Cast of one from bfloat16. Before a matmul or a gather, it is
+put into MatMulNBits's form instead: codes with a row for each column of the matmul, which the kernel unpacks in
+registers, and a scale and a zero point for each block of a row. A scale for a whole column is applied once, to the sum.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from lahar.graphs.ir.arrays import (
+    copy,
+    fold_barrier,
+    full,
+    gather,
+    insert_axis,
+    merge_axes,
+    move_axis,
+    pick,
+    reduce,
+    reshape,
+    split_axis,
+)
+from lahar.graphs.ir.dtypes import NARROW, DType, limits, storage_type, wide_type
+from lahar.graphs.ir.primitives import Bits, Gather, Map, MatMul
+from lahar.graphs.ir.steps import is_view
+from lahar.graphs.ir.values import Value, cast, evaluate, make, reinterpret
+from lahar.graphs.passes.quantized.integer_matmul import interval
+from lahar.graphs.passes.rewrite import Context
+
+SMALL = 4096
+"""Weights of fewer elements are not worth the unpacking."""
+
+F32 = np.dtype(np.float32)
+
+BLOCKS = 256, 128, 64, 32, 16
+
+Load = Callable[[Value], Value]
+"""From a constant with a row for each row of the weights, to those rows of it that are wanted, no longer folded."""
+
+
+class Quantized(NamedTuple):
+    """The weights `codes * scales`, both of their shape. The codes are a narrow float, or integers in float32."""
+
+    codes: Value
+    scales: Value
+    working: DType = F32
+    """The float to which the graph rounds that."""
+
+
+def keep_quantized(value: Value, context: Context) -> Value | None:
+    if not context.target.runs_kernels or not value.inputs:
+        return None
+    if value.primitive == Gather(0):
+        return _gathered(*value.inputs)
+    return _multiplied(*value.inputs) if value.primitive == MatMul() and value.dtype == np.float32 else None
+
+
+def is_quantized(weights: Value) -> bool:
+    return weights.count >= SMALL and taken_apart(weights) is not None
+
+
+def _multiplied(a: Value, b: Value) -> Value | None:
+    if not b.folded or (depth := int(b.shape[-2])) * b.shape[-1] != b.count or not is_quantized(b):
+        return None
+    found = taken_apart(b)
+    assert found
+    codes, scales = (move_axis(reshape(x, b.shape[-2:]), 0, 1) for x in found[:2])
+    if not (unpacked := _unpacked(codes, scales, fold_barrier)):
+        return None
+    blocks, scales = unpacked
+
+    def times(weights: Value) -> Value:
+        return make(MatMul(), [a, reshape(move_axis(merge_axes(weights, 1, 3), 0, 1), b.shape)])
+
+    factors = evaluate(scales)
+    if (factors == 1).all() and found.working == F32:
+        return times(blocks)
+    if blocks.shape[2] == depth and found.working == F32 and 2.0**-40 < abs(factors).min() <= abs(factors).max() <= 1:
+        return times(blocks) * pick(scales, 1, 0)
+    return times(cast(cast(blocks * insert_axis(fold_barrier(scales), 2), found.working), np.float32))
+
+
+def _gathered(table: Value, indices: Value) -> Value | None:
+    if not (table.folded and table.rank == 2 and table.count >= SMALL and wide_type(table.dtype).kind == "f"):
+        return None
+    if not (found := taken_apart(table)):
+        return None
+    if table.dtype.itemsize <= (found.codes.dtype.itemsize if found.codes.dtype in NARROW else 1):
+        return None
+
+    def load(constant: Value) -> Value:
+        return gather(constant, reshape(indices, [indices.count]), 0)
+
+    if not (unpacked := _unpacked(found.codes, found.scales, load)):
+        return None
+    rows = cast(unpacked[0] * insert_axis(load(unpacked[1]), 2), found.working)
+    return reshape(cast(rows, table.dtype), (*indices.shape, table.shape[1]))
+
+
+def taken_apart(x: Value, depth: int = 12) -> Quantized | None:
+    if interval(x):
+        return Quantized(cast(x, np.float32), full(x.shape, 1, np.float32))
+    if wide_type(x.dtype).kind != "f":
+        return None
+    steps = depth and (is_view(x) or x.primitive in (Map("multiply"), Map("cast")))
+    if not (steps and (inner := taken_apart(x.inputs[0], depth - 1))):
+        return Quantized(x, full(x.shape, 1, np.float32)) if x.dtype in NARROW else None
+    if is_view(x):
+        codes, scales = (make(x.primitive, [part], x.shape) for part in inner[:2])
+        return Quantized(codes, scales, inner.working)
+    if x.primitive == Map("cast") and x.dtype.itemsize >= 4:
+        return inner
+    if x.primitive == Map("cast") and x.dtype.itemsize == 2 and inner.working in (F32, x.dtype):
+        return inner._replace(working=x.dtype)
+    if x.dtype == np.float32 and inner.working == F32:
+        return inner._replace(scales=inner.scales * x.inputs[1])
+    return Quantized(x, full(x.shape, 1, np.float32)) if x.dtype in NARROW else None
+
+
+def _unpacked(codes: Value, scales: Value, load: Load) -> tuple[Value, Value] | None:
+    """The codes as float32 of shape (rows, blocks, block), from as few bits as hold them; and each block's scale."""
+    array, depth = evaluate(scales), int(scales.shape[1])
+    by_size = ((size, array.reshape(-1, size)) for size in (depth, *BLOCKS) if depth % size == 0)
+    if depth % 4 or not (block := next((size for size, each in by_size if (each == each[:, :1]).all()), 0)):
+        return None
+    floats = _from_floats(codes, block, load) if codes.dtype in NARROW else _from_integers(codes, block, load)
+    return None if floats is None else (floats, copy(pick(_in_blocks(scales, block), 2, 0)))
+
+
+def _in_blocks(rows: Value, block: int) -> Value:
+    return reshape(rows, (rows.shape[0], rows.shape[1] // block, block))
+
+
+def _through_bytes(codes: Value, bits: int, load: Load) -> Value:
+    """Whole numbers below 2 ** bits, stored packed and unpacked again as uint32."""
+    digits = split_axis(codes, 1, codes.shape[1] * bits // 8, 8 // bits)
+    packed = sum((pick(digits, 2, place) * (1 << bits * place) for place in range(1, 8 // bits)), pick(digits, 2, 0))
+    return make(Bits(bits), [load(cast(packed, np.uint8))], dtype=np.uint32)
+
+
+def _from_floats(codes: Value, block: int, load: Load) -> Value:
+    bits = reinterpret(codes, storage_type(codes.dtype))
+    bits = _through_bytes(bits & 15, 4, load) if limits(codes.dtype).bits == 4 and block % 8 == 0 else load(bits)
+    return _in_blocks(cast(reinterpret(cast(bits, storage_type(codes.dtype)), codes.dtype), np.float32), block)
+
+
+def _from_integers(codes: Value, block: int, load: Load) -> Value | None:
+    blocks = split_axis(codes, 1, codes.shape[1] // block, block)
+    lows, highs = (reduce(function, blocks, [2]) for function in ("minimum", "maximum"))
+    low, high = evaluate(lows), evaluate(highs)
+    if not (bits := next((n for n in (2, 4, 8) if (high - low).max() < 1 << n and block * n % 32 == 0), 0)):
+        return None
+    # One offset for all blocks, as signed or unsigned codes have, needs no tensor of zero points.
+    offset = next((x for x in (1 << bits - 1, 0) if -x <= low.min() and high.max() + x < 1 << bits), None)
+    if offset == 128:
+        return cast(_in_blocks(load(cast(codes, np.int8)), block), np.float32)
+    unpacked = _through_bytes(merge_axes(blocks - lows if offset is None else blocks + offset, 1, 3), bits, load)
+    floats = cast(_in_blocks(unpacked, block), np.float32)
+    if offset is None:
+        return floats + insert_axis(load(pick(lows, 2, 0)), 2)
+    return floats - offset if offset else floats

@@ -1,0 +1,57 @@
+"""Lowers a 3×3 convolution by Winograd's method, where that costs less than the implicit GEMM.
+
+F(4×4, 3×3) does a quarter of the multiplications, but its weights are four times as large, and it moves the image
+through memory twice more. F(2×2, 3×3) lies in between. fp16 and quantised convolutions are left alone.
+"""
+
+import numpy as np
+
+from lahar.graphs.ir.arrays import copy, matmul, move_axis, pad, reshape, transpose
+from lahar.graphs.ir.primitives import Convolution, Pad, WinogradInput, WinogradOutput
+from lahar.graphs.ir.primitives.winograd import matrices
+from lahar.graphs.ir.sizes import Size, ceil_div, product
+from lahar.graphs.ir.target import Target
+from lahar.graphs.ir.values import Value, constant, evaluate, make
+from lahar.graphs.passes.im2col import channels_last
+from lahar.graphs.passes.quantized.weights import is_quantized
+from lahar.graphs.passes.rewrite import Context
+
+FEWEST_CHANNELS = 16
+"""With fewer, the transforms take longer than all the multiplications."""
+
+LARGEST_WEIGHT = 2.0**40
+
+
+def use_winograd(value: Value, context: Context) -> Value | None:
+    target = context.target
+    if value.primitive != Convolution((1, 1), (1, 1), 1) or value.dtype != np.float32 or target.precision != "fp32":
+        return None
+    (x, filters), (batch, outputs, height, width) = value.inputs, value.shape
+    if not (target.runs_kernels and filters.folded and filters.shape[2:] == (3, 3)) or is_quantized(filters):
+        return None
+    channels = int(filters.shape[1])
+    if min(channels, outputs) < FEWEST_CHANNELS:
+        return None
+    tile = min((1, 2, 4), key=lambda tile: _cost(tile, height, width, channels, int(outputs), target))
+    if tile == 1 or not abs(evaluate(filters)).max() < LARGEST_WEIGHT:
+        return None
+
+    whole = (batch, channels, ceil_div(height, tile) * tile + 2, ceil_div(width, tile) * tile + 2)
+    if isinstance(x.primitive, Pad) and x.primitive.fill == 0 and x.inputs[0].shape[:2] == x.shape[:2]:
+        x = make(x.primitive, [channels_last(x.inputs[0])], whole)
+    else:
+        x = pad(channels_last(x), [(0, n - size) for n, size in zip(whole, x.shape, strict=True)])
+    patches = make(WinogradInput(tile), [move_axis(x, 1, -1)])
+    points, *tiles, _ = patches.shape
+    transform = constant(np.kron(*[matrices(tile).filters] * 2), np.float32)
+    taps = reshape(transpose(filters, (2, 3, 1, 0)), (9, channels * outputs))
+    weights = copy(reshape(matmul(transform, taps), (points, channels, outputs)))
+    products = reshape(matmul(reshape(patches, (points, product(tiles), channels)), weights), (points, *tiles, outputs))
+    return move_axis(make(WinogradOutput(tile), [products], (batch, height, width, outputs)), -1, 1)
+
+
+def _cost(tile: int, height: Size, width: Size, channels: int, outputs: int, target: Target) -> Size:
+    """In multiply-adds, for one image. The batch is left out, so that all batches share one form of the weights."""
+    tiles, points = ceil_div(height, tile) * ceil_div(width, tile), (tile + 2) ** 2
+    moved = points * channels * outputs + (2 * points * tiles * (channels + outputs) if tile > 1 else 0)
+    return points * tiles * channels * outputs + target.balance * moved + (3 if tile > 1 else 1) * target.dispatch_cost

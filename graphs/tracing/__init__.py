@@ -1,0 +1,1 @@
+"""Turns layers into primitives by calling their operators, in stages where sizes depend on data."""

@@ -1,0 +1,65 @@
+"""Proves that the rows of a batch do not affect one another, by following the batch's axis through every value.
+
+A name on an axis proves nothing. Each primitive says whether it mixes rows, and one that does not say is taken to.
+"""
+
+from dataclasses import dataclass
+
+from lahar.graphs.ir.constants import RANDOM
+from lahar.graphs.ir.primitives import (
+    Batch,
+)
+from lahar.graphs.ir.sizes import Expression
+from lahar.graphs.ir.values import Value, toposort
+from lahar.graphs.tracing.traces import Trace
+
+
+@dataclass(frozen=True)
+class BatchAxes:
+    """Where the rows lie. An input that is not listed must be the same for all of them."""
+
+    inputs: dict[str, int]
+    outputs: dict[str, int]
+
+
+class _Dependent(Exception):
+    pass
+
+
+def batch_axes(trace: Trace) -> BatchAxes | str:
+    """The batch is the first free axis of the first input. Gives the axes that carry it, or the reason for refusing."""
+    if not trace.is_whole:
+        return "it runs in stages"
+    if RANDOM in trace.supplied:
+        return "it draws random numbers"
+    first = next(iter(trace.inputs.values()), None)
+    batch = None if first is None else next((size for size in first.shape if isinstance(size, Expression)), None)
+    if batch is None:
+        return "its first input has no free axis"
+    axes: dict[Value, int | None] = {}
+    results = [*trace.inputs.values(), *trace.outputs.values()]
+    for value in toposort(results, lambda value: value.folded):
+        try:
+            axes[value] = None if value.folded else _follow(value, batch, [axes[x] for x in value.inputs])
+        except _Dependent as reason:
+            return f"layer {value.layer!r} {reason}"
+    for name, value in trace.outputs.items():
+        if (axis := axes[value]) is None or value.shape[axis] != batch:
+            return f"output {name!r} has no axis with one entry for each row"
+    return BatchAxes(
+        *({n: a for n, x in ends.items() if (a := axes[x]) is not None} for ends in (trace.inputs, trace.outputs))
+    )
+
+
+def _follow(value: Value, size: Expression, sources: list[int | None]) -> int | None:
+    """The value's batch axis, if it has one. Raises if its rows do not stay independent."""
+    batch = Batch(size, None, sources)
+    found = [axis for axis, extent in enumerate(value.shape) if batch.sets(extent)]
+    if len(found) > 1:
+        raise _Dependent("has two axes that grow with the batch")
+    axis = found[0] if found else None
+    if axis is not None and batch.sets(value.shape[axis] // size):
+        raise _Dependent("has an axis that is no multiple of the batch")
+    if reason := value.primitive.mixes_rows(value, batch._replace(axis=axis)):
+        raise _Dependent(reason)
+    return axis

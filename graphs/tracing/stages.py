@@ -1,0 +1,127 @@
+"""Where a size or a branch depends on computed data, a graph runs in stages.
+
+Tracing stops before the layer that needs the data. The stage so far runs and leaves its tensors on the device, the few
+deciding numbers are read back, and tracing takes up that layer again with them in hand.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from lahar.graphs.ir.layers import OWN, Layer, LayerGraph, TensorType, container_of, needed_layers
+from lahar.graphs.ir.primitives import SizeData
+from lahar.graphs.ir.sizes import Shape
+from lahar.graphs.ir.values import Value
+from lahar.graphs.tracing.carry import Carry, GroupInputs
+
+TRIPS, FAULT, NEXT = f"#trips{OWN}", f"#fault{OWN}", f"next/{OWN}"
+"""A stage with an input `FAULT` runs many times before anyone looks at its checks, so it notes there which failed."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Layers yet to run, and what they start from."""
+
+    layers: tuple[Layer, ...]
+    outputs: tuple[str, ...]
+    inputs: dict[str, TensorType]
+    measures: dict[str, Shape] = field(default_factory=dict)
+    """Integer inputs that are traced as symbolic sizes, with their real shapes. `inputs` lists the elements as axes."""
+    constants: dict[str, Value] = field(default_factory=dict)
+    read_back: frozenset[str] = frozenset()
+    """The inputs that were read back because its first layer asked for their contents."""
+    carry: Carry | None = None
+    """If its state lies in pools. `inputs` then has those in place of the carried inputs."""
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorType]:
+        """Its inputs, but for the sequences and optionals, which stay on the host."""
+        return {name: declared for name, declared in self.inputs.items() if not container_of(declared)}
+
+    @cached_property
+    def untyped(self) -> list[str]:
+        """The tensors whose type is known only once they are there, such as a Loop's results."""
+        return [name for name, declared in self.tensors.items() if declared.dtype is None]
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for stages that do the same, as the rest of a graph does whichever branch an If has taken."""
+        constants = tuple((name, value.recipe) for name, value in self.constants.items())
+        return (
+            self.layers,
+            self.outputs,
+            tuple((name, container_of(declared), declared) for name, declared in self.inputs.items()),
+            tuple(self.measures.items()),
+            constants,
+            self.read_back,
+        )
+
+    @classmethod
+    def of(cls, graph: LayerGraph) -> Stage:
+        layers = tuple(layer for layer in needed_layers(graph) if not layer.is_a("Input"))
+        return cls(layers, tuple(graph.outputs), dict(graph.inputs))
+
+    def pooled(self, carry: Carry, fixed: Iterable[tuple[str, int, int]]) -> Stage:
+        """The form that keeps its state in pools. `fixed` gives sizes to free axes of its other inputs."""
+        carried = {x.input for group in carry.groups for x in group}
+        inputs = {name: declared for name, declared in self.inputs.items() if name not in carried}
+        for name, axis, size in fixed:
+            dtype, shape = inputs[name]
+            inputs[name] = TensorType(dtype, shape and (*shape[:axis], size, *shape[axis + 1 :]))
+        for number, group in enumerate(carry.groups):
+            names = GroupInputs.of(number)
+            inputs[names.length] = TensorType(np.dtype(np.int32), (1 if group[0].axis is None else None,))
+            inputs |= {x.pool: TensorType(x.dtype, (names.rows, *x.row)) for x in group}
+        return replace(self, inputs=inputs, carry=carry)
+
+    @classmethod
+    def continuing(cls, layers: Iterable[Layer], outputs: Iterable[str], values: Mapping[str, Value]) -> Stage:
+        """A stage that starts from values of an earlier trace. Only their fixed sizes carry over."""
+        stage = cls(tuple(layers), tuple(outputs), {})
+        for name, value in values.items():
+            sizes = value.shape
+            if value.folded:
+                stage.constants[name] = value
+                continue
+            if isinstance(value.primitive, SizeData):
+                stage.measures[name], sizes = value.shape, value.primitive.elements
+            stage.inputs[name] = TensorType(value.dtype, tuple(n if isinstance(n, int) else None for n in sizes))
+        return stage
+
+
+class Body(NamedTuple):
+    """A Loop's body. If only a count can end the loop, it also comes in a form that leaves the host out."""
+
+    plain: Stage
+    """Its inputs start with the iteration, the condition and the carried values. Scan outputs get a first axis of 1."""
+    first: Stage | None = None
+    """The first iteration, which also takes the number of `TRIPS`. It gives a tensor for each that `steady` reads."""
+    steady: Stage | None = None
+    """A later iteration. Each output is named `NEXT` and then the input whose tensor it is to be written into."""
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """How a run goes on after a stage whose trace stopped early. That trace's outputs are the tensors to carry."""
+
+    rest: Stage
+    passed: dict[str, str]
+    """Values that are the stage's own inputs, with the names that they had."""
+    measured: dict[str, Value]
+    """Values that follow from sizes alone."""
+    read_back: frozenset[str]
+    """The outputs that the host needs."""
+    layer: Layer | None = None
+    """A layer that the run itself carries out first: a Loop, or one for the host."""
+    constants: dict[str, Value] = field(default_factory=dict)
+    """That layer's constant inputs."""
+    body: Body | None = None
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [self.rest, *filter(None, self.body or ())]

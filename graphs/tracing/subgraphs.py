@@ -1,0 +1,148 @@
+"""If and Loop. A branch is spliced in once its condition is known, and a loop's body becomes stages of its own."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lahar.graphs.errors import GraphError
+from lahar.graphs.ir.layers import (
+    OWN,
+    UNKNOWN,
+    Layer,
+    LayerGraph,
+    TensorType,
+    captures,
+    computes,
+    container_of,
+    layers_of,
+    needed_layers,
+)
+from lahar.graphs.ir.values import Value, constant, evaluate
+from lahar.graphs.tracing.stages import FAULT, NEXT, TRIPS, Body, Stage
+
+
+def renamed(layer: Layer, rename: Callable[[str], str]) -> Layer:
+    """With new names for all its values, those inside its subgraphs too."""
+
+    def attribute(value: Any) -> Any:
+        if not isinstance(value, LayerGraph):
+            return value
+        outputs = {rename(name): declared for name, declared in value.outputs.items()}
+        return type(value)([renamed(inner, rename) for inner in layers_of(value)], outputs, nested=True)
+
+    inputs, outputs = (tuple(name and rename(name) for name in names) for names in (layer.inputs, layer.outputs))
+    attributes = {key: attribute(value) for key, value in layer.attributes.items()}
+    return replace(layer, inputs=inputs, outputs=outputs, attributes=attributes)
+
+
+def opened_name(outer: str, key: str, inner: Layer) -> str:
+    """A weight is known by its name, which begins with that of the layer whose subgraph holds it.
+
+    So such layers must differ between the two branches of an If, though the file may give them one name.
+    """
+    holds_graphs = any(isinstance(x, LayerGraph) for x in inner.attributes.values())
+    return f"{outer}/{key}/{inner.name}" if holds_graphs else f"{outer}/{inner.name}"
+
+
+def opened(layer: Layer, key: str) -> tuple[list[str], list[Layer], list[str]]:
+    """A subgraph's inputs, layers and outputs, under names that nothing around it has."""
+    if not isinstance(body := layer.attributes.get(key), LayerGraph):
+        raise GraphError(f"it needs a graph as its attribute {key!r}")
+
+    def rename(name: str) -> str:
+        return f"{layer.name}/{key}/{OWN}{name}" if computes(body, name) else name
+
+    inner = [x for x in needed_layers(body) if not x.is_a("Input")]
+    layers = [replace(renamed(x, rename), name=opened_name(layer.name, key, x)) for x in inner]
+    return list(map(rename, body.inputs)), layers, list(map(rename, body.outputs))
+
+
+def spliced(layer: Layer, key: str, inputs: Sequence[str], outputs: Sequence[str]) -> list[Layer]:
+    """A subgraph's layers, from some values around it to others."""
+    formal, layers, results = opened(layer, key)
+    if (len(formal), len(results)) != (len(inputs), len(outputs)):
+        raise GraphError(
+            f"its {key} must have {len(inputs)} inputs and {len(outputs)} outputs, "
+            f"but has {len(formal)} and {len(results)}"
+        )
+
+    def joined(sources: Sequence[str], names: Sequence[str]) -> list[Layer]:
+        return [Layer(layer.name, "Identity", (a,), (b,)) for a, b in zip(sources, names, strict=True)]
+
+    return joined(inputs, formal) + layers + joined(results, outputs)
+
+
+def branch(layer: Layer, taken: bool) -> list[Layer]:
+    return spliced(layer, "then_branch" if taken else "else_branch", (), layer.outputs)
+
+
+def loop_body(layer: Layer, around: Mapping[str, Value], containers: Mapping[str, TensorType]) -> Body:
+    """`containers` has the types of the sequences and optionals that it reads, which are on the host."""
+    inputs, layers, results = opened(layer, "body")
+    carried = len(layer.inputs) - 2
+    if len(inputs) != 2 + carried or len(results) != 1 + len(layer.outputs) or len(layer.outputs) < carried:
+        raise GraphError("its body's inputs and outputs do not match its own")
+    ends = [f"{layer.name}/{OWN}next{number}" for number in range(len(results))]
+    for number, (result, end) in enumerate(zip(results, ends, strict=True)):
+        op, attributes = ("Unsqueeze", {"axes": (0,)}) if number > carried else ("Identity", {})
+        layers.append(Layer(layer.name, op, (result,), (end,), attributes))
+    body = layer.attributes["body"]
+    stage = Stage.continuing(layers, ends, {name: around[name] for name in captures(body) if name not in containers})
+    stage.inputs.update((name, containers[name]) for name in captures(body) if name in containers)
+    own = {inputs[0]: TensorType(np.dtype(np.int64), (None,)), inputs[1]: UNKNOWN}
+    for name, first, declared in zip(inputs[2:], layer.inputs[2:], list(body.inputs.values())[2:], strict=True):
+        own[name] = declared if container_of(declared) else containers.get(first, UNKNOWN)
+    plain = replace(stage, inputs=own | stage.inputs, measures={inputs[0]: ()} | stage.measures)
+    counted = layer.inputs[0] and (not layer.inputs[1] or _goes_on(plain, results[0], inputs[1]))
+    if not counted or plain.tensors != plain.inputs:
+        return Body(plain)
+    return Body(plain, *_counted_stages(layer.name, plain, carried))
+
+
+def _goes_on(body: Stage, condition: str, going: str) -> bool:
+    """Whether a body's condition is the one that it was given, or a constant true."""
+    producers = {name: layer for layer in body.layers for name in layer.outputs}
+    while (layer := producers.get(condition)) and layer.is_a("Identity"):
+        condition = layer.inputs[0]
+    if layer and layer.is_a("Constant"):
+        return bool(layer.attributes["value"].all())
+    return bool(evaluate(body.constants[condition]).all()) if condition in body.constants else condition == going
+
+
+def _counted_stages(name: str, plain: Stage, count: int) -> tuple[Stage, Stage]:
+    """See `Body`. A scan output has a tensor with a row for each iteration, which is filled in place."""
+    iteration, going, *others = plain.inputs
+    carried, captured = others[:count], [x for x in others[count:] if x not in plain.measures]
+    ends, rows = plain.outputs[1 : 1 + count], plain.outputs[1 + count :]
+    stacks = [f"{row}/{OWN}stack" for row in rows]
+
+    def giving(x: str, op: str, *inputs: str, domain: str = "") -> Layer:
+        return Layer(name, op, inputs, (NEXT + x,), domain=domain)
+
+    def stage(more: list[Layer], inputs: Mapping[str, TensorType], **fields: Any) -> Stage:
+        more = [*(giving(x, "Identity", end) for x, end in zip(carried, ends, strict=True)), *more]
+        inputs = {x: declared for x, declared in plain.inputs.items() if x != going} | dict(inputs)
+        outputs, constants = (
+            tuple(x.outputs[0] for x in more),
+            plain.constants | {going: constant(True)} | fields.pop("constants", {}),
+        )
+        return replace(
+            plain, layers=(*plain.layers, *more), outputs=outputs, inputs=inputs, constants=constants, **fields
+        )
+
+    first = stage(
+        [
+            *(giving(x, "RepeatRow", row, TRIPS, domain="lahar") for x, row in zip(stacks, rows, strict=True)),
+            *(giving(x, "Identity", x) for x in (*captured, FAULT)),
+        ],
+        {TRIPS: plain.inputs[iteration]},
+        measures=plain.measures | {TRIPS: ()},
+        constants={FAULT: constant(0, np.int32)},
+    )
+    steady = stage(
+        [giving(x, "SetRow", x, iteration, row, domain="lahar") for x, row in zip(stacks, rows, strict=True)],
+        dict.fromkeys(stacks, UNKNOWN) | {FAULT: TensorType(np.dtype(np.int32), ())},
+    )
+    return first, steady

@@ -1,0 +1,301 @@
+"""Runs a stage's operators on traced values, for as far as sizes can be told without running anything."""
+
+from collections import deque
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lahar.graphs.errors import GraphError, InputError, LaharError
+from lahar.graphs.ir.arrays import copy
+from lahar.graphs.ir.constants import RANDOM, NeedsData, NeedsHost, TraceState, first_fault, fold_sizes, known, tracing
+from lahar.graphs.ir.dtypes import Array, DType
+from lahar.graphs.ir.formulas import Shapes
+from lahar.graphs.ir.layers import OWN, Layer, TensorType, container_of
+from lahar.graphs.ir.primitives import Custom, Input, SizeData
+from lahar.graphs.ir.sizes import LARGEST_SIZE, Guard, Size, Symbol, recording_guards
+from lahar.graphs.ir.target import HOST, Target
+from lahar.graphs.ir.values import (
+    Value,
+    check_interrupted,
+    constant,
+    evaluate,
+    make,
+    size_data,
+    toposort,
+    within_layer,
+)
+from lahar.graphs.operators import call
+from lahar.graphs.operators.sequences import Items
+from lahar.graphs.tracing import subgraphs
+from lahar.graphs.tracing.containers import Containers
+from lahar.graphs.tracing.pooling import pool_state, stand_ins
+from lahar.graphs.tracing.rewritten import REWRITTEN
+from lahar.graphs.tracing.stages import FAULT, NEXT, Body, Cut, Stage
+from lahar.graphs.tracing.traces import Trace
+from lahar.graphs.tracing.vectorize import vectorize
+
+F64 = np.dtype(np.float64)
+
+
+def trace(
+    stage: Stage, shapes: Shapes, feeds: Mapping[str, Array], dtypes: Mapping[str, DType] = {}, target: Target = HOST
+) -> Trace:
+    """Where the operators demand that two free axes be equal, or that one have a fixed size, it is traced again so."""
+    if stage.carry and stage.carry.together:
+        fed = [name for name in stage.inputs if name in feeds]
+        alone = replace(stage, carry=stage.carry._replace(together=False))
+        one = trace(alone, {**shapes, **{x: shapes[x][1:] for x in fed}}, {x: feeds[x][0] for x in fed}, dtypes, target)
+        with recording_guards() as guards:
+            several = vectorize(one, shapes[fed[0]][0])
+        return replace(several, guards=several.guards.union(guards))
+
+    def attempt(free: Mapping[tuple[str, int], Symbol]) -> Trace:
+        with recording_guards() as guards:
+            return trace_once(stage, free, shapes, feeds, dtypes, target, guards)
+
+    traced = attempt(free := free_axes(stage, shapes))
+    merged = _merged(free.values(), traced.guards)
+    if len(set(merged.values())) == len(set(free.values())):
+        return traced
+    return attempt({place: merged[symbol] for place, symbol in free.items() if symbol in merged})
+
+
+def trace_once(
+    stage: Stage,
+    free: Mapping[tuple[str, int], Symbol],
+    shapes: Shapes,
+    feeds: Mapping[str, Array],
+    dtypes: Mapping[str, DType],
+    target: Target,
+    guards: list[Guard],
+    *,
+    pooled: bool = False,
+) -> Trace:
+    """`guards` is the list that is recording them. With `pooled`, operators trace as they would for a pool."""
+    inputs = {}
+    for name, (dtype, _) in stage.tensors.items():
+        shape: list[Size] = [free[name, i].size if (name, i) in free else n for i, n in enumerate(shapes[name])]
+        with within_layer(name.replace(OWN, "")):
+            inputs[name] = make(Input(name), (), shape, dtypes[name] if dtype is None else dtype)
+    pasts = stand_ins(stage.carry, inputs) if stage.carry else {}
+    with tracing(feeds) as state:
+        state.pooled = pooled or bool(stage.carry)
+        tracer = _Tracer(stage, inputs | pasts, state, guards, target, shapes)
+        outputs, cut = tracer.run()
+    passed = {} if cut else tracer.on_host(stage.outputs)
+    supplied = {} if state.random is None else {RANDOM: state.random}
+    traced = Trace(inputs, outputs, tuple(state.checks), frozenset(), state.pinned, supplied, cut, passed=passed)
+    traced = pool_state(traced, stage.carry, pasts) if stage.carry else traced
+    return replace(traced, guards=frozenset(guards))
+
+
+def free_axes(stage: Stage, shapes: Shapes) -> dict[tuple[str, int], Symbol]:
+    """A symbol for each input's free axes.
+
+    Files give one name to unlike axes, so two share a symbol only if they also have the same place and, for now, size.
+    That is enough for the caches of a decoder's layers, whose kernels are then the same.
+    """
+    free, alike = {}, dict[Hashable, Symbol]()
+    for number, (name, declared) in enumerate(stage.tensors.items()):
+        for axis, size in enumerate(shapes[name]):
+            label = None if declared.shape is None else declared.shape[axis]
+            if not isinstance(label, int) and 0 <= size <= LARGEST_SIZE:
+                free[name, axis] = alike.setdefault(
+                    (label or number, axis, size), Symbol(f"n{number}_{axis}", value=size)
+                )
+    return free
+
+
+def _merged(symbols: Iterable[Symbol], guards: Iterable[Guard]) -> dict[Symbol, Symbol]:
+    """For each symbol that the guards leave free, the first of those that they hold equal to it."""
+    groups, fixed = {symbol: {symbol} for symbol in symbols}, []
+    for guard in guards:
+        match sorted(guard.size.terms.items(), key=lambda term: (not term[0], term[1])):
+            case [((Symbol() as a,), -1), ((Symbol() as b,), 1)] if guard.exact and guard.answer:
+                smaller, larger = sorted((groups[a], groups[b]), key=len)
+                larger |= smaller
+                groups.update(dict.fromkeys(smaller, larger))
+            case [((Symbol() as a,), _), ((), _)] if guard.exact and guard.answer:
+                fixed.append(a)
+    distinct = {id(group): group for group in groups.values()}.values()
+    return {
+        symbol: first for group in distinct if group.isdisjoint(fixed) for first in [min(group)] for symbol in group
+    }
+
+
+class _Tracer:
+    def __init__(
+        self,
+        stage: Stage,
+        inputs: dict[str, Value],
+        state: TraceState,
+        guards: list[Guard],
+        target: Target,
+        shapes: Shapes,
+    ) -> None:
+        self._stage, self._state, self._guards, self._target, self._shapes = stage, state, guards, target, shapes
+        self._layers = deque(stage.layers)
+        self._computable: set[Value] = set()
+        self._values = state.values
+        self._values.update(stage.constants | inputs)
+        self._containers = Containers(stage.inputs, self._values)
+        for name, shape in stage.measures.items():
+            self._values[name] = size_data(inputs[name].shape, shape, inputs[name].dtype)
+
+    def run(self) -> tuple[dict[str, Value], Cut | None]:
+        while self._layers:
+            layer, assumed, checks = self._layers.popleft(), len(self._guards), len(self._state.checks)
+            check_interrupted.get()()
+            self._state.begin(layer.name)
+            try:
+                if self._takes_a_cut(layer):
+                    return self._hand_over(layer)
+                self._trace(layer)
+            except NeedsData as need:
+                return self._cut_before(layer, need)
+            except NeedsHost:
+                del self._state.checks[checks:]
+                return self._cut_around(layer, None)
+            except LaharError as error:
+                # If the layer looked at something that the feeds decide, other feeds may well suit it.
+                if isinstance(error, GraphError) and (len(self._guards) > assumed or self._state.pinned):
+                    fed = ", ".join(
+                        f"{name!r} {shape}" for name, shape in list(self._shapes.items())[:8] if name[:1] != "#"
+                    )
+                    raise InputError(f"the inputs {fed} do not suit {layer}: {error}") from None
+                raise type(error)(f"{layer}: {error}") from error.__cause__
+        for constructor in self._containers.constructors(self._stage.outputs)[:1]:
+            return self._cut_around(constructor, None)
+        outputs = {name: self._values[name] for name in self._stage.outputs if name not in self._containers.on_host}
+        if FAULT in self._stage.inputs and self._state.checks:
+            outputs[NEXT + FAULT] = first_fault(self._values[FAULT])
+        return outputs, None
+
+    def on_host(self, names: Iterable[str]) -> dict[str, str]:
+        return {name: self._containers.on_host[name] for name in names if name in self._containers.on_host}
+
+    def _trace(self, layer: Layer) -> None:
+        containers = self._containers
+        inputs = [self._values.get(name, containers.traced.get(name)) for name in layer.inputs]
+        if layer.is_a("If") and len(inputs) == 1 and isinstance(inputs[0], Value) and inputs[0].count == 1:
+            self._layers.extendleft(reversed(subgraphs.branch(layer, bool(known(inputs[0]).item()))))
+        elif layer.op in REWRITTEN:
+            self._layers.extendleft(reversed(REWRITTEN[layer.op](layer, inputs)))
+        elif layer.is_a("Identity") and self.on_host(layer.inputs):
+            containers.on_host[layer.outputs[0]] = containers.on_host[layer.inputs[0]]
+        else:
+            results = {name: x for name, x in zip(layer.outputs, trace_layer(layer, inputs), strict=False) if name}
+            tensors = {name: x for name, x in results.items() if isinstance(x, Value)}
+            if not self._device_computes(list(tensors.values())):
+                raise NeedsHost
+            self._values.update(tensors)
+            containers.traced.update((name, x) for name, x in results.items() if name not in tensors)
+
+    def _takes_a_cut(self, layer: Layer) -> bool:
+        if layer.is_a("Loop"):
+            return True
+        return bool(self.on_host(layer.inputs)) and not (layer.is_a("Identity") or layer.op in REWRITTEN)
+
+    def _hand_over(self, layer: Layer) -> tuple[dict[str, Value], Cut]:
+        """Leaves a layer to the run. The sequences that it reads go first, one in each cut."""
+        for constructor in self._containers.constructors(layer.reads)[:1]:
+            self._layers.appendleft(layer)
+            return self._cut_around(constructor, None)
+        if not layer.is_a("Loop"):
+            return self._cut_around(layer, None)
+        return self._cut_around(layer, subgraphs.loop_body(layer, self._values, self._containers.types(layer.reads)))
+
+    def _device_computes(self, results: list[Value]) -> bool:
+        """Any device can move float64. Some cannot compute in it, and none has its transcendental functions."""
+        if not self._target.runs_kernels:
+            return True
+        new = [x for x in toposort(results, lambda x: x.folded or x in self._computable) if x not in self._computable]
+        for value in new:
+            if value.folded or value.primitive.only_moves or isinstance(value.primitive, Custom):
+                continue
+            lacking = value.primitive.transcendental or "float64" not in self._target.widths
+            if lacking and any(x.dtype == F64 for x in (value, *value.inputs)):
+                return False
+        self._computable.update(new)
+        return True
+
+    def _cut_before(self, layer: Layer, need: NeedsData) -> tuple[dict[str, Value], Cut]:
+        self._layers.appendleft(layer)
+        earlier = {name: value for name, value in self._values.items() if name.startswith(f"{layer.name}#{OWN}")}
+        carried = self._still_needed() | earlier | need.values
+        rest, (name, deciding) = self._rest(carried), need.deciding
+        if deciding.dtype.kind in "iu":
+            rest.inputs[name], rest.measures[name] = TensorType(deciding.dtype, None), deciding.shape
+        return self._cut(replace(rest, read_back=frozenset([*earlier, name])), carried, [name])
+
+    def _cut_around(self, layer: Layer, body: Body | None) -> tuple[dict[str, Value], Cut]:
+        for name in layer.outputs:
+            self._containers.traced.pop(name, None)
+        carried, read = self._still_needed(), {name: self._values[name] for name in layer.reads if name in self._values}
+        # A constant that is too large for the host to spell out unasked is made on the device, inside the budget.
+        read |= {name: whole for name, x in read.items() if x.folded and not body and not (whole := copy(x)).folded}
+        rest, read_back = self._rest(carried), list(layer.inputs)
+        rest.inputs.update(dict.fromkeys(filter(None, layer.outputs), self._containers.result_type(layer)))
+        if body:
+            types = list(body.plain.inputs.values())[2 : len(layer.inputs)]
+            rest.inputs.update((name, x) for name, x in zip(layer.outputs, types, strict=False) if name)
+            read_back[2:] = (name for name, x in zip(layer.inputs[2:], types, strict=True) if container_of(x))
+        outputs, cut = self._cut(rest, carried | read, read_back, layer.reads)
+        return outputs, replace(cut, layer=layer, body=body, constants={n: x for n, x in read.items() if x.folded})
+
+    def _needed_names(self) -> list[str]:
+        return [*(name for layer in self._layers for name in layer.reads), *self._stage.outputs]
+
+    def _still_needed(self) -> dict[str, Value]:
+        """The tensors that the next stage starts from. It begins by putting the traced sequences together again."""
+        self._layers.extendleft(self._containers.constructors(self._needed_names()))
+        return {name: self._values[name] for name in self._needed_names() if name in self._values}
+
+    def _rest(self, carried: dict[str, Value]) -> Stage:
+        rest = Stage.continuing(self._layers, self._stage.outputs, carried)
+        rest.inputs.update(self._containers.types(self._needed_names()))
+        return rest
+
+    def _cut(
+        self, rest: Stage, carried: dict[str, Value], read_back: Sequence[str], read: Sequence[str] = ()
+    ) -> tuple[dict[str, Value], Cut]:
+        passed = {name: x.primitive.name for name, x in carried.items() if isinstance(x.primitive, Input)}
+        passed |= self.on_host([*rest.inputs, *read])
+        measured = {name: x for name, x in carried.items() if isinstance(x.primitive, SizeData) and not x.folded}
+        outputs = {n: x for n, x in carried.items() if not (x.folded or n in passed or n in measured)}
+        return outputs, Cut(rest, passed, measured, frozenset(read_back))
+
+
+def trace_layer(layer: Layer, inputs: Sequence[Value | Items | None]) -> list[Any]:
+    with within_layer(layer.name):
+        if layer.is_a("Constant"):
+            return [constant(layer.attributes["value"], name=layer.outputs[0])]
+        results = call(layer, inputs)
+        if all(not isinstance(x, Value) or x.folded or isinstance(x.primitive, SizeData) for x in inputs):
+            return [fold_sizes(result) if isinstance(result, Value) else result for result in results]
+        return results
+
+
+def evaluate_layer(layer: Layer, inputs: Sequence[Array | list[Array] | None], random: Array) -> list[Any]:
+    """Computes one layer on the host, by folding it."""
+
+    def traced(given: Array | list[Array] | None) -> Value | Items | None:
+        return Items(tuple(given)) if isinstance(given, list) else None if given is None else constant(given)
+
+    def computed(result: Any) -> Any:
+        if isinstance(result, Items):
+            return list(map(computed, result.elements))
+        return evaluate(result).copy() if isinstance(result, Value) else result
+
+    with recording_guards(), tracing({}) as state:
+        state.random, state.on_host = constant(random), True
+        try:
+            results = trace_layer(layer, list(map(traced, inputs)))
+        except LaharError as error:
+            raise (InputError if isinstance(error, GraphError) else type(error))(f"{layer}: {error}") from None
+        for flag, message in state.checks:
+            if evaluate(flag).any():
+                raise InputError(message)
+        return list(map(computed, results))

@@ -1,0 +1,1 @@
+"""Joins concurrent runs and the items of streams into batches."""

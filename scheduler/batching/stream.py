@@ -1,0 +1,170 @@
+"""A stream of items through a model: results in order, with a bounded number read ahead."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Self, TypeAlias
+
+import trio
+
+from lahar.graphs.errors import DisposedError, InputError, LaharError
+from lahar.scheduler.batching.batcher import Batcher, Item
+from lahar.scheduler.runtime.feeds import Feeds
+from lahar.scheduler.runtime.jobs import Job
+from lahar.scheduler.runtime.request import Outputs
+
+Items: TypeAlias = Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]]
+
+
+class Stream:
+    """Enter it with `async with`, and iterate over it. Leaving early cancels the items that were read ahead."""
+
+    def __init__(
+        self,
+        items: Items,
+        *,
+        check: Callable[[Mapping[str, Any]], Feeds],
+        submit: Callable[[Feeds], Job[Outputs]],
+        start: Callable[..., Job[None]],
+        batcher: Batcher,
+        window: int,
+        return_errors: bool,
+    ) -> None:
+        if isinstance(items, Mapping) or not isinstance(items, Iterable | AsyncIterable):
+            raise InputError(f"a stream takes an iterable of feeds, but this is a {type(items).__name__}")
+        self._items, self._check, self._submit, self._start, self._batcher = items, check, submit, start, batcher
+        self._window, self._return_errors = window, return_errors
+        self._pending: deque[Job[Outputs]] = deque()
+        self._room = threading.Semaphore(window)
+        self._changed = trio.lowlevel.ParkingLot()
+        self._reader: Job[None] | None = None
+        self._ended = self._closed = False
+        self._failure: BaseException | None = None
+
+    async def __aenter__(self) -> Self:
+        await trio.lowlevel.checkpoint()
+        if self._reader or self._closed:
+            raise DisposedError("a stream can be entered only once")
+        self._reader = self._start(self._read)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._closed = True
+        self._room.release()
+        if not self._reader:
+            return
+        self._reader.scope.cancel()
+        while self._pending:
+            job = self._pending.pop()
+            job.scope.cancel()
+            if isinstance(job, Item):
+                self._batcher.withdraw(job)
+        if isinstance(self._items, AsyncIterable):
+            with trio.CancelScope(shield=True):
+                await self._reader.done.wait()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        if not self._reader or self._closed:
+            raise DisposedError("a stream's results can be read only inside its `async with` block")
+        await trio.lowlevel.checkpoint_if_cancelled()
+        while not self._pending:
+            if self._ended:
+                failure, self._failure = self._failure, None
+                raise failure or StopAsyncIteration
+            await self._changed.park()
+        self._hurry()
+        await self._pending[0].done.wait()
+        return self._take()
+
+    def _take(self) -> Any:
+        job = self._pending.popleft()
+        self._room.release()
+        self._changed.unpark_all()
+        return job.error if self._return_errors and isinstance(job.error, LaharError) else job.result()
+
+    def _hurry(self) -> None:
+        """With the window full, nothing can join the first item until it has been taken."""
+        if len(self._pending) >= self._window and isinstance(self._pending[0], Item):
+            self._batcher.hurry(self._pending[0])
+
+    async def _read(self) -> None:
+        self._failure = DisposedError("the engine was closed before the stream ended")
+        try:
+            if isinstance(self._items, AsyncIterable):
+                async for item in self._items:
+                    self._add(self._checked(item))
+                    while len(self._pending) >= self._window:
+                        await self._changed.park()
+            else:
+                token = trio.lowlevel.current_trio_token()
+                # The source may block for ever, so its thread is left behind if the stream ends first.
+                await trio.to_thread.run_sync(
+                    self._read_blocking, self._items, token, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
+                )
+            self._failure = None
+        except (Exception, SystemExit, KeyboardInterrupt) as error:  # The source's own. It follows its results.
+            self._failure = _explained(error)
+        finally:
+            self._ended = True
+            self._room.release()
+            self._changed.unpark_all()
+            for job in self._pending:
+                if isinstance(job, Item):
+                    self._batcher.hurry(job)
+
+    def _read_blocking(self, items: Iterable[Mapping[str, Any]], token: trio.lowlevel.TrioToken) -> None:
+        source: Iterator[Any] = iter(items)
+        with suppress(trio.RunFinishedError):
+            while self._room.acquire() and not (self._closed or self._ended):
+                item: Any = next(source, source)
+                if item is source:
+                    return
+                token.run_sync_soon(self._add, self._checked(item))
+
+    def _checked(self, item: Mapping[str, Any]) -> Feeds | LaharError:
+        try:
+            return self._check(item)
+        except LaharError as error:
+            return error
+
+    def _add(self, feeds: Feeds | LaharError) -> None:
+        if self._closed:
+            return
+        job: Job[Outputs] = Job()
+        try:
+            if isinstance(feeds, LaharError):
+                raise feeds
+            job = self._submit(feeds)
+        except Exception as error:  # It is raised at the item's own position.
+            job.fail(error)
+        self._pending.append(job)
+        self._changed.unpark_all()
+        self._hurry()
+
+
+def _explained(error: BaseException) -> BaseException:
+    """These are how asyncio's own calls fail under trio."""
+    signs = "no running event loop", "no current event loop", "unrecognized yield message"
+    if not (isinstance(error, RuntimeError | TypeError) and any(sign in str(error) for sign in signs)):
+        return error
+    explained = InputError(
+        "the items need asyncio, so take them with `async for outputs in runner.stream_async(items)`"
+    )
+    explained.__cause__ = error
+    return explained
+
+
+async def next_results(stream: Stream) -> list[Any]:
+    """Waits for the next result, and gives it with all that are ready behind it. The list is empty at the end."""
+    async for first in stream:
+        results = [first]
+        while stream._pending and stream._pending[0].done.is_set() and not stream._pending[0].error:
+            results.append(stream._take())
+        return results
+    return []

@@ -1,0 +1,80 @@
+"""Autotuning: times the candidate kernels for each heavy step on its real operands, and keeps the fastest right one."""
+
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import trio
+
+from lahar.graphs.errors import DeviceError, UnsupportedError
+from lahar.graphs.ir.bucket import Bucket
+from lahar.graphs.ir.steps import Step
+from lahar.scheduler.diagnostics.stepping import Paused, Stepper
+from lahar.scheduler.runtime.executable import Executable
+from lahar.shaders.selection import candidates
+from lahar.shaders.tuning import add_winners
+from lahar.workers.commands import Command, Dispatch, alone
+
+ROUNDS = 7
+MARGIN = 0.97
+"""A rival has to be clearly faster than the rule's own choice."""
+
+
+class TuningResult(NamedTuple):
+    layer: str
+    seconds: dict[str, float]
+    """Of the candidates that were right, the rule's favourite first."""
+    wrong: list[str]
+    winner: str
+    spilling: list[str]
+    """Those that were left out, since the driver says that they spill more registers than another."""
+
+
+class Autotuner(Stepper):
+    def __init__(self, executable: Executable) -> None:
+        super().__init__(executable)
+        self._target = executable.backend.target
+        self.results: dict[str, TuningResult] = {}
+
+    async def take(self, paused: Paused, step: Step, commands: Sequence[Command]) -> None:
+        planner, sizes, regions = paused.prepared.planner, paused.prepared.sizes, paused.prepared.plan.placement.regions
+        configs = {} if step.core is None else {str(x): x for x in candidates(step, planner.target, sizes)}
+        if not (commands and len(configs) > 1):
+            await paused.execute(commands)
+            return
+
+        async def dispatches(name: str) -> list[Dispatch]:
+            return await trio.to_thread.run_sync(planner.dispatches, step, Bucket.of(sizes), regions, configs[name])
+
+        if (case := planner.kernels.tuning_key(step, sizes)) not in self.results:
+            rivals = {}
+            for name in configs:
+                try:
+                    rivals[name] = await dispatches(name)
+                except UnsupportedError:  # It passes a limit of the device's that another does not.
+                    continue
+            self.results[case] = await _race(paused, step, rivals)
+        winner = self.results[case].winner  # A loop may come back to a case at sizes that have other candidates.
+        await paused.execute(await dispatches(winner) if winner in configs else commands)
+
+    def save(self) -> None:
+        add_winners(self._target, {case: result.winner for case, result in self.results.items()})
+
+
+async def _race(paused: Paused, step: Step, rivals: dict[str, list[Dispatch]]) -> TuningResult:
+    assert step.core is not None
+    wrong = [name for name, commands in rivals.items() if await paused.fault(step, commands)]
+    right = {name: commands[0].kernel for name, commands in rivals.items() if name not in wrong}
+    spills = await trio.to_thread.run_sync(paused.backend.spills, list(right.values()))
+    spilling = [name for name, kernel in right.items() if spills and spills[kernel] > min(spills.values())]
+    times: dict[str, list[float]] = {name: [] for name in right if name not in spilling}
+    if not times:
+        raise DeviceError(f"no kernel computes layer {step.core.layer!r} as the host does. Try `lahar run --check`.")
+    for _ in range(ROUNDS):  # In turns, since clocks and neighbours change.
+        for name, own in times.items():
+            spans = await paused.backend.measure(list(map(alone, rivals[name])), paused.blocks)
+            own.append(sum(span.seconds for span in spans))
+    seconds = {name: statistics.median(own) for name, own in times.items()}
+    favourite, fastest = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
+    winner = fastest if seconds[fastest] < MARGIN * seconds[favourite] else favourite
+    return TuningResult(step.core.layer, seconds, wrong, winner, spilling)

@@ -1,0 +1,162 @@
+"""The sub-allocator, which cuts blocks out of a few large allocations. Drivers may allow as few as 4,096 of those.
+
+    a shared allocation   [ tensor | tensor |  gap  | tensor |     gap     ]   at most `shared_bytes`
+    a dedicated one       [ a large arena                         ........ ]   one block, of at least half its size
+
+Each kind of block has allocations of its own, so a tensor that lasts never pins the memory of an arena that passes.
+A request takes the smallest gap that fits, and ties always fall the same way. So a run that repeats gets the very
+blocks that its commands were recorded for.
+"""
+
+from bisect import bisect_left, insort
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+from lahar.graphs.errors import OutOfMemoryError
+from lahar.scheduler.memory.budget import Budget
+from lahar.workers.backend import Allocation, Backend, Block
+from lahar.workers.commands import BlockKind
+
+GROWTH = 3
+"""A new shared allocation has room for this many times as many blocks as its kind has now."""
+
+
+class Need(NamedTuple):
+    size: int
+    """A multiple of the target's alignment."""
+    kind: BlockKind
+
+
+@dataclass(eq=False)
+class _Slab:
+    """An allocation, and its gaps. Neighbouring gaps are always merged."""
+
+    allocation: Allocation
+    kind: BlockKind
+    number: int
+    ends: dict[int, int] = field(default_factory=dict)
+    """Where each gap ends, by its start."""
+    starts: dict[int, int] = field(default_factory=dict)
+    """Where each gap starts, by its end."""
+    written: int = 0
+    """The bytes from here on have never been written, and so do not yet show in the process's resident memory."""
+
+    @property
+    def idle(self) -> bool:
+        return self.ends.get(0) == self.allocation.size
+
+
+class Allocator:
+    """It tells the budget of each allocation that it makes or frees, but leaves it to its caller to ask first."""
+
+    def __init__(self, backend: Backend, budget: Budget) -> None:
+        self._backend, self._budget = backend, budget
+        self._slabs: dict[Allocation, _Slab] = {}
+        self._gaps: defaultdict[BlockKind, list[tuple[int, int, int, _Slab]]] = defaultdict(list)
+        """The size, slab number and start of every gap, in order."""
+        self._blocks: Counter[BlockKind] = Counter()
+        self._numbers = count()
+
+    def find(self, need: Need) -> Block | None:
+        """The block that `take` would give from the allocations that there are, if one has room. It changes nothing."""
+        gaps, shared = self._gaps[need.kind], self._budget.shared_bytes
+        for place in range(bisect_left(gaps, (need.size,)), len(gaps)):
+            _, _, start, slab = gaps[place]
+            if slab.allocation.size <= max(shared, 2 * need.size):
+                return self._block(slab, start, need.size)
+        return None
+
+    def take(self, need: Need) -> Block | None:
+        return (block := self.find(need)) and self._cut(block)
+
+    def grow(self, need: Need, spare: int) -> Block:
+        """A block from a new allocation, which is larger than the need by at most an eighth of `spare`."""
+        # Shapes that grow leave smaller allocations behind. A few small ones stay, and with them their recordings.
+        outgrown = [slab for slab in self._idle() if slab.kind == need.kind and slab.allocation.size < need.size]
+        while sum(slab.allocation.size for slab in outgrown) > min(2 * need.size, self._budget.shared_bytes):
+            self._free(outgrown.pop())
+        try:
+            allocation = self._backend.allocate(self._with_headroom(need, spare // 8), need.kind == "staging")
+        except OutOfMemoryError:
+            self.trim()
+            allocation = self._backend.allocate(need.size, need.kind == "staging")
+        self._budget.charge(allocation.size, on_host=self._on_host(allocation))
+        slab = self._slabs[allocation] = _Slab(allocation, need.kind, next(self._numbers))
+        self._add_gap(slab, 0, allocation.size)
+        return self._cut(self._block(slab, 0, need.size))
+
+    def release(self, block: Block) -> None:
+        """An allocation that is left idle is kept for reuse, unless it held weights."""
+        slab, start, end = self._slabs[block.allocation], block.offset, block.offset + block.size
+        if start in slab.starts:
+            self._remove_gap(slab, start := slab.starts[start])
+        if end in slab.ends:
+            end = self._remove_gap(slab, end)
+        self._add_gap(slab, start, end)
+        self._blocks[slab.kind] -= 1
+        if slab.kind == "weights" and slab.idle:
+            self._free(slab)
+
+    def trim(self, until: Callable[[], bool] = lambda: False) -> bool:
+        """Frees idle allocations, oldest first, and says whether there were any."""
+        idle = self._idle()
+        for slab in idle:
+            if not until():
+                self._free(slab)
+        return bool(idle)
+
+    def idle_bytes(self) -> int:
+        return sum(slab.allocation.size for slab in self._idle())
+
+    def mark_written(self, block: Block) -> None:
+        slab = self._slabs[block.allocation]
+        slab.written = max(slab.written, block.offset + block.size)
+
+    def unwritten_bytes(self) -> int:
+        """How much the process will grow as what has been allocated comes into use."""
+        slabs = self._slabs.values()
+        return sum(x.allocation.size - x.written for x in slabs if self._backend.resident or x.allocation.staging)
+
+    def _with_headroom(self, need: Need, extra: int) -> int:
+        """The size to allocate: with room for more blocks like this one, or for a slightly larger one."""
+        most = min(need.size + extra, self._backend.target.allocation_bytes)
+        copies = min(GROWTH * self._blocks[need.kind], min(self._budget.shared_bytes, most) // need.size)
+        if copies > 1:
+            return copies * need.size
+        rounded = need.size + -need.size % (1 << max(need.size.bit_length() - 4, 0))
+        return rounded if rounded <= most and need.kind != "weights" else need.size
+
+    def _block(self, slab: _Slab, start: int, size: int) -> Block:
+        dedicated = slab.allocation.size > self._budget.shared_bytes
+        return Block(slab.allocation, start, slab.allocation.size if dedicated else size)
+
+    def _cut(self, block: Block) -> Block:
+        slab = self._slabs[block.allocation]
+        if (start := block.offset + block.size) < (end := self._remove_gap(slab, block.offset)):
+            self._add_gap(slab, start, end)
+        self._blocks[slab.kind] += 1
+        return block
+
+    def _add_gap(self, slab: _Slab, start: int, end: int) -> None:
+        slab.ends[start], slab.starts[end] = end, start
+        insort(self._gaps[slab.kind], (end - start, slab.number, start, slab))
+
+    def _remove_gap(self, slab: _Slab, start: int) -> int:
+        end, gaps = slab.ends.pop(start), self._gaps[slab.kind]
+        del slab.starts[end], gaps[bisect_left(gaps, (end - start, slab.number, start))]
+        return end
+
+    def _idle(self) -> list[_Slab]:
+        return [slab for slab in self._slabs.values() if slab.idle]
+
+    def _free(self, slab: _Slab) -> None:
+        self._remove_gap(slab, 0)
+        del self._slabs[slab.allocation]
+        self._budget.refund(slab.allocation.size, on_host=self._on_host(slab.allocation))
+        self._backend.free(slab.allocation)
+
+    def _on_host(self, allocation: Allocation) -> bool:
+        return allocation.staging or self._backend.place == "host"

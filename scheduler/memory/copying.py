@@ -1,0 +1,56 @@
+"""Moves arrays between the host and blocks, through staging where a block cannot be mapped."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+import trio
+
+from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.ir.target import MIB, Target
+from lahar.scheduler.memory.allocator import Need
+from lahar.workers.backend import Backend, Block
+from lahar.workers.commands import Region, Segment, Transfer
+
+STAGING_BYTES = 8 * MIB
+INLINE_COPY_BYTES = 2 * MIB
+"""A copy of no more than this takes less time than handing it to a thread."""
+BYTE = np.dtype(np.uint8)
+
+T = TypeVar("T")
+
+
+async def off_thread_if_large(size: int, copy: Callable[[], T]) -> T:
+    return await trio.to_thread.run_sync(copy) if size > INLINE_COPY_BYTES else copy()
+
+
+def staging_for(size: int, target: Target) -> list[Need]:
+    return [Need(min(size, STAGING_BYTES), "staging")] if target.staged else []
+
+
+async def write(backend: Backend, array: Array, block: Block, offset: int, staging: Block | None = None) -> None:
+    if staging is None:
+        await off_thread_if_large(array.nbytes, lambda: np.copyto(block.array(offset, array.shape, array.dtype), array))
+        return
+    data = (await off_thread_if_large(array.nbytes, array.ravel)).view(BYTE)
+    for start in range(0, data.size, staging.size):
+        piece = data[start : start + staging.size]
+        await write(backend, piece, staging, 0)
+        await transfer(backend, staging, 0, block, offset + start, piece.size)
+
+
+async def read(backend: Backend, array: Array, block: Block, offset: int, staging: Block | None = None) -> None:
+    """Fills a contiguous array."""
+    if staging is None:
+        await off_thread_if_large(array.nbytes, lambda: np.copyto(array, block.array(offset, array.shape, array.dtype)))
+        return
+    data = array.reshape(-1).view(BYTE)
+    for start in range(0, data.size, staging.size):
+        piece = data[start : start + staging.size]
+        await transfer(backend, block, offset + start, staging, 0, piece.size)
+        await read(backend, piece, staging, 0)
+
+
+async def transfer(backend: Backend, source: Block, start: int, destination: Block, offset: int, size: int) -> None:
+    command = Transfer(Region(("tensor", 0), start, size), Region(("tensor", 1), offset, size))
+    await backend.execute([Segment((command,))], {("tensor", 0): source, ("tensor", 1): destination})

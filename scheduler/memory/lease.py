@@ -1,0 +1,42 @@
+"""A lease: the name under which a run, a model's weights or a tensor holds blocks in the engine's store."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from itertools import count
+
+import trio
+
+_arrivals = count()
+
+
+@dataclass(eq=False)
+class Lease:
+    name: str
+    """Who holds it, for `OutOfMemoryError` to say."""
+    passing: bool = False
+    """True while its run has all the memory that it needs, and so will release it soon without anyone's help."""
+    users: Callable[[], Iterable[Hashable]] | None = None
+    """If set, it is released when all of these have been. Weights are held for the programs and runs that use them."""
+    resuming: bool = False
+    """Whether its run has finished a stage, and holds that stage's results."""
+    scope: trio.CancelScope | None = None
+    """If set, cancelling this makes its run release those results and start again later."""
+    restart: trio.Event | None = None
+    """Set from the moment that its run is preempted until it has let go. The run then waits for this event."""
+    arrival: int = field(default_factory=_arrivals.__next__)
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        """Its place in the queue. A resuming run goes first, since others may be waiting for what it holds."""
+        return not self.resuming, self.arrival
+
+    @property
+    def preemptible(self) -> bool:
+        return self.resuming and not self.passing and self.scope is not None and self.restart is None
+
+
+def is_passing(holder: Hashable) -> bool:
+    """Whether it is worth waiting for a holder to let go."""
+    if not isinstance(holder, Lease):
+        return False
+    return all(map(is_passing, holder.users())) if holder.users else holder.passing or holder.restart is not None

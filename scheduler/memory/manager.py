@@ -1,0 +1,264 @@
+"""The memory manager, which grants blocks to leases and queues those that must wait. An engine has one.
+
+It joins three parts. The allocator knows where blocks lie, the budget knows how much may be allocated, and the store
+knows which leases hold each block. Its own state is:
+
+    _needs      what each block that is held was asked for
+    _queue      the requests that wait, in the order of `Lease.rank`
+    _restarts   for a lease that others were preempted for, the event on which they wait
+
+It keeps these invariants:
+
+1. The total of all allocations never passes the limit. Idle allocations are freed before anyone has to wait.
+2. A block returns to the allocator when its last lease is released, and not before. So closing a tensor or a model
+   that a run still reads is safe.
+3. A request gets all its blocks or none, and only the head of the queue is served. So a large request is not starved
+   by small ones, and two requests never hold half of what each needs.
+4. The head waits only while a passing lease holds memory, so every wait ends. If the memory is held by other runs
+   that wait between two stages, the youngest is preempted: it drops its results and starts again later.
+5. Hence `OutOfMemoryError` means that the request cannot fit beside the models and tensors that are open.
+
+Everything here runs in the engine's thread, except that a lone run may `peek` while that thread sleeps.
+"""
+
+import time
+from bisect import insort
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+import psutil
+import trio
+
+from lahar.graphs.errors import LaharError, OutOfMemoryError
+from lahar.scheduler.chrome_trace import TraceRecorder
+from lahar.scheduler.memory.allocator import Allocator, Need
+from lahar.scheduler.memory.budget import Budget
+from lahar.scheduler.memory.lease import Lease, is_passing
+from lahar.scheduler.memory.store import TensorStore
+from lahar.workers.backend import Backend, Block
+
+T = TypeVar("T")
+
+
+class Usage(NamedTuple):
+    used: int
+    busy: int
+    free: int
+    total: int
+
+
+@dataclass(eq=False)
+class _Waiter:
+    lease: Lease
+    needs: Sequence[Need]
+    outcome: list[Block] | LaharError | None = None
+    served: trio.Event = field(default_factory=trio.Event)
+
+
+class MemoryManager:
+    def __init__(self, backend: Backend, budget: Budget, traces: TraceRecorder) -> None:
+        self.budget, self._backend, self._traces = budget, backend, traces
+        self.store: TensorStore[Block] = TensorStore(self._dispose)
+        self._allocator = Allocator(backend, budget)
+        self._needs: dict[Block, Need] = {}
+        self._queue: list[_Waiter] = []
+        self._restarts: dict[Lease, trio.Event] = {}
+
+    async def reserve(self, lease: Lease, needs: Sequence[Need]) -> list[Block]:
+        """A block for each need, when its turn comes. From then on the lease is passing."""
+        if lease.restart is not None:
+            await trio.lowlevel.checkpoint_if_cancelled()
+        waiter, lease.passing = _Waiter(lease, needs), False
+        insort(self._queue, waiter, key=lambda other: other.lease.rank)
+        try:
+            self._serve()
+            if waiter.outcome is None:
+                with self._traces.during("waiting for memory", who=lease.name, bytes=sum(x.size for x in needs)):
+                    await waiter.served.wait()
+        finally:
+            if waiter.outcome is None:
+                self._queue.remove(waiter)
+                self._serve()
+        if isinstance(waiter.outcome, LaharError):
+            raise waiter.outcome
+        assert waiter.outcome is not None
+        return waiter.outcome
+
+    def take(self, lease: Lease, need: Need) -> Block:
+        """A block now, ahead of the queue, or an error."""
+        if (blocks := self._grant(lease, [need])) is None:
+            raise self._refusal(lease, need.size, lambda _: True)
+        return blocks[0]
+
+    def peek(self, need: Need) -> Block | None:
+        """The block that `take` would give, if it is allocated already and nobody is waiting. It changes nothing."""
+        return None if self._queue else self._allocator.find(need)
+
+    def has_room(self, needs: Sequence[Need]) -> bool:
+        """Whether `reserve` is likely to grant these without a wait."""
+        return not self._queue and (
+            all(map(self.peek, needs)) or self._spare(needs) + self._allocator.idle_bytes() >= 0
+        )
+
+    def release(self, lease: Lease, keeping: Collection[Block] | None = None) -> None:
+        """Ends a lease or, with `keeping`, cuts it down to those blocks. Harmless twice."""
+        if self.store.dispose_after(lease, keeping or ()):
+            self.report()
+        if keeping is None:
+            self._wake_preempted(lease)
+        self._serve()
+
+    def stall(self, lease: Lease) -> None:
+        """Says that a lease's run is about to wait for something else, so that nobody goes on waiting for it."""
+        lease.passing = False
+        self._serve()
+
+    async def wait_to_restart(self, lease: Lease, keeping: Collection[Block]) -> None:
+        """Releases a run's results. If it was preempted, waits until the request that it made room for is over."""
+        restart, lease.restart, lease.resuming, lease.passing = lease.restart, None, False, False
+        self._wake_preempted(lease)
+        self.release(lease, keeping)
+        if restart is not None:
+            await restart.wait()
+
+    def mark_written(self, block: Block) -> None:
+        """Says that a block now shows in the process's resident memory."""
+        self._allocator.mark_written(block)
+
+    async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """If the driver itself runs out of memory, frees the idle allocations and tries once more."""
+        try:
+            return await attempt()
+        except OutOfMemoryError:
+            self.trim()
+            return await attempt()
+
+    def trim(self) -> None:
+        self._allocator.trim()
+        self.report()
+
+    def capacity(self) -> int:
+        """The most that could be allocated, if all that is were freed."""
+        return self.budget.total + self._spare([Need(1, "weights")]) + 1
+
+    def lasting_bytes(self) -> int:
+        """What is held by models and tensors, and so is not worth waiting for."""
+        return sum(block.size for block, holders in self.store.alive.items() if not all(map(is_passing, holders)))
+
+    def usage(self) -> Usage:
+        busy, total = sum(block.size for block in self._needs), self.budget.total
+        return Usage(sum(need.size for need in self._needs.values()), busy, total - busy, total)
+
+    def report(self) -> None:
+        """Tells the traces that are being recorded how the memory stands."""
+        for file in self._traces.files:
+            usage = self.usage()
+            file.counter(f"memory{self._backend.label}", time.perf_counter(), busy=usage.busy, free=usage.free)
+
+    def close(self) -> None:
+        for lease in {lease for leases in self.store.alive.values() for lease in leases}:
+            self.store.dispose_after(lease)
+        self.trim()
+
+    def _serve(self) -> None:
+        while self._queue:
+            waiter = self._queue[0]
+            try:
+                waiter.outcome = self._admit(waiter.lease, waiter.needs)
+            except LaharError as error:
+                waiter.outcome = error
+            if waiter.outcome is None:
+                return
+            waiter.lease.passing = not isinstance(waiter.outcome, LaharError)
+            self._queue.pop(0).served.set()
+
+    def _admit(self, lease: Lease, needs: Sequence[Need]) -> list[Block] | None:
+        """The blocks, or None if they are worth waiting for."""
+        if (blocks := self._grant(lease, needs)) is not None:
+            return blocks
+
+        def may_yield(holder: Hashable) -> bool:
+            return isinstance(holder, Lease) and holder.preemptible and holder.arrival != lease.arrival
+
+        def stays(holder: Hashable) -> bool:
+            return not (is_passing(holder) or may_yield(holder))
+
+        needed, alive = sum(need.size for need in needs), self.store.alive
+        if (
+            needed + sum(block.size for block, holders in alive.items() if any(map(stays, holders)))
+            <= self.budget.limit
+        ):
+            if any(all(map(is_passing, holders)) for holders in alive.values()):
+                return None
+            if victims := [x for holders in alive.values() for x in holders if isinstance(x, Lease) and may_yield(x)]:
+                self._preempt(max(victims, key=lambda victim: victim.arrival), lease)
+                return None
+            if self._allocator.trim():  # The process may shrink by more than the accounts show.
+                return self._admit(lease, needs)
+        raise self._refusal(lease, needed, stays)
+
+    def _preempt(self, victim: Lease, favoured: Lease) -> None:
+        assert victim.scope is not None
+        victim.scope.cancel()
+        victim.restart = self._restarts.setdefault(favoured, trio.Event())
+
+    def _wake_preempted(self, favoured: Lease) -> None:
+        if favoured in self._restarts:
+            self._restarts.pop(favoured).set()
+
+    def _grant(self, lease: Lease, needs: Sequence[Need]) -> list[Block] | None:
+        """All the blocks, or None if there is no room for them now."""
+        blocks = [self._allocator.take(need) for need in needs]
+        missing = [need for need, block in zip(needs, blocks, strict=True) if block is None]
+        if missing and self._spare(missing) + self._allocator.idle_bytes() < 0:
+            self._give_back(blocks)
+            # What was found may have been too generous, and so have left no room for the rest.
+            return self._grant(lease, needs) if any(blocks) and self._allocator.trim() else None
+        try:
+            for place, need in enumerate(needs if missing else ()):
+                if blocks[place] is None:
+                    self._allocator.trim(until=lambda: self._spare(missing) >= 0)
+                    blocks[place] = self._allocator.grow(need, self._spare(missing))
+                    missing.remove(need)
+        except LaharError:
+            self._give_back(blocks)
+            raise
+        granted = list(filter(None, blocks))
+        self._needs.update(zip(granted, needs, strict=True))
+        self.store.hold(lease, granted)
+        self.report()
+        return granted
+
+    def _spare(self, needs: Sequence[Need]) -> int:
+        """What would be left of the budget after new allocations of exactly these sizes."""
+        resident = None
+        if self.budget.resident_limit is not None:
+            inside = [need.size for need in needs if self._backend.resident or need.kind == "staging"]
+            elsewhere = sum(need.size for need in needs) - sum(inside)
+            resident = _resident() + self._allocator.unwritten_bytes() - elsewhere if inside else None
+        return self.budget.room(resident) - sum(need.size for need in needs)
+
+    def _give_back(self, blocks: Iterable[Block | None]) -> None:
+        for block in filter(None, blocks):
+            self._allocator.release(block)
+
+    def _dispose(self, block: Block) -> None:
+        if self._backend.target.runs_kernels:  # On the host, part of an arena only stands for arrays that NumPy makes.
+            self._allocator.mark_written(block)
+        del self._needs[block]
+        self._allocator.release(block)
+
+    def _refusal(self, asker: Lease, needed: int, counts: Callable[[Hashable], bool]) -> OutOfMemoryError:
+        held: Counter[str] = Counter()
+        pinned = set()
+        for block, holders in self.store.alive.items():
+            if names := [(x is asker, x.name) for x in holders if isinstance(x, Lease) and counts(x)]:
+                held[min(names)[1]] += block.size
+                pinned.add(block.allocation)
+        return self.budget.refusal(asker.name, needed, held, sum(x.size for x in pinned), _resident())
+
+
+def _resident() -> int:
+    return psutil.Process().memory_info().rss

@@ -1,0 +1,77 @@
+"""The file from which streamed weights are copied in. Each is packed once, and written there as its kernels read it."""
+
+import io
+import tempfile
+import threading
+from collections.abc import Mapping
+
+import numpy as np
+import trio
+
+from lahar.graphs.errors import OutOfMemoryError
+from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.ir.sizes import NO_SIZES
+from lahar.graphs.ir.values import Value
+from lahar.scheduler.memory import copying
+from lahar.scheduler.memory.packing import pack
+from lahar.shaders import disk
+from lahar.workers.backend import Backend, Block
+from lahar.workers.commands import BlockName, Region
+
+
+class Spill:
+    """The file has no name, so it goes with the process. It is read, not mapped, so it is never resident.
+
+    It lies in the cache's folder, since the system's temporary one may itself be in memory.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._lock = backend, threading.Lock()
+        self._file: io.BufferedRandom | None = None
+        self._offsets: dict[bytes | None, int] = {}
+
+    async def load(self, loads: Mapping[Value, Region], blocks: Mapping[BlockName, Block], *staging: Block) -> None:
+        """Copies weights to their regions, through staging if there is any."""
+
+        def read_all() -> None:
+            for x, (block, offset, _) in loads.items():
+                self._read(x, 0, blocks[block].array(offset, (_bytes(x),), copying.BYTE))
+
+        if not staging:
+            await trio.to_thread.run_sync(read_all)
+            return
+        for x, (block, offset, _) in loads.items():
+            for start in range(0, _bytes(x), staging[0].size):
+                piece = staging[0].array(0, (min(staging[0].size, _bytes(x) - start),), copying.BYTE)
+                await trio.to_thread.run_sync(self._read, x, start, piece)
+                await copying.transfer(self._backend, staging[0], 0, blocks[block], offset + start, piece.size)
+
+    def close(self) -> None:
+        """A run that still waited for its batch when the model was closed opens another."""
+        if self._file:
+            self._file.raw.close()
+        self._file, self._offsets = None, {}
+
+    def _read(self, weight: Value, start: int, target: Array) -> None:
+        with self._lock:
+            try:
+                if self._file is None:
+                    disk.folder().mkdir(parents=True, exist_ok=True)
+                    self._file = tempfile.TemporaryFile(dir=disk.folder())  # noqa: SIM115
+                if weight.recipe not in self._offsets:
+                    pack(weight, packed := np.empty(NO_SIZES.shape(weight.shape), weight.dtype))
+                    offset = self._file.seek(0, io.SEEK_END)
+                    self._file.write(packed.reshape(-1).view(np.uint8).data)
+                    self._file.flush()
+                    self._offsets[weight.recipe] = offset
+                self._file.seek(self._offsets[weight.recipe] + start)
+                self._file.readinto(target.data)
+            except OSError as error:
+                raise OutOfMemoryError(
+                    f"the weights that are streamed need a file in {disk.folder()}: {error.strerror}. "
+                    "Make room there, or set LAHAR_CACHE to another folder."
+                ) from None
+
+
+def _bytes(weight: Value) -> int:
+    return int(weight.count) * weight.dtype.itemsize

@@ -1,0 +1,218 @@
+"""Tensors that stay on the device between runs, and the scopes that close them."""
+
+from __future__ import annotations
+
+import math
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import trio
+from numpy.typing import DTypeLike
+
+from lahar.graphs.errors import DisposedError, InputError
+from lahar.graphs.ir.dtypes import Array, DType
+from lahar.scheduler.memory.lease import Lease
+from lahar.scheduler.memory.manager import MemoryManager
+from lahar.workers.backend import Block
+
+
+def as_shape(sizes: Any, what: str) -> tuple[int, ...]:
+    try:
+        shape = tuple(map(operator.index, sizes if isinstance(sizes, Iterable) else [sizes]))
+    except TypeError:
+        shape = (-1,)
+    if any(size < 0 for size in shape) or len(shape) > 32:
+        raise InputError(f"{what} must consist of at most 32 whole numbers from 0 up, but is {sizes!r}")
+    return shape
+
+
+class DeviceArray(NamedTuple):
+    """What a run knows of a tensor on the device."""
+
+    block: Block
+    shape: tuple[int, ...]
+    dtype: DType
+    owner: Lease | None = None
+    """If it is a caller's `Tensor`, that tensor's lease."""
+
+
+class Tensor:
+    """An array on the device, from `engine.upload`, `engine.empty` or `keep`. It is a valid feed on that engine."""
+
+    def __init__(self, home: DeviceTensors, block: Block, name: str, shape: tuple[int, ...], dtype: DType) -> None:
+        self._home, self._block, self._lease = home, block, Lease(f"tensor {name!r}")
+        self._name, self._shape, self._dtype = name, shape, dtype
+        # Closing is the way to free a tensor. This is the safety net, and also makes closing twice harmless.
+        self._close = weakref.finalize(self, home.call, home.memory.release, self._lease)
+        self._close.atexit = False
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def closed(self) -> bool:
+        return self._home.closed or not self._close.alive
+
+    def view(self, shape: Iterable[int] | int) -> Tensor:
+        """The same memory in another shape, in which one size may be -1. It stays valid when this tensor closes."""
+        sizes, count = list(shape) if isinstance(shape, Iterable) else [shape], math.prod(self.shape)
+        if sizes.count(-1) == 1 and 0 not in sizes:
+            sizes[sizes.index(-1)] = count // -math.prod(sizes)
+        if math.prod(as_shape(sizes, "a view's shape")) != count:
+            raise InputError(f"a tensor of shape {self.shape} cannot be viewed as {tuple(sizes)}")
+        return self._home.adopt(
+            self._home.device_array(self)._replace(shape=as_shape(sizes, "a view's shape")), self.name
+        )
+
+    def close(self) -> None:
+        """Frees it, once the runs that use it have ended."""
+        if self._close.detach():
+            self._home.call(self._home.memory.release, self._lease, now=True)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        """Downloads a `Runner`'s tensor. Under trio that takes an `await`."""
+        if not self._home.download:
+            raise InputError(
+                f"tensor {self.name!r} is on the device. Get its array with `await engine.download(tensor)`."
+            )
+        if copy is False:
+            raise ValueError(f"tensor {self.name!r} is on the device, so an array of it has to be a copy")
+        return np.asarray(self._home.download(self), dtype)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{'closed ' * self.closed}Tensor {self.name!r} {self.dtype} {self.shape}>"
+
+
+class Scope:
+    """Closes the tensors made inside it, last first."""
+
+    def __init__(self, home: DeviceTensors) -> None:
+        self._home = home
+        self._tensors: dict[Tensor, None] = {}
+        self._outer: Scope | None = None
+        self._open = False
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """Hands a tensor to the enclosing scope or, if there is none, to the caller."""
+        ours = isinstance(tensor, Tensor) and tensor._home.engine is self._home.engine
+        (tensor._home if ours else self._home).block_of(tensor)
+        if tensor in self._tensors:
+            del self._tensors[tensor]
+            if outer := self._home.innermost(self._outer):
+                outer._take(tensor)
+        return tensor
+
+    def __enter__(self) -> Self:
+        self._outer, self._open = _scope.get(), True
+        self._token = _scope.set(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._open = False
+        _scope.reset(self._token)
+        while self._tensors:
+            self._tensors.popitem()[0].close()
+
+    def _take(self, tensor: Tensor) -> None:
+        self._tensors[tensor] = None
+        if len(self._tensors).bit_count() == 1:  # A long loop that closes its tensors must not pile them up here.
+            self._tensors = {tensor: None for tensor in list(self._tensors) if not tensor.closed}
+
+
+_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+class DeviceTensors:
+    """One device's tensors. A handle may be used from any thread, but the store only from the engine's."""
+
+    def __init__(self, memory: MemoryManager, engine: object) -> None:
+        """`engine` is anything that all of one engine's devices have in common."""
+        self.memory, self.engine = memory, engine
+        self.download: Callable[[Tensor], Array] | None = None
+        """How a caller outside trio gets a tensor's contents."""
+        self.alive: weakref.WeakKeyDictionary[Tensor, None] = weakref.WeakKeyDictionary()
+        self.closed = False
+        self._token, self._thread = trio.lowlevel.current_trio_token(), threading.get_ident()
+
+    def are_held(self, arrays: Iterable[DeviceArray]) -> bool:
+        """False if another thread has closed one of them since it was checked."""
+        alive = self.memory.store.alive
+        return all(x.owner is None or x.owner in alive.get(x.block, ()) for x in arrays)
+
+    def share(self, lease: Lease, arrays: Collection[DeviceArray]) -> bool:
+        """Adds their blocks to a lease, if they are still held."""
+        if intact := self.are_held(arrays):
+            self.memory.store.hold(lease, [x.block for x in arrays])
+        return intact
+
+    def adopt(self, array: DeviceArray, name: str) -> Tensor:
+        """Wraps an array in a `Tensor` for the caller, which belongs to the innermost open scope."""
+        tensor = Tensor(self, array.block, name, array.shape, array.dtype)
+
+        def register() -> None:
+            if self.share(tensor._lease, [array]):
+                self.alive[tensor] = None
+            else:
+                tensor.close()
+
+        self.call(register, now=True)
+        if scope := self.innermost(_scope.get()):
+            scope._take(tensor)
+        return tensor
+
+    def has(self, tensor: Tensor) -> bool:
+        return tensor._home is self
+
+    def block_of(self, tensor: Tensor) -> Block:
+        if not isinstance(tensor, Tensor):
+            raise InputError(f"a lahar.Tensor is needed here, but this is a {type(tensor).__name__}")
+        if tensor.closed:
+            raise DisposedError(f"tensor {tensor.name!r} has been closed")
+        if tensor._home is not self:
+            other = "device" if tensor._home.engine is self.engine else "engine"
+            raise InputError(f"tensor {tensor.name!r} belongs to another {other}. Download it, and use that array.")
+        return tensor._block
+
+    def device_array(self, tensor: Tensor) -> DeviceArray:
+        return DeviceArray(self.block_of(tensor), tensor.shape, tensor.dtype, tensor._lease)
+
+    def innermost(self, scope: Scope | None) -> Scope | None:
+        while scope and not (scope._open and scope._home.engine is self.engine):
+            scope = scope._outer
+        return scope
+
+    def call(self, function: Callable[..., object], *arguments: object, now: bool = False) -> None:
+        """Calls a function in the engine's thread, in order, and with `now` at once if this is that thread.
+
+        A finalizer must not ask for `now`, since the garbage collector may run it while the store is being changed.
+        """
+        if now and threading.get_ident() == self._thread:
+            function(*arguments)
+        else:
+            with suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(function, *arguments)

@@ -1,0 +1,128 @@
+"""Sorts a program's runs into buckets of sizes, each of which shares one plan.
+
+The sizes of the first run have a bucket to themselves, so a model that only ever sees one shape pays nothing. A size
+is widened once it has been seen to vary:
+
+    65                                                                   128     an octave,
+    |-----------------|----------------------|----------------------------|      cut into parts of equal ratio
+                     81                    102
+
+Each octave is cut into the fewest parts that keep the arena within `GROWTH` of what any run in the part needs. That is
+three if the arena grows in step with the size, and more if it grows with the square. Powers of two are the sizes that
+people use most, and as the tops of their buckets they waste nothing. A size that the arena hardly depends on, such as
+the length of a pooled KV cache, gets one bucket for many octaves.
+"""
+
+from functools import partial
+from typing import TypeAlias
+
+from lahar.graphs.ir.bucket import Bucket, Interval
+from lahar.graphs.ir.primitives import Movement
+from lahar.graphs.ir.sizes import LARGEST_SIZE, Sizes, symbols
+from lahar.graphs.ir.target import Target
+from lahar.graphs.passes.program import Program
+from lahar.scheduler.planning.arena import peak_bytes
+from lahar.scheduler.planning.schedule import Schedule
+
+GROWTH = 1.28
+"""Packing may add a further 2%."""
+
+REMEMBERED = 256
+"""The most octaves, and the most buckets in each. One that is forgotten is worked out again."""
+
+Ranges: TypeAlias = tuple[Interval, ...]
+"""A bucket as a key: the range of each free size, in the program's order."""
+
+
+def exactly(sizes: Sizes) -> Ranges:
+    return tuple((value, value) for value in sizes.values.values())
+
+
+class Buckets:
+    _first: tuple[int, ...] = ()
+    """The sizes of the first run."""
+
+    def __init__(self, program: Program, schedule: Schedule, target: Target) -> None:
+        pools = program.trace.pooling.pools if program.trace.pooling else ()
+        self._exact = frozenset().union(*(symbols(pool.shape[0]) for pool in pools))
+        """A pool's size stays exact. It seldom changes, and the pool is no part of the arena."""
+        tensors = [x for x in schedule.lifetimes if not (x.shape and symbols(x.shape[0]) & self._exact)]
+        self._target, self._lifetimes = target, [schedule.lifetimes[x] for x in tensors]
+        self._bytes = [program.layouts[x].count * x.dtype.itemsize for x in tensors]
+        values = [x for step in program.steps for x in (*step.members, *step.operands)]
+        extents = {size for x in values for size in x.shape}
+        extents.update(size for x in values if not isinstance(x.primitive, Movement) for size in x.primitive.sizes)
+        self._costly = frozenset().union(*map(symbols, extents))
+        """The symbols that set an amount of memory or of work. The others, such as a slice's start, need no bound."""
+        self._varying: set[int] = set()
+        self._made: dict[tuple[int, ...], list[Ranges]] = {}
+        """The buckets so far, by their octaves."""
+
+    def around(self, sizes: Sizes) -> Ranges:
+        """The bucket for a run. The host records nothing, and so gains nothing from a wide one."""
+        if not self._target.runs_kernels:
+            return exactly(sizes)
+        octaves = tuple([(value - 1).bit_length() for symbol, value in sizes.values.items() if symbol in self._costly])
+        for ranges in self._made.get(octaves, ()):
+            for value, (low, high) in zip(sizes.values.values(), ranges, strict=True):
+                if not low <= value <= high:
+                    break
+            else:
+                return ranges
+        if len(self._made) > REMEMBERED:
+            self._made.clear()
+        made = self._made.setdefault(octaves, [])
+        made.append(self._make(sizes))
+        del made[:-REMEMBERED]
+        return made[-1]
+
+    def _make(self, sizes: Sizes) -> Ranges:
+        values = tuple(sizes.values.values())
+        self._first = self._first or values
+        if values == self._first:
+            return exactly(sizes)
+        ranges, widened = list(exactly(sizes)), []
+        for place, (symbol, value) in enumerate(sizes.values.items()):
+            if value != self._first[place] and symbol not in self._exact:
+                self._varying.add(place)
+            if place in self._varying and symbol in self._costly:
+                widened.append(place)
+            elif place in self._varying:
+                ranges[place] = 0, LARGEST_SIZE
+        for cut in CUTS:
+            for place in widened:
+                ranges[place] = cut(values[place])
+            if self._is_narrow(Bucket(dict(zip(sizes.values, ranges, strict=True)))):
+                return tuple(ranges)
+        return exactly(sizes)
+
+    def _is_narrow(self, bucket: Bucket) -> bool:
+        """A tensor must also be empty in all of the bucket or in none of it, since its step is then left out."""
+        bounds = list(map(bucket.bounds, self._bytes))
+        if any(low <= 0 < high for low, high in bounds):
+            return False
+        least, most = (peak_bytes(self._lifetimes, (self._target.room_for(x[end]) for x in bounds)) for end in (0, 1))
+        return most <= GROWTH * least
+
+
+def _part(value: int, parts: int) -> Interval:
+    """The range that holds a value, if its octave is cut into so many parts."""
+    if value < 3:
+        return value, value
+    low = bottom = 1 << (value - 1).bit_length() - 1
+    for part in range(1, parts + 1):
+        if value <= (high := round(bottom * 2 ** (part / parts))):
+            break
+        low = high
+    return low + 1, min(high, LARGEST_SIZE)
+
+
+def _up_to(value: int, bound: int) -> Interval:
+    return (1, bound) if 0 < value <= bound else _part(value, 1)
+
+
+CUTS = [
+    *(partial(_up_to, bound=n) for n in (4096, 256)),
+    *(partial(_part, parts=n) for n in (1, 2, 3, 4, 5, 6, 8, 12, 16)),
+]
+"""The ways to find a value's range, widest first."""

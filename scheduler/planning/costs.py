@@ -1,0 +1,30 @@
+"""What a step costs in time and in bytes, added up from what its members' primitives say."""
+
+from collections import Counter
+
+from lahar.graphs.ir.primitives import ELEMENT_OPERATIONS, Gather
+from lahar.graphs.ir.sizes import Size, Sizes
+from lahar.graphs.ir.steps import Step, is_view
+
+
+def effort(step: Step) -> Size:
+    """A rough time, in arithmetic operations, which only sets the length of segments."""
+    stored = sum(x.count for x in step.results) if step.overwrites is None else 0
+    return stored * ELEMENT_OPERATIONS + sum(x.primitive.effort(x) for x in step.members)
+
+
+def traffic(step: Step, sizes: Sizes) -> int:
+    """The bytes of the results and, once each, of the operands. A slice, lookup or scatter counts what it touches."""
+    wanted = Counter({x: sizes(x.count) for x in step.results})
+    for member in reversed(step.members):
+        for position, x in enumerate(member.inputs):
+            picks = is_view(member) or (isinstance(member.primitive, Gather) and position == 0)
+            wanted[x] = min(wanted[x] + (wanted[member] if picks else sizes(x.count)), sizes(x.count))
+    if step.overwrites is not None:
+        wanted[step.overwrites], wanted[step.result] = 0, sizes(step.result.inputs[-1].count)
+    return sum(wanted[x] * x.dtype.itemsize for x in step.tensors)
+
+
+def scratch(step: Step) -> Size:
+    """What NumPy allocates for the step on the host. The arena leaves that much unused, so that the budget holds."""
+    return sum(x.primitive.scratch(x) for x in step.members)

@@ -1,0 +1,115 @@
+"""Decides where each tensor of a program lies: in the arena, in a device tensor, or in the place of another."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from lahar.graphs.errors import InputError
+from lahar.graphs.ir.primitives import Input
+from lahar.graphs.ir.sizes import Sizes
+from lahar.graphs.ir.steps import Step
+from lahar.graphs.ir.target import Target
+from lahar.graphs.ir.values import Value
+from lahar.graphs.passes.program import Program
+from lahar.scheduler.planning import costs
+from lahar.scheduler.planning.arena import Lifetime, Packer, peak_bytes
+from lahar.scheduler.planning.schedule import Schedule
+from lahar.workers.commands import Region
+
+
+class DeviceBindings(NamedTuple):
+    """The feeds and outputs of a run that are device tensors. Those that exist have the number of their block."""
+
+    feeds: tuple[tuple[str, int], ...] = ()
+    into: tuple[tuple[str, int], ...] = ()
+    keep: tuple[str, ...] = ()
+
+
+class Placement(NamedTuple):
+    regions: dict[Value, Region]
+    """Of every stored value, weights included."""
+    scratch: dict[Step, Region]
+    """Of the steps that need any."""
+    written: dict[str, int]
+    """The number of the tensor that each output ends in, if it stays on the device. New tensors count from -1 down."""
+    results: tuple[Value, ...]
+    """The values that must be intact when the last step is over."""
+    changes_feed: bool
+    """Whether a step updates a caller's tensor in place, so that running it twice would not give the same."""
+    peak_bytes: int
+    unshared_bytes: int
+
+
+class Placer:
+    """Finding which lifetimes overlap takes longer than packing them, so that is kept from one plan to the next."""
+
+    def __init__(self, program: Program, schedule: Schedule, target: Target) -> None:
+        self._program, self._schedule, self._target = program, schedule, target
+        self.holders = dict(zip(program.trace.outputs, program.results, strict=False))
+        """The stored value behind each output."""
+        self._scratch = {} if target.runs_kernels else {step: costs.scratch(step) for step in schedule.steps}
+        self._packers: dict[frozenset[Value], Packer] = {}
+
+    def place(
+        self, sizes: Sizes, rooms: Mapping[Value, int], weights: Mapping[Value, Region], bindings: DeviceBindings
+    ) -> Placement:
+        """`rooms` gives the bytes of each tensor that has a lifetime."""
+        trace, most = self._program.trace, self._target.allocation_bytes
+        fed = {trace.inputs[name]: number for name, number in bindings.feeds}
+        written = self._written(bindings)
+        homes, roots = self._share(fed, {self.holders[name]: number for name, number in written.items()})
+
+        scratch = {step: self._target.room_for(sizes(size)) for step, size in self._scratch.items()}
+        packed = [0 if x in homes or x in roots else room for x, room in rooms.items()] + list(scratch.values())
+        packer = self._packer(roots)
+        offsets = packer.pack(packed, most)
+        spans = [Region(("arena", at // most), at % most, size) for at, size in zip(offsets, packed, strict=True)]
+
+        regions = dict(zip(rooms, spans, strict=False))
+        regions |= {x: Region(("tensor", number), 0, rooms[x]) for x, number in homes.items() if x in rooms}
+        regions |= {x: regions[root] for x, root in roots.items()}
+        return Placement(
+            regions=regions | dict(weights),
+            scratch=dict(zip(scratch, spans[len(rooms) :], strict=True)),
+            written=written,
+            results=self._program.results,
+            changes_feed=not fed.keys().isdisjoint(roots.values()),
+            peak_bytes=peak_bytes(packer.lifetimes, packed),
+            unshared_bytes=sum(packed),
+        )
+
+    def _written(self, bindings: DeviceBindings) -> dict[str, int]:
+        """A stage that others follow keeps all its outputs on the device, but for those that the host must read."""
+        trace = self._program.trace
+        kept = [name for name in trace.outputs if name not in trace.cut.read_back] if trace.cut else bindings.keep
+        if listed := [name for name in (*kept, *dict(bindings.into)) if name in trace.passed]:
+            raise InputError(f"output {listed[0]!r} is a sequence or an optional, so it cannot stay on the device")
+        into = {} if trace.cut else {name: number for name, number in bindings.into if name in trace.outputs}
+        return into | {name: -number for number, name in enumerate(kept, 1)}
+
+    def _share(self, fed: dict[Value, int], wanted: dict[Value, int]) -> tuple[dict[Value, int], dict[Value, Value]]:
+        """Gives (value → its device tensor, result written in place → the value whose memory it reuses).
+
+        Kernels use a device tensor where it lies, unless it is to be written while it is still being read. A feed is
+        overwritten only if the caller asked for that very tensor to receive the end of the chain.
+        """
+        homes = fed | {x: number for x, number in wanted.items() if number not in fed.values()}
+        roots: dict[Value, Value] = {}
+        for first, *rest in self._schedule.in_place:
+            if first in fed:
+                shares = wanted.get(rest[-1]) == fed[first] and list(fed.values()).count(fed[first]) == 1
+            else:  # An array is uploaded to the arena.
+                shares = not (isinstance(first.primitive, Input) and rest[-1] in homes)
+            root, *others = [first, *rest] if shares else rest
+            roots |= dict.fromkeys(others, root)
+            if rest[-1] in homes:
+                homes[root] = homes[rest[-1]]
+        return homes, roots
+
+    def _packer(self, roots: Mapping[Value, Value]) -> Packer:
+        if (key := frozenset(roots)) not in self._packers:
+            lifetimes = dict(self._schedule.lifetimes)
+            for x, root in roots.items():
+                lifetimes[root] = Lifetime(lifetimes[root].first, max(lifetimes[root].last, lifetimes[x].last))
+            scratch = [Lifetime(place, place) for place in range(len(self._scratch))]
+            self._packers[key] = Packer([*lifetimes.values(), *scratch])
+        return self._packers[key]

@@ -1,0 +1,131 @@
+"""A plan: a program in one bucket of sizes, down to offsets and barriers. It is plain data and owns no memory."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from lahar.graphs.ir.dtypes import Array, DType
+from lahar.graphs.ir.formulas import compile_shapes
+from lahar.graphs.ir.sizes import Shape, Symbol
+from lahar.graphs.ir.steps import Step
+from lahar.graphs.ir.values import Value
+from lahar.scheduler.memory.allocator import Need
+from lahar.scheduler.planning.placement import Placement
+from lahar.workers.commands import BlockName, Command, Region, Segment
+
+
+@dataclass(frozen=True)
+class PlanStep:
+    layers: tuple[str, ...]
+    """The layers that it computes, wholly or in part."""
+    worker: str
+    """`host`, or `queue 0`, `queue 1` and so on among the queues of one run."""
+    disposed: tuple[str, ...]
+    """The tensors whose last consumer it is."""
+    scratch_bytes: int
+
+
+class Port(NamedTuple):
+    """Where an array enters or leaves a run. It lies in row-major order, from the start of the region."""
+
+    region: Region
+    shape: Shape
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What `model.plan` reports."""
+
+    steps: tuple[PlanStep, ...] = field(repr=False)
+    arena_bytes: int
+    """What a run leases for its inputs, intermediates and outputs."""
+    peak_live_bytes: int
+    """The most that is alive at any one step."""
+    unshared_bytes: int
+    """What it would need if no memory were reused."""
+    dispatches: int
+    host_layers: tuple[str, ...]
+    """The layers that the host computes in every run."""
+
+
+class Phase(NamedTuple):
+    """What the device does without the host. A plan has one, unless weights are streamed (streaming.py)."""
+
+    loads: Mapping[Value, Region]
+    """The weights that must be copied in before it."""
+    segments: tuple[Segment, ...]
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class ExecutionPlan:
+    """What a run carries out. A warm run needs only the first seven fields."""
+
+    segments: tuple[Segment, ...]
+    block_bytes: dict[BlockName, int]
+    """How much it uses of each block."""
+    feeds: dict[str, Port]
+    outputs: dict[str, Port]
+    checks: tuple[tuple[Port, str], ...]
+    """A flag that is not zero if the run must fail, and the message."""
+    staying: frozenset[str]
+    """The outputs that are left on the device."""
+    widened: bool
+    """Whether its bucket holds more than one set of sizes, so that a run may lease more than it needs."""
+
+    summary: Plan
+    phases: tuple[Phase, ...]
+    uploads: Sequence[Command]
+    steps: Mapping[Step, Sequence[Command]]
+    """With `uploads` and `downloads`, the same commands before they were cut into segments."""
+    downloads: Sequence[Command]
+    placement: Placement
+
+    @cached_property
+    def streams(self) -> bool:
+        return any(phase.loads for phase in self.phases)
+
+    @cached_property
+    def needs(self) -> dict[BlockName, Need]:
+        """The blocks that a run must lease: all but the weights' and those of the tensors that exist already."""
+        return {
+            (kind, number): Need(size, kind)
+            for (kind, number), size in self.block_bytes.items()
+            if kind in ("arena", "staging") or number < 0
+        }
+
+    @cached_property
+    def output_shapes(self) -> Callable[[Mapping[Symbol, int]], tuple[tuple[int, ...], ...]]:
+        """From the values of the free sizes to the shape of each output."""
+        return compile_shapes(port.shape for port in self.outputs.values())
+
+    @cached_property
+    def flags(self) -> dict[BlockName, Array]:
+        """The checks' flags, as numbers of 32-bit words in each block, so that one lookup reads them all."""
+        regions = [port.region for port, _ in self.checks]
+        blocks = {region.block for region in regions}
+        return {block: np.array([x.offset // 4 for x in regions if x.block == block]) for block in blocks}
+
+    @cached_property
+    def feed_bytes(self) -> int:
+        return sum(port.region.size for port in self.feeds.values())
+
+    @cached_property
+    def output_bytes(self) -> int:
+        """Of the outputs that the host reads."""
+        return sum(port.region.size for name, port in self.outputs.items() if name not in self.staying)
+
+
+def in_sequence(plans: Sequence[Plan], host_layers: Sequence[str]) -> Plan:
+    """What the plans of a run's stages come to. The sizes are those of the largest."""
+    return replace(
+        max(plans, key=lambda plan: plan.arena_bytes),
+        steps=tuple(step for plan in plans for step in plan.steps),
+        unshared_bytes=sum(plan.unshared_bytes for plan in plans),
+        dispatches=sum(plan.dispatches for plan in plans),
+        host_layers=tuple(dict.fromkeys([*(name for plan in plans for name in plan.host_layers), *host_layers])),
+    )

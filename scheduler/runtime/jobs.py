@@ -1,0 +1,96 @@
+"""Work that the engine carries out for a caller, who may leave at any moment."""
+
+from collections.abc import Awaitable, Callable
+from contextvars import copy_context
+from typing import Generic, NamedTuple, TypeVar
+
+import trio
+
+from lahar.graphs.errors import DisposedError
+from lahar.graphs.ir.values import check_interrupted
+
+T = TypeVar("T")
+
+
+class Job(Generic[T]):
+    """It runs in a task of the engine's, so a cancelled caller returns at once while the job tidies up."""
+
+    def __init__(self) -> None:
+        self.scope = trio.CancelScope()
+        self.done = trio.Event()
+        self.error: Exception | None = None
+        self._result: T
+
+    def succeed(self, result: T) -> None:
+        self._result = result
+        self.done.set()
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self.done.set()
+
+    @trio.lowlevel.enable_ki_protection
+    async def perform(self, work: Callable[[], Awaitable[T]]) -> None:
+        try:
+            with self.scope:
+                self.succeed(await work())
+        except Exception as error:  # It is the caller's to handle.
+            self.fail(error)
+        finally:
+            if not self.done.is_set():
+                self.fail(DisposedError("the engine was closed before this could finish"))
+
+    async def wait(self) -> T:
+        try:
+            await self.done.wait()
+        except BaseException:
+            self.scope.cancel()
+            raise
+        return self.result()
+
+    def result(self) -> T:
+        if self.error:
+            raise self.error
+        return self._result
+
+
+class Begun(NamedTuple, Generic[T]):
+    """The rest of a call, for the engine's thread."""
+
+    finish: Callable[[], Awaitable[T]]
+    settle: Callable[[bool], None] = lambda taken: None
+    """Must be called after `finish`, however that ends, with whether the caller has got the result."""
+
+
+async def together(*works: Callable[[], Awaitable[None]]) -> None:
+    """Runs them side by side, each to its end. It then raises the first one's error as it is, and not in a group."""
+    jobs = [Job[None]() for _ in works]
+    async with trio.open_nursery() as nursery:
+        for job, work in zip(jobs, works, strict=True):
+            nursery.start_soon(job.perform, work)
+    for job in jobs:
+        job.result()
+
+
+class Jobs:
+    """Starts jobs in an engine's nursery, for as long as the engine is open."""
+
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self._nursery, self._closed = nursery, False
+
+    def start(self, work: Callable[[], Awaitable[T]]) -> Job[T]:
+        self.check_open()
+        job: Job[T] = Job()
+        context = copy_context()
+        context.run(check_interrupted.set, self.check_open)  # So closing the engine need not wait for a long compile.
+        context.run(self._nursery.start_soon, job.perform, work)
+        return job
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise DisposedError("the engine has been closed")
+
+    def close(self) -> None:
+        """Cancels those that still run."""
+        self._closed = True
+        self._nursery.cancel_scope.cancel()

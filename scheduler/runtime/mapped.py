@@ -1,0 +1,43 @@
+"""Copies a run's feeds into mapped memory and its outputs out of it, where the plan's ports say."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from lahar.graphs.errors import InputError
+from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.ir.sizes import Sizes
+from lahar.scheduler.memory.tensors import DeviceArray
+from lahar.scheduler.planning.plan import ExecutionPlan
+from lahar.scheduler.runtime.request import Data
+from lahar.workers.backend import Block
+from lahar.workers.commands import BlockName
+
+WORD = np.dtype(np.int32)
+
+
+def write_feeds(plan: ExecutionPlan, arrays: Mapping[str, Array], blocks: Mapping[BlockName, Block]) -> None:
+    for name, ((block, offset, _), _, dtype) in plan.feeds.items():
+        blocks[block].array(offset, arrays[name].shape, dtype)[...] = arrays[name]
+
+
+def read_outputs(plan: ExecutionPlan, sizes: Sizes, blocks: Mapping[BlockName, Block]) -> dict[str, Data]:
+    """Raises InputError if one of the run's checks has failed."""
+    if plan.checks and any_flag(plan, blocks):
+        raise InputError(next(text for (x, _, _), text in plan.checks if blocks[x.block].array(x.offset, (), WORD)))
+    outputs: dict[str, Data] = {}
+    for (name, ((block, offset, _), _, dtype)), shape in zip(
+        plan.outputs.items(), plan.output_shapes(sizes.values), strict=True
+    ):
+        stays = name in plan.staying
+        outputs[name] = (
+            DeviceArray(blocks[block], shape, dtype) if stays else blocks[block].array(offset, shape, dtype).copy()
+        )
+    return outputs
+
+
+def any_flag(plan: ExecutionPlan, blocks: Mapping[BlockName, Block]) -> bool:
+    return any(
+        np.count_nonzero(blocks[block].array(0, (plan.block_bytes[block] // 4,), WORD)[words])
+        for block, words in plan.flags.items()
+    )

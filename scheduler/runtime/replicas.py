@@ -1,0 +1,117 @@
+"""A model on each of an engine's devices, and the choice of the one that would finish a run first.
+
+Each replica notes how long its device took over its last few runs, for each element that was fed. The least of those is
+its pace, since compiling and other programs only ever add time. A device's backlog is what its unfinished runs should
+take at their models' paces. A run goes where the backlog and its own time come to the least:
+
+    fast card   |██ ██ ██ ░░|
+    slow GPU    |░░░░░░░░░░░░░░░░|      so this one gets work only once the other's queue is that long
+
+A replica that has no pace yet takes one run at a time, whenever its device is idle.
+"""
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from lahar.graphs.errors import DeviceLostError, OutOfMemoryError
+from lahar.scheduler.memory.tensors import DeviceTensors, Tensor
+from lahar.scheduler.runtime.executable import Executable
+from lahar.scheduler.runtime.feeds import Feeds
+from lahar.scheduler.runtime.request import Outputs
+from lahar.workers.backend import Backend
+
+logger = logging.getLogger("lahar")
+
+REMEMBERED = 8
+
+
+@dataclass(eq=False)
+class Device:
+    """One of an engine's devices, with its memory and the work that it has been given by any model."""
+
+    backend: Backend
+    tensors: DeviceTensors
+    pending: list[float] = field(default_factory=list)
+    """The seconds that each unfinished run should take."""
+    busy_since: float = 0
+    """When it last finished a run, or stopped being idle."""
+
+    def backlog(self) -> float:
+        """A run that is overdue is taken to need as long again, so a device that has stalled gets no more."""
+        return abs(sum(self.pending) - (time.perf_counter() - self.busy_since)) if self.pending else 0
+
+
+@dataclass(eq=False)
+class Replica:
+    device: Device
+    executable: Executable
+    paces: deque[float] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
+
+    def seconds(self, work: int) -> float:
+        """A first run is mostly compiling, so it takes two to tell."""
+        if len(self.paces) > 1:
+            return min(self.paces) * work
+        return math.inf if self.device.pending else 0
+
+
+class Replicas:
+    def __init__(self, each: Sequence[Replica]) -> None:
+        self.each = each
+        self.first = each[0].executable
+        """It speaks for all in what needs no device, such as tracing."""
+
+    def working(self) -> list[Replica]:
+        """If all are lost, the first is left to say so."""
+        return [x for x in self.each if not x.device.backend.lost] or [self.each[0]]
+
+    def holding(self, given: Iterable[object]) -> Executable | None:
+        """The one that a run is bound to: the only one, or that on the device of the first tensor that it is given."""
+        if len(self.each) == 1:
+            return self.first
+        tensors = (x for x in given if isinstance(x, Tensor))
+        return next((x.executable for tensor in tensors for x in self.each if x.device.tensors.has(tensor)), None)
+
+    def with_blocks(self, feeds: Feeds) -> Executable:
+        """The same for feeds that have been checked. If their tensor has been closed since, any will say so."""
+        block = next(iter(feeds.tensors.values())).block
+        return next((x.executable for x in self.each if block in x.executable.memory.store.alive), self.first)
+
+    def close(self) -> None:
+        for replica in self.each:
+            replica.executable.close()
+
+    async def run(self, feeds: Feeds, keep: Collection[str] = ()) -> Outputs:
+        """Runs on arrays. If a device is lost or has no room, another takes the run."""
+        if len(self.each) == 1:
+            return await self.first.run(self.first.request(feeds, keep))
+        left, work = self.working(), 1 + sum(map(math.prod, feeds.shapes.values()))
+        while True:
+            replica = min(left, key=lambda x: (x.device.backlog() + x.seconds(work), len(x.device.pending)))
+            try:
+                return await _timed(replica, feeds, keep, work)
+            except (DeviceLostError, OutOfMemoryError) as error:
+                if not (left := [x for x in left if x is not replica and not x.device.backend.lost]):
+                    raise
+                logger.warning(
+                    "%s goes on with other devices than %s: %s", self.first.name, replica.device.backend.name, error
+                )
+
+
+async def _timed(replica: Replica, feeds: Feeds, keep: Collection[str], work: int) -> Outputs:
+    """Runs that overlap share a device, so each is charged its share of the time that it took."""
+    device, expected = replica.device, min(replica.paces, default=0) * work
+    if not device.pending:
+        device.busy_since = time.perf_counter()
+    device.pending.append(expected)
+    start, most = time.perf_counter(), len(device.pending)
+    try:
+        outputs = await replica.executable.run(replica.executable.request(feeds, keep))
+        replica.paces.append((time.perf_counter() - start) / max(most, len(device.pending)) / work)
+        return outputs
+    finally:
+        device.pending.remove(expected)
+        device.busy_since = time.perf_counter()

@@ -1,0 +1,44 @@
+"""Joins the feeds of several items into a batch, and splits the outputs again."""
+
+import hashlib
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.tracing.batching_proof import BatchAxes
+from lahar.scheduler.runtime.feeds import Feeds
+
+
+def row_count(feeds: Feeds, axes: BatchAxes) -> int:
+    name, axis = next(iter(axes.inputs.items()))
+    return feeds.shapes[name][axis]
+
+
+def batch_key(feeds: Feeds, axes: BatchAxes) -> Hashable:
+    """Equal for items that can be joined."""
+    return tuple(
+        (*array.shape[: axes.inputs[name]], *array.shape[axes.inputs[name] + 1 :])
+        if name in axes.inputs
+        else (array.shape, hashlib.blake2b(array.ravel().data).digest())
+        for name, array in feeds.arrays.items()
+    )
+
+
+def join(items: Sequence[Mapping[str, Array]], axes: Mapping[str, int]) -> dict[str, Array]:
+    return {
+        name: np.concatenate([item[name] for item in items], axes[name]) if name in axes else first
+        for name, first in items[0].items()
+    }
+
+
+def split(arrays: Mapping[str, Array], axes: Mapping[str, int], counts: Sequence[int]) -> list[dict[str, Array]]:
+    """Copies, so that keeping one part does not keep the whole batch."""
+    return [
+        {
+            name: array[(*[slice(None)] * axes[name], slice(end - count, end))].copy() if name in axes else array
+            for name, array in arrays.items()
+        }
+        for count, end in zip(counts, accumulate(counts), strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""What all kernels share: loads, stores, elementwise functions, and the fusion of a step's members."""

@@ -1,0 +1,69 @@
+"""Direct depthwise convolution, and pools: a reduction over sliding windows, with no sum across channels.
+
+A lane keeps a block of outputs in registers, for a few neighbouring channels. Their windows overlap, and it loads each
+input and each weight once for all the outputs that need it. For a 3×3 window and a block of 2×4, that is 33 loads, and
+not 144:
+
+    x x x x x x
+    x x x x x x        w w w        o o o o
+    x x x x x x   *    w w w   =    o o o o
+    x x x x x x        w w w
+
+A larger window is taken a part at a time, in a loop, so that its weights need not all be in registers.
+"""
+
+from itertools import product as combinations
+
+from lahar.graphs.ir.layout import Layout
+from lahar.graphs.ir.primitives import Reduce
+from lahar.graphs.ir.sizes import Size, ceil_div
+from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
+from lahar.shaders.codegen.functions import register_type, unless
+from lahar.shaders.codegen.spread import Spread
+from lahar.shaders.kernels.reduction import accumulate
+
+MOST_UNROLLED = 9
+
+
+def depthwise(spec: KernelSpec, share: Spread, height: int, width: int) -> Elements:
+    """`share` divides the fastest axis, which is usually the channels', and the blocks, among a workgroup's lanes."""
+    core = spec.step.core
+    assert core is not None and isinstance(core.primitive, Reduce)
+    source, axes = core.inputs[0], core.primitive.axes
+    window = Layout(source.order, tuple(n if axis in axes else 1 for axis, n in enumerate(source.shape)))
+    slower = [axis for axis in reversed(source.order) if core.shape[axis] != 1][1:]
+    block = [dict(zip(slower, (width, height), strict=False)).get(axis, 1) for axis in range(source.rank)]
+    grid = Layout(source.order, tuple(map(ceil_div, core.shape, block)))
+    elements = Elements(spec, ceil_div(grid.count, share.width), share.lanes)
+    k = elements.k
+
+    outputs: list[tuple[Place, list[tuple[Size, Size]]]] = []
+    for offset in combinations(*map(range, block)):
+        for number in share.indices(k.group, k.lane):
+            place = tuple(i * n + j for i, n, j in zip(unravel(number, grid), block, offset, strict=True))
+            bounds = [(place[axis], core.shape[axis]) for axis, n in enumerate(block) if n > 1]
+            outputs.append((place, [(number, grid.count), *bounds]))
+
+    identity = k.constant(core.primitive.identity(core.dtype), register_type(core.dtype))
+    accumulators, unrolled = [k.cell(identity) for _ in outputs], _unrolled(window)
+    with k.loop(ceil_div(window.count, unrolled)) as iteration:
+        totals = [accumulator.get() for accumulator in accumulators]
+        taps = [(tap, unravel(tap, window)) for tap in (iteration * unrolled + i for i in range(unrolled))]
+        for (tap, shift), (number, (start, _)) in combinations(taps, enumerate(outputs)):
+            place = tuple(i + j for i, j in zip(start, shift, strict=True))
+            more = accumulate(elements, spec.step, core, totals[number], place, {})
+            totals[number] = unless(k.inside((tap, window.count)), more, totals[number])
+        for accumulator, total in zip(accumulators, totals, strict=True):
+            accumulator.set(total)
+
+    elements.write(
+        [(place, {core: x.get()}, k.inside(*bounds)) for (place, bounds), x in zip(outputs, accumulators, strict=True)]
+    )
+    return elements
+
+
+def _unrolled(window: Layout) -> int:
+    """How many taps one iteration takes: all, or else a row of the window, or else an even share of a long row."""
+    sides = [int(window.extents[axis]) for axis in window.order if window.extents[axis] != 1]
+    most = next(n for n in (int(window.count), sides[-1], 0) if n <= MOST_UNROLLED)
+    return most or int(ceil_div(sides[-1], ceil_div(sides[-1], MOST_UNROLLED)))

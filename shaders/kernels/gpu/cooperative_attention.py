@@ -1,0 +1,145 @@
+"""Flash attention in fp16 on tensor cores. Each subgroup takes as many queries as a cooperative matrix has rows.
+
+Its queries Q and its output O stay in matrices for the whole kernel. The workgroup stages 32 keys and values at a time,
+and the loads of the next 32 are in flight meanwhile. Lanes cannot reach into a matrix, so each subgroup has a scratch
+tile in shared memory, which no other touches:
+
+               Q @ Kᵀ    +-------------------------------+    the lanes of a team    +---------------+---------------+
+    K  ------------->    |       S, fp32, 32 keys        |    ------------------>    |    P, fp16    |    factors    |
+                         +-------------------------------+    online softmax         +---------------+---------------+
+    V  ------------------------------------------------------------------------>       O = O * factors + P @ V
+"""
+
+from dataclasses import replace
+
+from lahar.graphs.ir.sizes import Size, ceil_div, divide
+from lahar.shaders.codegen.elements import Elements, KernelSpec
+from lahar.shaders.codegen.functions import pack_fp16, unpack_fp16
+from lahar.shaders.kernels.gpu.matrices import Matrices, padded_tile, pitch
+from lahar.shaders.kernels.gpu.online_softmax import OnlineSoftmax
+from lahar.shaders.kernels.gpu.staging import Part, fetch
+from lahar.shaders.kernels.tiling import start_tile
+from lahar.shaders.spirv.assembler import F16, F32, U32, Scope
+from lahar.shaders.spirv.language import Var
+from lahar.shaders.spirv.workgroup import Shared, barrier
+
+KEYS = 32
+WIDEST_HEAD = 128
+"""Q, O and the prefetched keys and values all lie in registers."""
+
+
+def cooperative_attention(spec: KernelSpec, subgroups: int) -> Elements:
+    kernel = _CooperativeAttention(spec, subgroups)
+    k = kernel.elements.k
+    fetch(kernel.elements, *kernel.parts(0))()
+    with k.loop(ceil_div(kernel.keys, KEYS)) as iteration:
+        barrier(k)
+        store = fetch(kernel.elements, *kernel.parts((iteration + 1) * KEYS))
+        kernel.multiply_queries_by_keys()
+        kernel.update_softmax(iteration * KEYS)
+        kernel.accumulate_values()
+        barrier(k)
+        store()
+    kernel.normalize_and_write()
+    return kernel.elements
+
+
+class _CooperativeAttention:
+    """The kernel under construction. Making one loads the queries, and each public method emits one stage."""
+
+    def __init__(self, spec: KernelSpec, subgroups: int) -> None:
+        core, target = spec.step.core, spec.target
+        assert core is not None and target.matrices
+        (queries, self._keys), (m, self._n, self._step) = spec.step.matmuls[0].inputs, target.matrices
+        self._core, self.keys, height = core, self._keys.shape[-1], subgroups * m
+        depth, features = (int(ceil_div(x.shape[-1], 16)) * 16 for x in (queries, core))
+        tile = start_tile(spec, height, features, subgroups * target.subgroup, subgroups=True)
+        self.elements, self._batch, top = tile.elements, tile.batch, tile.row * height
+        self._k = k = self.elements.k
+        self._matrices = matrices = Matrices(k)
+
+        # A team of lanes shares each query, and each of them takes a run of neighbouring columns.
+        subgroup, lane = divide(k.lane, target.subgroup)
+        self._team = target.subgroup // m
+        self._row, self._lane = divide(lane, self._team)
+        self._query = top + subgroup * m + self._row
+        self._softmax = OnlineSoftmax(self.elements, spec.step, self._batch, [self._query], self._team)
+
+        starts = [KEYS * pitch(depth, F16), features * pitch(KEYS, F16), height * pitch(KEYS, F32)]
+        shared = Shared(k, U32, max(sum(starts), height * pitch(depth, F16)), 4)
+        self._k_tile = padded_tile(shared, 0, KEYS, depth, F16)
+        self._v_tile = padded_tile(shared, starts[0], features, KEYS, F16)
+        self._scratch = padded_tile(shared, sum(starts[:2]) + subgroup * m * pitch(KEYS, F32), m, KEYS, F32)
+        self._weights = replace(self._scratch, dtype=F16)
+
+        q_tile = padded_tile(shared, 0, height, depth, F16)
+        fetch(self.elements, Part(queries, (*self._batch, top, 0), -1, q_tile))()
+        barrier(k)
+        self._q = {index: matrices.load_a(q_tile, subgroup * m, index) for index in range(0, depth, self._step)}
+        barrier(k)
+        self._outputs = {column: matrices.accumulator() for column in range(0, features, self._n)}
+
+    def parts(self, first_key: Size) -> list[Part]:
+        return [
+            Part(self._keys, (*self._batch, 0, first_key), -2, self._k_tile, flipped=True),
+            Part(self._core.inputs[1], (*self._batch, first_key, 0), -2, self._v_tile, flipped=True),
+        ]
+
+    def multiply_queries_by_keys(self) -> None:
+        """Leaves S in the scratch tile."""
+        matrices = self._matrices
+        for column in range(0, KEYS, self._n):
+            scores = matrices.accumulator()
+            for index, queries in self._q.items():
+                matrices.multiply_add(scores, queries, matrices.load_b(self._k_tile, column, index))
+            matrices.store(scores, self._scratch, column)
+        barrier(self._k, Scope.Subgroup)
+
+    def update_softmax(self, first_key: Size) -> None:
+        """Leaves P and the factors in its place."""
+        columns = self._own(KEYS)
+        scores = [x for column in columns[::4] for x in self._scratch[self._row, column]]
+        ((weights, rescale),) = self._softmax.update([first_key + j for j in columns], [scores], _in_fp16)
+        barrier(self._k, Scope.Subgroup)
+        for number in range(0, len(columns), 8):
+            self._weights[self._row, columns[number]] = weights[number : number + 8]
+        for column in self._own(16)[::4]:
+            self._scratch[self._row, KEYS // 2 + column] = [rescale] * 4
+        barrier(self._k, Scope.Subgroup)
+
+    def accumulate_values(self) -> None:
+        matrices = self._matrices
+        matrices.scale(list(self._outputs.values()), self._scratch, KEYS // 2)
+        for index in range(0, KEYS, self._step):
+            weights = matrices.load_a(self._weights, 0, index)
+            for column, output in self._outputs.items():
+                matrices.multiply_add(output, weights, matrices.load_b(self._v_tile, column, index))
+
+    def normalize_and_write(self) -> None:
+        """Emits the division of O by the softmax's denominator, the fused epilogue and the stores."""
+        k, core, (queries, features) = self._k, self._core, self._core.shape[-2:]
+        (factor,) = self._softmax.normalizers()
+        for left in range(0, int(features), 16):
+            for column in range(0, 16, self._n):
+                self._matrices.store(self._outputs[left + column], self._scratch, column)
+            barrier(k, Scope.Subgroup)
+            self.elements.write(
+                [
+                    (
+                        (*self._batch, self._query, left + column + j),
+                        {core: x * factor},
+                        k.inside((self._query, queries), (left + column + j, features)),
+                    )
+                    for column in self._own(16)[::4]
+                    for j, x in enumerate(self._scratch[self._row, column])
+                ]
+            )
+            barrier(k, Scope.Subgroup)
+
+    def _own(self, count: int) -> list[Size]:
+        """This lane's share of so many columns."""
+        return [self._lane * (count // self._team) + j for j in range(count // self._team)]
+
+
+def _in_fp16(weights: list[Var]) -> list[Var]:
+    return [unpack_fp16(word, which) for word in map(pack_fp16, weights[::2], weights[1::2]) for which in range(2)]

@@ -1,0 +1,79 @@
+"""The online softmax of the flash attention kernels, which see a query's scores one block of keys at a time.
+
+Each query keeps its running maximum m and running sum. When m rises, the sum and the output so far are rescaled to
+match. m starts at the lowest finite float and not at -inf, since -inf minus itself is NaN.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import numpy as np
+
+from lahar.graphs.ir.primitives import Attention
+from lahar.graphs.ir.sizes import Size
+from lahar.graphs.ir.steps import Step
+from lahar.shaders.codegen.elements import Elements, Place
+from lahar.shaders.codegen.functions import compute, unless, zero_if_nan
+from lahar.shaders.spirv.assembler import F32
+from lahar.shaders.spirv.language import Var
+from lahar.shaders.spirv.workgroup import all_reduce
+
+
+class OnlineSoftmax:
+    """This lane has some of the keys of each of `queries`. It shares them with a `team` of neighbouring lanes."""
+
+    def __init__(self, elements: Elements, step: Step, batch: Place, queries: Sequence[Size], team: int) -> None:
+        assert step.core is not None and isinstance(step.core.primitive, Attention)
+        self._elements, self._k, self._batch, self._queries, self._team = elements, elements.k, batch, queries, team
+        self._attention, self._logits, self._qk = step.core.primitive, step.core.inputs[0], step.matmuls
+        self._lowest = self._k.constant(float(np.finfo(F32).min), F32)
+        self._maxima = [self._k.cell(self._lowest) for _ in queries]
+        # A running sum covers only this lane's keys. The team adds them up once, at the end.
+        self._sums = [self._k.cell(self._k.constant(0, F32)) for _ in queries]
+
+    def update(
+        self, keys: Sequence[Size], scores: list[list[Var]], rounded: Callable[[list[Var]], list[Var]] = list
+    ) -> list[tuple[list[Var], Var]]:
+        """From Q @ Kᵀ to each query's weights for these keys, and the factor for its output so far.
+
+        Whatever lies between that matmul and the softmax, such as a scale and a mask, is applied here. If the weights
+        are `rounded`, it is the rounded ones that are summed, so that they still come to one.
+        """
+        exist = [self._k.inside((key, self._logits.shape[-1])) for key in keys]
+        logits = [
+            [
+                self._elements.read(self._logits, (*self._batch, query, key), dict.fromkeys(self._qk, score))
+                for key, score in zip(keys, row, strict=True)
+            ]
+            for query, row in zip(self._queries, scores, strict=True)
+        ]
+        olds = [maximum.get() for maximum in self._maxima]
+        own = [
+            reduce(_maximum, (unless(exists, x, self._lowest) for exists, x in zip(exist, row, strict=True)), old)
+            for row, old in zip(logits, olds, strict=True)
+        ]
+        results = []
+        for number, new in enumerate(all_reduce(_maximum, own, self._team)):
+            powers = (compute("exp", [x - new], F32) for x in logits[number])
+            weights = rounded([unless(exists, x, 0) for exists, x in zip(exist, powers, strict=True)])
+            rescale = compute("exp", [olds[number] - new], F32)
+            self._maxima[number].set(new)
+            self._sums[number].set(sum(weights, self._sums[number].get() * rescale))
+            results.append((list(map(self._usable, weights)), self._usable(rescale)))
+        return results
+
+    def normalizers(self) -> list[Var]:
+        """What each query's output is multiplied by in the end."""
+        k, fully_masked = self._k, 0 if self._attention.forgiving else math.nan
+        # A denominator is zero if every key is masked, or if there are no keys, which always gives zeros.
+        if_zero = k.index(self._logits.shape[-1]).equals(0).select(k.constant(0, F32), fully_masked)
+        denominators = all_reduce(Var.__add__, [each.get() for each in self._sums], self._team)
+        return [self._usable(x.equals(0).select(if_zero, 1 / x)) for x in denominators]
+
+    def _usable(self, factor: Var) -> Var:
+        return zero_if_nan(factor) if self._attention.zeroes_nan else factor
+
+
+def _maximum(a: Var, b: Var) -> Var:
+    return compute("maximum", [a, b], F32)

@@ -1,0 +1,135 @@
+"""Tiles in shared memory for the GPU matmul and attention kernels, and how they are filled.
+
+A workgroup loads a tile of each operand from global memory once, and all its lanes then read it. The loads for the next
+tile are in flight while this one is multiplied:
+
+                     fetch()                  its result, when called
+    global memory ------------> registers ---------------------------> shared memory
+                    coalesced   (a share per lane)
+
+Every access to shared memory is 16 bytes wide: four floats or words, or eight fp16 values.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lahar.graphs.ir.dtypes import DType
+from lahar.graphs.ir.layout import Layout, fastest_axis
+from lahar.graphs.ir.sizes import Size
+from lahar.graphs.ir.values import Value
+from lahar.graphs.passes.matmul import is_dequantized
+from lahar.shaders.codegen.elements import Elements, Place, unravel
+from lahar.shaders.codegen.functions import pack_fp16, unless, unpack_fp16
+from lahar.shaders.spirv.assembler import F16, F32, U32, Op
+from lahar.shaders.spirv.language import Builder, Var
+from lahar.shaders.spirv.prefetch import prefetching
+from lahar.shaders.spirv.workgroup import Shared
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A row-major matrix in shared memory. Indexing it by row and column reads or writes one vector from there on."""
+
+    rows: int
+    columns: int
+    dtype: DType
+    pitch: int
+    """How many vectors lie between the starts of two rows."""
+    shared: Shared
+    start: Size = 0
+
+    @classmethod
+    def of(cls, k: Builder, rows: int, columns: int, dtype: DType) -> "Tile":
+        pitch = columns * dtype.itemsize // 16
+        return cls(rows, columns, dtype, pitch, Shared(k, U32, rows * pitch, 4))
+
+    @property
+    def run(self) -> int:
+        """How many elements a vector holds."""
+        return 16 // self.dtype.itemsize
+
+    def position(self, row: Size, column: Size) -> Size:
+        return self.start + row * self.pitch + column // self.run
+
+    def __getitem__(self, place: tuple[Size, Size]) -> list[Var]:
+        words = self.shared[self.position(*place)]
+        if self.dtype == F16:
+            return [unpack_fp16(word, which) for word in words for which in range(2)]
+        return [x.k.op(Op.Bitcast, F32, x) if self.dtype == F32 else x.viewed(self.dtype) for x in words]
+
+    def __setitem__(self, place: tuple[Size, Size], values: Sequence[Var]) -> None:
+        if self.dtype == F16:
+            values = list(map(pack_fp16, values[::2], values[1::2]))
+        self.shared[self.position(*place)] = [x.k.op(Op.Bitcast, U32, x) if x.dtype == F32 else x for x in values]
+
+
+class Part(NamedTuple):
+    """The part of a matmul's operand that fills a tile."""
+
+    matrix: Value
+    corner: Place
+    k_axis: int
+    """-1 for A and -2 for B."""
+    tile: Tile
+    flipped: bool = False
+    """Whether the tile holds its transpose."""
+
+
+def is_transposed(matrix: Value) -> bool:
+    """Whether the matrix is column-major, so that neighbours in memory lie down a column."""
+    return fastest_axis(matrix) == matrix.rank - 2
+
+
+def reader(elements: Elements, matrix: Value, batch: Place, k_axis: int) -> Callable[[Size, Size], Var]:
+    """Returns a function that reads a matmul's operand by row and column. `k_axis` is -1 for A and -2 for B.
+
+    Reading past the end of K gives zero, which adds nothing. Past the end of the other axis it gives an arbitrary
+    value, since those outputs are never stored.
+    """
+
+    def read(row: Size, column: Size) -> Var:
+        place = (*batch, row, column)
+        return unless(elements.k.inside((place[k_axis], matrix.shape[k_axis])), elements.read(matrix, place, {}), 0)
+
+    return read
+
+
+def fetch(elements: Elements, *parts: Part) -> Callable[[], None]:
+    """Starts loading this lane's share of each part, and returns the function that stores them in their tiles."""
+    k = elements.k
+    with prefetching(k) as finish:
+        shares = [_share(elements, part) for part in parts]
+
+    def store() -> None:
+        finish()
+        for part, (vectors, count) in zip(parts, shares, strict=True):
+            with k.when(k.inside((k.lane, count))):  # A small tile leaves some lanes with nothing to do.
+                for place, values in vectors.items():
+                    part.tile[place] = values
+
+    return store
+
+
+def _share(elements: Elements, part: Part) -> tuple[dict[tuple[Size, Size], list[Var]], int]:
+    """This lane's vectors by their places in the tile, and how many blocks the tile is loaded in.
+
+    The loads coalesce: neighbouring lanes load neighbouring bytes. For that, a matrix that lies the other way than its
+    tile is loaded in small blocks, which are transposed in registers.
+    """
+    k, tile, (*batch, top, left) = elements.k, part.tile, part.corner
+    read = reader(elements, part.matrix, tuple(batch), part.k_axis)
+    across = is_transposed(part.matrix) != part.flipped
+    per_load = 8 if is_dequantized(part.matrix) else k.target.vector_width
+    if across:  # Whole vectors both ways might give all the work to a few lanes.
+        per_load = min(1 << max(tile.rows * tile.columns // (tile.run * k.lanes), 2).bit_length() - 1, per_load)
+    height, width = (per_load, tile.run) if across else (1, max(per_load, tile.run))
+    blocks = Layout((1, 0) if across else (0, 1), (tile.rows // height, tile.columns // width))
+    vectors = {}
+    for start in range(0, int(blocks.count), k.lanes):
+        block_row, block_column = unravel((start + k.lane) % blocks.count, blocks)
+        for row in (block_row * height + i for i in range(height)):
+            for column in (block_column * width + j for j in range(0, width, tile.run)):
+                places = [(column + j, row) if part.flipped else (row, column + j) for j in range(tile.run)]
+                vectors[row, column] = [read(top + i, left + j) for i, j in places]
+    return vectors, int(blocks.count)

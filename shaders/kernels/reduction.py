@@ -1,0 +1,140 @@
+"""The kernel for a step with reductions: softmax, the norms, sums and extremes, and what is fused in.
+
+A row is the set of elements that reduce to one value, whichever axes they lie on. A workgroup takes a few rows. The
+lanes (invocations) that share a row are a team. With `across` = 2×1 and `along` = 4×2, an element is read by lane:
+
+                    iteration 0       iteration 1
+                 +-----------------+-----------------+
+        row 0    | 0 0 1 1 2 2 3 3 | 0 0 1 1 2 2 3 3 | ...    team 0
+        row 1    | 4 4 5 5 6 6 7 7 | 4 4 5 5 6 6 7 7 | ...    team 1
+                 +-----------------+-----------------+
+
+Each lane keeps one accumulator for each of its rows. An all-reduce over the team then gives every lane the row's value.
+If neighbours in memory are in neighbouring rows, as in a global pool over channels-last pixels, lanes are numbered
+down the drawing instead, so that their loads still coalesce.
+
+The kernel passes over its rows once for each reduction, and once more if the result has whole rows. So a softmax takes
+three passes: the maximum, the sum of exponentials, and the output.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from lahar.graphs.ir.layout import Layout, fastest_axis
+from lahar.graphs.ir.primitives import Map, Reduce
+from lahar.graphs.ir.sizes import Size, ceil_div, divide
+from lahar.graphs.ir.steps import Step
+from lahar.graphs.ir.values import Value
+from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
+from lahar.shaders.codegen.functions import compute, register_type, unless
+from lahar.shaders.codegen.spread import Spread
+from lahar.shaders.spirv.assembler import Glsl
+from lahar.shaders.spirv.language import Var
+from lahar.shaders.spirv.workgroup import all_reduce
+
+
+def reduction(spec: KernelSpec, across: Spread, along: Spread) -> Elements:
+    """`across` divides a workgroup's rows among teams, and `along` divides one row among the lanes of a team."""
+    step = spec.step
+    assert step.core is not None
+    kernel = _Reduction(spec, across, along)
+    for value in step.members:
+        if isinstance(value.primitive, Reduce):
+            kernel.reduce(value, value.primitive)
+    # The result's shape before any fused transpose or reshape tells whether it has whole rows.
+    if (step.path[-1].inputs[0] if step.path else step.result).shape == step.core.shape:
+        kernel.write_one_value_per_row()
+    else:
+        kernel.write_whole_rows()
+    return kernel.elements
+
+
+def accumulate(
+    elements: Elements, step: Step, value: Value, total: Var, place: Place, given: Mapping[Value, Var]
+) -> Var:
+    """Folds in one term of a reduction. A sum of products, such as a variance, takes one multiply-add for each."""
+    assert isinstance(value.primitive, Reduce)
+    (term,), function = value.inputs, value.primitive.function
+    if term.primitive == Map("multiply") and term in step.members and term.dtype.kind == "f" and function == "add":
+        a, b = (elements.read(factor, place, given) for factor in term.inputs)
+        return a.call(Glsl.Fma, b, total)
+    return compute(function, [total, elements.read(term, place, given)], value.dtype)
+
+
+@dataclass
+class _Row:
+    """One of the rows that a lane works on."""
+
+    start: Place
+    bound: tuple[Size, Size]
+    """Its number, and how many rows there are. The last workgroup may have rows that do not exist."""
+    reduced: dict[Value, Var] = field(default_factory=dict)
+    """The reductions finished so far, which later passes read: a softmax's maximum, or a norm's mean."""
+
+    def place(self, offset: Place) -> Place:
+        return tuple(i + j for i, j in zip(self.start, offset, strict=True))
+
+
+class _Reduction:
+    """The kernel under construction. Making one assigns rows to lanes, and each public method emits one stage."""
+
+    def __init__(self, spec: KernelSpec, across: Spread, along: Spread) -> None:
+        core = spec.step.core
+        assert core is not None and isinstance(core.primitive, Reduce)
+        source, axes = core.inputs[0], core.primitive.axes
+        self._along, self._step, grid = along, spec.step, Layout(source.order, core.shape)
+        self._row_layout = Layout(source.order, tuple(n if a in axes else 1 for a, n in enumerate(source.shape)))
+
+        groups, shuffles = ceil_div(grid.count, across.width), min(along.lanes, spec.target.subgroup) > 1
+        self.elements = Elements(spec, groups, across.lanes * along.lanes, subgroups=shuffles)
+        self._k = k = self.elements.k
+
+        # Neighbouring lanes read neighbouring memory, so a team's lanes are adjacent only if a row's elements are.
+        self._lane_stride = stride = 1 if fastest_axis(source) in axes else across.lanes
+        team, lane_in_team = divide(k.lane, along.lanes) if stride == 1 else divide(k.lane, stride)[::-1]
+        self._lane_in_team = lane_in_team if along.lanes > 1 else 0
+        numbers = across.indices(k.group, team if across.lanes > 1 else 0)
+        self._rows = [_Row(unravel(number, grid), (number, grid.count)) for number in numbers]
+
+    def reduce(self, value: Value, primitive: Reduce) -> None:
+        """Emits one pass: each lane accumulates its share of every row, and then the team combines its accumulators."""
+
+        def combine(a: Var, b: Var) -> Var:
+            return compute(primitive.function, [a, b], value.dtype)
+
+        k = self._k
+        identity = k.constant(primitive.identity(value.dtype), register_type(value.dtype))
+        accumulators = [k.cell(identity) for _ in self._rows]
+        with self._loop_along_rows() as offsets:
+            for row, accumulator in zip(self._rows, accumulators, strict=True):
+                total = accumulator.get()
+                for index, offset in offsets:
+                    more = accumulate(self.elements, self._step, value, total, row.place(offset), row.reduced)
+                    total = unless(k.inside((index, self._row_layout.count)), more, total)
+                accumulator.set(total)
+        totals = all_reduce(combine, [each.get() for each in accumulators], self._along.lanes, self._lane_stride)
+        for row, total in zip(self._rows, totals, strict=True):
+            row.reduced[value] = total
+
+    def write_one_value_per_row(self) -> None:
+        """Emits the epilogue of a plain reduction. The whole team has the value, and one lane writes."""
+        is_first_lane = (self._lane_in_team, 1)
+        self.elements.write([(row.start, row.reduced, self._k.inside(row.bound, is_first_lane)) for row in self._rows])
+
+    def write_whole_rows(self) -> None:
+        """Emits the last pass of a softmax or a norm, which reads each element again and writes its result."""
+        with self._loop_along_rows() as offsets:
+            self.elements.write(
+                [
+                    (row.place(offset), row.reduced, self._k.inside(row.bound, (index, self._row_layout.count)))
+                    for index, offset in offsets
+                    for row in self._rows
+                ]
+            )
+
+    @contextmanager
+    def _loop_along_rows(self) -> Iterator[list[tuple[Size, Place]]]:
+        """Gives this lane's elements in one iteration: the index of each in a row, and its offset from the start."""
+        with self._k.loop(ceil_div(self._row_layout.count, self._along.width)) as iteration:
+            yield [(i, unravel(i, self._row_layout)) for i in self._along.indices(iteration, self._lane_in_team)]

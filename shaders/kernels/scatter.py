@@ -1,0 +1,105 @@
+"""Scatter in place, with one lane for each line of updates, which it applies in their order.
+
+    updates     lane 0  lane 1  lane 2          result
+      step 0      a       b       c       ─▶    result[indices[0, j], j]      Lines differ in some other axis, so no two
+      step 1      d       e       f       ─▶    result[indices[1, j], j]      lanes ever touch the same element.
+
+The result already holds the data, and only the elements that are named are touched. No sum is atomic, so a repeated
+index gives the same bits in every run. Long lines are cut into waves, with a barrier between their dispatches.
+"""
+
+from functools import partial
+
+from lahar.graphs.ir.layout import dense
+from lahar.graphs.ir.primitives import Scatter
+from lahar.graphs.ir.sizes import ceil_div, replaced
+from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
+from lahar.shaders.codegen.functions import compute, register_type
+from lahar.shaders.codegen.spread import Spread
+from lahar.shaders.spirv.assembler import U32, Glsl
+from lahar.shaders.spirv.language import Var
+
+WAVE = 16384
+"""The most updates of one line in one dispatch. It is far from Mesa 22's limit on iterations, and from a watchdog."""
+
+
+class Updates:
+    """A scatter's updates, cut along its axis into waves of equal length. Both scatter kernels work through this."""
+
+    def __init__(self, spec: KernelSpec, lanes: int, *, lane_each: bool) -> None:
+        """With `lane_each` every update of a wave has a lane, and otherwise every line does."""
+        result = self._result = spec.step.result
+        assert isinstance(result.primitive, Scatter)
+        self._axis, self._function, shape = result.primitive.axis, result.primitive.function, result.inputs[2].shape
+        self._layout, self.count = spec.layouts[result], shape[self._axis]
+        waves = ceil_div(self.count, WAVE)
+        length = ceil_div(self.count, waves)
+        grid = dense(replaced(shape, self._axis, length if lane_each else 1))
+
+        self.elements = Elements(spec, ceil_div(grid.count, lanes), lanes, waves=waves)
+        k, wave, group = self.elements.k, self.elements.k.wave, self.elements.k.group
+        self._line = unravel(k.clamp(group * lanes + k.lane, grid.count), grid)
+        self.start, self.end = k.index(wave * length), k.index((wave + 1) * length).call(Glsl.SMin, k.index(self.count))
+        self.first = self.start + k.index(self._line[self._axis])
+        """The number of this lane's first update."""
+        inside = k.inside((group * lanes + k.lane, grid.count))
+        self.busy = self.first < self.end if inside is None else inside & (self.first < self.end)
+
+    def index(self, number: Var) -> Var:
+        return self._read(1, number)
+
+    def is_wanted(self, index: Var) -> Var:
+        return index.viewed(U32) < index.k.index(self._result.shape[self._axis])
+
+    def target(self, index: Var) -> Place:
+        return replaced(self._line, self._axis, index.k.computed(index, self._result.shape[self._axis]))
+
+    def current(self, target: Place) -> Var:
+        """What the result holds there, or anything if updates replace it."""
+        if self._function is None:
+            return self.elements.k.constant(0, register_type(self._result.dtype))
+        return self.elements.tensors.reload(self._layout.position(target))
+
+    def applied(self, current: Var, number: Var) -> Var:
+        update = self._read(2, number)
+        return update if self._function is None else compute(self._function, [current, update], self._result.dtype)
+
+    def store(self, target: Place, value: Var) -> None:
+        self.elements.store(self._result, target, value)
+
+    def _read(self, position: int, number: Var) -> Var:
+        place = replaced(self._line, self._axis, number.k.computed(number, self.count))
+        return self.elements.read(self._result.inputs[position], place, {})
+
+
+def serial_scatter(spec: KernelSpec, lanes: int) -> Elements:
+    updates = Updates(spec, lanes, lane_each=False)
+    k = updates.elements.k
+    numbers = k.cell(updates.first)
+    with k.when(updates.busy), k.repeat(WAVE) as again:
+        number = numbers.get()
+        index = updates.index(number)
+        with k.when(updates.is_wanted(index)):
+            target = updates.target(index)
+            updates.store(target, updates.applied(updates.current(target), number))
+        numbers.set(number + 1)
+        again(number + 1 < updates.end)
+    return updates.elements
+
+
+def unique_scatter(spec: KernelSpec, share: Spread) -> Elements:
+    """No two updates meet, so each has a lane, as in an elementwise kernel. This is how a KV cache is appended to."""
+    result = spec.step.result
+    assert isinstance(result.primitive, Scatter) and result.primitive.function is None
+    (_, indices, updates), axis = result.inputs, result.primitive.axis
+    grid = dense(updates.shape)
+    elements = Elements(spec, ceil_div(grid.count, share.width), share.lanes)
+    k, size, stores = elements.k, result.shape[axis], []
+    for number in share.indices(k.group, k.lane):
+        index = elements.read(indices, place := unravel(number, grid), {})
+        wanted, inside = index.viewed(U32) < k.index(size), k.inside((number, grid.count))
+        target = replaced(place, axis, k.once(("row", index.id), partial(k.computed, index, size)))
+        position = spec.layouts[result].position(target)
+        stores.append((position, elements.read(updates, place, {}), wanted if inside is None else wanted & inside))
+    elements.tensors.store(stores, padded=False)
+    return elements

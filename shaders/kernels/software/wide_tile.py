@@ -1,0 +1,161 @@
+"""Matmul (GEMM, GEMV and implicit-GEMM convolution) for software drivers: a register-tiled CPU microkernel.
+
+There a subgroup is one SIMD vector and a barrier is very slow, so this uses no shared memory. A workgroup is a single
+subgroup, which keeps its tile of C = A @ B in accumulators. Lanes are columns. With 4 lanes, a column belongs to lane:
+
+                         B and C, by device address       B and C, by texel or vec4
+                           +---------+---------+      +---------+---------+---------+---------+
+               row k of B  | 0 1 2 3 | 0 1 2 3 |      | 0 0 0 0 | 1 1 1 1 | 2 2 2 2 | 3 3 3 3 |
+      column k of A        +---------+---------+      +---------+---------+---------+---------+
+              +---+        +---------+---------+      +---------+---------+---------+---------+
+    `height`  | a |        | 0 1 2 3 | 0 1 2 3 |      | 0 0 0 0 | 1 1 1 1 | 2 2 2 2 | 3 3 3 3 |
+       rows   | a |        | 0 1 2 3 | 0 1 2 3 |      | 0 0 0 0 | 1 1 1 1 | 2 2 2 2 | 3 3 3 3 |
+              +---+        +---------+---------+      +---------+---------+---------+---------+
+
+For each k, a row of B arrives as vectors and each element of A is broadcast to all lanes. So A may be any view, such as
+a convolution's im2col windows, and any number of rows wastes little. The left form is for Mesa 26, which turns a load
+from a device address that all lanes share into one instruction (`Target.uniform_pointers`).
+
+The K loop is unrolled, because lavapipe spills every accumulator in each iteration.
+"""
+
+from lahar.graphs.ir.primitives import Reshape
+from lahar.graphs.ir.sizes import Size, ceil_div, product
+from lahar.graphs.ir.values import Value
+from lahar.shaders.codegen.elements import Elements, KernelSpec
+from lahar.shaders.kernels.tiling import start_tile
+from lahar.shaders.spirv.assembler import F32, Glsl
+from lahar.shaders.spirv.language import Cell, Var
+from lahar.shaders.spirv.workgroup import shuffle
+
+MAX_UNROLL_BY_ADDRESS, MAX_UNROLL_BY_TEXEL = 32, 8
+"""The most values of k in one iteration, with 8 lanes. More would spill less often, but take longer to compile."""
+
+ROWS_AT_ONCE_BY_TEXEL = 2
+"""With four columns a lane, two rows are eight live accumulators. About eight measured best on lavapipe with AVX2."""
+
+
+def wide_tile(spec: KernelSpec, height: int) -> Elements:
+    """The tile is `height` rows by one panel of the packed weights (`panel_width`)."""
+    tile = _WideTile(spec, height)
+    for matmul in spec.step.matmuls:
+        tile.loop_over_k(matmul)
+    tile.write()
+    return tile.elements
+
+
+class _WideTile:
+    """The kernel under construction. Making one assigns rows and columns, and each public method emits one stage."""
+
+    def __init__(self, spec: KernelSpec, height: int) -> None:
+        target, core = spec.target, spec.step.core
+        assert core is not None
+        self._core, (self._a, self._b) = core, core.inputs
+        self._lanes, self._by_address = target.subgroup, target.uniform_pointers
+        self._width = target.panel_width(core.shape[-1])
+        self.elements, self._batch, tile_row, tile_column = start_tile(spec, height, self._width, self._lanes)
+        self._k = k = self.elements.k
+
+        # A tile that hangs over an edge computes the last row or vector again, which is cheaper than a bounds test.
+        top, rows = tile_row * height, core.shape[-2]
+        self._rows = [k.clamp(top + i, rows) for i in range(height)]
+        self._columns = self._lane_columns(tile_column)
+        # Where a broadcast load is slow, each lane loads A for a different row, and shuffles broadcast it.
+        shuffles = not self._by_address and height % self._lanes == 0
+        self._shuffled_rows = [k.clamp(top + i + k.lane, rows) for i in range(0, height, self._lanes) if shuffles]
+        self._sums: dict[Value, list[list[Cell]]] = {}
+
+    def loop_over_k(self, matmul: Value) -> None:
+        """Emits the unrolled main loop, and then the remainder of K, which is a second loop if K is a free size."""
+        k, depth, self._b = self._k, self._a.shape[-1], matmul.inputs[1]
+        self._accumulators = self._sums[matmul] = [
+            [k.cell(k.constant(0, F32)) for _ in self._columns] for _ in self._rows
+        ]
+        unroll = _unroll_factor(
+            self._a, (MAX_UNROLL_BY_ADDRESS if self._by_address else MAX_UNROLL_BY_TEXEL) * 8 // max(self._lanes, 8)
+        )
+        iterations, remainder = depth // unroll, depth % unroll
+        if iterations != 0:
+            with k.loop(iterations) as iteration:
+                self._accumulate([iteration * unroll + i for i in range(unroll)])
+        if isinstance(remainder, int):
+            self._accumulate([iterations * unroll + i for i in range(remainder)])
+        else:
+            with k.loop(remainder) as iteration:
+                self._accumulate([iterations * unroll + iteration])
+
+    def write(self) -> None:
+        """Emits the fused epilogue, such as a bias and an activation, and the stores."""
+        core, k = self._core, self._k
+        self.elements.write(
+            [
+                (
+                    (*self._batch, row, column),
+                    {matmul: sums[i][j].get() for matmul, sums in self._sums.items()},
+                    k.inside((column, core.shape[-1])),
+                )
+                for i, row in enumerate(self._rows)
+                for j, column in enumerate(self._columns)
+            ]
+        )
+
+    def _lane_columns(self, tile_column: Size) -> list[Size]:
+        """This lane's columns: its place in each of two subgroup-wide vectors, or the four of one texel."""
+        k, lanes, columns = self._k, self._lanes, self._core.shape[-1]
+        if not self._by_address:
+            return [(tile_column * lanes + k.lane) * 4 + i for i in range(4)]
+        vectors = self._width // lanes
+        return [k.clamp(tile_column * vectors + i, ceil_div(columns, lanes)) * lanes + k.lane for i in range(vectors)]
+
+    def _accumulate(self, k_indices: list[Size]) -> None:
+        """Emits the multiply-adds of the whole tile for these values of k, as straight-line code."""
+        rows = range(len(self._rows))
+        if self._by_address:
+            self._accumulate_rows(rows, k_indices)
+            return
+        # A texel fetch is a call that spills every register, so all of them come before the arithmetic.
+        for index in k_indices:
+            self._load_b(index)
+        for first in rows[::ROWS_AT_ONCE_BY_TEXEL]:
+            self._accumulate_rows(rows[first : first + ROWS_AT_ONCE_BY_TEXEL], k_indices)
+
+    def _accumulate_rows(self, rows: range, k_indices: list[Size]) -> None:
+        """Only these rows' accumulators are live meanwhile, so that they fit in the CPU's registers."""
+        totals = {row: [accumulator.get() for accumulator in self._accumulators[row]] for row in rows}
+        for index in k_indices:
+            b_values = self._load_b(index)
+            for row in rows:
+                a = self._load_a(row, index)
+                totals[row] = [a.call(Glsl.Fma, b, total) for b, total in zip(b_values, totals[row], strict=True)]
+        for row in rows:
+            for accumulator, total in zip(self._accumulators[row], totals[row], strict=True):
+                accumulator.set(total)
+
+    def _load_a(self, row: int, index: Size) -> Var:
+        """A[row, index], the same in every lane. `row` counts from the top of the tile."""
+        if self._shuffled_rows:
+            vector, lane = divmod(row, self._lanes)
+            return shuffle(self.elements.read(self._a, (*self._batch, self._shuffled_rows[vector], index), {}), lane)
+        return self.elements.read(self._a, (*self._batch, self._rows[row], index), {}, exists=True)
+
+    def _load_b(self, index: Size) -> list[Var]:
+        """B[index, column] for each of this lane's columns. It is loaded once, however many rows ask."""
+        return self._k.once(
+            ("row of B", self._b, index),
+            lambda: [self.elements.read(self._b, (*self._batch, index, j), {}, exists=True) for j in self._columns],
+        )
+
+
+def _unroll_factor(a: Value, limit: int) -> int:
+    """How many values of k one iteration takes.
+
+    It prefers a divisor of A's innermost axes, such as a convolution's channels. The addresses in one iteration then
+    differ only by constants, and need no index arithmetic.
+    """
+    axes = a.inputs[0].shape if isinstance(a.primitive, Reshape) else a.shape
+    for run in (product(axes[-count:]) for count in (1, 2)):
+        if isinstance(run, int) and isinstance(a.shape[-1], int) and 0 < run <= a.shape[-1]:
+            best = max(n for n in range(1, limit + 1) if run % n == 0)
+            if best > limit // 3:
+                return best
+    return limit // 2

@@ -1,0 +1,438 @@
+"""The language that kernels are written in: typed scalars, structured control flow and symbolic indices.
+
+Python runs once, while the kernel is built, so a Python loop is unrolled and `Builder.loop` is not. Repeating an
+expression is free: it is emitted once in each scope. Optimising the rest is the driver's work.
+
+Float arithmetic happens exactly as it is written. Left alone, Mesa turns (1 - x) + 1e-8 into 1 - x, and (1 - mask) *
+-inf into NaN. Only an explicit `Glsl.Fma` is the driver's to fuse or not, so that is what accumulators use.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, TypeAlias, TypeVar
+
+from lahar.graphs.ir.dtypes import DType, Scalar
+from lahar.graphs.ir.sizes import Atom, Division, Size, Symbol, below, multiple_of, product, symbols, terms
+from lahar.graphs.ir.target import Target
+from lahar.shaders.spirv import assembler
+from lahar.shaders.spirv.assembler import (
+    BOOL,
+    I32,
+    U32,
+    BuiltIn,
+    Capability,
+    Decoration,
+    Glsl,
+    Module,
+    Op,
+    Storage,
+    instruction,
+)
+
+T = TypeVar("T")
+
+_FLOAT_ARITHMETIC = {Op.FAdd, Op.FSub, Op.FMul, Op.FDiv, Op.FNegate}
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Var:
+    """A scalar in a register. It is never assigned again."""
+
+    k: Builder
+    id: int
+    dtype: DType
+
+    def _binary(self, other: Number, by_kind: dict[str, Op], dtype: DType | None = None) -> Var:
+        return self.k.op(by_kind[self.dtype.kind], dtype or self.dtype, self, self.k.like(other, self))
+
+    def __add__(self, other: Number) -> Var:
+        return self._binary(other, {"f": Op.FAdd, "i": Op.IAdd, "u": Op.IAdd})
+
+    def __sub__(self, other: Number) -> Var:
+        return self._binary(other, {"f": Op.FSub, "i": Op.ISub, "u": Op.ISub})
+
+    def __mul__(self, other: Number) -> Var:
+        return self._binary(other, {"f": Op.FMul, "i": Op.IMul, "u": Op.IMul})
+
+    def __truediv__(self, other: Number) -> Var:
+        return self._binary(other, {"f": Op.FDiv, "i": Op.SDiv, "u": Op.UDiv})
+
+    def __and__(self, other: Number) -> Var:
+        return self._binary(other, {"b": Op.LogicalAnd, "i": Op.BitwiseAnd, "u": Op.BitwiseAnd})
+
+    def __or__(self, other: Number) -> Var:
+        return self._binary(other, {"b": Op.LogicalOr, "i": Op.BitwiseOr, "u": Op.BitwiseOr})
+
+    def __xor__(self, other: Number) -> Var:
+        return self._binary(other, {"b": Op.LogicalNotEqual, "i": Op.BitwiseXor, "u": Op.BitwiseXor})
+
+    def __lshift__(self, other: Number) -> Var:
+        return self._binary(other, {"i": Op.ShiftLeftLogical, "u": Op.ShiftLeftLogical})
+
+    def __rshift__(self, other: Number) -> Var:
+        return self._binary(other, {"i": Op.ShiftRightArithmetic, "u": Op.ShiftRightLogical})
+
+    def __lt__(self, other: Number) -> Var:
+        return self._binary(other, {"f": Op.FOrdLessThan, "i": Op.SLessThan, "u": Op.ULessThan}, BOOL)
+
+    def __le__(self, other: Number) -> Var:
+        return self._binary(other, {"f": Op.FOrdLessThanEqual, "i": Op.SLessThanEqual, "u": Op.ULessThanEqual}, BOOL)
+
+    def equals(self, other: Number) -> Var:
+        return self._binary(other, {"b": Op.LogicalEqual, "f": Op.FOrdEqual, "i": Op.IEqual, "u": Op.IEqual}, BOOL)
+
+    def __gt__(self, other: Number) -> Var:
+        return self.k.like(other, self) < self
+
+    def __radd__(self, other: Scalar) -> Var:
+        return self + other
+
+    def __rsub__(self, other: Scalar) -> Var:
+        return self.k.like(other, self) - self
+
+    def __rmul__(self, other: Scalar) -> Var:
+        return self * other
+
+    def __rtruediv__(self, other: Scalar) -> Var:
+        return self.k.like(other, self) / self
+
+    def __neg__(self) -> Var:
+        return self.k.op(Op.FNegate if self.dtype.kind == "f" else Op.SNegate, self.dtype, self)
+
+    def __invert__(self) -> Var:
+        return self.k.op(Op.LogicalNot, BOOL, self)
+
+    def select(self, if_true: Var, if_false: Number) -> Var:
+        return self.k.op(Op.Select, if_true.dtype, self, if_true, self.k.like(if_false, if_true))
+
+    def call(self, function: Glsl, *others: Number) -> Var:
+        k, operands = self.k, [self.k.like(other, self).id for other in others]
+        result = k.pure(Op.ExtInst, k.module.scalar(self.dtype), k.module.glsl, function, self.id, *operands)
+        return Var(k, result, self.dtype)
+
+    def viewed(self, dtype: DType) -> Var:
+        """The same bits as an integer of the other signedness."""
+        return Var(self.k, self.id, dtype)
+
+
+Number: TypeAlias = Var | Scalar
+
+
+class Alias(Symbol):
+    """A symbol that equals `index` as long as that is below its extent."""
+
+    def __init__(self, name: str, index: Size, extent: Size) -> None:
+        super().__init__(name, extent=extent)
+        self.index = index
+
+
+class Cell:
+    """A variable of an invocation's own, which can be assigned."""
+
+    def __init__(self, initial: Var) -> None:
+        self._k, self._dtype, self._type = initial.k, initial.dtype, initial.k.module.scalar(initial.dtype)
+        self._variable = initial.k.module.variable(Storage.Function, self._type)
+        self.set(initial)
+
+    def get(self) -> Var:
+        return Var(self._k, self._k.emit(Op.Load, self._type, self._variable), self._dtype)
+
+    def set(self, value: Var) -> None:
+        self._k.statement(Op.Store, self._variable, value.id)
+
+
+def _is_size(atom: Atom) -> bool:
+    return all(symbol.extent is None for symbol in atom.symbols)
+
+
+class Builder:
+    """One kernel, launched as `waves` runs of `groups` workgroups. Each wave may read what those before it wrote.
+
+    `wave`, `group` and `lane` say which invocation this is. What differs from one dispatch to the next is a push
+    constant, which is recorded with it. What follows from the free sizes lies in a uniform buffer, which a run fills.
+    """
+
+    def __init__(self, target: Target, groups: Size, lanes: int, *, subgroups: bool = False, waves: Size = 1) -> None:
+        """With `subgroups`, they must be full and of the target's size, and `lane` counts through one after another."""
+        self.target, self.groups, self.lanes, self.waves = target, groups, lanes, waves
+        self.subgroup = target.subgroup if subgroups or (target.subgroup_is_simd and lanes == target.subgroup) else 0
+        self.shared_bytes = 0
+        self.module = Module(target.widths)
+        self.parameters: list[str] = []
+        """What each word of the push constants holds, by name."""
+        self.sizes: list[Size] = []
+        """What each word of the uniform buffer holds."""
+        self.iterations: Size = 0
+        self.halves: dict[int, tuple[Var, int]] = {}
+        """For each float that was unpacked from fp16, its word and which half of that it is."""
+        self.prefetched: set[int] | None = None
+        """While `prefetching` (prefetch.py), the results of the loads from tensors."""
+        self.agreed: set[int] = set()
+        """The results of `inside` that are the same in all lanes."""
+        self._scopes: list[dict[Hashable, Any]] = [{}]
+        self._trips: list[Size] = []
+        self._bound: dict[Atom, Var] = {}
+        self._depths: dict[Atom, int] = {}
+        self._varying: set[Atom] = set()
+        self._constants = self.module.variable(
+            Storage.PushConstant, self.module.block(self.module.scalar(U32), 4, target.push_words)
+        )
+        if target.preserves_nan:
+            self.module.capabilities.add(Capability.SignedZeroInfNanPreserve)
+
+        self.group = self.name(self._built_in(BuiltIn.WorkgroupId) + self.pushed("first"), groups, varying=False)
+        self.wave = 0 if waves == 1 else self.name(self.pushed("wave"), waves, varying=False)
+        if self.subgroup:
+            self.module.capabilities |= {Capability.GroupNonUniform}
+            self.lane = self.name(self._built_in(BuiltIn.SubgroupLocalInvocationId), self.subgroup)
+            if lanes > self.subgroup:
+                self.lane += self.subgroup * self.name(self._built_in(BuiltIn.SubgroupId), lanes // self.subgroup)
+        else:
+            self.lane = self.name(self._built_in(BuiltIn.LocalInvocationId), lanes)
+
+    # Instructions
+
+    def statement(self, op: Op, *operands: int) -> None:
+        self.module.body += instruction(op, *operands)
+
+    def emit(self, op: Op, type_: int, *operands: int) -> int:
+        result = self.module.new_id()
+        self.module.body += instruction(op, type_, result, *operands)
+        return result
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """What `compute` gave for this key earlier, if that is still in scope."""
+        for scope in self._scopes:
+            if key in scope:
+                found: T = scope[key]
+                return found
+        result = self._scopes[-1][key] = compute()
+        return result
+
+    def pure(self, op: Op, type_: int, *operands: int) -> int:
+        return self.once((op, type_, operands), lambda: self.emit(op, type_, *operands))
+
+    def op(self, op: Op, dtype: DType, *operands: Var) -> Var:
+        """An instruction on scalars. `Int64Builder` overrides this to emulate those that a device lacks."""
+        return self.native(op, dtype, *operands)
+
+    def native(self, op: Op, dtype: DType, *operands: Var) -> Var:
+        result = Var(self, self.pure(op, self.module.scalar(dtype), *[operand.id for operand in operands]), dtype)
+        return self.exact(result) if op in _FLOAT_ARITHMETIC else result
+
+    def exact(self, result: Var) -> Var:
+        """Forbids the driver to merge or regroup the instruction that made a value with those around it."""
+        self.once(("exact", result.id), partial(self.module.decorate, result.id, Decoration.NoContraction))
+        return result
+
+    def vector(self, parts: Sequence[Var]) -> int:
+        if len(parts) == 1:
+            return parts[0].id
+        return self.pure(Op.CompositeConstruct, self.module.vector(parts[0].dtype, len(parts)), *(x.id for x in parts))
+
+    def part(self, vector: int, number: int, dtype: DType) -> Var:
+        return Var(self, self.pure(Op.CompositeExtract, self.module.scalar(dtype), vector, number), dtype)
+
+    def constant(self, number: Scalar, dtype: DType) -> Var:
+        return Var(self, self.module.constant(number, dtype), dtype)
+
+    def like(self, number: Number, model: Var) -> Var:
+        return number if isinstance(number, Var) else self.constant(number, model.dtype)
+
+    def cell(self, initial: Var) -> Cell:
+        return Cell(initial)
+
+    # Indices
+
+    def index(self, size: Size) -> Var:
+        if isinstance(size, int):
+            return self.constant(size, I32)
+        return self.once(size, lambda: self._sum(size))
+
+    def name(self, value: Var, extent: Size, *, varying: bool = True) -> Size:
+        """Makes a register a symbolic index. It is not clamped: the caller guarantees that it is below `extent`."""
+        return self._bind(Symbol(f"i{len(self._bound)}", extent=extent), value, varying)
+
+    def bounded(self, index: Size, extent: Size) -> Size:
+        """The same index, marked as below `extent` so that loads skip their clamp. The caller guarantees that."""
+        if extent == 1:
+            return 0
+        return self._bind(Alias(f"i{len(self._bound)}", index, extent), self.index(index), self.varies(index))
+
+    def clamp(self, index: Size, extent: Size) -> Size:
+        """The index, or `extent` - 1 if it is out of range."""
+        if below(index, extent):
+            return index
+        if extent == 1:
+            return 0
+        value = self.index(index).call(Glsl.UMin, self.index(extent - 1))
+        return self._bind(Alias(f"i{len(self._bound)}", index, extent), value, self.varies(index))
+
+    def computed(self, value: Var, extent: Size) -> Size:
+        """A symbol for an index that comes from data. It is clamped below `extent`, so it is safe to load from."""
+        return self.name(value.call(Glsl.UMin, self.last(extent)), extent)
+
+    def wide_index(self, size: Size) -> tuple[Var, Var]:
+        """The low and the high word of a size that may not fit in 32 bits. The host works both out."""
+        low, high = (self.index(x) if isinstance(x, int) else self._uniform(x) for x in (size, size // 2**32))
+        return low.viewed(U32), high.viewed(U32)
+
+    def last(self, count: Size) -> Var:
+        """The highest index into `count` things. Even an empty tensor has room for one load."""
+        return self.index(max(count - 1, 0)) if isinstance(count, int) else self.index(count - 1).call(Glsl.SMax, 0)
+
+    def varies(self, index: Size) -> bool:
+        """Whether the lanes of a workgroup may disagree on it."""
+        return not self._varying.isdisjoint(symbols(index))
+
+    def inside(self, *ranges: tuple[Size, Size]) -> Var | None:
+        """Whether 0 <= index < extent for each pair; None where that is certain."""
+        tests, agreed = [], True
+        for index, end in ranges:
+            if self.target.uniform_pointers and self.starts_vector(index - self.lane) and multiple_of(end, self.lanes):
+                index -= self.lane
+            for width in (8, 4):
+                offset = terms(index).get((), 0) % width
+                if multiple_of(index - offset, width) and multiple_of(end, width):
+                    index -= offset  # So that the elements of a vector visibly share one answer.
+            if not below(index, end):
+                tests.append(self.index(index).viewed(U32) < self.index(end))
+                agreed = agreed and not self.varies(index) and not self.varies(end)
+        if not tests:
+            return None
+        result = reduce(Var.__and__, tests)
+        if agreed:
+            self.agreed.add(result.id)
+        return result
+
+    def starts_vector(self, index: Size) -> bool:
+        """Whether the workgroup is one subgroup, whose lanes agree on it, and it is a multiple of their number."""
+        return self.lanes == self.subgroup and not self.varies(index) and multiple_of(index, self.lanes)
+
+    def pushed(self, name: str) -> Var:
+        """A push constant. shaders/launch.py knows the names, and gives each its value."""
+        if name not in self.parameters:
+            self.parameters.append(name)
+        return self._word(Storage.PushConstant, self._constants, 0, self.parameters.index(name))
+
+    def _uniform(self, size: Size) -> Var:
+        if size not in self.sizes:
+            self.sizes.append(size)
+            self.module.uniform_words += 1
+        return self._word(Storage.Uniform, self.module.uniforms, self.sizes.index(size))
+
+    def _word(self, storage: Storage, variable: int, *path: int) -> Var:
+        word = self.module.scalar(U32)
+        chain = self.pure(Op.AccessChain, self.module.pointer(storage, word), variable, *map(self.module.word, path))
+        return Var(self, self.pure(Op.Load, word, chain), I32)
+
+    def _bind(self, symbol: Symbol, value: Var, varying: bool) -> Size:
+        self._bound[symbol], self._depths[symbol] = value, len(self._scopes)
+        if varying:
+            self._varying.add(symbol)
+        return symbol.size
+
+    def _sum(self, size: Size) -> Var:
+        """Adds the slowest-changing terms first, so that neighbours and iterations share their partial sums."""
+
+        def pace(term: tuple[tuple[Atom, ...], int]) -> tuple[bool, bool, int, tuple[Atom, ...]]:
+            inside = symbols(product(atom.size for atom in term[0]))
+            depth = max((self._depths.get(symbol, 0) for symbol in inside), default=0)
+            return not inside, not self._varying.isdisjoint(inside), depth, term[0]
+
+        # A long sum of sizes, such as an offset into a concatenation, is worked out by the host.
+        by_index: defaultdict[tuple[Atom, ...], Size] = defaultdict(int)
+        for atoms, coefficient in terms(size - terms(size).get((), 0)).items():
+            factor = product(atom.size for atom in atoms if _is_size(atom))
+            by_index[tuple(atom for atom in atoms if not _is_size(atom))] += coefficient * factor
+        parts = []
+        for atoms, factor in by_index.items():
+            if len(symbols(factor)) > 2 and len(terms(factor)) > 2:
+                parts.append(reduce(Var.__mul__, map(self._atom, atoms), self._uniform(factor)))
+                size -= factor * product(atom.size for atom in atoms)
+        for atoms, coefficient in sorted(terms(size).items(), key=pace):
+            factors = [self._atom(atom) for atom in atoms] + [self.index(coefficient)] * (coefficient != 1 or not atoms)
+            parts.append(reduce(Var.__mul__, factors))
+        return reduce(Var.__add__, parts)
+
+    def _atom(self, atom: Atom) -> Var:
+        if atom in self._bound:
+            return self._bound[atom]
+        if isinstance(atom, Division) and (not _is_size(atom) or (atom.nonnegative and atom.remainder)):
+            if atom.remainder:
+                return self.index(atom.numerator - atom.numerator // atom.divisor * atom.divisor)
+            return (self.index(atom.numerator).viewed(U32) / self.index(atom.divisor)).viewed(I32)
+        return self._uniform(atom.size)
+
+    def _built_in(self, which: BuiltIn) -> Var:
+        scalar = which in (BuiltIn.SubgroupId, BuiltIn.SubgroupLocalInvocationId)
+        type_ = self.module.vector(U32, 1 if scalar else 3)
+        variable = self.module.variable(Storage.Input, type_)
+        self.module.decorate(variable, Decoration.BuiltIn, which)
+        loaded = self.emit(Op.Load, type_, variable)
+        return Var(self, loaded if scalar else self.emit(Op.CompositeExtract, self.module.scalar(U32), loaded, 0), I32)
+
+    # Control flow
+
+    @contextmanager
+    def when(self, condition: Var | None) -> Iterator[None]:
+        if condition is None:
+            yield
+            return
+        body, after = self.module.new_id(), self.module.new_id()
+        self.statement(Op.SelectionMerge, after, assembler.CONTROL_NONE)
+        self.statement(Op.BranchConditional, condition.id, body, after)
+        self.statement(Op.Label, body)
+        self._scopes.append({})
+        yield
+        self._scopes.pop()
+        self.statement(Op.Branch, after)
+        self.statement(Op.Label, after)
+
+    @contextmanager
+    def loop(self, count: Size) -> Iterator[Size]:
+        """Runs the body for each index below `count`, on which all lanes must agree.
+
+        The test is at the end. After a test at the start, lavapipe goes through the body once more with every lane
+        switched off, which takes as long as any other iteration and still loads from addresses that lanes share.
+        """
+        if count == 1:
+            yield 0
+            return
+        counter, end = self.cell(self.index(0)), self.index(count)
+        with self.when(self.inside((0, count))), self.repeat(count) as again:
+            iteration = counter.get()
+            yield self.name(iteration, count, varying=False)
+            counter.set(iteration + 1)
+            again(iteration + 1 < end)
+
+    @contextmanager
+    def repeat(self, most: Size) -> Iterator[Callable[[Var], None]]:
+        """A do-while loop of at most `most` iterations. The body ends by passing its condition to the function given.
+
+        Lanes may leave at different times, if the body has no barrier. Nothing that it computes may then be used
+        after it: Mesa 22 can give a lane that left early the value of a later iteration.
+        """
+        header, body, tail, after = (self.module.new_id() for _ in range(4))
+        conditions: list[Var] = []
+        self.iterations += product(self._trips) * most
+        self.statement(Op.Branch, header)
+        self.statement(Op.Label, header)
+        control = assembler.CONTROL_NONE if self.target.unrolls else assembler.CONTROL_DONT_UNROLL
+        self.statement(Op.LoopMerge, after, tail, control)
+        self.statement(Op.Branch, body)
+        self.statement(Op.Label, body)
+        self._scopes.append({})
+        self._trips.append(most)
+        yield conditions.append
+        self.statement(Op.Branch, tail)
+        self.statement(Op.Label, tail)
+        self.statement(Op.BranchConditional, conditions.pop().id, header, after)
+        self._trips.pop()
+        self._scopes.pop()
+        self.statement(Op.Label, after)

@@ -1,0 +1,270 @@
+import io
+import mmap
+import pickle
+import time
+import zipfile
+
+import huggingface_hub
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import lahar
+from benchmarks.drafting import Draft
+from lahar.graphs.formats.hub import HubFile
+from tests.answers import assert_close, normal, printed_by
+
+pytestmark = pytest.mark.no_device
+
+W, X = normal(4, 300), normal(2, 4)
+
+
+def sample(shape=("batch", 4)):
+    d = Draft()
+    return d.model(y=d.Relu(d.MatMul(d.input("x", "float32", shape), W)))
+
+
+def assert_works(source):
+    with lahar.Runner(lahar.load(source), "host") as runner:
+        assert_close(runner.run({"x": X}), {"y": np.maximum(X @ W, 0)})
+
+
+def with_external_data(folder, location="weights.bin"):
+    model = sample()
+    (folder / "weights.bin").write_bytes(bytes(12) + W.tobytes())
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], location, 12, W.nbytes)
+    model.graph.initializer[0].ClearField("raw_data")
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    return folder / "model.onnx"
+
+
+def test_any_path_and_any_extension_will_do(tmp_path):
+    for name in ("modèle 模型.lahar", "model", "model.json"):
+        (tmp_path / name).write_bytes(sample().SerializeToString())
+        assert_works(tmp_path / name)
+        assert_works(str(tmp_path / name))
+    assert_works(sample().SerializeToString())
+
+
+@pytest.mark.parametrize("shape", [None, (None, 4), (-1, 4), ("", "a b"), (2, 4)])
+def test_dimensions_may_be_unknown_or_missing(shape):
+    assert_works(sample(shape))
+
+
+def test_initializers_may_be_listed_as_inputs():
+    model = sample()
+    model.graph.input.append(helper.make_tensor_value_info("w0", onnx.TensorProto.FLOAT, W.shape))
+    assert_works(model)
+
+
+@pytest.mark.parametrize("name", ["", "same", "x"])
+def test_nodes_may_be_unsorted_and_share_a_name(name):
+    model = sample()
+    model.graph.node.reverse()
+    for node in model.graph.node:
+        node.name = name
+    assert_works(model)
+
+
+@pytest.mark.parametrize("indices", [np.arange(W.size), np.argwhere(W == W)])
+def test_an_initializer_may_be_sparse(indices):
+    model = sample()
+    model.graph.initializer.pop()
+    values = numpy_helper.from_array(W.ravel(), "w0")
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, numpy_helper.from_array(indices), W.shape))
+    assert_works(model)
+
+
+def with_functions(depth, calls):
+    model = sample()
+    model.opset_import.append(helper.make_opsetid("mine", 1))
+    model.graph.node[1].op_type, model.graph.node[1].domain = f"F{depth}", "mine"
+    for level in range(depth + 1):
+        op, domain = (f"F{level - 1}", "mine") if level else ("Relu", "")
+        nodes = [helper.make_node(op, [f"v{i}"], [f"v{i + 1}"], domain=domain) for i in range(calls)]
+        model.functions.append(
+            helper.make_function("mine", f"F{level}", ["v0"], [f"v{calls}"], nodes, model.opset_import)
+        )
+    return model
+
+
+def test_local_functions_are_inlined_unless_they_explode():
+    assert_works(with_functions(2, 2))
+    with pytest.raises(lahar.FormatError, match="expand to more than"):
+        lahar.load(with_functions(25, 2))
+
+
+def test_external_data_loads_from_beside_the_model(tmp_path):
+    assert_works(with_external_data(tmp_path))
+    with pytest.raises(lahar.FormatError, match="load the model by its path"):
+        lahar.load((tmp_path / "model.onnx").read_bytes())
+    (tmp_path / "weights.bin").write_bytes(W.tobytes())
+    with pytest.raises(lahar.FormatError, match="too short"):
+        lahar.load(tmp_path / "model.onnx")
+
+
+def test_external_data_may_not_lie_outside_the_folder(tmp_path):
+    (inner := tmp_path / "inner").mkdir()
+    with_external_data(tmp_path)
+    (inner / "link.bin").symlink_to(tmp_path / "weights.bin")
+    for location in ("../weights.bin", "..\\weights.bin", str(tmp_path / "weights.bin"), "C:w.bin", "link.bin"):
+        with pytest.raises(lahar.FormatError, match="outside the model's folder"):
+            lahar.load(with_external_data(inner, location))
+
+
+def test_external_data_loads_through_the_hub_and_the_links_of_its_cache(tmp_path, monkeypatch):
+    (blobs := tmp_path / "blobs").mkdir()
+    (snapshot := tmp_path / "snapshot/onnx").mkdir(parents=True)
+    with_external_data(blobs)
+    for number, name in enumerate(("model.onnx", "weights.bin")):
+        (snapshot / name).symlink_to((blobs / name).rename(blobs / str(number)))
+    assert_works(snapshot / "model.onnx")
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repository, name, **_: snapshot.parent / name)
+    assert_works("hf://owner/repo/onnx/model.onnx")
+
+
+@pytest.mark.parametrize("shared", [["weights.bin"], ["model.onnx"], ["model.onnx", "weights.bin"]])
+def test_external_data_loads_from_the_hubs_shared_blob_store(tmp_path, shared):
+    (blobs := tmp_path / "models--owner--repo/blobs").mkdir(parents=True)
+    (snapshot := tmp_path / "models--owner--repo/snapshots/commit/onnx").mkdir(parents=True)
+    with_external_data(blobs)
+    for name in ("model.onnx", "weights.bin"):
+        (snapshot / name).symlink_to(f"../../../blobs/{name}")
+    for name in shared:
+        (store := tmp_path / "blobs" / name[:2]).mkdir(parents=True)
+        (blobs / name).symlink_to((blobs / name).rename(store / name))
+    assert_works(snapshot / "model.onnx")
+
+    (blobs / "weights.bin").resolve().rename(tmp_path / "private")
+    (blobs / "weights.bin").unlink(missing_ok=True)
+    (blobs / "weights.bin").symlink_to(tmp_path / "private")
+    with pytest.raises(lahar.FormatError, match="outside the model's folder"):
+        lahar.load(snapshot / "model.onnx")
+
+
+@pytest.mark.parametrize("kind", ["", "models/", "datasets/", "spaces/"])
+def test_an_address_on_the_hub_is_parsed_as_its_client_parses_it(kind):
+    for revision in ("", "@main", "@refs/pr/1", "@refs%2Fpr%2F1", "@refs/convert/onnx-v1.2", "@a%2Fb", "@refs"):
+        for file in ("model.onnx", "onnx/model@2.onnx"):
+            theirs = huggingface_hub.parse_hf_uri(address := f"hf://{kind}owner/repo{revision}/{file}")
+            assert HubFile.parse(address) == (theirs.type, theirs.id, theirs.revision, theirs.path_in_repo)
+    for rest in ("owner/repo", "owner/repo@refs/pr/1", "repo@main/model.onnx"):
+        with pytest.raises(lahar.FormatError, match="has the form"):
+            HubFile.parse(f"hf://{kind}{rest}")
+
+
+def saved_with_weights(folder, count, one_file):
+    d = Draft()
+    x = d.input("x", "float32", (1 << 14,))
+    for number in range(count):
+        x = d.Add(x, np.full(1 << 14, number, "f4"))
+    onnx.save(d.model(y=x), folder / "model.onnx", save_as_external_data=True, all_tensors_to_one_file=one_file)
+    return folder / "model.onnx"
+
+
+def test_external_weights_are_views_of_one_read_only_mapping(tmp_path):
+    weights = list(lahar.load(saved_with_weights(tmp_path, 3, one_file=True)).constants.values())
+    assert [set(array.tolist()) for array in weights] == [{0}, {1}, {2}]
+    (mapping,) = {array.base.base.obj for array in weights}
+    assert isinstance(mapping, mmap.mmap)
+    assert memoryview(mapping).readonly
+
+
+def test_a_file_for_each_weight_does_not_use_up_the_file_descriptors(tmp_path):
+    script = """
+        import resource, sys, lahar
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        print(sum(int(array[-1]) for array in lahar.load(sys.argv[1]).constants.values()))
+    """
+    assert printed_by(script, saved_with_weights(tmp_path, 300, one_file=False)) == str(sum(range(300)))
+
+
+@pytest.mark.filterwarnings("ignore:The onnxtxt format is experimental")
+@pytest.mark.parametrize("encoding", ["json", "textproto", "onnxtxt"])
+def test_onnxs_text_formats_are_told_by_their_content(tmp_path, encoding):
+    onnx.save(sample(), path := tmp_path / "model", encoding)
+    assert_works(path)
+    assert_works(b"\xef\xbb\xbf\n" + path.read_bytes())
+    assert_works(path.read_bytes().replace(b"<\n   ", b"<", 1))
+    with pytest.raises(lahar.FormatError, match="it is text, but not an ONNX model"):
+        lahar.load(path.read_bytes()[:300])
+
+
+def test_text_that_is_not_utf_8_is_read_as_latin_1(tmp_path):
+    model = sample(("cafZ", 4))
+    model.graph.node[0].name = model.graph.initializer[0].name = model.graph.node[0].input[1] = "cafZ"
+    helper.set_model_props(model, {"cafZ": "un cafZ"})
+    graph = lahar.load(data := model.SerializeToString().replace(b"cafZ", "café".encode("latin-1")))
+    assert (graph.metadata, graph.inputs["x"].shape) == ({"café": "un café"}, ("café", 4))
+    assert_works(data)
+    lahar.save(graph, tmp_path / "model.lahar")
+    assert_works(tmp_path / "model.lahar")
+
+
+def test_a_newer_opset_loads_with_a_warning():
+    model = sample()
+    model.opset_import[0].version = 99
+    with pytest.warns(UserWarning, match="has opset 99, but Lahar knows ONNX only up to"):
+        assert_works(model)
+
+
+def test_every_truncation_is_refused():
+    data = sample().SerializeToString()
+    for length in range(len(data)):
+        with pytest.raises(lahar.FormatError):
+            lahar.load(data[:length])
+
+
+def checkpoint():
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps({}))
+    return file.getvalue()
+
+
+def absurd():
+    model = sample()
+    model.graph.initializer[0].dims[:] = [1 << 30, 1 << 20]
+    return model.SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("contents", "words"),
+    [
+        (b"", "empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "Git LFS pointer"),
+        (b"\xef\xbb\xbf\n\n<!DOCTYPE html><html>", "HTML page"),
+        (checkpoint(), "PyTorch checkpoint"),
+        (pickle.dumps({}, 2), "PyTorch checkpoint"),
+        (b'\x02\0\0\0\0\0\0\0{"', "safetensors"),
+        (b'{"architectures": ["BertModel"]}', "not an ONNX model"),
+        (absurd(), "lacks the data for its shape"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_not_a_model_is_named_quickly(tmp_path, contents, words):
+    (tmp_path / "model.onnx").write_bytes(contents)
+    start = time.process_time()
+    with pytest.raises(lahar.FormatError, match=f"model.onnx.*{words}"):
+        lahar.load(tmp_path / "model.onnx")
+    assert time.process_time() - start < 1
+
+
+def test_a_missing_file_and_a_folder_are_named(tmp_path):
+    for path in (tmp_path / "absent.onnx", tmp_path):
+        with pytest.raises(lahar.FormatError, match=path.name):
+            lahar.load(path)
+
+
+def test_a_cycle_is_named():
+    model = sample()
+    model.graph.node[0].input[0] = "Relu_1"
+    with pytest.raises(lahar.GraphError, match="cycle: 'MatMul_0' -> 'Relu_1' -> 'MatMul_0'"):
+        lahar.load(model)
+
+
+def test_all_unknown_operators_are_listed_at_once():
+    d = Draft()
+    model = d.model(y=d.Frob(d.Relu(d.Twiddle(d.Frob(d.input("x", "float32", (1,)))))))
+    with pytest.raises(lahar.UnsupportedError, match=r"Frob \(layer 'Frob_0' and 1 more\), Twiddle \(layer"):
+        lahar.Runner(lahar.load(model), "host")

@@ -1,0 +1,87 @@
+"""Three projections of one input become one matmul, and each still gives its own numbers."""
+
+import numpy as np
+import pytest
+
+from tests.answers import as_onnx, assert_agrees, assert_close, kernels_of, normal
+from tests.graphs.samples import graph_of, only_on
+
+pytestmark = only_on("vulkan", "discrete", "minimal")
+
+WQ, WK, WV = normal(32, 48), normal(32, 16), normal(32, 16, seed=1)
+
+
+def heads(b, x):
+    return b.Transpose(b.Reshape(x, [0, 0, -1, 8]), perm=[0, 2, 1, 3])
+
+
+def plain(b, x):
+    return x @ WQ, x @ WK, x @ WV
+
+
+def some_biased(b, x):
+    return x @ WQ + normal(48), x @ WK, normal(16) + x @ WV
+
+
+def scaled_after_heads(b, x):
+    return heads(b, x @ WQ + normal(48)) * 0.35, heads(b, x @ WK) * -2, heads(b, x @ WV + normal(16))
+
+
+def biased_after_scale(b, x):
+    return x @ WQ * 3 + normal(48), x @ WK + normal(16), x @ WV * 2
+
+
+def biased_along_another_axis(b, x):
+    return b.Transpose(x @ WQ, perm=[0, 2, 1]) + normal(5), x @ WK, x @ WV
+
+
+def biased_by_head(b, x):
+    return x @ WQ, heads(b, x @ WK) + normal(8), x @ WV
+
+
+def activated(b, x):
+    return b.Relu(x @ WQ), b.Tanh(x @ WK + normal(16)), x @ WV
+
+
+def read_twice(b, x):
+    q, k, v = x @ WQ, x @ WK + normal(16), x @ WV
+    return q, q + normal(48), k * 2, k * 3, v * v
+
+
+MERGED = (
+    plain,
+    some_biased,
+    scaled_after_heads,
+    biased_after_scale,
+    biased_along_another_axis,
+    biased_by_head,
+    read_twice,
+)
+
+
+@pytest.mark.parametrize(("projections", "matmuls"), [*((x, 1) for x in MERGED), (activated, 3)])
+def test_three_projections_are_one_matmul_unless_that_costs_dispatches(load, projections, matmuls):
+    graph = graph_of(lambda b, x: {f"y{n}": y for n, y in enumerate(projections(b, x))}, x=("n", 5, 32))
+    runner, feeds = load(graph), {"x": normal(3, 5, 32)}
+    assert_agrees(runner, as_onnx(graph), feeds)
+    (compiled,) = runner._model._executable.executor.compiler._programs
+    assert sum(len(step.matmuls) for step in compiled.planner.program.steps) == matmuls
+
+
+def test_one_projections_infinities_stay_out_of_the_others(load):
+    def layers(b, x):
+        return {"q": (x @ WQ + np.full(48, np.inf, "f4")) * 0, "k": x @ WK, "v": x @ WV * np.float32(np.inf)}
+
+    x = normal(7, 32)
+    expected = {"q": np.full((7, 48), np.nan, "f4"), "k": x @ WK, "v": x @ WV * np.float32(np.inf)}
+    assert_close(load(graph_of(layers, x=("n", 32))).run({"x": x}), expected)
+
+
+def test_self_attention_projects_in_one_dispatch(load):
+    def layers(b, x):
+        q, k, v = (heads(b, x @ (normal(32, 32, seed=n) / 6) + normal(32, seed=n)) for n in range(3))
+        return b.Softmax(q * 0.35 @ b.Transpose(k, perm=[0, 1, 3, 2])) @ v
+
+    runner, feeds = load(graph := graph_of(layers, x=(2, "n", 32))), {"x": normal(2, 9, 32)}
+    assert_agrees(runner, as_onnx(graph), feeds)
+    assert load.kind != "discrete" or kernels_of(runner, feeds) == ["shared_tile", "flash_attention"]

@@ -1,0 +1,120 @@
+"""The backend protocol: all that the scheduler knows of a device. It allocates memory and executes segments."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from lahar.graphs.ir.dtypes import Array, DType
+from lahar.graphs.ir.sizes import NO_SIZES, Sizes
+from lahar.graphs.ir.target import Target
+from lahar.shaders.kernel import Kernel
+from lahar.workers.commands import BlockName, Segment, Span, alone
+
+INLINE_WAIT = 300e-6
+"""How many seconds the trio loop may block for a brief segment.
+
+Waiting in place is cheaper than waking a thread: on lavapipe, a tiny dispatch's round trip measured 60 µs in place and
+180 µs through a thread.
+"""
+
+
+@dataclass(eq=False)
+class Allocation:
+    """Memory as the driver hands it out. Drivers allow few of these, so the scheduler cuts them into blocks."""
+
+    size: int
+    staging: bool
+    """Whether it is host memory that the device copies to and from."""
+    mapped: Array | None
+    """Its bytes, if the host can reach them."""
+
+
+class Block(NamedTuple):
+    """A range of an allocation. It holds one arena, one bundle of weights, one device tensor or one staging area."""
+
+    allocation: Allocation
+    offset: int
+    size: int
+
+    def array(self, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
+        """A view of mapped memory, which must not outlive the block."""
+        assert self.allocation.mapped is not None
+        return np.ndarray(shape, dtype, self.allocation.mapped, self.offset + offset)
+
+
+class Submission(Protocol):
+    """Recorded work for an idle worker, of which the backend keeps no account.
+
+    Nothing else may use the backend from `Backend.ready` until this is over, handed over or drained.
+    """
+
+    def submit(self, sizes: Sizes) -> None: ...
+
+    def wait(self, seconds: float) -> bool:
+        """Blocks for at most that long, and says whether the work is over and its results can be read."""
+
+    def hand_over(self) -> Callable[[], Awaitable[None]]:
+        """Enters it in the accounts, in the engine's thread. The result must be called, and waits as `execute` does."""
+
+
+class Backend(ABC):
+    name: str
+    target: Target
+    workers: int
+    budget: int
+    """How many bytes it is reasonable to take."""
+    resident: bool
+    """Whether the device's memory is part of this process."""
+    place: Literal["device", "host"]
+    """Which side reports count its memory on."""
+    most_cuts: int = 0
+    """The most stages or phases that any model has had. The backend keeps enough prepared work for them all."""
+    label: str = ""
+    """What follows the names of its workers and its memory in a trace, if the engine has other devices."""
+
+    @property
+    def lost(self) -> bool:
+        return False
+
+    @abstractmethod
+    def allocate(self, size: int, staging: bool) -> Allocation: ...
+
+    @abstractmethod
+    def free(self, allocation: Allocation) -> None: ...
+
+    @abstractmethod
+    async def execute(
+        self,
+        segments: Sequence[Segment],
+        blocks: Mapping[BlockName, Block],
+        key: Hashable = None,
+        sizes: Sequence[Sizes] = (NO_SIZES,),
+    ) -> list[Span]:
+        """Runs the segments, and gives a span for each. However it ends, the device is done with the blocks by then.
+
+        Work that has a `key` is prepared once, and replayed when the same key comes with the same blocks. It runs once
+        for each of `sizes`, in order, and the spans are then those of the last submission.
+        """
+
+    def ready(self, segments: Sequence[Segment], blocks: Mapping[BlockName, Block], key: Hashable) -> Submission | None:
+        """The work that was prepared under `key` for these blocks, if it is one segment and a worker is idle."""
+        return None
+
+    def spills(self, kernels: Sequence[Kernel]) -> dict[Kernel, int]:
+        """How badly each runs out of registers, if the driver tells. That compiles them, so call it in a thread."""
+        return {}
+
+    def drain(self) -> None:  # noqa: B027
+        """Blocks until the device has finished all that was submitted."""
+
+    async def measure(self, segments: Sequence[Segment], blocks: Mapping[BlockName, Block]) -> list[Span]:
+        """Runs the segments with no two commands of a queue overlapping, and gives a span for each command, in order.
+
+        A driver may compile a kernel at its first dispatch, so measure what has run before. Where the device has no
+        clock of its own, as here, the host times one command at a time.
+        """
+        commands = [command for segment in segments for command in segment.commands]
+        return [span for command in commands for span in await self.execute([alone(command)], blocks)]

@@ -1,0 +1,1 @@
+"""The Vulkan backend: devices, memory, pipelines, recorded command buffers and queue workers."""

@@ -1,0 +1,124 @@
+"""Opens a logical Vulkan device, creates objects on it, and remembers whether it is lost."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from lahar.graphs.errors import DeviceLostError, LaharError
+from lahar.workers.vulkan import discovery, vk
+from lahar.workers.vulkan.adapter import FEATURES, Adapter, Heap
+from lahar.workers.vulkan.vendors import MATRIX_FEATURES, WIDTHS
+
+
+@dataclass(frozen=True)
+class Queue:
+    """A VkQueue with its lock, since Vulkan lets only one thread at a time use a queue."""
+
+    handle: vk.Handle
+    family: int
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Device:
+    """An open VkDevice and its compute queues. Once `lost` is set, it stays set."""
+
+    def __init__(
+        self, instance: vk.Handle, adapter: Adapter, handle: vk.Handle, slots: Sequence[tuple[int, int]]
+    ) -> None:
+        """`slots` has each queue's number in its family, and that family."""
+        self.instance, self.adapter, self.target, self.handle = instance, adapter, adapter.target, handle
+        self.allocations: dict[vk.Handle, tuple[Heap, int]] = {}
+        self.lost: DeviceLostError | None = None
+        self.queues = [Queue(vk.output("GetDeviceQueue", "VkQueue", handle, f, i), f) for i, f in slots]
+        self.families = sorted({queue.family for queue in self.queues})
+
+    def wanting(self, size: int) -> Counter[Heap]:
+        """How many bytes each heap would hold with so many more."""
+        totals = Counter(dict.fromkeys(self.adapter.heaps, size))
+        for heap, taken in self.allocations.copy().values():
+            totals[heap] += taken
+        return totals
+
+    def lose(self, cause: LaharError) -> None:
+        """Marks the device as lost, keeping the first cause.
+
+        A failed wait counts as a loss too: after it, nobody can tell which memory the device still uses.
+        """
+        advice = f"the device is lost, since {cause} Close this engine and open a new one."
+        self.lost = self.lost or (copy(cause) if isinstance(cause, DeviceLostError) else DeviceLostError(advice))
+
+    def check(self) -> None:
+        """Raises DeviceLostError if the device is lost. It raises a copy, so that callers share no traceback."""
+        if self.lost:
+            raise copy(self.lost)
+
+    def create(self, owner: ExitStack, kind: str, **fields: Any) -> vk.Handle:
+        """Creates a Vk<kind> from the fields of its CreateInfo. It is destroyed when `owner` closes."""
+        info = vk.struct(f"{kind}CreateInfo", **fields)
+        handle = vk.output(f"Create{kind}", f"Vk{kind}", self.handle, info, vk.ffi.NULL)
+        owner.callback(vk.call, f"Destroy{kind}", self.handle, handle, vk.ffi.NULL)
+        return handle
+
+    def drain(self) -> None:
+        """Blocks until every queue is idle. It ignores errors, so it also works on a device that is lost."""
+        for queue in self.queues:
+            with queue.lock, suppress(LaharError):
+                vk.call("QueueWaitIdle", queue.handle)
+
+
+@contextmanager
+def open_device(wanted: str | int, most_queues: int = 1) -> Iterator[Device]:
+    """Opens the device that `discovery.choose` picks, in a Vulkan instance of its own."""
+    with discovery.instance() as instance:
+        adapter = discovery.choose(discovery.adapters(instance), wanted)
+        # The first queue of every family comes before any second, since families are what overlap on most cards.
+        slots = sorted((i, family) for family, n in adapter.queue_families.items() for i in range(n))[:most_queues]
+        queues = [
+            vk.struct(
+                "DeviceQueueCreateInfo",
+                queueFamilyIndex=family,
+                queueCount=count,
+                pQueuePriorities=vk.array("float", [1.0] * count),
+            )
+            for family, count in Counter(family for _, family in slots).items()
+        ]
+        features, extensions = _features(adapter)
+        extensions += adapter.extensions & {"VK_KHR_portability_subset"}
+        info = vk.struct(
+            "DeviceCreateInfo",
+            pNext=features,
+            queueCreateInfoCount=len(queues),
+            pQueueCreateInfos=vk.array("VkDeviceQueueCreateInfo", [queue[0] for queue in queues]),
+            enabledExtensionCount=len(extensions),
+            ppEnabledExtensionNames=vk.strings(extensions),
+        )
+        handle = vk.output("CreateDevice", "VkDevice", adapter.handle, info, vk.ffi.NULL)
+        try:
+            yield Device(instance, adapter, handle, slots)
+        finally:
+            vk.call("DestroyDevice", handle, vk.ffi.NULL)
+
+
+def _features(adapter: Adapter) -> tuple[Any, list[str]]:
+    """Returns the pNext chain of features and the extensions to enable: those that the target uses, and no more."""
+    target = adapter.target
+    wanted = {"timelineSemaphore", *(WIDTHS[width] for width in target.widths)}
+    wanted |= {"bufferDeviceAddress"} if target.uniform_pointers else set()
+    wanted |= {"computeFullSubgroups", "subgroupSizeControl"} & adapter.features if target.subgroup > 1 else set()
+    wanted |= MATRIX_FEATURES if target.matrices else set()
+    wanted |= {"shaderIntegerDotProduct"} if target.dot_products else set()
+    wanted |= {"pipelineExecutableInfo"} & adapter.features
+
+    def wanted_in(name: str) -> dict[str, int]:
+        return {feature: 1 for feature, _ in vk.ffi.typeof(f"VkPhysicalDevice{name}").fields if feature in wanted}
+
+    chain, extensions = vk.ffi.NULL, []
+    for name, extension in FEATURES.items():
+        if wanted_in(name):
+            chain = vk.struct(f"PhysicalDevice{name}", pNext=chain, **wanted_in(name))
+            extensions += [extension] if extension else []
+    return vk.struct("PhysicalDeviceFeatures2", pNext=chain, features=wanted_in("Features")), extensions

@@ -1,0 +1,126 @@
+"""Finds the Vulkan devices, and chooses among them."""
+
+import os
+import threading
+import warnings
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from lahar.graphs.errors import DeviceError, InputError
+from lahar.graphs.ir.target import Target
+from lahar.workers.vulkan import vector_width, vk
+from lahar.workers.vulkan.adapter import Adapter, describe
+from lahar.workers.vulkan.vendors import target_of
+
+_KINDS = ("discrete", "integrated", "virtual", "other", "software")
+"""Best first."""
+
+_starting = threading.Lock()
+
+
+@contextmanager
+def instance() -> Iterator[vk.Handle]:
+    """Creates a VkInstance for Vulkan 1.2, and destroys it on leaving."""
+    with ExitStack() as owner:
+        with _starting:
+            widened, handle = vector_width.widen(), _create_instance(owner)
+            if widened and vector_width.narrow_again(handle):
+                owner.close()
+                handle = _create_instance(owner)
+        yield handle
+
+
+def _create_instance(owner: ExitStack) -> vk.Handle:
+    offered = vk.listing("EnumerateInstanceExtensionProperties", "VkExtensionProperties", vk.ffi.NULL)
+    # The loader hides MoltenVK from an instance that does not ask for it.
+    extensions = list({vk.text(e.extensionName) for e in offered} & {"VK_KHR_portability_enumeration"})
+    info = vk.struct(
+        "InstanceCreateInfo",
+        flags=vk.INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if extensions else 0,
+        pApplicationInfo=vk.struct("ApplicationInfo", apiVersion=vk.API_VERSION_1_2),
+        enabledExtensionCount=len(extensions),
+        ppEnabledExtensionNames=vk.strings(extensions),
+    )
+    try:
+        handle = vk.output("CreateInstance", "VkInstance", info, vk.ffi.NULL)
+    except DeviceError as error:
+        raise DeviceError(f"no Vulkan driver could be started ({error}). {vk.HOW_TO_GET_A_DRIVER}") from None
+    owner.callback(vk.call, "DestroyInstance", handle, vk.ffi.NULL)
+    return handle
+
+
+def adapters(instance: vk.Handle) -> list[Adapter]:
+    """Lists the devices that have Vulkan 1.2, best first, each with its index and its compiler target."""
+    found, handles = [], vk.listing("EnumeratePhysicalDevices", "VkPhysicalDevice", instance)
+    for handle in handles:
+        properties = vk.output("GetPhysicalDeviceProperties", "VkPhysicalDeviceProperties", handle)
+        try:
+            if properties.apiVersion >= vk.API_VERSION_1_2:
+                (adapter := describe(instance, handle)).check_usable()
+                found.append(replace(adapter, target=target_of(adapter)))
+        except (DeviceError, LookupError, ArithmeticError) as error:  # One odd driver must not hide the others.
+            if len(handles) == 1 and isinstance(error, DeviceError):
+                raise
+            warnings.warn(f"{vk.text(properties.deviceName)} is left out: {error}", RuntimeWarning, stacklevel=1)
+    if not found:
+        raise DeviceError(f"no usable device with Vulkan 1.2 was found. {vk.HOW_TO_GET_A_DRIVER}")
+    return [replace(x, index=index, target=_override_target(x.target)) for index, x in enumerate(ranked(found))]
+
+
+def ranked(found: list[Adapter]) -> list[Adapter]:
+    """Sorts the devices by kind and then by memory, and keeps only the preferred driver of a GPU that two list.
+
+    Equal UUIDs under one driver are all kept, because that is how MoltenVK shows two GPUs of the same model.
+    """
+    drivers: dict[Hashable, int] = {}
+    for adapter in sorted(found, key=_driver_rank):
+        for name in _names(adapter):
+            drivers.setdefault(name, adapter.properties["driverID"])
+    kept = [x for x in found if all(drivers[name] == x.properties["driverID"] for name in _names(x))]
+    return sorted(
+        kept, key=lambda x: (x.kind == "software", _driver_rank(x) > 0, _KINDS.index(x.kind), -x.memory_bytes)
+    )
+
+
+def _names(adapter: Adapter) -> list[Hashable]:
+    """What tells one GPU from another. On Windows, two drivers may agree only on the LUID."""
+    said = adapter.properties
+    return [adapter.uuid, bytes(said["deviceLUID"])] if said["deviceLUIDValid"] else [adapter.uuid]
+
+
+def _driver_rank(adapter: Adapter) -> int:
+    """Lower is better. Mesa's driver for AMD and NVIDIA's own come first, and layers over another driver last."""
+    order = {vk.DRIVER_ID_MESA_RADV: -1, vk.DRIVER_ID_NVIDIA_PROPRIETARY: -1}
+    order |= {vk.DRIVER_ID_MESA_DOZEN: 1, vk.DRIVER_ID_MESA_VENUS: 1}
+    return order.get(adapter.properties["driverID"], 0)
+
+
+def choose(found: list[Adapter], wanted: str | int) -> Adapter:
+    """Returns the best device that matches `wanted`, or raises DeviceError with the choices.
+
+    `wanted` is "auto" or "vulkan" for any, an index, part of a name, a PCI address, or "GPU-" and the start of a UUID.
+    """
+    text = wanted.lower() if isinstance(wanted, str) else None
+    for adapter in found:
+        named = text and (text in adapter.name.lower() or text == adapter.pci)
+        identified = text and text.startswith("gpu-") and adapter.uuid.startswith(text[4:].replace("-", ""))
+        if named or identified or wanted in ("auto", "vulkan", adapter.index):
+            return adapter
+    listed = ", ".join(f"{adapter.index} ({adapter.name})" for adapter in found)
+    raise DeviceError(f"there is no device {wanted!r}. Choose 'auto', 'vulkan', 'host' or one of {listed}.")
+
+
+def _override_target(target: Target) -> Target:
+    """Applies the LAHAR_TARGET override, which lets a software driver run the code paths of other devices."""
+    match os.environ.get("LAHAR_TARGET", ""):
+        case "":
+            return target
+        case "discrete":
+            return replace(target, family="gpu", cores=64, staged=True, texels=False, uniform_pointers=False)
+        case "minimal":
+            return Target(
+                identity=target.identity, cores=64, unrolls=target.unrolls, loop_iterations=target.loop_iterations
+            )
+        case unknown:
+            raise InputError(f"LAHAR_TARGET must be 'discrete' or 'minimal' but is {unknown!r}")

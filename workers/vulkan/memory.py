@@ -1,0 +1,141 @@
+"""Allocates Vulkan memory, and keeps the host's view of it in step with the device's."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from lahar.graphs.errors import DeviceError, OutOfMemoryError
+from lahar.workers.backend import Allocation, Block
+from lahar.workers.vulkan import vk
+from lahar.workers.vulkan.adapter import Adapter, Heap
+from lahar.workers.vulkan.device import Device
+
+
+@dataclass(eq=False)
+class VulkanAllocation(Allocation):
+    """One VkDeviceMemory, with one VkBuffer over all of it."""
+
+    buffer: vk.Handle
+    memory: vk.Handle
+    coherent: bool
+    """False where the host's caches and the device do not keep each other informed."""
+    address: int
+    owner: ExitStack
+
+    def free(self) -> None:
+        self.mapped = None
+        self.owner.close()
+
+
+def allocation_of(block: Block) -> VulkanAllocation:
+    assert isinstance(block.allocation, VulkanAllocation)
+    return block.allocation
+
+
+def allocate(device: Device, size: int, staging: bool) -> VulkanAllocation:
+    """Device-local memory, or with `staging`, host memory that the device can copy to and from."""
+    usage = vk.BUFFER_USAGE_TRANSFER_SRC_BIT | vk.BUFFER_USAGE_TRANSFER_DST_BIT
+    if not staging:
+        usage |= vk.BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.BUFFER_USAGE_UNIFORM_TEXEL_BUFFER_BIT
+        usage |= vk.BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT * device.target.uniform_pointers
+    mapped = staging or not device.target.staged
+    choose = partial(memory_type, device.adapter, local=not staging, mapped=mapped, wanted=device.wanting(size))
+    return _allocate(device, size, usage, choose, staging=staging, mapped=mapped)
+
+
+def allocate_table(device: Device, size: int) -> VulkanAllocation:
+    """Memory for size tables, which the host only writes and every dispatch reads."""
+    usage = vk.BUFFER_USAGE_UNIFORM_BUFFER_BIT | vk.BUFFER_USAGE_INDIRECT_BUFFER_BIT
+    return _allocate(device, size, usage, partial(table_memory_type, device.adapter), staging=False, mapped=True)
+
+
+def _allocate(
+    device: Device, size: int, usage: int, choose_type: Callable[[int], int], *, staging: bool, mapped: bool
+) -> VulkanAllocation:
+    families, addressed = device.families, bool(usage & vk.BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT)
+    if len(device.allocations) >= (most := device.adapter.properties["maxMemoryAllocationCount"]):
+        raise OutOfMemoryError(f"{device.adapter.name} allows {most:,} allocations. Close some models or tensors.")
+    with ExitStack() as owner:
+        buffer = device.create(
+            owner,
+            "Buffer",
+            size=size,
+            usage=usage,
+            sharingMode=vk.SHARING_MODE_CONCURRENT if len(families) > 1 else vk.SHARING_MODE_EXCLUSIVE,
+            queueFamilyIndexCount=len(families),
+            pQueueFamilyIndices=vk.array("uint32_t", families),
+        )
+        needs = vk.output("GetBufferMemoryRequirements", "VkMemoryRequirements", device.handle, buffer)
+        kind, margin = choose_type(needs.memoryTypeBits), device.target.margin
+        info = vk.struct(
+            "MemoryAllocateInfo",
+            pNext=vk.struct("MemoryAllocateFlagsInfo", flags=vk.MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT * addressed),
+            allocationSize=needs.size + 2 * margin,
+            memoryTypeIndex=kind,
+        )
+        memory = vk.output("AllocateMemory", "VkDeviceMemory", device.handle, info, vk.ffi.NULL)
+        owner.callback(vk.call, "FreeMemory", device.handle, memory, vk.ffi.NULL)
+        flags, heap = device.adapter.memory_types[kind]
+        device.allocations[memory] = heap, needs.size
+        owner.callback(device.allocations.pop, memory)
+        vk.call("BindBufferMemory", device.handle, buffer, memory, margin)
+        contents, coherent, address = None, True, 0
+        if mapped:
+            pointer = vk.output("MapMemory", "void*", device.handle, memory, 0, vk.WHOLE_SIZE, 0)
+            contents = np.frombuffer(vk.ffi.buffer(pointer, margin + size), np.uint8, offset=margin)
+            coherent = bool(flags & vk.MEMORY_PROPERTY_HOST_COHERENT_BIT)
+        if addressed:
+            asked = vk.struct("BufferDeviceAddressInfo", buffer=buffer)
+            address = vk.call("GetBufferDeviceAddress", device.handle, asked)
+        return VulkanAllocation(size, staging, contents, buffer, memory, coherent, address, owner.pop_all())
+
+
+def memory_type(adapter: Adapter, allowed: int, *, local: bool, mapped: bool, wanted: Mapping[Heap, int] = {}) -> int:
+    """Kernels use mapped memory only if it is coherent. Staging need not be, and had better be cached.
+
+    `wanted` says how full each heap would be if it were chosen. An integrated GPU goes on in the next when one is full.
+    """
+    coherent, cached = vk.MEMORY_PROPERTY_HOST_COHERENT_BIT, vk.MEMORY_PROPERTY_HOST_CACHED_BIT
+    required = vk.MEMORY_PROPERTY_HOST_VISIBLE_BIT * mapped | coherent * (local and mapped)
+    preferred, overflows = vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT * local, adapter.kind == "integrated"
+    required |= 0 if overflows else preferred
+
+    def drawbacks(flags: int, heap: Heap) -> tuple[int, ...]:
+        """Reading uncached memory is many times slower. Mappable memory on a card is scarce, and slower still."""
+        excess = max(wanted.get(heap, 0) - heap.budget, 0) if overflows else 0
+        slow = mapped and not flags & cached, mapped and not flags & coherent
+        return excess, *slow, preferred & ~flags, (flags & ~required & ~preferred).bit_count(), -heap.size
+
+    candidates = [
+        (drawbacks(flags, heap), index)
+        for index, (flags, heap) in enumerate(adapter.memory_types)
+        if allowed >> index & 1
+        and flags & required == required
+        and flags < vk.MEMORY_PROPERTY_LAZILY_ALLOCATED_BIT  # From there on, each needs a feature.
+    ]
+    if not candidates:
+        raise DeviceError(f"{adapter.name} has no memory type with the properties {required:#x}")
+    return min(candidates)[-1]
+
+
+def table_memory_type(adapter: Adapter, allowed: int) -> int:
+    """The card's own memory if the host can write to it, and otherwise the host's."""
+    with suppress(DeviceError):
+        return memory_type(adapter, allowed, local=True, mapped=True)
+    return memory_type(adapter, allowed, local=False, mapped=True)
+
+
+def synchronize(device: Device, blocks: Iterable[Block], how: Literal["Flush", "Invalidate"]) -> None:
+    """Flushing shows the device what the host wrote, and invalidating shows the host what the device did.
+
+    Blocks begin and end on `nonCoherentAtomSize`, so this never touches a neighbour that another run is using.
+    """
+    for block in blocks:
+        if not (allocation := allocation_of(block)).coherent:
+            offset = device.target.margin + block.offset
+            extent = vk.struct("MappedMemoryRange", memory=allocation.memory, offset=offset, size=block.size)
+            vk.call(f"{how}MappedMemoryRanges", device.handle, 1, extent)

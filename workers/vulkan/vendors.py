@@ -1,0 +1,137 @@
+"""From what a driver says, and what is known against it, to a target."""
+
+import platform
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from lahar.graphs.ir.target import Target
+from lahar.workers.vulkan import vk
+from lahar.workers.vulkan.adapter import Adapter
+
+AMD, APPLE, ARM, INTEL, QUALCOMM = 0x1002, 0x106B, 0x13B5, 0x8086, 0x5143
+
+WIDTHS = {
+    "int8": "storageBuffer8BitAccess",
+    "float16": "storageBuffer16BitAccess",
+    "int64": "shaderInt64",
+    "float64": "shaderFloat64",
+}
+MATRIX_FEATURES = {"cooperativeMatrix", "shaderFloat16", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope"}
+
+_LARGEST_ALLOCATION = (1 << 31) - (1 << 16)  # Kernels index with signed 32-bit integers.
+_FROM_RDNA3 = r"RX [79]\d{3}|W7\d{3}|\b(7[468]0M|8\d0M|80\d0S)\b"
+
+
+def _vendor(adapter: Adapter) -> int:
+    """Apple's GPUs are on no PCI bus, so on Linux they have Mesa's own number."""
+    said = adapter.properties
+    return APPLE if said["driverID"] == vk.DRIVER_ID_MESA_AGXV else int(said["vendorID"])
+
+
+def _faults(adapter: Adapter) -> Iterator[dict[str, Any]]:
+    """The table of drivers' faults and weaknesses, each with its cure.
+
+    Others are cured for every device: tanh never sees a large argument, only 32-bit values are shuffled, every
+    access is clamped, and devices are destroyed before the process ends.
+    """
+    vendor, driver = _vendor(adapter), adapter.properties["driverID"]
+    if driver == vk.DRIVER_ID_MESA_LLVMPIPE:
+        yield {"loop_iterations": 65535}
+    if driver == vk.DRIVER_ID_MESA_LLVMPIPE and adapter.properties["subgroupSize"] != 8:  # They crash the process.
+        yield {"matrices": None}
+    if driver == vk.DRIVER_ID_GOOGLE_SWIFTSHADER:
+        yield {"packs_nonfinite": False}
+    if driver == vk.DRIVER_ID_MOLTENVK:  # A kernel with many marked buffers fails to compile.
+        yield {"marks_read_only": False}
+    if driver == vk.DRIVER_ID_MOLTENVK and vendor == AMD:  # Shuffles give wrong values.
+        yield {"subgroup": 1, "matrices": None}
+    if driver == vk.DRIVER_ID_MESA_TURNIP:  # Large kernels crash if they require full subgroups.
+        yield {"subgroup": 1, "matrices": None}
+    if vendor == AMD and driver != vk.DRIVER_ID_MESA_RADV and not re.search(_FROM_RDNA3, adapter.name):
+        yield {"matrices": None}  # They are offered, but slow.
+    if vendor == INTEL and adapter.properties.get("minSubgroupSize", 8) < 16:  # The same, before Xe2.
+        yield {"matrices": None}
+    if driver == vk.DRIVER_ID_NVIDIA_PROPRIETARY and adapter.properties.get("shaderWarpsPerSM", 32) == 32:  # Turing.
+        yield {"attends_in_matrices": False}
+    if vendor in (APPLE, QUALCOMM):
+        yield {"accumulators": 32}
+    if vendor in (ARM, INTEL):  # A lane of Mali's has 64 registers in all, and so has Intel's in a subgroup of 16.
+        yield {"accumulators": 16}
+
+
+def target_of(adapter: Adapter) -> Target:
+    said, subgroup = adapter.properties, _subgroup(adapter)
+    software = adapter.kind == "software" and subgroup > 1
+    mesa = int(version[1]) if (version := re.search(r"llvmpipe Mesa (\d+)", adapter.driver)) else 0
+    unified = vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT | vk.MEMORY_PROPERTY_HOST_COHERENT_BIT
+    unified |= vk.MEMORY_PROPERTY_HOST_CACHED_BIT
+    shapes = [shape for shape in adapter.matrices if set(shape) <= {8, 16}]
+    cooperates = subgroup > 1 and adapter.features >= MATRIX_FEATURES and said["maxComputeSharedMemorySize"] >= 32768
+    atom = said.get("nonCoherentAtomSize", 1)  # Blocks that share an allocation are flushed apart.
+    vector = 8 * max(subgroup * software, 8)  # A tensor's last vector is stored whole, and may be of 64-bit elements.
+    target = Target(
+        family="software" if software else "gpu",
+        identity=f"{adapter.name}, {adapter.driver}, {said['driverVersion']}",
+        widths=tuple(width for width, feature in WIDTHS.items() if feature in adapter.features),
+        staged=adapter.kind == "discrete" or not any(flags & unified == unified for flags, _ in adapter.memory_types),
+        allocation_bytes=min(said["maxMemoryAllocationSize"] >> 16 << 16, _LARGEST_ALLOCATION),
+        binding_bytes=1 << min(said["maxStorageBufferRange"], _LARGEST_ALLOCATION).bit_length() - 1,
+        alignment=max(said["minStorageBufferOffsetAlignment"], said["minTexelBufferOffsetAlignment"], atom, vector),
+        bindings=min(said["maxPerStageDescriptorStorageBuffers"], 24),
+        push_words=min(said["maxPushConstantsSize"] // 4, 64),
+        groups=min(said["maxComputeWorkGroupCount"][0], Target.groups),
+        lanes=min(said["maxComputeWorkGroupInvocations"], said["maxComputeWorkGroupSize"][0]),
+        shared_bytes=said["maxComputeSharedMemorySize"],
+        cores=_cores(adapter),
+        subgroup=subgroup,
+        matrices=max(shapes, default=None) if cooperates else None,
+        dot_products="shaderIntegerDotProduct" in adapter.features
+        and bool(said["integerDotProduct4x8BitPackedSignedAccelerated"] or software),
+        preserves_nan=bool(said["shaderSignedZeroInfNanPreserveFloat32"]),
+        preserves_fp16_denormals=bool(said["shaderDenormPreserveFloat16"])
+        and said["denormBehaviorIndependence"] == vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL,
+        unrolls=adapter.kind != "software",
+        texels=software and 16 * said["maxTexelBufferElements"] >= said["maxStorageBufferRange"],
+        uniform_pointers=software and mesa >= 26,
+    )
+    for cure in _faults(adapter):
+        target = replace(target, **cure)
+    return target
+
+
+def times_each_command(adapter: Adapter) -> bool:
+    """Before macOS 15, MoltenVK writes all of a submission's timestamps at its end."""
+    if adapter.properties["driverID"] != vk.DRIVER_ID_MOLTENVK:
+        return True
+    return int(platform.mac_ver()[0].partition(".")[0] or 0) >= 15
+
+
+def can_require_subgroups(adapter: Adapter) -> bool:
+    stages = adapter.properties.get("requiredSubgroupSizeStages", 0)
+    return "subgroupSizeControl" in adapter.features and bool(stages & vk.SHADER_STAGE_COMPUTE_BIT)
+
+
+def _subgroup(adapter: Adapter) -> int:
+    """1, unless a size can be required or there is only one, and subgroups can be made full."""
+    said = adapter.properties
+    shuffles = said["subgroupSupportedOperations"] & vk.SUBGROUP_FEATURE_SHUFFLE_BIT
+    if "computeFullSubgroups" not in adapter.features or not shuffles:
+        return 1
+    least, most = said["minSubgroupSize"], said["maxSubgroupSize"]
+    # Intel's registers belong to a subgroup, so the smallest leaves each lane the most.
+    size: int = min(max(8 if _vendor(adapter) == INTEL else 32, least), most)
+    if can_require_subgroups(adapter):
+        return size if size <= 64 and size * said["maxComputeWorkgroupSubgroups"] >= 128 else 1
+    # Before SPIR-V 1.6, full subgroups are of the size that is reported. Only Apple's own GPUs are trusted with that.
+    return size if size == said["subgroupSize"] <= 64 and (least == most or _vendor(adapter) == APPLE) else 1
+
+
+def _cores(adapter: Adapter) -> int:
+    """Only NVIDIA and AMD tell. A guess that is too high would bring a phone's watchdog down on a submission."""
+    said = adapter.properties
+    units = said.get("shaderEngineCount", 0) * said.get("shaderArraysPerEngineCount", 0)
+    told: int = said.get("shaderSMCount") or units * said.get("computeUnitsPerShaderArray", 0)
+    laptop = adapter.kind == "software" or _vendor(adapter) in (AMD, APPLE, INTEL)
+    return told or (32 if adapter.kind == "discrete" else Target.cores if laptop else 2)

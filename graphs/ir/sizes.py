@@ -80,9 +80,11 @@ class Expression:
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
-        self._hash = hash(frozenset(terms.items()))
+        self._hash = 0
 
     def __hash__(self) -> int:
+        if not self._hash:  # Most expressions are partial results, which nothing looks up.
+            self._hash = hash(frozenset(self.terms.items()))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -101,22 +103,30 @@ class Expression:
         return symbol
 
     def __add__(self, other: Size) -> Size:
-        if not isinstance(other, int | Expression):
+        return self._plus(other, 1)
+
+    def __sub__(self, other: Size) -> Size:
+        return self._plus(other, -1)
+
+    def _plus(self, other: Size, sign: int) -> Size:
+        if not isinstance(other, (int, Expression)):
             return NotImplemented
-        if other == 0:
+        if isinstance(other, int) and not other:
             return self
-        total = dict(self.terms)
+        total = {**self.terms}
         for atoms, coefficient in terms(other).items():
-            total[atoms] = total.get(atoms, 0) + coefficient
-        return polynomial(total)
+            total[atoms] = total.get(atoms, 0) + sign * coefficient
+            if not total[atoms]:
+                del total[atoms]
+        return Expression(total) if any(total) else total.get((), 0)
 
     def __mul__(self, other: Size) -> Size:
-        if not isinstance(other, int | Expression):
-            return NotImplemented
         if isinstance(other, int):
             return self if other == 1 else other and Expression({atoms: c * other for atoms, c in self.terms.items()})
+        if not isinstance(other, Expression):
+            return NotImplemented
         total: dict[tuple[Atom, ...], int] = {}
-        for right, factor in terms(other).items():
+        for right, factor in other.terms.items():
             for left, coefficient in self.terms.items():
                 atoms = tuple(sorted(left + right)) if right else left
                 total[atoms] = total.get(atoms, 0) + coefficient * factor
@@ -130,9 +140,6 @@ class Expression:
 
     def __neg__(self) -> Size:
         return self * -1
-
-    def __sub__(self, other: Size) -> Size:
-        return self + -other
 
     def __rsub__(self, other: int) -> Size:
         return -self + other
@@ -207,6 +214,7 @@ def multiple_of(size: Size, factor: int) -> bool:
     return all(coefficient % factor == 0 for coefficient in terms(size).values())
 
 
+@lru_cache(maxsize=REMEMBERED)
 def below(size: Size, limit: Size) -> bool:
     """Whether the form alone shows that 0 <= size < limit."""
     return nonnegative(size) and nonnegative(limit - 1 - _upper_bound(size))

@@ -230,6 +230,7 @@ class Module:
         self._locals: list[int] = []
         self._interface: list[int] = []
         self._declared: dict[object, int] = {}
+        self._integers: dict[tuple[int, DType], int] = {}
         self.glsl = self.new_id()
         self.uniforms, self.uniform_words = self.new_id(), 0
         """The variable of the uniform buffer, and its length. It is declared last, when that is known."""
@@ -291,6 +292,13 @@ class Module:
         return self._declared[key]
 
     def constant(self, number: Scalar, dtype: DType) -> int:
+        if not isinstance(number, int):  # A float is no key, since -0.0 equals 0.0.
+            return self._constant(number, dtype)
+        if (number, dtype) not in self._integers:
+            self._integers[number, dtype] = self._constant(number, dtype)
+        return self._integers[number, dtype]
+
+    def _constant(self, number: Scalar, dtype: DType) -> int:
         kind = self.scalar(dtype)
         if dtype.kind == "b":
             op, data = Op.ConstantTrue if number else Op.ConstantFalse, b""

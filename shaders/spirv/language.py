@@ -39,7 +39,7 @@ T = TypeVar("T")
 _FLOAT_ARITHMETIC = {Op.FAdd, Op.FSub, Op.FMul, Op.FDiv, Op.FNegate}
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)  # Not frozen, which would make one three times as slow to build.
 class Var:
     """A scalar in a register. It is never assigned again."""
 
@@ -174,7 +174,9 @@ class Builder:
         """While `prefetching` (prefetch.py), the results of the loads from tensors."""
         self.agreed: set[int] = set()
         """The results of `inside` that are the same in all lanes."""
-        self._scopes: list[dict[Hashable, Any]] = [{}]
+        self._known: dict[Hashable, Any] = {}
+        """What `once` has computed that is still in scope, oldest first."""
+        self._depth = 1
         self._trips: list[Size] = []
         self._bound: dict[Atom, Var] = {}
         self._depths: dict[Atom, int] = {}
@@ -207,15 +209,17 @@ class Builder:
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """What `compute` gave for this key earlier, if that is still in scope."""
-        for scope in self._scopes:
-            if key in scope:
-                found: T = scope[key]
-                return found
-        result = self._scopes[-1][key] = compute()
+        if key not in self._known:
+            self._known[key] = compute()
+        result: T = self._known[key]
         return result
 
     def pure(self, op: Op, type_: int, *operands: int) -> int:
-        return self.once((op, type_, operands), lambda: self.emit(op, type_, *operands))
+        """An instruction that is emitted `once`. That is written out here, since nearly every instruction passes."""
+        key = op, type_, operands
+        if (result := self._known.get(key)) is None:
+            result = self._known[key] = self.emit(op, type_, *operands)
+        return result
 
     def op(self, op: Op, dtype: DType, *operands: Var) -> Var:
         """An instruction on scalars. `Int64Builder` overrides this to emulate those that a device lacks."""
@@ -332,7 +336,7 @@ class Builder:
         return Var(self, self.pure(Op.Load, word, chain), I32)
 
     def _bind(self, symbol: Symbol, value: Var, varying: bool) -> Size:
-        self._bound[symbol], self._depths[symbol] = value, len(self._scopes)
+        self._bound[symbol], self._depths[symbol] = value, self._depth
         if varying:
             self._varying.add(symbol)
         return symbol.size
@@ -388,9 +392,8 @@ class Builder:
         self.statement(Op.SelectionMerge, after, assembler.CONTROL_NONE)
         self.statement(Op.BranchConditional, condition.id, body, after)
         self.statement(Op.Label, body)
-        self._scopes.append({})
-        yield
-        self._scopes.pop()
+        with self._scope():
+            yield
         self.statement(Op.Branch, after)
         self.statement(Op.Label, after)
 
@@ -427,12 +430,21 @@ class Builder:
         self.statement(Op.LoopMerge, after, tail, control)
         self.statement(Op.Branch, body)
         self.statement(Op.Label, body)
-        self._scopes.append({})
         self._trips.append(most)
-        yield conditions.append
+        with self._scope():
+            yield conditions.append
         self.statement(Op.Branch, tail)
         self.statement(Op.Label, tail)
         self.statement(Op.BranchConditional, conditions.pop().id, header, after)
         self._trips.pop()
-        self._scopes.pop()
         self.statement(Op.Label, after)
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        """Forgets what is computed inside, since SPIR-V allows a result only where its block is sure to have run."""
+        outer = len(self._known)
+        self._depth += 1
+        yield
+        self._depth -= 1
+        while len(self._known) > outer:
+            self._known.popitem()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from functools import partial
 
 from lahar.graphs.errors import UnsupportedError
@@ -19,6 +20,9 @@ from lahar.shaders.kernel import Access, Kernel, Launch, NeedsExactSizes
 from lahar.shaders.reach import reach
 from lahar.shaders.selection import KernelConfig, candidates
 from lahar.shaders.tuning import winners
+
+on_built: ContextVar[Callable[[Kernel], None]] = ContextVar("on_built", default=lambda kernel: None)
+"""Called with each kernel that had to be built, and that the driver has therefore probably never compiled."""
 
 
 class Kernels:
@@ -162,7 +166,7 @@ def _build(spec: KernelSpec, config: KernelConfig) -> Kernel:
             f"but the device has {spec.target.bindings} and {spec.target.push_words}. Try smaller inputs."
         )
     assert k.lanes <= spec.target.lanes and k.shared_bytes <= spec.target.shared_bytes, config
-    return Kernel(
+    kernel = Kernel(
         name=str(config),
         spirv=k.module.assemble(k.lanes),
         slots=tuple(tensors.slots),
@@ -176,3 +180,5 @@ def _build(spec: KernelSpec, config: KernelConfig) -> Kernel:
         iterations=k.iterations,
         windows=tensors.windows,
     )
+    on_built.get()(kernel)
+    return kernel

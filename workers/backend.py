@@ -1,7 +1,8 @@
 """The backend protocol: all that the scheduler knows of a device. It allocates memory and executes segments."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -106,6 +107,11 @@ class Backend(ABC):
     def spills(self, kernels: Sequence[Kernel]) -> dict[Kernel, int]:
         """How badly each runs out of registers, if the driver tells. That compiles them, so call it in a thread."""
         return {}
+
+    @asynccontextmanager
+    async def precompiling(self) -> AsyncIterator[Callable[[Kernel], None]]:
+        """Gives a function that a trio thread may call with each new kernel, for the driver to make an early start."""
+        yield lambda kernel: None
 
     def drain(self) -> None:  # noqa: B027
         """Blocks until the device has finished all that was submitted."""

@@ -1,6 +1,6 @@
 """An executable's caches of programs and plans. They are filled in a thread, one entry at a time."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -30,7 +30,8 @@ from lahar.scheduler.planning.streaming import with_streamed
 from lahar.scheduler.progress import Progress
 from lahar.scheduler.runtime.feeds import Feeds
 from lahar.scheduler.runtime.program_cache import ProgramCache
-from lahar.shaders.kernel import NeedsExactSizes
+from lahar.shaders.kernel import Kernel, NeedsExactSizes
+from lahar.shaders.launch import on_built
 from lahar.workers.backend import Backend
 from lahar.workers.commands import Region
 from lahar.workers.eviction import PER_STAGE, surplus
@@ -143,14 +144,18 @@ class Compiler:
             bucket, plan = Bucket(dict(zip(sizes.values, ranges, strict=True))), None
             limits = () if ranges == exactly(sizes) else (NeedsExactSizes, TensorTooLargeError, UnsupportedError)
             with suppress(*limits), self._progress.during("planning", f"{len(compiled.planner.program.steps):,} steps"):
-                plan = await trio.to_thread.run_sync(self._plan_without_spills, compiled, bucket, bindings)
+                async with self._backend.precompiling() as offer:
+                    plan = await trio.to_thread.run_sync(self._plan_without_spills, compiled, bucket, bindings, offer)
             self._plans[key] = plan
             for old in surplus(self._plans, PLANS + PER_STAGE * self._depth):
                 del self._plans[old]
         return self._plans[key]
 
-    def _plan_without_spills(self, compiled: _Compiled, bucket: Bucket, bindings: DeviceBindings) -> ExecutionPlan:
+    def _plan_without_spills(
+        self, compiled: _Compiled, bucket: Bucket, bindings: DeviceBindings, offer: Callable[[Kernel], None]
+    ) -> ExecutionPlan:
         """A whole plan's kernels are tried at once, so that they compile in parallel. Seldom does one spill."""
+        on_built.set(offer)  # Trio gives each call in a thread a context of its own.
         while True:
             plan = compiled.planner.plan(bucket, compiled.weights, bindings)
             if not compiled.planner.kernels.learn(self._backend.spills):

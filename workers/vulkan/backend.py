@@ -1,7 +1,7 @@
 """The Vulkan backend: a device, its queue workers, and the recordings that they replay."""
 
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,9 +18,11 @@ from lahar.workers.host import host_budget
 from lahar.workers.vulkan import memory, statistics, timestamps
 from lahar.workers.vulkan.device import open_device
 from lahar.workers.vulkan.pipelines import Pipelines
+from lahar.workers.vulkan.precompiling import Precompiler
 from lahar.workers.vulkan.queue_worker import IN_FLIGHT, QueueWorker, Ticket
 from lahar.workers.vulkan.recording import Recording, record
 from lahar.workers.vulkan.size_table import TableMemory
+from lahar.workers.vulkan.vendors import compiles_at_dispatch
 
 RECORDINGS = 64
 
@@ -106,6 +108,15 @@ class VulkanBackend(Backend):
 
     def spills(self, kernels: Sequence[Kernel]) -> dict[Kernel, int]:
         return {kernel: statistics.spills(said) for kernel, said in self.pipelines.statistics(kernels).items()}
+
+    @asynccontextmanager
+    async def precompiling(self) -> AsyncIterator[Callable[[Kernel], None]]:
+        if not compiles_at_dispatch(self._device.adapter):
+            yield lambda kernel: None
+            return
+        with self._engaging(self.queue_workers[:1], ()):
+            async with Precompiler(self._device, self.queue_workers, self._record) as precompiler:
+                yield precompiler.offer
 
     def drain(self) -> None:
         self._device.drain()

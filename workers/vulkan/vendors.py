@@ -108,6 +108,11 @@ def times_each_command(adapter: Adapter) -> bool:
     return int(platform.mac_ver()[0].partition(".")[0] or 0) >= 15
 
 
+def compiles_at_dispatch(adapter: Adapter) -> bool:
+    """Whether a kernel's machine code is made when it first runs, and not with its pipeline."""
+    return bool(adapter.properties["driverID"] == vk.DRIVER_ID_MESA_LLVMPIPE)
+
+
 def can_require_subgroups(adapter: Adapter) -> bool:
     stages = adapter.properties.get("requiredSubgroupSizeStages", 0)
     return "subgroupSizeControl" in adapter.features and bool(stages & vk.SHADER_STAGE_COMPUTE_BIT)

@@ -8,6 +8,7 @@ import pytest
 import lahar
 from benchmarks.drafting import Draft
 from lahar.scheduler.planning.planner import Planner
+from lahar.workers.vulkan import backend
 from tests.answers import as_onnx, assert_agrees, assert_close, normal
 from tests.graphs.samples import KINDS, chain, graph_of, only_on, rotation, scaling
 
@@ -27,7 +28,8 @@ def scores(b, x):
 @pytest.mark.parametrize(
     "order", [sorted, lambda x: sorted(x, reverse=True), lambda x: random.Random(0).sample(x, 200)]
 )
-def test_200_lengths_in_any_order_make_about_20_recordings(order, vulkan, plans):
+def test_200_lengths_in_any_order_make_about_20_recordings(order, vulkan, plans, monkeypatch):
+    monkeypatch.setattr(backend, "compiles_at_dispatch", lambda adapter: False)  # Empty dispatches would count too.
     graph, matrix = chain(3, 64)
     with lahar.Runner(graph, "vulkan", workers=1) as runner:
         for length in order(list(range(1, 201))):

@@ -1,5 +1,6 @@
 import pytest
 import trio
+import trio.testing
 
 import lahar
 from lahar.shaders import launch
@@ -25,8 +26,12 @@ def after_each_kernel(monkeypatch, action):
 
 
 def test_the_driver_gets_a_new_kernel_before_the_next_is_built_and_never_one_from_the_cache(vulkan, monkeypatch):
+    def count():
+        trio.from_thread.run(trio.testing.wait_all_tasks_blocked)  # A busy worker submits when its task next runs.
+        submitted.append(vulkan.made["QueueSubmit"])
+
     submitted = []
-    after_each_kernel(monkeypatch, lambda: submitted.append(vulkan.made["QueueSubmit"]))
+    after_each_kernel(monkeypatch, count)
     with lahar.Runner(GRAPH, "vulkan") as runner:
         runner.plan({"x": X})
         assert submitted[:2] == [1, 2]

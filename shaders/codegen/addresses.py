@@ -33,16 +33,20 @@ class Addresses:
         else:
             position, offset = k.index(index).call(Glsl.UMin, k.last(count)), 0
 
-        def element(lane: int) -> Var:
-            pointer = self._address(tensor, position, offset + lane, dtype)
-            return Var(k, k.pure(Op.Load, k.module.scalar(dtype), pointer, assembler.ACCESS_ALIGNED, 4), dtype)
+        def loaded(type_: int, pointer: int) -> int:
+            return k.pure(Op.Load, type_, pointer, assembler.ACCESS_ALIGNED, 4)
 
+        if not in_step:
+            return Var(k, loaded(k.module.scalar(dtype), self._address(tensor, position, offset, dtype)), dtype)
         # Lavapipe gathers a load by each lane one scalar at a time. If instead all lanes load all the elements and
         # each keeps its own, LLVM sees constant masks over neighbouring loads, and emits a single vector load.
-        result = element(0)
-        for lane in range(1, k.lanes if in_step else 1):
-            result = self._is_lane[lane].select(element(lane), result)
-        return result
+        # Asking for four at a time gives the same code, and compiles sooner.
+        four, elements = k.module.vector(dtype, 4), list[Var]()
+        for start in range(offset, offset + k.lanes, 4):
+            pointer = self._address(tensor, position, start, dtype)
+            vector = loaded(four, k.pure(Op.Bitcast, k.module.pointer(Storage.PhysicalStorageBuffer, four), pointer))
+            elements += (k.part(vector, i, dtype) for i in range(4))
+        return self._one_each(elements)
 
     def reload(self, index: Size) -> Var:
         k, pointer = self._k, self._address(0, *self._split(index))
@@ -67,10 +71,7 @@ class Addresses:
         second = lane > half - 1
 
         def pick(parity: int) -> Var:
-            result, *others = (from_lane(x, n) for x in vectors for n in range(parity, k.lanes, 2))
-            for is_lane, other in zip(self._is_lane[1:], others, strict=True):
-                result = is_lane.select(other, result)
-            return result
+            return self._one_each([from_lane(x, n) for x in vectors for n in range(parity, k.lanes, 2)])
 
         # A bitcast from a vector of two would be shorter, but at AVX-512's width it overruns lavapipe's stack.
         low, high = (convert(k.op(Op.Bitcast, U32, pick(parity)), U64) for parity in (0, 1))
@@ -98,6 +99,13 @@ class Addresses:
         first, *others = (k.op(Op.Bitcast, U32, x) for x in values)
         zero = k.pushed("first").viewed(U32) >> 31  # The driver cannot know that a workgroup's number is not negative.
         return k.op(Op.Bitcast, F32, first | reduce(Var.__or__, others) & zero)
+
+    def _one_each(self, values: Sequence[Var]) -> Var:
+        """Gives each lane the value of its own number."""
+        result = values[0]
+        for is_lane, value in zip(self._is_lane[1:], values[1:], strict=True):
+            result = is_lane.select(value, result)
+        return result
 
     def _split(self, index: Size) -> tuple[Var, int]:
         """The constant part of an index is kept apart, where it can become part of the CPU's instruction."""

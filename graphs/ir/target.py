@@ -130,6 +130,11 @@ class Target:
         """How many vectors a software driver's matmul keeps: three quarters of AVX2's 16 registers or AVX-512's 32."""
         return 24 if self.subgroup == 16 else 12
 
+    @property
+    def has_scatter(self) -> bool:
+        """Whether a software driver's store is one instruction, as with AVX-512, and not a branch for each lane."""
+        return self.subgroup == 16
+
     def panel_width(self, columns: Size) -> int:
         """How many columns of a weight are stored together: one tile's on a software driver, and about one on a GPU."""
         if self.family != "software" or not self.uniform_pointers:

@@ -84,21 +84,28 @@ class Addresses:
         a, b = (x and (x if x.id in k.agreed else from_lane(x, 0)) for x in conditions)
         if (a and a.id) != (b and b.id):
             a = second.select(b or k.constant(True, BOOL), a or k.constant(True, BOOL))
-        with k.when(a):
+        with k.when(a or self._own_block()):
             k.statement(Op.Store, self._address(tensor, position, offset // 2, U64), pair, assembler.ACCESS_ALIGNED, 8)
 
     def after_all(self, values: Sequence[Var]) -> Var:
         """The first of the values that are about to be stored, made to depend on all the others.
 
-        AVX2 has no scatter, so there a store is a branch for each lane. LLVM would sink each value's arithmetic past
-        those, down to its own store, and spill everything that was loaded for it.
+        LLVM would sink each value's arithmetic down to its own store, and spill everything that was loaded for it.
         """
         k = self._k
-        if k.target.subgroup > 8:
-            return values[0]
         first, *others = (k.op(Op.Bitcast, U32, x) for x in values)
-        zero = k.pushed("first").viewed(U32) >> 31  # The driver cannot know that a workgroup's number is not negative.
-        return k.op(Op.Bitcast, F32, first | reduce(Var.__or__, others) & zero)
+        return k.op(Op.Bitcast, F32, first | reduce(Var.__or__, others) & self._hidden_zero())
+
+    def _own_block(self) -> Var | None:
+        """A condition that always holds, for a store that would otherwise share a basic block with all the rest.
+
+        LLVM's time grows faster than a block does. AVX2 has no scatter, so there a store is a branch already.
+        """
+        return self._hidden_zero().equals(0) if self._k.target.has_scatter else None
+
+    def _hidden_zero(self) -> Var:
+        """The driver cannot know that a workgroup's number is not negative."""
+        return self._k.pushed("first").viewed(U32) >> 31
 
     def _one_each(self, values: Sequence[Var]) -> Var:
         """Gives each lane the value of its own number."""

@@ -62,6 +62,8 @@ class Tensors:
         self._dtypes, self._counts = [storage_type(dtype) for dtype, _ in tensors], [count for _, count in tensors]
         self._variables: dict[tuple[Slot, int, bool], int] = {}
         self.slots: list[Slot] = []
+        self.pairs_stores = True
+        """Whether two CPU vectors may be stored as one, which is faster but takes longer to compile."""
         self.windows = {n: Window(count, k.wave, k.group, set()) for n, count in pages.items()}
         self._addresses = Addresses(k, self.slots) if k.target.uniform_pointers else None
 
@@ -135,7 +137,7 @@ class Tensors:
             return False
         conditions = [condition for _, _, condition in elements]
         whole = padded or all(x is None or x.id in k.agreed for x in conditions)
-        if not (whole and all(k.starts_vector(index - k.lane) for index in indices)):
+        if not (self.pairs_stores and whole and all(k.starts_vector(index - k.lane) for index in indices)):
             return False
         firsts = [index - k.lane for index in indices]
         self._addresses.store_two(tensor, firsts, [value for _, value, _ in elements], conditions)

@@ -31,6 +31,9 @@ from lahar.shaders.spirv.workgroup import shuffle
 MAX_UNROLL_BY_ADDRESS, MAX_UNROLL_BY_TEXEL = 32, 8
 """The most values of k in one iteration, with 8 lanes. More would spill less often, but take longer to compile."""
 
+DEEP = 256
+"""From this depth a tile's scatters are too small a part of its time to be worth pairing."""
+
 ROWS_AT_ONCE_BY_TEXEL = 2
 """With four columns a lane, two rows are eight live accumulators. About eight measured best on lavapipe with AVX2."""
 
@@ -55,6 +58,12 @@ class _WideTile:
         self._width = target.panel_width(core.shape[-1])
         self.elements, self._batch, tile_row, tile_column = start_tile(spec, height, self._width, self._lanes)
         self._k = k = self.elements.k
+        depth, most = self._a.shape[-1], MAX_UNROLL_BY_ADDRESS if self._by_address else MAX_UNROLL_BY_TEXEL
+        self._most_unrolled = most * 8 // max(self._lanes, 8)
+        if target.has_scatter and isinstance(depth, int):
+            self.elements.tensors.pairs_stores = depth < DEEP
+            # With no loop the tile is one long basic block, which takes twice as long to compile.
+            self._most_unrolled = min(self._most_unrolled, max(depth // 2, 4))
 
         # A tile that hangs over an edge computes the last row or vector again, which is cheaper than a bounds test.
         top, rows = tile_row * height, core.shape[-2]
@@ -71,9 +80,7 @@ class _WideTile:
         self._accumulators = self._sums[matmul] = [
             [k.cell(k.constant(0, F32)) for _ in self._columns] for _ in self._rows
         ]
-        unroll = _unroll_factor(
-            self._a, (MAX_UNROLL_BY_ADDRESS if self._by_address else MAX_UNROLL_BY_TEXEL) * 8 // max(self._lanes, 8)
-        )
+        unroll = _unroll_factor(self._a, self._most_unrolled)
         iterations, remainder = depth // unroll, depth % unroll
         if iterations != 0:
             with k.loop(iterations) as iteration:

@@ -24,8 +24,8 @@ def instance() -> Iterator[vk.Handle]:
     """Creates a VkInstance for Vulkan 1.2, and destroys it on leaving."""
     with ExitStack() as owner:
         with _starting:
-            widened, handle = vector_width.widen(), _create_instance(owner)
-            if widened and vector_width.narrow_again(handle):
+            before, handle = vector_width.widen(), _create_instance(owner)
+            if before and vector_width.narrow_again(handle, before):
                 owner.close()
                 handle = _create_instance(owner)
         yield handle

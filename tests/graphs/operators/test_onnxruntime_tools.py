@@ -129,6 +129,7 @@ TOOLS = {
         convert_float_to_float16(onnx.load(source), keep_io_types=True), saved
     ),
 }
+VARIANTS = "qdq in 16 bits", "qdq, extended", "operators by channel", "dynamic by channel", "4 bits, symmetric"
 CASES = [(name, tool) for name in MODELS for tool in TOOLS if name != "fused" or tool.startswith(("dyn", "float"))]
 
 
@@ -141,7 +142,12 @@ def converted(name, tool):
         return onnx.load(f"{folder}/out.onnx"), feeds, onnxruntime_outputs(model, feeds)["y"]
 
 
-@pytest.mark.parametrize(("name", "tool"), CASES)
+def slow_if_a_variant(name, tool):
+    """The transformer takes longest to compile, so only a sweep runs it through every variant of every tool."""
+    return pytest.param(name, tool, marks=[pytest.mark.slow] * (name == "transformer" and tool in VARIANTS))
+
+
+@pytest.mark.parametrize(("name", "tool"), [slow_if_a_variant(*case) for case in CASES])
 def test_a_model_is_about_as_close_to_onnxruntime_as_the_tool_left_it_to_the_original(load, name, tool):
     """A last bit can flip a level, and that grows into noise the size of the tool's own. The next test is sharper."""
     model, feeds, original = converted(name, tool)

@@ -135,6 +135,11 @@ class Target:
         """Whether a software driver's store is one instruction, as with AVX-512, and not a branch for each lane."""
         return self.subgroup == 16
 
+    @property
+    def joins_words(self) -> bool:
+        """False for lavapipe at AVX-512's width, which overruns its stack if it makes 64 bits of a lane's two words."""
+        return (self.family, self.subgroup) != ("software", 16)
+
     def panel_width(self, columns: Size) -> int:
         """How many columns of a weight are stored together: one tile's on a software driver, and about one on a GPU."""
         if self.family != "software" or not self.uniform_pointers:

@@ -73,9 +73,9 @@ class Addresses:
         def pick(parity: int) -> Var:
             return self._one_each([from_lane(x, n) for x in vectors for n in range(parity, k.lanes, 2)])
 
-        # A bitcast from a vector of two would be shorter, but at AVX-512's width it overruns lavapipe's stack.
+        # A bitcast from a vector of two would be shorter, but see `Target.joins_words`.
         low, high = (convert(k.op(Op.Bitcast, U32, pick(parity)), U64) for parity in (0, 1))
-        pair = (high << 32 | low).id
+        pair = k.native(Op.BitwiseOr, U64, high << 32, low).id
         apart = firsts[1] - firsts[0] - k.lanes
         position, offset = self._split(firsts[0])
         position += lane * 2

@@ -14,6 +14,9 @@ WORD_RANGE = 2.0**32
 WORDWISE_OPS = {Op.Select, Op.BitwiseAnd, Op.BitwiseOr, Op.BitwiseXor, Op.Bitcast}
 """These instructions act on each word by itself, so they need no emulation."""
 
+MASKING_OPS = {Op.BitwiseAnd, Op.BitwiseOr, Op.BitwiseXor, Op.ShiftRightLogical, Op.ShiftRightArithmetic, Op.UDiv}
+"""With a constant, Mesa may turn these into a mask on one word and a join of the two (`Target.joins_words`)."""
+
 
 class Int64Builder(Builder):
     """A builder that emulates 64-bit integers where the device lacks them, and leaves them alone elsewhere."""
@@ -21,6 +24,9 @@ class Int64Builder(Builder):
     def op(self, op: Op, dtype: DType, *operands: Var) -> Var:
         if op not in WORDWISE_OPS and (self.module.is_emulated(dtype) or self.module.is_emulated(operands[0].dtype)):
             return _emulate(self, op, dtype, *operands)
+        if op in MASKING_OPS and dtype.itemsize == 8 and not self.target.joins_words:
+            never = self.pushed("first") < 0  # The driver cannot know that, so it sees no constant.
+            operands = tuple(never.select(self.like(3, x), x) for x in operands)
         return self.native(op, dtype, *operands)
 
 

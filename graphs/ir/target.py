@@ -63,6 +63,9 @@ class Target:
     packs_nonfinite: bool = True
     """SwiftShader's conversion to fp16 makes an infinity NaN, and spills such a value into the word's other half."""
 
+    joins_words: bool = True
+    """Lavapipe at AVX-512's width overruns its stack if it has to make 64 bits out of a lane's two words."""
+
     marks_read_only: bool = True
     """MoltenVK fails to compile some kernels whose buffers are marked."""
 
@@ -134,11 +137,6 @@ class Target:
     def has_scatter(self) -> bool:
         """Whether a software driver's store is one instruction, as with AVX-512, and not a branch for each lane."""
         return self.subgroup == 16
-
-    @property
-    def joins_words(self) -> bool:
-        """False for lavapipe at AVX-512's width, which overruns its stack if it makes 64 bits of a lane's two words."""
-        return (self.family, self.subgroup) != ("software", 16)
 
     def panel_width(self, columns: Size) -> int:
         """How many columns of a weight are stored together: one tile's on a software driver, and about one on a GPU."""

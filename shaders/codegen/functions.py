@@ -218,12 +218,24 @@ def _less_product(x: Var, a: Var, b: Var | float) -> Var:
     return x.k.exact((-a).call(Glsl.Fma, b, x))
 
 
+def _rounded(x: Var, mode: Glsl) -> Var:
+    """To a whole number. Lavapipe may leave a float64 past 2²⁴ as it is, but adding 2⁵² pushes out any fraction."""
+    if x.dtype.itemsize < 8:
+        return x.call(mode)
+    size = _absolute(x)
+    whole = size + 2.0**52 - 2.0**52
+    if mode is not Glsl.RoundEven:
+        down, up = (size < whole).select(whole - 1, whole), (whole < size).select(whole + 1, whole)
+        whole = down if mode is Glsl.Trunc else (x < 0 if mode is Glsl.Floor else x > 0).select(up, down)
+    return ((size < 2.0**52) & (size > 0)).select((x < 0).select(whole * -1, whole), x)
+
+
 def _fmod(a: Var, b: Var) -> Var:
     if a.dtype.kind != "f":
         return (~b.equals(0)).select(a - _divide(a, b) * b, 0)
     rest, size = _absolute(a), _absolute(b)
     for _ in range(3):  # A quotient too large to be exact leaves more than a remainder.
-        rest = _less_product(rest, (rest / size).call(Glsl.Trunc), size)
+        rest = _less_product(rest, _rounded(rest / size, Glsl.Trunc), size)
     rest = (rest < 0).select(rest + size, (size <= rest).select(rest - size, rest))
     return (_absolute(a) < size).select(a, (a < 0).select(-rest, rest))
 
@@ -329,9 +341,9 @@ _FUNCTIONS: dict[str, Callable[..., Var]] = {
     "sqrt": _sqrt,
     "tanh": _tanh,
     "erf": _erf,
-    "floor": lambda x: x.call(Glsl.Floor),
-    "ceil": lambda x: x.call(Glsl.Ceil),
-    "rint": lambda x: x.call(Glsl.RoundEven),
+    "floor": lambda x: _rounded(x, Glsl.Floor),
+    "ceil": lambda x: _rounded(x, Glsl.Ceil),
+    "rint": lambda x: _rounded(x, Glsl.RoundEven),
     "less": Var.__lt__,
     "less_equal": Var.__le__,
     "equal": Var.equals,

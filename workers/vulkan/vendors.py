@@ -92,6 +92,7 @@ def target_of(adapter: Adapter) -> Target:
         preserves_nan=bool(said["shaderSignedZeroInfNanPreserveFloat32"]),
         preserves_fp16_denormals=bool(said["shaderDenormPreserveFloat16"])
         and said["denormBehaviorIndependence"] == vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL,
+        joins_words=not (software and subgroup == 16),
         unrolls=adapter.kind != "software",
         texels=software and 16 * said["maxTexelBufferElements"] >= said["maxStorageBufferRange"],
         uniform_pointers=software and mesa >= 26,

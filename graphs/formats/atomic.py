@@ -47,12 +47,12 @@ def _beside(path: str | os.PathLike[str], durable: bool) -> Iterator[BinaryIO]:
     temporary = destination.parent / f".{uuid.uuid4().hex}.partial"
     try:
         with temporary.open("xb") as file:
+            if destination.exists():  # Before anything is written, so that a private file's successor never shows.
+                shutil.copymode(destination, temporary)
             yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        if destination.exists():
-            shutil.copymode(destination, temporary)
         temporary.replace(destination)
     finally:
         with suppress(OSError):

@@ -1,20 +1,17 @@
 """Finds and maps the files in which an ONNX model keeps its weights."""
 
-import mmap
 import os
 from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 
 from lahar.graphs.errors import FormatError
+from lahar.graphs.ir.mapped_file import MappedFile, file_contents
 
 Locate = Callable[[str], Path]
 """Gives the file of external data that has this path relative to the model."""
 
-MOST_MAPPINGS = 128
-"""Each mapping holds a file descriptor, and a model may have a file for each of thousands of tensors."""
-
-SMALLEST_MAPPING = 64 << 10
-"""A smaller file is not worth one of those."""
+MOST_MAPPINGS = 64
+"""Each mapping holds two file descriptors, and a model may have a file for each of thousands of tensors."""
 
 
 class ExternalData:
@@ -32,19 +29,11 @@ class ExternalData:
         if not path.parts or path.anchor or ".." in path.parts:
             raise FormatError(f"tensor {tensor!r} names {location!r}, which is outside the model's folder")
         if (name := path.as_posix()) not in self._files:
-            self._files[name] = memoryview(self._contents(self._locate(name)))
+            self._files[name] = file_contents(self._locate(name), may_map=self._mappings < MOST_MAPPINGS)
+            self._mappings += isinstance(self._files[name].obj, MappedFile)
         if not 0 <= offset <= offset + length <= len(self._files[name]):
             raise FormatError(f"{location!r} is too short for tensor {tensor!r}: it is cut short or not the data")
         return self._files[name][offset : offset + length]
-
-    def _contents(self, path: Path) -> bytes | mmap.mmap:
-        if not (size := path.stat().st_size):
-            return b""
-        with path.open("rb") as file:
-            if size < SMALLEST_MAPPING or self._mappings == MOST_MAPPINGS:
-                return file.read()
-            self._mappings += 1
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def beside(model: Path, location: str) -> Path:

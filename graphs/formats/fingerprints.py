@@ -11,21 +11,24 @@ import numpy as np
 
 from lahar.graphs.ir.dtypes import Array, tag
 from lahar.graphs.ir.layers import LayerGraph, layers_of
+from lahar.graphs.ir.mapped_file import in_memory, pieces
 
 SAMPLED = 256
 """An array with no more elements is its own sample."""
 
 
 def sample(array: Array) -> tuple[str, tuple[int, ...], bytes]:
-    return (
-        tag(array.dtype),
-        array.shape,
-        _bytes(array if array.size <= SAMPLED else array.flat[:: array.size // SAMPLED]),
-    )
+    """The type, the shape, and the elements in the middle."""
+    start = max(array.size - SAMPLED, 0) // 2
+    elements = array.reshape(-1) if array.flags.c_contiguous else in_memory(array).flat
+    return tag(array.dtype), array.shape, _bytes(in_memory(elements[start : start + SAMPLED]))
 
 
 def digest(array: Array) -> bytes:
-    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
+    summed = hashlib.sha256()
+    for piece in pieces(array):
+        summed.update(piece)
+    return summed.digest()
 
 
 def _bytes(array: Array) -> bytes:

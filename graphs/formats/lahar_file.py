@@ -5,6 +5,7 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
+from functools import reduce
 
 import msgpack
 import numpy as np
@@ -13,6 +14,7 @@ from lahar.graphs.errors import FormatError, GraphError, InputError
 from lahar.graphs.formats.atomic import replacing
 from lahar.graphs.formats.description import describe_graph, rebuild_graph
 from lahar.graphs.ir.dtypes import Array, DType
+from lahar.graphs.ir.mapped_file import bytes_of, in_memory, pieces
 from lahar.graphs.model.graph import Graph
 
 MAGIC = msgpack.packb("lahar")
@@ -31,11 +33,12 @@ def _uint32(number: int) -> bytes:
     return _UINT32 + struct.pack(">I", number)
 
 
-def _frame(position: int, data: memoryview) -> bytes:
+def _frame(position: int, data: Array) -> bytes:
     """What stands before a chunk's data, if that starts at `position`: [checksum, padding, data]."""
     padding = -(position + 13) % ALIGNMENT
     filler = _BIN8 + bytes([padding]) + bytes(padding)
-    return _ARRAY_OF_3 + _uint32(zlib.crc32(data)) + filler + _BIN32 + struct.pack(">I", len(data))
+    checksum = reduce(lambda so_far, piece: zlib.crc32(piece, so_far), pieces(data), 0)
+    return _ARRAY_OF_3 + _uint32(checksum) + filler + _BIN32 + struct.pack(">I", len(data))
 
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
@@ -57,11 +60,12 @@ def _pieces(graph: Graph) -> Iterator[bytes | memoryview]:
     yield head + _uint32(zlib.crc32(head))
     position = len(head) + 5
     for array in arrays:
+        array = array if array.flags.c_contiguous else in_memory(array)
         data = (array if array.dtype.isnative else array.byteswap()).ravel().view(np.uint8)
         for start in range(0, data.size, CHUNK_BYTES):
-            chunk = data[start : start + CHUNK_BYTES].data
+            chunk = data[start : start + CHUNK_BYTES]
             yield (frame := _frame(position, chunk))
-            yield chunk
+            yield from pieces(chunk)
             position += len(frame) + len(chunk)
 
 
@@ -73,7 +77,7 @@ def resembles(start: bytes) -> bool:
 def read(data: memoryview) -> Graph:
     """The graph's weights are views of `data`."""
     _need(data, _PREAMBLE)
-    magic, first, version, second, length = struct.unpack_from(f">{len(MAGIC)}scIcI", data)
+    magic, first, version, second, length = struct.unpack_from(f">{len(MAGIC)}scIcI", bytes_of(data[:_PREAMBLE]))
     if (magic, first) == (MAGIC, _UINT32) and version > VERSION:
         raise FormatError(f"it has format version {version}, and this Lahar reads up to {VERSION}. Upgrade Lahar")
     if (magic, first, second) != (MAGIC, _UINT32, _UINT32) or not version:
@@ -82,7 +86,8 @@ def read(data: memoryview) -> Graph:
         raise FormatError(f"it declares a graph of {length:,} bytes; the limit is {LARGEST_DESCRIPTION:,}")
     end = _PREAMBLE + length
     _need(data, end + 5)
-    if data[end : end + 5] != _uint32(zlib.crc32(data[:end])):
+    head = bytes_of(data[:end])
+    if bytes_of(data[end : end + 5]) != _uint32(zlib.crc32(head)):
         raise FormatError("its graph is damaged: the checksum does not match")
 
     position = end + 5
@@ -94,18 +99,20 @@ def read(data: memoryview) -> Graph:
         for start in range(0, size, CHUNK_BYTES):
             begin = position + 13 + -(position + 13) % ALIGNMENT
             _need(data, stop := begin + min(CHUNK_BYTES, size - start))
-            if data[position:begin] != _frame(position, data[begin:stop]):
+            chunks.append(np.asarray(data[begin:stop]))
+            if bytes_of(data[position:begin]) != _frame(position, chunks[-1]):
                 raise FormatError(f"the weights at byte {position:,} are damaged: the checksum does not match")
-            chunks.append(data[begin:stop])
             position = stop
-        return np.frombuffer(chunks[0] if len(chunks) == 1 else b"".join(chunks), dtype).reshape(shape)
+        return np.frombuffer(
+            chunks[0] if len(chunks) == 1 else b"".join(in_memory(x).data for x in chunks), dtype
+        ).reshape(shape)
 
     try:
         # Skipping builds nothing, so a list that declares more items than the file has is refused before it is made.
         unpacker = msgpack.Unpacker(max_buffer_size=LARGEST_DESCRIPTION)
-        unpacker.feed(data[_PREAMBLE:end])
+        unpacker.feed(head[_PREAMBLE:])
         unpacker.skip()
-        graph = rebuild_graph(msgpack.unpackb(data[_PREAMBLE:end], use_list=False), next_array)
+        graph = rebuild_graph(msgpack.unpackb(head[_PREAMBLE:], use_list=False), next_array)
     except msgpack.StackError:
         raise FormatError("its graph nests too deep") from None
     except (msgpack.UnpackException, ValueError, TypeError, GraphError) as error:

@@ -1,8 +1,7 @@
-"""Loads a graph from wherever it is, telling the format by its content."""
+"""Loads a graph from wherever it is."""
 
 from __future__ import annotations
 
-import mmap
 import os
 import re
 from collections.abc import Container
@@ -14,12 +13,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lahar.graphs.errors import FormatError, UnsupportedError
-from lahar.graphs.formats import lahar_file
+from lahar.graphs.formats import hub, lahar_file
 from lahar.graphs.formats.external_data import Locate, beside
-from lahar.graphs.formats.hub import HubFile
 from lahar.graphs.formats.model_file import ModelFile
 from lahar.graphs.ir.collector import collector_paused
 from lahar.graphs.ir.layers import first_kernel
+from lahar.graphs.ir.mapped_file import bytes_of, file_contents, in_memory
 from lahar.graphs.model.expansion import Operators, checked_operators, expand
 from lahar.graphs.model.graph import Graph
 
@@ -74,10 +73,9 @@ def _from_source(source: str | os.PathLike[str] | bytes | ModelProto, replaced: 
     label = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the model"
     try:
         if isinstance(source, bytes | bytearray | memoryview):
-            return _read(bytes(source), None, replaced)
+            return _read(memoryview(bytes(source)), "", None, replaced)
         if isinstance(source, str) and source.startswith("hf://"):
-            file = HubFile.parse(source)
-            return _from_file(file.download(), file.download, replaced)
+            return _from_file(hub.download(source), partial(hub.download, source), replaced)
         if isinstance(source, str) and source.startswith(("http://", "https://")):
             raise FormatError("download it first or, if it is on Hugging Face, give it as hf://owner/repo/file")
         if isinstance(source, str | os.PathLike):
@@ -88,7 +86,7 @@ def _from_source(source: str | os.PathLike[str] | bytes | ModelProto, replaced: 
 
         if not isinstance(source, ModelProto):
             raise FormatError(f"a {type(source).__name__} is not a path, bytes or an onnx.ModelProto")
-        return read_onnx(source, None, replaced)
+        return read_onnx(source, {}, None, replaced)
     except (FormatError, OSError, ValueError) as error:
         raise FormatError(f"cannot load {label}: {error}") from error.__cause__
 
@@ -100,24 +98,22 @@ def _from_file(path: Path, locate: Locate, replaced: Container[str]) -> ModelFil
         files.append(locate(location))
         return files[-1]
 
-    with path.open("rb") as file:
-        empty = not os.fstat(file.fileno()).st_size
-        data = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        model = _read(data, locate_and_note, replaced)
+    model = _read(file_contents(path), path.suffix, locate_and_note, replaced)
     return replace(model, files=tuple(files))
 
 
-def _read(data: bytes | mmap.mmap, locate: Locate | None, replaced: Container[str]) -> ModelFile:
+def _read(data: memoryview, suffix: str, locate: Locate | None, replaced: Container[str]) -> ModelFile:
+    start = bytes_of(data[:256])
     for pattern, cause in _MISTAKES.items():
-        if re.match(pattern, data[:256], re.DOTALL):
+        if re.match(pattern, start, re.DOTALL):
             raise FormatError(cause)
-    if lahar_file.resembles(data[:16]):
-        graph = lahar_file.read(memoryview(data))
+    if lahar_file.resembles(start):
+        graph = lahar_file.read(data)
         return ModelFile(graph, tuple(graph.outputs))
     if len(data) > LARGEST_ONNX:
         raise FormatError("it is no .lahar file, and past the 2 GiB that an ONNX file can have")
+    from lahar.graphs.formats.onnx_parsing import parse_model
     from lahar.graphs.formats.onnx_reader import read_onnx
 
-    # Exporters overwrite a file in place, so the graph gets a copy. NumPy asks for huge pages, which fill faster.
-    source = memoryview(data) if isinstance(data, bytes) else np.array(data).data.toreadonly()
-    return read_onnx(source, locate, replaced)
+    # Exporters overwrite a file in place, so the graph gets a copy.
+    return read_onnx(*parse_model(in_memory(np.asarray(data)).data, suffix), locate, replaced)

@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from itertools import count
@@ -15,9 +14,11 @@ from lahar.graphs.errors import FormatError, GraphError, UnsupportedError
 from lahar.graphs.formats.external_data import ExternalData, Locate
 from lahar.graphs.formats.model_file import ModelFile
 from lahar.graphs.formats.onnx_functions import Functions, Scope, callee, domain_of, local_functions, opsets_of
-from lahar.graphs.formats.onnx_parsing import parse_model, text
+from lahar.graphs.formats.onnx_opsets import known_opset
+from lahar.graphs.formats.onnx_parsing import text
 from lahar.graphs.ir.dtypes import BFLOAT16, PLAIN_DTYPES, Array
-from lahar.graphs.ir.layers import CONTAINERS, NEWEST_OPSET, Layer, TensorType, frozen, type_attributes
+from lahar.graphs.ir.layers import CONTAINERS, Layer, TensorType, frozen, type_attributes
+from lahar.graphs.ir.mapped_file import bytes_of, in_memory
 from lahar.graphs.model.graph import Graph
 
 LARGEST_SPARSE = 1 << 31
@@ -29,23 +30,18 @@ DEEPEST = 64
 _CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 
-def read_onnx(source: memoryview | onnx.ModelProto, locate: Locate | None, replaced: Container[str]) -> ModelFile:
-    """The graph's weights are views of `source`, so that must never change.
+def read_onnx(
+    model: onnx.ModelProto, raw: dict[int, memoryview], locate: Locate | None, replaced: Container[str]
+) -> ModelFile:
+    """`raw` has initializers' data by their places. The graph's weights are views of it, so it must never change.
 
     The operators in `replaced` are the user's, so local functions of those names are not inlined.
     """
-    model, raw = parse_model(source) if isinstance(source, memoryview) else (source, {})
     if not model.HasField("graph") or not model.opset_import:
         raise FormatError("it has no graph or no opset, so it is cut short or not an ONNX model")
-    if (opset := opsets_of(model).get("", 0)) > NEWEST_OPSET:
-        warnings.warn(
-            f"the model has opset {opset}, but Lahar knows ONNX only up to opset {NEWEST_OPSET}. "
-            "An operator that has changed since then runs with its older meaning.",
-            stacklevel=2,
-        )
     metadata = {text(entry.key): text(entry.value) for entry in model.metadata_props}
     try:
-        reader = _Reader(local_functions(model, replaced), raw, locate)
+        reader = _Reader(local_functions(model, replaced), raw, locate, replaced)
         graph = reader.graph(model.graph, Scope(opsets_of(model)), metadata, nested=False)
     except (ValueError, TypeError, KeyError, IndexError, RuntimeError, onnx.checker.ValidationError) as error:
         raise FormatError(f"it is damaged: {error}") from error
@@ -73,8 +69,10 @@ def read_onnx(source: memoryview | onnx.ModelProto, locate: Locate | None, repla
 
 
 class _Reader:
-    def __init__(self, functions: Functions, raw: dict[int, memoryview], locate: Locate | None) -> None:
-        self._functions, self._calls, self._raw = functions, count(1), raw
+    def __init__(
+        self, functions: Functions, raw: dict[int, memoryview], locate: Locate | None, replaced: Container[str]
+    ) -> None:
+        self._functions, self._calls, self._raw, self._replaced = functions, count(1), raw, replaced
         self._external, self._sparse_elements, self._depth = ExternalData(locate), 0, 0
 
     def graph(self, proto: onnx.GraphProto, scope: Scope, metadata: dict[str, str], *, nested: bool) -> Graph:
@@ -139,7 +137,10 @@ class _Reader:
                 raise GraphError(f"layer {name!r} (Constant) must have exactly one value")
             ((kind, value),) = attributes.items()
             attributes = {"value": frozen(np.asarray(value, _CONSTANT_TYPES.get(kind)))}
-        return Layer(name, op, inputs, outputs, attributes, domain, scope.opsets.get(domain, 1))
+        opset = scope.opsets.get(domain, 1)
+        if f"{domain}.{op}".removeprefix(".") not in self._replaced:
+            opset = known_opset(domain, op, opset)
+        return Layer(name, op, inputs, outputs, attributes, domain, opset)
 
     def _attributes(self, entries: Iterable[onnx.AttributeProto], scope: Scope) -> dict[str, Any]:
         """One that refers to a function's attribute is left out if that was not given and has no default."""
@@ -156,7 +157,7 @@ class _Reader:
             case list():
                 return tuple(self._attribute(item, scope) for item in value)
             case bytes():
-                return value.decode(errors="replace")
+                return text(value)
             case onnx.TensorProto():
                 return self._tensor(value)
             case onnx.SparseTensorProto():
@@ -188,7 +189,7 @@ class _Reader:
         self._sparse_elements += math.prod(proto.dims)
         if self._sparse_elements > LARGEST_SPARSE:
             raise FormatError(f"its sparse tensors declare more than {LARGEST_SPARSE:,} elements")
-        values, indices = self._tensor(proto.values), self._tensor(proto.indices)
+        values, indices = in_memory(self._tensor(proto.values)), in_memory(self._tensor(proto.indices))
         array = np.zeros(proto.dims, values.dtype)
         array.put(indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape), values)
         array.flags.writeable = False
@@ -201,7 +202,7 @@ def _viewed(proto: onnx.TensorProto, data: memoryview) -> Array:
     if dtype.name in PLAIN_DTYPES or dtype == BFLOAT16 or dtype.name.startswith("float8"):
         return np.frombuffer(data, dtype).reshape(proto.dims)
     return onnx.numpy_helper.to_array(
-        onnx.TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=bytes(data))
+        onnx.TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=bytes_of(data))
     )
 
 

@@ -13,11 +13,15 @@ import numpy as np
 
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.dtypes import Array, DType
+from lahar.graphs.ir.mapped_file import file_of, in_memory
 
 if TYPE_CHECKING:
     import networkx as nx  # Importing it takes a tenth of a second, which a process with a warm cache can save.
 
 NEWEST_OPSET = 29
+
+SMALLEST_MAPPED_WEIGHT = 4096
+"""A smaller constant may set a shape, and so is read while tracing, as other layers' attributes are."""
 
 OWN = "\N{INVISIBLE SEPARATOR}"
 """It stands in the names of the values that tracing makes up, to keep them apart from a model's own."""
@@ -117,6 +121,17 @@ class Layer:
                 declared_shape(self.attributes["shape"])
             elif not isinstance(self.attributes["value"], np.ndarray):
                 raise GraphError(f"the value of {self} must be an array")
+        for name, x in self.attributes.items():
+            if (
+                isinstance(x, np.ndarray)
+                and not (self.is_a("Constant") and x.nbytes >= SMALLEST_MAPPED_WEIGHT)
+                and file_of(x)
+            ):
+                object.__setattr__(self, "attributes", {**self.attributes, name: in_memory(x)})
+
+    def __getstate__(self) -> dict[str, Any]:
+        attributes = {name: in_memory(x) if isinstance(x, np.ndarray) else x for name, x in self.attributes.items()}
+        return vars(self) | {"attributes": attributes}
 
     def is_a(self, op: str) -> bool:
         return self.op == op and not self.domain

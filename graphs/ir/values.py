@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.dtypes import NARROW, Array, DType, Scalar, tag, wide_type
-from lahar.graphs.ir.primitives import Constant, Map, Primitive, SizeData, View, Walk
+from lahar.graphs.ir.mapped_file import in_memory
+from lahar.graphs.ir.primitives import Constant, Map, Primitive, Reshape, SizeData, View, Walk
 from lahar.graphs.ir.sizes import Expression, Shape, Size, Sizes, equal, product, traced_value
 
 FOLDED_ELEMENTS, FOLDED_GROWTH, FOLDED_OPERATIONS = 1 << 22, 8, 256
@@ -289,6 +290,11 @@ def toposort(results: Iterable[Value], stop: Callable[[Value], bool] = lambda _:
 
 def evaluate(result: Value, sizes: Sizes | None = None, given: Mapping[Value, Array] | None = None) -> Array:
     """Computes a value with NumPy from those `given`, dropping each intermediate after its last use."""
+    return in_memory(evaluate_lazily(result, sizes, given))
+
+
+def evaluate_lazily(result: Value, sizes: Sizes | None = None, given: Mapping[Value, Array] | None = None) -> Array:
+    """As `evaluate`, except that a view of a mapped weight is left in its file."""
     sizes, arrays = sizes or Sizes({}), dict(given or {})
     known = set(arrays)
     order = [value for value in toposort([result], known.__contains__) if value not in known]
@@ -296,7 +302,10 @@ def evaluate(result: Value, sizes: Sizes | None = None, given: Mapping[Value, Ar
     with np.errstate(all="ignore"):
         for value in order:
             check_interrupted.get()()
-            array = value.primitive.evaluate([arrays[x] for x in value.inputs], sizes.shape(value.shape), sizes)
+            primitive, inputs = value.primitive, [arrays[x] for x in value.inputs]
+            if not (isinstance(primitive, View) or (isinstance(primitive, Reshape) and inputs[0].flags.c_contiguous)):
+                inputs = list(map(in_memory, inputs))
+            array = primitive.evaluate(inputs, sizes.shape(value.shape), sizes)
             arrays[value] = array.astype(value.dtype, copy=False)
             for x in value.inputs:
                 if last_use[x] is value:

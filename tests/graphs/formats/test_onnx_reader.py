@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 import lahar
 from benchmarks.drafting import Draft
-from lahar.graphs.formats.hub import HubFile
+from lahar.graphs.formats import onnx_opsets
 from tests.answers import assert_close, normal, printed_by
 
 pytestmark = pytest.mark.no_device
@@ -143,15 +143,20 @@ def test_external_data_loads_from_the_hubs_shared_blob_store(tmp_path, shared):
         lahar.load(snapshot / "model.onnx")
 
 
-@pytest.mark.parametrize("kind", ["", "models/", "datasets/", "spaces/"])
-def test_an_address_on_the_hub_is_parsed_as_its_client_parses_it(kind):
-    for revision in ("", "@main", "@refs/pr/1", "@refs%2Fpr%2F1", "@refs/convert/onnx-v1.2", "@a%2Fb", "@refs"):
-        for file in ("model.onnx", "onnx/model@2.onnx"):
-            theirs = huggingface_hub.parse_hf_uri(address := f"hf://{kind}owner/repo{revision}/{file}")
-            assert HubFile.parse(address) == (theirs.type, theirs.id, theirs.revision, theirs.path_in_repo)
-    for rest in ("owner/repo", "owner/repo@refs/pr/1", "repo@main/model.onnx"):
-        with pytest.raises(lahar.FormatError, match="has the form"):
-            HubFile.parse(f"hf://{kind}{rest}")
+def test_an_address_on_the_hub_may_name_a_kind_and_a_revision(tmp_path, monkeypatch):
+    def download(*names, repo_type, revision):
+        asked.append((*names, repo_type, revision))
+        return tmp_path / "model.onnx"
+
+    asked = []
+    onnx.save(sample(), tmp_path / "model.onnx")
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert_works("hf://datasets/owner/repo@refs/pr/1/onnx/model@2.onnx")
+    assert asked == [("owner/repo", "onnx/model@2.onnx", "dataset", "refs/pr/1")]
+    for address in ("owner/repo", "owner/repo@refs/pr/1", "repo@main/model.onnx", "buckets/owner/bucket/model.onnx"):
+        with pytest.raises(lahar.FormatError, match="cannot load 'hf://"):
+            lahar.load(f"hf://{address}")
+    assert len(asked) == 1
 
 
 def saved_with_weights(folder, count, one_file):
@@ -182,31 +187,49 @@ def test_a_file_for_each_weight_does_not_use_up_the_file_descriptors(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:The onnxtxt format is experimental")
 @pytest.mark.parametrize("encoding", ["json", "textproto", "onnxtxt"])
-def test_onnxs_text_formats_are_told_by_their_content(tmp_path, encoding):
-    onnx.save(sample(), path := tmp_path / "model", encoding)
+def test_onnxs_text_formats_are_told_by_their_suffix(tmp_path, encoding):
+    onnx.save(sample(), path := tmp_path / f"model.{encoding}")
     assert_works(path)
-    assert_works(b"\xef\xbb\xbf\n" + path.read_bytes())
-    assert_works(path.read_bytes().replace(b"<\n   ", b"<", 1))
+    path.write_bytes(b"\xef\xbb\xbf\r\n" + path.read_bytes())
+    assert_works(path)
+    with pytest.raises(lahar.FormatError, match=f"as text must be in a file that is named.*{encoding}"):
+        lahar.load(path.read_bytes())
+    path.write_bytes(path.read_bytes()[:300])
     with pytest.raises(lahar.FormatError, match="it is text, but not an ONNX model"):
-        lahar.load(path.read_bytes()[:300])
+        lahar.load(path)
 
 
-def test_text_that_is_not_utf_8_is_read_as_latin_1(tmp_path):
-    model = sample(("cafZ", 4))
-    model.graph.node[0].name = model.graph.initializer[0].name = model.graph.node[0].input[1] = "cafZ"
-    helper.set_model_props(model, {"cafZ": "un cafZ"})
-    graph = lahar.load(data := model.SerializeToString().replace(b"cafZ", "café".encode("latin-1")))
-    assert (graph.metadata, graph.inputs["x"].shape) == ({"café": "un café"}, ("café", 4))
+def test_bytes_that_are_not_utf_8_are_escaped_and_keep_names_apart(tmp_path):
+    model = sample(("cafY", 4))
+    model.graph.initializer[0].name = model.graph.node[0].input[1] = "cafY"
+    model.graph.node[0].output[0] = model.graph.node[1].input[0] = model.doc_string = "cafZ"
+    helper.set_model_props(model, {"cafY": "un cafZ"})
+    graph = lahar.load(data := model.SerializeToString().replace(b"cafY", b"caf\xe8").replace(b"cafZ", b"caf\xe9"))
+    assert (graph.metadata, graph.inputs["x"].shape) == ({r"caf\xe8": r"un caf\xe9"}, (r"caf\xe8", 4))
     assert_works(data)
     lahar.save(graph, tmp_path / "model.lahar")
     assert_works(tmp_path / "model.lahar")
 
 
-def test_a_newer_opset_loads_with_a_warning():
+def test_a_newer_opset_runs_only_the_operators_that_onnx_shows_to_be_unchanged(monkeypatch):
     model = sample()
-    model.opset_import[0].version = 99
-    with pytest.warns(UserWarning, match="has opset 99, but Lahar knows ONNX only up to"):
-        assert_works(model)
+    model.opset_import[0].version = 21
+    model.graph.node[1].output[0] = model.graph.node.pop().output[0]  # Identity changes with every new type.
+    monkeypatch.setattr(onnx_opsets, "NEWEST_OPSET", 14)  # MatMul last changed in 13, and Relu in 14.
+    assert_works(model)
+    assert lahar.load(model).dag.nodes["Relu_1"]["opset"] == 14
+    monkeypatch.setattr(onnx_opsets, "NEWEST_OPSET", 13)
+    with pytest.raises(lahar.UnsupportedError, match="Relu changed in opset 14"):
+        lahar.load(model)
+    lahar.load(model, operators={"Relu": lambda b, x: b.Max(x, 0)})
+
+
+@pytest.mark.parametrize(("domain", "op", "opset"), [("", "Relu", 99), ("com.microsoft", "Gelu", 2)])
+def test_an_opset_that_onnx_does_not_know_either_is_refused(domain, op, opset):
+    node = f"{domain}.{op}".removeprefix(".")
+    text = f'<ir_version: 10, opset_import: ["{domain}": {opset}]> g (float x) => (float y) {{ y = {node}(x) }}'
+    with pytest.raises(lahar.UnsupportedError, match=f"opset {opset} .* cannot tell whether {op} has changed"):
+        lahar.load(onnx.parser.parse_model(text))
 
 
 def test_every_truncation_is_refused():
@@ -237,7 +260,7 @@ def absurd():
         (checkpoint(), "PyTorch checkpoint"),
         (pickle.dumps({}, 2), "PyTorch checkpoint"),
         (b'\x02\0\0\0\0\0\0\0{"', "safetensors"),
-        (b'{"architectures": ["BertModel"]}', "not an ONNX model"),
+        (b'{"architectures": ["BertModel"]}', "neither an ONNX nor"),
         (absurd(), "lacks the data for its shape"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -66,8 +66,8 @@ def test_the_stages_of_a_loop_are_cached_too(name, traces):
 
 def test_a_packed_weight_is_read_back_and_not_packed_again(monkeypatch):
     first = afresh(dense(WEIGHT, PICKS), X)
-    contents = packing._contents
-    monkeypatch.setattr(packing, "_contents", lambda x: contents(x) if x.count < 10_000 else pytest.fail("packed"))
+    compute = packing._compute
+    monkeypatch.setattr(packing, "_compute", lambda x, to: compute(x, to) if x.count < 9999 else pytest.fail("packed"))
     assert_close(afresh(dense(WEIGHT, PICKS), X), first, 0)
 
 

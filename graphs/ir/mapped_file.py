@@ -1,0 +1,123 @@
+"""Weights that stay in their file until they are needed, and that are never taken from a file which has changed.
+
+A large file is mapped, so that its weights are ordinary arrays which take no memory. But Lahar only makes views of
+those arrays, and never reads through the mapping: a file that was written over would give other weights, and one that
+was cut short would end the process. Whatever needs the contents calls one of the functions here. Those read the file,
+and then check that it is still the one that was loaded.
+"""
+
+import mmap
+import os
+import sys
+import time
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from lahar.graphs.errors import FormatError
+from lahar.graphs.ir.dtypes import Array
+
+SMALLEST_MAPPING = 64 << 10
+"""A smaller file is not worth the two file descriptors that a mapping holds."""
+
+PIECE_BYTES = 4 << 20
+
+
+class MappedFile(mmap.mmap):
+    """A read-only mapping, which remembers how its file was."""
+
+    _path: Path
+    _descriptor: int
+    _status: os.stat_result
+    _samples: bytes
+
+    def __new__(cls, path: Path) -> Self:
+        with path.open("rb") as file:
+            self = super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._path, self._descriptor = path.resolve(), os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._status = os.fstat(self._descriptor)
+        # A file's times move in ticks, so a change would not show if it came in the same tick as the last.
+        tick = 0.02 if self._status.st_ctime_ns % 10**9 else 2
+        time.sleep(min(max(self._status.st_ctime + tick - time.time(), 0), tick))
+        self._samples = self._sample()
+        return self
+
+    def read_unchanged(self, start: int, size: int) -> Array:
+        data = self._read(start, size)
+        self.check()
+        return data
+
+    def check(self) -> None:
+        """Raises FormatError if the file may have other contents. Moving, deleting or protecting it is harmless."""
+        then, now = self._status, os.fstat(self._descriptor)
+        same = (now.st_size, now.st_mtime_ns) == (len(self), then.st_mtime_ns)
+        if same and now.st_ctime_ns != then.st_ctime_ns:  # A copy that keeps the date shows only in this time.
+            relabelled = any(getattr(now, x) != getattr(then, x) for x in ("st_nlink", "st_mode", "st_uid", "st_gid"))
+            moved = not (self._path.exists() and os.path.samestat(self._path.stat(), now))
+            same = (relabelled or moved) and self._sample() == self._samples
+        if not same:
+            raise FormatError(f"{str(self._path)!r} has changed since its weights were loaded. Load the model again.")
+        self._status = now
+
+    def _sample(self) -> bytes:
+        return b"".join(self._read(start, 256).data for start in range(0, len(self) - 256, len(self) // 64))
+
+    def _read(self, start: int, size: int) -> Array:
+        data, done = np.empty(size, np.uint8), 0
+        if sys.platform == "win32":  # It has no `preadv`, and lets nobody cut a mapped file short.
+            data[:] = np.frombuffer(self, np.uint8, size, start)
+        else:
+            while done < size and (count := os.preadv(self._descriptor, [data[done : done + (1 << 30)]], start + done)):
+                done += count
+        return data
+
+
+def file_contents(path: Path, *, may_map: bool = True) -> memoryview:
+    """A file's bytes, read-only. They are mapped if the file is large."""
+    if may_map and path.stat().st_size >= SMALLEST_MAPPING:
+        return memoryview(MappedFile(path))
+    return np.fromfile(path, np.uint8, path.stat().st_size).data.toreadonly()
+
+
+def file_of(array: Array) -> MappedFile | None:
+    """The mapping that an array is a view of, if there is one."""
+    owner: Any = array
+    while owner is not None and not isinstance(owner, MappedFile):
+        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
+    return owner
+
+
+def in_memory(array: Array) -> Array:
+    """The array itself or, if it is mapped, a read-only copy with the same strides."""
+    if (file := file_of(array)) is None or not array.size:
+        return array
+    (low, high), start = byte_bounds(array), np.frombuffer(file, np.uint8).ctypes.data
+    data = file.read_unchanged(low - start, high - low)
+    data.flags.writeable = False
+    return np.ndarray(array.shape, array.dtype, data, array.ctypes.data - low, array.strides)
+
+
+def bytes_of(data: memoryview) -> bytes:
+    return in_memory(np.asarray(data)).tobytes()
+
+
+def copy_into(destination: Array, array: Array) -> None:
+    """Copies between arrays of one shape. A mapped one is read in pieces, so that it is never in memory as a whole."""
+    low, high = byte_bounds(array)
+    if high - low <= PIECE_BYTES or file_of(array) is None:
+        np.copyto(destination, in_memory(array))
+        return
+    axis = max(range(array.ndim), key=lambda axis: abs(array.strides[axis]) * (array.shape[axis] - 1))
+    for halves in zip(np.array_split(destination, 2, axis), np.array_split(array, 2, axis), strict=True):
+        copy_into(*halves)
+
+
+def pieces(array: Array) -> Iterator[memoryview]:
+    """An array's bytes in row-major order, a few megabytes at a time."""
+    data = (array if array.flags.c_contiguous else in_memory(array)).ravel().view(np.uint8)
+    return (in_memory(data[start : start + PIECE_BYTES]).data for start in range(0, data.size, PIECE_BYTES))

@@ -2,10 +2,14 @@
 
 Each kind has a subfolder of its own, with a bound in bytes. An entry is one file, replaced atomically, so processes
 need no lock. It starts with a checksum of its key and its contents, so one that is damaged counts as missing.
+
+Entries hold models' weights, and kernels that a device will run. So a subfolder is used only if it is the user's own,
+and is closed to everyone else.
 """
 
 import hashlib
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -47,14 +51,16 @@ def source_digest(*packages: ModuleType) -> str:
 
 
 def has(subfolder: str, key: str) -> bool:
-    return os.path.exists(_path(subfolder, key))
+    with suppress(OSError):
+        return _path(subfolder, key).exists()
+    return False
 
 
 def read(subfolder: str, key: str) -> memoryview | None:
     """Returns the entry's contents, or None if it is missing, unreadable or damaged."""
-    path, found = _path(subfolder, key), None
+    found = None
     with suppress(OSError):
-        data = memoryview(path.read_bytes())
+        data = memoryview((path := _path(subfolder, key)).read_bytes())
         if data[:CHECKSUM_BYTES] != digest(key.encode(), data[CHECKSUM_BYTES:]):
             path.unlink()
         else:
@@ -65,16 +71,19 @@ def read(subfolder: str, key: str) -> memoryview | None:
 
 def write(subfolder: str, key: str, *contents: bytes | memoryview) -> None:
     """Stores an entry, unless it would take half the bound. Raises FormatError if the cache cannot be written."""
-    path, bound, size = _path(subfolder, key), BOUNDS[subfolder], CHECKSUM_BYTES + sum(map(len, contents))
+    bound, size = BOUNDS[subfolder], CHECKSUM_BYTES + sum(map(len, contents))
     if size > bound // 2:
         return
+    try:
+        path = _path(subfolder, key)
+    except OSError as error:
+        raise FormatError(f"cannot write to the cache: {error}") from error
     with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
         if _room.get(path.parent, 0) < size:
             _evict(path.parent, bound - size - bound // SLACK)
             _room[path.parent] = size + bound // SLACK
         _room[path.parent] -= size
-    with replacing(path, durable=False) as file:
+    with replacing(path, durable=False, permissions=0o600) as file:
         file.writelines([digest(key.encode(), *contents), *contents])
 
 
@@ -84,12 +93,32 @@ def keep(subfolder: str, key: str, *contents: bytes | memoryview) -> None:
         write(subfolder, key, *contents)
 
 
-def folder() -> Path:
-    return Path(os.environ.get("LAHAR_CACHE") or platformdirs.user_cache_dir("lahar", appauthor=False))
+def folder() -> Path | None:
+    """Returns the cache's folder, after making it if need be, or None if the cache is turned off."""
+    if (chosen := os.environ.get("LAHAR_CACHE")) == "off":
+        return None
+    if not chosen:
+        return _private(platformdirs.user_cache_path("lahar", appauthor=False))
+    Path(chosen).mkdir(0o700, parents=True, exist_ok=True)  # One that exists may have other uses, so it keeps its mode.
+    return Path(chosen)
 
 
 def _path(subfolder: str, key: str) -> Path:
-    return Path(folder(), subfolder, f"{digest(key.encode()).hex()[:32]}.entry")
+    """Raises OSError if the subfolder cannot be used."""
+    if (root := folder()) is None:
+        raise OSError("LAHAR_CACHE is 'off'")
+    return _private(root / subfolder) / f"{digest(key.encode()).hex()[:32]}.entry"
+
+
+def _private(path: Path) -> Path:
+    """Makes a folder that only this user can enter, or closes one of theirs that others could."""
+    path.mkdir(0o700, parents=True, exist_ok=True)
+    if sys.platform != "win32":
+        if (status := path.stat()).st_uid != os.geteuid():
+            raise PermissionError(f"{path} belongs to another user")
+        if status.st_mode & 0o077:
+            path.chmod(0o700)
+    return path
 
 
 def _evict(folder: Path, room: int) -> None:

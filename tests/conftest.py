@@ -57,11 +57,6 @@ def pytest_collection_modifyitems(config, items):
     items[:] = sorted(wanted, key=lambda item: item.path.stem not in LONGEST)
 
 
-def pytest_terminal_summary(terminalreporter):
-    if not shutil.which("spirv-val"):
-        terminalreporter.write_line("There is no spirv-val, so no kernel was checked with it.", yellow=True)
-
-
 def pytest_collection_finish():
     """Building a kernel makes many objects, and each full collection would walk all that the tests have imported."""
     gc.collect()
@@ -111,19 +106,20 @@ def _a_cache_of_our_own(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _check_every_plan_and_kernel():
-    plan, assemble = Planner.plan, Module.assemble
+    plan = Planner.plan
 
     def verified(*arguments):
         verify(result := plan(*arguments))
         return result
 
     def validated(*arguments):
-        check_spirv(code := assemble(*arguments))
+        check_spirv(code := validated.unchecked(*arguments))
         return code
 
+    validated.unchecked = Module.assemble
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Planner, "plan", verified)
-        if shutil.which("spirv-val"):
+        if shutil.which("spirv-val"):  # Without it, tests/shaders/test_spirv_val.py is skipped, and says so.
             patch.setattr(Module, "assemble", validated)
         yield
 

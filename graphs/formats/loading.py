@@ -16,7 +16,7 @@ from lahar.graphs.errors import FormatError, UnsupportedError
 from lahar.graphs.formats import hub, lahar_file
 from lahar.graphs.formats.external_data import Locate, beside
 from lahar.graphs.formats.model_file import ModelFile
-from lahar.graphs.ir.collector import collector_paused
+from lahar.graphs.ir.collector import collecting_seldom
 from lahar.graphs.ir.layers import first_kernel
 from lahar.graphs.ir.mapped_file import bytes_of, file_contents, in_memory
 from lahar.graphs.model.expansion import Operators, checked_operators, expand
@@ -54,7 +54,7 @@ def load(
     return read_model(source, operators, allow_kernels).graph
 
 
-@collector_paused()
+@collecting_seldom()
 def read_model(
     source: str | os.PathLike[str] | bytes | ModelProto, operators: Operators | None = None, allow_kernels: bool = False
 ) -> ModelFile:

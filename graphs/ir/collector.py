@@ -1,31 +1,28 @@
-"""Pauses Python's cycle collector while a graph is read or compiled.
+"""Makes Python's cycle collector run seldom while a graph is read or compiled.
 
 Those make millions of objects that last, and hardly any cycles. The collector walks them all again and again, which
-measured as half the time of compiling 10,000 layers.
+measured as half the time of compiling 10,000 layers. Whether the collector is on stays the application's choice, and so
+does a threshold that the application sets meanwhile.
 """
 
 import gc
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-MANY = 100_000
-
-_pausing = threading.Lock()
+THRESHOLD = 1_000_003
+"""How many new objects set off a collection. No application is likely to choose this very number."""
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
-    """Only the first of several threads pauses it, so work that keeps overlapping cannot keep it off for good."""
-    if not (gc.isenabled() and _pausing.acquire(blocking=False)):
+def collecting_seldom() -> Iterator[None]:
+    """Only the first of several threads raises the threshold, so overlapping work cannot keep it raised for good."""
+    usual = gc.get_threshold()[0]
+    if not 0 < usual < THRESHOLD:
         yield
         return
     try:
-        gc.disable()
+        gc.set_threshold(THRESHOLD)
         yield
     finally:
-        if gc.get_count()[0] > MANY and not gc.get_freeze_count():
-            gc.freeze()  # Together these make all objects old, which they would become anyway after two more walks.
-            gc.unfreeze()
-        gc.enable()
-        _pausing.release()
+        if gc.get_threshold()[0] == THRESHOLD:
+            gc.set_threshold(usual)

@@ -72,7 +72,7 @@ class MappedFile(mmap.mmap):
         if sys.platform == "win32":  # It has no `preadv`, and lets nobody cut a mapped file short.
             data[:] = np.frombuffer(self, np.uint8, size, start)
         else:
-            while done < size and (count := os.preadv(self._descriptor, [data[done : done + (1 << 30)]], start + done)):
+            while done < size and (count := os.preadv(self._descriptor, [data.data[done:][: 1 << 30]], start + done)):
                 done += count
         return data
 

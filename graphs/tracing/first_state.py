@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from lahar.graphs.errors import InputError, LaharError
-from lahar.graphs.ir.collector import collector_paused
+from lahar.graphs.ir.collector import collecting_seldom
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.formulas import Shapes
 from lahar.graphs.ir.sizes import Guard, Symbol, recording_guards, symbols, traced_value
@@ -51,7 +51,7 @@ class FirstState(NamedTuple):
         )
 
 
-@collector_paused()
+@collecting_seldom()
 def first_state(stage: Stage, pairs: Pairs, given: Shapes, feeds: Mapping[str, Array], target: Target) -> FirstState:
     """`given` has the shapes of the feeds, and of the part of the state that the caller has set."""
     trials, failure = [dict[Hashable, int]()], None

@@ -22,7 +22,7 @@ from lahar.workers.commands import BlockName, Region
 class Spill:
     """The file has no name, so it goes with the process. It is read, not mapped, so it is never resident.
 
-    It lies in the cache's folder, since the system's temporary one may itself be in memory.
+    It lies in the cache's folder if there is one, since the system's temporary one may itself be in memory.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -56,7 +56,6 @@ class Spill:
         with self._lock:
             try:
                 if self._file is None:
-                    disk.folder().mkdir(parents=True, exist_ok=True)
                     self._file = tempfile.TemporaryFile(dir=disk.folder())  # noqa: SIM115
                 if weight.recipe not in self._offsets:
                     pack(weight, packed := np.empty(NO_SIZES.shape(weight.shape), weight.dtype))
@@ -68,7 +67,7 @@ class Spill:
                 self._file.readinto(target.data)
             except OSError as error:
                 raise OutOfMemoryError(
-                    f"the weights that are streamed need a file in {disk.folder()}: {error.strerror}. "
+                    f"the weights that are streamed need a file in the cache's folder: {error}. "
                     "Make room there, or set LAHAR_CACHE to another folder."
                 ) from None
 

@@ -30,7 +30,7 @@ from itertools import chain, pairwise
 
 from lahar.graphs.errors import OutOfMemoryError
 from lahar.graphs.ir.bucket import Bucket
-from lahar.graphs.ir.collector import collector_paused
+from lahar.graphs.ir.collector import collecting_seldom
 from lahar.graphs.ir.primitives import Copy, Custom, Input
 from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.steps import Step
@@ -78,7 +78,7 @@ class Planner:
             for step, queue, gone in zip(self.schedule.steps, self.schedule.queues, self.schedule.disposed, strict=True)
         ]
 
-    @collector_paused()
+    @collecting_seldom()
     def plan(self, bucket: Bucket, weights: Mapping[Value, Region], bindings: DeviceBindings) -> ExecutionPlan:
         placement = self._placer.place(bucket, self._measure(bucket), weights, bindings)
         ports = Ports(self.target, placement.regions)

@@ -10,7 +10,7 @@ import trio
 
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.ir.bucket import Bucket
-from lahar.graphs.ir.collector import collector_paused
+from lahar.graphs.ir.collector import collecting_seldom
 from lahar.graphs.ir.dtypes import DType
 from lahar.graphs.ir.layers import LayerGraph
 from lahar.graphs.ir.primitives import recording_reads
@@ -193,7 +193,7 @@ class Compiler:
         self._forget(surplus(self._programs, PROGRAMS + PER_STAGE * self._depth))
         return compiled, sizes
 
-    @collector_paused()
+    @collecting_seldom()
     def _compile(self, stage: Stage, known: _Known, feeds: Feeds) -> tuple[Planner, Sizes]:
         dtypes = _undeclared_types(stage, feeds)
         steady = {

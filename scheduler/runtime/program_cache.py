@@ -7,7 +7,7 @@ stage, the target and Lahar's source. An entry has two parts, and the second is 
     the program and its schedule, in which layers and weights are references to the graph's own
 """
 
-import random
+import secrets
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
@@ -20,7 +20,7 @@ import numpy as np
 from lahar import scheduler
 from lahar.graphs.formats.fingerprints import SAMPLED, Fingerprint, digest
 from lahar.graphs.formats.objects import Reader, Writer
-from lahar.graphs.ir.collector import collector_paused
+from lahar.graphs.ir.collector import collecting_seldom
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import CONTAINERS, Layer, LayerGraph, TensorType
 from lahar.graphs.ir.layout import Layout
@@ -85,7 +85,7 @@ class ProgramCache:
         digests = [(n, digest(read[id(x)])) for n, x in numbered if id(x) in read and read[id(x)].size > SAMPLED]
         self.unsaved.append(partial(self._write, key, program, schedule, digests))
 
-    @collector_paused()
+    @collecting_seldom()
     def _write(self, key: str, program: Program, schedule: Schedule, digests: list[tuple[int, bytes]]) -> None:
         parts = self._fingerprint.parts
         writer = Writer(parts)
@@ -93,7 +93,7 @@ class ProgramCache:
         split, body = len(writer.rows), writer.add((program, schedule))
         entry = [digests, writer.rows[:split], head, msgpack.packb(writer.rows[split:]), body]
         free = next(number for number in count() if number == ENTRIES or not disk.has("programs", f"{key} {number}"))
-        disk.keep("programs", f"{key} {free if free < ENTRIES else random.randrange(ENTRIES)}", msgpack.packb(entry))
+        disk.keep("programs", f"{key} {free if free < ENTRIES else secrets.randbelow(ENTRIES)}", msgpack.packb(entry))
 
     @cached_property
     def _fingerprint(self) -> Fingerprint:

@@ -1,37 +1,24 @@
 """Finds the Vulkan devices, and chooses among them."""
 
 import os
-import threading
 import warnings
 from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 
 from lahar.graphs.errors import DeviceError, InputError
 from lahar.graphs.ir.target import Target
-from lahar.workers.vulkan import vector_width, vk
+from lahar.workers.vulkan import vk
 from lahar.workers.vulkan.adapter import Adapter, describe
 from lahar.workers.vulkan.vendors import target_of
 
 _KINDS = ("discrete", "integrated", "virtual", "other", "software")
 """Best first."""
 
-_starting = threading.Lock()
-
 
 @contextmanager
 def instance() -> Iterator[vk.Handle]:
     """Creates a VkInstance for Vulkan 1.2, and destroys it on leaving."""
-    with ExitStack() as owner:
-        with _starting:
-            before, handle = vector_width.widen(), _create_instance(owner)
-            if before and vector_width.narrow_again(handle, before):
-                owner.close()
-                handle = _create_instance(owner)
-        yield handle
-
-
-def _create_instance(owner: ExitStack) -> vk.Handle:
     offered = vk.listing("EnumerateInstanceExtensionProperties", "VkExtensionProperties", vk.ffi.NULL)
     # The loader hides MoltenVK from an instance that does not ask for it.
     extensions = list({vk.text(e.extensionName) for e in offered} & {"VK_KHR_portability_enumeration"})
@@ -46,8 +33,10 @@ def _create_instance(owner: ExitStack) -> vk.Handle:
         handle = vk.output("CreateInstance", "VkInstance", info, vk.ffi.NULL)
     except DeviceError as error:
         raise DeviceError(f"no Vulkan driver could be started ({error}). {vk.HOW_TO_GET_A_DRIVER}") from None
-    owner.callback(vk.call, "DestroyInstance", handle, vk.ffi.NULL)
-    return handle
+    try:
+        yield handle
+    finally:
+        vk.call("DestroyInstance", handle, vk.ffi.NULL)
 
 
 def adapters(instance: vk.Handle) -> list[Adapter]:

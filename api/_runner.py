@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import ModuleType
@@ -15,6 +15,7 @@ import numpy as np
 import trio
 from numpy.typing import ArrayLike, DTypeLike
 
+from lahar._future import InterruptibleFuture
 from lahar._thread import EngineThread
 from lahar.graphs.errors import DisposedError, InputError, LaharError
 from lahar.graphs.ir.dtypes import Array
@@ -23,11 +24,23 @@ from lahar.scheduler.batching.stream import Items, Stream, next_results
 from lahar.scheduler.diagnostics.profile import Profile
 from lahar.scheduler.engine import Memory
 from lahar.scheduler.memory.tensors import Scope, Tensor
-from lahar.scheduler.model import Model, begin_alone, check_call, executable_of, observe, prepare_run, state_for, strays
+from lahar.scheduler.model import (
+    Call,
+    Model,
+    begin_alone,
+    check_call,
+    executable_of,
+    observe,
+    prepare_run,
+    receipt_for,
+    state_for,
+    strays,
+)
 from lahar.scheduler.planning.plan import Plan
 from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.request import Observer, Outputs
 from lahar.scheduler.state.state import State
+from lahar.scheduler.state.track import Receipt
 from lahar.workers.opening import DeviceChoice
 
 T = TypeVar("T")
@@ -36,6 +49,8 @@ W = TypeVar("W", bound=Observer)
 
 class Runner:
     """Takes the options of `open_engine` and of `engine.load`. The engine ends when its last runner is closed."""
+
+    _closed: bool
 
     def __init__(
         self,
@@ -94,8 +109,20 @@ class Runner:
         self._open().check_may_wait()
         call = check_call(self._model, self._gathered(feeds, into, state), keep, into, state)
         backend = call.executable.backend if call.executable else None
-        outputs = self._thread.run_alone(partial(begin_alone, self._model, call), backend) if backend else None
-        return self._thread.wait_begun(prepare_run(self._model, call)) if outputs is None else outputs
+        receipt = receipt_for(call)
+        try:
+            outputs = (
+                self._thread.run_alone(partial(begin_alone, self._model, call, receipt), backend) if backend else None
+            )
+            if outputs is None:
+                outputs = self._thread.wait_begun(prepare_run(self._model, call, receipt))
+            if receipt:
+                receipt.signed = True
+            return outputs
+        except BaseException:
+            if receipt:
+                receipt.withdraw()
+            raise
 
     def submit(
         self,
@@ -106,15 +133,18 @@ class Runner:
         state: State | None = None,
     ) -> Future[Outputs]:
         """Starts a run. The caller may reuse its arrays at once. The future reports errors, and can cancel it."""
+        future, receipt = InterruptibleFuture[Outputs](), None
         try:
-            thread, feeds = self._open(), self._gathered(feeds, into, state)
-            call = check_call(self._model, feeds, keep, into, state, copy=True)
-            future = thread.submit_begun(prepare_run(self._model, call))
+            call = self._copied_call(feeds, keep, into, state)
+            self._start(call, receipt := receipt_for(call), future)
+            if receipt:
+                receipt.signed = True  # From here on, the future tells the caller what became of the run.
         except LaharError as error:
-            future = Future()
+            future = InterruptibleFuture()
             future.set_exception(error)
-        self._submitted.add(future)
-        future.add_done_callback(lambda done: self._submitted.discard(done))  # Which keeps the runner open till then.
+        except BaseException:
+            _withdraw(future, receipt)
+            raise
         return future
 
     async def run_async(
@@ -127,8 +157,17 @@ class Runner:
     ) -> Outputs:
         """`run` for asyncio. Cancelling the task cancels the run."""
         asyncio = _asyncio_running("run_async", "model.run")
-        outputs: Outputs = await asyncio.wrap_future(self.submit(feeds, keep=keep, into=into, state=state))
-        return outputs
+        call, future = self._copied_call(feeds, keep, into, state), InterruptibleFuture[Outputs]()
+        receipt = receipt_for(call)
+        try:
+            self._start(call, receipt, future)
+            outputs: Outputs = await asyncio.wrap_future(future)
+            if receipt:
+                receipt.signed = True
+            return outputs
+        except BaseException:
+            _withdraw(future, receipt)
+            raise
 
     def state(self, carry: Mapping[str, str] | None = None, initial: Mapping[str, Any] | None = None) -> State:
         """See `Model.state`."""
@@ -204,10 +243,13 @@ class Runner:
         """Waits for the runs that were submitted, and frees the model. Harmless twice."""
         if not self._thread.inherited:
             try:
-                if not self._thread.is_current:
-                    wait(self._submitted.copy())
+                for future in () if self._thread.is_current else self._submitted.copy():
+                    future.wait()
             finally:
-                self._close()
+                self._closed = True
+                if self._close.alive:  # The finalizer stays until the engine has been told, in case of Ctrl-C.
+                    self._leave()
+                    self._close.detach()
                 self._thread.join_if_unused()
 
     def __enter__(self) -> Self:
@@ -220,7 +262,7 @@ class Runner:
 
     def _attach(self, thread: EngineThread, graph: Graph, **options: Any) -> None:
         self._thread = thread
-        self._submitted: set[Future[Outputs]] = set()
+        self._submitted: set[InterruptibleFuture[Outputs]] = set()
         user = thread.add_user()
         try:
             self._model = thread.wait(partial(thread.engine.load, graph, **options))
@@ -228,13 +270,27 @@ class Runner:
             thread.remove_user(user)
             thread.join_if_unused()
             raise
-        self._close = weakref.finalize(self, thread.remove_user, user, self._model.close)
+        self._leave = partial(thread.remove_user, user, self._model.close)
+        self._closed = False
+        self._close = weakref.finalize(self, self._leave)
         self._close.atexit = False
 
     def _open(self) -> EngineThread:
-        if not self._close.alive:
+        if self._closed:
             raise DisposedError("the runner has been closed")
         return self._thread
+
+    def _copied_call(
+        self, feeds: Mapping[str, Any], keep: Collection[str], into: Mapping[str, Tensor] | None, state: State | None
+    ) -> Call:
+        self._open()
+        return check_call(self._model, self._gathered(feeds, into, state), keep, into, state, copy=True)
+
+    def _start(self, call: Call, receipt: Receipt | None, future: InterruptibleFuture[Outputs]) -> None:
+        begin = prepare_run(self._model, call, receipt)
+        future.add_done_callback(lambda _: self._submitted.discard(future))  # Which keeps the runner open till then.
+        self._submitted.add(future)
+        self._thread.submit_begun(begin, future)
 
     def _gathered(self, feeds: Mapping[str, Any], into: object, state: State | None) -> Mapping[str, Any]:
         for name, tensor in strays(self._model, feeds, into, state).items():
@@ -249,6 +305,12 @@ class Runner:
                 yield from results
         finally:
             self._thread.start(stream.__aexit__)
+
+
+def _withdraw(future: Future[Outputs], receipt: Receipt | None) -> None:
+    future.cancel()
+    if receipt:
+        receipt.withdraw()
 
 
 def _asyncio_running(method: str, instead: str) -> ModuleType:

@@ -12,9 +12,11 @@ from typing import Any, TypeVar
 
 import trio
 
+from lahar._future import InterruptibleFuture
 from lahar._lender import Lender
 from lahar.graphs.errors import DeviceError, DisposedError, LaharError
 from lahar.scheduler.engine import Engine, devices_of, engine_for
+from lahar.scheduler.mailbox import Mailbox
 from lahar.scheduler.runtime.jobs import Begun
 from lahar.scheduler.runtime.lone import Lone
 from lahar.scheduler.runtime.request import Outputs
@@ -47,11 +49,16 @@ class EngineThread:
         self._pending: set[Future[Any]] = set()
         self._stopped = trio.Event()
         self._lender: Lender
-        self._token: trio.lowlevel.TrioToken
+        self._mailbox: Mailbox
         self._nursery: trio.Nursery
-        opened: Future[Engine] = Future()
+        opened = InterruptibleFuture[Engine]()
         self._thread = threading.Thread(target=self._main, args=[opened, device, options], daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+            opened.wait()
+        except BaseException:  # After Ctrl-C, nobody will use the engine or close it.
+            opened.add_done_callback(lambda _: None if opened.exception() else self.stop())
+            raise
         self.engine = opened.result()
 
     @property
@@ -68,18 +75,20 @@ class EngineThread:
 
         Work starts in the order of submission, and with the caller's context variables.
         """
-        return self._send(partial(Begun, work), Future())
+        return self._send(partial(Begun, work), InterruptibleFuture())
 
-    def submit_begun(self, begin: Callable[[], Begun[T]]) -> Future[T]:
+    def submit_begun(self, begin: Callable[[], Begun[T]], future: Future[T]) -> None:
         """The same for work that takes its place in a queue before whatever this thread asks for next.
 
         `begin` does that in the engine's thread, where Ctrl-C cannot part it from the task that will settle it.
         """
-        return self._send(begin, Future(), now=self.is_current)
+        self._send(begin, future, now=self.is_current)
 
     def run_alone(self, begin: Callable[[], Lone | None], backend: Backend) -> Outputs | None:
         """Runs in the calling thread, unless that would overtake other work or `begin` declines."""
-        outcome = None if self._pending or self.inherited else self._lender.lend(begin, backend)
+        if self._pending or self.inherited:
+            return None
+        outcome = self._lender.lend(lambda: None if self._mailbox.waiting else begin(), backend)
         return self.wait(lambda: outcome.result().wait()) if isinstance(outcome, Future) else outcome
 
     def start(self, work: Callable[[], Awaitable[object]]) -> None:
@@ -98,11 +107,14 @@ class EngineThread:
 
     def wait_begun(self, begin: Callable[[], Begun[T]]) -> T:
         self.check_may_wait()
-        future: Future[T] = Future()
+        future = InterruptibleFuture[T]()
         try:
-            return self._send(begin, future).result()
-        finally:
+            self._send(begin, future)
+            future.wait()
+        except BaseException:
             future.cancel()
+            raise
+        return future.result()
 
     def call(self, function: Callable[[], T]) -> T:
         """Calls a plain function in the engine's thread, and blocks for its result."""
@@ -123,13 +135,13 @@ class EngineThread:
         It never blocks, because the garbage collector may call it anywhere.
         """
         self._users.discard(user)
-        self._call_soon(cleanup)
+        self._mailbox.call(cleanup)
         if not self._users:
-            self._call_soon(self._stopped.set)
+            self._mailbox.call(self._stopped.set)
 
     def stop(self) -> None:
         self._users.clear()
-        self._call_soon(self._stopped.set)
+        self._mailbox.call(self._stopped.set)
 
     def join_if_unused(self) -> None:
         if not self._users and not self.is_current:
@@ -139,23 +151,18 @@ class EngineThread:
         if self.inherited:
             raise DeviceError("a runner cannot be used after a fork. Start processes with the 'spawn' method.")
         scope = trio.CancelScope()
-        future.add_done_callback(lambda _: future.cancelled() and self._call_soon(scope.cancel))
+        future.add_done_callback(lambda _: future.cancelled() and self._mailbox.call(scope.cancel))
         future.add_done_callback(self._pending.discard)
-        self._pending.add(future)
-        if now:
-            self._spawn(begin, future, scope)
-        elif not self._call_soon(copy_context().run, self._spawn, begin, future, scope):
+        try:
+            self._pending.add(future)
+            if now:
+                self._spawn(begin, future, scope)
+            elif not self._mailbox.call(copy_context().run, self._spawn, begin, future, scope):
+                raise DisposedError("the engine has been closed")
+        except BaseException:
             future.cancel()
-            raise DisposedError("the engine has been closed")
+            raise
         return future
-
-    def _call_soon(self, function: Callable[..., object], *arguments: object) -> bool:
-        """Schedules a call in the engine's thread. Returns False if that has ended, or was lost in a fork."""
-        with suppress(trio.RunFinishedError):
-            if not self.inherited:
-                self._token.run_sync_soon(function, *arguments)
-                return True
-        return False
 
     def _main(self, opened: Future[Engine], device: DeviceChoice, options: dict[str, Any]) -> None:
         """Whatever keeps the engine from opening, trio's own start included, is raised in the thread that waits."""
@@ -167,12 +174,12 @@ class EngineThread:
             opened.set_exception(error)
 
     async def _serve(self, opened: Future[Engine], device: DeviceChoice, options: dict[str, Any]) -> None:
-        self._token = trio.lowlevel.current_trio_token()
         self._lender = Lender()
         trio.lowlevel.add_instrument(self._lender)
         _running.add(self)
         try:
             async with engine_for(device=device, **options) as engine, trio.open_nursery() as self._nursery:
+                self._mailbox = devices_of(engine)[0].tensors.mailbox
                 for each in devices_of(engine):
                     each.tensors.download = lambda tensor: self.wait(partial(engine.download, tensor))
                 opened.set_result(engine)

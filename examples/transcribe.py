@@ -39,17 +39,12 @@ def log_mel(samples, bands):
 
 
 def decode(decoder, heard, prompt, end):
-    """Yields the likeliest tokens. The first run also makes cross-attention's keys and values, which then stay put."""
-    pasts = {name: name.replace("present", "past_key_values") for name in decoder.graph.outputs}
-    cross = [name for name in pasts if ".encoder." in name]
-    _, heads, _, size = decoder.graph.outputs[cross[0]].shape
-    fixed = dict.fromkeys(map(pasts.get, cross), decoder.empty((1, heads, heard.shape[1], size)))
-    with decoder.state({name: past for name, past in pasts.items() if ".decoder." in name}) as state:
+    """Yields the likeliest tokens."""
+    with decoder.state() as state:
         for step in range(LONGEST_TEXT):
             feeds = {"input_ids": [prompt], "encoder_hidden_states": heard, "use_cache_branch": [step > 0]}
-            outputs = decoder.run(feeds | fixed, keep=() if step else cross, state=state)
-            fixed = fixed if step else {pasts[name]: outputs[name] for name in cross}
-            if (prompt := [int(outputs["logits"][0, -1, : end + 1].argmax())]) == [end]:
+            logits = decoder.run(feeds, state=state)["logits"]
+            if (prompt := [int(logits[0, -1, : end + 1].argmax())]) == [end]:
                 return
             yield prompt[0]
 

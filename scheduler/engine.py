@@ -17,6 +17,7 @@ from lahar.graphs.ir.layers import first_kernel, needed_layers
 from lahar.graphs.model.graph import Graph
 from lahar.graphs.operators import check_supported
 from lahar.scheduler.chrome_trace import TraceRecorder
+from lahar.scheduler.mailbox import Mailbox
 from lahar.scheduler.memory import moving
 from lahar.scheduler.memory.budget import Budget
 from lahar.scheduler.memory.lease import Lease
@@ -152,7 +153,7 @@ class Engine:
         self._jobs.check_open()
         with self._traces.recording(path, self.device):
             for device in self._devices:
-                device.tensors.call(device.tensors.memory.report, now=True)
+                device.tensors.mailbox.call(device.tensors.memory.report, now=True)
             yield
 
     def _first(self) -> Device:
@@ -191,7 +192,7 @@ async def engine_for(
     for name, number in {"workers": workers, "memory_limit": memory_limit, "resident_limit": resident_limit}.items():
         if number is not None:
             check_count(f"{name}, in bytes," if name.endswith("limit") else name, number)
-    failure, traces, devices = None, TraceRecorder(), list[Device]()
+    failure, traces, mailbox, devices = None, TraceRecorder(), Mailbox(), list[Device]()
     async with AsyncExitStack() as stack:
         try:
             for number, wanted in enumerate(choices := await trio.to_thread.run_sync(listed, device)):
@@ -199,7 +200,7 @@ async def engine_for(
                 backend.label = f" of device {number}" * (len(choices) > 1)
                 memory = MemoryManager(backend, Budget(memory_limit or backend.budget, resident_limit), traces)
                 stack.callback(memory.close)
-                devices.append(Device(backend, DeviceTensors(memory, traces)))
+                devices.append(Device(backend, DeviceTensors(memory, mailbox)))
             stack.callback((jobs := Jobs(await stack.enter_async_context(trio.open_nursery()))).close)
             yield Engine(devices, jobs, traces)
         except BaseException as error:  # Carried past the nurseries, which would wrap it in a group.

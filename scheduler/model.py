@@ -1,6 +1,5 @@
 """`lahar.Model`: the public face of a graph's executables, one on each device, which checks its caller's options."""
 
-import weakref
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from functools import partial
 from numbers import Integral, Real
@@ -17,6 +16,7 @@ from lahar.scheduler.batching.padding import Padding
 from lahar.scheduler.batching.stream import Items, Stream
 from lahar.scheduler.diagnostics.profile import Profile
 from lahar.scheduler.diagnostics.profiler import Profiler
+from lahar.scheduler.mailbox import Finalizer
 from lahar.scheduler.memory.tensors import Tensor
 from lahar.scheduler.planning.plan import Plan, in_sequence
 from lahar.scheduler.runtime.executable import Executable
@@ -25,8 +25,9 @@ from lahar.scheduler.runtime.jobs import Begun, Job
 from lahar.scheduler.runtime.lone import Lone, submit_alone
 from lahar.scheduler.runtime.replicas import Replicas
 from lahar.scheduler.runtime.request import Observer, Outputs
-from lahar.scheduler.state.sequencer import Sequencer, Track
+from lahar.scheduler.state.sequencer import Sequencer
 from lahar.scheduler.state.state import Block, State, open_state, track_of
+from lahar.scheduler.state.track import Receipt, Track
 from lahar.workers.backend import INLINE_WAIT
 
 
@@ -51,13 +52,13 @@ class Model:
         self._replicas, self._executable, self._download = replicas, replicas.first, download
         self._batcher = Batcher(replicas, max_batch, max_delay) if max_batch > 1 else None
         self._sequencers = {x.executable: Sequencer(x.executable, max_batch, max_delay) for x in replicas.each}
-        self._close = weakref.finalize(self, replicas.first.tensors.call, replicas.close)
-        self._close.atexit = False
+        self._finalizer = Finalizer(replicas.first.tensors.mailbox, self, replicas.close)
 
     @property
     def graph(self) -> Graph:
         return self._executable.graph
 
+    @trio.lowlevel.enable_ki_protection
     async def run(
         self,
         feeds: Mapping[str, Any],
@@ -145,8 +146,7 @@ class Model:
 
     def close(self) -> None:
         """Frees its weights and plans, once the runs that have begun are over. Harmless twice."""
-        if self._close.detach():
-            self._replicas.close()
+        self._finalizer.close()
 
     def _nearest(self, feeds: object) -> Executable:
         """The one whose device has the tensors among the feeds, or else the first that works."""
@@ -238,38 +238,43 @@ def state_for(
     return open_state(sequencers[best.executable], carry, initial, block)
 
 
-def begin_alone(model: Model, call: Call) -> Lone | None:
+def receipt_for(call: Call) -> Receipt | None:
+    """Returns what a caller outside the engine's thread needs if it runs on a state."""
+    return Receipt(call.track, call.executable.tensors.mailbox) if call.track and call.executable else None
+
+
+def begin_alone(model: Model, call: Call, receipt: Receipt | None = None) -> Lone | None:
     """Takes the warm path, if it is open to this call. lone.py says when it may be tried."""
     if not (executable := call.executable) or call.keep or _is_batched(model, call):
         return None
     if call.track:
-        return model._sequencers[executable].submit_alone(call.track, call.feeds, call.into)
+        return model._sequencers[executable].submit_alone(call.track, call.feeds, call.into, receipt)
     return submit_alone(executable, executable.stage, call.feeds, call.into)
 
 
-def prepare_run(model: Model, call: Call) -> Callable[[], Begun[Outputs]]:
-    """Holds the call's tensors, in any thread. Call the result in the engine's, to take the state's next turn."""
+def prepare_run(model: Model, call: Call, receipt: Receipt | None = None) -> Callable[[], Begun[Outputs]]:
+    """It is safe in any thread. Call the result in the engine's, to hold the tensors and take the state's next turn."""
     if model._batcher and _is_batched(model, call):
         return partial(Begun, partial(model._batcher.run, call.feeds))
     executable = call.executable or model._executable
     if not (call.executable or call.into):
         return partial(Begun, lambda: executable.jobs.start(partial(model._replicas.run, call.feeds, call.keep)).wait())
-    request = executable.request(call.feeds, call.keep, call.into)
+    request = executable.checked_request(call.feeds, call.keep, call.into)
 
-    def take_turn(track: Track) -> Begun[Outputs]:
-        unsettled = model._sequencers[executable].run(track, request)
+    def begin() -> Begun[Outputs]:
+        request.borrow(executable.tensors)
+        if not call.track:
+            return Begun(lambda: executable.jobs.start(partial(executable.run, request)).wait())
+        unsettled = model._sequencers[executable].run(call.track, request, receipt)
         return Begun(partial(Job.wait, unsettled), unsettled.settle)
 
-    if call.track:
-        return partial(take_turn, call.track)
-    return partial(Begun, lambda: executable.jobs.start(partial(executable.run, request)).wait())
+    return begin
 
 
 def _is_batched(model: Model, call: Call) -> bool:
     return model._batcher is not None and not (call.keep or call.into or call.feeds.tensors or call.track)
 
 
-@trio.lowlevel.enable_ki_protection
 async def _run(model: Model, call: Call) -> Outputs:
     if not (run := begin_alone(model, call)):
         (finish, settle), outputs = prepare_run(model, call)(), None

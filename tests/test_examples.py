@@ -21,7 +21,6 @@ from examples import chat, generate_text, transcribe
 from tests.answers import ROOT, as_onnx, from_hub, printed_by
 from tests.api.local_ray import on_local_ray
 from tests.graphs.decoders import VOCABULARY, Reference, grouped
-from tests.graphs.samples import graph_of
 
 
 def example(*words):
@@ -121,17 +120,35 @@ def test_transcribe_hears_a_tone_in_its_band_at_any_rate(tmp_path):
 @pytest.mark.no_device
 def test_transcribe_keeps_what_the_first_run_heard(shared_runners):
     """A stand-in for optimum's merged decoder, which counts its cache and what it heard, up to the token that ends."""
-
-    def layers(b, ids, heard, cached, own, cross):
-        present = b.Concat(own, b.Reshape(b.Cast(ids, to=1), [1, 1, -1, 1]), axis=2)
-        count = b.Cast(b.Size(present), to=1) + b.Where(cached, b.ReduceSum(cross, keepdims=0), np.float32(0))
-        logits = b.Reshape(-abs(np.arange(30, dtype="f4") - count), [1, 1, 30])
-        made = b.Where(cached, np.float32(0), b.Unsqueeze(heard, [1]))
-        return {"logits": logits, "present.0.decoder.key": present, "present.0.encoder.key": made}
-
-    pasts = {"past_key_values.0.decoder.key": (1, 1, "past", 1), "past_key_values.0.encoder.key": (1, 1, 5, 1)}
-    inputs = {"input_ids": (np.int64, 1, "new"), "encoder_hidden_states": (1, 5, 1), "use_cache_branch": (np.bool_, 1)}
-    with shared_runners("vulkan").load(graph_of(layers, **inputs, **pasts)) as decoder:
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
+        g (int64[batch, new] input_ids, float[batch, frames, 1] encoder_hidden_states, bool[1] use_cache_branch,
+           float[batch, 1, past, 1] "past_key_values.0.decoder.key",
+           float[batch, 1, frames_out, 1] "past_key_values.0.encoder.key")
+        => (float[] logits, float[] "present.0.decoder.key", float[] "present.0.encoder.key")
+        <int64[2] sides = {1, 3}, int64[1] heads = {1}, float zero = {0}, float one = {1}, float far = {30}> {
+            floats = Cast<to = 1>(input_ids)
+            keys = Unsqueeze(floats, sides)
+            "present.0.decoder.key" = Concat<axis = 2>("past_key_values.0.decoder.key", keys)
+            heard, "present.0.encoder.key" = If(use_cache_branch) <
+                then_branch = later () => (float[] sum, float[] nothing) {
+                    sum = ReduceSum("past_key_values.0.encoder.key")
+                    nothing = Constant<value = float[0, 1, 1, 1] {}>()
+                },
+                else_branch = first () => (float[] none, float[] made) {
+                    none = Identity(zero)
+                    made = Unsqueeze(encoder_hidden_states, heads)
+                }>
+            size = Size("present.0.decoder.key")
+            cached = Cast<to = 1>(size)
+            count = Add(cached, heard)
+            tokens = Range(zero, far, one)
+            distance = Sub(tokens, count)
+            square = Mul(distance, distance)
+            scores = Neg(square)
+            shape = Constant<value_ints = [1, 1, 30]>()
+            logits = Reshape(scores, shape)
+        }""")
+    with shared_runners("vulkan").load(lahar.load(model)) as decoder:
         heard = np.full((1, 5, 1), 2, np.float32)
         assert list(transcribe.decode(decoder, heard, [7, 7], end=16)) == [2, 13, 14, 15]
 

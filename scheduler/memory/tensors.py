@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import math
 import operator
-import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import trio
 from numpy.typing import DTypeLike
 
 from lahar.graphs.errors import DisposedError, InputError
 from lahar.graphs.ir.dtypes import Array, DType
+from lahar.scheduler.mailbox import Finalizer, Mailbox
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.manager import MemoryManager
 from lahar.workers.backend import Block
@@ -48,9 +47,7 @@ class Tensor:
     def __init__(self, home: DeviceTensors, block: Block, name: str, shape: tuple[int, ...], dtype: DType) -> None:
         self._home, self._block, self._lease = home, block, Lease(f"tensor {name!r}")
         self._name, self._shape, self._dtype = name, shape, dtype
-        # Closing is the way to free a tensor. This is the safety net, and also makes closing twice harmless.
-        self._close = weakref.finalize(self, home.call, home.memory.release, self._lease)
-        self._close.atexit = False
+        self._finalizer = Finalizer(home.mailbox, self, partial(home.memory.release, self._lease))
 
     @property
     def name(self) -> str:
@@ -70,7 +67,7 @@ class Tensor:
 
     @property
     def closed(self) -> bool:
-        return self._home.closed or not self._close.alive
+        return self._home.closed or self._finalizer.closed
 
     def view(self, shape: Iterable[int] | int) -> Tensor:
         """The same memory in another shape, in which one size may be -1. It stays valid when this tensor closes."""
@@ -85,8 +82,7 @@ class Tensor:
 
     def close(self) -> None:
         """Frees it, once the runs that use it have ended."""
-        if self._close.detach():
-            self._home.call(self._home.memory.release, self._lease, now=True)
+        self._finalizer.close()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         """Downloads a `Runner`'s tensor. Under trio that takes an `await`."""
@@ -119,7 +115,7 @@ class Scope:
 
     def keep(self, tensor: Tensor) -> Tensor:
         """Hands a tensor to the enclosing scope or, if there is none, to the caller."""
-        ours = isinstance(tensor, Tensor) and tensor._home.engine is self._home.engine
+        ours = isinstance(tensor, Tensor) and tensor._home.mailbox is self._home.mailbox
         (tensor._home if ours else self._home).block_of(tensor)
         if tensor in self._tensors:
             del self._tensors[tensor]
@@ -150,14 +146,13 @@ _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
 class DeviceTensors:
     """One device's tensors. A handle may be used from any thread, but the store only from the engine's."""
 
-    def __init__(self, memory: MemoryManager, engine: object) -> None:
-        """`engine` is anything that all of one engine's devices have in common."""
-        self.memory, self.engine = memory, engine
+    def __init__(self, memory: MemoryManager, mailbox: Mailbox) -> None:
+        """All of one engine's devices have the same mailbox."""
+        self.memory, self.mailbox = memory, mailbox
         self.download: Callable[[Tensor], Array] | None = None
         """How a caller outside trio gets a tensor's contents."""
         self.alive: weakref.WeakKeyDictionary[Tensor, None] = weakref.WeakKeyDictionary()
         self.closed = False
-        self._token, self._thread = trio.lowlevel.current_trio_token(), threading.get_ident()
 
     def are_held(self, arrays: Iterable[DeviceArray]) -> bool:
         """False if another thread has closed one of them since it was checked."""
@@ -180,7 +175,7 @@ class DeviceTensors:
             else:
                 tensor.close()
 
-        self.call(register, now=True)
+        self.mailbox.call(register, now=True)
         if scope := self.innermost(_scope.get()):
             scope._take(tensor)
         return tensor
@@ -194,7 +189,7 @@ class DeviceTensors:
         if tensor.closed:
             raise DisposedError(f"tensor {tensor.name!r} has been closed")
         if tensor._home is not self:
-            other = "device" if tensor._home.engine is self.engine else "engine"
+            other = "device" if tensor._home.mailbox is self.mailbox else "engine"
             raise InputError(f"tensor {tensor.name!r} belongs to another {other}. Download it, and use that array.")
         return tensor._block
 
@@ -202,17 +197,6 @@ class DeviceTensors:
         return DeviceArray(self.block_of(tensor), tensor.shape, tensor.dtype, tensor._lease)
 
     def innermost(self, scope: Scope | None) -> Scope | None:
-        while scope and not (scope._open and scope._home.engine is self.engine):
+        while scope and not (scope._open and scope._home.mailbox is self.mailbox):
             scope = scope._outer
         return scope
-
-    def call(self, function: Callable[..., object], *arguments: object, now: bool = False) -> None:
-        """Calls a function in the engine's thread, in order, and with `now` at once if this is that thread.
-
-        A finalizer must not ask for `now`, since the garbage collector may run it while the store is being changed.
-        """
-        if now and threading.get_ident() == self._thread:
-            function(*arguments)
-        else:
-            with suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(function, *arguments)

@@ -84,6 +84,13 @@ class Executable:
         into: Mapping[str, Tensor] = {},
         observer: Observer | None = None,
     ) -> Request:
+        """Returns a request that holds its tensors. Call it in the engine's thread."""
+        return self.checked_request(feeds, keep, into, observer).borrow(self.tensors)
+
+    def checked_request(
+        self, feeds: Feeds, keep: Collection[str], into: Mapping[str, Tensor], observer: Observer | None = None
+    ) -> Request:
+        """Returns a request that has yet to borrow its tensors. It is safe in any thread."""
         return Request(Lease(f"a run of {self.name}"), self.tensors, self.stage, feeds, keep, into, observer)
 
     async def run(self, request: Request) -> Outputs:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from copy import copy
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import Array
@@ -33,10 +33,10 @@ class Observer(Protocol):
 
 
 class Request:
-    """Get one from `Executable.request`, in any thread.
+    """Any thread may make one, which checks it.
 
-    From that moment its lease holds the device tensors that it uses, so the caller may close them at once. It must
-    then be given to `Executable.run`, which releases the lease.
+    From `borrow` on, its lease holds the device tensors that it uses, so the caller may close them. It must then be
+    given to `Executable.run`, which releases the lease.
     """
 
     def __init__(
@@ -57,8 +57,7 @@ class Request:
         self.into = {name: tensors.device_array(tensor) for name, tensor in into.items()}
         if len({array.block for array in self.into.values()}) < len(into):
             raise InputError("two outputs cannot be written into the same tensor")
-        arrays = [*feeds.tensors.values(), *self.into.values()]
-        self.borrowed = {array.block for array in arrays}
+        self.borrowed = {array.block for array in (*feeds.tensors.values(), *self.into.values())}
         """The blocks of the caller's tensors."""
         self.exact = observer is not None
         """Whether it must have plans for its very sizes, and not for their buckets."""
@@ -68,8 +67,11 @@ class Request:
         """Whether it can start again if memory runs out, since it has changed nothing of the caller's."""
         self.intact = True
         """False if another thread closed one of them before the lease could hold it."""
-        if arrays:
-            tensors.call(self._borrow, tensors, arrays, now=True)
+
+    def borrow(self, tensors: DeviceTensors) -> Self:
+        """Call it in the engine's thread."""
+        self.intact = tensors.share(self.lease, [*self.feeds.tensors.values(), *self.into.values()])
+        return self
 
     @property
     def is_plain(self) -> bool:
@@ -85,6 +87,3 @@ class Request:
         other.keep, other.into = (*self.keep, *holders), {**self.into, **pools}
         other.borrowed = {array.block for array in (*feeds.tensors.values(), *other.into.values())}
         return other
-
-    def _borrow(self, tensors: DeviceTensors, arrays: list[DeviceArray]) -> None:
-        self.intact = tensors.share(self.lease, arrays)

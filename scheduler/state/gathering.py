@@ -35,8 +35,8 @@ class Gatherer:
         self._lines: dict[Hashable, _Line] = {}
         self._apart: dict[Hashable, None] = {}
         """The stages whose runs have been found unable to go together."""
-        self.states = 0
-        """How many are open, and so how much company is worth waiting for."""
+        self.states: set[Hashable] = set()
+        """The open states. A batch waits for no more runs than there are of those."""
 
     async def run(self, run: Run) -> Outcome:
         """A run that is cancelled once its batch has begun still waits for that, to give its rows back."""
@@ -65,7 +65,7 @@ class Gatherer:
             while line.waiting:
                 # The wait counts from the end of the last batch, so that its members can be back in time for this one.
                 with trio.move_on_after(self._max_delay):
-                    while len(line.waiting) < min(self.max_batch, self.states):
+                    while len(line.waiting) < min(self.max_batch, len(self.states)):
                         line.wake = trio.Event()
                         await line.wake.wait()
                 batch = {place: line.waiting.pop(place) for place in list(line.waiting)[: self.max_batch]}

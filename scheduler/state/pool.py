@@ -1,7 +1,7 @@
 """The pools of one group of carried tensors, and the count of how many states list each row (tracing/carry.py)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -42,6 +42,12 @@ class Pool:
 
     def release(self, rows: Array) -> None:
         self._users[rows] -= 1
+        self._find_free()
+
+    def recount(self, lists: Iterable[Array]) -> None:
+        self._users[:] = 0
+        for rows in lists:
+            self._users[rows] += 1
         self._find_free()
 
     def fits(self, fresh: int) -> bool:

@@ -34,7 +34,7 @@ AT_ONCE = 2
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """A state's contents: for each group, the numbers of its rows. Making one holds none; `shared` does."""
+    """A state's contents: for each group, the numbers of its rows. Making one holds none of them."""
 
     pools: Pools
     lists: tuple[Array, ...]
@@ -43,16 +43,19 @@ class Rows:
     def nbytes(self) -> int:
         return sum(len(rows) * pool.row_bytes for pool, rows in zip(self.pools.groups, self.lists, strict=True))
 
-    def shared(self) -> Rows:
+    def hold(self) -> Rows:
+        self.pools.holders.add(self)
         for pool, rows in zip(self.pools.groups, self.lists, strict=True):
             pool.hold(rows)
-        self.pools.holders += 1
         return self
 
+    def shared(self) -> Rows:
+        return Rows(self.pools, self.lists).hold()
+
     def release(self) -> None:
+        self.pools.holders.remove(self)
         for pool, rows in zip(self.pools.groups, self.lists, strict=True):
             pool.release(rows)
-        self.pools.holders -= 1
 
     async def arrays(self) -> dict[str, Array]:
         arrays = {}
@@ -88,8 +91,8 @@ class Pools:
     def __init__(self, carry: Carry, executable: Executable) -> None:
         self.carry, self._executable = carry, executable
         self.groups = [Pool(group, executable.backend, executable.memory, executable.name) for group in carry.groups]
-        self.holders = 0
-        """How many contents lie here: one for each state, and one more for each run."""
+        self.holders: set[Rows] = set()
+        """The contents that lie here: one for each state, and one more for each run."""
         self.refused = False
         """Set once a trace could not be pooled, so that later states do not try again."""
         self.permits = trio.Semaphore(AT_ONCE)
@@ -191,7 +194,7 @@ class Pools:
                 for run, (fresh, *_) in zip(runs, formulas, strict=True):
                     step = self.step(pooling, run.before, fresh)
                     assert step, "there is room"
-                    steps.append((step[0], step[1].shared()))
+                    steps.append((step[0], step[1].hold()))
                 feeds = self.feeds(given, lengths)
                 feeds.arrays.update(steps[0][0] if len(runs) == 1 else _supplied_together(steps, formulas))
                 outputs = self.returned(await self._executable.run(first.request.attempt(stage, feeds, self.arrays)))
@@ -229,14 +232,14 @@ class Pools:
         ]
         counts = [len(own[0]) for own in stacks]
         if not any(counts):
-            return Rows(self, tuple(pool.free[:0] for pool in self.groups)).shared()
+            return Rows(self, tuple(pool.free[:0] for pool in self.groups)).hold()
         async with self.alone():
             await self._fit(counts, generous=True)
             rows = Rows(self, tuple(pool.free[:count] for pool, count in zip(self.groups, counts, strict=True)))
             for pool, numbers, own in zip(self.groups, rows.lists, stacks, strict=True):
                 for x, stack in zip(pool.tensors, own, strict=True):
                     await self.move("ScatterND", pool.arrays[x.pool], numbers[:, None].astype(np.int64), stack)
-            return rows.shared()
+            return rows.hold()
 
     async def move(self, op: str, pool: DeviceArray, *arrays: Array) -> Outputs:
         """Reads rows with Gather, or writes them in place with ScatterND."""
@@ -244,6 +247,12 @@ class Pools:
         feeds = Feeds({"pool": pool.shape} | {name: x.shape for name, x in given.items()}, given, {"pool": pool})
         stage, into = _moving(op, pool.dtype, *(x.dtype for x in arrays)), {"y": pool} if op == "ScatterND" else {}
         return await self._executable.run(self._executable.request(Feeds({}, {})).attempt(stage, feeds, into))
+
+    def recount(self, without: Rows | None) -> None:
+        """Counts each row's holders anew, after Ctrl-C may have cut a `hold` or a `release` short."""
+        self.holders -= {without}
+        for number, pool in enumerate(self.groups):
+            pool.recount(holder.lists[number] for holder in self.holders)
 
     def tidy(self) -> None:
         """Gives back all the memory if no state is left, and otherwise most of what is far too much."""

@@ -1,11 +1,9 @@
 """Carries out what is asked of a model's states, each state's operations in the order that they were asked for.
 
-    Track     one state, as the engine knows it: its contents, and the last operation in its queue
-    Turn      one operation's place in that queue
-
 A run computes new contents beside the old, which stay whole. It is *settled* by whoever hands its result to the caller,
 at that very moment: the new contents then replace the old or, if the caller has cancelled, are dropped. So a caller who
-sees a run fail or be cancelled knows that the state is as it was.
+sees a run fail or be cancelled knows that the state is as it was. A caller in another thread may be interrupted even
+after that moment, so it also has a receipt (track.py).
 """
 
 from __future__ import annotations
@@ -33,6 +31,7 @@ from lahar.scheduler.runtime.request import Outputs, Request
 from lahar.scheduler.state.contents import Contents, Outcome, Whole
 from lahar.scheduler.state.gathering import Gatherer
 from lahar.scheduler.state.pooled import AT_ONCE, Pools, Rows
+from lahar.scheduler.state.track import Receipt, Track, Turn
 
 T = TypeVar("T")
 
@@ -40,53 +39,14 @@ REMEMBERED = 16
 """How many kinds of first run, and how many pools with no state in them."""
 
 
-class Track:
-    def __init__(self, pairs: Pairs, initial: Mapping[str, Array]) -> None:
-        self.pairs, self.initial = pairs, initial
-        self.contents: Contents | None = None
-        """None before the first run."""
-        self.turns: dict[Turn, None] = {}
-        """Those that are not over. Any thread may add one."""
-        self.last: Turn | None = None
-
-    def replace(self, contents: Contents | None) -> None:
-        old, self.contents = self.contents, contents
-        if old:
-            old.release()
-
-
-class Turn:
-    """Make it in any thread, so that no lone run overtakes it. `join` and `end` are for the engine's."""
-
-    def __init__(self, track: Track) -> None:
-        self.track, self.over = track, trio.Event()
-        self.before: Turn | None = None
-        track.turns[self] = None
-
-    def join(self) -> bool:
-        """Takes the last place in the queue, and says whether that is the first too."""
-        self.before, self.track.last = self.track.last, self
-        return not self.before or self.before.over.is_set()
-
-    async def wait(self) -> None:
-        """Even a cancelled operation waits, since the one after it must not overtake the one before."""
-        if self.before and not self.before.over.is_set():
-            with trio.CancelScope(shield=True):
-                await self.before.over.wait()
-        self.before = None
-
-    def end(self) -> None:
-        self.before = None
-        self.track.turns.pop(self, None)
-        self.over.set()
-
-
 class Unsettled(Job[Outputs]):
     """A run on a state. It has to be settled, whatever becomes of it."""
 
-    def __init__(self, track: Track) -> None:
+    def __init__(self, track: Track, receipt: Receipt | None) -> None:
         super().__init__()
-        self.turn = Turn(track)
+        self.turn, self._receipt = Turn(track), receipt
+        if receipt:
+            receipt.cancel = partial(self.settle, False)
         self._contents: Contents | None = None
         self._withdrawn = False
 
@@ -103,14 +63,16 @@ class Unsettled(Job[Outputs]):
 
     def settle(self, taken: bool) -> None:
         """In the engine's thread. `taken` says whether the caller has got the outputs."""
-        self._withdrawn = not taken
+        self._withdrawn |= not taken
         self.scope.cancel()
         if self.done.is_set() and not self.turn.over.is_set():
             contents, self._contents = self._contents, None
-            if contents and taken:
-                self.turn.track.replace(contents)
+            if contents and not self._withdrawn:
+                self.turn.track.replace(contents, self._receipt)
             elif contents:
                 contents.release()
+            if self._receipt:
+                self._receipt.cancel = None  # Or the track would keep the outputs alive.
             self.turn.end()
 
     async def wait(self) -> Outputs:
@@ -129,6 +91,7 @@ class LoneStateRun(NamedTuple):
     track: Track
     after: Rows
     sequencer: Sequencer
+    receipt: Receipt | None
 
     @property
     def brief(self) -> bool:
@@ -137,13 +100,12 @@ class LoneStateRun(NamedTuple):
     def outputs(self, seconds: float) -> Outputs | None:
         if (outputs := self.run.outputs(seconds)) is None:
             return None
-        self.track.replace(self.after.shared())
+        self.track.replace(self.after.hold(), self.receipt)
         return self.after.pools.returned(outputs)
 
     def hand_over(self) -> Job[Outputs]:
-        job, after, unsettled = self.run.hand_over(), self.after.shared(), Unsettled(self.track)
+        job, after, unsettled = self.run.hand_over(), self.after.shared(), Unsettled(self.track, self.receipt)
         after.pools.permits.acquire_nowait()
-        unsettled.turn.join()
 
         async def finish() -> Outcome:
             with trio.CancelScope(shield=True):
@@ -168,49 +130,38 @@ class Sequencer:
 
     # These may be called in any thread.
 
-    def open(self, pairs: Pairs, initial: Mapping[str, Array]) -> Track:
-        self.executable.tensors.call(self._count, 1, now=True)
-        self.handles.add(track := Track(pairs, initial))
-        return track
-
-    def fork(self, track: Track) -> Track:
-        twin = self.open(track.pairs, track.initial)
-        birth = Turn(twin)
-
-        def share() -> None:
-            twin.contents = track.contents and track.contents.shared()
-            birth.end()
-
-        self.executable.tensors.call(birth.join, now=True)
-        self._in_turn(track, share, now=True)
-        return twin
+    def open(self, track: Track, parent: Track | None) -> None:
+        """Opens a new track, which starts with the contents that `parent` has when its turn comes."""
+        self.handles.add(track)
+        self.executable.tensors.mailbox.call(self._open, track, parent, now=True)
 
     def reset(self, track: Track) -> None:
-        self._in_turn(track, partial(track.replace, None), now=True)
+        self.executable.tensors.mailbox.call(self._in_turn, track, partial(track.replace, None), now=True)
 
-    def close(self, track: Track, *, now: bool) -> None:
+    # These are for the engine's thread, or for one that has borrowed the engine.
+
+    def close(self, track: Track) -> None:
         def close() -> None:
             track.replace(None)
-            self._count(-1)
+            self._gatherer.states.discard(track)
             for pools in self._pools.values():
                 pools.tidy()
 
         self.handles.discard(track)
-        self._in_turn(track, close, now=now)
+        self._in_turn(track, close)
 
-    # These are for the engine's thread, or for one that has borrowed the engine.
-
-    def run(self, track: Track, request: Request) -> Unsettled:
+    def run(self, track: Track, request: Request, receipt: Receipt | None) -> Unsettled:
         async def work() -> Outcome:
             try:
                 await unsettled.turn.wait()
+                await track.wait_for_receipt()
                 await trio.lowlevel.checkpoint_if_cancelled()
+                track.forget_previous()
                 return await self._run(track, request)
             finally:
                 self.executable.end(request.lease)
 
-        unsettled = Unsettled(track)
-        unsettled.turn.join()
+        unsettled = Unsettled(track, receipt)
         try:
             self.executable.jobs.start(partial(unsettled.compute, work))
             self.executable.begin(request.lease)
@@ -218,10 +169,15 @@ class Sequencer:
             unsettled.fail(error)
         return unsettled
 
-    def submit_alone(self, track: Track, given: Feeds, into: Mapping[str, Tensor]) -> LoneStateRun | None:
-        before, batching = track.contents, self._gatherer.max_batch > 1 and self._gatherer.states > 1
-        if track.turns or batching or not isinstance(before, Rows) or before.pools.permits.value < AT_ONCE:
+    def submit_alone(
+        self, track: Track, given: Feeds, into: Mapping[str, Tensor], receipt: Receipt | None
+    ) -> LoneStateRun | None:
+        before, batching = track.contents, self._gatherer.max_batch > 1 and len(self._gatherer.states) > 1
+        if not track.is_idle or batching or not isinstance(before, Rows) or before.pools.permits.value < AT_ONCE:
             return None
+        if receipt:
+            receipt.touched = (track.previous,)
+        track.forget_previous()
         pools = before.pools
         stage, feeds = pools.stage(given, before), pools.feeds(given, list(map(len, before.lists)))
         if not (found := self.executable.executor.compiler.find_trace(stage, feeds)) or not (
@@ -230,9 +186,11 @@ class Sequencer:
             return None
         if not (step := pools.step(pooling, before, pooling.of_run(found[1].values)[0])):
             return None
+        if receipt:
+            receipt.touched += (step[1],)
         feeds.arrays.update(step[0])
         run = submit_alone(self.executable, stage, feeds, into, pools.arrays)
-        return LoneStateRun(run, track, step[1], self) if run else None
+        return LoneStateRun(run, track, step[1], self, receipt) if run else None
 
     async def arrays(self, track: Track) -> dict[str, Array]:
         turn = Turn(track)
@@ -242,14 +200,28 @@ class Sequencer:
                 await turn.wait()
                 if not track.contents:
                     return {name: x.copy() for name, x in track.initial.items()}
-                return await self._with_room(track.contents.arrays)
+                contents = track.contents.shared()  # The run that made them may be undone meanwhile.
+                try:
+                    return await self._with_room(contents.arrays)
+                finally:
+                    contents.release()
             finally:
                 turn.end()
 
-        turn.join()
         return await self.executable.jobs.start(read).wait()
 
-    def _in_turn(self, track: Track, change: Callable[[], None], *, now: bool) -> None:
+    def _open(self, track: Track, parent: Track | None) -> None:
+        self._gatherer.states.add(track)
+        if parent:
+            birth = Turn(track)
+
+            def share() -> None:
+                track.contents = parent.contents and parent.contents.shared()
+                birth.end()
+
+            self._in_turn(parent, share)
+
+    def _in_turn(self, track: Track, change: Callable[[], None]) -> None:
         turn = Turn(track)
 
         def apply() -> None:
@@ -260,14 +232,8 @@ class Sequencer:
             await turn.wait()
             apply()
 
-        def begin() -> None:
-            with suppress(DisposedError):
-                apply() if turn.join() else self.executable.jobs.start(later)
-
-        self.executable.tensors.call(begin, now=now)
-
-    def _count(self, change: int) -> None:
-        self._gatherer.states += change
+        with suppress(DisposedError):
+            apply() if turn.is_first else self.executable.jobs.start(later)
 
     async def _run(self, track: Track, request: Request) -> Outcome:
         if not request.intact:

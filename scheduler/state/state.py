@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, Self
@@ -11,10 +10,12 @@ import trio
 
 from lahar.graphs.errors import DisposedError, InputError, UnsupportedError
 from lahar.graphs.ir.layers import TensorType, container_of
+from lahar.scheduler.mailbox import Finalizer
 from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.feeds import check_feeds
 from lahar.scheduler.state.pairs import carried_pairs
-from lahar.scheduler.state.sequencer import Sequencer, Track
+from lahar.scheduler.state.sequencer import Sequencer
+from lahar.scheduler.state.track import Track
 
 Block = Callable[[Callable[[], Awaitable[Any]]], Any]
 """How a `Runner` waits for work in its engine's thread."""
@@ -26,11 +27,12 @@ class State:
     Whatever is asked of it happens in the order of asking, after the runs that have been submitted on it.
     """
 
-    def __init__(self, sequencer: Sequencer, track: Track, block: Block | None, *, may_move: bool = True) -> None:
+    def __init__(self, sequencer: Sequencer, track: Track, block: Block | None, parent: State | None = None) -> None:
         carried = {name for _, name in track.pairs}
         self._fed = {name: x for name, x in sequencer.executable.stage.inputs.items() if name not in carried}
-        self._block, self._may_move = block, may_move
-        self._take(sequencer, track)
+        self._block = block
+        self._may_move: bool = parent._may_move if parent else True
+        self._take(sequencer, track, parent._track if parent else None)
 
     @property
     def nbytes(self) -> int:
@@ -42,7 +44,8 @@ class State:
 
     def fork(self) -> State:
         """An independent copy. It copies no tensor."""
-        return State(self._sequencer, self._sequencer.fork(self._open()), self._block, may_move=self._may_move)
+        track = self._open()
+        return State(self._sequencer, Track(track.pairs, track.initial), self._block, self)
 
     def arrays(self) -> Any:
         """Its tensors as NumPy arrays by input name, which are valid as `initial`. Under trio, await it."""
@@ -55,8 +58,8 @@ class State:
 
     def close(self) -> None:
         """Frees it, once the runs on it have ended. Harmless twice."""
-        if self._close.detach():
-            self._sequencer.close(self._track, now=True)
+        self._finalizer.close()
+        self._sequencer.handles.discard(self._track)
 
     def __enter__(self) -> Self:
         return self
@@ -70,14 +73,14 @@ class State:
     def __deepcopy__(self, memo: object) -> State:
         return self.fork()
 
-    def _take(self, sequencer: Sequencer, track: Track) -> None:
-        self._sequencer, self._track = sequencer, track
-        self._close = weakref.finalize(self, sequencer.close, track, now=False)
-        self._close.atexit = False
+    def _take(self, sequencer: Sequencer, track: Track, parent: Track | None = None) -> None:
+        finalizer = Finalizer(sequencer.executable.tensors.mailbox, self, partial(sequencer.close, track))
+        sequencer.open(track, parent)
+        self._sequencer, self._track, self._finalizer = sequencer, track, finalizer
 
     def _open(self) -> Track:
         self._sequencer.executable.check_open()
-        if not self._close.alive:
+        if self._finalizer.closed:
             raise DisposedError("the state has been closed")
         return self._track
 
@@ -98,7 +101,7 @@ def open_state(
     )
     if checked.tensors:
         raise InputError(f"initial takes arrays, but {next(iter(checked.tensors))!r} is a device tensor. Download it.")
-    return State(sequencer, sequencer.open(pairs, checked.arrays), block)
+    return State(sequencer, Track(pairs, checked.arrays), block)
 
 
 def track_of(
@@ -114,6 +117,7 @@ def track_of(
         raise InputError("the state belongs to another model. Make one here with its `arrays()` as `initial`.")
     track, may_move, state._may_move = state._open(), state._may_move, False
     if may_move and wanted and wanted is not state._sequencer.executable:
-        state.close()
-        state._take(sequencers[wanted], sequencers[wanted].open(track.pairs, track.initial))
+        old = state._finalizer
+        state._take(sequencers[wanted], Track(track.pairs, track.initial))
+        old.close()
     return state._track, state._fed, state._sequencer.executable

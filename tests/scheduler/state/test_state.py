@@ -253,6 +253,12 @@ def test_a_copy_is_a_fork(load):
         assert runner.run({"x": [[2]]}, state=each)["y"].tolist() == [3]
 
 
+def test_an_ordinary_graph_may_empty_its_state(load):
+    graph = graph_of(lambda b, x, past: {"present": x, "y": b.ReduceSum(past, keepdims=0)}, x=("n",), past=("m",))
+    with (runner := load(graph)).state(initial={"past": [1.0]}) as state:
+        assert [runner.run({"x": x}, state=state)["y"].item() for x in ([2, 3], [], [4], [])] == [1, 5, 0, 4]
+
+
 @pytest.fixture
 def stalled(monkeypatch):
     """Set once a run has begun. That run ends only by being cancelled, and lingers as one on a device does."""
@@ -278,22 +284,6 @@ def test_the_engine_closes_straight_after_a_cancelled_run_and_its_state(stalled)
         stalled.wait()
         assert future.cancel()
     assert not runner._thread._thread.is_alive()
-
-
-@pytest.mark.no_device
-@pytest.mark.timeout(60)
-@pytest.mark.parametrize("sent", [False, True])
-def test_ctrl_c_as_a_run_is_sent_to_the_engine_leaves_its_state_usable(monkeypatch, sent):
-    def interrupted(*arguments):
-        monkeypatch.undo()
-        sent and runner._thread._call_soon(*arguments)
-        raise KeyboardInterrupt
-
-    with lahar.Runner(history(1), "host") as runner, runner.state() as state:
-        monkeypatch.setattr(runner._thread, "_call_soon", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            runner.run({"x": [[0]]}, state=state)
-        assert runner.run({"x": [[1]]}, state=state)["y"].tolist() == [1]
 
 
 @pytest.mark.no_device

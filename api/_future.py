@@ -1,0 +1,28 @@
+"""A future that Ctrl-C in the waiting thread cannot leave locked, which would stop the engine's thread for good."""
+
+import threading
+from concurrent.futures import Future
+from operator import attrgetter
+from queue import SimpleQueue
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class _Condition(threading.Condition):
+    """`with` goes straight to the lock. The usual methods are Python, and can be interrupted while they hold it."""
+
+    __enter__ = property(attrgetter("_lock.__enter__"))
+    __exit__ = property(attrgetter("_lock.__exit__"))
+
+
+class InterruptibleFuture(Future[T]):
+    def __init__(self) -> None:
+        super().__init__()
+        self._condition = _Condition()
+
+    def wait(self) -> None:
+        """Blocks until it is done. Unlike a condition's wait, a queue's is a single call."""
+        done = SimpleQueue[object]()
+        self.add_done_callback(done.put)
+        done.get()

@@ -24,6 +24,7 @@ LONGEST_SEQUENCE_ID = 128
 _KINDS = {dict: "an object", list: "an array", str: "a string", int: "a whole number", bool: "true or false"}
 _ELEMENTS: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
 _OTHER_EXTENSIONS = {"classification", "shared_memory_region"}
+_SEQUENCE_KEYS = "sequence_id", "sequence_start", "sequence_end"
 
 _brief = reprlib.Repr()
 _brief.maxstring, _brief.maxlevel = 200, 2
@@ -46,6 +47,8 @@ class SequenceStep:
     id: int | str
     start: bool
     end: bool
+    feeds_state: bool
+    """Whether the request feeds every carried input. Such a client keeps the state itself."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,23 @@ def json_elements(question: Question, outputs: Mapping[str, Array]) -> int:
     return sum(outputs[name].size for name, in_binary in question.outputs.items() if not in_binary)
 
 
+def declared_json_elements(question: Question, signature: Signature) -> float:
+    """Predicts `json_elements` before the run, from the declared shapes. Infinite if the feeds leave a size open."""
+    named = {
+        axis: size
+        for name, feed in question.feeds.items()
+        for axis, size in zip(signature.inputs[name].shape or (), feed.shape, strict=False)
+        if isinstance(axis, str)
+    }
+    total = 0
+    for shape in (signature.outputs[name].shape for name, in_binary in question.outputs.items() if not in_binary):
+        sizes = [axis if isinstance(axis, int) else named.get(axis or "", -1) for axis in shape or ()]
+        if shape is None or -1 in sizes:
+            return math.inf
+        total += math.prod(sizes)
+    return total
+
+
 def decode(body: bytearray, json_length: str | None, signature: Signature, most_elements: int) -> Question:
     text, binary = _split(body, json_length)
     request = _parse(text) if text or json_length is None else _raw(signature, len(binary))
@@ -109,9 +129,9 @@ def decode(body: bytearray, json_length: str | None, signature: Signature, most_
     if binary:
         raise InputError(f"the body has {len(binary):,} bytes that belong to no input")
     identifier = None if request.get("id") is None else _field(request, "id", str, "the request")
-    # A client that feeds every carried input keeps the state itself.
-    sequence = None if feeds.keys() >= set(signature.carry.values()) else _sequence(request)
-    outputs = {name: x for name, x in signature.outputs.items() if not (sequence and name in signature.carry)}
+    sequence = _sequence(request, feeds.keys() >= set(signature.carry.values())) if signature.carry else None
+    kept = signature.carry if sequence and not sequence.feeds_state else {}
+    outputs = {name: x for name, x in signature.outputs.items() if name not in kept}
     return Question(identifier, feeds, _wanted(request, outputs), sequence)
 
 
@@ -189,9 +209,11 @@ def _by_name(entries: list[Any], known: Mapping[str, TensorType], kind: str) -> 
     return named
 
 
-def _sequence(request: object) -> SequenceStep | None:
+def _sequence(request: object, feeds_state: bool) -> SequenceStep | None:
     """As in Triton, an id of 0 or "" means none."""
     parameters = _parameters(request, "the request")
+    if unknown := [key for key in parameters if key.lower().startswith("sequence") and key not in _SEQUENCE_KEYS]:
+        raise InputError(f"there is no parameter {shown(unknown[0])}. Those of a sequence are {list(_SEQUENCE_KEYS)}.")
     start, end = (_field(parameters, key, bool, "the request", False) for key in ("sequence_start", "sequence_end"))
     key = parameters.get("sequence_id", 0)
     if not ((type(key) is int and 0 <= key < 2**64) or (type(key) is str and len(key) <= LONGEST_SEQUENCE_ID)):
@@ -201,7 +223,7 @@ def _sequence(request: object) -> SequenceStep | None:
         )
     if not key and (start or end):
         raise InputError("'sequence_start' and 'sequence_end' need a 'sequence_id'")
-    return SequenceStep(key, start, end) if key else None
+    return SequenceStep(key, start, end, feeds_state) if key else None
 
 
 def _wanted(request: object, outputs: Mapping[str, TensorType]) -> dict[str, bool]:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import trio
@@ -19,11 +19,13 @@ from lahar._server.json_worker import JsonWorker
 from lahar._server.sequences import SequenceOptions, Sequences
 from lahar._server.statistics import Metrics, Statistics
 from lahar._signature import output_types
+from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import Array
 from lahar.scheduler.batching.batcher import Batcher, Item
 from lahar.scheduler.model import Model, executable_of, replicas_of
 from lahar.scheduler.runtime.jobs import Job
 from lahar.scheduler.runtime.request import Outputs
+from lahar.scheduler.state.state import State
 
 T = TypeVar("T")
 
@@ -33,11 +35,17 @@ INLINE_JSON_BYTES, INLINE_JSON_ELEMENTS = 128 << 10, 8 << 10
 """A request or an answer up to this size takes only milliseconds, so it is handled on the event loop."""
 
 
+class _Run(NamedTuple):
+    outputs: Outputs
+    seconds: float
+
+
 class Served:
     def __init__(
         self, name: str, model: Model, metrics: Metrics, max_batch: int, max_queue: int, options: SequenceOptions
     ) -> None:
-        protocol.check_servable(name, {**model.graph.inputs, **output_types(model.graph)})
+        outputs = output_types(model.graph)
+        protocol.check_servable(name, {**model.graph.inputs, **outputs})
         self.name, self._model, self._max_queue = name, model, max_queue
         self.statistics = Statistics(name, metrics)
         self.metadata = {
@@ -45,12 +53,12 @@ class Served:
             "versions": [protocol.VERSION],
             "platform": "lahar",
             "inputs": protocol.describe(model.graph.inputs),
-            "outputs": protocol.describe(output_types(model.graph)),
+            "outputs": protocol.describe(outputs),
         }
         self._batcher = Batcher(replicas_of(model), max_batch, MAX_DELAY, on_batch=self._count)
         self._seconds: WeakKeyDictionary[Item, float] = WeakKeyDictionary()
         """How long each item's batch ran."""
-        self._signature = protocol.Signature(dict(model.graph.inputs), dict(model.graph.outputs), options.carry)
+        self._signature = protocol.Signature(dict(model.graph.inputs), outputs, options.carry)
         self.sequences = Sequences(model, options)
         self._json_worker = JsonWorker()
         self._pending = 0
@@ -74,45 +82,58 @@ class Served:
         received = perf_counter()
         question = await self._decode(body, request.headers.get(protocol.JSON_LENGTH), max_body)
         del body
-        queued = perf_counter()
-        work = partial(self._run_in_sequence, question.sequence) if question.sequence else self._run_in_batch
-        outputs, running = await _while_connected(partial(work, question.feeds), request)
-        ran = perf_counter()
-        content, headers = await self._encode(question, outputs)
-        self.statistics.spent(
-            compute_input=queued - received,
-            queue=ran - queued - running,
-            compute_infer=running,
-            compute_output=perf_counter() - ran,
-        )
-        return Response(content, headers=headers)
+        decoding = perf_counter() - received
+        response = await _while_connected(partial(self._answer, question), request)
+        self.statistics.spent(compute_input=decoding)
+        return response
 
-    async def _run_in_batch(self, feeds: Mapping[str, Array]) -> tuple[Outputs, float]:
-        """The outputs, and how long the run took."""
+    async def _answer(self, question: protocol.Question) -> Response:
+        queued, step = perf_counter(), question.sequence
+        if step and not step.feeds_state:
+            # The JSON worker can be lost after the run, and a client can leave while it writes.
+            may_be_large = protocol.declared_json_elements(question, self._signature) > INLINE_JSON_ELEMENTS
+            async with self.sequences.turn(step, on_fork=may_be_large) as state:
+                run = await self._run_on_state(question.feeds, state)
+                return await self._respond(question, run, queued, inline=not may_be_large)
+        if step and step.id in self.sequences:
+            raise InputError(
+                f"sequence {protocol.shown(step.id)} is open and carries {list(self._signature.carry.values())}. "
+                "Leave out those inputs, or the 'sequence_id'."
+            )
+        return await self._respond(question, await self._run_in_batch(question.feeds), queued)
+
+    async def _run_in_batch(self, feeds: Mapping[str, Array]) -> _Run:
         item = self._batcher.add(executable_of(self._model).check(feeds))
         try:
             await item.done.wait()
         finally:
             self._batcher.withdraw(item)
-        return item.result(), self._seconds[item]
+        return _Run(item.result(), self._seconds[item])
 
-    async def _run_in_sequence(self, step: protocol.SequenceStep, feeds: Mapping[str, Array]) -> tuple[Outputs, float]:
+    async def _run_on_state(self, feeds: Mapping[str, Array], state: State) -> _Run:
         start = perf_counter()
-        with self.sequences.state(step) as state:
-            outputs = await self._model.run(feeds, state=state)
+        outputs = await self._model.run(feeds, state=state)
         self.statistics.executed(1, seconds := perf_counter() - start)
-        return outputs, seconds
+        return _Run(outputs, seconds)
 
     async def _decode(self, body: bytearray, json_length: str | None, max_body: int) -> protocol.Question:
         decode = partial(protocol.decode, body, json_length, self._signature, max_body)
         is_small = protocol.json_bytes(body, json_length) <= INLINE_JSON_BYTES
         return decode() if is_small else await self._json_worker.call(decode)
 
-    async def _encode(self, question: protocol.Question, outputs: Mapping[str, Any]) -> tuple[bytes, dict[str, str]]:
-        wanted = {name: outputs[name] for name in question.outputs}
+    async def _respond(self, question: protocol.Question, run: _Run, queued: float, inline: bool = False) -> Response:
+        """Encodes the outputs and records the request's timings. With `inline` it never waits for the JSON worker."""
+        ran, wanted = perf_counter(), {name: run.outputs[name] for name in question.outputs}
         encode = partial(protocol.encode, self.name, replace(question, feeds={}), wanted)
-        is_small = protocol.json_elements(question, outputs) <= INLINE_JSON_ELEMENTS
-        return encode() if is_small else await self._json_worker.call(encode)
+        if inline or protocol.json_elements(question, wanted) <= INLINE_JSON_ELEMENTS:
+            content, headers = encode()
+        else:
+            content, headers = await self._json_worker.call(encode)
+            await trio.lowlevel.checkpoint_if_cancelled()  # The worker finishes a call even if the client has left.
+        self.statistics.spent(
+            queue=ran - queued - run.seconds, compute_infer=run.seconds, compute_output=perf_counter() - ran
+        )
+        return Response(content, headers=headers)
 
     def _count(self, items: Sequence[Item], seconds: float) -> None:
         self._seconds.update(dict.fromkeys(items, seconds))

@@ -44,12 +44,14 @@ class Predictor:
             raise InputError(f"a batch must be a dict of columns but is a {type(batch).__name__}. Omit batch_format.")
         if missing := [name for name in graph.inputs if name not in batch]:
             raise InputError(f"there is no column for input {missing[0]!r}. The columns are {list(batch)}.")
+        others = {name: column for name, column in batch.items() if name not in graph.inputs}
+        if taken := [name for name in graph.outputs if name in others]:
+            raise InputError(f"output {taken[0]!r} would overwrite the column of that name. Rename or drop the column.")
         items = (
             {name: _cell(name, cell)[None] for name, cell in zip(graph.inputs, row, strict=True)}
             for row in zip(*(batch[name] for name in graph.inputs), strict=True)
         )
         results = list(self._runner.stream(items, max_batch=self._max_batch, pad=self._pad))
-        others = {name: column for name, column in batch.items() if name not in graph.inputs}
         return others | {name: _column(name, [outputs[name] for outputs in results]) for name in graph.outputs}
 
 

@@ -118,6 +118,8 @@ def convert(
     allow_kernels: AllowKernels = False,
 ) -> None:
     """Save a model as a .lahar file."""
+    if output and destination and output != destination:
+        raise InputError(f"give one destination, not both {str(destination)!r} and {str(output)!r}")
     path = output or destination or Path(f"{Path(model).stem}.lahar")
     if path.suffix.lower() == ".onnx":
         raise InputError(f"this writes a .lahar file, and will not put it in the place of {str(path)!r}")
@@ -210,7 +212,7 @@ def bench(
     inputs: Inputs = None,
     shape: Shapes = None,
     batch: Annotated[list[int] | None, typer.Option(min=1, help="A batch size to try; repeat it for several.")] = None,
-    seconds: Annotated[float, typer.Option(min=0, help="How long to run each batch size.")] = 2.0,
+    seconds: Annotated[float | None, typer.Option(min=0, help="How long to run each batch size. By default 2.")] = None,
     device: Device = "auto",
     memory_limit: MemoryLimit = None,
     stream_weights: StreamWeights = False,
@@ -224,13 +226,15 @@ def bench(
     if on_device == (model is not None):
         raise InputError("give either a model or --report, which brings its own graphs")
     if model is None:
+        if inputs or shape or batch or seconds is not None or stream_weights or precision != "fp32" or operator:
+            raise InputError("--report brings its own graphs, and takes only --device, --memory-limit and --json")
         print_report(device, memory_limit, as_json)
         return
     graph = Source(model, operator, allow_kernels).read().graph
     feeds = _feeds(graph, inputs, shape)
     runner = Runner(graph, device, memory_limit=memory_limit, precision=precision, stream_weights=stream_weights)
     with progress("Measuring"), runner:
-        rows = [measure(runner, each, seconds) for each in batches(graph, feeds, batch)]
+        rows = [measure(runner, each, 2 if seconds is None else seconds) for each in batches(graph, feeds, batch)]
     if as_json:
         print(json.dumps({"device": runner.device, "batches": rows}))
     else:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from lahar._cli.terminal import by_name
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import Array, wide_type
 from lahar.graphs.model.graph import Graph
@@ -13,7 +14,7 @@ from lahar.graphs.model.graph import Graph
 
 def sample_shapes(graph: Graph, options: Sequence[str] = ()) -> dict[str, tuple[int, ...]]:
     """Each option is NAME=1x128, and also fixes the axes of other inputs that have the same names. The rest are 1."""
-    given = dict(_parse(graph, option) for option in options)
+    given = by_name("--shape", (_parse(graph, option) for option in options))
     named = {
         axis: size
         for name, shape in given.items()

@@ -98,7 +98,8 @@ def _carries(given: list[str], graphs: dict[str, Graph]) -> dict[str, dict[str, 
     for pair in given:
         if not (match := re.fullmatch(r"([^:]+):(.+)=(.+)", pair)) or match[1] not in graphs:
             raise InputError(f"{pair!r} is not NAME:OUTPUT=INPUT, where the name is one of {list(graphs)}")
-        carries.setdefault(match[1], {})[match[2]] = match[3]
+        if (other := carries.setdefault(match[1], {}).setdefault(match[2], match[3])) != match[3]:
+            raise InputError(f"output {match[2]!r} cannot be carried to both {other!r} and {match[3]!r}")
     return {
         name: dict(carried_pairs(graph, carries[name])) if name in carries else usual_carry(graph)
         for name, graph in graphs.items()

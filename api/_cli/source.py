@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from lahar._cli.terminal import progress
+from lahar._cli.terminal import by_name, progress
 from lahar.graphs.errors import InputError
 from lahar.graphs.formats.loading import read_model
 from lahar.graphs.formats.model_file import ModelFile
@@ -18,7 +18,7 @@ class Source(NamedTuple):
     allow_kernels: bool
 
     def read(self) -> ModelFile:
-        functions = dict(map(_operator, self.operators or ()))
+        functions = by_name("--operator", map(_operator, self.operators or ()))
         with progress("Loading"):
             return read_model(self.model, functions, self.allow_kernels)
 

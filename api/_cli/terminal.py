@@ -4,23 +4,35 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from numbers import Number
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 from rich.console import Console, Group, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
+from lahar.graphs.errors import InputError
 from lahar.scheduler.diagnostics.text import printable
+
+T = TypeVar("T")
 
 
 def size(text: str) -> int:
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())):
         raise typer.BadParameter(f"{text!r} is not a size such as 512MiB or 2GB")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def by_name(option: str, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+    """Collects the values of a repeated NAME=VALUE option, and refuses two different values for one name."""
+    values: dict[str, T] = {}
+    for name, value in pairs:
+        if values.setdefault(name, value) != value:
+            raise InputError(f"{option} gives {name!r} two different values")
+    return values
 
 
 def _device(text: str) -> str | int:

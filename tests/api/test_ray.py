@@ -86,6 +86,7 @@ def test_no_row_depends_on_its_batch(batch):
         ({"x": normal(2, 7)}, r"must have shape \(batch, 8\)"),
         ({"x": cells(normal(8), None)}, "column 'x' holds a null"),
         ({"x": cells(cells(normal(1), normal(2)))}, "unequal lengths"),
+        ({"x": normal(2, 8), "y": np.arange(2)}, "output 'y' would overwrite the column"),
         (pyarrow.table({"x": [1]}), "Omit batch_format"),
     ],
 )

@@ -59,6 +59,10 @@ def test_a_converted_model_runs(command):
         "run m.onnx": "with -i FILE.npz",
         "run https://localhost/m.onnx": "download it first",
         "convert m.onnx nowhere/m.lahar": "FormatError: cannot write",
+        "convert m.onnx a.lahar -o b.lahar": "give one destination",
+        "bench --report --precision fp16": "takes only --device",
+        "bench m.onnx --shape x=1x3 --shape x=2x3": "--shape gives 'x' two different values",
+        "run m.onnx --operator a.B=math:sin --operator a.B=math:cos": "--operator gives 'a.B' two different values",
     }.items(),
 )
 def test_a_users_error_is_a_short_message(command, line, words):

@@ -94,6 +94,24 @@ def test_a_request_that_needs_no_state_gets_none(server):
     assert_close(infer(server, "sum", feeds, 9), {"next": np.float32([3]), "y": np.float32([3])})
 
 
+def test_a_request_cannot_feed_the_state_of_a_sequence_that_is_open(server):
+    add(server, 10, 1, start=True)
+    with pytest.raises(InferenceServerException, match=r"400.*sequence 10 is open and carries"):
+        infer(server, "sum", {"x": np.float32([1]), "total": np.float32([2])}, 10, start=True)
+    assert add(server, 10, 1, end=True) == 2
+
+
+def test_a_misspelt_parameter_of_a_sequence_is_refused(server):
+    x = triton.InferInput("x", [1], "FP32").set_data_from_numpy(np.float32([1]))
+    add(server, 11, 1, start=True)
+    with (
+        triton.InferenceServerClient(server.address) as client,
+        pytest.raises(InferenceServerException, match=r"400.*no parameter 'sequence_begin'"),
+    ):
+        client.infer("sum", [x], sequence_id=11, parameters={"sequence_begin": True})
+    assert add(server, 11, 1, end=True) == 2
+
+
 def test_sequences_are_bounded_and_idle_ones_expire(folder):
     with serving(*SUM, "--max-sequences", 2, "--sequence-timeout", 2, cwd=folder) as server:
         assert [add(server, key, 1, start=True) for key in (1, 2)] == [1, 1]
@@ -108,7 +126,14 @@ def test_sequences_are_bounded_and_idle_ones_expire(folder):
             add(server, 2, 1)
 
 
-@pytest.mark.parametrize(("carry", "message"), [("next=total", "NAME:OUTPUT=INPUT"), ("sum:z=total", "no output 'z'")])
+@pytest.mark.parametrize(
+    ("carry", "message"),
+    [
+        ("next=total", "NAME:OUTPUT=INPUT"),
+        ("sum:z=total", "no output 'z'"),
+        ("sum:next=x --carry sum:next=total", "to both 'x' and 'total'"),
+    ],
+)
 def test_a_bad_carry_is_refused_before_serving(command_line, folder, carry, message):
-    process = command_line("serve", f"sum={folder / 'sum'}", "--carry", carry)
+    process = command_line("serve", f"sum={folder / 'sum'}", "--carry", *carry.split())
     assert process.returncode and message in process.stderr

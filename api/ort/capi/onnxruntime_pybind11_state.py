@@ -1,35 +1,21 @@
-"""onnxruntime's exception classes. Each is one of Lahar's, so either name catches it."""
+"""onnxruntime's native module. Each of its exception classes is one of Lahar's, so either name catches it."""
 
-from lahar.graphs.errors import DeviceError as EPFail
-from lahar.graphs.errors import DeviceLostError as DeviceReset
-from lahar.graphs.errors import FormatError, LaharError
-from lahar.graphs.errors import GraphError as InvalidGraph
-from lahar.graphs.errors import InputError as InvalidArgument
-from lahar.graphs.errors import UnsupportedError as NotImplemented
+# ruff: noqa: F401, F403
+from lahar.graphs.errors import DeviceError, DeviceLostError, GraphError, InputError, LaharError, UnsupportedError
+from lahar.ort._binding import SessionIOBinding
+from lahar.ort._devices import *
+from lahar.ort._environment import *
+from lahar.ort._errors import InvalidProtobuf, ModelLoadCanceled, NoSuchFile
+from lahar.ort._options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
+from lahar.ort._session import InferenceSession, ModelMetadata, NodeArg
+from lahar.ort._unsupported import STAND_INS
+from lahar.ort._values import OrtValue, copy_tensors
 
-__all__ = [
-    "DeviceReset",
-    "EPFail",
-    "EngineError",
-    "Fail",
-    "InvalidArgument",
-    "InvalidGraph",
-    "InvalidProtobuf",
-    "NoModel",
-    "NoSuchFile",
-    "NotImplemented",
-    "RuntimeException",
-]
+Fail = RuntimeException = EngineError = ModelLoaded = LaharError
+InvalidArgument = NotFound = InputError
+NotImplemented = ModelRequiresCompilation = UnsupportedError
+InvalidGraph, NoModel, EPFail, DeviceReset = GraphError, InvalidProtobuf, DeviceError, DeviceLostError
 
-Fail = RuntimeException = EngineError = LaharError
+get_default_session_options = SessionOptions
 
-
-class NoSuchFile(FormatError):
-    """The model's path leads to no file."""
-
-
-class InvalidProtobuf(FormatError):
-    """The file is damaged, or no model."""
-
-
-NoModel = InvalidProtobuf
+globals().update(STAND_INS)

@@ -65,6 +65,17 @@ def is_zero(value: Value) -> bool:
     return is_literal(source) and not evaluate(source).any()
 
 
+def zeroes_nan(value: Value) -> bool:
+    """Whether it is where(x != x, 0, x), as IsNaN is traced."""
+    if value.primitive != Map("where") or value.inputs[0].primitive != Map("xor"):
+        return False
+    condition, zero, x = value.inputs
+    same, true = condition.inputs
+    true = true.inputs[0] if is_view(true) else true
+    is_nan = (same.primitive, same.inputs) == (Map("equal"), (x, x)) and is_literal(true) and evaluate(true).all()
+    return bool(is_nan and is_zero(zero))
+
+
 def is_view(value: Value) -> bool:
     return isinstance(value.primitive, (View, Reshape))
 

@@ -45,7 +45,7 @@ from lahar.graphs.ir.primitives import (
 )
 from lahar.graphs.ir.recurrence import Recurrence
 from lahar.graphs.ir.sizes import Shape, Size, Symbol, nonnegative, product, replaced, symbols, terms
-from lahar.graphs.ir.steps import is_zero
+from lahar.graphs.ir.steps import zeroes_nan
 from lahar.graphs.ir.values import Operand, Value, apply, broadcast, cast, make, toposort, view, where, within_layer
 from lahar.graphs.tracing.carry import MOST_RUN_SIZES, RUN_SIZES, GroupInputs, NotPooled
 from lahar.graphs.tracing.traces import Trace
@@ -88,8 +88,12 @@ class _Batch:
         """A value that is the same for all runs has no axis for them, and so keeps its rank."""
         self.run_sizes: list[Size] = []
         self.table = make(Input(RUN_SIZES), (), (runs, MOST_RUN_SIZES), np.int64)
-        self._zero_padded: set[Value] = set()
-        """The values whose garbage is known to be zeros, as a masked softmax's is."""
+        self._shares: set[Value] = set()
+        """The softmaxes along a ragged axis, and what keeps their garbage harmless to a matmul along it.
+
+        That garbage is zeros, unless the run's own elements are all NaN too, or the run has none. Leaving it unmasked
+        lets the two fuse into attention.
+        """
 
     def each(self, x: Value) -> Value:
         """With an axis for the runs, whether or not it needs one."""
@@ -119,9 +123,9 @@ class _Batch:
         ragged = [[axis for axis, size in enumerate(x.shape) if self._is_ragged(size)] for x in inputs]
         match primitive := value.primitive:
             case Map() | Copy() | Bits():
-                zeros = [x in self._zero_padded or is_zero(x) for x in inputs]
-                if (primitive == Map("cast") and zeros[0]) or (primitive == Map("where") and all(zeros[1:])):
-                    self._zero_padded.add(value)
+                is_cast = primitive == Map("cast") and value.dtype.kind == "f"
+                if inputs[-1] in self._shares and (is_cast or zeroes_nan(value)):
+                    self._shares.add(value)
                 return self._remade(value, primitive, each)
             case SizeData(elements):
                 columns = [insert_axis(self._own(size), 1) for size in elements]
@@ -129,7 +133,7 @@ class _Batch:
             case View():
                 return self._view(value, primitive)
             case Reshape() if self._outline(inputs[0].shape) == self._outline(value.shape):
-                self._zero_padded.update([value] * (inputs[0] in self._zero_padded))
+                self._shares.update([value] * (inputs[0] in self._shares))
                 return reshape(each[0], (self._runs, *value.shape))
             case Pad(starts, fill) if all(value.shape[axis] == inputs[0].shape[axis] for axis in ragged[0]):
                 moved = self._has_ragged(starts)
@@ -142,14 +146,16 @@ class _Batch:
                 masked = self._masked(inputs[0], axes, primitive.identity(value.dtype))
                 return self._remade(value, Reduce(function, tuple(axis + 1 for axis in axes)), [masked])
             case Softmax(axes):
-                self._zero_padded.update([value] * (ragged[0] == list(axes)))
+                self._shares.update([value] * (ragged[0] == list(axes)))
                 masked = self._masked(inputs[0], axes, -math.inf)
                 return self._remade(value, replace(primitive, axes=tuple(axis + 1 for axis in axes)), [masked])
             case MatMul():
                 a, b = inputs
-                left = each[0] if a in self._zero_padded else self._masked(a, [a.rank - 1], 0)
                 shared = not self._differs(b) and b.rank - 2 not in ragged[1]
-                return arrays.matmul(left, self.new[b] if shared else self._masked(b, [b.rank - 2], 0))
+                right = self.new[b] if shared else self._masked(b, [b.rank - 2], 0)
+                if a not in self._shares or a.rank - 1 not in ragged[0]:
+                    return arrays.matmul(self._masked(a, [a.rank - 1], 0), right)
+                return where(self._ends(a.shape[-1], value.rank) > 0, arrays.matmul(each[0], right), 0)
             case Scan(axis=axis, reverse=reverse) if not (reverse and axis in ragged[0]):
                 return self._remade(value, replace(primitive, axis=axis + 1), each)
             case ArgSort() if value.rank - 1 not in ragged[0] and not self._has_ragged(primitive.sizes):
@@ -189,7 +195,7 @@ class _Batch:
     def _gather(self, value: Value, axis: int) -> Value:
         table, indices = value.inputs
         if self._is_ragged(size := table.shape[axis]):
-            last = reshape(cast(self._own(size), np.int32), (self._runs, *[1] * indices.rank)) - 1
+            last = self._ends(size, indices.rank) - 1
             return self._take(self.each(table), axis, apply("minimum", cast(self.each(indices), np.int32), last))
         if not self._differs(table):
             return move_axis(make(value.primitive, [self.new[table], self.each(indices)]), axis, 0)
@@ -208,9 +214,12 @@ class _Batch:
         result = self.each(x)
         for axis in axes:
             if self._is_ragged(size := x.shape[axis]):
-                ends = reshape(cast(self._own(size), np.int32), (self._runs, *[1] * x.rank))
-                result = where(arange(size, x.rank + 1, axis + 1) < ends, result, fill)
+                result = where(arange(size, x.rank + 1, axis + 1) < self._ends(size, x.rank), result, fill)
         return result
+
+    def _ends(self, size: Size, rank: int) -> Value:
+        """Each run's value of a size, in a shape that broadcasts over that run's tensors of this rank."""
+        return reshape(cast(self._own(size), np.int32), (self._runs, *[1] * rank))
 
     def _own(self, size: Size) -> Value:
         """Each run's value of a size."""

@@ -71,15 +71,15 @@ def test_other_states_change_no_answer(load, name, batches, shared_runners):  # 
     def layers(b, x, past):
         return {"present": (present := b.Concat(past, x, axis=0)), "y": (FUNCTIONS | MORE)[name](b, x, past, present)}
 
-    graph = graph_of(layers, x=(1, 4), past=("length", 4))
+    graph = graph_of(layers, x=(2, 4), past=("length", 4))
     runner = load(graph, max_batch=6, max_delay=0.2)
     with shared_runners("host").load(graph) as alone:
         for seed in (1, 2):
-            states, xs = [runner.state(initial={"past": past}) for past in pasts(seed)], normal(6, 1, 4, seed=seed)
+            states, xs = [runner.state(initial={"past": past}) for past in pasts(seed)], normal(6, 2, 4, seed=seed)
             futures = [runner.submit({"x": x}, state=state) for x, state in zip(xs, states, strict=True)]
             for future, x, past, state in zip(futures, xs, pasts(seed), states, strict=True):
                 assert_close(
                     future.result()["y"], alone.run({"x": x, "past": past})["y"], 1e-3 if "half" in name else 1e-4
                 )
                 state.close()
-    assert max(batches) > 1 or name == "growing outputs"
+    assert max(batches) >= 5 or name == "growing outputs"

@@ -291,3 +291,36 @@ def test_all_unknown_operators_are_listed_at_once():
     model = d.model(y=d.Frob(d.Relu(d.Twiddle(d.Frob(d.input("x", "float32", (1,)))))))
     with pytest.raises(lahar.UnsupportedError, match=r"Frob \(layer 'Frob_0' and 1 more\), Twiddle \(layer"):
         lahar.Runner(lahar.load(model), "host")
+
+
+CODES = {
+    "BFLOAT16": (b"\x80\x3f\x20\xc0", [1, -2.5]),
+    "FLOAT8E4M3FN": (b"\x38\xc2", [1, -2.5]),
+    "FLOAT8E4M3FNUZ": (b"\x40\xca", [1, -2.5]),
+    "FLOAT8E5M2": (b"\x3c\xc1", [1, -2.5]),
+    "FLOAT8E5M2FNUZ": (b"\x40\xc5", [1, -2.5]),
+    "FLOAT8E8M0": (b"\x7f\x81", [1, 4]),
+    "FLOAT4E2M1": (b"\xd2", [1, -3]),
+    "INT4": (b"\xd1", [1, -3]),
+    "UINT4": (b"\xd1", [1, 13]),
+    "INT2": (b"\x09", [1, -2]),
+    "UINT2": (b"\x09", [1, 2]),
+}
+"""Two elements of each narrow type, as ONNX's specification lays them out."""
+
+
+@pytest.mark.parametrize("field", ["raw_data", "int32_data", "a large raw_data"])
+@pytest.mark.parametrize("name", CODES)
+def test_narrow_initializers_have_the_right_values_with_any_onnx_that_is_allowed(name, field):
+    (data, values), repeats = CODES[name], 5000 if "large" in field and "INT2" not in name else 1
+    weight = onnx.TensorProto(name="w", dims=[2 * repeats], data_type=getattr(onnx.TensorProto, name))
+    if field == "int32_data":
+        weight.int32_data.extend(np.frombuffer(data, "<u2" if name == "BFLOAT16" else "u1").tolist())
+    else:
+        weight.raw_data = data * repeats
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 21]> g () => (float[] y) { y = Cast<to = 1>(w) }'
+    )
+    model.graph.initializer.append(weight)
+    with lahar.Runner(lahar.load(model.SerializeToString()), "host") as runner:
+        assert runner.run({})["y"].tolist() == values * repeats

@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from lahar.graphs.errors import DisposedError, InputError, UnsupportedError
 from lahar.graphs.ir.dtypes import Array, DType
-from lahar.graphs.ir.layers import first_kernel, needed_layers
+from lahar.graphs.ir.layers import first_kernel
+from lahar.graphs.model.checking import check_graph
 from lahar.graphs.model.graph import Graph
-from lahar.graphs.operators import check_supported
 from lahar.scheduler.chrome_trace import TraceRecorder
 from lahar.scheduler.memory import moving
 from lahar.scheduler.memory.budget import Budget
@@ -94,7 +94,7 @@ class Engine:
                 raise UnsupportedError(f"the device, {backend.name}, has no fp16 storage. Use precision='fp32'.")
             if not backend.target.runs_kernels and (layer := first_kernel(graph)):
                 raise UnsupportedError(f"{layer} is a SPIR-V kernel, which needs a Vulkan device and not the host")
-        await trio.to_thread.run_sync(lambda: check_supported(needed_layers(graph, [*graph.inputs, *graph.outputs])))
+        await trio.to_thread.run_sync(check_graph, graph)
         check_count("queues", queues)
         make = partial(Executable, f"model {next(self._models)}", graph, jobs=self._jobs, traces=self._traces)
         make = partial(make, precision=precision, queues=queues, stream_weights=stream_weights)

@@ -23,7 +23,7 @@ from lahar.graphs.model.kernels import Numbers, kernel_attributes
 from lahar.graphs.operators.registry import OPERATORS
 from lahar.graphs.tracing.subgraphs import renamed
 
-_OPSETS = {"": NEWEST_OPSET, "lahar": 1, "com.microsoft": 1}
+_OPSETS = {"": NEWEST_OPSET, "lahar": 1, "com.microsoft": 1, "ai.onnx.preview": 1}
 
 _INDEPENDENTLY_TYPED = {
     *("axes", "axis", "condition", "depth", "ends", "indices", "k", "lengths", "like", "mask", "most", "pads"),
@@ -284,7 +284,7 @@ class GraphBuilder:
 def _as_constant(operand: Any, dtype: DType | None) -> Array:
     """Converts an operand to an array, and casts it to `dtype` where that is safe.
 
-    Floats and Python's integers take a float dtype, and integers take an integer dtype that holds them exactly.
+    Floats and Python's integers take a float dtype, and integers take any other dtype that holds them exactly.
     Anything else keeps its own type, except that Python's floats become float32 and an empty list int64.
     """
     try:
@@ -295,6 +295,6 @@ def _as_constant(operand: Any, dtype: DType | None) -> Array:
     if dtype is not None and array.dtype.kind in "iuf":
         if wide_type(dtype).kind == "f" and (array.dtype.kind == "f" or not typed):
             return array.astype(dtype, copy=False)
-        if wide_type(dtype).kind in "iu" and array.dtype.kind != "f" and (array.astype(dtype) == array).all():
+        if wide_type(dtype).kind != "f" and array.dtype.kind != "f" and (array.astype(dtype) == array).all():
             return array.astype(dtype, copy=False)
     return array if typed or array.dtype.kind != "f" else array.astype(np.float32 if array.size else np.int64)

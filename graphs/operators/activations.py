@@ -8,11 +8,14 @@ from typing import Concatenate, ParamSpec
 
 from lahar.graphs.ir.values import Value, apply, cast, where
 from lahar.graphs.operators.arithmetic import clip
+from lahar.graphs.operators.operands import expect_broadcast
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 
 Attributes = ParamSpec("Attributes")
 Activation = Callable[Concatenate[Value, Attributes], Value]
+
+_APPROXIMATIONS = {"approximate": ("none", "tanh")}
 
 
 def in_fp32(function: Activation[Attributes]) -> Activation[Attributes]:
@@ -38,6 +41,7 @@ def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
 
 @operator("PRelu")
 def parametric_relu(x: Value, slope: Value) -> Value:
+    expect_broadcast("slope", slope, x.shape)
     return where(x < 0, slope * x, x)
 
 
@@ -84,7 +88,7 @@ def softplus(x: Value) -> Value:
     return relu(x) + apply("log1p", apply("exp", -apply("absolute", x)))
 
 
-@operator("Gelu")
+@operator("Gelu", choices=_APPROXIMATIONS)
 @in_fp32
 def gelu(x: Value, *, approximate: str = "none") -> Value:
     if approximate == "tanh":
@@ -128,7 +132,7 @@ def swish_gate(gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
     return cast(swish(widened(gate), alpha=alpha) * widened(x), x.dtype)
 
 
-@operator("GeGLU")
+@operator("GeGLU", choices=_APPROXIMATIONS)
 def gelu_gate(gate: Value, x: Value, *, approximate: str = "none") -> Value:
     return cast(gelu(widened(gate), approximate=approximate) * widened(x), x.dtype)
 

@@ -51,6 +51,8 @@ ONNX_DTYPES = {
     }.items()
 }
 
+_ROUND_MODES = {"round_mode": ("up", "down", "nearest")}
+
 
 def onnx_dtype(number: int) -> DType:
     if number not in ONNX_DTYPES:
@@ -127,9 +129,10 @@ def is_nan(x: Value) -> Value:
 @operator("Pow")
 def power(x: Value, y: Value) -> Value:
     if y.folded and y.count == 1 and (exponent := evaluate(y).item()) in (1, 2, 3, 4):
-        return broadcast(reduce(Value.__mul__, [x] * int(exponent)), broadcast_shapes(x.shape, y.shape))
+        product = cast(reduce(Value.__mul__, [widened(x)] * int(exponent)), x.dtype)
+        return broadcast(product, broadcast_shapes(x.shape, y.shape))
     if x.dtype.kind == "f":
-        return apply("power", x, cast(y, x.dtype))
+        return cast(apply("power", widened(x), cast(y, widened(x).dtype)), x.dtype)
     # By squaring, which is exact. Past the sixth bit of the exponent, only 0, 1 and -1 have not overflowed.
     whole = cast(y, np.int64 if y.dtype.itemsize == 8 else np.int32)
     result, square = where(whole > 63, x * x, 1), x
@@ -179,12 +182,12 @@ def converted(x: Value, dtype: DType, saturate: int = 1, round_mode: str = "up")
     return reinterpret(cast(where(unfit, 255, where(bits <= least, 0, clip(exponent, max=254))), np.uint8), E8M0)
 
 
-@operator("Cast")
+@operator("Cast", choices=_ROUND_MODES)
 def cast_to(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     return converted(x, onnx_dtype(to), saturate, round_mode)
 
 
-@operator("CastLike")
+@operator("CastLike", choices=_ROUND_MODES)
 def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
     return converted(x, like.dtype, saturate, round_mode)
 
@@ -197,7 +200,7 @@ def bit_cast(x: Value, *, to: int) -> Value:
     return reinterpret(x, dtype)
 
 
-@operator("BitShift")
+@operator("BitShift", choices={"direction": ("LEFT", "RIGHT", "left", "right")})
 def bit_shift(x: Value, by: Value, *, direction: str) -> Value:
     return _binary(f"shift_{direction.lower()}", "iu", x, by)
 

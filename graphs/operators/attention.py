@@ -24,10 +24,12 @@ from lahar.graphs.ir.arrays import (
     softmax,
     split_axis,
 )
-from lahar.graphs.ir.sizes import Size
-from lahar.graphs.ir.values import Operand, Value, apply, cast, constant, present, where
+from lahar.graphs.ir.constants import forbid
+from lahar.graphs.ir.sizes import Size, equal
+from lahar.graphs.ir.values import Operand, Value, apply, cast, constant, describe, present, where
 from lahar.graphs.operators.activations import swish
 from lahar.graphs.operators.indexing import checked
+from lahar.graphs.operators.operands import expect, expect_broadcast
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 from lahar.graphs.operators.windows import convolution
@@ -35,6 +37,8 @@ from lahar.graphs.operators.windows import convolution
 
 def by_head(x: Value, heads: Size) -> Value:
     """(batch, length, heads * size) as (batch, heads, length, size)."""
+    if x.rank != 3 or heads < 1 or not equal(x.shape[2] % heads, 0):
+        raise GraphError(f"shape {describe(x.shape)} does not hold a batch of sequences with {int(heads)} heads")
     return move_axis(split_axis(x, 2, heads, x.shape[2] // heads), 2, 1)
 
 
@@ -64,6 +68,11 @@ def attend(
 
     A query with no `visible` key gives zeros. `sink` is one more score in the softmax, which has no value.
     """
+    expect("queries", q, [None] * 4)
+    expect("keys", k, (q.shape[0], None, None, q.shape[3]))
+    expect("values", v, (*k.shape[:3], None))
+    for mask in present([*biases, *visible]):
+        expect_broadcast("mask or bias", mask, (*q.shape[:3], k.shape[2]))
     scale = 1 / math.sqrt(int(q.shape[3])) if scale is None else scale
     scaled = _grouped(widened(q), move_axis(widened(k), 2, 3)) * scale
     masked = capped = softcap * apply("tanh", scaled / softcap) if softcap > 0 else scaled
@@ -81,7 +90,7 @@ def attend(
     return [cast(x, q.dtype) for x in (_grouped(shares, widened(v)), scaled, capped, masked, shares)]
 
 
-@operator("Attention", since=23)
+@operator("Attention", since=23, choices={"qk_matmul_output_mode": range(4), "is_causal": (0, 1)})
 def attention(
     q: Value,
     k: Value,
@@ -101,6 +110,8 @@ def attention(
     softcap: float = 0.0,
     softmax_precision: int = 0,
 ) -> list[Value]:
+    if (past_key is None) != (past_value is None):
+        raise GraphError("it needs both a past key and a past value, or neither")
     packed = q.rank == 3
     if packed:
         q, k, v = by_head(q, q_num_heads), by_head(k, kv_num_heads), by_head(v, kv_num_heads)
@@ -109,6 +120,8 @@ def attention(
         k, v = concat([past_key, k], 2), concat([past_value, v], 2)
     keys, visible, bias = arange(k.shape[2], 4, 3), [], None
     if lengths is not None:
+        expect("lengths", lengths, q.shape[:1])
+        forbid((lengths < 0) | (lengths > k.shape[2]), "a sequence's length is out of range")
         ends = reshape(cast(lengths, np.int32), (*lengths.shape, 1, 1, 1))
         visible.append(keys < ends)
         offset = offset if past_key is not None else ends - q.shape[2]
@@ -116,7 +129,8 @@ def attention(
     visible += [ahead <= 0] * is_causal + [ahead <= right_window_size] * (right_window_size >= 0)
     visible += [ahead >= -left_window_size] * (left_window_size >= 0)
     if mask is not None:
-        mask = pad(mask, [(0, k.shape[2] - mask.shape[-1])], False if mask.dtype == bool else -math.inf)
+        mask = cast(mask, widened(q).dtype) if mask.dtype.kind in "iu" else mask
+        mask = pad(mask, [(0, max(k.shape[2] - mask.shape[-1], 0))], False if mask.dtype == bool else -math.inf)
         visible, bias = ([*visible, mask], None) if mask.dtype == bool else (visible, mask)
     result, *scores = attend(q, k, v, scale=scale, softcap=softcap, biases=[bias], visible=visible)
     return [side_by_side(result) if packed else result, k, v, scores[qk_matmul_output_mode]]
@@ -144,19 +158,25 @@ def rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Value:
+    expect("cosines", cosines, [None] * (3 if position_ids is None else 2))
+    expect("sines", sines, cosines.shape)
     heads, angles = by_head(x, num_heads) if x.rank == 3 else x, [cosines, sines]
+    expect("input", heads, [None] * 4)
     if position_ids is not None:
         positions = checked(position_ids, cosines.shape[0])
         angles = [gather(table, positions, 0) for table in angles]
     half = (rotary_embedding_dim or heads.shape[3]) // 2
     if half > cosines.shape[-1]:
         raise GraphError("its caches have too few angles")
+    if not 0 <= rotary_embedding_dim <= heads.shape[3]:
+        raise GraphError(f"its rotary_embedding_dim, {rotary_embedding_dim}, does not fit {describe(heads.shape)}")
     cosines, sines = (insert_axis(narrow(table, -1, 0, half), 1) for table in angles)
+    expect_broadcast("angles", cosines, (*heads.shape[:3], half))
     result = rotate(heads, cosines, sines, interleaved)
     return side_by_side(result) if x.rank == 3 else result
 
 
-@operator("LinearAttention", since=27)
+@operator("LinearAttention", since=27, choices={"update_rule": ("linear", "gated", "delta", "gated_delta")})
 def linear_attention(
     q: Value,
     k: Value,
@@ -173,8 +193,16 @@ def linear_attention(
     update_rule: str = "gated_delta",
 ) -> list[Value]:
     """Unrolled over time steps, so each length of sequence is traced anew."""
+    if ("gated" in update_rule and decay is None) or ("delta" in update_rule and beta is None):
+        raise GraphError(f"its update_rule, {update_rule!r}, needs a decay if it is gated and a beta if it is delta")
     heads, kept = v_num_heads or kv_num_heads, past.dtype if past is not None else q.dtype
     queries, keys, values = (by_head(cast(x, "f4"), n) for x, n in [(q, q_num_heads), (k, kv_num_heads), (v, heads)])
+    batch, _, length, size = queries.shape
+    expect("keys", k, (batch, length, kv_num_heads * size))
+    expect("values", v, (batch, length, None))
+    expect("past", past, (batch, heads, size, values.shape[3]))
+    expect("decay", decay, (batch, length, heads), (batch, length, heads * size))
+    expect("beta", beta, (batch, length, heads), (batch, length, 1))
     if v_num_heads:
         queries, keys = (repeat(x, 1, heads // kv_num_heads) for x in (queries, keys))
     state = cast(past, "f4") if past is not None else full((q.shape[0], heads, keys.shape[3], values.shape[3]), 0, "f4")
@@ -194,7 +222,7 @@ def linear_attention(
     return [cast(side_by_side(concat(results, 2)), q.dtype), cast(state, kept), cast(concat(states, 1), kept)]
 
 
-@operator("CausalConvWithState", since=27)
+@operator("CausalConvWithState", since=27, choices={"activation": ("none", "silu", "swish")})
 def causal_convolution(
     x: Value,
     filters: Value,
@@ -204,7 +232,9 @@ def causal_convolution(
     activation: str = "none",
     dilation: int = 1,
 ) -> list[Value]:
+    expect("filters", filters, (x.shape[1], 1, None))
     history = (filters.shape[2] - 1) * dilation
+    expect("past", past, (*x.shape[:2], history))
     whole = concat([past, x], 2) if past is not None else pad(x, [(history, 0)])
     result = convolution(
         widened(whole),

@@ -12,6 +12,8 @@ from lahar.graphs.operators.float_sizes import symbolic_sizes
 from lahar.graphs.operators.registry import operator
 from lahar.graphs.operators.shapes import as_shape
 
+_ORDERS = {"mode": ("DCR", "CRD")}
+
 
 def extend(x: Value, axis: int, before: Size, after: Size, mode: str) -> Value:
     """Pads an axis with its own elements."""
@@ -20,14 +22,12 @@ def extend(x: Value, axis: int, before: Size, after: Size, mode: str) -> Value:
         raise GraphError(f"an empty axis cannot be padded in mode {mode!r}")
     if mode == "edge" or (mode == "reflect" and equal(size, 1)):
         return gather(x, places, axis)
-    if mode not in ("wrap", "reflect", "symmetric"):
-        raise GraphError(f"there is no mode {mode!r}")
     period = {"wrap": size, "reflect": 2 * size - 2, "symmetric": 2 * size}[mode]
     places = apply("fmod", places + ceil_div(before, period) * period, period)
     return gather(x, where(places < size, places, period - (mode == "symmetric") - places), axis)
 
 
-@operator("Pad")
+@operator("Pad", choices={"mode": ("constant", "edge", "reflect", "wrap")})
 def pad(
     x: Value,
     pads: Value | Sequence[int],
@@ -68,7 +68,7 @@ def center_crop_pad(x: Value, shape: Value, *, axes: Sequence[int] | None = None
     return pad(x, size_data(amounts, (len(amounts),)))
 
 
-@operator("DepthToBlocks", domain="lahar", since=1)
+@operator("DepthToBlocks", domain="lahar", since=1, choices=_ORDERS)
 def depth_to_blocks(x: Value, *, block: Sequence[int], mode: str = "DCR") -> Value:
     """DepthToSpace, with blocks of (height, width)."""
     (batch, channels, height, width), (down, across) = x.shape, block
@@ -80,7 +80,7 @@ def depth_to_blocks(x: Value, *, block: Sequence[int], mode: str = "DCR") -> Val
     return reshape(x, (batch, depth, height * down, width * across))
 
 
-@operator("BlocksToDepth", domain="lahar", since=1)
+@operator("BlocksToDepth", domain="lahar", since=1, choices=_ORDERS)
 def blocks_to_depth(x: Value, *, block: Sequence[int], mode: str = "DCR") -> Value:
     """SpaceToDepth, with blocks of (height, width)."""
     (batch, channels, height, width), (down, across) = x.shape, block
@@ -89,11 +89,11 @@ def blocks_to_depth(x: Value, *, block: Sequence[int], mode: str = "DCR") -> Val
     return arrays.merge_axes(x, 1, 4)
 
 
-@operator("DepthToSpace")
+@operator("DepthToSpace", choices=_ORDERS)
 def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     return depth_to_blocks(x, block=[blocksize] * 2, mode=mode)
 
 
-@operator("SpaceToDepth")
+@operator("SpaceToDepth", choices=_ORDERS)
 def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     return blocks_to_depth(x, block=[blocksize] * 2, mode=mode)

@@ -27,9 +27,10 @@ from lahar.graphs.operators.blocks import pad as pad_or_crop
 from lahar.graphs.operators.float_sizes import symbolic_sizes
 from lahar.graphs.operators.indexing import scatter_elements
 from lahar.graphs.operators.norms import per_channel
+from lahar.graphs.operators.operands import expect
 from lahar.graphs.operators.registry import operator
 from lahar.graphs.operators.shapes import as_shape
-from lahar.graphs.operators.windows import convolution
+from lahar.graphs.operators.windows import AUTO_PADS, convolution, window_steps
 
 FEW_TAPS = 16
 """Up to this many taps for each cell are tried without comparing them with the positions, which would add a guard."""
@@ -119,7 +120,7 @@ def _cropped(x: Value, starts: Sequence[Size], sizes: Sequence[Size]) -> Value:
     return pad_or_crop(x, size_data([0, 0, *(-start for start in starts), 0, 0, *ends], (2 * x.rank,)))
 
 
-@operator("ConvTranspose")
+@operator("ConvTranspose", choices=AUTO_PADS)
 def transposed_convolution(
     x: Value,
     filters: Value,
@@ -134,12 +135,15 @@ def transposed_convolution(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
-    rank = x.rank - 2
-    if min((*strides, *dilations), default=1) < 1:
-        raise GraphError("its strides and dilations must be positive")
+    expect("filters", filters, (None, None, *(kernel_shape or filters.shape[2:])))
+    expect("bias", bias, [filters.shape[1] * group])
+    rank = filters.rank - 2
+    strides, dilations, pads = window_steps(rank, strides, dilations, pads)
+    if len(output_padding) not in (0, rank) or len(output_shape) not in (0, rank, rank + 2):
+        raise GraphError(f"its output_padding and output_shape need a size for each of its window's {rank} axes")
     if filters.rank != x.rank or not equal(x.shape[1], filters.shape[0]):
         raise GraphError(f"filters {describe(filters.shape)} do not fit {describe(x.shape)}")
-    strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
+    pads = [0] * 2 * rank if auto_pad == "VALID" else pads
     starts: list[Size] = []
     sizes: list[Size] = []
     for axis, (size, window) in enumerate(zip(x.shape[2:], filters.shape[2:], strict=True)):
@@ -169,10 +173,11 @@ def columns_to_image(
 ) -> Value:
     image, block = symbolic_sizes(shape), known_integers(sizes)
     rank, taps = len(block), product(block)
-    strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
+    strides, dilations, pads = window_steps(rank, strides, dilations, pads)
     positions = [
         (image[i] + pads[i] + pads[i + rank] - dilations[i] * (block[i] - 1) - 1) // strides[i] + 1 for i in range(rank)
     ]
+    expect("input", x, (None, None, product(positions)))
     blocks = reshape(x, (x.shape[0] * (x.shape[1] // taps), *block, *as_shape(positions)))
     layout = block, positions, strides, dilations, pads[:rank], as_shape(image)
     result = _overlap_add(blocks, [_Overlap(*axis) for axis in zip(*layout, strict=True)])
@@ -190,8 +195,10 @@ def max_unpool(
     strides: Sequence[int] = (),
 ) -> Value:
     rank = len(kernel_shape)
-    strides, pads = strides or [1] * rank, pads or [0] * 2 * rank
+    strides, _, pads = window_steps(rank, strides, (), pads)
+    expect("input", x, [None] * (2 + rank))
+    expect("indices", indices, x.shape)
     sizes = [(x.shape[2 + i] - 1) * strides[i] - pads[i] - pads[i + rank] + kernel_shape[i] for i in range(rank)]
-    whole = tuple(symbolic_sizes(shape)) if shape is not None else (*x.shape[:2], *sizes)
+    whole = as_shape(symbolic_sizes(shape) if shape is not None else (*x.shape[:2], *sizes))
     flat = scatter_elements(full([product(whole)], 0, x.dtype), reshape(indices, [x.count]), reshape(x, [x.count]))
     return reshape(flat, whole)

@@ -29,6 +29,7 @@ from lahar.graphs.ir.sizes import Size, ceil_div, equal
 from lahar.graphs.ir.values import Value, apply, cast, constant, describe, make, where
 from lahar.graphs.operators.arithmetic import clip, logical_not
 from lahar.graphs.operators.indexing import checked
+from lahar.graphs.operators.operands import expect, expect_single
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 from lahar.graphs.operators.sampling import channels_last
@@ -45,6 +46,8 @@ WORTH_CUTTING = 16
 
 MOST_SAMPLES = 1 << 26
 """In one cell of a region."""
+
+_ROI_MODES = {"mode": ("avg", "max"), "coordinate_transformation_mode": ("half_pixel", "output_half_pixel")}
 
 
 def _scalars(*values: Value) -> Value:
@@ -119,7 +122,7 @@ def _suppressed(candidates: _Candidates, corners: Value, wanted: Size, limit: Va
     return gather(places, counted_places(running, selected), 0) if equal(again, 0) else None
 
 
-@operator("NonMaxSuppression")
+@operator("NonMaxSuppression", choices={"center_point_box": (0, 1)})
 def non_max_suppression(
     boxes: Value,
     scores: Value,
@@ -130,19 +133,18 @@ def non_max_suppression(
     center_point_box: int = 0,
 ) -> Value:
     """Sorts only the best candidates of each class, and tries again with more if those leave a class short."""
+    expect("scores", scores, [None] * 3)
     batch, classes, count = scores.shape
-    if boxes.rank == 3 and boxes.shape[2] > 4:  # As with a confidence.
-        boxes = narrow(boxes, 2, 0, 4)
-    if boxes.rank != 3 or not all(map(equal, boxes.shape, (batch, count, 4))):
-        raise GraphError(f"boxes {describe(boxes.shape)} do not fit scores {describe(scores.shape)}")
+    expect("boxes", boxes, (batch, count, 4))
+    expect_single("max_output_boxes_per_class", most)
     limit = constant(0, np.float32) if iou_threshold is None else cast(reshape(iou_threshold, ()), np.float32)
-    forbid(logical_not(limit >= 0), "its iou_threshold must be 0 or more")
+    forbid(logical_not((limit >= 0) & (limit <= 1)), "its iou_threshold must be from 0 to 1")
     wanted = 0 if most is None else min(known_sizes(most)[0], count)
     if wanted <= 0 or equal(scores.count, 0):
         return full((0, 3), 0, np.int64)
 
     scores, boxes = merge_axes(widened(scores), 0, 2), merge_axes(cast(boxes, np.float32), 0, 2)
-    threshold = None if score_threshold is None else widened(reshape(score_threshold, ()))
+    threshold = None if score_threshold is None else cast(reshape(score_threshold, ()), scores.dtype)
     least, places = 2 * max(wanted, FEWEST) + 1, None  # It is odd, so that a grid of anchors is dealt evenly.
     while places is None:
         candidates = _candidates(scores, threshold, least)
@@ -157,7 +159,7 @@ def non_max_suppression(
     return cast(concat(columns, 1), np.int64)
 
 
-@operator("RoiAlign", since=16)
+@operator("RoiAlign", since=16, choices=_ROI_MODES)
 def roi_align(
     x: Value,
     rois: Value,
@@ -197,4 +199,6 @@ def roi_align(
     return cast(where(samples > 0, pooled / samples if mode == "avg" else pooled, 0), x.dtype)
 
 
-operator("RoiAlign", since=10)(partial(roi_align, coordinate_transformation_mode="output_half_pixel"))
+operator("RoiAlign", since=10, choices=_ROI_MODES)(
+    partial(roi_align, coordinate_transformation_mode="output_half_pixel")
+)

@@ -9,11 +9,15 @@ from lahar.graphs.ir import arrays
 from lahar.graphs.ir.arrays import arange, axis_of, full, merge_axes, narrow, pick, reshape, take_along
 from lahar.graphs.ir.constants import forbid, known_integers, known_sizes
 from lahar.graphs.ir.primitives import SizeData
-from lahar.graphs.ir.sizes import Size, ceil_div, equal, product, replaced, traced_value
+from lahar.graphs.ir.sizes import Size, ceil_div, product, replaced, traced_value
 from lahar.graphs.ir.values import Value, apply, broadcast, cast, constant, describe, where
 from lahar.graphs.operators.arithmetic import modulo
 from lahar.graphs.operators.float_sizes import symbolic_sizes
+from lahar.graphs.operators.operands import expect
 from lahar.graphs.operators.registry import operator
+
+_REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+_SCATTERING = {"reduction": (*_REDUCTIONS, "mean")}
 
 
 @operator("Slice")
@@ -27,6 +31,8 @@ def strided_slice(
     firsts, lasts = symbolic_sizes(starts), symbolic_sizes(ends)
     listed = range(len(firsts)) if axes is None else [axis_of(x.rank, axis) for axis in known_integers(axes)]
     strides = [1] * len(firsts) if steps is None else known_integers(steps)
+    if 0 in strides or len(set(listed)) < len(listed):
+        raise GraphError("its steps cannot be 0, and it cannot slice an axis twice")
     for axis, start, end, step in zip(listed, firsts, lasts, strides, strict=True):
         size = x.shape[axis]
         start, end = (index + size if index < 0 else index for index in (start, end))
@@ -45,7 +51,7 @@ def strided_slice(
 def gather(table: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = axis_of(table.rank, axis)
     size = table.shape[axis]
-    if (indices.folded or isinstance(indices.primitive, SizeData)) and indices.count == 1 and indices.dtype.kind == "i":
+    if (indices.folded or isinstance(indices.primitive, SizeData)) and indices.count == 1:
         (index,) = known_sizes(indices)
         if not -size <= index < size:
             raise GraphError(f"index {traced_value(index)} is out of range for an axis of {traced_value(size)}")
@@ -61,8 +67,6 @@ def checked(indices: Value, size: Size) -> Value:
 
 def _checked(indices: Value, size: Size) -> tuple[Value, Value]:
     """Also gives a scalar that is true if the run will fail."""
-    if indices.dtype.kind != "i":
-        raise GraphError(f"its indices must be int32 or int64 but are {indices.dtype}")
     limits = f": it must be from {-size} to {size - 1}" if isinstance(size, int) else ""
     failed = forbid((indices < -size) | (indices >= size), f"an index is out of range{limits}")
     indices = cast(indices, np.int32)
@@ -85,7 +89,7 @@ def gather_elements(data: Value, indices: Value, *, axis: int = 0) -> Value:
 def _rows(data: Value, indices: Value, batch_dims: int = 0) -> tuple[Value, Value, Value]:
     """`data` with its indexed axes merged into one, the place there of each tuple of indices, and if any is bad."""
     end, batch = batch_dims + int(indices.shape[-1]), data.shape[:batch_dims]
-    if end > data.rank:
+    if end > data.rank or not 0 <= batch_dims < indices.rank:
         raise GraphError(f"indices of shape {describe(indices.shape)} do not fit {describe(data.shape)}")
     rows, failed = reshape(arange(product(batch)), batch + (1,) * (indices.rank - 1 - batch_dims)), constant(False)
     for column, size in enumerate(data.shape[batch_dims:end]):
@@ -101,15 +105,13 @@ def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 
 
 def _scatter(data: Value, indices: Value, updates: Value, axis: int, reduction: str) -> Value:
-    if updates.dtype != data.dtype or updates.rank != indices.rank or not all(map(equal, updates.shape, indices.shape)):
-        raise GraphError(f"its updates, {updates.dtype} {describe(updates.shape)}, do not fit its data and indices")
+    expect("updates", updates, indices.shape)
     if reduction == "mean":
         counts = _scatter(full(data.shape, 1, np.int32), indices, full(updates.shape, 1, np.int32), axis, "add")
         wide = np.promote_types(data.dtype, np.float32) if data.dtype.kind == "f" else np.dtype(f"{data.dtype.kind}8")
         total, counts = _scatter(cast(data, wide), indices, cast(updates, wide), axis, "add"), cast(counts, wide)
         return cast((total if wide.kind == "f" else total - modulo(total, counts)) / counts, data.dtype)
-    functions = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
-    return arrays.scatter(data, indices, updates, axis, functions[reduction])
+    return arrays.scatter(data, indices, updates, axis, _REDUCTIONS[reduction])
 
 
 def _all_or_none(indices: Value, failed: Value) -> Value:
@@ -117,26 +119,32 @@ def _all_or_none(indices: Value, failed: Value) -> Value:
     return where(failed, -1, indices)
 
 
-@operator("ScatterND")
+@operator("ScatterND", choices=_SCATTERING)
 def scatter_nd(data: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     table, rows, failed = _rows(data, indices)
+    expect("updates", updates, rows.shape + table.shape[1:])
     table = merge_axes(table, 1, table.rank)
     updates = reshape(updates, (rows.count, table.shape[1]))
     rows = broadcast(reshape(_all_or_none(rows, failed), (rows.count, 1)), updates.shape)
     return reshape(_scatter(table, rows, updates, 0, reduction), data.shape)
 
 
-@operator("Scatter")
-@operator("ScatterElements")
+@operator("Scatter", choices=_SCATTERING)
+@operator("ScatterElements", choices=_SCATTERING)
 def scatter_elements(data: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value:
     return _scatter(data, _all_or_none(*_along(data, indices, axis)), updates, axis, reduction)
 
 
-@operator("TensorScatter")
+@operator("TensorScatter", choices={"mode": ("linear", "circular")})
 def tensor_scatter(
     cache: Value, update: Value, indices: Value | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Value:
+    axis = axis_of(cache.rank, axis)
     size, count = cache.shape[axis], update.shape[axis]
+    expect("update", update, replaced(cache.shape, axis, count))
+    expect("indices", indices, cache.shape[:1])
+    if axis == 0 or count > size:
+        raise GraphError("its update must fit in the cache, along an axis other than the batch")
     source = arange(size, cache.rank, axis)
     if indices is not None:
         if mode == "linear":
@@ -146,8 +154,11 @@ def tensor_scatter(
     return where(source < count, take_along(update, broadcast(source, cache.shape), axis), cache)
 
 
-@operator("ReverseSequence")
+@operator("ReverseSequence", choices={"batch_axis": (0, 1), "time_axis": (0, 1)})
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    if batch_axis == time_axis:
+        raise GraphError("its batch_axis and time_axis must differ")
+    expect("lengths", lengths, [x.shape[batch_axis]])
     forbid((lengths < 0) | (lengths > x.shape[time_axis]), "a sequence's length is out of range")
     time, ends = arange(x.shape[time_axis], x.rank, time_axis), cast(lengths, np.int32)
     ends = reshape(ends, replaced((1,) * x.rank, batch_axis, *lengths.shape))

@@ -7,6 +7,7 @@ from lahar.graphs.ir.arrays import gather, matmul, move_axis, pick, reduce, resh
 from lahar.graphs.ir.constants import on_host
 from lahar.graphs.ir.values import Value, broadcast, cast, constant
 from lahar.graphs.operators.indexing import checked
+from lahar.graphs.operators.operands import expect
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 
@@ -28,6 +29,8 @@ def gemm(
         raise GraphError(f"its second input must be a matrix, but has rank {b.rank}")
     left = move_axis(a, -1, -2) if transA and a.rank > 1 else a
     right = move_axis(b, 0, 1) if transB else b
+    if a.dtype.kind != "f" and (alpha % 1 or beta % 1):  # Integers would truncate such factors.
+        left, right, c = cast(left, np.float64), cast(right, np.float64), None if c is None else cast(c, np.float64)
     # In fp16 the matmul may overflow before alpha scales it. Widening doubles the weights, so only then is it done.
     result = matmul(left, right) if alpha == 1 else alpha * matmul(widened(left), widened(right))
     if c is not None and beta != 0:
@@ -38,8 +41,13 @@ def gemm(
 
 @operator("GroupedMatMul", since=29)
 def grouped_matmul(x: Value, weights: Value, indices: Value, bias: Value | None = None, *, transB: int = 0) -> Value:
-    groups = checked(indices, weights.shape[0])
-    chosen = gather(move_axis(weights, 1, 2) if transB else weights, groups, 0)
+    expect("weights", weights, [None] * 3)
+    count, depth, columns = (weights := move_axis(weights, 1, 2) if transB else weights).shape
+    expect("bias", bias, (count, columns))
+    expect("input", x, (None, depth))
+    expect("indices", indices, (x.shape[0], None))
+    groups = checked(indices, count)
+    chosen = gather(weights, groups, 0)
     result = pick(reduce("add", widened(reshape(x, (x.shape[0], 1, x.shape[1], 1))) * widened(chosen), [2]), 2, 0)
     return cast(result + widened(gather(bias, groups, 0)) if bias is not None else result, x.dtype)
 

@@ -4,14 +4,19 @@ from lahar.graphs.ir.arrays import full, gather, insert_axis, pick, reduce, resh
 from lahar.graphs.ir.values import Value, apply, cast, where
 from lahar.graphs.operators.indexing import checked
 from lahar.graphs.operators.norms import log_softmax
+from lahar.graphs.operators.operands import expect
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 
+_REDUCTIONS = {"reduction": ("none", "sum", "mean")}
 
-@operator("NegativeLogLikelihoodLoss")
+
+@operator("NegativeLogLikelihoodLoss", choices=_REDUCTIONS)
 def negative_log_likelihood(
     x: Value, indices: Value, weights: Value | None = None, *, ignore_index: int | None = None, reduction: str = "mean"
 ) -> Value:
+    expect("targets", indices, (x.shape[0], *x.shape[2:]))
+    expect("weights", weights, [x.shape[1]])
     ignored = full((), False, bool) if ignore_index is None else apply("equal", indices, ignore_index)
     labels = checked(where(ignored, 0, indices), x.shape[1])
     shares = where(
@@ -24,7 +29,7 @@ def negative_log_likelihood(
     return cast({"none": losses, "sum": total, "mean": total / count}[reduction], x.dtype)
 
 
-@operator("SoftmaxCrossEntropyLoss")
+@operator("SoftmaxCrossEntropyLoss", choices=_REDUCTIONS)
 def softmax_cross_entropy(
     x: Value, indices: Value, weights: Value | None = None, *, ignore_index: int | None = None, reduction: str = "mean"
 ) -> list[Value]:

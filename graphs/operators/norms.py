@@ -4,7 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from lahar.graphs.ir import arrays
 from lahar.graphs.ir.arrays import axis_of, mean, move_axis, pad, pick, reduce, repeat, reshape, slide, split_axis
+from lahar.graphs.ir.sizes import Shape
 from lahar.graphs.ir.values import Value, apply, cast, where
+from lahar.graphs.operators.arithmetic import onnx_dtype
+from lahar.graphs.operators.operands import expect, expect_broadcast
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 
@@ -60,21 +63,29 @@ def per_channel(vector: Value, rank: int) -> Value:
     return reshape(vector, vector.shape + (1,) * (rank - 1 - vector.rank))
 
 
+def _expect_alike(shape: Shape, **parameters: Value) -> None:
+    for name, parameter in parameters.items():
+        expect(name, parameter, shape)
+
+
 @operator("LayerNormalization")
 def layer_norm(
     x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Value]:
+    expect_broadcast("scale", scale, x.shape)
+    expect_broadcast("bias", bias, x.shape)
     result, centre, inverse = _standardize(x, _from(x, axis), epsilon)
     result *= widened(scale)
     return [
         cast(result + widened(bias) if bias is not None else result, x.dtype),
-        cast(centre, "f4"),
-        cast(inverse, "f4"),
+        cast(centre, onnx_dtype(stash_type or 1)),
+        cast(inverse, onnx_dtype(stash_type or 1)),
     ]
 
 
 def rms_norm_with_scale(x: Value, scale: Value, axis: int, epsilon: float) -> list[Value]:
     """The result, and what each row was multiplied by."""
+    expect_broadcast("scale", scale, x.shape)
     wide = widened(x)
     inverse = 1 / apply("sqrt", mean(wide * wide, _from(x, axis)) + epsilon)
     return [cast(cast(wide * inverse, widened(scale).dtype) * widened(scale), scale.dtype), cast(inverse, "f4")]
@@ -87,6 +98,7 @@ def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, s
 
 @operator("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    _expect_alike(x.shape[1:2], scale=scale, bias=bias)
     return cast(scale_bias(_standardize(x, range(2, x.rank), epsilon)[0], scale, bias), x.dtype)
 
 
@@ -103,6 +115,8 @@ def batch_norm(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> list[Value]:
+    _expect_alike(scale.shape, bias=bias, mean=centre, variance=variance)
+    expect("scale", scale, (x.shape[1:2] if spatial else x.shape[1:]) or [1])
     wide, running, running_dtype = widened(x), [], centre.dtype
     scale, bias, centre, variance = (per_channel(cast(v, wide.dtype), x.rank) for v in (scale, bias, centre, variance))
     if training_mode:
@@ -119,6 +133,7 @@ def batch_norm(
 def group_norm(
     x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
+    _expect_alike(x.shape[1:2], scale=scale, bias=bias)
     groups = split_axis(x, 1, num_groups, x.shape[1] // num_groups)
     result = reshape(_standardize(groups, range(2, groups.rank), epsilon)[0], x.shape)
     return cast(scale_bias(result, scale, bias), x.dtype)
@@ -126,6 +141,7 @@ def group_norm(
 
 @operator("GroupNormalization", since=18)
 def group_norm_scaled_by_group(x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5) -> Value:
+    _expect_alike((num_groups,), scale=scale, bias=bias)
     scale, bias = (repeat(vector, 0, x.shape[1] // num_groups) for vector in (scale, bias))
     return group_norm(x, scale, bias, num_groups=num_groups, epsilon=epsilon)
 
@@ -136,7 +152,7 @@ def mean_variance_norm(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: fl
     return cast(centred / (apply("sqrt", mean(centred * centred, axes or range(x.rank))) + epsilon), x.dtype)
 
 
-@operator("LpNormalization")
+@operator("LpNormalization", choices={"p": (1, 2)})
 def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     wide = widened(x)
     size = (
@@ -156,7 +172,10 @@ def local_response_norm(x: Value, *, size: int, alpha: float = 1e-4, beta: float
 @operator("ScaleBias", domain="lahar", since=1)
 def scale_bias(x: Value, scale: Value, bias: Value) -> Value:
     """x * scale + bias, with one of each for a channel."""
-    return cast(widened(x) * per_channel(widened(scale), x.rank) + per_channel(widened(bias), x.rank), x.dtype)
+    scale, bias = (per_channel(widened(vector), x.rank) for vector in (scale, bias))
+    expect_broadcast("scale", scale, x.shape)
+    expect_broadcast("bias", bias, x.shape)
+    return cast(widened(x) * scale + bias, x.dtype)
 
 
 @operator("PooledNormalization", domain="lahar", since=1)

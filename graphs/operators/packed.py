@@ -16,18 +16,20 @@ from lahar.graphs.ir.arrays import (
     pad,
     pick,
     reduce,
+    repeat,
     reshape,
     split_axis,
     transpose,
 )
 from lahar.graphs.ir.constants import known_sizes
-from lahar.graphs.ir.dtypes import NARROW, limits
+from lahar.graphs.ir.dtypes import NARROW, limits, wide_type
 from lahar.graphs.ir.primitives import Bits
-from lahar.graphs.ir.sizes import Size, ceil_div
+from lahar.graphs.ir.sizes import Size, ceil_div, product, replaced
 from lahar.graphs.ir.values import Value, apply, cast, constant, make, where
 from lahar.graphs.operators.arithmetic import onnx_dtype
 from lahar.graphs.operators.indexing import checked
 from lahar.graphs.operators.microsoft.domain import microsoft, wide_sum
+from lahar.graphs.operators.operands import expect, expect_broadcast
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 
@@ -66,6 +68,8 @@ def _spelling(bits: int, radix: int, group_size: int) -> tuple[int, int, int]:
 @operator("Unpack", since=29)
 def unpack(x: Value, sizes: Value, *, bits: int = 0, radix: int = 0, group_size: int = 0, axis: int = -1) -> Value:
     (radix, size, bits), (count,) = _spelling(bits, radix, group_size), known_sizes(sizes)
+    words = ceil_div(ceil_div(count, size) * bits, 8 * x.dtype.itemsize)
+    expect("input", x, replaced(x.shape, axis_of(x.rank, axis), words))
     codes = _codes(move_axis(x, axis, -1), bits, ceil_div(count, size))
     if size > 1:
         digits = apply("fmod", insert_axis(codes, -1) / constant([radix**n for n in range(size)], codes.dtype), radix)
@@ -73,7 +77,7 @@ def unpack(x: Value, sizes: Value, *, bits: int = 0, radix: int = 0, group_size:
     return cast(move_axis(codes, -1, axis), np.uint8)
 
 
-@operator("Pack", since=29)
+@operator("Pack", since=29, choices={"output_type": (2, 12)})
 def pack(
     x: Value, *, bits: int = 0, radix: int = 0, group_size: int = 0, axis: int = -1, output_type: int = 2
 ) -> Value:
@@ -97,7 +101,12 @@ def _unpacked(words: Value, scales: Value, zero: Value, bits: int, block: int, c
     return narrow(merge_axes(scaled, words.rank - 1, words.rank + 1), -1, 0, count)
 
 
-@microsoft("MatMulNBits", only={"weight_prepacked": 0})
+def _expect_rows(name: str, x: Value, rows: int, *row: Size) -> None:
+    """Quantisers have written these with all their axes, with a flat row for each column of the result, and flat."""
+    expect(name, x, (rows, *row), (rows, product(row)), [rows * product(row)])
+
+
+@microsoft("MatMulNBits", only={"weight_prepacked": 0}, choices={"bits": range(2, 9)})
 def matmul_n_bits(
     a: Value,
     packed: Value,
@@ -117,8 +126,16 @@ def matmul_n_bits(
     `indices`, which is `g_idx` in onnxruntime, names the block whose scale each row of the weights takes, as GPTQ's
     reordering leaves them.
     """
+    if min(K, N, block_size) < 1 or block_size * bits % 8:
+        raise GraphError("its K, N and block_size must be positive, and a block must fill whole bytes")
+    blocks = ceil_div(K, block_size)
+    _expect_rows("packed weights", packed, N, blocks, block_size * bits // 8)
+    _expect_rows("scales", scales, N, blocks)
+    if zero is not None:
+        _expect_rows("zero points", zero, N, blocks if zero.dtype.kind == "f" else ceil_div(blocks * bits, 8))
+    expect("g_idx", indices, [K], [blocks * block_size])
+    expect("bias", bias, [N])
     words, scales = (fold_barrier(reshape(x, (N, x.count // N))) for x in (packed, scales))
-    blocks = scales.shape[1]
     zero = _zero_points(None if zero is None else fold_barrier(reshape(zero, (N, zero.count // N))), bits, blocks)
     if indices is None:
         weights = narrow(_unpacked(words, scales, zero, bits, block_size, blocks * block_size), 1, 0, K)
@@ -141,29 +158,48 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
-    """Data of uint8 is packed along its last axis. Narrow data is packed here, and its zero points default to 0."""
-    axis, along = axis_of(data.rank, gather_axis), axis_of(data.rank, quantize_axis)
-    size, last = data.shape[axis], data.rank - 1
+    """Data of uint8 is packed along its last axis. Narrow data has a code in each element, and no offset by default.
+
+    A `block_size` of 0 makes the whole axis one block. Scales and zero points broadcast along the other axes.
+    """
+    axis, along, last = axis_of(data.rank, gather_axis), axis_of(data.rank, quantize_axis), data.rank - 1
+    is_packed, is_float = data.dtype not in NARROW, wide_type(data.dtype).kind == "f"
+    if is_packed and (along != last or axis == last or bits not in (2, 4, 8)):
+        raise GraphError(
+            "data of uint8 must have blocks of 2, 4 or 8 bits along the last axis, and be gathered along another"
+        )
+    if block_size < 0 or (is_float and zero is not None):
+        raise GraphError("its block_size cannot be negative, and data of floats cannot have zero points")
+    count = data.shape[along] * (8 // bits if is_packed else 1)
+    block = block_size or max(int(count), 1)
+    blocks = ceil_div(count, block)
+    expect("scales", scales, [blocks if other == along else None for other in range(data.rank)])
+    expect("zero points", zero, replaced(scales.shape, along, ceil_div(blocks * bits, 8) if is_packed else blocks))
+    expect_broadcast("scales", scales, replaced(data.shape, along, blocks))
+
+    size = data.shape[axis]
     exists = (indices >= -size) & (indices < size)  # Any other index gives zeros.
     rows = where(exists, where(indices < 0, indices + size, indices), 0)
     exists = reshape(exists, (*exists.shape, *[1] * (last - axis)))
-    if data.dtype not in NARROW and (along != last or axis == last):
-        raise GraphError("data of uint8 must have its blocks along the last axis, and be gathered along another")
     if axis == along:
         codes = cast(gather(data, rows, axis), np.float32)
-        codes = codes if zero is None else codes - cast(gather(zero, rows / block_size, axis), np.float32)
-        return cast(codes * cast(where(exists, gather(scales, rows / block_size, axis), 0), "f4"), scales.dtype)
+        codes = codes if zero is None else codes - cast(gather(zero, rows / block, axis), np.float32)
+        return cast(where(exists, codes * cast(gather(scales, rows / block, axis), np.float32), 0), scales.dtype)
 
     def picked(x: Value) -> Value:
+        """With the blocks' axis last. Indices are clamped, so an axis of size 1 gives its one slice for each."""
         return gather(move_axis(x, along, -1), rows, axis - (along < axis))
 
-    if data.dtype in NARROW:
-        bits, lowest, count = limits(data.dtype).bits, int(limits(data.dtype).min), data.shape[along]
+    if is_float:
+        factors = narrow(repeat(cast(picked(scales), np.float32), data.rank + indices.rank - 2, block), -1, 0, count)
+        floats = cast(picked(data), np.float32) * factors
+    elif is_packed:
+        centres = _zero_points(None if zero is None else picked(zero), bits, blocks)
+        floats = _unpacked(picked(data), picked(scales), centres, bits, block, count)
+    else:  # Narrow integers are packed here, so that they stay in their own bits on the device.
+        bits, lowest = limits(data.dtype).bits, int(limits(data.dtype).min)
         codes = _in_groups(cast(move_axis(data, along, -1), np.int32) - lowest, 8 // bits)
-        data = move_axis(cast(_joined(codes, 1 << bits, "i4"), np.uint8), -1, along)
+        words = move_axis(cast(_joined(codes, 1 << bits, "i4"), np.uint8), -1, along)
         centres = (constant(0, "f4") if zero is None else cast(picked(zero), np.float32)) - lowest
-    else:
-        count = data.shape[-1] * (8 // bits)
-        centres = _zero_points(None if zero is None else picked(zero), bits, scales.shape[-1])
-    floats = _unpacked(picked(data), picked(scales), centres, bits, block_size, count)
+        floats = _unpacked(picked(words), picked(scales), centres, bits, block, count)
     return cast(where(exists, move_axis(floats, -1, along + (indices.rank - 1) * (along > axis)), 0), scales.dtype)

@@ -15,22 +15,27 @@ from lahar.graphs.ir.arrays import (
     reshape,
 )
 from lahar.graphs.ir.dtypes import E8M0, DType, limits, wide_type
-from lahar.graphs.ir.sizes import replaced
+from lahar.graphs.ir.sizes import ceil_div, equal, replaced
 from lahar.graphs.ir.values import Value, apply, cast, constant, where
 from lahar.graphs.operators.arithmetic import clip, converted, onnx_dtype
+from lahar.graphs.operators.input_types import CODES
 from lahar.graphs.operators.norms import per_channel
+from lahar.graphs.operators.operands import expect, expect_broadcast
 from lahar.graphs.operators.registry import operator
-from lahar.graphs.operators.windows import convolution
+from lahar.graphs.operators.windows import AUTO_PADS, convolution
 
 
 def beside(x: Value, parameter: Value, axis: int, block: int = 0) -> Value:
     """A scale or zero point for the whole tensor, for each slice or for each block, so that it broadcasts to x."""
-    if parameter.count == 1:
+    if parameter.rank == 0 or (not block and equal(parameter.count, 1)):
         return reshape(parameter, ())
     axis = axis_of(x.rank, axis)
     if block:
+        expect("scales and zero points", parameter, replaced(x.shape, axis, ceil_div(x.shape[axis], block)))
         return narrow(repeat(parameter, axis, block), axis, 0, x.shape[axis])
-    return reshape(parameter, replaced((1,) * x.rank, axis, parameter.count))
+    upright = replaced((1,) * x.rank, axis, x.shape[axis])
+    expect("scales and zero points", parameter, [x.shape[axis]], upright)
+    return reshape(parameter, upright)
 
 
 def saturated(x: Value, zero: Value | None, dtype: DType, saturate: int = 1) -> Value:
@@ -66,11 +71,15 @@ def quantize(
     wide = np.promote_types(wide_type(working), np.float32)
     ratio = cast(cast(above, wide) / cast(below, wide), working)
     dtype = zero.dtype if zero is not None else onnx_dtype(output_dtype or 2)
+    if dtype not in CODES or (output_dtype and dtype != onnx_dtype(output_dtype)):
+        raise GraphError(
+            f"its output_dtype must be a quantised type, and its zero point's, but is {onnx_dtype(output_dtype)}"
+        )
     return saturated(ratio, None if zero is None else beside(x, zero, axis, block_size), dtype, saturate)
 
 
 def _float_type(scales: Value) -> DType:
-    return np.dtype(np.float32) if scales.dtype == E8M0 else scales.dtype
+    return np.dtype(np.float32) if scales.dtype == E8M0 or wide_type(scales.dtype).kind != "f" else scales.dtype
 
 
 @operator("DequantizeLinear")
@@ -92,14 +101,19 @@ def dynamic_quantize(x: Value) -> list[Value]:
     return [saturated(x / scale, zero, zero.dtype), scale, zero]
 
 
+def _for_matrices(x: Value, parameter: Value, axis: int) -> Value:
+    """As `beside`, but a stack of matrices may have other scales or zero points for each."""
+    if parameter.rank < 2:
+        return beside(x, parameter, axis)
+    expect_broadcast("scales and zero points", parameter, x.shape)
+    return parameter
+
+
 def _factor(x: Value, zero: Value | None, axis: int) -> Value:
     """An 8-bit operand less its zero point. Passes know this form, and multiply such numbers quickly."""
-    for each in (x, zero):
-        if each is not None and each.dtype.kind not in "iu":
-            raise GraphError(f"its operands and their zero points must be integers, but one is {each.dtype}")
     if zero is None:
         return cast(x, np.int32)
-    return cast(x, np.int32) - cast(zero if zero.rank > 1 else beside(x, zero, axis), np.int32)
+    return cast(x, np.int32) - cast(_for_matrices(x, zero, axis), np.int32)
 
 
 @operator("MatMulInteger")
@@ -107,7 +121,7 @@ def integer_matmul(a: Value, b: Value, a_zero: Value | None = None, b_zero: Valu
     return matmul(_factor(a, a_zero, -2), _factor(b, b_zero, -1))
 
 
-@operator("ConvInteger")
+@operator("ConvInteger", choices=AUTO_PADS)
 def integer_convolution(
     x: Value, filters: Value, a_zero: Value | None = None, b_zero: Value | None = None, **window: Any
 ) -> Value:
@@ -118,18 +132,20 @@ def integer_convolution(
 def quantized_matmul(
     a: Value, a_scale: Value, a_zero: Value, b: Value, b_scale: Value, b_zero: Value, y_scale: Value, y_zero: Value
 ) -> Value:
-    if any(wide_type(x.dtype).kind == "f" for x in (a, b)):  # The 8-bit floats.
+    if any(x.dtype not in (np.int8, np.uint8) for x in (a, b)) or any(
+        wide_type(x.dtype).kind == "f" for x in (a_zero, b_zero)
+    ):
         sums = matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
     else:
         sums = cast(integer_matmul(a, b, a_zero, b_zero), np.float32)
     left, right, out = (
-        cast(scale if scale.rank > 1 else beside(sums, scale, axis), np.float32)
+        cast(_for_matrices(sums, scale, axis), np.float32)
         for scale, axis in [(a_scale, -2), (b_scale, -1), (y_scale, -2)]
     )
-    return saturated(sums * (left * right / out), beside(sums, y_zero, -2), y_zero.dtype)
+    return saturated(sums * (left * right / out), _for_matrices(sums, y_zero, -2), y_zero.dtype)
 
 
-@operator("QLinearConv")
+@operator("QLinearConv", choices=AUTO_PADS)
 def quantized_convolution(
     x: Value,
     x_scale: Value,
@@ -142,7 +158,8 @@ def quantized_convolution(
     bias: Value | None = None,
     **window: Any,
 ) -> Value:
+    expect("bias", bias, filters.shape[:1])
     sums = integer_convolution(x, filters, a_zero, b_zero, **window)
-    sums = cast(sums + per_channel(bias, x.rank) if bias is not None else sums, np.float32)
+    sums = cast(sums + per_channel(cast(bias, np.int32), x.rank) if bias is not None else sums, np.float32)
     factor = reshape(x_scale, ()) * beside(sums, w_scale, 1) / reshape(y_scale, ())
     return saturated(sums * factor, reshape(y_zero, ()), y_zero.dtype)

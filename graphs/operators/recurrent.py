@@ -1,12 +1,12 @@
 """RNN, GRU and LSTM. The inputs' products are done for all times at once, and the rest by a `Recurrence`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from lahar.graphs.errors import UnsupportedError
+from lahar.graphs.errors import GraphError, UnsupportedError
 from lahar.graphs.ir.arrays import (
     arange,
     concat,
@@ -27,6 +27,7 @@ from lahar.graphs.ir.sizes import equal
 from lahar.graphs.ir.values import Value, apply, cast, where
 from lahar.graphs.operators.activations import ACTIVATIONS, parameters_of
 from lahar.graphs.operators.arithmetic import clip as limited
+from lahar.graphs.operators.operands import expect
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 
@@ -35,6 +36,11 @@ Design = tuple[Cell, list[Value], int]
 """A cell, its inputs over time, and how many turns it takes for each time."""
 
 _SPELLINGS = {name.lower(): name for name in ACTIVATIONS}
+
+_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+"""For each of a layer's directions, whether it runs from the last time to the first."""
+
+RECURRENT_CHOICES: dict[str, Collection[str | int]] = {"direction": _BACKWARDS, "layout": (0, 1)}
 
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Iterator[Activation]:
@@ -49,6 +55,7 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
 
 def _recurrent(
     design: Callable[[int, list[Value], list[Value], list[Activation]], Design],
+    gates: int,
     defaults: Sequence[str],
     x: Value,
     w: Value,
@@ -66,11 +73,20 @@ def _recurrent(
     layout: int = 0,
 ) -> list[Value]:
     """`design` takes the direction's number, each gate's inputs, each gate's recurrent bias, and the activations."""
+    backwards, hidden = _BACKWARDS[direction], hidden_size or r.shape[-1]
+    ways = len(backwards)
+    functions = list(_activations(activations or [*defaults] * ways, activation_alpha, activation_beta))
+    if len(functions) not in (len(defaults) * ways, len(defaults) * 2):
+        raise GraphError(f"it needs {len(defaults)} activations for each direction, but has {len(functions)} in all")
+    expect("weights", w, (ways, gates * hidden, None))
+    expect("recurrent weights", r, (ways, gates * hidden, hidden))
+    expect("bias", bias, (ways, 2 * gates * hidden))
+    expect("input", x, (None, None, w.shape[2]))
     dtype, x = x.dtype, widened(move_axis(x, 0, 1) if layout else x)
-    (times, batch, _), hidden = x.shape, r.shape[2]
-    gates = int(r.shape[1] // hidden)
-    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
-    functions = list(_activations(activations or [*defaults] * len(backwards), activation_alpha, activation_beta))
+    times, batch, _ = x.shape
+    expect("lengths", lengths, [batch])
+    for state in initial:
+        expect("initial state", state, (batch, ways, hidden) if layout else (ways, batch, hidden))
     if clip is not None:
         # An LSTM's third activation is on its memory, which is no gate and is not clipped.
         functions = [f if n % len(defaults) == 2 else partial(_clipped, f, clip) for n, f in enumerate(functions)]
@@ -104,7 +120,9 @@ def _recurrent(
         states = narrow(states, 0, turns - 1, times, turns)
         outputs = pick(flip(states, 0) if backward else states, 1, 0)
         series.append(insert_axis(where(going, outputs, 0) if going is not None else outputs, 1))
-        finals.append(insert_axis(first if equal(times, 0) else pick(states, 0, times - 1), 1))
+        # As in onnxruntime, a sequence with no steps ends in zeros, and not in its initial state.
+        last = full(first.shape, 0, first.dtype) if equal(times, 0) else pick(states, 0, times - 1)
+        finals.append(insert_axis(last if lengths is None else where(insert_axis(lengths, 1) > 0, last, 0), 1))
     results = [concat(series, 1), *(pick(concat(finals, 1), 0, part) for part in range(len(initial)))]
     return [cast(move_axis(y, -2, 0) if layout else y, dtype) for y in results]
 
@@ -120,7 +138,7 @@ def _masked(cell: Cell) -> Cell:
     ]
 
 
-@operator("RNN")
+@operator("RNN", choices=RECURRENT_CHOICES)
 def rnn(
     x: Value,
     w: Value,
@@ -133,10 +151,10 @@ def rnn(
     def design(way: int, inputs: list[Value], biases: list[Value], f: list[Activation]) -> Design:
         return lambda sums, _, xs: [f[0](xs[0] + sums[0] + xs[1])], [*inputs, *biases], 1
 
-    return _recurrent(design, ["Tanh"], x, w, r, bias, lengths, [initial_h], **common)
+    return _recurrent(design, 1, ["Tanh"], x, w, r, bias, lengths, [initial_h], **common)
 
 
-@operator("GRU")
+@operator("GRU", choices=RECURRENT_CHOICES)
 def gru(
     x: Value,
     w: Value,
@@ -167,10 +185,10 @@ def gru(
         parity = cast(apply("and", arange(2 * inputs[0].shape[0], 3, 0), 1), inputs[0].dtype)
         return in_two_turns, [*(repeat(each, 0, 2) for each in inputs), *biases, parity], 2
 
-    return _recurrent(design, ["Sigmoid", "Tanh"], x, w, r, bias, lengths, [initial_h], **common)
+    return _recurrent(design, 3, ["Sigmoid", "Tanh"], x, w, r, bias, lengths, [initial_h], **common)
 
 
-@operator("LSTM")
+@operator("LSTM", choices=RECURRENT_CHOICES)
 def lstm(
     x: Value,
     w: Value,
@@ -199,4 +217,5 @@ def lstm(
         peeps = split_axis(widened(pick(peepholes, 0, way)), 0, 3, r.shape[2]) if peepholes is not None else None
         return cell, [*inputs, *biases, *(pick(peeps, 0, number) for number in range(3) if peeps is not None)], 1
 
-    return _recurrent(design, ["Sigmoid", "Tanh", "Tanh"], x, w, r, bias, lengths, [initial_h, initial_c], **common)
+    expect("peepholes", peepholes, (r.shape[0], 3 * r.shape[-1]))
+    return _recurrent(design, 4, ["Sigmoid", "Tanh", "Tanh"], x, w, r, bias, lengths, [initial_h, initial_c], **common)

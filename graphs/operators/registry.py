@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from lahar.graphs.errors import GraphError, UnsupportedError
 from lahar.graphs.ir.layers import Layer
+from lahar.graphs.operators.input_types import check_types
+from lahar.graphs.operators.operands import check_bounds, is_known_tensor
 from lahar.graphs.operators.widening import in_wide_types
 
 OLDEST_OPSET = 7
@@ -19,7 +21,7 @@ class Operator(NamedTuple):
     signature: inspect.Signature
     only: Mapping[str, Any]
     unsupported_inputs: Mapping[int, str]
-    choices: Mapping[str, Collection[str]]
+    choices: Mapping[str, Collection[str | int]]
 
     def takes(self, attribute: str) -> bool:
         parameters = self.signature.parameters
@@ -36,12 +38,13 @@ def operator(
     domain: str = "",
     only: Mapping[str, Any] = {},
     unsupported_inputs: Mapping[int, str] = {},
-    choices: Mapping[str, Collection[str]] = {},
+    choices: Mapping[str, Collection[str | int]] = {},
 ) -> Callable[[Function], Function]:
     """Makes a function the meaning of an operator from opset `since` on.
 
     Inputs arrive by position and attributes by keyword, so one parameter serves for what moved from an attribute to an
-    input between opsets. A parameter named `outputs` receives the number of the layer's outputs.
+    input between opsets. A parameter named `outputs` receives the number of the layer's outputs. The types that the
+    inputs may have are in input_types.py.
 
     What the function leaves out is declared here, so that loading a model can report it. `only` has the attributes
     that are supported at one value, their default. `unsupported_inputs` names optional inputs by their position. The
@@ -65,6 +68,7 @@ def call(layer: Layer, inputs: Sequence[Any]) -> list[Any]:
     """Each input and result is a `Value`, the `Items` of a sequence, or None for an optional that is absent."""
     found = find_operator(layer)
     assert found, "check_supported comes first"
+    check_types(layer, inputs)
     inputs = [x for place, x in enumerate(inputs) if place not in found.unsupported_inputs]
     attributes = {name: value for name, value in layer.attributes.items() if name not in found.only}
     wanted = max((place + 1 for place, name in enumerate(layer.outputs) if name), default=1)
@@ -77,9 +81,10 @@ def call(layer: Layer, inputs: Sequence[Any]) -> list[Any]:
 
     try:
         results = in_wide_types(layer, inputs, compute)
-    except (TypeError, ValueError, LookupError, AttributeError, ZeroDivisionError) as error:
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
         # Operators are written for well-formed layers. This is how they fail on the others.
         raise GraphError(f"its inputs and attributes do not fit the operator: {error}") from error
     if len(results) < wanted:
         raise UnsupportedError(f"it has {wanted} outputs, but only the first {len(results)} can be computed")
+    check_bounds(filter(is_known_tensor, results), layer.name)
     return results

@@ -25,6 +25,16 @@ from lahar.graphs.operators.shapes import as_shape
 
 FLOAT32 = PRECISION["float32"]
 
+_MODES = {
+    "mode": ("nearest", "linear", "cubic"),
+    "nearest_mode": ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
+    "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
+    "coordinate_transformation_mode": (
+        *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
+        *("tf_half_pixel_for_nn", "tf_crop_and_resize"),
+    ),
+}
+
 
 class _Axis(NamedTuple):
     number: int
@@ -94,8 +104,6 @@ def _line(mode: str, axis: _Axis) -> tuple[Size, Size, Size]:
         return 2 * down, down - up + size * up - wanted * down, 2 * up
     if mode == "half_pixel" or (mode == "pytorch_half_pixel" and wanted > 1):
         return 2 * down, down - up, 2 * up
-    if mode not in ("align_corners", "pytorch_half_pixel"):
-        raise GraphError(f"there is no coordinate_transformation_mode {mode!r}")
     return (size - 1, 0, wanted - 1) if wanted > 1 else (0, 0, 1)
 
 
@@ -170,7 +178,7 @@ class _Filter(NamedTuple):
         return where((source < 0) | (source >= axis.size), 0, weight) if self.exclude_outside else weight
 
 
-@operator("Resize", since=11)
+@operator("Resize", since=11, choices=_MODES)
 def resize(
     x: Value,
     roi: Value | None = None,
@@ -192,13 +200,13 @@ def resize(
     wanted = {axis.number: axis.wanted for axis in targets}
     if 0 in wanted.values():
         return full((wanted.get(number, size) for number, size in enumerate(x.shape)), 0, x.dtype)
+    if any(equal(axis.size, 0) and axis.wanted > 0 for axis in targets):
+        raise GraphError("an empty axis cannot be resized to a longer one")
     cropping = coordinate_transformation_mode == "tf_crop_and_resize"
     if not cropping and coordinate_transformation_mode != "tf_half_pixel_for_nn":
         targets = [axis for axis in targets if not equal(*axis.scale)]
     if cropping and (roi is None or roi.rank != 1 or not equal(roi.count, 2 * len(listed))):
         raise GraphError(f"to crop, it needs a roi of {2 * len(listed)} numbers")
-    if (mode := mode.removeprefix("bi")) not in ("nearest", "linear", "cubic"):
-        raise GraphError(f"there is no mode {mode!r}")
 
     interpolation = _Filter(cubic_coeff_a if mode == "cubic" else None, bool(antialias), bool(exclude_outside))
     working = x.dtype if mode == "nearest" or not targets or x.dtype == np.float64 else np.dtype(np.float32)
@@ -229,8 +237,8 @@ def _is_whole(axis: _Axis, start: Value, end: Value) -> bool:
     return (evaluate(start).item(), evaluate(end).item()) == (0, 1) and equal(axis.wanted, axis.size)
 
 
-@operator("Resize", since=10)
-@operator("Upsample")
+@operator("Resize", since=10, choices=_MODES)
+@operator("Upsample", choices=_MODES)
 def upsample(x: Value, scales: Value | Sequence[float], *, mode: str = "nearest") -> Value:
     """These opsets do not say which neighbour is nearest. onnxruntime rounds up where an axis shrinks, else down."""
     return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="opset_10")

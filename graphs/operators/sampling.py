@@ -24,9 +24,11 @@ from lahar.graphs.ir.values import Value, apply, broadcast, cast, where
 from lahar.graphs.operators.arithmetic import clip
 from lahar.graphs.operators.float_sizes import symbolic_sizes
 from lahar.graphs.operators.norms import per_channel
+from lahar.graphs.operators.operands import expect
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 from lahar.graphs.operators.resize import cubic_weight
+from lahar.graphs.operators.windows import check_filters, window_sides
 
 Border = Callable[[Value, Size], Value]
 
@@ -72,10 +74,17 @@ def _sample(x: Value, images: Value, places: Sequence[Value], mode: str, border:
     return reshape(reduce("add", terms, range(len(positions), len(shape) - 1)), (*positions, x.shape[1]))
 
 
-@operator("GridSample")
+@operator(
+    "GridSample",
+    choices={
+        "mode": ("nearest", "linear", "cubic", "bilinear", "bicubic"),
+        "padding_mode": ("zeros", "border", "reflection"),
+    },
+)
 def grid_sample(
     x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Value:
+    expect("grid", grid, (x.shape[0], *[None] * (x.rank - 2), x.rank - 2))
     mode, working = mode.removeprefix("bi"), np.float64 if x.dtype == np.float64 else np.float32
     image = x if mode == "nearest" else cast(x, working)
 
@@ -97,14 +106,15 @@ def grid_sample(
 
 @operator("AffineGrid")
 def affine_grid(theta: Value, sizes: Value, *, align_corners: int = 0) -> Value:
-    space = symbolic_sizes(sizes)[2:]
-    matrix = reshape(theta, (theta.shape[0], *[1] * len(space), *theta.shape[1:]))
+    batch, _, *space = symbolic_sizes(sizes)
+    expect("theta", theta, (batch, len(space), len(space) + 1))
+    matrix = reshape(widened(theta), (theta.shape[0], *[1] * len(space), *theta.shape[1:]))
     result = pick(matrix, -1, len(space))
     for axis, size in enumerate(space):
-        steps = 2 * cast(arange(size, len(space) + 2, axis + 1), theta.dtype)
+        steps = 2 * cast(arange(size, len(space) + 2, axis + 1), matrix.dtype)
         unit = steps / max(size - 1, 1) - 1 if align_corners else (steps + 1) / size - 1
         result += unit * pick(matrix, -1, len(space) - 1 - axis)
-    return result
+    return cast(result, theta.dtype)
 
 
 @operator("DeformConv")
@@ -122,17 +132,21 @@ def deformable_convolution(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
-    (batch, channels, *space), window, positions = x.shape, filters.shape[2:], offset.shape[2:]
-    rank, taps = len(space), product(window)
+    check_filters(x, filters, bias, group, kernel_shape)
+    (batch, channels, *space), window = x.shape, filters.shape[2:]
+    sides = window_sides(x, window, strides, dilations, pads, "NOTSET")
+    rank, taps, positions = len(space), product(window), tuple(side.positions for side in sides)
+    expect("offset", offset, (batch, offset_group * taps * rank, *positions))
+    expect("mask", mask, (batch, offset_group * taps, *positions))
     # The samples are laid out as (batch, *positions, *window, offset group, channel), which is the matmul's order.
     axes, by_position = 2 + 2 * rank, (0, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank), 1)
     shifts = reshape(widened(offset), (batch, offset_group, *window, rank, *positions))
     places = []
-    for axis in range(rank):
+    for axis, side in enumerate(sides):
         regular = (
-            arange(window[axis], axes, 1 + rank + axis) * (dilations or [1] * rank)[axis]
-            + arange(positions[axis], axes, 1 + axis) * (strides or [1] * rank)[axis]
-            - (pads or [0] * rank)[axis]
+            arange(window[axis], axes, 1 + rank + axis) * side.dilation
+            + arange(positions[axis], axes, 1 + axis) * side.stride
+            - side.before
         )
         places.append(transpose(pick(shifts, 2 + rank, axis), by_position) + cast(regular, shifts.dtype))
     image = reshape(widened(x), (batch * offset_group, channels // offset_group, *space))

@@ -23,11 +23,13 @@ from lahar.graphs.ir.arrays import (
     take_along,
 )
 from lahar.graphs.ir.constants import decide, forbid, known, known_integers, known_sizes, on_host
+from lahar.graphs.ir.dtypes import extremes
 from lahar.graphs.ir.primitives import identity_of
 from lahar.graphs.ir.sizes import Size, equal, product, traced_value
 from lahar.graphs.ir.values import Value, apply, cast, constant, where
-from lahar.graphs.operators.arithmetic import logical_not
+from lahar.graphs.operators.arithmetic import clip, logical_not
 from lahar.graphs.operators.float_sizes import symbolic_sizes
+from lahar.graphs.operators.operands import expect
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 
@@ -130,6 +132,7 @@ def non_zero(x: Value) -> Value:
 @operator("Compress")
 def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     x, axis = (reshape(x, [x.count]), 0) if axis is None else (x, axis_of(x.rank, axis))
+    expect("condition", condition, [None])
     places = true_places(condition)
     forbid(places >= x.shape[axis], "its condition selects past the end of the axis")
     return gather(x, places, axis)
@@ -147,9 +150,11 @@ def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]
 @operator("OneHot")
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     (size,) = known_sizes(depth) if depth.dtype.kind != "f" else [int(known(depth).item())]
-    indices = insert_axis(
-        indices if indices.dtype.kind == "i" and indices.dtype.itemsize > 2 else cast(indices, "i4"), axis
-    )
+    expect("values", values, [2])
+    if indices.dtype not in (np.int32, np.int64):  # An index that int32 cannot hold must not wrap into range.
+        lowest, highest = extremes((wide := widened(indices)).dtype)
+        indices = cast(clip(wide, max(lowest, -(2**30)), min(highest, 2**30)), np.int32)
+    indices = insert_axis(indices, axis)
     places = cast(arange(size, indices.rank, axis), indices.dtype)
     return where(
         apply("equal", where(indices < 0, indices + size, indices), places), pick(values, 0, 1), pick(values, 0, 0)

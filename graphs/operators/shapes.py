@@ -26,6 +26,8 @@ from lahar.graphs.ir.values import (
 )
 from lahar.graphs.operators.arithmetic import onnx_dtype
 from lahar.graphs.operators.float_sizes import symbolic_ratios, symbolic_sizes
+from lahar.graphs.operators.operands import expect, expect_single
+from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 
 
@@ -65,6 +67,7 @@ def reshape_to(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
 
 @operator("Flatten")
 def flatten(x: Value, *, axis: int = 1) -> Value:
+    axis = axis if axis == x.rank else axis_of(x.rank, axis)
     return reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
 
 
@@ -115,6 +118,8 @@ def split(
     axis = axis_of(x.rank, axis)
     size, share = x.shape[axis], ceil_div(x.shape[axis], outputs)
     lengths = [share] * (outputs - 1) + [size - share * (outputs - 1)] if split is None else symbolic_sizes(split)
+    if len(lengths) != outputs or num_outputs not in (0, outputs):
+        raise GraphError(f"it has {outputs} outputs, but splits into {num_outputs or len(lengths)} parts")
     if not equal(sum(as_shape(lengths)), size):
         raise GraphError(f"lengths {describe(tuple(lengths))} do not add up to axis {axis} of {describe(x.shape)}")
     return [narrow(x, axis, *part) for part in zip(accumulate(lengths, initial=0), lengths, strict=False)]
@@ -146,18 +151,24 @@ def _float_count(start: Value, limit: Value, delta: Value) -> Size:
 
 @operator("Range")
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    for name, x in {"start": start, "limit": limit, "delta": delta}.items():
+        expect_single(name, x)
     count: Size
     match [_as_integer(x) for x in (start, limit, delta)]:
         case [Value() as first, Value() as last, Value() as by]:
             span, (step,) = symbolic_sizes(last)[0] - symbolic_sizes(first)[0], known_integers(by)
+            if not step:
+                raise GraphError("its delta cannot be 0")
             count = ceil_div(span, step) if step > 0 else ceil_div(-span, -step)
         case _:
             count = _float_count(start, limit, delta)
-    return cast(arrays.arange(max(count, 0)), start.dtype) * delta + start
+    origin, stride = (widened(reshape(x, ())) for x in (start, delta))
+    return cast(cast(arrays.arange(max(count, 0)), origin.dtype) * stride + origin, start.dtype)
 
 
 @operator("EyeLike")
 def eye_like(like: Value, *, dtype: int = 0, k: int = 0) -> Value:
+    expect("input", like, (None, None))
     diagonal = apply("equal", arrays.arange(like.shape[1], 2, 1) - arrays.arange(like.shape[0], 2, 0), k)
     return cast(diagonal, onnx_dtype(dtype) if dtype else like.dtype)
 

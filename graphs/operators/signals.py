@@ -10,6 +10,7 @@ from lahar.graphs.ir.constants import known, known_integers
 from lahar.graphs.ir.values import Value, cast, constant
 from lahar.graphs.operators.arithmetic import onnx_dtype
 from lahar.graphs.operators.fourier import fourier_transform
+from lahar.graphs.operators.operands import expect
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 
@@ -68,6 +69,7 @@ def stft(
     (step,) = known_integers(steps)
     if min(length, step) < 1 or int(x.shape[2]) not in (1, 2):
         raise GraphError("its frames' length and step must be positive, and its signal real or complex")
+    expect("window", window, [length])
     frames = slide(move_axis(widened(x), 1, 2), (length,), (step,), (1,))
     frames = move_axis(frames * widened(window) if window is not None else frames, 1, 3)
     return cast(fourier_transform(frames, length // 2 + 1 if onesided else length), x.dtype)

@@ -85,7 +85,7 @@ def _lacking(layer: Layer) -> Iterator[str]:
                 yield f"{op} with {name}={value!r}"
         elif not found.takes(name):
             yield f"{op} with the attribute {name!r}"
-        elif name in found.choices and value not in found.choices[name]:
+        elif name in found.choices and not (isinstance(value, str | int) and value in found.choices[name]):
             yield f"{op} with {name}={value!r}"
         elif name in _TYPE_ATTRIBUTES and isinstance(value, int) and value and value not in ONNX_DTYPES:
             yield f"{op} with {name}={_TYPE_NAMES.get(value, value)}"

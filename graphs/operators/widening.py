@@ -6,9 +6,10 @@ from typing import Any
 from lahar.graphs.ir.dtypes import NARROW, wide_type
 from lahar.graphs.ir.layers import Layer
 from lahar.graphs.ir.values import Value, cast
+from lahar.graphs.operators.operands import is_known_tensor
 
 AS_THEY_ARE = frozenset(
-    """Concat Expand Flatten Gather GatherElements GatherND Identity MoveAxis RepeatRow Reshape SetRow Shape Size Slice
+    """Concat Expand Flatten Gather GatherElements GatherND Identity MoveAxis Reshape Shape Size Slice
     Split Squeeze Tile Transpose Unsqueeze Where
     ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceConstruct SequenceInsert SplitToSequence
     BitCast Cast CastLike DequantizeLinear GatherBlockQuantized QLinearMatMul QuantizeLinear""".split()  # noqa: SIM905
@@ -20,6 +21,7 @@ _TYPED_BY = {
     "BatchNormalization": {1: 3, 2: 4},
     "LinearAttention": {1: 3, 2: 3},
     "OneHot": {0: 2},
+    "Pow": {0: 0},
     "RMSNormalization": {0: 1},
     "SimplifiedLayerNormalization": {0: 1},
 }
@@ -32,10 +34,10 @@ _STATISTICS = frozenset(
 
 
 def in_wide_types(layer: Layer, inputs: Sequence[Any], compute: Callable[[Sequence[Any]], list[Any]]) -> list[Any]:
-    tensors = [x for x in inputs if isinstance(x, Value)]
+    tensors = list(filter(is_known_tensor, inputs))
     if layer.op in AS_THEY_ARE or not any(x.dtype in NARROW for x in tensors):
         return compute(inputs)
-    results = compute([cast(x, wide_type(x.dtype)) if isinstance(x, Value) else x for x in inputs])
+    results = compute([cast(x, wide_type(x.dtype)) if is_known_tensor(x) else x for x in inputs])
     if layer.attributes.get("dtype") or layer.op == "MelWeightMatrix":
         return results
     first = next(x for x in tensors if x.dtype in NARROW or x.dtype.kind == "f")

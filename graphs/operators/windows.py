@@ -26,6 +26,7 @@ from lahar.graphs.ir.sizes import Size, ceil_div, equal, product, replaced
 from lahar.graphs.ir.values import Value, apply, cast, describe, make, view, where
 from lahar.graphs.operators.arithmetic import clip
 from lahar.graphs.operators.norms import per_channel
+from lahar.graphs.operators.operands import expect
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 
@@ -33,6 +34,9 @@ LAST = 2**31 - 1
 
 SMALL_WINDOW = 16
 """A pool with more taps is done an axis at a time, which adds the window's sides where one pass multiplies them."""
+
+AUTO_PADS = {"auto_pad": ("", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID")}
+"""The `choices` of every operator with a window."""
 
 
 class Side(NamedTuple):
@@ -107,6 +111,16 @@ def _sums(x: Value, sides: Sequence[Side]) -> Value:
     return x
 
 
+def window_steps(
+    rank: int, strides: Sequence[int], dilations: Sequence[int], pads: Sequence[int]
+) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
+    """The three attributes, checked and with their defaults, for a window with `rank` axes."""
+    strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
+    if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank) or min((*strides, *dilations)) < 1:
+        raise GraphError(f"each of its window's {rank} axes needs a positive stride and dilation, and two pads")
+    return strides, dilations, pads
+
+
 def window_sides(
     x: Value,
     shape: Sequence[Size],
@@ -117,8 +131,8 @@ def window_sides(
     ceil_mode: int = 0,
 ) -> list[Side]:
     rank = len(shape)
-    strides, dilations, pads = tuple(strides or [1] * rank), tuple(dilations or [1] * rank), pads or [0] * 2 * rank
-    if x.rank != rank + 2 or min(strides + dilations) < 1 or min(pads) < 0 or len(pads) != 2 * rank:
+    strides, dilations, pads = window_steps(rank, strides, dilations, pads)
+    if x.rank != rank + 2 or min(pads) < 0 or min(shape) < 1:
         raise GraphError(f"a window of {describe(tuple(shape))} with these attributes does not fit {describe(x.shape)}")
     sides = []
     for axis, (size, stride, dilation) in enumerate(zip(x.shape[2:], strides, dilations, strict=True)):
@@ -143,7 +157,16 @@ def window_sides(
     return sides
 
 
-@operator("Conv")
+def check_filters(x: Value, filters: Value, bias: Value | None, group: int, kernel_shape: Sequence[int]) -> None:
+    expect("filters", filters, (None, None, *(kernel_shape or filters.shape[2:])))
+    expect("bias", bias, filters.shape[:1])
+    if group < 1 or filters.shape[0] % group:
+        raise GraphError(f"filters {describe(filters.shape)} do not divide into {group} groups")
+    if x.rank != filters.rank or not equal(x.shape[1], filters.shape[1] * group):
+        raise GraphError(f"filters {describe(filters.shape)} in {group} group(s) do not fit {describe(x.shape)}")
+
+
+@operator("Conv", choices=AUTO_PADS)
 def convolution(
     x: Value,
     filters: Value,
@@ -156,12 +179,8 @@ def convolution(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
+    check_filters(x, filters, bias, group, kernel_shape)
     sides = window_sides(x, filters.shape[2:], strides, dilations, pads, auto_pad)
-    if not equal(x.shape[1], filters.shape[1] * group) or filters.shape[0] % group or x.dtype != filters.dtype:
-        raise GraphError(
-            f"{filters.dtype} filters {describe(filters.shape)} in {group} group(s) "
-            f"do not fit {x.dtype} {describe(x.shape)}"
-        )
     for number, side in enumerate(sides):
         if side.dilation > 1:  # Atrous pyramids dilate past the edges of a small feature map.
             first, sides[number] = side.without_idle_taps()
@@ -172,7 +191,7 @@ def convolution(
     return result if bias is None else result + per_channel(bias, x.rank)
 
 
-@operator("MaxPool")
+@operator("MaxPool", choices=AUTO_PADS)
 def max_pool(
     x: Value,
     *,
@@ -199,7 +218,7 @@ def max_pool(
     return [largest, cast(first, "int64")]
 
 
-@operator("AveragePool")
+@operator("AveragePool", choices=AUTO_PADS)
 def average_pool(
     x: Value,
     *,
@@ -234,7 +253,7 @@ def global_average_pool(x: Value) -> Value:
     return cast(mean(widened(x), range(2, x.rank)), x.dtype)
 
 
-@operator("LpPool")
+@operator("LpPool", choices=AUTO_PADS)
 def lp_pool(
     x: Value,
     *,

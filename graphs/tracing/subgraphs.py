@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from lahar.graphs.errors import GraphError
+from lahar.graphs.ir.arrays import scatter
+from lahar.graphs.ir.constants import known_sizes
 from lahar.graphs.ir.layers import (
     OWN,
     UNKNOWN,
@@ -19,8 +21,12 @@ from lahar.graphs.ir.layers import (
     layers_of,
     needed_layers,
 )
-from lahar.graphs.ir.values import Value, constant, evaluate
+from lahar.graphs.ir.sizes import equal
+from lahar.graphs.ir.values import Value, broadcast, cast, constant, evaluate
 from lahar.graphs.tracing.stages import FAULT, NEXT, TRIPS, Body, Stage
+
+INTERNAL = "lahar.internal"
+"""The domain of the layers that only tracing makes. They are not registered, so no graph can have one."""
 
 
 def renamed(layer: Layer, rename: Callable[[str], str]) -> Layer:
@@ -134,7 +140,7 @@ def _counted_stages(name: str, plain: Stage, count: int) -> tuple[Stage, Stage]:
 
     first = stage(
         [
-            *(giving(x, "RepeatRow", row, TRIPS, domain="lahar") for x, row in zip(stacks, rows, strict=True)),
+            *(giving(x, "RepeatRow", row, TRIPS, domain=INTERNAL) for x, row in zip(stacks, rows, strict=True)),
             *(giving(x, "Identity", x) for x in (*captured, FAULT)),
         ],
         {TRIPS: plain.inputs[iteration]},
@@ -142,7 +148,22 @@ def _counted_stages(name: str, plain: Stage, count: int) -> tuple[Stage, Stage]:
         constants={FAULT: constant(0, np.int32)},
     )
     steady = stage(
-        [giving(x, "SetRow", x, iteration, row, domain="lahar") for x, row in zip(stacks, rows, strict=True)],
+        [giving(x, "SetRow", x, iteration, row, domain=INTERNAL) for x, row in zip(stacks, rows, strict=True)],
         dict.fromkeys(stacks, UNKNOWN) | {FAULT: TensorType(np.dtype(np.int32), ())},
     )
     return first, steady
+
+
+def _repeat_row(row: Value, count: Value) -> Value:
+    """Makes the tensor for a loop's scan output, from what the first iteration gave."""
+    return broadcast(row, (*known_sizes(count), *row.shape[1:]))
+
+
+def _set_row(stack: Value, number: Value, row: Value) -> Value:
+    """Writes a later iteration's scan output. A row of another shape or type is given back, and so ends the attempt."""
+    if (row.rank, row.dtype) != (stack.rank, stack.dtype) or not all(map(equal, row.shape[1:], stack.shape[1:])):
+        return row
+    return scatter(stack, broadcast(cast(number, np.int32), row.shape), row, 0)
+
+
+INTERNAL_OPERATORS: dict[str, Callable[..., Value]] = {"RepeatRow": _repeat_row, "SetRow": _set_row}

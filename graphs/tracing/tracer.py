@@ -272,6 +272,8 @@ def trace_layer(layer: Layer, inputs: Sequence[Value | Items | None]) -> list[An
     with within_layer(layer.name):
         if layer.is_a("Constant"):
             return [constant(layer.attributes["value"], name=layer.outputs[0])]
+        if layer.domain == subgraphs.INTERNAL:
+            return [subgraphs.INTERNAL_OPERATORS[layer.op](*inputs)]
         results = call(layer, inputs)
         if all(not isinstance(x, Value) or x.folded or isinstance(x.primitive, SizeData) for x in inputs):
             return [fold_sizes(result) if isinstance(result, Value) else result for result in results]

@@ -10,6 +10,7 @@ from lahar.graphs.ir.sizes import Size, equal
 from lahar.graphs.ir.values import Value, cast, describe, present, where
 from lahar.graphs.operators.attention import attend, by_head, side_by_side
 from lahar.graphs.operators.microsoft.domain import microsoft, wide_sum
+from lahar.graphs.operators.operands import expect
 
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -66,6 +67,8 @@ def self_attention(
     unidirectional: int = 0,
 ) -> list[Value]:
     """Projects x to queries, keys and values with one matmul. `past` stacks the KV cache's keys and values."""
+    expect("weights", weights, (None, sum(qkv_hidden_sizes) or None))
+    expect("bias", bias, weights.shape[1:])
     mixed, options = wide_sum(matmul(x, weights), bias), (num_heads, mask_filter_value, scale, unidirectional)
     return [
         cast(y, x.dtype) for y in attend_to_projections(mixed, qkv_hidden_sizes, mask, past, attention_bias, *options)
@@ -84,7 +87,9 @@ def attend_to_projections(
     causal: int,
 ) -> list[Value]:
     """`mixed` has the queries, keys and values side by side, by default with equal sizes."""
-    sizes = sizes or [int(mixed.shape[2] // 3)] * 3
+    sizes = sizes or [int(mixed.shape[-1] // 3)] * 3
+    expect("projections", mixed, (None, None, sum(sizes)))
+    expect("past", past, (2, mixed.shape[0], heads, None, sizes[1] // heads))
     q, k, v = (by_head(narrow(mixed, 2, sum(sizes[:part]), sizes[part]), heads) for part in range(3))
     k, v = (_appended(None if past is None else pick(past, 0, part), new) for part, new in enumerate((k, v)))
     mask_bias = _mask_bias(q, k, mask, filler, past.shape[3] if past is not None else 0, causal)
@@ -101,10 +106,12 @@ def _split_heads(inputs: Sequence[Value], bias: Value | None, heads: int) -> lis
     for given in inputs:
         packed = [move_axis(pick(given, 3, i), 2, 1) for i in range(int(given.shape[3]))] if given.rank == 5 else []
         for part in packed or [by_head(given, heads) if given.rank == 3 else given]:
+            expect("queries, keys and values", part, (None, heads, None, None))
             size = heads * int(part.shape[3])
             own = None if bias is None else reshape(narrow(bias, 0, start, size), (heads, 1, part.shape[3]))
             parts.append(wide_sum(part, own) if own is not None and given.rank != 4 else part)
             start += size
+    expect("bias", bias, [start])
     return parts
 
 
@@ -124,6 +131,8 @@ def multi_head_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Value]:
+    if (past_key is None) != (past_value is None):
+        raise GraphError("it needs both a past key and a past value, or neither")
     dtype, (q, k, v) = q.dtype, _split_heads(present((q, k, v)), bias, num_heads)
     k, v = _appended(past_key, k), _appended(past_value, v)
     mask_bias = _mask_bias(

@@ -4,23 +4,27 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.arrays import matmul, move_axis, reshape
 from lahar.graphs.ir.values import Value, cast
 from lahar.graphs.operators.activations import ACTIVATIONS, activate, gelu, swish
 from lahar.graphs.operators.linear import gemm
 from lahar.graphs.operators.microsoft.domain import microsoft, wide_sum
+from lahar.graphs.operators.operands import expect, expect_broadcast
 from lahar.graphs.operators.reductions import widened
-from lahar.graphs.operators.windows import convolution
+from lahar.graphs.operators.windows import AUTO_PADS, convolution
 
 
 @microsoft("Gelu")
 @microsoft("BiasGelu")
 def bias_gelu(x: Value, bias: Value | None = None) -> Value:
+    expect("bias", bias, x.shape[-1:])
     return cast(gelu(wide_sum(x, bias)), x.dtype)
 
 
 @microsoft("FastGelu")
 def fast_gelu(x: Value, bias: Value | None = None) -> Value:
+    expect("bias", bias, x.shape[-1:])
     return cast(gelu(wide_sum(x, bias), approximate="tanh"), x.dtype)
 
 
@@ -45,7 +49,7 @@ def fused_matmul(
     return matmul(a, b) if alpha == 1 else cast(alpha * matmul(widened(a), widened(b)), a.dtype)
 
 
-@microsoft("FusedConv", choices={"activation": ACTIVATIONS})
+@microsoft("FusedConv", choices={"activation": ACTIVATIONS, **AUTO_PADS})
 def fused_convolution(
     x: Value,
     filters: Value,
@@ -57,6 +61,7 @@ def fused_convolution(
     **window: Any,
 ) -> Value:
     y = convolution(x, filters, bias, **window)
+    expect_broadcast("residual", residual, y.shape)
     y = y if residual is None else y + residual
     return activate(activation, y, *activation_params) if activation else y
 
@@ -66,4 +71,6 @@ def fused_gemm(a: Value, b: Value, c: Value | None = None, *, activation: str = 
     keys = [f"activation_{key}" for key in ("alpha", "beta", "gamma")]
     parameters = [attributes.pop(key) for key in keys if key in attributes]
     y = gemm(a, b, c, **attributes)
+    if y.dtype.kind != "f" and activation not in ("", "Relu"):
+        raise GraphError(f"its activation, {activation}, does not take {y.dtype}")
     return activate(activation, y, *parameters) if activation else y

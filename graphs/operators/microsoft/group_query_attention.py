@@ -8,6 +8,7 @@ from lahar.graphs.ir.values import Value, apply, broadcast, cast, present, where
 from lahar.graphs.operators.attention import attend, by_head, rotate, side_by_side
 from lahar.graphs.operators.indexing import checked
 from lahar.graphs.operators.microsoft.domain import microsoft
+from lahar.graphs.operators.operands import expect
 from lahar.graphs.operators.reductions import widened
 
 
@@ -40,6 +41,7 @@ def _updated_cache(past: Value | None, new: Value, start: Value, capacity: Size)
 @microsoft(
     "GroupQueryAttention",
     only={"k_quant_type": "NONE", "v_quant_type": "NONE", "sliding_window_cache": 0},
+    choices={"qk_output": range(3), "causal": (0, 1)},
     unsupported_inputs=dict(enumerate(["k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens"], 12)),
 )
 def group_query_attention(
@@ -76,7 +78,20 @@ def group_query_attention(
     The past may be longer than that, as a buffer of fixed capacity is. Empty keys and values append nothing, so that a
     layer can attend over another layer's cache. The epsilons and the bit width concern only unsupported inputs.
     """
+    if (k is None) != (v is None) or (past_key is None) != (past_value is None):
+        raise GraphError("it needs a value for its key, and a past value for its past key")
+    if kv_num_heads < 1 or num_heads % kv_num_heads:
+        raise GraphError(f"its num_heads, {num_heads}, must be a multiple of its kv_num_heads, {kv_num_heads}")
+    if do_rotary:
+        expect("cos_cache", cosines, (None, None))
+        expect("sin_cache", sines, (None, None if cosines is None else cosines.shape[1]))
+    expect("head_sink", head_sink, [num_heads])
     q, k, v = _split_heads(q, k, v, num_heads, kv_num_heads)
+    batch, _, _, size = q.shape
+    expect("keys", k, (batch, kv_num_heads, None, size))
+    expect("values", v, k.shape)
+    for past in (past_key, past_value):
+        expect("past", past, (batch, kv_num_heads, None, size))
     (total,), length = known_sizes(decide(sizes)[0]), q.shape[2]
     appends = equal(k.shape[2], length)
     if not appends and not (equal(k.shape[2], 0) and past_key is not None and past_value is not None):
@@ -94,7 +109,7 @@ def group_query_attention(
         if cosines is None or sines is None:
             raise GraphError("do_rotary needs cos_cache and sin_cache")
         positions = _positions(position_ids, length, total) if position_ids is not None else pick(queries, 3, 0)
-        positions = checked(positions, cosines.shape[0])
+        positions = checked(positions, min(cosines.shape[0], sines.shape[0]))
         angles = gather(cosines, positions, 0), gather(sines, positions, 0)
         q, k = rotate(q, *angles, rotary_interleaved), rotate(k, *angles, rotary_interleaved) if appends else k
     if grows and may_assume_appending(start < pasts[0].shape[2]):  # Only a padded sequence starts before the end.

@@ -1,10 +1,12 @@
 """Layer normalization and RMS normalization of a sum: a residual connection, or a token's embeddings."""
 
+from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.arrays import arange, full, gather, pick, reduce
 from lahar.graphs.ir.values import Value, apply, cast
 from lahar.graphs.operators.indexing import checked
 from lahar.graphs.operators.microsoft.domain import microsoft, wide_sum
 from lahar.graphs.operators.norms import layer_norm, rms_norm_with_scale
+from lahar.graphs.operators.operands import expect, expect_broadcast
 from lahar.graphs.operators.registry import operator
 
 
@@ -16,11 +18,26 @@ def simplified_layer_norm(
     return rms_norm_with_scale(x, scale, axis, epsilon)
 
 
+def _check_rows(x: Value, gamma: Value, **vectors: Value | None) -> None:
+    """The rows of x, and each of the `vectors`, must be as long as gamma."""
+    expect("gamma", gamma, [None])
+    for name, vector in vectors.items():
+        expect(name, vector, gamma.shape)
+    expect("gamma", gamma, x.shape[-1:])
+
+
+def _skip_sum(x: Value, skip: Value, bias: Value | None) -> Value:
+    expect("skip", skip, (*[None] * (skip.rank - 1), x.shape[-1]))
+    expect_broadcast("skip", skip, x.shape)
+    return wide_sum(x, skip, bias)
+
+
 @microsoft("SkipLayerNormalization")
 def skip_layer_norm(
     x: Value, skip: Value, gamma: Value, beta: Value | None = None, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> list[Value]:
-    total = wide_sum(x, skip, bias)
+    _check_rows(x, gamma, beta=beta, bias=bias)
+    total = _skip_sum(x, skip, bias)
     result, mean, inverse = layer_norm(total, gamma, beta, epsilon=epsilon)
     return [cast(result, x.dtype), mean, inverse, cast(total, x.dtype)]
 
@@ -29,9 +46,10 @@ def skip_layer_norm(
 def skip_rms_norm(
     x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> list[Value]:
-    total = wide_sum(x, skip, bias)
+    _check_rows(x, gamma, bias=bias)
+    total = _skip_sum(x, skip, bias)
     result, inverse = rms_norm_with_scale(total, gamma, -1, epsilon)
-    return [result, full(inverse.shape, 0, inverse.dtype), inverse, cast(total, x.dtype)]
+    return [cast(result, x.dtype), full(inverse.shape, 0, inverse.dtype), inverse, cast(total, x.dtype)]
 
 
 @microsoft("EmbedLayerNormalization")
@@ -49,6 +67,10 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 0,
 ) -> list[Value]:
+    if (segments is None) != (segment_ids is None):
+        raise GraphError("it needs both segment ids and their embeddings, or neither")
+    expect("segment ids", segment_ids, ids.shape)
+    expect("position ids", position_ids, ids.shape, (1, ids.shape[1]))
     pairs = [
         (words, ids),
         (positions, position_ids if position_ids is not None else arange(ids.shape[1])),
@@ -66,6 +88,10 @@ def normalized_embeddings(
     embeddings: list[Value], gamma: Value, beta: Value, ids: Value, mask: Value | None, epsilon: float
 ) -> list[Value]:
     """The second result counts the ones in each row of the mask, and the third is the plain sum."""
+    expect("ids", ids, (None, None))
+    expect("mask", mask, ids.shape)
+    for embedding in embeddings:
+        _check_rows(embedding, gamma, beta=beta)
     total, dtype = wide_sum(*embeddings), embeddings[0].dtype
     ones = cast(apply("equal", mask, 1), "i4") if mask is not None else full(ids.shape, 0, "i4")
     result = layer_norm(total, gamma, beta, epsilon=epsilon)[0]

@@ -14,6 +14,7 @@ from lahar.graphs.operators.microsoft.attention import attend_to_projections
 from lahar.graphs.operators.microsoft.domain import microsoft, wide_sum
 from lahar.graphs.operators.microsoft.norms import normalized_embeddings
 from lahar.graphs.operators.norms import flattening_softmax, softmax
+from lahar.graphs.operators.operands import expect, expect_broadcast, expect_single
 from lahar.graphs.operators.quantization import (
     dequantize,
     dynamic_quantize,
@@ -21,8 +22,15 @@ from lahar.graphs.operators.quantization import (
     quantize,
     saturated,
 )
-from lahar.graphs.operators.recurrent import lstm
-from lahar.graphs.operators.windows import average_pool, global_average_pool
+from lahar.graphs.operators.recurrent import RECURRENT_CHOICES, lstm
+from lahar.graphs.operators.windows import AUTO_PADS, average_pool, global_average_pool
+
+
+def _dequantized(x: Value, scale: Value, zero: Value | None) -> Value:
+    """These operators have one scale and one zero point for a whole tensor."""
+    expect_single("scale", scale)
+    expect_single("zero point", zero)
+    return dequantize(x, scale, zero)
 
 
 def _quantized(x: Value, scale: Value, zero: Value | None, like: Value) -> Value:
@@ -42,7 +50,7 @@ def _unary(
     channels_last: int = 0,
     **attributes: Any,
 ) -> Value:
-    y = function(dequantize(move_axis(x, -1, 1) if channels_last else x, scale, zero), **attributes)
+    y = function(_dequantized(move_axis(x, -1, 1) if channels_last else x, scale, zero), **attributes)
     return _quantized(move_axis(y, 1, -1) if channels_last else y, y_scale, y_zero, x)
 
 
@@ -57,7 +65,7 @@ def _binary(
     y_scale: Value,
     y_zero: Value | None = None,
 ) -> Value:
-    return _quantized(function(dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero)), y_scale, y_zero, a)
+    return _quantized(function(_dequantized(a, a_scale, a_zero), _dequantized(b, b_scale, b_zero)), y_scale, y_zero, a)
 
 
 def _softmax(x: Value, *, opset: int, axis: int = -1) -> Value:
@@ -71,7 +79,7 @@ microsoft("QLinearMul")(partial(_binary, Value.__mul__))
 microsoft("QLinearSigmoid")(partial(_unary, sigmoid))
 microsoft("QLinearLeakyRelu")(partial(_unary, leaky_relu))
 microsoft("QLinearSoftmax")(partial(_unary, _softmax))
-microsoft("QLinearAveragePool")(partial(_unary, average_pool))
+microsoft("QLinearAveragePool", choices=AUTO_PADS)(partial(_unary, average_pool))
 microsoft("QLinearGlobalAveragePool")(partial(_unary, global_average_pool))
 
 
@@ -82,7 +90,7 @@ def quantized_where(condition: Value, *operands: Value) -> Value:
 
 @microsoft("QLinearConcat")
 def quantized_concat(y_scale: Value, y_zero: Value, *triples: Value, axis: int) -> Value:
-    parts = [dequantize(*triples[start : start + 3]) for start in range(0, len(triples), 3)]
+    parts = [_dequantized(*triples[start : start + 3]) for start in range(0, len(triples), 3)]
     return _quantized(concat(parts, axis), y_scale, y_zero, y_zero)
 
 
@@ -102,8 +110,16 @@ def quantized_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    sums = integer_matmul(move_axis(a, 0, 1) if transA else a, move_axis(b, 0, 1) if transB else b, a_zero, b_zero)
-    floats, factor = cast(sums if bias is None else sums + bias, np.float32), alpha * reshape(a_scale, ()) * b_scale
+    expect("second input", b, (None, None))
+    b = move_axis(b, 0, 1) if transB else b
+    expect("b_scale", b_scale, (), [1], b.shape[1:])
+    expect("first input", a, (None, None))
+    sums = integer_matmul(move_axis(a, 0, 1) if transA else a, b, a_zero, b_zero)
+    expect_broadcast("bias", bias, sums.shape)
+    floats, factor = (
+        cast(sums if bias is None else sums + cast(bias, np.int32), np.float32),
+        alpha * reshape(a_scale, ()) * b_scale,
+    )
     if y_scale is None:
         return floats * factor
     zero = None if y_zero is None else reshape(y_zero, ())
@@ -121,6 +137,7 @@ def integer_matmul_to_float(
     bias: Value | None = None,
 ) -> Value:
     """The scales broadcast as those of the Mul layers that it stands for."""
+    expect("bias", bias, b.shape[-1:] if b.rank > 1 else [1])
     sums = cast(integer_matmul(a, b, a_zero, b_zero), np.float32)
     return cast(wide_sum(sums * (cast(a_scale, np.float32) * cast(b_scale, np.float32)), bias), a_scale.dtype)
 
@@ -163,14 +180,14 @@ def quantized_embed_layer_norm(
     tensors, mask, scales, zeros = inputs[:5], inputs[5], inputs[6:11], inputs[11:]
     *tables, gamma, beta = zip(tensors, scales, zeros, strict=True)
     embeddings = [
-        dequantize(gather(table, checked(rows, table.shape[0]), 0), scale, zero)
+        _dequantized(gather(table, checked(rows, table.shape[0]), 0), scale, zero)
         for (table, scale, zero), rows in zip(tables, (ids, arange(ids.shape[1]), segment_ids), strict=True)
         if table is not None and rows is not None
     ]
-    return normalized_embeddings(embeddings, dequantize(*gamma), dequantize(*beta), ids, mask, epsilon)[:2]
+    return normalized_embeddings(embeddings, _dequantized(*gamma), _dequantized(*beta), ids, mask, epsilon)[:2]
 
 
-@microsoft("DynamicQuantizeLSTM")
+@microsoft("DynamicQuantizeLSTM", choices=RECURRENT_CHOICES)
 def dynamic_quantize_lstm(x: Value, w: Value, r: Value, *inputs: Any, **attributes: Any) -> list[Value]:
     """Its other inputs are LSTM's five optional ones, and then a scale and a zero point for each of w and r.
 
@@ -179,8 +196,11 @@ def dynamic_quantize_lstm(x: Value, w: Value, r: Value, *inputs: Any, **attribut
     """
 
     def floats(codes: Value, scale: Value, zero: Value) -> Value:
+        expect("weights", codes, [None] * 3)
+        expect("scales", scale, codes.shape[:1], codes.shape[::2])
+        expect("zero points", zero, codes.shape[:1], codes.shape[::2])
         scale, zero = (reshape(each, (codes.shape[0], 1, each.count // codes.shape[0])) for each in (scale, zero))
         return move_axis((cast(codes, np.float32) - cast(zero, np.float32)) * scale, 1, 2)
 
-    rounded = dequantize(*dynamic_quantize(x))
-    return lstm(rounded, floats(w, *inputs[5:7]), floats(r, *inputs[7:9]), *inputs[:5], **attributes)
+    w, r = floats(w, *inputs[5:7]), floats(r, *inputs[7:9])
+    return lstm(dequantize(*dynamic_quantize(x)), w, r, *inputs[:5], **attributes)

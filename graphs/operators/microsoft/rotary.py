@@ -4,6 +4,7 @@ from lahar.graphs.ir.arrays import arange, narrow, reshape
 from lahar.graphs.ir.values import Value, cast
 from lahar.graphs.operators.attention import rotary_embedding
 from lahar.graphs.operators.microsoft.domain import microsoft
+from lahar.graphs.operators.operands import expect
 
 
 @microsoft("RotaryEmbedding")
@@ -20,6 +21,8 @@ def rotary(
     scale: float = 1.0,
 ) -> Value:
     """A single position id is that of the first token. `is_packed_batching` and `scale` change no result."""
+    expect("cosines", cosines, (None, None))
+    expect("sines", sines, cosines.shape)
     if position_ids.rank < 2:
         position_ids = reshape(position_ids, (1, 1)) + cast(arange(x.shape[-2], 2, 1), position_ids.dtype)
     heads = num_heads or int(x.shape[-1] // (2 * cosines.shape[1]))

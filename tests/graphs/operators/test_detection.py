@@ -54,7 +54,7 @@ def test_nothing_may_be_selected(load, most, least_score):
 @only_on("host")
 def test_a_threshold_or_a_region_out_of_range_is_refused(load):
     model, feeds = suppression([boxes(9, 30, 2, 20)], uniform(1, 2, 9).array, 5, -0.5)
-    with pytest.raises(lahar.GraphError, match="iou_threshold must be 0 or more"):
+    with pytest.raises(lahar.GraphError, match="iou_threshold must be from 0 to 1"):
         load(model).run(feeds)
     for corner in (np.nan, np.inf, 1e9):
         model, feeds = regions(np.float32([[0, 0, corner, corner]]), 1, 8)

@@ -1,0 +1,64 @@
+"""Checks a graph when it is loaded, for all that its constants and its declared shapes can show to be wrong.
+
+Each layer is traced, with a symbol for every free axis. A trace that records no guard holds for all feeds, and so do
+its error and its results' shapes. Any other result is `Unknown`, which still lets later layers check their weights.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from lahar.graphs.errors import LaharError
+from lahar.graphs.ir.constants import NeedsData, NeedsHost, tracing
+from lahar.graphs.ir.layers import Layer, LayerGraph, container_of, declared_type, needed_layers
+from lahar.graphs.ir.primitives import Input
+from lahar.graphs.ir.sizes import Symbol, recording_guards
+from lahar.graphs.ir.values import Value, make
+from lahar.graphs.operators import check_supported
+from lahar.graphs.operators.operands import NotKnown, Unknown, is_known_tensor
+from lahar.graphs.tracing.rewritten import REWRITTEN
+from lahar.graphs.tracing.tracer import trace_layer
+
+
+def check_graph(graph: LayerGraph) -> None:
+    """Raises if Lahar lacks something that the graph needs, or if a layer is wrong whatever is fed."""
+    layers = needed_layers(graph, [*graph.inputs, *graph.outputs])
+    check_supported(layers)
+    _check_layers(layers, {}, nested=False)
+
+
+def _check_layers(layers: Iterable[Layer], around: Mapping[str, Any], *, nested: bool) -> None:
+    """A subgraph may never run, and need not suit the shapes around it. So only its weights are checked."""
+    values = {name: x for name, x in around.items() if is_known_tensor(x) and x.folded}
+    for layer in layers:
+        operands = [values.get(name, Unknown()) if name else None for name in layer.inputs]
+        bodies = [body for body in layer.attributes.values() if isinstance(body, LayerGraph)]
+        if bodies or layer.op in REWRITTEN:
+            for body in bodies:
+                _check_layers(needed_layers(body), values, nested=True)
+        elif layer.is_a("Input"):
+            values[layer.outputs[0]] = Unknown() if nested else _declared(layer)
+        elif not nested or not operands or any(isinstance(x, Unknown) for x in operands):
+            values.update(zip(layer.outputs, _certain_results(layer, operands), strict=False))
+
+
+def _declared(layer: Layer) -> Value:
+    """Each free axis has a symbol of its own, since two of one name need not be equal."""
+    dtype, shape = declared = declared_type(layer.attributes)
+    if dtype is None or shape is None or container_of(declared):
+        return Unknown()
+    sizes = [n if isinstance(n, int) else Symbol(f"{layer.name}_{axis}", value=1).size for axis, n in enumerate(shape)]
+    return make(Input(layer.name), (), sizes, dtype)
+
+
+def _certain_results(layer: Layer, operands: Sequence[Any]) -> list[Any]:
+    """The layer's results, or none if they depend on the feeds."""
+    with recording_guards() as guards, tracing({}), suppress(NeedsData, NeedsHost, NotKnown):
+        try:
+            results = trace_layer(layer, operands)
+        except LaharError as error:
+            if not guards:
+                raise type(error)(f"{layer}: {error}") from None
+        if not guards and not any(isinstance(x, Unknown) for x in operands):
+            return results
+    return []

@@ -1,0 +1,87 @@
+"""Checks on the shapes of a layer's operands.
+
+A kernel's loads are clamped, so reading past the end of a tensor fails nowhere and gives other numbers. An operator
+therefore states the shapes that it needs with `expect`, and `check_bounds` catches what it has not stated.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NoReturn
+
+from lahar.graphs.errors import GraphError
+from lahar.graphs.ir.primitives import Pad, View
+from lahar.graphs.ir.sizes import Shape, Size, equal, traced_value
+from lahar.graphs.ir.values import Value, describe, toposort
+
+
+class NotKnown(Exception):
+    """An operator has looked at an `Unknown` operand."""
+
+
+class Unknown(Value):
+    """An operand whose type and shape depend on the feeds, while a model is checked at load.
+
+    The operator runs until it first looks at one. So it should check its weights before it touches its data.
+    """
+
+    def __init__(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise NotKnown
+
+
+def is_known_tensor(x: object) -> bool:
+    return type(x) is Value
+
+
+def expect(name: str, x: Value | None, *shapes: Sequence[Size | None]) -> None:
+    """Refuses an operand that is given and has none of these shapes. A size of None matches any."""
+    if x is None or any(_matches(x.shape, shape) for shape in shapes):
+        return
+    listed = [str(tuple(size if size is None else traced_value(size) for size in shape)) for shape in shapes]
+    wanted = " or ".join(dict.fromkeys(listed)).replace("None", "any")
+    raise GraphError(f"the shape of its {name} must be {wanted}, but is {describe(x.shape)}")
+
+
+def _matches(shape: Shape, wanted: Sequence[Size | None]) -> bool:
+    return len(shape) == len(wanted) and all(b is None or equal(a, b) for a, b in zip(shape, wanted, strict=True))
+
+
+def expect_single(name: str, x: Value | None) -> None:
+    if x is not None and not equal(x.count, 1):
+        raise GraphError(f"its {name} must be a single number, but has the shape {describe(x.shape)}")
+
+
+def expect_broadcast(name: str, x: Value | None, shape: Shape) -> None:
+    """Refuses an operand that does not broadcast to a shape, or that would make it larger."""
+    if x is None:
+        return
+    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
+    if x.rank > len(shape) or not all(size == 1 or equal(size, wanted) or equal(size, 1) for size, wanted in pairs):
+        raise GraphError(f"its {name}, of shape {describe(x.shape)}, must broadcast to {describe(shape)}")
+
+
+def check_bounds(results: Iterable[Value], layer: str) -> None:
+    """Refuses a layer that has made a negative size, a view that leaves its input, or padding that crops."""
+    for value in toposort(results, lambda x: x.layer != layer):
+        if value.layer != layer:
+            continue
+        if short := [size for size in (*value.shape, *_margins(value)) if traced_value(size) < 0]:
+            int(short[0])  # It records that the error holds only for these sizes, which may have been fed.
+            shape = describe((value.inputs or [value])[0].shape)
+            raise GraphError(f"its inputs and attributes do not fit together: it would pass the end of shape {shape}")
+
+
+def _margins(value: Value) -> Iterator[Size]:
+    """The room that a view leaves at each end of its input's axes, or that padding adds there."""
+    match value.primitive:
+        case Pad(starts):
+            for start, inner, outer in zip(starts, value.inputs[0].shape, value.shape, strict=True):
+                yield from (start, outer - inner - start)
+        case View(starts, walks) if all(map(traced_value, value.shape)):
+            firsts, lasts = list(starts), list(starts)
+            for walk, size in zip(walks, value.shape, strict=True):
+                if walk:
+                    (lasts if walk.step > 0 else firsts)[walk.axis] += walk.step * (size - 1)
+            yield from firsts
+            yield from (size - 1 - last for size, last in zip(value.inputs[0].shape, lasts, strict=True))

@@ -148,7 +148,7 @@ def comparison():
 
 
 def table(outcomes):
-    present = {op for domain, op in OPERATORS if not domain} | {"Constant"}
+    present = {op for domain, op in OPERATORS if domain in ("", "ai.onnx.preview")} | {"Constant"}
     counts = defaultdict(Counter, {op: Counter() for op in present})
     for case in every_case():
         counts[case.model.graph.node[-1].op_type][outcomes[case.name]] += 1

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from lahar.graphs.errors import LaharError
+from lahar.graphs.ir.collector import collector_paused
 from lahar.graphs.ir.constants import NeedsData, NeedsHost, tracing
 from lahar.graphs.ir.layers import Layer, LayerGraph, container_of, declared_type, needed_layers
 from lahar.graphs.ir.primitives import Input
@@ -24,7 +25,8 @@ def check_graph(graph: LayerGraph) -> None:
     """Raises if Lahar lacks something that the graph needs, or if a layer is wrong whatever is fed."""
     layers = needed_layers(graph, [*graph.inputs, *graph.outputs])
     check_supported(layers)
-    _check_layers(layers, {}, nested=False)
+    with collector_paused():
+        _check_layers(layers, {}, nested=False)
 
 
 def _check_layers(layers: Iterable[Layer], around: Mapping[str, Any], *, nested: bool) -> None:
@@ -38,8 +40,15 @@ def _check_layers(layers: Iterable[Layer], around: Mapping[str, Any], *, nested:
                 _check_layers(needed_layers(body), values, nested=True)
         elif layer.is_a("Input"):
             values[layer.outputs[0]] = Unknown() if nested else _declared(layer)
-        elif not nested or not operands or any(isinstance(x, Unknown) for x in operands):
+        elif _is_worth_tracing(operands, nested):
             values.update(zip(layer.outputs, _certain_results(layer, operands), strict=False))
+
+
+def _is_worth_tracing(operands: Sequence[Any], nested: bool) -> bool:
+    """Beside an unknown operand only a weight can be checked. Scalars and lists of sizes, which abound, are none."""
+    if any(isinstance(x, Unknown) for x in operands):
+        return any(is_known_tensor(x) and x.rank and x.dtype != "int64" for x in operands)
+    return not (nested and operands)
 
 
 def _declared(layer: Layer) -> Value:

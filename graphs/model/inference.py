@@ -56,10 +56,7 @@ class Inference:
             except (NeedsData, NeedsHost):
                 return
             except LaharError as error:
-                certain = all(
-                    _holds_at_other_sizes(g) and (g.answer or not g.exact or _tests_for_empty_axis(g)) for g in guards
-                )
-                if isinstance(error, GraphError) and (uncertain or not certain):
+                if isinstance(error, GraphError) and (uncertain or guards):
                     return
                 raise type(error)(f"{layer}: {error}") from None
         self._values.update(zip(layer.outputs, results, strict=False))
@@ -99,8 +96,3 @@ class Inference:
 def _holds_at_other_sizes(guard: Guard) -> bool:
     """Whether what the trace assumed is also true at the second placeholder, and so is probably general."""
     return guard.passes(Sizes(dict.fromkeys(symbols(guard.size), _SECOND_PLACEHOLDER)))
-
-
-def _tests_for_empty_axis(guard: Guard) -> bool:
-    """Whether the guard's size is a single term, which is zero only if some axis is empty."""
-    return len(guard.size.terms) == 1

@@ -8,7 +8,6 @@ from typing import Concatenate, ParamSpec
 
 from lahar.graphs.ir.values import Value, apply, cast, where
 from lahar.graphs.operators.arithmetic import clip
-from lahar.graphs.operators.operands import expect_broadcast
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 
@@ -41,7 +40,6 @@ def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
 
 @operator("PRelu")
 def parametric_relu(x: Value, slope: Value) -> Value:
-    expect_broadcast("slope", slope, x.shape)
     return where(x < 0, slope * x, x)
 
 

@@ -139,7 +139,9 @@ def power(x: Value, y: Value) -> Value:
     for bit in range(6):
         result, square = where((whole & 1 << bit) > 0, result * square, result), square * square
     exact = (whole >= 0) & apply("equal", cast(whole, y.dtype), y)
-    return where(exact, result, cast(apply("power", cast(x, np.float32), cast(y, np.float32)), x.dtype))
+    # A root is truncated, so it must not fall short of a whole number. Only a float exponent can take one.
+    wide = np.float64 if y.dtype.kind == "f" and not (y.folded and (evaluate(y) % 1 == 0).all()) else np.float32
+    return where(exact, result, cast(apply("power", cast(x, wide), cast(y, wide)), x.dtype))
 
 
 @operator("Sum")
@@ -200,7 +202,7 @@ def bit_cast(x: Value, *, to: int) -> Value:
     return reinterpret(x, dtype)
 
 
-@operator("BitShift", choices={"direction": ("LEFT", "RIGHT", "left", "right")})
+@operator("BitShift", choices={"direction": ("LEFT", "RIGHT")})
 def bit_shift(x: Value, by: Value, *, direction: str) -> Value:
     return _binary(f"shift_{direction.lower()}", "iu", x, by)
 

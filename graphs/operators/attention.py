@@ -37,7 +37,7 @@ from lahar.graphs.operators.windows import convolution
 
 def by_head(x: Value, heads: Size) -> Value:
     """(batch, length, heads * size) as (batch, heads, length, size)."""
-    if x.rank != 3 or heads < 1 or not equal(x.shape[2] % heads, 0):
+    if x.rank != 3 or heads < 1 or not equal(x.shape[2], heads * (x.shape[2] // heads)):
         raise GraphError(f"shape {describe(x.shape)} does not hold a batch of sequences with {int(heads)} heads")
     return move_axis(split_axis(x, 2, heads, x.shape[2] // heads), 2, 1)
 
@@ -87,10 +87,10 @@ def attend(
         powers = apply("exp", masked - top)
         shares = powers * (1 / (reduce("add", powers, [3]) + apply("exp", sink - top)))
         shares = where(apply("equal", top, -math.inf), 0, shares)
-    return [cast(x, q.dtype) for x in (_grouped(shares, widened(v)), scaled, capped, masked, shares)]
+    return [cast(x, q.dtype) for x in (_grouped(shares, cast(v, shares.dtype)), scaled, capped, masked, shares)]
 
 
-@operator("Attention", since=23, choices={"qk_matmul_output_mode": range(4), "is_causal": (0, 1)})
+@operator("Attention", since=23, choices={"qk_matmul_output_mode": range(4)})
 def attention(
     q: Value,
     k: Value,
@@ -163,13 +163,13 @@ def rotary_embedding(
     heads, angles = by_head(x, num_heads) if x.rank == 3 else x, [cosines, sines]
     expect("input", heads, [None] * 4)
     if position_ids is not None:
-        positions = checked(position_ids, cosines.shape[0])
+        positions = checked(position_ids, cosines.shape[0], from_end=False)
         angles = [gather(table, positions, 0) for table in angles]
     half = (rotary_embedding_dim or heads.shape[3]) // 2
     if half > cosines.shape[-1]:
         raise GraphError("its caches have too few angles")
-    if not 0 <= rotary_embedding_dim <= heads.shape[3]:
-        raise GraphError(f"its rotary_embedding_dim, {rotary_embedding_dim}, does not fit {describe(heads.shape)}")
+    if not 0 <= rotary_embedding_dim <= heads.shape[3] or (rotary_embedding_dim or heads.shape[3]) % 2:
+        raise GraphError(f"the part that it rotates must have an even size, and fit heads {describe(heads.shape)}")
     cosines, sines = (insert_axis(narrow(table, -1, 0, half), 1) for table in angles)
     expect_broadcast("angles", cosines, (*heads.shape[:3], half))
     result = rotate(heads, cosines, sines, interleaved)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir import arrays
-from lahar.graphs.ir.arrays import arange, axis_of, gather, narrow, reshape, transpose
+from lahar.graphs.ir.arrays import arange, gather, narrow, reshape, transpose
 from lahar.graphs.ir.constants import known, known_integers
 from lahar.graphs.ir.sizes import Size, ceil_div, equal
 from lahar.graphs.ir.values import Value, apply, cast, size_data, where
 from lahar.graphs.operators.float_sizes import symbolic_sizes
+from lahar.graphs.operators.operands import distinct_axes
 from lahar.graphs.operators.registry import operator
 from lahar.graphs.operators.shapes import as_shape
 
@@ -37,7 +38,7 @@ def pad(
     mode: str = "constant",
 ) -> Value:
     amounts = symbolic_sizes(pads)
-    listed = range(x.rank) if axes is None else [axis_of(x.rank, axis) for axis in known_integers(axes)]
+    listed = range(x.rank) if axes is None else distinct_axes(x.rank, known_integers(axes))
     widths: list[tuple[Size, Size]] = [(0, 0)] * x.rank
     for axis, before, after in zip(listed, amounts[: len(listed)], amounts[len(listed) :], strict=True):
         (total,) = as_shape([before + x.shape[axis] + after])
@@ -61,8 +62,8 @@ def symmetric_pad(x: Value, pads: Value) -> Value:
 @operator("CenterCropPad")
 def center_crop_pad(x: Value, shape: Value, *, axes: Sequence[int] | None = None) -> Value:
     amounts: list[Size] = [0] * (2 * x.rank)
-    for axis, size in zip(range(x.rank) if axes is None else axes, symbolic_sizes(shape), strict=True):
-        axis, more = axis_of(x.rank, axis), size - x.shape[axis]
+    for axis, size in zip(distinct_axes(x.rank, axes or range(x.rank)), as_shape(symbolic_sizes(shape)), strict=True):
+        more = size - x.shape[axis]
         amounts[axis] = more // 2 if more >= 0 else -(-more // 2)
         amounts[axis + x.rank] = more - amounts[axis]
     return pad(x, size_data(amounts, (len(amounts),)))

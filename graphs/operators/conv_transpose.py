@@ -17,6 +17,7 @@ from lahar.graphs.ir.arrays import (
     pad,
     reduce,
     reshape,
+    scatter,
     split_axis,
     transpose,
 )
@@ -25,7 +26,7 @@ from lahar.graphs.ir.sizes import Size, ceil_div, equal, product, replaced
 from lahar.graphs.ir.values import Value, apply, cast, describe, size_data, where
 from lahar.graphs.operators.blocks import pad as pad_or_crop
 from lahar.graphs.operators.float_sizes import symbolic_sizes
-from lahar.graphs.operators.indexing import scatter_elements
+from lahar.graphs.operators.indexing import checked
 from lahar.graphs.operators.norms import per_channel
 from lahar.graphs.operators.operands import expect
 from lahar.graphs.operators.registry import operator
@@ -141,6 +142,8 @@ def transposed_convolution(
     strides, dilations, pads = window_steps(rank, strides, dilations, pads)
     if len(output_padding) not in (0, rank) or len(output_shape) not in (0, rank, rank + 2):
         raise GraphError(f"its output_padding and output_shape need a size for each of its window's {rank} axes")
+    if min((*pads, *output_padding)) < 0:
+        raise GraphError("its pads and output_padding cannot be negative")
     if filters.rank != x.rank or not equal(x.shape[1], filters.shape[0]):
         raise GraphError(f"filters {describe(filters.shape)} do not fit {describe(x.shape)}")
     pads = [0] * 2 * rank if auto_pad == "VALID" else pads
@@ -200,5 +203,6 @@ def max_unpool(
     expect("indices", indices, x.shape)
     sizes = [(x.shape[2 + i] - 1) * strides[i] - pads[i] - pads[i + rank] + kernel_shape[i] for i in range(rank)]
     whole = as_shape(symbolic_sizes(shape) if shape is not None else (*x.shape[:2], *sizes))
-    flat = scatter_elements(full([product(whole)], 0, x.dtype), reshape(indices, [x.count]), reshape(x, [x.count]))
+    places = checked(reshape(indices, [x.count]), product(whole), from_end=False)
+    flat = scatter(full([product(whole)], 0, x.dtype), places, reshape(x, [x.count]), 0)
     return reshape(flat, whole)

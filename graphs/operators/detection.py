@@ -122,7 +122,7 @@ def _suppressed(candidates: _Candidates, corners: Value, wanted: Size, limit: Va
     return gather(places, counted_places(running, selected), 0) if equal(again, 0) else None
 
 
-@operator("NonMaxSuppression", choices={"center_point_box": (0, 1)})
+@operator("NonMaxSuppression")
 def non_max_suppression(
     boxes: Value,
     scores: Value,
@@ -194,7 +194,7 @@ def roi_align(
 
     table = concat([insert_axis(field, 1) for field in (starts, sizes, counts)], 1)
     pool = RoiPool(cells, {"avg": "add", "max": "maximum"}[mode], most, typical)
-    pooled = move_axis(make(pool, [channels_last(image), checked(indices, x.shape[0]), table]), -1, 1)
+    pooled = move_axis(make(pool, [channels_last(image), checked(indices, x.shape[0], from_end=False), table]), -1, 1)
     samples = reshape(samples, (regions, 1, 1, 1))
     return cast(where(samples > 0, pooled / samples if mode == "avg" else pooled, 0), x.dtype)
 

@@ -13,7 +13,7 @@ from lahar.graphs.ir.sizes import Size, ceil_div, product, replaced, traced_valu
 from lahar.graphs.ir.values import Value, apply, broadcast, cast, constant, describe, where
 from lahar.graphs.operators.arithmetic import modulo
 from lahar.graphs.operators.float_sizes import symbolic_sizes
-from lahar.graphs.operators.operands import expect
+from lahar.graphs.operators.operands import distinct_axes, expect
 from lahar.graphs.operators.registry import operator
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
@@ -29,10 +29,10 @@ def strided_slice(
     steps: Value | Sequence[int] | None = None,
 ) -> Value:
     firsts, lasts = symbolic_sizes(starts), symbolic_sizes(ends)
-    listed = range(len(firsts)) if axes is None else [axis_of(x.rank, axis) for axis in known_integers(axes)]
+    listed = range(len(firsts)) if axes is None else distinct_axes(x.rank, known_integers(axes))
     strides = [1] * len(firsts) if steps is None else known_integers(steps)
-    if 0 in strides or len(set(listed)) < len(listed):
-        raise GraphError("its steps cannot be 0, and it cannot slice an axis twice")
+    if 0 in strides:
+        raise GraphError("its steps cannot be 0")
     for axis, start, end, step in zip(listed, firsts, lasts, strides, strict=True):
         size = x.shape[axis]
         start, end = (index + size if index < 0 else index for index in (start, end))
@@ -60,17 +60,18 @@ def gather(table: Value, indices: Value, *, axis: int = 0) -> Value:
     return arrays.gather(table, checked(indices, size), axis)
 
 
-def checked(indices: Value, size: Size) -> Value:
-    """Indices that may count from the end, as int32 that count from the start. One out of range fails the run."""
-    return _checked(indices, size)[0]
+def checked(indices: Value, size: Size, *, from_end: bool = True) -> Value:
+    """Indices as int32 that count from the start. One out of range fails the run. `from_end` allows negative ones."""
+    return _checked(indices, size, from_end=from_end)[0]
 
 
-def _checked(indices: Value, size: Size) -> tuple[Value, Value]:
+def _checked(indices: Value, size: Size, *, from_end: bool = True) -> tuple[Value, Value]:
     """Also gives a scalar that is true if the run will fail."""
-    limits = f": it must be from {-size} to {size - 1}" if isinstance(size, int) else ""
-    failed = forbid((indices < -size) | (indices >= size), f"an index is out of range{limits}")
+    lowest = -size if from_end else 0
+    limits = f": it must be from {lowest} to {size - 1}" if isinstance(size, int) else ""
+    failed = forbid((indices < lowest) | (indices >= size), f"an index is out of range{limits}")
     indices = cast(indices, np.int32)
-    return where(indices < 0, indices + size, indices), failed
+    return where(indices < 0, indices + size, indices) if from_end else indices, failed
 
 
 def _along(data: Value, indices: Value, axis: int) -> tuple[Value, Value]:

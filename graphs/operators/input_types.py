@@ -26,6 +26,7 @@ CODES = NARROW.keys() - {BFLOAT16, E8M0} | _named("int8", "uint8", "int16", "uin
 
 _CLASSES: dict[str, tuple[set[DType], str]] = {
     "any": (_ALL, "a tensor"),
+    "pixel": (_ALL - (_INTEGERS & NARROW.keys()), "a float, bool, or an integer of 8 bits or more"),
     "number": (_FLOATS | _INTEGERS, "a float or an integer"),
     "float": (_FLOATS, "a float"),
     "integer": (_INTEGERS, "an integer"),
@@ -54,10 +55,10 @@ _OPERATORS = {
         LeakyRelu Log Log1p LogCumSumExp LogSoftmax LpNormalization LpPool Mean MeanVarianceNormalization Mish
         Multinomial Reciprocal Round Selu Sigmoid Sin Sinh Softmax Softplus Softsign Sqrt SwiGLU Swish Tan Tanh
         ThresholdedRelu CausalConvWithState DeformConv com.microsoft.BiasGelu com.microsoft.FastGelu
-        com.microsoft.FusedConv com.microsoft.FusedMatMul com.microsoft.Gelu com.microsoft.QuickGelu""",
+        com.microsoft.FusedConv com.microsoft.FusedMatMul com.microsoft.Gelu com.microsoft.QuickGelu
+        com.microsoft.SkipLayerNormalization com.microsoft.SkipSimplifiedLayerNormalization""",
     "float...": """BatchNormalization GroupNormalization InstanceNormalization LayerNormalization PooledNormalization
-        RMSNormalization SimplifiedLayerNormalization com.microsoft.SkipLayerNormalization
-        com.microsoft.SkipSimplifiedLayerNormalization""",
+        RMSNormalization SimplifiedLayerNormalization""",
     "Integer...": "BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor",
     "bool...": "And Not Or Xor",
     "size...": "BlackmanWindow ConstantOfShape HammingWindow HannWindow",
@@ -75,13 +76,13 @@ _OPERATORS = {
     "any bool": "Compress",
     "bool Any Any": "Where",
     "number number any": "OneHot",
-    "any number": "Upsample",
-    "any number number size": "Resize",
+    "pixel number": "Upsample",
+    "pixel number number size": "Resize",
     "any float": "GridSample",
     "number index size": "MaxUnpool",
     "float number index": "RoiAlign",
     "float float size number number": "NonMaxSuppression",
-    "float float bool": "Dropout",
+    "float number any": "Dropout",
     "float index float": "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss",
     "Float Float index Float": "GroupedMatMul",
     "float size float size": "STFT",
@@ -113,7 +114,7 @@ _OPERATORS = {
     f"bool {_QUANTIZED} {_QUANTIZED} float32 byte": "com.microsoft.QLinearWhere",
     f"float32 byte {_QUANTIZED}...3": "com.microsoft.QLinearConcat",
     "byte float32 size byte float32 size index float32 byte": "com.microsoft.QGemm",
-    "byte byte float float size size float": "com.microsoft.MatMulIntegerToFloat",
+    "byte byte Float Float size size Float": "com.microsoft.MatMulIntegerToFloat",
     "float32 byte float32 size float32": "com.microsoft.DynamicQuantizeMatMul",
     "byte byte Float Float Float index size size Float": "com.microsoft.QAttention",
     f"index index {'byte ' * 5}index {'float32 ' * 5}size...": "com.microsoft.QEmbedLayerNormalization",

@@ -46,7 +46,7 @@ def grouped_matmul(x: Value, weights: Value, indices: Value, bias: Value | None 
     expect("bias", bias, (count, columns))
     expect("input", x, (None, depth))
     expect("indices", indices, (x.shape[0], None))
-    groups = checked(indices, count)
+    groups = checked(indices, count, from_end=False)
     chosen = gather(weights, groups, 0)
     result = pick(reduce("add", widened(reshape(x, (x.shape[0], 1, x.shape[1], 1))) * widened(chosen), [2]), 2, 0)
     return cast(result + widened(gather(bias, groups, 0)) if bias is not None else result, x.dtype)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NoReturn
 
 from lahar.graphs.errors import GraphError
+from lahar.graphs.ir.arrays import axis_of
 from lahar.graphs.ir.primitives import Pad, View
 from lahar.graphs.ir.sizes import Shape, Size, equal, traced_value
 from lahar.graphs.ir.values import Value, describe, toposort
@@ -59,6 +60,14 @@ def expect_broadcast(name: str, x: Value | None, shape: Shape) -> None:
     pairs = zip(reversed(x.shape), reversed(shape), strict=False)
     if x.rank > len(shape) or not all(size == 1 or equal(size, wanted) or equal(size, 1) for size, wanted in pairs):
         raise GraphError(f"its {name}, of shape {describe(x.shape)}, must broadcast to {describe(shape)}")
+
+
+def distinct_axes(rank: int, axes: Iterable[int]) -> list[int]:
+    """Axes that may count from the end, counted from the start. None may be listed twice."""
+    listed = [axis_of(rank, axis) for axis in axes]
+    if len(set(listed)) < len(listed):
+        raise GraphError(f"its axes, {listed}, must all differ")
+    return listed
 
 
 def check_bounds(results: Iterable[Value], layer: str) -> None:

@@ -140,7 +140,7 @@ def matmul_n_bits(
     if indices is None:
         weights = narrow(_unpacked(words, scales, zero, bits, block_size, blocks * block_size), 1, 0, K)
     else:
-        own = checked(narrow(indices, 0, 0, K), blocks)
+        own = checked(narrow(indices, 0, 0, K), blocks, from_end=False)
         centred = cast(_codes(words, bits, K), np.float32) - (gather(zero, own, 1) if zero.rank else zero)
         weights = centred * cast(gather(scales, own, 1), np.float32)
     return cast(wide_sum(matmul(widened(a), transpose(weights, (1, 0))), bias), a.dtype)

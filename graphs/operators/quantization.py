@@ -14,7 +14,7 @@ from lahar.graphs.ir.arrays import (
     repeat,
     reshape,
 )
-from lahar.graphs.ir.dtypes import E8M0, DType, limits, wide_type
+from lahar.graphs.ir.dtypes import DType, limits, wide_type
 from lahar.graphs.ir.sizes import ceil_div, equal, replaced
 from lahar.graphs.ir.values import Value, apply, cast, constant, where
 from lahar.graphs.operators.arithmetic import clip, converted, onnx_dtype
@@ -79,7 +79,7 @@ def quantize(
 
 
 def _float_type(scales: Value) -> DType:
-    return np.dtype(np.float32) if scales.dtype == E8M0 or wide_type(scales.dtype).kind != "f" else scales.dtype
+    return scales.dtype if scales.dtype.itemsize > 1 and wide_type(scales.dtype).kind == "f" else np.dtype(np.float32)
 
 
 @operator("DequantizeLinear")
@@ -132,9 +132,7 @@ def integer_convolution(
 def quantized_matmul(
     a: Value, a_scale: Value, a_zero: Value, b: Value, b_scale: Value, b_zero: Value, y_scale: Value, y_zero: Value
 ) -> Value:
-    if any(x.dtype not in (np.int8, np.uint8) for x in (a, b)) or any(
-        wide_type(x.dtype).kind == "f" for x in (a_zero, b_zero)
-    ):
+    if any(wide_type(x.dtype).kind == "f" for x in (a, b, a_zero, b_zero)):  # The 8-bit floats.
         sums = matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
     else:
         sums = cast(integer_matmul(a, b, a_zero, b_zero), np.float32)

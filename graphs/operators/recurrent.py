@@ -1,6 +1,6 @@
 """RNN, GRU and LSTM. The inputs' products are done for all times at once, and the rest by a `Recurrence`."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -40,7 +40,7 @@ _SPELLINGS = {name.lower(): name for name in ACTIVATIONS}
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 """For each of a layer's directions, whether it runs from the last time to the first."""
 
-RECURRENT_CHOICES: dict[str, Collection[str | int]] = {"direction": _BACKWARDS, "layout": (0, 1)}
+DIRECTIONS = {"direction": _BACKWARDS}
 
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Iterator[Activation]:
@@ -138,7 +138,7 @@ def _masked(cell: Cell) -> Cell:
     ]
 
 
-@operator("RNN", choices=RECURRENT_CHOICES)
+@operator("RNN", choices=DIRECTIONS)
 def rnn(
     x: Value,
     w: Value,
@@ -154,7 +154,7 @@ def rnn(
     return _recurrent(design, 1, ["Tanh"], x, w, r, bias, lengths, [initial_h], **common)
 
 
-@operator("GRU", choices=RECURRENT_CHOICES)
+@operator("GRU", choices=DIRECTIONS)
 def gru(
     x: Value,
     w: Value,
@@ -188,7 +188,7 @@ def gru(
     return _recurrent(design, 3, ["Sigmoid", "Tanh"], x, w, r, bias, lengths, [initial_h], **common)
 
 
-@operator("LSTM", choices=RECURRENT_CHOICES)
+@operator("LSTM", choices=DIRECTIONS)
 def lstm(
     x: Value,
     w: Value,

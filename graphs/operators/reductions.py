@@ -7,6 +7,7 @@ import numpy as np
 
 from lahar.graphs.ir.arrays import axis_of, mean, reduce, reshape
 from lahar.graphs.ir.constants import known_integers
+from lahar.graphs.ir.sizes import equal
 from lahar.graphs.ir.values import Value, apply, cast, where
 from lahar.graphs.operators.registry import operator
 
@@ -17,7 +18,9 @@ def widened(x: Value) -> Value:
 
 
 def _mean(x: Value, axes: Sequence[int]) -> Value:
-    """The mean of integers fits their type where their sum may not."""
+    """The mean of integers fits their type where their sum may not. That of nothing is 0, as in onnxruntime."""
+    if any(equal(x.shape[axis], 0) for axis in axes):
+        return reduce("add", x, axes)
     return mean(x if x.dtype.kind == "f" else cast(x, f"{x.dtype.kind}8"), axes)
 
 

@@ -4,8 +4,9 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from lahar.graphs.errors import GraphError, UnsupportedError
+from lahar.graphs.errors import GraphError, OutOfMemoryError, UnsupportedError
 from lahar.graphs.ir.layers import Layer
+from lahar.graphs.ir.values import Value
 from lahar.graphs.operators.input_types import check_types
 from lahar.graphs.operators.operands import check_bounds, is_known_tensor
 from lahar.graphs.operators.widening import in_wide_types
@@ -64,10 +65,21 @@ def find_operator(layer: Layer) -> Operator | None:
     return next((found for found in OPERATORS.get((layer.domain, layer.op), ()) if found.since <= layer.opset), None)
 
 
+def _check_required(found: Operator, layer: Layer) -> None:
+    """An input may be left out only if its parameter takes None."""
+    positional = [x for x in found.signature.parameters.values() if x.kind <= x.VAR_POSITIONAL]
+    positional += [x for x in positional if x.kind is x.VAR_POSITIONAL] * len(layer.inputs)
+    for name, parameter in zip(layer.inputs, positional, strict=False):
+        if not name and parameter.annotation is Value:
+            raise GraphError(f"its input {parameter.name!r} cannot be left out")
+
+
 def call(layer: Layer, inputs: Sequence[Any]) -> list[Any]:
     """Each input and result is a `Value`, the `Items` of a sequence, or None for an optional that is absent."""
     found = find_operator(layer)
     assert found, "check_supported comes first"
+    if "" in layer.inputs:
+        _check_required(found, layer)
     check_types(layer, inputs)
     inputs = [x for place, x in enumerate(inputs) if place not in found.unsupported_inputs]
     attributes = {name: value for name, value in layer.attributes.items() if name not in found.only}
@@ -84,6 +96,8 @@ def call(layer: Layer, inputs: Sequence[Any]) -> list[Any]:
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
         # Operators are written for well-formed layers. This is how they fail on the others.
         raise GraphError(f"its inputs and attributes do not fit the operator: {error}") from error
+    except MemoryError as error:
+        raise OutOfMemoryError(f"the host has no room for a constant that it makes: {error}") from None
     if len(results) < wanted:
         raise UnsupportedError(f"it has {wanted} outputs, but only the first {len(results)} can be computed")
     check_bounds(filter(is_known_tensor, results), layer.name)

@@ -12,13 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from lahar.graphs.errors import GraphError
-from lahar.graphs.ir.arrays import arange, axis_of, full, gather, insert_axis, pick, reduce, reshape
+from lahar.graphs.ir.arrays import arange, full, gather, insert_axis, pick, reduce, reshape
 from lahar.graphs.ir.constants import known
 from lahar.graphs.ir.dtypes import DType
 from lahar.graphs.ir.sizes import Size, ceil_div, equal, replaced
 from lahar.graphs.ir.values import Value, apply, as_value, cast, evaluate, where
 from lahar.graphs.operators.arithmetic import clip
 from lahar.graphs.operators.float_sizes import PRECISION, Ratio, symbolic_ratios, symbolic_sizes
+from lahar.graphs.operators.operands import distinct_axes
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 from lahar.graphs.operators.shapes import as_shape
@@ -195,7 +196,7 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Value:
-    listed = [axis_of(x.rank, axis) for axis in axes or range(x.rank)]
+    listed = distinct_axes(x.rank, axes or range(x.rank))
     targets = _axes(x, listed, scales, sizes, keep_aspect_ratio_policy)
     wanted = {axis.number: axis.wanted for axis in targets}
     if 0 in wanted.values():
@@ -209,7 +210,7 @@ def resize(
         raise GraphError(f"to crop, it needs a roi of {2 * len(listed)} numbers")
 
     interpolation = _Filter(cubic_coeff_a if mode == "cubic" else None, bool(antialias), bool(exclude_outside))
-    working = x.dtype if mode == "nearest" or not targets or x.dtype == np.float64 else np.dtype(np.float32)
+    working = x.dtype if mode == "nearest" or not targets else np.promote_types(x.dtype, np.float32)
     result, inside = cast(x, working), []
     # Axes that shrink go first, so that nothing in between is larger than both the input and the output.
     for axis in sorted(targets, key=lambda axis: axis.scale.up > axis.scale.down):

@@ -85,7 +85,8 @@ def grid_sample(
     x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Value:
     expect("grid", grid, (x.shape[0], *[None] * (x.rank - 2), x.rank - 2))
-    mode, working = mode.removeprefix("bi"), np.float64 if x.dtype == np.float64 else np.float32
+    mode, only_picks = mode.removeprefix("bi"), mode == "nearest" and x.dtype.kind != "f"
+    working = np.float32 if only_picks else np.promote_types(x.dtype, np.float32)
     image = x if mode == "nearest" else cast(x, working)
 
     def border(place: Value, size: Size) -> Value:

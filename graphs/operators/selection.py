@@ -1,5 +1,7 @@
 """Operators that rank, accumulate or select. Some have as many results as the data decides."""
 
+from functools import partial
+
 import numpy as np
 
 from lahar.graphs.errors import GraphError
@@ -25,7 +27,7 @@ from lahar.graphs.ir.arrays import (
 from lahar.graphs.ir.constants import decide, forbid, known, known_integers, known_sizes, on_host
 from lahar.graphs.ir.dtypes import extremes
 from lahar.graphs.ir.primitives import identity_of
-from lahar.graphs.ir.sizes import Size, equal, product, traced_value
+from lahar.graphs.ir.sizes import Size, equal, product, replaced, traced_value
 from lahar.graphs.ir.values import Value, apply, cast, constant, where
 from lahar.graphs.operators.arithmetic import clip, logical_not
 from lahar.graphs.operators.float_sizes import symbolic_sizes
@@ -41,16 +43,15 @@ def _arg(function: str, x: Value, axis: int, last: int = 0) -> Value:
     return reduce("maximum" if last else "minimum", where(best, places, 0 if last else x.shape[axis]), [axis])
 
 
-@operator("ArgMax")
-def arg_max(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-    result = cast(_arg("maximum", x, axis, select_last_index), np.int64)
+def _arg_extreme(function: str, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    if equal(x.shape[axis_of(x.rank, axis)], 0) and not equal(product(replaced(x.shape, axis % x.rank)), 0):
+        raise GraphError(f"axis {axis} is empty, so it has no {function}")
+    result = cast(_arg(function, x, axis, select_last_index), np.int64)
     return result if keepdims else pick(result, axis, 0)
 
 
-@operator("ArgMin")
-def arg_min(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-    result = cast(_arg("minimum", x, axis, select_last_index), np.int64)
-    return result if keepdims else pick(result, axis, 0)
+operator("ArgMax")(partial(_arg_extreme, "maximum"))
+operator("ArgMin")(partial(_arg_extreme, "minimum"))
 
 
 @operator("Hardmax", since=13)
@@ -60,6 +61,7 @@ def hardmax(x: Value, *, axis: int = -1) -> Value:
 
 @operator("Hardmax")
 def flattening_hardmax(x: Value, *, axis: int = 1) -> Value:
+    axis = axis_of(x.rank, axis)
     return reshape(hardmax(reshape(x, (*x.shape[:axis], product(x.shape[axis:])))), x.shape)
 
 
@@ -132,7 +134,6 @@ def non_zero(x: Value) -> Value:
 @operator("Compress")
 def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     x, axis = (reshape(x, [x.count]), 0) if axis is None else (x, axis_of(x.rank, axis))
-    expect("condition", condition, [None])
     places = true_places(condition)
     forbid(places >= x.shape[axis], "its condition selects past the end of the axis")
     return gather(x, places, axis)

@@ -26,7 +26,7 @@ from lahar.graphs.ir.values import (
 )
 from lahar.graphs.operators.arithmetic import onnx_dtype
 from lahar.graphs.operators.float_sizes import symbolic_ratios, symbolic_sizes
-from lahar.graphs.operators.operands import expect, expect_single
+from lahar.graphs.operators.operands import distinct_axes, expect, expect_single
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 
@@ -84,7 +84,7 @@ def squeeze(x: Value, axes: Value | Sequence[int] | None = None) -> Value:
 @operator("Unsqueeze")
 def unsqueeze(x: Value, axes: Value | Sequence[int]) -> Value:
     added, shape = known_integers(axes), list(x.shape)
-    for axis in sorted(axis_of(x.rank + len(added), axis) for axis in added):
+    for axis in sorted(distinct_axes(x.rank + len(added), added)):
         shape.insert(axis, 1)
     return reshape(x, shape)
 
@@ -117,7 +117,8 @@ def split(
 ) -> list[Value]:
     axis = axis_of(x.rank, axis)
     size, share = x.shape[axis], ceil_div(x.shape[axis], outputs)
-    lengths = [share] * (outputs - 1) + [size - share * (outputs - 1)] if split is None else symbolic_sizes(split)
+    given = [] if split is None else symbolic_sizes(split)
+    lengths = given or [share] * (outputs - 1) + [size - share * (outputs - 1)]
     if len(lengths) != outputs or num_outputs not in (0, outputs):
         raise GraphError(f"it has {outputs} outputs, but splits into {num_outputs or len(lengths)} parts")
     if not equal(sum(as_shape(lengths)), size):

@@ -17,6 +17,8 @@ from lahar.graphs.operators.registry import operator
 
 def _window(terms: tuple[float, ...], sizes: Value, *, output_datatype: int = 1, periodic: int = 1) -> Value:
     (size,) = known_integers(sizes)
+    if size < 0:
+        raise GraphError(f"its size cannot be negative, but is {size}")
     angles = 2 * np.pi * np.arange(size) / max(size - (not periodic), 1)
     return constant(sum(term * np.cos(n * angles) for n, term in enumerate(terms)), onnx_dtype(output_datatype))
 
@@ -80,6 +82,8 @@ def mel_weights(
     bands: Value, length: Value, rate: Value, lowest: Value, highest: Value, *, output_datatype: int = 1
 ) -> Value:
     count, points, hertz, *edges = (known(x).item() for x in (bands, length, rate, lowest, highest))
+    if min(count, points, *edges) < 0 or hertz <= 0:
+        raise GraphError("its sample rate must be positive, and its other inputs cannot be negative")
     first, last = 2595 * np.log10(1 + np.array(edges) / 700)
     mels = np.linspace(first, last, count + 2, endpoint=False)
     bins = np.floor((points + 1) * 700 * (10 ** (mels / 2595) - 1) / hertz)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from operator import attrgetter
 
@@ -12,10 +12,22 @@ from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.ir.dtypes import DTYPES
 from lahar.graphs.ir.layers import Layer, LayerGraph, needed_layers
 from lahar.graphs.operators.arithmetic import ONNX_DTYPES
-from lahar.graphs.operators.registry import OPERATORS, find_operator
+from lahar.graphs.operators.registry import OPERATORS, Operator, find_operator
 
 _TYPE_ATTRIBUTES = frozenset({"to", "dtype", "output_dtype", "output_datatype", "output_type", "precision"})
 """The attributes whose value is one of ONNX's element types. Zero leaves the type to the operator."""
+
+_FLAGS = frozenset(
+    """align_corners allowzero antialias causal ceil_mode center_point_box channels_last count_include_pad
+    detect_negative detect_positive do_rotary exclude_outside exclusive fmod input_forget interleaved inverse is_causal
+    keepdims largest layout linear_before_reset new_axis noop_with_empty_axes onesided periodic reverse
+    rotary_interleaved saturate select_last_index sorted spatial storage_order training_mode transA transB transBatchA
+    transBatchB unidirectional upper""".split()  # noqa: SIM905
+)
+"""The attributes that are 0 or 1. Runtimes disagree on what any other number means."""
+
+_SCALARS: dict[object, tuple[type, ...]] = {int: (int,), float: (int, float), str: (str,)}
+"""For the annotation of an attribute's parameter, the types that its value may have."""
 
 _TYPE_NAMES = {8: "string", 14: "complex64", 15: "complex128"}
 
@@ -69,6 +81,17 @@ def check_supported(layers: Iterable[Layer]) -> None:
     raise UnsupportedError(" ".join([f"{problem}.", *advice]) if advice else problem)
 
 
+def _is_understood(found: Operator, name: str, value: object) -> bool:
+    """Whether an attribute is one of the operator's choices, or else of the kind that its parameter has."""
+    if choices := found.choices.get(name, (0, 1) if name in _FLAGS else ()):
+        return isinstance(value, str | int) and value in choices
+    wanted = parameter.annotation if (parameter := found.signature.parameters.get(name)) else None
+    value = value.tolist() if isinstance(value, np.ndarray) and value.ndim < 2 else value
+    if wanted in (Sequence[int], Sequence[int] | None):
+        return isinstance(value, tuple | list) and all(isinstance(each, int) for each in value)
+    return isinstance(value, _SCALARS.get(wanted, object))
+
+
 def _lacking(layer: Layer) -> Iterator[str]:
     op = layer.full_op
     if not is_supported(layer):
@@ -85,7 +108,7 @@ def _lacking(layer: Layer) -> Iterator[str]:
                 yield f"{op} with {name}={value!r}"
         elif not found.takes(name):
             yield f"{op} with the attribute {name!r}"
-        elif name in found.choices and not (isinstance(value, str | int) and value in found.choices[name]):
+        elif not _is_understood(found, name, value):
             yield f"{op} with {name}={value!r}"
         elif name in _TYPE_ATTRIBUTES and isinstance(value, int) and value and value not in ONNX_DTYPES:
             yield f"{op} with {name}={_TYPE_NAMES.get(value, value)}"

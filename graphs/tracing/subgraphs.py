@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lahar.graphs.errors import GraphError
-from lahar.graphs.ir.arrays import scatter
+from lahar.graphs.ir.arrays import axis_of, scatter
 from lahar.graphs.ir.constants import known_sizes
 from lahar.graphs.ir.layers import (
     OWN,
@@ -22,7 +22,8 @@ from lahar.graphs.ir.layers import (
     needed_layers,
 )
 from lahar.graphs.ir.sizes import equal
-from lahar.graphs.ir.values import Value, broadcast, cast, constant, evaluate
+from lahar.graphs.ir.values import Value, broadcast, cast, constant, describe, evaluate
+from lahar.graphs.operators.operands import expect_single
 from lahar.graphs.tracing.stages import FAULT, NEXT, TRIPS, Body, Stage
 
 INTERNAL = "lahar.internal"
@@ -84,16 +85,39 @@ def branch(layer: Layer, taken: bool) -> list[Layer]:
     return spliced(layer, "then_branch" if taken else "else_branch", (), layer.outputs)
 
 
+def check_scan(layer: Layer, inputs: Sequence[Any]) -> None:
+    """Refuses a Scan whose attributes do not fit its inputs, or whose inputs differ in length."""
+    count = layer.attributes.get("num_scan_inputs")
+    if not isinstance(count, int) or not 0 < count <= len(inputs) or "body" not in layer.attributes:
+        raise GraphError(f"it needs a body, and a num_scan_inputs from 1 to {len(inputs)}")
+    if layer.opset < 9:  # It is rewritten as Scans of a later opset, which are checked in their turn.
+        return
+    if not all(isinstance(x, Value) for x in inputs):
+        raise GraphError("its inputs must all be tensors")
+    for side, length in {"input": count, "output": len(layer.outputs) - len(inputs) + count}.items():
+        axes, directions = (layer.attributes.get(f"scan_{side}_{key}", [0] * length) for key in ("axes", "directions"))
+        if not len(axes) == len(directions) == length or not set(directions) <= {0, 1}:
+            raise GraphError(f"each of its {length} scan {side}s needs an axis, and a direction of 0 or 1")
+    scanned = zip(inputs[-count:], layer.attributes.get("scan_input_axes", [0] * count), strict=True)
+    lengths = tuple(x.shape[axis_of(x.rank, axis)] for x, axis in scanned)
+    if not all(equal(length, lengths[0]) for length in lengths):
+        raise GraphError(f"its scan inputs must have one length, but have {describe(lengths)}")
+
+
 def loop_body(layer: Layer, around: Mapping[str, Value], containers: Mapping[str, TensorType]) -> Body:
     """`containers` has the types of the sequences and optionals that it reads, which are on the host."""
     inputs, layers, results = opened(layer, "body")
     carried = len(layer.inputs) - 2
     if len(inputs) != 2 + carried or len(results) != 1 + len(layer.outputs) or len(layer.outputs) < carried:
         raise GraphError("its body's inputs and outputs do not match its own")
+    for name, kinds in zip(layer.inputs, ("iu", "b"), strict=False):
+        if name in around and (around[name].dtype.kind not in kinds or not equal(around[name].count, 1)):
+            raise GraphError("its trip count must be one integer, and its condition one bool")
     ends = [f"{layer.name}/{OWN}next{number}" for number in range(len(results))]
     for number, (result, end) in enumerate(zip(results, ends, strict=True)):
         op, attributes = ("Unsqueeze", {"axes": (0,)}) if number > carried else ("Identity", {})
-        layers.append(Layer(layer.name, op, (result,), (end,), attributes))
+        op, domain = ("Condition", INTERNAL) if number == 0 and layer.inputs[1] else (op, "")
+        layers.append(Layer(layer.name, op, (result,), (end,), attributes, domain))
     body = layer.attributes["body"]
     stage = Stage.continuing(layers, ends, {name: around[name] for name in captures(body) if name not in containers})
     stage.inputs.update((name, containers[name]) for name in captures(body) if name in containers)
@@ -154,6 +178,11 @@ def _counted_stages(name: str, plain: Stage, count: int) -> tuple[Stage, Stage]:
     return first, steady
 
 
+def _condition(going: Value) -> Value:
+    expect_single("body's condition", going)
+    return going
+
+
 def _repeat_row(row: Value, count: Value) -> Value:
     """Makes the tensor for a loop's scan output, from what the first iteration gave."""
     return broadcast(row, (*known_sizes(count), *row.shape[1:]))
@@ -166,4 +195,8 @@ def _set_row(stack: Value, number: Value, row: Value) -> Value:
     return scatter(stack, broadcast(cast(number, np.int32), row.shape), row, 0)
 
 
-INTERNAL_OPERATORS: dict[str, Callable[..., Value]] = {"RepeatRow": _repeat_row, "SetRow": _set_row}
+INTERNAL_OPERATORS: dict[str, Callable[..., Value]] = {
+    "Condition": _condition,
+    "RepeatRow": _repeat_row,
+    "SetRow": _set_row,
+}

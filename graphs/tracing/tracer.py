@@ -182,6 +182,8 @@ class _Tracer:
         if layer.is_a("If") and len(inputs) == 1 and isinstance(inputs[0], Value) and inputs[0].count == 1:
             self._layers.extendleft(reversed(subgraphs.branch(layer, bool(known(inputs[0]).item()))))
         elif layer.op in REWRITTEN:
+            if layer.is_a("Scan"):
+                subgraphs.check_scan(layer, inputs)
             self._layers.extendleft(reversed(REWRITTEN[layer.op](layer, inputs)))
         elif layer.is_a("Identity") and self.on_host(layer.inputs):
             containers.on_host[layer.outputs[0]] = containers.on_host[layer.inputs[0]]

@@ -41,7 +41,7 @@ def _updated_cache(past: Value | None, new: Value, start: Value, capacity: Size)
 @microsoft(
     "GroupQueryAttention",
     only={"k_quant_type": "NONE", "v_quant_type": "NONE", "sliding_window_cache": 0},
-    choices={"qk_output": range(3), "causal": (0, 1)},
+    choices={"qk_output": range(3)},
     unsupported_inputs=dict(enumerate(["k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens"], 12)),
 )
 def group_query_attention(
@@ -82,16 +82,16 @@ def group_query_attention(
         raise GraphError("it needs a value for its key, and a past value for its past key")
     if kv_num_heads < 1 or num_heads % kv_num_heads:
         raise GraphError(f"its num_heads, {num_heads}, must be a multiple of its kv_num_heads, {kv_num_heads}")
-    if do_rotary:
-        expect("cos_cache", cosines, (None, None))
-        expect("sin_cache", sines, (None, None if cosines is None else cosines.shape[1]))
+    expect("cos_cache", cosines, (None, None))
+    expect("sin_cache", sines, (None, None) if cosines is None else cosines.shape)
     expect("head_sink", head_sink, [num_heads])
     q, k, v = _split_heads(q, k, v, num_heads, kv_num_heads)
     batch, _, _, size = q.shape
     expect("keys", k, (batch, kv_num_heads, None, size))
     expect("values", v, k.shape)
-    for past in (past_key, past_value):
-        expect("past", past, (batch, kv_num_heads, None, size))
+    if past_key is not None:
+        expect("past key", past_key, (batch, kv_num_heads, None, size))
+        expect("past value", past_value, past_key.shape)
     (total,), length = known_sizes(decide(sizes)[0]), q.shape[2]
     appends = equal(k.shape[2], length)
     if not appends and not (equal(k.shape[2], 0) and past_key is not None and past_value is not None):
@@ -109,7 +109,7 @@ def group_query_attention(
         if cosines is None or sines is None:
             raise GraphError("do_rotary needs cos_cache and sin_cache")
         positions = _positions(position_ids, length, total) if position_ids is not None else pick(queries, 3, 0)
-        positions = checked(positions, min(cosines.shape[0], sines.shape[0]))
+        positions = checked(positions, cosines.shape[0], from_end=False)
         angles = gather(cosines, positions, 0), gather(sines, positions, 0)
         q, k = rotate(q, *angles, rotary_interleaved), rotate(k, *angles, rotary_interleaved) if appends else k
     if grows and may_assume_appending(start < pasts[0].shape[2]):  # Only a padded sequence starts before the end.
@@ -120,6 +120,8 @@ def group_query_attention(
 
     visible = [keys < ends, *[keys <= queries] * bool(causal)]
     visible += [keys > queries - local_window_size] * (local_window_size >= 0)
+    if attention_bias is not None and attention_bias.shape[3] < total:
+        raise GraphError("its attention_bias is shorter than its total_sequence_length")
     bias = None if attention_bias is None else pad(attention_bias, [(0, capacity - attention_bias.shape[3])])
     sink = (
         reshape(widened(head_sink), (num_heads, 1, 1)) if head_sink is not None else 0 if smooth_softmax == 1 else None

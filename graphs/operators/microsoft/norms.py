@@ -67,8 +67,8 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 0,
 ) -> list[Value]:
-    if (segments is None) != (segment_ids is None):
-        raise GraphError("it needs both segment ids and their embeddings, or neither")
+    if segments is None and segment_ids is not None:
+        raise GraphError("its segment ids need embeddings")
     expect("segment ids", segment_ids, ids.shape)
     expect("position ids", position_ids, ids.shape, (1, ids.shape[1]))
     pairs = [
@@ -77,7 +77,7 @@ def embed_layer_norm(
         (segments, segment_ids),
     ]
     embeddings = [
-        gather(table, checked(rows, table.shape[0]), 0)
+        gather(table, checked(rows, table.shape[0], from_end=False), 0)
         for table, rows in pairs
         if table is not None and rows is not None
     ]

@@ -22,7 +22,7 @@ from lahar.graphs.operators.quantization import (
     quantize,
     saturated,
 )
-from lahar.graphs.operators.recurrent import RECURRENT_CHOICES, lstm
+from lahar.graphs.operators.recurrent import DIRECTIONS, lstm
 from lahar.graphs.operators.windows import AUTO_PADS, average_pool, global_average_pool
 
 
@@ -137,7 +137,8 @@ def integer_matmul_to_float(
     bias: Value | None = None,
 ) -> Value:
     """The scales broadcast as those of the Mul layers that it stands for."""
-    expect("bias", bias, b.shape[-1:] if b.rank > 1 else [1])
+    columns = b.shape[-1] if b.rank > 1 else 1
+    expect("bias", bias, [columns], [1, columns])
     sums = cast(integer_matmul(a, b, a_zero, b_zero), np.float32)
     return cast(wide_sum(sums * (cast(a_scale, np.float32) * cast(b_scale, np.float32)), bias), a_scale.dtype)
 
@@ -180,14 +181,14 @@ def quantized_embed_layer_norm(
     tensors, mask, scales, zeros = inputs[:5], inputs[5], inputs[6:11], inputs[11:]
     *tables, gamma, beta = zip(tensors, scales, zeros, strict=True)
     embeddings = [
-        _dequantized(gather(table, checked(rows, table.shape[0]), 0), scale, zero)
+        _dequantized(gather(table, checked(rows, table.shape[0], from_end=False), 0), scale, zero)
         for (table, scale, zero), rows in zip(tables, (ids, arange(ids.shape[1]), segment_ids), strict=True)
         if table is not None and rows is not None
     ]
     return normalized_embeddings(embeddings, _dequantized(*gamma), _dequantized(*beta), ids, mask, epsilon)[:2]
 
 
-@microsoft("DynamicQuantizeLSTM", choices=RECURRENT_CHOICES)
+@microsoft("DynamicQuantizeLSTM", choices=DIRECTIONS)
 def dynamic_quantize_lstm(x: Value, w: Value, r: Value, *inputs: Any, **attributes: Any) -> list[Value]:
     """Its other inputs are LSTM's five optional ones, and then a scale and a zero point for each of w and r.
 

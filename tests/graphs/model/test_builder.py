@@ -6,7 +6,7 @@ import pytest
 
 import lahar
 from tests.answers import assert_close, normal
-from tests.graphs.samples import graph_of
+from tests.graphs.samples import computed, graph_of, only_on
 
 W, X = normal(4, 3), normal(5, 4)
 
@@ -172,3 +172,21 @@ def test_a_constant_that_is_a_read_only_view_does_not_follow_its_array():
     graph = b.build({"y": b.constant(np.lib.stride_tricks.sliding_window_view(array, 2))})
     array[:] = 100
     assert [x.tolist() for x in graph.constants.values()] == [[[0, 1], [1, 2]]]
+
+
+@only_on("host")
+def test_zero_points_may_be_python_numbers(load):
+    x, w = np.uint8([[0, 255, 7]]), np.uint8([[1, 2], [200, 0], [9, 9]])
+    got = computed(load, lambda b, x: b.MatMulInteger(x, w, 3, 2), x=x)
+    assert_close(got, (x.astype("i4") - 3) @ (w.astype("i4") - 2))
+
+
+def test_filters_and_regions_may_be_fed_with_free_sizes(load):
+    def layers(b, x, w, roi):
+        crop = {"coordinate_transformation_mode": "tf_crop_and_resize"}
+        return {"sums": b.Conv(x, w), "crop": b.Resize(x, roi, None, [1, 1, 2, 2], **crop)}
+
+    x, roi = normal(1, 1, 5, 5), np.float32([0] * 4 + [1] * 4)
+    runner = load(graph_of(layers, x=x.shape, w=(None,) * 4, roi=(None,)))
+    got = runner.run({"x": x, "w": np.ones_like(x), "roi": roi})
+    assert_close(got, {"sums": x.sum(keepdims=True), "crop": x[..., ::4, ::4]})

@@ -165,10 +165,10 @@ def test_loading_refuses_nothing_that_some_feeds_suit(load):
 @only_on("host")
 @pytest.mark.parametrize(
     "function",
-    [lambda x: narrow(x, 1, 1, 4), lambda x: narrow(x, 0, 1, 3, -1), lambda x: pad(x, [(0, -1)])],
+    [lambda x: narrow(x, 1, 2, 3), lambda x: narrow(x, 0, 1, 3, -1), lambda x: pad(x, [(0, -1)])],
     ids=["past the end", "before the start", "padding that crops"],
 )
-def test_no_operator_can_read_outside_its_input(load, monkeypatch, function):
+def test_an_operator_that_would_read_outside_its_input_is_refused(load, monkeypatch, function):
     monkeypatch.setitem(registry.OPERATORS, ("", "Careless"), [])
     registry.operator("Careless")(function)
     with pytest.raises(lahar.GraphError, match=r"pass the end of shape \(3, 4\)"):

@@ -40,7 +40,10 @@ def test_no_steps_give_zeros_in_every_direction_and_layout(load, op, direction, 
 
 @pytest.mark.parametrize("lengths", [None, [0, 0]])
 def test_an_input_with_no_times_ends_in_zeros(load, lengths):
-    check(load, recurrent("LSTM", lengths, times=0))
+    """Without lengths, which default to the number of times, onnxruntime leaves these outputs unwritten."""
+    model, feeds = recurrent("LSTM", lengths, times=0)
+    zeros = np.zeros((1, 2, 4), "f4")
+    assert_close(load(model).run(feeds), {"y0": np.zeros((0, 1, 2, 4), "f4"), "y1": zeros, "y2": zeros})
 
 
 @pytest.mark.no_device

@@ -17,7 +17,6 @@ from lahar.graphs.ir.arrays import (
     pad,
     reduce,
     reshape,
-    scatter,
     split_axis,
     transpose,
 )
@@ -26,7 +25,7 @@ from lahar.graphs.ir.sizes import Size, ceil_div, equal, product, replaced
 from lahar.graphs.ir.values import Value, apply, cast, describe, size_data, where
 from lahar.graphs.operators.blocks import pad as pad_or_crop
 from lahar.graphs.operators.float_sizes import symbolic_sizes
-from lahar.graphs.operators.indexing import checked
+from lahar.graphs.operators.indexing import checked, scatter_elements
 from lahar.graphs.operators.norms import per_channel
 from lahar.graphs.operators.operands import expect
 from lahar.graphs.operators.registry import operator
@@ -204,5 +203,5 @@ def max_unpool(
     sizes = [(x.shape[2 + i] - 1) * strides[i] - pads[i] - pads[i + rank] + kernel_shape[i] for i in range(rank)]
     whole = as_shape(symbolic_sizes(shape) if shape is not None else (*x.shape[:2], *sizes))
     places = checked(reshape(indices, [x.count]), product(whole), from_end=False)
-    flat = scatter(full([product(whole)], 0, x.dtype), places, reshape(x, [x.count]), 0)
+    flat = scatter_elements(full([product(whole)], 0, x.dtype), places, reshape(x, [x.count]))
     return reshape(flat, whole)

@@ -107,6 +107,8 @@ def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 
 def _scatter(data: Value, indices: Value, updates: Value, axis: int, reduction: str) -> Value:
     expect("updates", updates, indices.shape)
+    if updates.count == 0:
+        return data
     if reduction == "mean":
         counts = _scatter(full(data.shape, 1, np.int32), indices, full(updates.shape, 1, np.int32), axis, "add")
         wide = np.promote_types(data.dtype, np.float32) if data.dtype.kind == "f" else np.dtype(f"{data.dtype.kind}8")

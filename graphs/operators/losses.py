@@ -1,5 +1,7 @@
 """The classification losses."""
 
+import math
+
 from lahar.graphs.ir.arrays import full, gather, insert_axis, pick, reduce, reshape, take_along
 from lahar.graphs.ir.values import Value, apply, cast, where
 from lahar.graphs.operators.indexing import checked
@@ -17,6 +19,8 @@ def negative_log_likelihood(
 ) -> Value:
     expect("targets", indices, (x.shape[0], *x.shape[2:]))
     expect("weights", weights, [x.shape[1]])
+    if reduction == "mean" and indices.count == 0:  # Some drivers leave a constant 0 / 0 unwritten.
+        return full((), math.nan, x.dtype)
     ignored = full((), False, bool) if ignore_index is None else apply("equal", indices, ignore_index)
     labels = checked(where(ignored, 0, indices), x.shape[1])
     shares = where(

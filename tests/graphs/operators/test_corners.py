@@ -59,6 +59,16 @@ def test_the_mean_of_nothing_is_zero(load):
     check(load, layer("ReduceMean", Fed(normal(2, 0)), np.int64([1])), free=True)
 
 
+def test_a_scatter_of_nothing_changes_nothing(load):
+    model, feeds = layer("ScatterElements", Fed(normal(3)), Fed(np.int64([])), Fed(normal(0)))
+    assert_close(load(model).run(feeds)["y0"], normal(3))
+
+
+def test_the_mean_loss_of_no_targets_is_not_a_number(load):
+    model, feeds = layer("SoftmaxCrossEntropyLoss", Fed(normal(0, 3)), Fed(np.int64([])))
+    assert np.isnan(load(model).run(feeds)["y0"])
+
+
 def gathered_blocks(dtype, scales, block, axis=0, along=1):
     """A model, its feeds, and float(data) * scale."""
     data, scales, rows = (normal(4, 40) * 2).astype(dtype), normal(*scales, seed=1), np.int64([[3, -4], [1, 50]])

@@ -14,6 +14,8 @@ from lahar.graphs.operators.registry import operator
 Attributes = ParamSpec("Attributes")
 Activation = Callable[Concatenate[Value, Attributes], Value]
 
+_APPROXIMATIONS = {"approximate": ("none", "tanh")}
+
 
 def in_fp32(function: Activation[Attributes]) -> Activation[Attributes]:
     """Computes a function of fp16 in fp32, as onnxruntime does, so that its steps and attributes are not rounded."""
@@ -84,7 +86,7 @@ def softplus(x: Value) -> Value:
     return relu(x) + apply("log1p", apply("exp", -apply("absolute", x)))
 
 
-@operator("Gelu")
+@operator("Gelu", choices=_APPROXIMATIONS)
 @in_fp32
 def gelu(x: Value, *, approximate: str = "none") -> Value:
     if approximate == "tanh":
@@ -128,7 +130,7 @@ def swish_gate(gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
     return cast(swish(widened(gate), alpha=alpha) * widened(x), x.dtype)
 
 
-@operator("GeGLU")
+@operator("GeGLU", choices=_APPROXIMATIONS)
 def gelu_gate(gate: Value, x: Value, *, approximate: str = "none") -> Value:
     return cast(gelu(widened(gate), approximate=approximate) * widened(x), x.dtype)
 

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir import arrays
-from lahar.graphs.ir.arrays import arange, axis_of, gather, narrow, reshape, transpose
+from lahar.graphs.ir.arrays import arange, gather, narrow, reshape, transpose
 from lahar.graphs.ir.constants import known, known_integers
 from lahar.graphs.ir.sizes import Size, ceil_div, equal
 from lahar.graphs.ir.values import Value, apply, cast, size_data, where
 from lahar.graphs.operators.float_sizes import symbolic_sizes
+from lahar.graphs.operators.operands import distinct_axes
 from lahar.graphs.operators.registry import operator
 from lahar.graphs.operators.shapes import as_shape
+
+_ORDERS = {"mode": ("DCR", "CRD")}
 
 
 def extend(x: Value, axis: int, before: Size, after: Size, mode: str) -> Value:
@@ -20,14 +23,12 @@ def extend(x: Value, axis: int, before: Size, after: Size, mode: str) -> Value:
         raise GraphError(f"an empty axis cannot be padded in mode {mode!r}")
     if mode == "edge" or (mode == "reflect" and equal(size, 1)):
         return gather(x, places, axis)
-    if mode not in ("wrap", "reflect", "symmetric"):
-        raise GraphError(f"there is no mode {mode!r}")
     period = {"wrap": size, "reflect": 2 * size - 2, "symmetric": 2 * size}[mode]
     places = apply("fmod", places + ceil_div(before, period) * period, period)
     return gather(x, where(places < size, places, period - (mode == "symmetric") - places), axis)
 
 
-@operator("Pad")
+@operator("Pad", choices={"mode": ("constant", "edge", "reflect", "wrap")})
 def pad(
     x: Value,
     pads: Value | Sequence[int],
@@ -37,7 +38,7 @@ def pad(
     mode: str = "constant",
 ) -> Value:
     amounts = symbolic_sizes(pads)
-    listed = range(x.rank) if axes is None else [axis_of(x.rank, axis) for axis in known_integers(axes)]
+    listed = range(x.rank) if axes is None else distinct_axes(x.rank, known_integers(axes))
     widths: list[tuple[Size, Size]] = [(0, 0)] * x.rank
     for axis, before, after in zip(listed, amounts[: len(listed)], amounts[len(listed) :], strict=True):
         (total,) = as_shape([before + x.shape[axis] + after])
@@ -61,14 +62,14 @@ def symmetric_pad(x: Value, pads: Value) -> Value:
 @operator("CenterCropPad")
 def center_crop_pad(x: Value, shape: Value, *, axes: Sequence[int] | None = None) -> Value:
     amounts: list[Size] = [0] * (2 * x.rank)
-    for axis, size in zip(range(x.rank) if axes is None else axes, symbolic_sizes(shape), strict=True):
-        axis, more = axis_of(x.rank, axis), size - x.shape[axis]
+    for axis, size in zip(distinct_axes(x.rank, axes or range(x.rank)), as_shape(symbolic_sizes(shape)), strict=True):
+        more = size - x.shape[axis]
         amounts[axis] = more // 2 if more >= 0 else -(-more // 2)
         amounts[axis + x.rank] = more - amounts[axis]
     return pad(x, size_data(amounts, (len(amounts),)))
 
 
-@operator("DepthToBlocks", domain="lahar", since=1)
+@operator("DepthToBlocks", domain="lahar", since=1, choices=_ORDERS)
 def depth_to_blocks(x: Value, *, block: Sequence[int], mode: str = "DCR") -> Value:
     """DepthToSpace, with blocks of (height, width)."""
     (batch, channels, height, width), (down, across) = x.shape, block
@@ -80,7 +81,7 @@ def depth_to_blocks(x: Value, *, block: Sequence[int], mode: str = "DCR") -> Val
     return reshape(x, (batch, depth, height * down, width * across))
 
 
-@operator("BlocksToDepth", domain="lahar", since=1)
+@operator("BlocksToDepth", domain="lahar", since=1, choices=_ORDERS)
 def blocks_to_depth(x: Value, *, block: Sequence[int], mode: str = "DCR") -> Value:
     """SpaceToDepth, with blocks of (height, width)."""
     (batch, channels, height, width), (down, across) = x.shape, block
@@ -89,11 +90,11 @@ def blocks_to_depth(x: Value, *, block: Sequence[int], mode: str = "DCR") -> Val
     return arrays.merge_axes(x, 1, 4)
 
 
-@operator("DepthToSpace")
+@operator("DepthToSpace", choices=_ORDERS)
 def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     return depth_to_blocks(x, block=[blocksize] * 2, mode=mode)
 
 
-@operator("SpaceToDepth")
+@operator("SpaceToDepth", choices=_ORDERS)
 def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     return blocks_to_depth(x, block=[blocksize] * 2, mode=mode)

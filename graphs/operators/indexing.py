@@ -9,11 +9,15 @@ from lahar.graphs.ir import arrays
 from lahar.graphs.ir.arrays import arange, axis_of, full, merge_axes, narrow, pick, reshape, take_along
 from lahar.graphs.ir.constants import forbid, known_integers, known_sizes
 from lahar.graphs.ir.primitives import SizeData
-from lahar.graphs.ir.sizes import Size, ceil_div, equal, product, replaced, traced_value
+from lahar.graphs.ir.sizes import Size, ceil_div, product, replaced, traced_value
 from lahar.graphs.ir.values import Value, apply, broadcast, cast, constant, describe, where
 from lahar.graphs.operators.arithmetic import modulo
 from lahar.graphs.operators.float_sizes import symbolic_sizes
+from lahar.graphs.operators.operands import distinct_axes, expect
 from lahar.graphs.operators.registry import operator
+
+_REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+_SCATTERING = {"reduction": (*_REDUCTIONS, "mean")}
 
 
 @operator("Slice")
@@ -25,8 +29,10 @@ def strided_slice(
     steps: Value | Sequence[int] | None = None,
 ) -> Value:
     firsts, lasts = symbolic_sizes(starts), symbolic_sizes(ends)
-    listed = range(len(firsts)) if axes is None else [axis_of(x.rank, axis) for axis in known_integers(axes)]
+    listed = range(len(firsts)) if axes is None else distinct_axes(x.rank, known_integers(axes))
     strides = [1] * len(firsts) if steps is None else known_integers(steps)
+    if 0 in strides:
+        raise GraphError("its steps cannot be 0")
     for axis, start, end, step in zip(listed, firsts, lasts, strides, strict=True):
         size = x.shape[axis]
         start, end = (index + size if index < 0 else index for index in (start, end))
@@ -45,7 +51,7 @@ def strided_slice(
 def gather(table: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = axis_of(table.rank, axis)
     size = table.shape[axis]
-    if (indices.folded or isinstance(indices.primitive, SizeData)) and indices.count == 1 and indices.dtype.kind == "i":
+    if (indices.folded or isinstance(indices.primitive, SizeData)) and indices.count == 1:
         (index,) = known_sizes(indices)
         if not -size <= index < size:
             raise GraphError(f"index {traced_value(index)} is out of range for an axis of {traced_value(size)}")
@@ -54,19 +60,18 @@ def gather(table: Value, indices: Value, *, axis: int = 0) -> Value:
     return arrays.gather(table, checked(indices, size), axis)
 
 
-def checked(indices: Value, size: Size) -> Value:
-    """Indices that may count from the end, as int32 that count from the start. One out of range fails the run."""
-    return _checked(indices, size)[0]
+def checked(indices: Value, size: Size, *, from_end: bool = True) -> Value:
+    """Indices as int32 that count from the start. One out of range fails the run. `from_end` allows negative ones."""
+    return _checked(indices, size, from_end=from_end)[0]
 
 
-def _checked(indices: Value, size: Size) -> tuple[Value, Value]:
+def _checked(indices: Value, size: Size, *, from_end: bool = True) -> tuple[Value, Value]:
     """Also gives a scalar that is true if the run will fail."""
-    if indices.dtype.kind != "i":
-        raise GraphError(f"its indices must be int32 or int64 but are {indices.dtype}")
-    limits = f": it must be from {-size} to {size - 1}" if isinstance(size, int) else ""
-    failed = forbid((indices < -size) | (indices >= size), f"an index is out of range{limits}")
+    lowest = -size if from_end else 0
+    limits = f": it must be from {lowest} to {size - 1}" if isinstance(size, int) else ""
+    failed = forbid((indices < lowest) | (indices >= size), f"an index is out of range{limits}")
     indices = cast(indices, np.int32)
-    return where(indices < 0, indices + size, indices), failed
+    return where(indices < 0, indices + size, indices) if from_end else indices, failed
 
 
 def _along(data: Value, indices: Value, axis: int) -> tuple[Value, Value]:
@@ -85,7 +90,7 @@ def gather_elements(data: Value, indices: Value, *, axis: int = 0) -> Value:
 def _rows(data: Value, indices: Value, batch_dims: int = 0) -> tuple[Value, Value, Value]:
     """`data` with its indexed axes merged into one, the place there of each tuple of indices, and if any is bad."""
     end, batch = batch_dims + int(indices.shape[-1]), data.shape[:batch_dims]
-    if end > data.rank:
+    if end > data.rank or not 0 <= batch_dims < indices.rank:
         raise GraphError(f"indices of shape {describe(indices.shape)} do not fit {describe(data.shape)}")
     rows, failed = reshape(arange(product(batch)), batch + (1,) * (indices.rank - 1 - batch_dims)), constant(False)
     for column, size in enumerate(data.shape[batch_dims:end]):
@@ -101,15 +106,15 @@ def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 
 
 def _scatter(data: Value, indices: Value, updates: Value, axis: int, reduction: str) -> Value:
-    if updates.dtype != data.dtype or updates.rank != indices.rank or not all(map(equal, updates.shape, indices.shape)):
-        raise GraphError(f"its updates, {updates.dtype} {describe(updates.shape)}, do not fit its data and indices")
+    expect("updates", updates, indices.shape)
+    if updates.count == 0:
+        return data
     if reduction == "mean":
         counts = _scatter(full(data.shape, 1, np.int32), indices, full(updates.shape, 1, np.int32), axis, "add")
         wide = np.promote_types(data.dtype, np.float32) if data.dtype.kind == "f" else np.dtype(f"{data.dtype.kind}8")
         total, counts = _scatter(cast(data, wide), indices, cast(updates, wide), axis, "add"), cast(counts, wide)
         return cast((total if wide.kind == "f" else total - modulo(total, counts)) / counts, data.dtype)
-    functions = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
-    return arrays.scatter(data, indices, updates, axis, functions[reduction])
+    return arrays.scatter(data, indices, updates, axis, _REDUCTIONS[reduction])
 
 
 def _all_or_none(indices: Value, failed: Value) -> Value:
@@ -117,26 +122,32 @@ def _all_or_none(indices: Value, failed: Value) -> Value:
     return where(failed, -1, indices)
 
 
-@operator("ScatterND")
+@operator("ScatterND", choices=_SCATTERING)
 def scatter_nd(data: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     table, rows, failed = _rows(data, indices)
+    expect("updates", updates, rows.shape + table.shape[1:])
     table = merge_axes(table, 1, table.rank)
     updates = reshape(updates, (rows.count, table.shape[1]))
     rows = broadcast(reshape(_all_or_none(rows, failed), (rows.count, 1)), updates.shape)
     return reshape(_scatter(table, rows, updates, 0, reduction), data.shape)
 
 
-@operator("Scatter")
-@operator("ScatterElements")
+@operator("Scatter", choices=_SCATTERING)
+@operator("ScatterElements", choices=_SCATTERING)
 def scatter_elements(data: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value:
     return _scatter(data, _all_or_none(*_along(data, indices, axis)), updates, axis, reduction)
 
 
-@operator("TensorScatter")
+@operator("TensorScatter", choices={"mode": ("linear", "circular")})
 def tensor_scatter(
     cache: Value, update: Value, indices: Value | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Value:
+    axis = axis_of(cache.rank, axis)
     size, count = cache.shape[axis], update.shape[axis]
+    expect("update", update, replaced(cache.shape, axis, count))
+    expect("indices", indices, cache.shape[:1])
+    if axis == 0 or count > size:
+        raise GraphError("its update must fit in the cache, along an axis other than the batch")
     source = arange(size, cache.rank, axis)
     if indices is not None:
         if mode == "linear":
@@ -146,8 +157,11 @@ def tensor_scatter(
     return where(source < count, take_along(update, broadcast(source, cache.shape), axis), cache)
 
 
-@operator("ReverseSequence")
+@operator("ReverseSequence", choices={"batch_axis": (0, 1), "time_axis": (0, 1)})
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    if batch_axis == time_axis:
+        raise GraphError("its batch_axis and time_axis must differ")
+    expect("lengths", lengths, [x.shape[batch_axis]])
     forbid((lengths < 0) | (lengths > x.shape[time_axis]), "a sequence's length is out of range")
     time, ends = arange(x.shape[time_axis], x.rank, time_axis), cast(lengths, np.int32)
     ends = reshape(ends, replaced((1,) * x.rank, batch_axis, *lengths.shape))

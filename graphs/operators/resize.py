@@ -12,18 +12,29 @@ from typing import NamedTuple
 import numpy as np
 
 from lahar.graphs.errors import GraphError
-from lahar.graphs.ir.arrays import arange, axis_of, full, gather, insert_axis, pick, reduce, reshape
+from lahar.graphs.ir.arrays import arange, full, gather, insert_axis, pick, reduce, reshape
 from lahar.graphs.ir.constants import known
 from lahar.graphs.ir.dtypes import DType
 from lahar.graphs.ir.sizes import Size, ceil_div, equal, replaced
 from lahar.graphs.ir.values import Value, apply, as_value, cast, evaluate, where
 from lahar.graphs.operators.arithmetic import clip
 from lahar.graphs.operators.float_sizes import PRECISION, Ratio, symbolic_ratios, symbolic_sizes
+from lahar.graphs.operators.operands import distinct_axes
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 from lahar.graphs.operators.shapes import as_shape
 
 FLOAT32 = PRECISION["float32"]
+
+_MODES = {
+    "mode": ("nearest", "linear", "cubic"),
+    "nearest_mode": ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
+    "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
+    "coordinate_transformation_mode": (
+        *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
+        *("tf_half_pixel_for_nn", "tf_crop_and_resize"),
+    ),
+}
 
 
 class _Axis(NamedTuple):
@@ -94,8 +105,6 @@ def _line(mode: str, axis: _Axis) -> tuple[Size, Size, Size]:
         return 2 * down, down - up + size * up - wanted * down, 2 * up
     if mode == "half_pixel" or (mode == "pytorch_half_pixel" and wanted > 1):
         return 2 * down, down - up, 2 * up
-    if mode not in ("align_corners", "pytorch_half_pixel"):
-        raise GraphError(f"there is no coordinate_transformation_mode {mode!r}")
     return (size - 1, 0, wanted - 1) if wanted > 1 else (0, 0, 1)
 
 
@@ -170,7 +179,7 @@ class _Filter(NamedTuple):
         return where((source < 0) | (source >= axis.size), 0, weight) if self.exclude_outside else weight
 
 
-@operator("Resize", since=11)
+@operator("Resize", since=11, choices=_MODES)
 def resize(
     x: Value,
     roi: Value | None = None,
@@ -187,21 +196,21 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Value:
-    listed = [axis_of(x.rank, axis) for axis in axes or range(x.rank)]
+    listed = distinct_axes(x.rank, axes or range(x.rank))
     targets = _axes(x, listed, scales, sizes, keep_aspect_ratio_policy)
     wanted = {axis.number: axis.wanted for axis in targets}
     if 0 in wanted.values():
         return full((wanted.get(number, size) for number, size in enumerate(x.shape)), 0, x.dtype)
+    if any(equal(axis.size, 0) and axis.wanted > 0 for axis in targets):
+        raise GraphError("an empty axis cannot be resized to a longer one")
     cropping = coordinate_transformation_mode == "tf_crop_and_resize"
     if not cropping and coordinate_transformation_mode != "tf_half_pixel_for_nn":
         targets = [axis for axis in targets if not equal(*axis.scale)]
     if cropping and (roi is None or roi.rank != 1 or not equal(roi.count, 2 * len(listed))):
         raise GraphError(f"to crop, it needs a roi of {2 * len(listed)} numbers")
-    if (mode := mode.removeprefix("bi")) not in ("nearest", "linear", "cubic"):
-        raise GraphError(f"there is no mode {mode!r}")
 
     interpolation = _Filter(cubic_coeff_a if mode == "cubic" else None, bool(antialias), bool(exclude_outside))
-    working = x.dtype if mode == "nearest" or not targets or x.dtype == np.float64 else np.dtype(np.float32)
+    working = x.dtype if mode == "nearest" or not targets else np.promote_types(x.dtype, np.float32)
     result, inside = cast(x, working), []
     # Axes that shrink go first, so that nothing in between is larger than both the input and the output.
     for axis in sorted(targets, key=lambda axis: axis.scale.up > axis.scale.down):
@@ -229,8 +238,8 @@ def _is_whole(axis: _Axis, start: Value, end: Value) -> bool:
     return (evaluate(start).item(), evaluate(end).item()) == (0, 1) and equal(axis.wanted, axis.size)
 
 
-@operator("Resize", since=10)
-@operator("Upsample")
+@operator("Resize", since=10, choices=_MODES)
+@operator("Upsample", choices=_MODES)
 def upsample(x: Value, scales: Value | Sequence[float], *, mode: str = "nearest") -> Value:
     """These opsets do not say which neighbour is nearest. onnxruntime rounds up where an axis shrinks, else down."""
     return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="opset_10")

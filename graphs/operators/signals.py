@@ -10,12 +10,15 @@ from lahar.graphs.ir.constants import known, known_integers
 from lahar.graphs.ir.values import Value, cast, constant
 from lahar.graphs.operators.arithmetic import onnx_dtype
 from lahar.graphs.operators.fourier import fourier_transform
+from lahar.graphs.operators.operands import expect
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 
 
 def _window(terms: tuple[float, ...], sizes: Value, *, output_datatype: int = 1, periodic: int = 1) -> Value:
     (size,) = known_integers(sizes)
+    if size < 0:
+        raise GraphError(f"its size cannot be negative, but is {size}")
     angles = 2 * np.pi * np.arange(size) / max(size - (not periodic), 1)
     return constant(sum(term * np.cos(n * angles) for n, term in enumerate(terms)), onnx_dtype(output_datatype))
 
@@ -68,6 +71,7 @@ def stft(
     (step,) = known_integers(steps)
     if min(length, step) < 1 or int(x.shape[2]) not in (1, 2):
         raise GraphError("its frames' length and step must be positive, and its signal real or complex")
+    expect("window", window, [length])
     frames = slide(move_axis(widened(x), 1, 2), (length,), (step,), (1,))
     frames = move_axis(frames * widened(window) if window is not None else frames, 1, 3)
     return cast(fourier_transform(frames, length // 2 + 1 if onesided else length), x.dtype)
@@ -78,6 +82,8 @@ def mel_weights(
     bands: Value, length: Value, rate: Value, lowest: Value, highest: Value, *, output_datatype: int = 1
 ) -> Value:
     count, points, hertz, *edges = (known(x).item() for x in (bands, length, rate, lowest, highest))
+    if min(count, points, *edges) < 0 or hertz <= 0:
+        raise GraphError("its sample rate must be positive, and its other inputs cannot be negative")
     first, last = 2595 * np.log10(1 + np.array(edges) / 700)
     mels = np.linspace(first, last, count + 2, endpoint=False)
     bins = np.floor((points + 1) * 700 * (10 ** (mels / 2595) - 1) / hertz)

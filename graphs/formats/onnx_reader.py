@@ -16,7 +16,7 @@ from lahar.graphs.formats.model_file import ModelFile
 from lahar.graphs.formats.onnx_functions import Functions, Scope, callee, domain_of, local_functions, opsets_of
 from lahar.graphs.formats.onnx_opsets import known_opset
 from lahar.graphs.formats.onnx_parsing import text
-from lahar.graphs.ir.dtypes import BFLOAT16, PLAIN_DTYPES, Array
+from lahar.graphs.ir.dtypes import BFLOAT16, PLAIN_DTYPES, Array, DType
 from lahar.graphs.ir.layers import CONTAINERS, Layer, TensorType, frozen, type_attributes
 from lahar.graphs.ir.mapped_file import bytes_of, in_memory
 from lahar.graphs.model.graph import Graph
@@ -171,17 +171,18 @@ class _Reader:
     def _tensor(self, proto: onnx.TensorProto, raw: memoryview | None = None) -> Array:
         if min(proto.dims, default=0) < 0:
             raise FormatError(f"tensor {proto.name!r} declares the shape {tuple(proto.dims)}")
+        dtype = _dtype(proto.data_type)
         try:
-            raw = self._mapped(proto) if proto.data_location == onnx.TensorProto.EXTERNAL else raw
-            array = onnx.numpy_helper.to_array(proto) if raw is None else _viewed(proto, raw)
+            raw = self._mapped(proto, dtype) if proto.data_location == onnx.TensorProto.EXTERNAL else raw
+            array = onnx.numpy_helper.to_array(proto) if raw is None else _viewed(proto, dtype, raw)
         except ValueError:
             raise FormatError(f"tensor {proto.name!r} lacks the data for its shape {tuple(proto.dims)}") from None
         array.flags.writeable = False
         return array
 
-    def _mapped(self, proto: onnx.TensorProto) -> memoryview:
+    def _mapped(self, proto: onnx.TensorProto, dtype: DType) -> memoryview:
         where = {entry.key: os.fsdecode(entry.value) for entry in proto.external_data}
-        needed = math.prod(proto.dims) * onnx.helper.tensor_dtype_to_np_dtype(proto.data_type).itemsize
+        needed = math.prod(proto.dims) * dtype.itemsize
         offset, length = int(where.get("offset", 0)), int(where.get("length", 0)) or needed
         return self._external.view(proto.name, where.get("location", ""), offset, length)[:needed]
 
@@ -196,14 +197,19 @@ class _Reader:
         return array
 
 
-def _viewed(proto: onnx.TensorProto, data: memoryview) -> Array:
+def _viewed(proto: onnx.TensorProto, dtype: DType, data: memoryview) -> Array:
     """A view of a tensor's raw data. Types of under 8 bits are packed, so onnx decodes those."""
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(proto.data_type)
     if dtype.name in PLAIN_DTYPES or dtype == BFLOAT16 or dtype.name.startswith("float8"):
         return np.frombuffer(data, dtype).reshape(proto.dims)
     return onnx.numpy_helper.to_array(
         onnx.TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=bytes_of(data))
     )
+
+
+def _dtype(number: int) -> DType:
+    if number not in onnx.helper.get_all_tensor_dtypes():
+        raise FormatError(f"it has the element type {number}, so it is damaged or newer than onnx {onnx.__version__}")
+    return onnx.helper.tensor_dtype_to_np_dtype(number)
 
 
 def _tensor_type(entry: onnx.ValueInfoProto) -> TensorType:
@@ -213,7 +219,7 @@ def _tensor_type(entry: onnx.ValueInfoProto) -> TensorType:
             inner = getattr(inner, f"{container}_type").elem_type
             containers.append(container)
     tensor, kind = inner.tensor_type, CONTAINERS.get(" ".join(containers), TensorType)
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
+    dtype = _dtype(tensor.elem_type) if tensor.elem_type else None
     return kind(dtype, tuple(_sizes(tensor.shape)) if tensor.HasField("shape") else None)
 
 

@@ -25,7 +25,7 @@ from lahar.graphs.ir.primitives import (
     Walk,
     identity_of,
 )
-from lahar.graphs.ir.sizes import Shape, Size, ceil_div, equal, product, replaced
+from lahar.graphs.ir.sizes import Shape, Size, ceil_div, equal, product, replaced, traced_value
 from lahar.graphs.ir.values import (
     Operand,
     Value,
@@ -75,6 +75,10 @@ def reshape(x: Value, shape: Iterable[Size]) -> Value:
 def narrow(x: Value, axis: int, start: Size, length: Size, step: int = 1) -> Value:
     """`length` elements along an axis, from `start` on. They must all exist."""
     axis = axis_of(x.rank, axis)
+    # A comparison records a guard, so sizes are compared only once their traced values have been found out of range.
+    for place in (start, start + (length - 1) * step) if traced_value(length) > 0 else ():
+        if not 0 <= traced_value(place) < traced_value(x.shape[axis]) and length > 0 and not 0 <= place < x.shape[axis]:
+            raise GraphError(f"it would read element {traced_value(place)} along axis {axis} of {describe(x.shape)}")
     walks = [Walk(other, step if other == axis else 1) for other in range(x.rank)]
     return view(x, replaced(x.shape, axis, length), walks, replaced((0,) * x.rank, axis, start))
 
@@ -195,6 +199,8 @@ def gather(table: Value, indices: Value, axis: int) -> Value:
 def reduce(function: str, x: Value, axes: Iterable[int]) -> Value:
     """Folds axes down to size 1."""
     axes = tuple(sorted({axis for axis in (axis_of(x.rank, a) for a in axes) if x.shape[axis] != 1}))
+    if any(x.shape[axis] == 0 for axis in axes):
+        return full(Reduce(function, axes).shape([x]), identity_of(function, x.dtype), x.dtype)
     return make(Reduce(function, axes), [x]) if axes else x
 
 

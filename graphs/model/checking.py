@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from lahar.graphs.errors import LaharError
-from lahar.graphs.ir.collector import collector_paused
+from lahar.graphs.ir.collector import collecting_seldom
 from lahar.graphs.ir.constants import NeedsData, NeedsHost, tracing
 from lahar.graphs.ir.layers import Layer, LayerGraph, container_of, declared_type, needed_layers
 from lahar.graphs.ir.primitives import Input
@@ -25,7 +25,7 @@ def check_graph(graph: LayerGraph) -> None:
     """Raises if Lahar lacks something that the graph needs, or if a layer is wrong whatever is fed."""
     layers = needed_layers(graph, [*graph.inputs, *graph.outputs])
     check_supported(layers)
-    with collector_paused():
+    with collecting_seldom():
         _check_layers(layers, {}, nested=False)
 
 

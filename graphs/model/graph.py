@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import LayerGraph, layers_of
+from lahar.graphs.ir.mapped_file import file_of
 
 if TYPE_CHECKING:
     import networkx as nx  # It is slow to import, so editing.py, which needs it, is imported only where it is used.
@@ -36,11 +37,15 @@ class Graph(LayerGraph):
     @property
     def constants(self) -> Mapping[str, Array]:
         """The weights and other constants (ONNX's initializers), by name."""
-        return {x.outputs[0]: x.attributes["value"] for x in layers_of(self) if x.is_a("Constant")}
+        arrays = {x.outputs[0]: x.attributes["value"] for x in layers_of(self) if x.is_a("Constant")}
+        for file in set(map(file_of, arrays.values())):
+            if file:
+                file.check()
+        return arrays
 
     @property
     def constant_bytes(self) -> int:
-        return sum(array.nbytes for array in self.constants.values())
+        return sum(x.attributes["value"].nbytes for x in layers_of(self) if x.is_a("Constant"))
 
     @cached_property
     def dag(self) -> nx.DiGraph[str]:

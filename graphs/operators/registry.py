@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from lahar.graphs.errors import GraphError, OutOfMemoryError, UnsupportedError
-from lahar.graphs.ir.layers import Layer
+from lahar.graphs.ir.layers import NEWEST_OPSET, Layer
 from lahar.graphs.ir.values import Value
 from lahar.graphs.operators.input_types import check_types
 from lahar.graphs.operators.operands import check_bounds, is_known_tensor
@@ -62,6 +62,9 @@ def operator(
 
 
 def find_operator(layer: Layer) -> Operator | None:
+    """Returns None for a layer of a newer opset too, since its operator may have changed."""
+    if layer.opset > NEWEST_OPSET:
+        return None
     return next((found for found in OPERATORS.get((layer.domain, layer.op), ()) if found.since <= layer.opset), None)
 
 

@@ -72,7 +72,7 @@ def test_a_file_that_was_written_over_is_named(loaded, change, tmp_path):
     graph, file, other = loaded
     CHANGES[change](other, file)
     uses = [answer, lambda x: answer(x, "vulkan"), pickle.dumps, lambda x: lahar.save(x, tmp_path / "copy")]
-    for use in uses:
+    for use in (*uses, lambda x: x.constants):
         with pytest.raises(lahar.FormatError, match=f"{file.name}' has changed"):
             use(graph)
     assert not (tmp_path / "copy").exists()

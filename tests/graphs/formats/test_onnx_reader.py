@@ -232,6 +232,20 @@ def test_an_opset_that_onnx_does_not_know_either_is_refused(domain, op, opset):
         lahar.load(onnx.parser.parse_model(text))
 
 
+def test_an_element_type_that_onnx_does_not_know_is_named():
+    model = sample()
+    model.graph.initializer[0].data_type = 99
+    with pytest.raises(lahar.FormatError, match="element type 99, so it is damaged or newer than onnx"):
+        lahar.load(model)
+
+
+def test_a_layer_of_a_newer_opset_is_refused_wherever_it_comes_from():
+    dag = lahar.load(sample()).dag.copy()
+    dag.nodes["Relu_1"]["opset"] = 99
+    with pytest.raises(lahar.UnsupportedError, match="Relu in opset 99"):
+        lahar.Runner(lahar.Graph.from_networkx(dag), "host")
+
+
 def test_every_truncation_is_refused():
     data = sample().SerializeToString()
     for length in range(len(data)):
@@ -312,6 +326,8 @@ CODES = {
 @pytest.mark.parametrize("field", ["raw_data", "int32_data", "a large raw_data"])
 @pytest.mark.parametrize("name", CODES)
 def test_narrow_initializers_have_the_right_values_with_any_onnx_that_is_allowed(name, field):
+    if not hasattr(onnx.TensorProto, name):
+        pytest.skip(f"onnx {onnx.__version__} has no {name}")
     (data, values), repeats = CODES[name], 5000 if "large" in field and "INT2" not in name else 1
     weight = onnx.TensorProto(name="w", dims=[2 * repeats], data_type=getattr(onnx.TensorProto, name))
     if field == "int32_data":

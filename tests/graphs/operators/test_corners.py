@@ -126,3 +126,8 @@ def test_attention_takes_an_integer_mask_and_values_of_another_type(load):
     q, v, mask = normal(1, 1, 2, 4).astype("f8"), normal(1, 1, 2, 4, seed=1), np.int32([[3], [0]])
     got = computed(load, lambda b, q, v, mask: b.Attention(q, q, v, mask), q=q, v=v, mask=mask)
     assert_close(got, v[:, :, [0, 0]].astype("f8"))
+
+
+def test_a_statistic_of_an_axis_that_is_always_empty_is_nan(load):
+    graph = graph_of(lambda b, x: b.GlobalAveragePool(x), x=(2, 3, 0))
+    assert np.isnan(load(graph).run({"x": np.zeros((2, 3, 0))})["y"]).tolist() == [[[True]] * 3] * 2

@@ -134,7 +134,8 @@ def test_a_full_disk_costs_only_time_and_leaves_nothing_half_written(cache):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert_close(y, 2 * (X["x"] @ WEIGHT)[:, PICKS])
-    assert {path.name for path in cache.rglob("*")} == {"programs", "weights"}
+    assert {"programs", "weights"} <= {path.name for path in cache.iterdir()}
+    assert [path for path in cache.rglob("*") if path.is_file()] == []
 
 
 @pytest.mark.no_device

@@ -30,7 +30,7 @@ from itertools import chain, pairwise
 
 from lahar.graphs.errors import OutOfMemoryError
 from lahar.graphs.ir.bucket import Bucket
-from lahar.graphs.ir.collector import collecting_seldom
+from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.ir.primitives import Copy, Custom, Input
 from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.steps import Step

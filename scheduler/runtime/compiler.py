@@ -10,7 +10,7 @@ import trio
 
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.ir.bucket import Bucket
-from lahar.graphs.ir.collector import collecting_seldom
+from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.ir.dtypes import DType
 from lahar.graphs.ir.layers import LayerGraph
 from lahar.graphs.ir.primitives import recording_reads

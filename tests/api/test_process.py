@@ -6,7 +6,7 @@ import os
 import pytest
 
 import lahar
-from lahar.graphs.ir.collector import collecting_seldom
+from lahar.graphs.collector import collecting_seldom
 from lahar.scheduler.memory import packing
 from lahar.scheduler.runtime import program_cache
 from lahar.shaders import disk

@@ -8,7 +8,7 @@ from benchmarks.operator_cases import Fed, layer
 from tests.answers import assert_close, normal, onnxruntime_outputs
 from tests.graphs.operators.microsoft_cases import codes
 from tests.graphs.operators.one_layer import check
-from tests.graphs.samples import computed, only_on
+from tests.graphs.samples import computed, graph_of, only_on
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 

@@ -6,7 +6,7 @@ through memory twice more. F(2×2, 3×3) lies in between. fp16 and quantised con
 
 import numpy as np
 
-from lahar.graphs.ir.arrays import copy, matmul, move_axis, pad, reshape, transpose
+from lahar.graphs.ir.arrays import copy, matmul, move_axis, reshape, transpose
 from lahar.graphs.ir.primitives import Convolution, Pad, WinogradInput, WinogradOutput
 from lahar.graphs.ir.primitives.winograd import matrices
 from lahar.graphs.ir.sizes import Size, ceil_div, product
@@ -19,6 +19,9 @@ from lahar.graphs.passes.rewrite import Context
 FEWEST_CHANNELS = 16
 """With fewer, the transforms take longer than all the multiplications."""
 
+MOST_CHANNELS = 2048
+"""With more, the direct sums of one tile would pass Mesa 22's limit on a kernel's loops."""
+
 LARGEST_WEIGHT = 2.0**40
 
 
@@ -30,24 +33,27 @@ def use_winograd(value: Value, context: Context) -> Value | None:
     if not (target.runs_kernels and filters.folded and filters.shape[2:] == (3, 3)) or is_quantized(filters):
         return None
     channels = int(filters.shape[1])
-    if min(channels, outputs) < FEWEST_CHANNELS:
+    if min(channels, outputs) < FEWEST_CHANNELS or channels > MOST_CHANNELS or 4 * filters.count > target.binding_bytes:
         return None
     tile = min((1, 2, 4), key=lambda tile: _cost(tile, height, width, channels, int(outputs), target))
     if tile == 1 or not abs(evaluate(filters)).max() < LARGEST_WEIGHT:
         return None
 
     whole = (batch, channels, ceil_div(height, tile) * tile + 2, ceil_div(width, tile) * tile + 2)
+    padding = Pad((0,) * x.rank, 0)
     if isinstance(x.primitive, Pad) and x.primitive.fill == 0 and x.inputs[0].shape[:2] == x.shape[:2]:
-        x = make(x.primitive, [channels_last(x.inputs[0])], whole)
-    else:
-        x = pad(channels_last(x), [(0, n - size) for n, size in zip(whole, x.shape, strict=True)])
-    patches = make(WinogradInput(tile), [move_axis(x, 1, -1)])
+        padding, x = x.primitive, x.inputs[0]
+    x = channels_last(x)
+    # Each transform pads for itself, since a Pad with two readers would be stored.
+    image, same_image = (move_axis(x if x.shape == whole else make(padding, [x], whole), 1, -1) for _ in range(2))
+    patches = make(WinogradInput(tile), [image])
     points, *tiles, _ = patches.shape
     transform = constant(np.kron(*[matrices(tile).filters] * 2), np.float32)
     taps = reshape(transpose(filters, (2, 3, 1, 0)), (9, channels * outputs))
     weights = copy(reshape(matmul(transform, taps), (points, channels, outputs)))
     products = reshape(matmul(reshape(patches, (points, product(tiles), channels)), weights), (points, *tiles, outputs))
-    return move_axis(make(WinogradOutput(tile), [products], (batch, height, width, outputs)), -1, 1)
+    inputs = [products, same_image, copy(move_axis(filters, 0, -1))]
+    return move_axis(make(WinogradOutput(tile), inputs, (batch, height, width, outputs)), -1, 1)
 
 
 def _cost(tile: int, height: Size, width: Size, channels: int, outputs: int, target: Target) -> Size:

@@ -9,49 +9,94 @@ outputs of F(4×4, 3×3):
     x x x x x x   --->   t t t t t t   --->   y y y y
     x x x x x x          t t t t t t          y y y y
     x x x x x x
+
+Every y is then wrong by about 2⁻²⁴ of the tile's magnitude, which is the sum of all |x|. So one huge, infinite or NaN
+input would spoil outputs that never read it. The output transform therefore ends with a branch that is seldom taken:
+
+1. An output is *doubtful* if it is tiny beside the magnitude, or if the magnitude is near overflow or past it.
+2. Chance makes a few outputs a little too small. The branch is taken only if a tile's are, in all, much too small.
+3. There each doubtful output is summed directly from the image, and stored again. That sum is dropped as soon as its
+   terms prove so large that it would be little more precise, which for ordinary data takes a channel or two.
 """
 
+import math
 from collections.abc import Sequence
+from functools import reduce
 from itertools import product as combinations
+from typing import NamedTuple
 
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layout import dense
 from lahar.graphs.ir.primitives import Winograd, WinogradInput
 from lahar.graphs.ir.primitives.winograd import matrices
-from lahar.graphs.ir.sizes import ceil_div
+from lahar.graphs.ir.sizes import Size, ceil_div, divide
+from lahar.graphs.ir.values import Value
 from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
+from lahar.shaders.codegen.functions import unless
 from lahar.shaders.codegen.spread import Spread
-from lahar.shaders.spirv.assembler import Glsl
+from lahar.shaders.spirv.assembler import F32, I32, Glsl, Op
 from lahar.shaders.spirv.language import Var
+
+DOUBTFUL_BITS = 11
+"""An output is doubtful if its exponent is more than this below that of its tile's magnitude."""
+
+TOLERATED_BITS = 6
+"""By how much a tile's outputs may fall short of that, in all. About one ordinary tile in 300 is worse."""
+
+LARGE_TERMS = 2.0**-7
+"""A direct sum is dropped once its absolute terms add up to this share of the magnitude."""
+
+OVERFLOWING_EXPONENT = 127 + 124
+"""From here on the transform's factors, which reach 8, may overflow. The exponent is biased, as it is stored."""
+
+
+class _Tile(NamedTuple):
+    """One tile of one channel."""
+
+    place: Place
+    """Its image, row, column and channel among the tiles."""
+    exists: Var | None
+    results: list[list[Var]]
+    magnitude: Var
 
 
 def winograd(spec: KernelSpec, share: Spread) -> Elements:
     core = spec.step.core
     assert core is not None and isinstance(core.primitive, Winograd)
-    (source,), tile, forwards = core.inputs, core.primitive.tile, isinstance(core.primitive, WinogradInput)
-    _, *tiles, channels = (core if forwards else source).shape
+    source, size, forwards = core.inputs[0], core.primitive.tile, isinstance(core.primitive, WinogradInput)
+    _, *counts, channels = (core if forwards else source).shape
     run = share.width if share.interleaved else share.each  # So many channels are loaded together.
-    grid = dense((*tiles, ceil_div(channels, run) * run))
+    grid = dense((*counts, ceil_div(channels, run) * run))
     elements = Elements(spec, ceil_div(grid.count, share.width), share.lanes)
-    k, side, matrix = elements.k, tile + 2, matrices(tile).inputs if forwards else matrices(tile).outputs
+    k, side, matrix = elements.k, size + 2, matrices(size).inputs if forwards else matrices(size).outputs
 
-    def place(number: Place, i: int, j: int, in_image: bool) -> Place:
-        image, down, across, channel = number
-        return (image, down * tile + i, across * tile + j, channel) if in_image else (i * side + j, *number)
+    def place(own: Place, i: int, j: int, in_image: bool) -> Place:
+        return _pixel(own, size, i, j) if in_image else (i * side + j, *own)
 
-    results, numbers = {}, [(n, unravel(n, grid)) for n in share.indices(k.group, k.lane)]
-    for _, own in numbers:
-        columns = [[elements.read(source, place(own, i, j, forwards), {}) for i in range(side)] for j in range(side)]
-        rows = zip(*(_times(matrix, column) for column in columns), strict=True)
-        results[own] = [_times(matrix, row) for row in rows]
+    def transformed(number: Size) -> _Tile:
+        own, columns, magnitudes = unravel(number, grid), [], []
+        for j in range(side):
+            column = [elements.read(source, place(own, i, j, forwards), {}) for i in range(side)]
+            columns.append(_times(matrix, column))
+            magnitudes.append(reduce(Var.__add__, (x.call(Glsl.FAbs) for x in column)))
+        results = [_times(matrix, row) for row in zip(*columns, strict=True)]
+        return _Tile(own, k.inside((number, grid.count), (own[-1], channels)), results, reduce(Var.__add__, magnitudes))
 
+    tiles = {number: transformed(number) for number in share.indices(k.group, k.lane)}
     stores = []
-    for i, j, (number, own) in combinations(range(len(matrix)), range(len(matrix)), numbers):
-        at = place(own, i, j, not forwards)
+    for i, j, (number, tile) in combinations(range(len(matrix)), range(len(matrix)), tiles.items()):
+        at = place(tile.place, i, j, not forwards)
         edges = [] if forwards else list(zip(at[1:3], core.shape[1:3], strict=True))
-        stores.append((at, {core: results[own][i][j]}, k.inside((number, grid.count), (own[-1], channels), *edges)))
+        stores.append((at, {core: tile.results[i][j]}, k.inside((number, grid.count), (at[-1], channels), *edges)))
     elements.write(stores)
+    if not forwards:
+        _repair(elements, core, list(tiles.values()))
     return elements
+
+
+def _pixel(tile: Place, size: int, i: Size, j: Size) -> Place:
+    image, down, across, channel = tile
+    return image, down * size + i, across * size + j, channel
 
 
 def _times(matrix: Array, vector: Sequence[Var]) -> list[Var]:
@@ -63,3 +108,70 @@ def _times(matrix: Array, vector: Sequence[Var]) -> list[Var]:
             total = x.call(Glsl.Fma, factor, total)
         results.append(total)
     return results
+
+
+def _repair(elements: Elements, core: Value, tiles: Sequence[_Tile]) -> None:
+    """Stores direct sums over the outputs that need them. A lane's tiles differ only in their channel."""
+    k, size = elements.k, len(tiles[0].results)
+    exponents = [_exponents(core, tile) for tile in tiles]
+    spoilt = []
+    for tile, (least, each) in zip(tiles, exponents, strict=True):
+        shortfall = least * len(each) - reduce(Var.__add__, (x.call(Glsl.SMin, least) for x in each))
+        spoilt.append(unless(tile.exists, shortfall > TOLERATED_BITS, False))
+
+    with k.when(reduce(Var.__or__, spoilt)):
+        masks = [_mask([x < least for x in each]) for least, each in exponents]
+        with k.loop(size * size) as number:
+            doubtful = [x & ((mask >> k.index(number) & 1) > 0) for x, mask in zip(spoilt, masks, strict=True)]
+            with k.when(reduce(Var.__or__, doubtful)):
+                places = [_pixel(tile.place, size, *divide(number, size)) for tile in tiles]
+                limits = [tile.magnitude * LARGE_TERMS for tile in tiles]
+                for place, total, needed in _direct_sums(elements, core, places, doubtful, limits):
+                    elements.write([(place, {core: total}, needed)])
+
+
+def _exponents(core: Value, tile: _Tile) -> tuple[Var, list[Var]]:
+    """The least exponent that is not doubtful, and each output's own. An output past the image's edge has the least."""
+    k, size, top = tile.magnitude.k, len(tile.results), _exponent(tile.magnitude)
+    least, each = (top < OVERFLOWING_EXPONENT).select(top - DOUBTFUL_BITS, 1 << 16), []
+    for i, j in combinations(range(size), repeat=2):
+        edges = zip(_pixel(tile.place, size, i, j)[1:3], core.shape[1:3], strict=True)
+        each.append(unless(k.inside(*edges), _exponent(tile.results[i][j]), least))
+    return least, each
+
+
+def _direct_sums(
+    elements: Elements, core: Value, places: Sequence[Place], doubtful: Sequence[Var], limits: Sequence[Var]
+) -> list[tuple[Place, Var, Var]]:
+    """Each place with its sum, and whether that is needed: it is doubtful, and its absolute terms are within the limit.
+
+    A lane leaves the loop early once each of its sums is NaN or is not needed. No later term could change either.
+    """
+    k, (_, image, filters), (batch, row, column, _) = elements.k, core.inputs, places[0]
+    totals, sizes = ([k.cell(k.constant(0, F32)) for _ in places] for _ in range(2))
+    counter, channels = k.cell(k.index(0)), filters.shape[0]
+
+    def needed() -> list[Var]:
+        return [x & ~(limit < size.get()) for x, limit, size in zip(doubtful, limits, sizes, strict=True)]
+
+    with k.repeat(channels) as again:
+        channel = k.name(counter.get(), channels, varying=False)
+        for i, j in combinations(range(3), repeat=2):
+            pixel = elements.read(image, (batch, row + i, column + j, channel), {})
+            for place, total, size in zip(places, totals, sizes, strict=True):
+                term = pixel * elements.read(filters, (channel, i, j, place[-1]), {})
+                total.set(total.get() + term)
+                size.set(size.get() + term.call(Glsl.FAbs))
+        counter.set(k.index(channel + 1))
+        unfinished = [x & (total.get() <= math.inf) for x, total in zip(needed(), totals, strict=True)]
+        again(reduce(Var.__or__, unfinished) & (k.index(channel + 1) < k.index(channels)))
+    return list(zip(places, (total.get() for total in totals), needed(), strict=True))
+
+
+def _mask(bits: Sequence[Var]) -> Var:
+    return reduce(Var.__or__, (bit.select(bit.k.index(1 << number), 0) for number, bit in enumerate(bits)))
+
+
+def _exponent(x: Var) -> Var:
+    """Biased, so it is 0 for zero, and 255 for an infinity or NaN."""
+    return x.k.op(Op.Bitcast, I32, x) >> 23 & 255

@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.primitives.base import Batch, Node, Primitive, Role
-from lahar.graphs.ir.sizes import Shape, Size, Sizes, ceil_div
+from lahar.graphs.ir.sizes import Shape, Size, Sizes
 
 POINTS = {2: (0, 1, -1), 4: (0, math.sqrt(0.5), -math.sqrt(0.5), math.sqrt(2), -math.sqrt(2))}
 """For each m. Those for 4 lie nearer to ±1 than the usual ±1 and ±2, and so lose fewer bits."""
@@ -73,13 +73,16 @@ class WinogradInput(Winograd):
 
 @dataclass(frozen=True)
 class WinogradOutput(Winograd):
-    """The other way. The result's height and width are given, and may cut the last tiles short."""
+    """The other way, from the matmul's products to (batch, height, width, outputs). The last tiles may be cut short.
+
+    Its other inputs are the padded image, as `WinogradInput` takes that, and the filters (channels, 3, 3, outputs). The
+    result is their convolution, which a kernel sums directly where the products are not precise enough to give it.
+    """
 
     def shape(self, inputs: Sequence[Node]) -> None:
         return None
 
     def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
-        (batch, height, width, channels), matrix, side = shape, matrices(self.tile).outputs, self.tile + 2
-        tiles = matrix @ np.moveaxis(inputs[0], 0, -1).reshape(*inputs[0].shape[1:], side, side) @ matrix.T
-        whole = (int(ceil_div(n, self.tile)) * self.tile for n in (height, width))
-        return np.asarray(tiles.transpose(0, 1, 4, 2, 5, 3).reshape(batch, *whole, channels)[:, :height, :width])
+        (_, image, filters), (_, height, width, _) = inputs, shape
+        windows = sliding_window_view(image, (3, 3), (1, 2))[:, :height, :width]
+        return np.tensordot(windows, filters, 3)

@@ -7,7 +7,7 @@ from lahar.graphs.passes import winograd
 from tests.answers import as_onnx, assert_agrees, kernels_of, normal
 from tests.graphs.samples import graph_of, only_on
 
-pytestmark = only_on("vulkan", "discrete")
+pytestmark = only_on("vulkan", "discrete", "minimal")
 
 BOUNDS = {2: 2e-6, 4: 1e-5}
 """As docs/operators.md states them."""
@@ -46,3 +46,57 @@ def test_it_is_chosen_by_cost(load, channels, side, used):
         lambda b, x: b.Conv(x, normal(channels, channels, 3, 3), pads=[1] * 4), x=("n", channels, side, side)
     )
     assert ("winograd" in kernels_of(load(graph), {"x": (1, channels, side, side)})) == used
+
+
+def direct(x, w):
+    """The convolution with one pixel of padding, and the sum of its absolute terms."""
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3))
+    with np.errstate(all="ignore"):
+        return [np.einsum("nchwij,ocij->nohw", f(windows.astype(float)), f(w)) for f in (np.positive, np.abs)]
+
+
+def assert_as_direct(y, x, w):
+    """Each output is judged beside its own terms and no other's, as docs/operators.md states."""
+    expected, terms = direct(x, w)
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(y[~finite], expected[~finite])
+    assert (abs(y[finite] - expected[finite]) <= 1e-3 * terms[finite]).all()
+
+
+def test_one_nan_reaches_nine_outputs_of_each_channel(load, tile):
+    x, w = normal(1, 64, 30, 30), normal(64, 64, 3, 3)
+    x[0, 5, 13, 14] = np.nan
+    runner = load(graph_of(lambda b, x: b.Conv(x, w, pads=[1] * 4), x=x.shape))
+    y = runner.run({"x": x})["y"]
+    assert np.isnan(y).sum((2, 3)).tolist() == [[9] * 64]
+    assert_as_direct(y, x, w)
+    assert "winograd" in kernels_of(runner, {"x": x})
+
+
+def test_an_output_depends_on_no_input_outside_its_window(load, tile):
+    random, w = np.random.default_rng(0), normal(18, 17, 3, 3) / 16
+    w[:4] *= random.random((4, 17, 3, 3)) < 0.5
+    runner = load(graph_of(lambda b, x: b.Conv(x, w, pads=[1] * 4), x=(8, 17, 11, 9)))
+    for damage in [np.nan, np.inf, -np.inf, 3e38, -1e30, 1e10]:
+        for usual in (1, 1e-15, 0):
+            x = normal(8, 17, 11, 9) * np.float32(usual)
+            for image in range(8):  # The last images take several, which may leave a tile just one sound output.
+                x[image, *random.integers(x.shape[1:], size=(max(image - 3, 1), 3)).T] = damage
+            assert_as_direct(runner.run({"x": x})["y"], x, w)
+
+
+def test_a_large_input_of_any_size_leaves_its_neighbours_precise(load, tile):
+    x, w = normal(40, 16, 8, 8), normal(16, 16, 3, 3)
+    x[np.arange(40), 3, *np.random.default_rng(0).integers(8, size=(2, 40))] = np.logspace(1, 9, 40)
+    assert_as_direct(load(graph_of(lambda b, x: b.Conv(x, w, pads=[1] * 4), x=x.shape)).run({"x": x})["y"], x, w)
+
+
+def test_outputs_that_are_summed_directly_get_their_epilogue(load, tile):
+    def layers(b, x, skip):
+        y = b.Relu(b.Conv(b.Neg(x), normal(16, 16, 3, 3), normal(16), pads=[1] * 4) + skip)
+        return b.Cast(b.Min(y, np.float32(60000)), to="float16")
+
+    x = normal(2, 16, 7, 10)
+    x[0, 2, 3, 4], x[1, 15, 6, 9] = np.inf, 1e20
+    graph = graph_of(layers, x=("n", 16, "h", "w"), skip=("n", 16, "h", "w"))
+    assert_agrees(load(graph), as_onnx(graph), {"x": x, "skip": normal(2, 16, 7, 10, seed=1)}, 1e-3)

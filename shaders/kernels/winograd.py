@@ -125,9 +125,7 @@ def _repair(elements: Elements, core: Value, tiles: Sequence[_Tile]) -> None:
             doubtful = [x & ((mask >> k.index(number) & 1) > 0) for x, mask in zip(spoilt, masks, strict=True)]
             with k.when(reduce(Var.__or__, doubtful)):
                 places = [_pixel(tile.place, size, *divide(number, size)) for tile in tiles]
-                limits = [tile.magnitude * LARGE_TERMS for tile in tiles]
-                for place, total, needed in _direct_sums(elements, core, places, doubtful, limits):
-                    elements.write([(place, {core: total}, needed)])
+                _sum_directly(elements, core, places, doubtful, [tile.magnitude * LARGE_TERMS for tile in tiles])
 
 
 def _exponents(core: Value, tile: _Tile) -> tuple[Var, list[Var]]:
@@ -140,20 +138,13 @@ def _exponents(core: Value, tile: _Tile) -> tuple[Var, list[Var]]:
     return least, each
 
 
-def _direct_sums(
+def _sum_directly(
     elements: Elements, core: Value, places: Sequence[Place], doubtful: Sequence[Var], limits: Sequence[Var]
-) -> list[tuple[Place, Var, Var]]:
-    """Each place with its sum, and whether that is needed: it is doubtful, and its absolute terms are within the limit.
-
-    A lane leaves the loop early once each of its sums is NaN or is not needed. No later term could change either.
-    """
+) -> None:
+    """Stores the sum for each doubtful place, unless its absolute terms pass its limit. A NaN ends a sum early."""
     k, (_, image, filters), (batch, row, column, _) = elements.k, core.inputs, places[0]
     totals, sizes = ([k.cell(k.constant(0, F32)) for _ in places] for _ in range(2))
     counter, channels = k.cell(k.index(0)), filters.shape[0]
-
-    def needed() -> list[Var]:
-        return [x & ~(limit < size.get()) for x, limit, size in zip(doubtful, limits, sizes, strict=True)]
-
     with k.repeat(channels) as again:
         channel = k.name(counter.get(), channels, varying=False)
         for i, j in combinations(range(3), repeat=2):
@@ -163,9 +154,14 @@ def _direct_sums(
                 total.set(total.get() + term)
                 size.set(size.get() + term.call(Glsl.FAbs))
         counter.set(k.index(channel + 1))
-        unfinished = [x & (total.get() <= math.inf) for x, total in zip(needed(), totals, strict=True)]
-        again(reduce(Var.__or__, unfinished) & (k.index(channel + 1) < k.index(channels)))
-    return list(zip(places, (total.get() for total in totals), needed(), strict=True))
+
+        needed = [x & ~(limit < size.get()) for x, limit, size in zip(doubtful, limits, sizes, strict=True)]
+        unfinished = [x & (total.get() <= math.inf) for x, total in zip(needed, totals, strict=True)]
+        goes_on = reduce(Var.__or__, unfinished) & (k.index(channel + 1) < k.index(channels))
+        with k.when(~goes_on):  # Inside the loop, since lanes leave it at different times.
+            for place, total, wanted in zip(places, totals, needed, strict=True):
+                elements.write([(place, {core: total.get()}, wanted)])
+        again(goes_on)
 
 
 def _mask(bits: Sequence[Var]) -> Var:

@@ -14,7 +14,7 @@ _sqrt, _atan, _log1p = (partial(apply, function) for function in ("sqrt", "atan"
 def _odd(of_size: Callable[[Value], Value]) -> Callable[[Value], Value]:
     def function(x: Value) -> Value:
         result = of_size(apply("absolute", x))
-        return where(x < 0, -result, result)
+        return where(x < 0, -result, where(x > 0, result, x))
 
     return function
 

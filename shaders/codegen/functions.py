@@ -8,8 +8,11 @@ from itertools import product
 import numpy as np
 
 from lahar.graphs.ir.dtypes import DType, Scalar, storage_type
+from lahar.shaders.codegen.remainders import fmod, quarter_turns
 from lahar.shaders.spirv.assembler import BOOL, F32, I32, PACKED_4X8, U32, Capability, Glsl, Op
 from lahar.shaders.spirv.language import Builder, Var
+
+SQRT_HALF_BITS = 0x3F3504F3
 
 
 def register_type(dtype: DType) -> DType:
@@ -213,11 +216,6 @@ def _halves(x: Var) -> tuple[Var, Var]:
     return high, x - high
 
 
-def _less_product(x: Var, a: Var, b: Var | float) -> Var:
-    """x - a * b, which the driver may not merge with the arithmetic around it."""
-    return x.k.exact((-a).call(Glsl.Fma, b, x))
-
-
 def _rounded(x: Var, mode: Glsl) -> Var:
     """To a whole number. Lavapipe may leave a float64 past 2²⁴ as it is, but adding 2⁵² pushes out any fraction."""
     if x.dtype.itemsize < 8:
@@ -231,13 +229,9 @@ def _rounded(x: Var, mode: Glsl) -> Var:
 
 
 def _fmod(a: Var, b: Var) -> Var:
-    if a.dtype.kind != "f":
-        return (~b.equals(0)).select(a - _divide(a, b) * b, 0)
-    rest, size = _absolute(a), _absolute(b)
-    for _ in range(3):  # A quotient too large to be exact leaves more than a remainder.
-        rest = _less_product(rest, _rounded(rest / size, Glsl.Trunc), size)
-    rest = (rest < 0).select(rest + size, (size <= rest).select(rest - size, rest))
-    return (_absolute(a) < size).select(a, (a < 0).select(-rest, rest))
+    if a.dtype.kind == "f":
+        return fmod(a, b, _divide)
+    return (~b.equals(0)).select(a - _divide(a, b) * b, 0)
 
 
 def _polynomial(x: Var, *coefficients: float) -> Var:
@@ -253,8 +247,21 @@ def _exp(x: Var) -> Var:
 
 
 def _log(x: Var) -> Var:
-    odd = x.equals(0).select(x.k.like(-math.inf, x), (x > 0).select(x, math.nan))
-    return ((x > 0) & (x < math.inf)).select(x.call(Glsl.Log), odd)
+    """Vulkan's own may have no right digit near 1. This splits x into a power of two and a factor between √½ and √2."""
+    k, bits = x.k, x.k.op(Op.Bitcast, I32, x)
+    denormal = k.op(Op.Bitcast, I32, k.op(Op.ConvertSToF, F32, bits)) - (149 << 23)
+    normal = (bits < 1 << 23).select(denormal, bits)
+    exponent = normal - SQRT_HALF_BITS >> 23
+    factor = k.op(Op.Bitcast, F32, normal - (exponent << 23))
+    result = convert(exponent, F32).call(Glsl.Fma, math.log(2), _log_near_one(factor - 1, 9))
+    odd = (bits << 1).equals(0).select(k.like(-math.inf, x), x.equals(math.inf).select(x, math.nan))
+    return ((bits > 0) & (x < math.inf)).select(result, odd)
+
+
+def _log_near_one(x: Var, degree: int) -> Var:
+    """log(1 + x), by the series of 2 atanh(x / (2 + x))."""
+    twice = x / (1 + 0.5 * x)
+    return twice * _polynomial(twice * twice, *(2.0 ** (1 - n) / n for n in range(degree, 0, -2)))
 
 
 def _expm1(x: Var) -> Var:
@@ -263,20 +270,16 @@ def _expm1(x: Var) -> Var:
 
 
 def _log1p(x: Var) -> Var:
-    t = x / (2 + x)
-    series = x / (1 + 0.5 * x) * _polynomial(t * t, *(1 / n for n in range(13, 0, -2)))
-    return (_absolute(x) < 0.5).select(series, _log(1 + x))
+    return (_absolute(x) < 0.5).select(_log_near_one(x, 13), _log(1 + x))
 
 
 def _sine(x: Var, quarters: int) -> Var:
-    """sin(x + quarters * π/2). Vulkan's own promises nothing beyond ±π; this is right to about ±1e5."""
-    turns = (x * (2 / math.pi)).call(Glsl.RoundEven)
-    for part in (1.5703125, 4.837512969970703e-4, 7.549789948768648e-8):  # They add up to π/2.
-        x = _less_product(x, turns, part)
+    """sin(x + quarters * π/2). Vulkan's own promises nothing beyond ±π."""
+    turns, x = quarter_turns(x)
     sine, cosine = (
         _polynomial(x * x, *((-1) ** (n // 2) / math.factorial(n) for n in range(8 + odd, -1, -2))) for odd in (1, 0)
     )
-    quadrant = convert(turns - 4 * (turns * 0.25).call(Glsl.Floor), I32) + quarters
+    quadrant = turns + quarters
     result = (quadrant & 1).equals(0).select(x * sine, cosine)
     return (quadrant & 2).equals(0).select(result, -result)
 
@@ -288,7 +291,7 @@ def _atan(x: Var) -> Var:
     t = t / (1 + (1 + t * t).call(Glsl.Sqrt))
     angle = 2 * t * _polynomial(t * t, *((-1) ** (n // 2) / n for n in range(17, 0, -2)))
     angle = large.select(math.pi / 2 - angle, angle)
-    return (x < 0).select(-angle, angle)
+    return (_absolute(x) < 2.0**-12).select(x, (x < 0).select(-angle, angle))
 
 
 def _sqrt(x: Var) -> Var:
@@ -317,7 +320,7 @@ def _power(x: Var, y: Var) -> Var:
     size = _exp(y * _log(_absolute(x)))
     size = (y.equals(0) | (_absolute(x).equals(1) & (~_is_nan(y) | (x > 0)))).select(x.k.like(1, x), size)
     real = whole | ~(x < 0) | x.equals(-math.inf)
-    return real.select((odd & (x < 0)).select(-size, size), math.nan)
+    return real.select((odd & (x.k.op(Op.Bitcast, I32, x) < 0)).select(size * -1, size), math.nan)
 
 
 _FUNCTIONS: dict[str, Callable[..., Var]] = {

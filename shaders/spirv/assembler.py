@@ -117,7 +117,6 @@ class Glsl(IntEnum):
     Floor = 8
     Ceil = 9
     Exp = 27
-    Log = 28
     Sqrt = 31
     UMin = 38
     SMin = 39

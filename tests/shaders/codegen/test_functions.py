@@ -1,0 +1,35 @@
+"""Elementwise functions at extreme arguments, beside NumPy in float64."""
+
+import numpy as np
+
+from tests.answers import normal
+from tests.graphs.samples import computed, only_on
+
+pytestmark = only_on("vulkan", "discrete", "minimal")
+
+NEAR_ONE = np.float32(1 + normal(2000) * np.logspace(-7, -1, 2000))
+
+
+def test_a_logarithm_is_precise_near_one_and_for_every_exponent(load):
+    x = np.hstack(
+        [NEAR_ONE, np.float32([*np.logspace(-45, 38.5, 2000), 1, 0, -0.0, -1, -1e-40, np.inf, -np.inf, np.nan])]
+    )
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(computed(load, lambda b, x: b.Log(x), x=x), np.log(x.astype(float)), 4e-7)
+
+
+def test_a_base_near_one_takes_a_large_exponent(load):
+    x = NEAR_ONE[NEAR_ONE != 1]
+    y = np.float32(np.linspace(-10, 10, x.size) / np.log(x.astype(float)))
+    np.testing.assert_allclose(computed(load, lambda b, x, z: b.Pow(x, z), x=x, z=y), x.astype(float) ** y, 5e-6)
+
+
+def test_odd_functions_keep_the_sign_of_zero_and_the_least_arguments(load):
+    def layers(b, x):
+        names = "Sin", "Tan", "Asin", "Atan", "Sinh", "Tanh", "Asinh", "Atanh"
+        return [*(getattr(b, name)(x) for name in names), b.Pow(x, np.float32(5))]
+
+    x = np.float32([0, -0.0, 2e-38, -2e-38])
+    *odd, power = computed(load, layers, x=x).values()
+    assert [y.tobytes() for y in odd] == [x.tobytes()] * len(odd)
+    assert power.tobytes() == (x * 0).tobytes()

@@ -31,8 +31,8 @@ class _Axis(NamedTuple):
     cell: Var
     samples: Var
 
-    def corners(self, cell: Size, sample: Var) -> list[tuple[Size, Var]]:
-        """The index and the weight of a sample's two neighbours. Outside the image the weights are 0."""
+    def corners(self, cell: Size, sample: Var) -> tuple[Var, list[tuple[Size, Var]]]:
+        """Whether a sample is in the image, and the index and the weight of its two neighbours."""
         k, dtype = sample.k, self.start.dtype
         offset = compute("divide", [(convert(sample, dtype) + 0.5) * self.cell, self.samples], dtype)
         place, size = (
@@ -44,7 +44,7 @@ class _Axis(NamedTuple):
         floor = place.call(Glsl.Floor)
         indices = [(convert(floor, I32) + i).call(Glsl.UMin, k.last(self.size)) for i in range(2)]
         names = [k.once(("corner", x.id), partial(k.name, x, self.size, varying=k.varies(cell))) for x in indices]
-        return [(names[0], inside.select(1 - (place - floor), 0)), (names[1], inside.select(place - floor, 0))]
+        return inside, [(names[0], 1 - (place - floor)), (names[1], place - floor)]
 
 
 def roi_pool(spec: KernelSpec, share: Spread) -> Elements:
@@ -82,12 +82,13 @@ def roi_pool(spec: KernelSpec, share: Spread) -> Elements:
         with k.repeat(WAVE) as again:
             y, x = row.get(), column.get()
             for (cell_y, cell_x, channel), accumulator in zip(places, accumulators, strict=True):
+                (has_row, rows), (has_column, columns) = down.corners(cell_y, y), across.corners(cell_x, x)
                 terms = [
                     tall * wide * elements.read(images, (image, i, j, channel), {})
-                    for i, tall in down.corners(cell_y, y)
-                    for j, wide in across.corners(cell_x, x)
+                    for i, tall in rows
+                    for j, wide in columns
                 ]
-                accumulator.set(combine(accumulator.get(), reduce(combine, terms)))
+                accumulator.set(combine(accumulator.get(), (has_row & has_column).select(reduce(combine, terms), 0)))
             row.set((x + 1 < width).select(y, y + 1))
             column.set((x + 1 < width).select(x + 1, 0))
             again(y * width + x + 1 < end)

@@ -97,14 +97,17 @@ class RoiPool(Primitive):
         result = np.full(shape, 0 if self.function == "add" else -np.inf, images.dtype)
         for total, number, region in zip(result, numbers, regions, strict=True):
             image = images[np.clip(number, 0, len(images) - 1)]
-            down, across = (_corners(region[:, i], self.cells[i], image.shape[i]) for i in range(2))
+            (has_row, down), (has_column, across) = (
+                _corners(region[:, i], self.cells[i], image.shape[i]) for i in range(2)
+            )
             for sample in range(int(region[2, 0]) if region[2, 1] else 0):  # A row at a time, to bound the memory.
                 terms = [
                     image[ys[:, sample, None, None], xs] * (tall[:, sample, None, None] * wide)[..., None]
                     for ys, tall in down
                     for xs, wide in across
                 ]
-                fold(total, fold.reduce(reduce(fold, terms), 2), out=total)
+                inside = has_row[:, sample, None, None] & has_column
+                fold(total, fold.reduce(np.where(inside[..., None], reduce(fold, terms), 0), 2), out=total)
         return result
 
     def operations(self, node: Node) -> Size:
@@ -117,12 +120,12 @@ class RoiPool(Primitive):
         return "reads regions from any image of the batch"
 
 
-def _corners(region: Array, cells: int, size: int) -> list[tuple[Array, Array]]:
-    """Along one axis, the index and the weight of the two neighbours of each sample, as (cells, count)."""
+def _corners(region: Array, cells: int, size: int) -> tuple[Array, list[tuple[Array, Array]]]:
+    """Along one axis, as (cells, count): whether each sample is in the image, and its neighbours with their weights."""
     start, cell, count = region
     steps = np.arange(int(count), dtype=start.dtype) + 0.5
     places = start + np.arange(cells, dtype=start.dtype)[:, None] * cell + steps * cell / count
     inside = (places >= -1) & (places <= size)
     places = np.where(inside, places, 0).clip(0, size - 1)
     fraction, low = places - np.floor(places), places.astype(int)
-    return [(low, (1 - fraction) * inside), (np.minimum(low + 1, size - 1), fraction * inside)]
+    return inside, [(low, 1 - fraction), (np.minimum(low + 1, size - 1), fraction)]

@@ -2,6 +2,8 @@
 
 F(4×4, 3×3) does a quarter of the multiplications, but its weights are four times as large, and it moves the image
 through memory twice more. F(2×2, 3×3) lies in between. fp16 and quantised convolutions are left alone.
+
+The plain filters are kept too. The output transform sums directly whatever a NaN or a huge input would have spoilt.
 """
 
 import numpy as np
@@ -33,10 +35,10 @@ def use_winograd(value: Value, context: Context) -> Value | None:
     if not (target.runs_kernels and filters.folded and filters.shape[2:] == (3, 3)) or is_quantized(filters):
         return None
     channels = int(filters.shape[1])
-    if min(channels, outputs) < FEWEST_CHANNELS or channels > MOST_CHANNELS or 4 * filters.count > target.binding_bytes:
+    if min(channels, outputs) < FEWEST_CHANNELS or channels > MOST_CHANNELS:
         return None
     tile = min((1, 2, 4), key=lambda tile: _cost(tile, height, width, channels, int(outputs), target))
-    if tile == 1 or not abs(evaluate(filters)).max() < LARGEST_WEIGHT:
+    if tile == 1 or not _fits_bindings(value, tile, target) or not abs(evaluate(filters)).max() < LARGEST_WEIGHT:
         return None
 
     whole = (batch, channels, ceil_div(height, tile) * tile + 2, ceil_div(width, tile) * tile + 2)
@@ -54,6 +56,14 @@ def use_winograd(value: Value, context: Context) -> Value | None:
     products = reshape(matmul(reshape(patches, (points, product(tiles), channels)), weights), (points, *tiles, outputs))
     inputs = [products, same_image, copy(move_axis(filters, 0, -1))]
     return move_axis(make(WinogradOutput(tile), inputs, (batch, height, width, outputs)), -1, 1)
+
+
+def _fits_bindings(convolution: Value, tile: int, target: Target) -> bool:
+    """A transform reaches all over the patches or the products, so those may take every binding that fusion spares."""
+    (batch, outputs, height, width), filters = convolution.shape, convolution.inputs[1]
+    rows = (tile + 2) ** 2 * batch * ceil_div(height, tile) * ceil_div(width, tile)
+    room, widest = target.binding_bytes // 4, ceil_div(max(outputs, filters.shape[1]), 16) * 16
+    return filters.count <= room and rows * widest <= (target.bindings - target.operands) * room
 
 
 def _cost(tile: int, height: Size, width: Size, channels: int, outputs: int, target: Target) -> Size:

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
+import lahar
 from lahar.graphs.passes import winograd
 from tests.answers import as_onnx, assert_agrees, kernels_of, normal
 from tests.graphs.samples import graph_of, only_on
 
-pytestmark = only_on("vulkan", "discrete", "minimal")
+on_devices = only_on("vulkan", "discrete", "minimal")
 
 BOUNDS = {2: 2e-6, 4: 1e-5}
 """As docs/operators.md states them."""
@@ -19,6 +20,7 @@ def tile(request, monkeypatch):
     return request.param
 
 
+@on_devices
 def test_ragged_tiles_and_uneven_padding_are_right_and_take_an_epilogue(load, tile):
     def layers(b, x):
         return b.Relu(b.Conv(x, normal(24, 18, 3, 3), normal(24), pads=[1, 0, 2, 1]))
@@ -29,6 +31,7 @@ def test_ragged_tiles_and_uneven_padding_are_right_and_take_an_epilogue(load, ti
     assert kernels_of(runner, feeds).count("winograd") == 2
 
 
+@on_devices
 def test_the_error_is_bounded_by_the_largest_input_nearby(load, tile):
     x, w = normal(1, 16, 14, 14) * 10 ** (3 * normal(1, 1, 14, 14)), normal(16, 16, 3, 3)
     y = load(graph_of(lambda b, x: b.Conv(x, w), x=x.shape)).run({"x": x})["y"]
@@ -41,6 +44,7 @@ def test_the_error_is_bounded_by_the_largest_input_nearby(load, tile):
 
 
 @pytest.mark.parametrize(("channels", "side", "used"), [(128, 56, True), (8, 56, False), (512, 2, False)])
+@on_devices
 def test_it_is_chosen_by_cost(load, channels, side, used):
     graph = graph_of(
         lambda b, x: b.Conv(x, normal(channels, channels, 3, 3), pads=[1] * 4), x=("n", channels, side, side)
@@ -63,6 +67,7 @@ def assert_as_direct(y, x, w):
     assert (abs(y[finite] - expected[finite]) <= 1e-3 * terms[finite]).all()
 
 
+@on_devices
 def test_one_nan_reaches_nine_outputs_of_each_channel(load, tile):
     x, w = normal(1, 64, 30, 30), normal(64, 64, 3, 3)
     x[0, 5, 13, 14] = np.nan
@@ -73,6 +78,7 @@ def test_one_nan_reaches_nine_outputs_of_each_channel(load, tile):
     assert "winograd" in kernels_of(runner, {"x": x})
 
 
+@on_devices
 def test_an_output_depends_on_no_input_outside_its_window(load, tile):
     random, w = np.random.default_rng(0), normal(18, 17, 3, 3) / 16
     w[:4] *= random.random((4, 17, 3, 3)) < 0.5
@@ -85,12 +91,14 @@ def test_an_output_depends_on_no_input_outside_its_window(load, tile):
             assert_as_direct(runner.run({"x": x})["y"], x, w)
 
 
+@on_devices
 def test_a_large_input_of_any_size_leaves_its_neighbours_precise(load, tile):
     x, w = normal(40, 16, 8, 8), normal(16, 16, 3, 3)
     x[np.arange(40), 3, *np.random.default_rng(0).integers(8, size=(2, 40))] = np.logspace(1, 9, 40)
     assert_as_direct(load(graph_of(lambda b, x: b.Conv(x, w, pads=[1] * 4), x=x.shape)).run({"x": x})["y"], x, w)
 
 
+@on_devices
 def test_outputs_that_are_summed_directly_get_their_epilogue(load, tile):
     def layers(b, x, skip):
         y = b.Relu(b.Conv(b.Neg(x), normal(16, 16, 3, 3), normal(16), pads=[1] * 4) + skip)
@@ -100,3 +108,10 @@ def test_outputs_that_are_summed_directly_get_their_epilogue(load, tile):
     x[0, 2, 3, 4], x[1, 15, 6, 9] = np.inf, 1e20
     graph = graph_of(layers, x=("n", 16, "h", "w"), skip=("n", 16, "h", "w"))
     assert_agrees(load(graph), as_onnx(graph), {"x": x, "skip": normal(2, 16, 7, 10, seed=1)}, 1e-3)
+
+
+def test_products_that_would_take_too_many_bindings_are_not_made(tile, limit):
+    limit(bindings=4, binding_bytes=1 << 17, texels=False, uniform_pointers=False)
+    x, w = normal(1, 16, 40, 40), normal(16, 16, 3, 3)
+    with lahar.Runner(graph_of(lambda b, x: b.Conv(x, w, pads=[1] * 4), x=x.shape), "vulkan") as runner:
+        assert_as_direct(runner.run({"x": x})["y"], x, w)

@@ -22,7 +22,7 @@ from lahar.graphs.ir.arrays import (
 )
 from lahar.graphs.ir.constants import known_integers
 from lahar.graphs.ir.sizes import Size, ceil_div, equal, product, replaced
-from lahar.graphs.ir.values import Value, apply, cast, describe, size_data, where
+from lahar.graphs.ir.values import Value, apply, cast, describe, evaluate, size_data, where
 from lahar.graphs.operators.blocks import pad as pad_or_crop
 from lahar.graphs.operators.float_sizes import symbolic_sizes
 from lahar.graphs.operators.indexing import checked, scatter_elements
@@ -83,15 +83,17 @@ def _phases(x: Value, filters: Value, strides: Sequence[int], dilations: Sequenc
     """(batch, *positions, group, *phases, outputs): an ordinary convolution for each phase of the stride.
 
     A phase has the taps that land a multiple of the stride apart, so none of the zeros between inputs is multiplied.
+    Zero times an infinity is NaN, so the taps are never padded, and the input only if all taps are known to be finite.
+    Otherwise each tap is a phase of its own.
     """
     rank, share = x.rank - 2, filters.shape[1]
+    is_finite = filters.folded and np.isfinite(evaluate(filters)).all()
     steps: list[int] = []
     for number in reversed(range(rank)):
         axis, size, common = 2 + number, filters.shape[2 + number], math.gcd(strides[number], dilations[number])
         phases = min(strides[number] // common, size)
-        taps = ceil_div(size, phases)
-        whole = move_axis(pad(move_axis(filters, axis, -1), [(0, taps * phases - size)]), -1, axis)
-        filters = flip(split_axis(whole, axis, taps, phases), axis)
+        taps = size // phases if is_finite and size % phases == 0 else 1
+        filters = flip(split_axis(filters, axis, taps, size // taps), axis)
         steps.insert(0, dilations[number] // common)
     counts = filters.shape[3::2]
     # From (group, input, output, taps, phase, taps, phase, ...) to (group, *phases, output, input, *taps).

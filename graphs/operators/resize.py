@@ -159,7 +159,8 @@ class _Filter(NamedTuple):
             columns = _Positions(insert_axis(positions.floor, 1), insert_axis(positions.rest, 1), positions.unit)
             weights = self._weight(axis, columns, taps, x.dtype, axis.scale)
             weights = reshape(weights / reduce("add", weights, [1]), replaced(along, number, axis.wanted, 2 * wide))
-            return pick(reduce("add", gather(x, columns.floor + taps, number) * weights, [number + 1]), number + 1, 0)
+            shares = where(apply("equal", weights, 0), 0, gather(x, columns.floor + taps, number) * weights)
+            return pick(reduce("add", shares, [number + 1]), number + 1, 0)
         each = {
             tap: self._weight(axis, positions, full((), tap, np.int32), x.dtype, Ratio(1))
             for tap in range(1 - reach, 1 + reach)

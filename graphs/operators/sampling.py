@@ -20,7 +20,7 @@ from lahar.graphs.ir.arrays import (
 )
 from lahar.graphs.ir.layout import fastest_axis
 from lahar.graphs.ir.sizes import Size, product, replaced
-from lahar.graphs.ir.values import Value, apply, broadcast, cast, where
+from lahar.graphs.ir.values import Value, apply, as_value, broadcast, cast, where
 from lahar.graphs.operators.arithmetic import clip
 from lahar.graphs.operators.float_sizes import symbolic_sizes
 from lahar.graphs.operators.norms import per_channel
@@ -100,7 +100,9 @@ def grid_sample(
     for number, size in enumerate(x.shape[2:]):
         unit = cast(pick(grid, -1, x.rank - 3 - number), working) + 1
         place = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
-        places.append(place if padding_mode == "zeros" or mode == "cubic" else border(place, size))
+        if padding_mode == "border" and mode != "cubic":  # Past the edge, both neighbours are the edge's pixel.
+            place = clip(place, -0.5, as_value(size, place.dtype) - 0.5)
+        places.append(border(place, size) if padding_mode == "reflection" and mode != "cubic" else place)
     result = _sample(image, arange(x.shape[0], x.rank - 1), places, mode, None if padding_mode == "zeros" else border)
     return cast(move_axis(result, -1, 1), x.dtype)
 

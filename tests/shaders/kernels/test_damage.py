@@ -40,6 +40,7 @@ QUICK = {
     "depthwise": (layer("Conv", pads=[1] * 4, group=10, strides=[2, 1]), (1, 10, 29, 27), (10, 1, 3, 3)),
     "matmul": (layer("MatMul"), (37, 19), (19, 35)),
     "decoding": attention(2, 37),
+    "uneven phases": (layer("ConvTranspose", normal(5, 6, 3, 3), strides=[2, 2]), (1, 5, 6, 7)),
 }
 WIDER = {
     "fed filters": (layer("Conv", pads=[1] * 4), (2, 3, 9, 7), (10, 3, 3, 3)),
@@ -47,6 +48,9 @@ WIDER = {
     "grouped": (layer("Conv", normal(9, 3, 3, 3), pads=[1] * 4, group=3), (1, 9, 9, 7)),
     "folded scale": (normalized_convolution, (1, 5, 8, 8)),
     "transposed": (layer("ConvTranspose", normal(5, 6, 4, 4), strides=[2, 2], pads=[1] * 4), (1, 5, 6, 7)),
+    "transposed with fed filters": (layer("ConvTranspose"), (1, 5, 6, 7), (5, 6, 3, 3)),
+    "antialias": (layer("Resize", None, np.float32([1, 1, 0.5, 0.4]), mode="linear", antialias=1), (1, 2, 12, 15)),
+    "border": (layer("GridSample", normal(1, 9, 9, 2), padding_mode="border"), (1, 2, 5, 5)),
     "Col2Im": (layer("Col2Im", np.int64([6, 7]), np.int64([3, 3]), strides=[2, 2]), (1, 18, 6)),
     "pool": (layer("AveragePool", kernel_shape=[5, 5], strides=[2, 2], pads=[2] * 4, ceil_mode=1), (1, 5, 10, 9)),
     "wide pool": (layer("AveragePool", kernel_shape=[21], pads=[10] * 2), (1, 3, 18)),

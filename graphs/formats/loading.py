@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.errors import FormatError, UnsupportedError
 from lahar.graphs.formats import hub, lahar_file
 from lahar.graphs.formats.external_data import Locate, beside
 from lahar.graphs.formats.model_file import ModelFile
-from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.ir.layers import first_kernel
 from lahar.graphs.ir.mapped_file import bytes_of, file_contents, in_memory
 from lahar.graphs.model.expansion import Operators, checked_operators, expand

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from lahar.graphs.errors import LaharError
 from lahar.graphs.collector import collecting_seldom
+from lahar.graphs.errors import LaharError
 from lahar.graphs.ir.constants import NeedsData, NeedsHost, tracing
 from lahar.graphs.ir.layers import Layer, LayerGraph, container_of, declared_type, needed_layers
 from lahar.graphs.ir.primitives import Input

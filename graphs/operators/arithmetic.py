@@ -60,43 +60,39 @@ def onnx_dtype(number: int) -> DType:
     return ONNX_DTYPES[number]
 
 
-def _unary(function: str, kinds: str, x: Value) -> Value:
-    if x.dtype.kind not in kinds:
-        raise GraphError(f"it does not take {x.dtype}")
+def _unary(function: str, x: Value) -> Value:
     return apply(function, x)
 
 
-def _binary(function: str, kinds: str, a: Value, b: Value) -> Value:
-    if a.dtype.kind not in kinds:
-        raise GraphError(f"it does not take {a.dtype}")
+def _binary(function: str, a: Value, b: Value) -> Value:
     return apply(function, a, b)
 
 
 for _name in ("Exp", "Expm1", "Log", "Log1p", "Sqrt", "Tanh", "Erf", "Floor", "Ceil"):
-    operator(_name)(partial(_unary, _name.lower(), "f"))
-operator("Round")(partial(_unary, "rint", "f"))
-operator("Neg")(partial(_unary, "negative", "fi"))
-operator("Abs")(partial(_unary, "absolute", "fiu"))
-operator("Add")(partial(_binary, "add", "fiu"))
-operator("Sub")(partial(_binary, "subtract", "fiu"))
-operator("Mul")(partial(_binary, "multiply", "fiu"))
-operator("Div")(partial(_binary, "divide", "fiu"))
-operator("Less")(partial(_binary, "less", "fiu"))
-operator("LessOrEqual")(partial(_binary, "less_equal", "fiu"))
-operator("Equal")(partial(_binary, "equal", "fiub"))
+    operator(_name)(partial(_unary, _name.lower()))
+operator("Round")(partial(_unary, "rint"))
+operator("Neg")(partial(_unary, "negative"))
+operator("Abs")(partial(_unary, "absolute"))
+operator("Add")(partial(_binary, "add"))
+operator("Sub")(partial(_binary, "subtract"))
+operator("Mul")(partial(_binary, "multiply"))
+operator("Div")(partial(_binary, "divide"))
+operator("Less")(partial(_binary, "less"))
+operator("LessOrEqual")(partial(_binary, "less_equal"))
+operator("Equal")(partial(_binary, "equal"))
 for _name in ("And", "Or", "Xor"):
-    operator(_name)(partial(_binary, _name.lower(), "b"))
-    operator(f"Bitwise{_name}")(partial(_binary, _name.lower(), "iu"))
+    operator(_name)(partial(_binary, _name.lower()))
+    operator(f"Bitwise{_name}")(partial(_binary, _name.lower()))
 
 
 @operator("Greater")
 def greater(a: Value, b: Value) -> Value:
-    return _binary("less", "fiu", b, a)
+    return apply("less", b, a)
 
 
 @operator("GreaterOrEqual")
 def greater_or_equal(a: Value, b: Value) -> Value:
-    return _binary("less_equal", "fiu", b, a)
+    return apply("less_equal", b, a)
 
 
 @operator("Not", since=1)
@@ -204,7 +200,7 @@ def bit_cast(x: Value, *, to: int) -> Value:
 
 @operator("BitShift", choices={"direction": ("LEFT", "RIGHT")})
 def bit_shift(x: Value, by: Value, *, direction: str) -> Value:
-    return _binary(f"shift_{direction.lower()}", "iu", x, by)
+    return apply(f"shift_{direction.lower()}", x, by)
 
 
 @operator("BitwiseNot")
@@ -214,7 +210,7 @@ def bitwise_not(x: Value) -> Value:
 
 @operator("Mod")
 def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
-    rest = _binary("fmod", "fiu", a, b)
+    rest = apply("fmod", a, b)
     if fmod or a.dtype.kind == "u":
         return rest
     return where(

@@ -28,6 +28,7 @@ _CLASSES: dict[str, tuple[set[DType], str]] = {
     "any": (_ALL, "a tensor"),
     "pixel": (_ALL - (_INTEGERS & NARROW.keys()), "a float, bool, or an integer of 8 bits or more"),
     "number": (_FLOATS | _INTEGERS, "a float or an integer"),
+    "signed": (_FLOATS | {x for x in _INTEGERS if wide_type(x).kind == "i"}, "a float or a signed integer"),
     "float": (_FLOATS, "a float"),
     "integer": (_INTEGERS, "an integer"),
     "size": (_INTEGERS - NARROW.keys(), "an integer of 8 bits or more"),
@@ -49,7 +50,7 @@ _OPERATORS = {
         RandomUniformLike SequenceConstruct Shape Size SpaceToDepth Transpose Unique""",
     "any...": "CastLike ConcatFromSequence Kernel RandomNormal RandomUniform SequenceEmpty SequenceLength",
     "Number...": """Abs Add Clip Div Einsum Gemm GlobalMaxPool Greater GreaterOrEqual Hardmax IsNaN Less LessOrEqual
-        MatMul MaxPool Mod Mul Neg PRelu Range Relu Shrink Sign Sub Sum com.microsoft.FusedGemm""",
+        MatMul MaxPool Mod Mul PRelu Range Relu Shrink Sign Sub Sum com.microsoft.FusedGemm""",
     "Float...": """Acos Acosh Asin Asinh Atan Atanh AveragePool Bernoulli Ceil Celu Conv ConvTranspose Cos Cosh Det Elu
         Erf Exp Expm1 Floor GeGLU Gelu GlobalAveragePool GlobalLpPool GlobalMomentsPool HardSigmoid HardSwish IsInf LRN
         LeakyRelu Log Log1p LogCumSumExp LogSoftmax LpNormalization LpPool Mean MeanVarianceNormalization Mish
@@ -60,6 +61,7 @@ _OPERATORS = {
     "float...": """BatchNormalization GroupNormalization InstanceNormalization LayerNormalization PooledNormalization
         RMSNormalization SimplifiedLayerNormalization""",
     "Integer...": "BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor",
+    "signed": "Neg",
     "bool...": "And Not Or Xor",
     "size...": "BlackmanWindow ConstantOfShape HammingWindow HannWindow",
     "number...": "Pow ScaleBias",

@@ -6,9 +6,9 @@ from lahar.graphs.ir.arrays import narrow, pick, reduce, reshape
 from lahar.graphs.ir.layout import keeps_order
 from lahar.graphs.ir.primitives import Attention, Map, MatMul, Softmax
 from lahar.graphs.ir.sizes import Size, product
-from lahar.graphs.ir.steps import is_literal, is_view, is_zero
+from lahar.graphs.ir.steps import zeroes_nan
 from lahar.graphs.ir.target import Target
-from lahar.graphs.ir.values import Value, apply, broadcast, cast, evaluate, make, where
+from lahar.graphs.ir.values import Value, apply, broadcast, cast, make, where
 from lahar.graphs.passes.rewrite import Context
 
 WIDEST_HEAD = 256
@@ -39,9 +39,9 @@ def fuse_attention(value: Value, context: Context) -> Value | None:
         source = source.inputs[0]
         if source.dtype not in floats:
             return None
-    if zeroes_nan := readers[source] == 1 and _zeroes_nan(source, context):
+    if no_nan := readers[source] == 1 and _only_zeroes_nan(source, context):
         source = source.inputs[2]
-    if not isinstance(softmax := source.primitive, Softmax) or readers[source] > (3 if zeroes_nan else 1):
+    if not isinstance(softmax := source.primitive, Softmax) or readers[source] > (3 if no_nan else 1):
         return None
     queries, keys = shares.shape[-2:]
     along_rows = softmax.axes == (source.rank - 1,) and source.shape[-1] == keys
@@ -52,8 +52,8 @@ def fuse_attention(value: Value, context: Context) -> Value | None:
     logits = _with_scores_marked(source.inputs[0], context, LONGEST_CHAIN)
     inputs = [reshape(source.inputs[0] if logits is None else logits, shares.shape), values]
     if _leaves_cores_idle(value, target) and keys > MANY_KEYS:
-        return cast(_in_parts(Attention(softmax.forgiving, zeroes_nan, PARTS), inputs), value.dtype)
-    return make(Attention(softmax.forgiving, zeroes_nan), inputs, value.shape, value.dtype)
+        return cast(_in_parts(Attention(softmax.forgiving, no_nan, PARTS), inputs), value.dtype)
+    return make(Attention(softmax.forgiving, no_nan), inputs, value.shape, value.dtype)
 
 
 def _with_scores_marked(x: Value, context: Context, most: int) -> Value | None:
@@ -68,16 +68,9 @@ def _with_scores_marked(x: Value, context: Context, most: int) -> Value | None:
     return None
 
 
-def _zeroes_nan(value: Value, context: Context) -> bool:
-    """Whether it is where(x != x, 0, x), as IsNaN is traced, and nothing else reads that condition."""
-    if value.primitive != Map("where") or value.inputs[0].primitive != Map("xor"):
-        return False
-    condition, zero, x = value.inputs
-    same, true = condition.inputs
-    true = true.inputs[0] if is_view(true) else true
-    private = context.readers[condition] == context.readers[same] == 1
-    is_nan = (same.primitive, same.inputs) == (Map("equal"), (x, x)) and is_literal(true) and evaluate(true).all()
-    return bool(private and is_nan and is_zero(zero))
+def _only_zeroes_nan(value: Value, context: Context) -> bool:
+    """Whether it turns NaN into zero, and nothing else reads its condition."""
+    return zeroes_nan(value) and context.readers[value.inputs[0]] == context.readers[value.inputs[0].inputs[0]] == 1
 
 
 def _leaves_cores_idle(value: Value, target: Target) -> bool:

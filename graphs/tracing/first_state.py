@@ -7,8 +7,8 @@ layer then compares it with some other size, that size is tried next.
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
-from lahar.graphs.errors import InputError, LaharError
 from lahar.graphs.collector import collecting_seldom
+from lahar.graphs.errors import InputError, LaharError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.formulas import Shapes
 from lahar.graphs.ir.sizes import Guard, Symbol, recording_guards, symbols, traced_value

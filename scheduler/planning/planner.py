@@ -28,9 +28,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain, pairwise
 
+from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.errors import OutOfMemoryError
 from lahar.graphs.ir.bucket import Bucket
-from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.ir.primitives import Copy, Custom, Input
 from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.steps import Step

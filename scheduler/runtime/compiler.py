@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import trio
 
+from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.ir.bucket import Bucket
-from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.ir.dtypes import DType
 from lahar.graphs.ir.layers import LayerGraph
 from lahar.graphs.ir.primitives import recording_reads

@@ -18,9 +18,9 @@ import msgpack
 import numpy as np
 
 from lahar import scheduler
+from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.formats.fingerprints import SAMPLED, Fingerprint, digest
 from lahar.graphs.formats.objects import Reader, Writer
-from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import CONTAINERS, Layer, LayerGraph, TensorType
 from lahar.graphs.ir.layout import Layout

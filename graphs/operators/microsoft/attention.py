@@ -102,17 +102,19 @@ def _split_heads(inputs: Sequence[Value], bias: Value | None, heads: int) -> lis
 
     An input of rank 5 has several of them packed. One of rank 4 is a KV cache, which has its bias already.
     """
-    parts, start = [], 0
+    parts = []
     for given in inputs:
         packed = [move_axis(pick(given, 3, i), 2, 1) for i in range(int(given.shape[3]))] if given.rank == 5 else []
         for part in packed or [by_head(given, heads) if given.rank == 3 else given]:
             expect("queries, keys and values", part, (None, heads, None, None))
-            size = heads * int(part.shape[3])
-            own = None if bias is None else reshape(narrow(bias, 0, start, size), (heads, 1, part.shape[3]))
-            parts.append(wide_sum(part, own) if own is not None and given.rank != 4 else part)
-            start += size
-    expect("bias", bias, [start])
-    return parts
+            parts.append((part, heads * int(part.shape[3]), given.rank == 4))
+    expect("bias", bias, [sum(size for _, size, _ in parts)])
+    results, start = [], 0
+    for part, size, is_cache in parts:
+        own = None if bias is None or is_cache else reshape(narrow(bias, 0, start, size), (heads, 1, part.shape[3]))
+        results.append(part if own is None else wide_sum(part, own))
+        start += size
+    return results
 
 
 @microsoft("MultiHeadAttention", unsupported_inputs={8: "past_sequence_length", 9: "cache_indirection"})

@@ -171,7 +171,7 @@ def test_loading_refuses_nothing_that_some_feeds_suit(load):
 def test_an_operator_that_would_read_outside_its_input_is_refused(load, monkeypatch, function):
     monkeypatch.setitem(registry.OPERATORS, ("", "Careless"), [])
     registry.operator("Careless")(function)
-    with pytest.raises(lahar.GraphError, match=r"pass the end of shape \(3, 4\)"):
+    with pytest.raises(lahar.GraphError, match=r"(pass the end of shape|read element .* of) \(3, 4\)"):
         load(layer("Careless", Fed(normal(3, 4)))[0])
 
 

@@ -158,7 +158,8 @@ class Runner:
         """`run` for asyncio. Cancelling the task cancels the run."""
         asyncio = _asyncio_running("run_async", "model.run")
         call, future = self._copied_call(feeds, keep, into, state), InterruptibleFuture[Outputs]()
-        receipt = receipt_for(call)
+        if receipt := receipt_for(call):
+            receipt.is_async = True
         try:
             self._start(call, receipt, future)
             outputs: Outputs = await asyncio.wrap_future(future)
@@ -243,12 +244,16 @@ class Runner:
         """Waits for the runs that were submitted, and frees the model. Harmless twice."""
         if not self._thread.inherited:
             try:
-                for future in () if self._thread.is_current else self._submitted.copy():
+                submitted = {} if self._thread.is_current else self._submitted.copy()
+                for receipt in filter(None, submitted.values()):
+                    receipt.is_async = False  # This call may be blocking their event loop.
+                for future in submitted:
                     future.wait()
             finally:
                 self._closed = True
                 if self._close.alive:  # The finalizer stays until the engine has been told, in case of Ctrl-C.
-                    self._leave()
+                    self._model.close()
+                    self._thread.remove_user(self._user)
                     self._close.detach()
                 self._thread.join_if_unused()
 
@@ -261,19 +266,18 @@ class Runner:
         self.close()
 
     def _attach(self, thread: EngineThread, graph: Graph, **options: Any) -> None:
-        self._thread = thread
-        self._submitted: set[InterruptibleFuture[Outputs]] = set()
-        user = thread.add_user()
+        self._thread, self._user, self._closed = thread, object(), False
+        self._submitted: dict[Any, Receipt | None] = {}
+        """The futures of the runs that are not over."""
+        self._close = weakref.finalize(self, thread.remove_user, self._user)
+        self._close.atexit = False
         try:
+            thread.add_user(self._user)
             self._model = thread.wait(partial(thread.engine.load, graph, **options))
         except BaseException:
-            thread.remove_user(user)
+            thread.remove_user(self._user)
             thread.join_if_unused()
             raise
-        self._leave = partial(thread.remove_user, user, self._model.close)
-        self._closed = False
-        self._close = weakref.finalize(self, self._leave)
-        self._close.atexit = False
 
     def _open(self) -> EngineThread:
         if self._closed:
@@ -288,8 +292,8 @@ class Runner:
 
     def _start(self, call: Call, receipt: Receipt | None, future: InterruptibleFuture[Outputs]) -> None:
         begin = prepare_run(self._model, call, receipt)
-        future.add_done_callback(lambda _: self._submitted.discard(future))  # Which keeps the runner open till then.
-        self._submitted.add(future)
+        future.add_done_callback(lambda done: self._submitted.pop(done, None))  # It keeps the runner open till then.
+        self._submitted[future] = receipt
         self._thread.submit_begun(begin, future)
 
     def _gathered(self, feeds: Mapping[str, Any], into: object, state: State | None) -> Mapping[str, Any]:

@@ -124,18 +124,13 @@ class EngineThread:
 
         return self.wait(work)
 
-    def add_user(self) -> object:
-        """Returns a token that keeps the thread running until it is passed to `remove_user`."""
-        self._users.add(user := object())
-        return user
+    def add_user(self, user: object) -> None:
+        """Keeps the thread running until this token is passed to `remove_user`."""
+        self._users.add(user)
 
-    def remove_user(self, user: object, cleanup: Callable[[], None] = lambda: None) -> None:
-        """Schedules `cleanup` in the engine's thread, and stops the thread if this was its last user.
-
-        It never blocks, because the garbage collector may call it anywhere.
-        """
+    def remove_user(self, user: object) -> None:
+        """Stops the thread if this was its last user. It never blocks, because the garbage collector may call it."""
         self._users.discard(user)
-        self._mailbox.call(cleanup)
         if not self._users:
             self._mailbox.call(self._stopped.set)
 
@@ -151,7 +146,7 @@ class EngineThread:
         if self.inherited:
             raise DeviceError("a runner cannot be used after a fork. Start processes with the 'spawn' method.")
         scope = trio.CancelScope()
-        future.add_done_callback(lambda _: future.cancelled() and self._mailbox.call(scope.cancel))
+        future.add_done_callback(lambda done: done.cancelled() and self._mailbox.call(scope.cancel))
         future.add_done_callback(self._pending.discard)
         try:
             self._pending.add(future)

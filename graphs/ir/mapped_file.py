@@ -11,6 +11,7 @@ import os
 import sys
 import time
 import weakref
+from collections import UserDict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -100,6 +101,19 @@ def in_memory(array: Array) -> Array:
     data = file.read_unchanged(low - start, high - low)
     data.flags.writeable = False
     return np.ndarray(array.shape, array.dtype, data, array.ctypes.data - low, array.strides)
+
+
+class ReadOnAccess(UserDict[str, Any]):
+    """A dict for users, which gives a copy of any mapped array in it. `data` has the mapped ones."""
+
+    def __getitem__(self, key: str) -> Any:
+        return in_memory(value) if isinstance(value := self.data[key], np.ndarray) else value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def copy(self) -> Self:
+        return type(self)(self.data)
 
 
 def bytes_of(data: memoryview) -> bytes:

@@ -17,6 +17,7 @@ from lahar.graphs.ir.layers import (
     layers_of,
     needed_layers,
 )
+from lahar.graphs.ir.mapped_file import ReadOnAccess, file_of
 from lahar.graphs.model.attributes import checked_attributes
 from lahar.graphs.model.inference import Inference
 from lahar.graphs.operators import is_supported
@@ -30,7 +31,9 @@ class _Dag(nx.DiGraph):  # type: ignore[type-arg]
         """Also copies each node's lists and dicts. networkx shares them, so an edit would change the original."""
         dag = super().copy(as_view)
         for data in () if as_view else (dag.graph, *dag.nodes.values()):
-            data.update({key: value.copy() for key, value in data.items() if isinstance(value, list | dict)})
+            data.update(
+                {key: value.copy() for key, value in data.items() if isinstance(value, list | dict | ReadOnAccess)}
+            )
         return dag
 
 
@@ -38,8 +41,11 @@ def to_networkx(graph: LayerGraph) -> "nx.DiGraph[str]":
     dag = _Dag(edges(graph), outputs=list(graph.outputs), metadata=dict(graph.metadata))
     dag.graph["wiring"] = {x.name: (x.inputs, tuple(dag.predecessors(x.name))) for x in layers_of(graph)}
     for x in layers_of(graph):
+        is_mapped = x.is_a("Constant") and file_of(x.attributes["value"])
         dag.add_node(x.name, op=x.op, inputs=list(x.inputs), outputs=list(x.outputs))
-        dag.add_node(x.name, attributes=dict(x.attributes), domain=x.domain, opset=x.opset)
+        dag.add_node(
+            x.name, attributes=(ReadOnAccess if is_mapped else dict)(x.attributes), domain=x.domain, opset=x.opset
+        )
     nx.freeze(dag)
     return dag
 
@@ -66,7 +72,8 @@ def from_networkx(dag: "nx.DiGraph[Any]", outputs: Iterable[str] | None) -> Part
                 inputs = tuple(results[added[0]][0] if value in lost else value for value in inputs)
             elif lost or any(set(inputs).isdisjoint(results[source]) for source in added):
                 raise GraphError(f"the edges into layer {name!r} ({op}) have changed ambiguously, so set its `inputs`")
-        attributes = checked_attributes(name, op, data.get("attributes", {}))
+        given = data.get("attributes", {})
+        attributes = checked_attributes(name, op, given.data if isinstance(given, ReadOnAccess) else given)
         domain, opset = data.get("domain", ""), data.get("opset", NEWEST_OPSET)
         layers.append(Layer(name, op, inputs, results[node], attributes, domain, opset))
 

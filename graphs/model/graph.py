@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import LayerGraph, layers_of
-from lahar.graphs.ir.mapped_file import file_of
+from lahar.graphs.ir.mapped_file import ReadOnAccess, file_of
 
 if TYPE_CHECKING:
     import networkx as nx  # It is slow to import, so editing.py, which needs it, is imported only where it is used.
@@ -38,10 +38,7 @@ class Graph(LayerGraph):
     def constants(self) -> Mapping[str, Array]:
         """The weights and other constants (ONNX's initializers), by name."""
         arrays = {x.outputs[0]: x.attributes["value"] for x in layers_of(self) if x.is_a("Constant")}
-        for file in set(map(file_of, arrays.values())):
-            if file:
-                file.check()
-        return arrays
+        return ReadOnAccess(arrays) if any(map(file_of, arrays.values())) else arrays
 
     @property
     def constant_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """The element types that each operator takes. A layer with any other is refused before its operator is called.
 
-An operator takes every type that its schema allows, and others only where its arithmetic is right for them.
+An operator takes the types for which its arithmetic is right. With few exceptions, those include all that its newest
+schema allows.
 """
 
 from collections.abc import Sequence

@@ -56,6 +56,8 @@ def size_of(x: Value) -> Value:
 @operator("Reshape")
 def reshape_to(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes = symbolic_sizes(shape)
+    if sizes.count(-1) > 1:
+        raise GraphError("only one of its sizes can be -1")
     for axis, size in enumerate(sizes[: x.rank]):
         if not allowzero and size != x.shape[axis] and equal(size, 0):
             sizes[axis] = x.shape[axis]

@@ -10,6 +10,7 @@ A row never changes while a state lists it. So a run writes only fresh rows, one
 fork copies only the list. Tensors that grow alike, as all of a KV cache's do, form a *group* and share their lists.
 """
 
+from collections.abc import Container
 from typing import NamedTuple
 
 from lahar.graphs.ir.dtypes import DType
@@ -65,3 +66,12 @@ RUN_SIZES, MOST_RUN_SIZES = "#sizes", 16
 
 class NotPooled(Exception):
     """This trace cannot keep its state in pools, or cannot run for several states together. The message says why."""
+
+
+def is_placeholder(output: str, shape: Shape, inputs: Container[str]) -> bool:
+    """Whether a carried output only stands for its input, which is to stay as it is. `inputs` are the graph's.
+
+    Optimum merges a decoder's first run and its later ones into the branches of an If. The first computes the keys and
+    values of cross-attention, and the later ones give empty tensors in their place.
+    """
+    return 0 in shape and ("use_cache_branch" in inputs or output.endswith((".encoder.key", ".encoder.value")))

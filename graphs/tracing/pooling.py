@@ -14,7 +14,7 @@ from lahar.graphs.ir.arrays import concat, copy, insert_axis, move_axis, narrow,
 from lahar.graphs.ir.primitives import Concat, Input, PoolRows, Scatter
 from lahar.graphs.ir.sizes import Shape, Size, Symbol, equal, symbols
 from lahar.graphs.ir.values import Value, broadcast, make, toposort, within_layer
-from lahar.graphs.tracing.carry import Carried, Carry, GroupInputs, NotPooled
+from lahar.graphs.tracing.carry import Carried, Carry, GroupInputs, NotPooled, is_placeholder
 from lahar.graphs.tracing.traces import Pooling, Trace
 
 
@@ -61,7 +61,11 @@ def appended(past: Value, present: Value, axis: int | None) -> list[Value] | Non
 class _Group:
     def __init__(self, names: GroupInputs, group: tuple[Carried, ...], trace: Trace, pasts: dict[str, Value]) -> None:
         self.length = 1 if group[0].axis is None else trace.inputs[names.length].shape[0]
-        self.tensors = [_Tensor(x, self, pasts[x.input], trace.outputs[x.output], trace.inputs[x.pool]) for x in group]
+        self.tensors = []
+        for x in group:
+            past, present = pasts[x.input], trace.outputs[x.output]
+            present = past if is_placeholder(x.output, present.shape, trace.inputs) else present
+            self.tensors.append(_Tensor(x, self, past, present, trace.inputs[x.pool]))
         (self.appends, self.count), *others = (tensor.change() for tensor in self.tensors)
         if not all(appends == self.appends and equal(count, self.count) for appends, count in others):
             raise NotPooled("tensors that grew alike no longer do")

@@ -110,7 +110,7 @@ class Scope:
     def __init__(self, home: DeviceTensors) -> None:
         self._home = home
         self._tensors: dict[Tensor, None] = {}
-        self._outer: Scope | None = None
+        self._outer: tuple[weakref.ref[Scope], ...] = ()
         self._open = False
 
     def keep(self, tensor: Tensor) -> Tensor:
@@ -124,13 +124,13 @@ class Scope:
         return tensor
 
     def __enter__(self) -> Self:
-        self._outer, self._open = _scope.get(), True
-        self._token = _scope.set(self)
+        self._outer, self._open = tuple(x for x in _scopes.get() if x()), True
+        self._token = _scopes.set((weakref.ref(self), *self._outer))
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._open = False
-        _scope.reset(self._token)
+        _scopes.reset(self._token)
         while self._tensors:
             self._tensors.popitem()[0].close()
 
@@ -140,7 +140,8 @@ class Scope:
             self._tensors = {tensor: None for tensor in list(self._tensors) if not tensor.closed}
 
 
-_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+_scopes: ContextVar[tuple[weakref.ref[Scope], ...]] = ContextVar("scopes", default=())
+"""Innermost first. The references are weak, so a scope whose exit Ctrl-C has cut short does not live on here."""
 
 
 class DeviceTensors:
@@ -176,7 +177,7 @@ class DeviceTensors:
                 tensor.close()
 
         self.mailbox.call(register, now=True)
-        if scope := self.innermost(_scope.get()):
+        if scope := self.innermost(_scopes.get()):
             scope._take(tensor)
         return tensor
 
@@ -196,7 +197,5 @@ class DeviceTensors:
     def device_array(self, tensor: Tensor) -> DeviceArray:
         return DeviceArray(self.block_of(tensor), tensor.shape, tensor.dtype, tensor._lease)
 
-    def innermost(self, scope: Scope | None) -> Scope | None:
-        while scope and not (scope._open and scope._home.mailbox is self.mailbox):
-            scope = scope._outer
-        return scope
+    def innermost(self, scopes: Iterable[weakref.ref[Scope]]) -> Scope | None:
+        return next((x for ref in scopes if (x := ref()) and x._open and x._home.mailbox is self.mailbox), None)

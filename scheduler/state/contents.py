@@ -12,6 +12,7 @@ import numpy as np
 
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.tracing.carry import is_placeholder
 from lahar.graphs.tracing.first_state import Pairs
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.tensors import DeviceArray
@@ -19,7 +20,6 @@ from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.feeds import Feeds
 from lahar.scheduler.runtime.loops import concat_stage
 from lahar.scheduler.runtime.request import Data, Outputs, Request
-from lahar.scheduler.state.pairs import is_placeholder
 
 
 class Contents(Protocol):
@@ -86,7 +86,7 @@ class Whole:
                 request.attempt(executable.stage, feeds, holders={y: holder for y, _ in pairs})
             )
             values = {name: outputs.pop(output) for output, name in pairs}
-            values |= {x: self.values[x] for y, x in pairs if is_placeholder(executable.graph, y, values[x].shape)}
+            values |= {x: self.values[x] for y, x in pairs if is_placeholder(y, values[x].shape, given.shapes)}
             for name, x in values.items():
                 if x.dtype != self.values[name].dtype:
                     raise InputError(f"input {name!r} must be {self.values[name].dtype}, but is carried from {x.dtype}")

@@ -14,15 +14,6 @@ def usual_carry(graph: LayerGraph) -> dict[str, str]:
     return {name: inputs[name] for name in graph.outputs if name in inputs}
 
 
-def is_placeholder(graph: LayerGraph, output: str, shape: tuple[int, ...]) -> bool:
-    """Whether a carried output only stands for its input, which is to stay as it is.
-
-    Optimum merges a decoder's first run and its later ones into the branches of an If. The first computes the keys and
-    values of cross-attention, and the later ones give empty tensors in their place.
-    """
-    return 0 in shape and ("use_cache_branch" in graph.inputs or bool(re.search(r"\.encoder\.(key|value)$", output)))
-
-
 def carried_pairs(graph: LayerGraph, carry: Mapping[str, str] | None) -> Pairs:
     """Checks a caller's `carry`."""
     carry = usual_carry(graph) if carry is None else carry

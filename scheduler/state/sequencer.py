@@ -44,7 +44,7 @@ class Unsettled(Job[Outputs]):
 
     def __init__(self, track: Track, receipt: Receipt | None) -> None:
         super().__init__()
-        self.turn, self._receipt = Turn(track), receipt
+        self.turn = Turn(track, receipt)
         if receipt:
             receipt.cancel = partial(self.settle, False)
         self._contents: Contents | None = None
@@ -68,11 +68,11 @@ class Unsettled(Job[Outputs]):
         if self.done.is_set() and not self.turn.over.is_set():
             contents, self._contents = self._contents, None
             if contents and not self._withdrawn:
-                self.turn.track.replace(contents, self._receipt)
+                self.turn.track.replace(contents, self.turn.receipt)
             elif contents:
                 contents.release()
-            if self._receipt:
-                self._receipt.cancel = None  # Or the track would keep the outputs alive.
+            if self.turn.receipt:
+                self.turn.receipt.cancel = None  # Or the track would keep the outputs alive.
             self.turn.end()
 
     async def wait(self) -> Outputs:
@@ -198,13 +198,10 @@ class Sequencer:
         async def read() -> dict[str, Array]:
             try:
                 await turn.wait()
+                await track.wait_for_receipt()
                 if not track.contents:
                     return {name: x.copy() for name, x in track.initial.items()}
-                contents = track.contents.shared()  # The run that made them may be undone meanwhile.
-                try:
-                    return await self._with_room(contents.arrays)
-                finally:
-                    contents.release()
+                return await self._with_room(track.contents.arrays)
             finally:
                 turn.end()
 
@@ -230,10 +227,13 @@ class Sequencer:
 
         async def later() -> None:
             await turn.wait()
-            apply()
+            try:
+                await track.wait_for_receipt()
+            finally:  # Even as the engine closes, since the next turn waits for this one.
+                apply()
 
         with suppress(DisposedError):
-            apply() if turn.is_first else self.executable.jobs.start(later)
+            apply() if turn.is_first and not track.awaits_receipt else self.executable.jobs.start(later)
 
     async def _run(self, track: Track, request: Request) -> Outcome:
         if not request.intact:

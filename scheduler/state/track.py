@@ -21,7 +21,7 @@ from lahar.scheduler.state.contents import Contents
 from lahar.scheduler.state.pooled import Rows
 
 PATIENCE = 1.0
-"""How many seconds a run waits for the receipt of the one before, whose caller may itself be waiting for this run."""
+"""How many seconds a receipt is waited for, if a call that waits behind it may be blocking the caller's event loop."""
 
 
 class Track:
@@ -33,12 +33,17 @@ class Track:
         """That of the last run, for as long as the run can be undone."""
         self.previous: Contents | None = None
         """The contents before that run."""
-        self.last: Turn | None = None
+        self.turns: dict[Turn, None] = {}
+        """The queue."""
+
+    @property
+    def awaits_receipt(self) -> bool:
+        return self.receipt is not None and not self.receipt.signed
 
     @property
     def is_idle(self) -> bool:
         """Whether a run could begin at once."""
-        return not (self.last and not self.last.over.is_set()) and (not self.receipt or self.receipt.signed)
+        return not (self.turns or self.awaits_receipt)
 
     def replace(self, contents: Contents | None, receipt: Receipt | None = None) -> None:
         self.forget_previous()
@@ -57,17 +62,20 @@ class Track:
 
     async def wait_for_receipt(self) -> None:
         """It polls, since a caller who has signed makes no further call with which to wake the engine."""
-        with trio.move_on_after(PATIENCE):
-            while self.receipt and not self.receipt.signed:  # noqa: ASYNC110
-                await trio.sleep(0.001)
+        deadline = trio.current_time() + PATIENCE
+        while self.awaits_receipt:
+            if trio.current_time() > deadline and not all(x.receipt and x.receipt.is_async for x in self.turns):
+                self.forget_previous()
+            await trio.sleep(0.001)
 
 
 class Turn:
     """Making one takes the last place in the queue."""
 
-    def __init__(self, track: Track) -> None:
-        self.track, self.over = track, trio.Event()
-        self._before, track.last = track.last, self
+    def __init__(self, track: Track, receipt: Receipt | None = None) -> None:
+        self.track, self.receipt, self.over = track, receipt, trio.Event()
+        self._before = next(reversed(track.turns), None)
+        track.turns[self] = None
 
     @property
     def is_first(self) -> bool:
@@ -81,6 +89,7 @@ class Turn:
 
     def end(self) -> None:
         self._before = None
+        self.track.turns.pop(self, None)
         self.over.set()
 
 
@@ -92,6 +101,8 @@ class Receipt:
 
     def __init__(self, track: Track, mailbox: Mailbox) -> None:
         self._track, self._mailbox, self.signed = track, mailbox, False
+        self.is_async = False
+        """Whether the caller is an asyncio task, whose waiting blocks no other."""
         self.cancel: Callable[[], None] | None = None
         """Ends the run, while the engine has it in hand."""
         self.touched: tuple[Contents | None, ...] = ()

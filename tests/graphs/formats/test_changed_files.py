@@ -1,5 +1,6 @@
 """Weights are read from their file long after loading. Whatever has become of it, they are never other weights."""
 
+import copy
 import os
 import pickle
 import shutil
@@ -38,7 +39,7 @@ def loaded(request, tmp_path):
     _, other = write(tmp_path / "other", request.param, -W)
     model, file = write(tmp_path / "own", request.param, W)
     graph = lahar.load(model)
-    assert all(map(file_of, graph.constants.values()))
+    assert all(map(file_of, graph.constants.data.values()))
     return graph, file, other
 
 
@@ -72,7 +73,7 @@ def test_a_file_that_was_written_over_is_named(loaded, change, tmp_path):
     graph, file, other = loaded
     CHANGES[change](other, file)
     uses = [answer, lambda x: answer(x, "vulkan"), pickle.dumps, lambda x: lahar.save(x, tmp_path / "copy")]
-    for use in (*uses, lambda x: x.constants):
+    for use in (*uses, lambda x: dict(x.constants), lambda x: copy.deepcopy(x.dag)):
         with pytest.raises(lahar.FormatError, match=f"{file.name}' has changed"):
             use(graph)
     assert not (tmp_path / "copy").exists()
@@ -86,6 +87,17 @@ def test_a_file_may_be_protected_linked_moved_replaced_and_deleted(loaded):
         assert_close(answer(graph), X @ W)
     other.replace(moved)
     assert_close(answer(pickle.loads(pickle.dumps(graph))), X @ W)
+
+
+def test_arrays_that_were_taken_from_the_graph_outlast_their_file(loaded):
+    graph, file, other = loaded
+    ((name, weights),), edited = graph.constants.items(), lahar.Graph.from_networkx(graph.dag.copy())
+    taken = [weights, graph.dag.nodes[name]["attributes"]["value"]]
+    whole = lahar.Graph.from_networkx(pickle.loads(pickle.dumps(graph.dag)))
+    shutil.copyfile(other, file)
+    assert all(np.array_equal(x, W) for x in taken)
+    assert_close(answer(whole), X @ W)
+    assert file_of(edited.constants.data[name]), "editing a graph reads no weights"
 
 
 def test_weights_that_are_on_the_device_outlast_their_file(loaded):
@@ -122,8 +134,8 @@ def test_any_view_of_a_mapped_array_is_read_rightly(mapped, slices, order):
     view, expected = (x[slices].transpose(order) for x in (mapped, iota(20, 30, 40)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mapped_file, "PIECE_BYTES", 1000)
-        copy_into(copy := np.empty_like(expected), view)
+        copy_into(filled := np.empty_like(expected), view)
         assert b"".join(pieces(view)) == expected.tobytes()
-    assert np.array_equal(copy, expected)
+    assert np.array_equal(filled, expected)
     assert np.array_equal(in_memory(view), expected)
     assert not (view.size and file_of(in_memory(view)))

@@ -169,7 +169,7 @@ def saved_with_weights(folder, count, one_file):
 
 
 def test_external_weights_are_views_of_one_read_only_mapping(tmp_path):
-    weights = list(lahar.load(saved_with_weights(tmp_path, 3, one_file=True)).constants.values())
+    weights = list(lahar.load(saved_with_weights(tmp_path, 3, one_file=True)).constants.data.values())
     assert [set(array.tolist()) for array in weights] == [{0}, {1}, {2}]
     (mapping,) = {array.base.base.obj for array in weights}
     assert isinstance(mapping, mmap.mmap)

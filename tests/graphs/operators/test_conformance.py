@@ -40,8 +40,7 @@ def test_no_node_case_of_onnx_is_wrong_and_nearly_all_run_on_the_device(shared_r
     assert counts.total() >= 1342
     assert counts["device"] + counts["host"] >= 0.95 * counts.total()
     assert counts["device"] >= 0.85 * counts.total()
-    if engine._thread.engine._devices[0].backend.target.widths == tuple(WIDTHS):  # The table is for such a device.
-        page = conformance.PAGE.read_text(encoding="utf-8")
-        assert page.endswith(conformance.table(outcomes)), (
-            f"run `python -m tests.conformance` for onnx {onnx.__version__}"
-        )
+    if engine._thread.engine._devices[0].backend.target.widths != tuple(WIDTHS):
+        pytest.skip("the cases are right, but the manual's table is for a device with types of every width")
+    page = conformance.PAGE.read_text(encoding="utf-8")
+    assert page.endswith(conformance.table(outcomes)), f"run `python -m tests.conformance` for onnx {onnx.__version__}"

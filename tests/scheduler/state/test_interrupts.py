@@ -13,6 +13,7 @@ import pytest
 
 import lahar
 from lahar import _lender
+from lahar.scheduler.state import track
 from lahar.workers.vulkan.queue_worker import QueueWorker
 from tests.graphs.samples import graph_of
 
@@ -110,6 +111,11 @@ def test_the_same_holds_while_a_warm_run_is_handed_to_the_engine(runner, monkeyp
     assert handed[0]
 
 
+def upload_in_a_scope(runner):
+    with runner.scope():
+        runner.upload(ONE)
+
+
 @pytest.mark.parametrize("device", ["vulkan"], indirect=True)
 @pytest.mark.parametrize(
     ("action", "steps_after"),
@@ -120,8 +126,9 @@ def test_the_same_holds_while_a_warm_run_is_handed_to_the_engine(runner, monkeyp
         (lambda runner, state: runner.state(CARRY).close(), [[0], [0]]),
         (lambda runner, state: runner.submit({"x": ONE}, state=state), [[1], [0]]),
         (lambda runner, state: runner.run({"x": runner.upload(ONE).view((1, 4))}, state=state), [[1], [0]]),
+        (lambda runner, state: upload_in_a_scope(runner), [[0], [0]]),
     ],
-    ids=["fork", "reset", "read", "open", "submit", "tensors"],
+    ids=["fork", "reset", "read", "open", "submit", "tensors", "scope"],
 )
 def test_whatever_else_is_interrupted_leaves_the_state_working(runner, action, steps_after):
     at_every_moment(runner, lambda state: action(runner, state), steps_after, 2)
@@ -155,19 +162,60 @@ def test_a_thousand_real_signals_leave_the_state_right(runner):
 
 
 @pytest.mark.parametrize("queued", [0, 2])
-def test_an_asyncio_task_that_is_cancelled_after_its_run_has_ended_has_not_advanced_its_state(runner, queued):
+def test_an_asyncio_task_that_is_cancelled_after_its_run_has_ended_has_not_advanced_its_state(
+    runner, queued, monkeypatch
+):
     async def main(state):
         first, *later = [asyncio.create_task(runner.run_async({"x": ONE}, state=state)) for _ in range(1 + queued)]
         await asyncio.sleep(0)
         while len(runner._submitted) > queued:  # This blocks the loop, so the task does not hear of the end.
             time.sleep(0.005)  # noqa: ASYNC251
+        time.sleep(0.03)  # noqa: ASYNC251
         first.cancel()
         return [(await task)["before"].item() for task in later]
 
+    monkeypatch.setattr(track, "PATIENCE", 0.01)
     with runner.state(CARRY) as state:
         steps_of(runner, state)
         assert asyncio.run(main(state)) == [1, 2][:queued]
         assert steps_of(runner, state) == 1 + queued
+
+
+@pytest.mark.parametrize("blocking", ["run", "close"])
+def test_a_blocking_call_in_the_event_loop_does_not_wait_for_ever_on_that_loops_tasks(blocking, monkeypatch):
+    async def main(runner, state):
+        tasks = [asyncio.create_task(runner.run_async({"x": ONE}, state=state)) for _ in range(2)]
+        await asyncio.sleep(0)
+        assert runner.close() is None if blocking == "close" else steps_of(runner, state) == 2
+        assert [(await task)["before"].item() for task in tasks] == [0, 1]
+
+    monkeypatch.setattr(track, "PATIENCE", 0.01)
+    with lahar.Runner(GRAPH, "host") as runner:
+        asyncio.run(main(runner, runner.state(CARRY)))
+
+
+def test_a_runner_whose_loading_is_interrupted_does_not_keep_the_engine_open():
+    kept = []
+    with lahar.Runner(GRAPH, "host") as runner:
+        for moment in count():
+            if is_interrupted(moment, lambda: kept.append(runner.load(GRAPH))) is False:
+                break
+        kept.pop().close()
+        kept.clear()
+        gc.collect()
+    assert not runner._thread._thread.is_alive()
+
+
+def test_outputs_that_are_dropped_are_freed_without_the_cycle_collector(runner):
+    feeds = {"x": ONE, "past": ONE, "steps": [0]}
+    gc.disable()
+    try:
+        for _ in range(5):
+            runner.run(feeds, keep=["y"])
+            runner.submit(feeds, keep=["y"]).result()
+        assert len(runner.memory().tensors) <= 1  # The engine's thread may still be letting go of the last.
+    finally:
+        gc.enable()
 
 
 def test_a_state_holds_only_its_present_contents_once_its_run_has_returned():

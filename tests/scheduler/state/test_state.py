@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 import trio
 
@@ -251,6 +252,31 @@ def test_a_copy_is_a_fork(load):
     runner.run({"x": [[1]]}, state=(state := runner.state()))
     for each in (copy.copy(state), copy.deepcopy(state), state):
         assert runner.run({"x": [[2]]}, state=each)["y"].tolist() == [3]
+
+
+@pytest.mark.parametrize("empty", ["1, 1, 0, 2", "0, 1, 1, 2", "0"])
+def test_a_merged_decoder_keeps_the_keys_of_its_cross_attention(load, empty):
+    own, cross = '"past_key_values.0.decoder.key"', '"past_key_values.0.encoder.key"'
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 18]>
+        g (float[1, 1, n, 2] x, float[1, 1, e, 2] heard, float[1, 1, p, 2] {own}, float[1, 1, f, 2] {cross},
+           bool[1] use_cache_branch) => (float[] y, float[] "present.0.decoder.key", float[] "present.0.encoder.key") {{
+            "present.0.decoder.key" = Concat<axis = 2>({own}, x)
+            attended, "present.0.encoder.key" = If(use_cache_branch) <
+                then_branch = later () => (kept, nothing) {{
+                    kept = Identity({cross})
+                    nothing = Constant<value = float[{empty}] {{}}>()
+                }},
+                else_branch = first () => (made, again) {{
+                    made = Add(heard, heard)
+                    again = Identity(made)
+                }}>
+            both = Concat<axis = 2>("present.0.decoder.key", attended)
+            y = ReduceSum<keepdims = 0>(both)
+        }}""")
+    feeds = {"x": np.ones((1, 1, 1, 2)), "heard": np.full((1, 1, 3, 2), 10.0)}
+    with (runner := load(model)).state() as state:
+        sums = [runner.run(feeds | {"use_cache_branch": [step > 0]}, state=state)["y"].item() for step in range(4)]
+        assert (sums, state.arrays()[cross.strip('"')].shape) == ([122, 124, 126, 128], (1, 1, 3, 2))
 
 
 def test_an_ordinary_graph_may_empty_its_state(load):

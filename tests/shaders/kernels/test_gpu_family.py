@@ -155,10 +155,11 @@ def test_a_quotient_just_short_of_a_tie_stays_short(load):
 
 @pytest.mark.parametrize(("queries", "keys", "size", "features"), [(70, 67, 40, 36), (33, 64, 128, 128)])
 def test_attention_in_fp16_is_right_on_tensor_cores(all_candidates, load, queries, keys, size, features):
-    if "float16" in load.target.widths:
-        q, k = normal(2, queries, size) / 2, normal(2, keys, size) / 2
-        names = all_candidates(attention, "fp16", q=q, k=k, v=normal(2, keys, features))
-        assert ("cooperative_attention 4" in names) == bool(load.target.matrices)
+    if "float16" not in load.target.widths:
+        pytest.skip("this device has no fp16")
+    q, k = normal(2, queries, size) / 2, normal(2, keys, size) / 2
+    names = all_candidates(attention, "fp16", q=q, k=k, v=normal(2, keys, features))
+    assert ("cooperative_attention 4" in names) == bool(load.target.matrices)
 
 
 @pytest.mark.parametrize(("window", "options"), [((5, 5), {"strides": [2, 1]}), ((1, 31), {"dilations": [1, 2]})])

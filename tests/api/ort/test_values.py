@@ -201,6 +201,8 @@ def packed_by_onnx(array):
 
 def drawn(name, shape):
     """Returns ONNX's number for a type, and an array of it."""
+    if not hasattr(onnx.TensorProto, name.upper()):
+        pytest.skip(f"onnx {onnx.__version__} has no {name}")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(number := onnx.TensorProto.DataType.Value(name.upper()))
     return number, np.random.default_rng(number).integers(-8, 8, shape).astype(np.int8).astype(dtype)
 

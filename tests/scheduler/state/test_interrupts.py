@@ -158,6 +158,7 @@ def test_a_thousand_real_signals_leave_the_state_right(runner):
                     steps += 1
                     assert before == steps - 1
                 signal.setitimer(signal.ITIMER_REAL, 0)
+        assert steps_of(runner, state) == steps  # It also waits for the last run that was withdrawn.
     signal.signal(signal.SIGALRM, handler)
 
 

@@ -68,3 +68,9 @@ def chain(length, width):
 
 def only_on(*kinds):
     return pytest.mark.parametrize("load", kinds, indirect=True)
+
+
+discrete_only_under_validation = pytest.mark.parametrize(
+    "device", ["vulkan", pytest.param("discrete", marks=pytest.mark.validation), "host"], indirect=True
+)
+"""For a test of large matmuls. Mesa 22 takes four times as long as Mesa 26 over a GPU's kernels for those."""

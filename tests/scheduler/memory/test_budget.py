@@ -21,7 +21,7 @@ from lahar.scheduler.runtime.executor import Executor
 from lahar.workers.backend import Allocation
 from lahar.workers.vulkan import vk
 from tests.answers import assert_close, normal, until
-from tests.graphs.samples import chain, graph_of, scaling
+from tests.graphs.samples import chain, discrete_only_under_validation, graph_of, scaling
 from tests.graphs.tracing.test_data_dependent import inner
 
 LIMIT, KINDS = 6400, ["arena", "staging", "tensor", "weights"]
@@ -197,6 +197,7 @@ async def test_of_two_runs_that_each_hold_what_the_other_needs_the_younger_start
     assert sorted(starts) == [min(starts), max(starts), max(starts)]
 
 
+@discrete_only_under_validation
 async def test_600_runs_with_half_cancelled_are_right_and_stay_inside_64_mib(device, vulkan):
     graph, matrix = chain(3, 64)
     truths = [

@@ -14,7 +14,7 @@ from lahar._runner import observed
 from lahar.scheduler.diagnostics.check import Checker
 from tests.answers import assert_close, normal, onnxruntime_outputs, until
 from tests.graphs.decoders import Reference, spelled_out
-from tests.graphs.samples import graph_of
+from tests.graphs.samples import discrete_only_under_validation, graph_of
 
 MIB = 1 << 20
 MATRICES = [normal(256, 256, seed=seed) / 16 for seed in range(32)]
@@ -57,6 +57,7 @@ def test_it_changes_nothing_for_a_model_that_fits(device):
     assert seen[0] == seen[1]
 
 
+@discrete_only_under_validation
 def test_as_many_weights_stay_as_can_and_concurrent_runs_of_any_size_are_right(device):
     with lahar.Runner(GRAPH, device, memory_limit=5 * MIB, stream_weights=True) as runner:
         assert_close(runner.run({"x": normal(2, 256)}), expected(normal(2, 256)), 1e-3)

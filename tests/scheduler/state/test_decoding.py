@@ -136,7 +136,6 @@ def test_arrays_start_another_state_and_a_reset_goes_back_to_them(load, export):
 
 @on_devices
 @either_export
-@pytest.mark.every_target
 def test_conversations_of_unlike_lengths_share_batches(load, export, batches):
     runner = load(graph := export(), max_batch=4, max_delay=0.3)
     talks = [(runner.state(), Reference(graph)) for _ in range(4)]

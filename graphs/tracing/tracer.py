@@ -32,9 +32,9 @@ from lahar.graphs.tracing import subgraphs
 from lahar.graphs.tracing.containers import Containers
 from lahar.graphs.tracing.pooling import pool_state, stand_ins
 from lahar.graphs.tracing.rewritten import REWRITTEN
+from lahar.graphs.tracing.stacking import stacked
 from lahar.graphs.tracing.stages import FAULT, NEXT, Body, Cut, Stage
 from lahar.graphs.tracing.traces import Trace
-from lahar.graphs.tracing.vectorize import vectorize
 
 F64 = np.dtype(np.float64)
 
@@ -48,7 +48,7 @@ def trace(
         alone = replace(stage, carry=stage.carry._replace(together=False))
         one = trace(alone, {**shapes, **{x: shapes[x][1:] for x in fed}}, {x: feeds[x][0] for x in fed}, dtypes, target)
         with recording_guards() as guards:
-            several = vectorize(one, shapes[fed[0]][0])
+            several = stacked(one, shapes[fed[0]][0])
         return replace(several, guards=several.guards.union(guards))
 
     def attempt(free: Mapping[tuple[str, int], Symbol]) -> Trace:

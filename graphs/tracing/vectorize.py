@@ -1,4 +1,4 @@
-"""Makes a pooled trace of one run into that of several, with a first axis for the runs. JAX calls this vmap.
+"""Gives each value of one run a first axis more, for several runs. JAX calls this vmap.
 
 No run can affect another, since each primitive is only given an axis more. Matmuls with a weight become one matmul.
 
@@ -20,7 +20,6 @@ import numpy as np
 
 from lahar.graphs.ir import arrays
 from lahar.graphs.ir.arrays import arange, insert_axis, merge_axes, move_axis, pick, reshape
-from lahar.graphs.ir.constants import RANDOM
 from lahar.graphs.ir.primitives import (
     ArgSort,
     Bits,
@@ -46,42 +45,13 @@ from lahar.graphs.ir.primitives import (
 from lahar.graphs.ir.recurrence import Recurrence
 from lahar.graphs.ir.sizes import Shape, Size, Symbol, nonnegative, product, replaced, symbols, terms
 from lahar.graphs.ir.steps import zeroes_nan
-from lahar.graphs.ir.values import Operand, Value, apply, broadcast, cast, make, toposort, view, where, within_layer
-from lahar.graphs.tracing.carry import MOST_RUN_SIZES, RUN_SIZES, GroupInputs, NotPooled
-from lahar.graphs.tracing.traces import Trace
+from lahar.graphs.ir.values import Operand, Value, apply, broadcast, cast, make, view, where
+from lahar.graphs.tracing.carry import MOST_RUN_SIZES, RUN_SIZES, NotPooled
 
 
-def vectorize(trace: Trace, runs: int) -> Trace:
-    assert trace.pooling
-    if trace.pinned or RANDOM in trace.supplied:
-        raise NotPooled("a feed sets its shapes" if trace.pinned else "it draws random numbers")
-    lengths = [trace.inputs[GroupInputs.of(group).length] for group in range(len(trace.pooling.fresh))]
-    batch = _Batch(Symbol("runs", value=runs).size, frozenset(trace.pooling.ragged), {*trace.pooling.pools, *lengths})
-    flags = [flag for flag, _ in trace.checks]
-    for value in toposort(
-        [*trace.inputs.values(), *trace.supplied.values(), *trace.outputs.values(), *flags], lambda x: x.folded
-    ):
-        with within_layer(value.layer):
-            batch.add(value)
+class Vectorizer:
+    """Takes a trace's values in order. `shared_inputs` are the same for all runs."""
 
-    outputs = {name: x for name, x in trace.outputs.items() if name not in trace.inputs}
-    pooling = replace(
-        trace.pooling,
-        each=trace.only_guards(),
-        run_sizes=tuple(batch.run_sizes),
-        output_shapes=tuple(x.shape for x in outputs.values()),
-    )
-    return replace(
-        trace,
-        inputs={name: batch.new[x] for name, x in trace.inputs.items()},
-        outputs={name: batch.each(x) if name in outputs else batch.new[x] for name, x in trace.outputs.items()},
-        checks=tuple((arrays.reduce("maximum", batch.each(flag), [0]), text) for flag, text in trace.checks),
-        supplied={name: batch.new[x] for name, x in trace.supplied.items()} | {RUN_SIZES: batch.table},
-        pooling=pooling,
-    )
-
-
-class _Batch:
     def __init__(self, runs: Size, ragged: frozenset[Symbol], shared_inputs: set[Value]) -> None:
         self._runs, self._ragged, self._shared_inputs = runs, ragged, shared_inputs
         self.new: dict[Value, Value] = {}

@@ -23,6 +23,7 @@ from lahar.scheduler.memory.budget import Budget
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.manager import MemoryManager
 from lahar.scheduler.memory.tensors import DeviceTensors, Scope, Tensor, as_shape
+from lahar.scheduler.memory.weights import WeightStore
 from lahar.scheduler.model import Model, check_count
 from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.feeds import to_numpy
@@ -99,7 +100,7 @@ class Engine:
         check_count("queues", queues)
         make = partial(Executable, f"model {next(self._models)}", graph, jobs=self._jobs, traces=self._traces)
         make = partial(make, precision=precision, queues=queues, stream_weights=stream_weights)
-        replicas = Replicas([Replica(x, make(x.backend, x.tensors)) for x in self._devices])
+        replicas = Replicas([Replica(x, make(x.backend, x.tensors, x.weights)) for x in self._devices])
         return Model(replicas, self.download, max_batch, max_delay)
 
     async def upload(self, array: ArrayLike) -> Tensor:
@@ -200,7 +201,7 @@ async def engine_for(
                 backend.label = f" of device {number}" * (len(choices) > 1)
                 memory = MemoryManager(backend, Budget(memory_limit or backend.budget, resident_limit), traces)
                 stack.callback(memory.close)
-                devices.append(Device(backend, DeviceTensors(memory, mailbox)))
+                devices.append(Device(backend, DeviceTensors(memory, mailbox), WeightStore(backend, memory)))
             stack.callback((jobs := Jobs(await stack.enter_async_context(trio.open_nursery()))).close)
             yield Engine(devices, jobs, traces)
         except BaseException as error:  # Carried past the nurseries, which would wrap it in a group.

@@ -23,8 +23,8 @@ NEWEST_OPSET = 29
 SMALLEST_MAPPED_WEIGHT = 4096
 """A smaller constant may set a shape, and so is read while tracing, as other layers' attributes are."""
 
-OWN = "\N{INVISIBLE SEPARATOR}"
-"""It stands in the names of the values that tracing makes up, to keep them apart from a model's own."""
+OWN = "<lahar>"
+"""Marks the name of every value that tracing makes up. A model's names may not contain it, so the two never collide."""
 
 
 class TensorType(NamedTuple):

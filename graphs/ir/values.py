@@ -58,10 +58,13 @@ class Value:
     largest_constant: int
     """If it is folded, the number of elements in the largest constant that it comes from."""
     folded: bool = field(init=False)
+    replaceable: bool = field(init=False)
+    """Whether it is folded from a parameter, so that no program may depend on its contents."""
     rank: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.folded, self.rank = self.recipe is not None, len(self.shape)
+        self.replaceable = self.folded and any(x.replaceable for x in self.inputs)
 
     @property
     def count(self) -> Size:

@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import Any
 
 from lahar.graphs.collector import collecting_seldom
-from lahar.graphs.errors import LaharError
+from lahar.graphs.errors import GraphError, LaharError
 from lahar.graphs.ir.constants import NeedsData, NeedsHost, tracing
-from lahar.graphs.ir.layers import Layer, LayerGraph, container_of, declared_type, needed_layers
+from lahar.graphs.ir.layers import OWN, Layer, LayerGraph, container_of, declared_type, needed_layers, nested_layers
 from lahar.graphs.ir.primitives import Input
 from lahar.graphs.ir.sizes import Symbol, recording_guards
 from lahar.graphs.ir.values import Value, make
@@ -25,6 +25,9 @@ def check_graph(graph: LayerGraph) -> None:
     """Raises if Lahar lacks something that the graph needs, or if a layer is wrong whatever is fed."""
     layers = needed_layers(graph, [*graph.inputs, *graph.outputs])
     check_supported(layers)
+    for layer in nested_layers(graph):
+        if reserved := [name for name in layer.outputs if OWN in name]:
+            raise GraphError(f"{layer}: rename {reserved[0]!r}, since names with {OWN!r} in them are Lahar's own")
     with collecting_seldom():
         _check_layers(layers, {}, nested=False)
 

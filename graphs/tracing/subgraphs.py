@@ -137,7 +137,7 @@ def _goes_on(body: Stage, condition: str, going: str) -> bool:
     while (layer := producers.get(condition)) and layer.is_a("Identity"):
         condition = layer.inputs[0]
     if layer and layer.is_a("Constant"):
-        return bool(layer.attributes["value"].all())
+        return isinstance(value := layer.attributes["value"], np.ndarray) and bool(value.all())
     return bool(evaluate(body.constants[condition]).all()) if condition in body.constants else condition == going
 
 

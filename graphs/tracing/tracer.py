@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from lahar.graphs.errors import GraphError, InputError, LaharError
-from lahar.graphs.ir.arrays import copy
+from lahar.graphs.ir.arrays import copy, fold_barrier
 from lahar.graphs.ir.constants import RANDOM, NeedsData, NeedsHost, TraceState, first_fault, fold_sizes, known, tracing
 from lahar.graphs.ir.dtypes import Array, DType
 from lahar.graphs.ir.formulas import Shapes
 from lahar.graphs.ir.layers import OWN, Layer, TensorType, container_of
-from lahar.graphs.ir.primitives import Custom, Input, SizeData
+from lahar.graphs.ir.primitives import Custom, Input, ParameterRead, SizeData
 from lahar.graphs.ir.sizes import LARGEST_SIZE, Guard, Size, Symbol, recording_guards
 from lahar.graphs.ir.target import HOST, Target
 from lahar.graphs.ir.values import (
@@ -155,6 +155,11 @@ class _Tracer:
                 self._trace(layer)
             except NeedsData as need:
                 return self._cut_before(layer, need)
+            except ParameterRead:
+                del self._state.checks[checks:]
+                self._layers.appendleft(layer)
+                if not self._unfold_parameters(layer.reads):
+                    return self._cut_before_reading(layer)
             except NeedsHost:
                 del self._state.checks[checks:]
                 return self._cut_around(layer, None)
@@ -223,9 +228,25 @@ class _Tracer:
         self._computable.update(new)
         return True
 
+    def _unfold_parameters(self, names: Iterable[str]) -> bool:
+        """Makes those of these values that come from parameters ordinary tensors. Returns whether there were any."""
+        found = {name: x for name in names if (x := self._values.get(name)) is not None and x.replaceable}
+        self._values.update((name, fold_barrier(x)) for name, x in found.items())
+        return bool(found)
+
+    def _read_back_for(self, layer: Layer) -> dict[str, Value]:
+        """What earlier stages have worked out for a layer."""
+        return {name: value for name, value in self._values.items() if name.startswith(f"{layer.name}#{OWN}")}
+
+    def _cut_before_reading(self, layer: Layer) -> tuple[dict[str, Value], Cut]:
+        """Ends the stage before a layer that needs a parameter's contents. The next stage gets them as data."""
+        earlier = self._read_back_for(layer)
+        carried = self._still_needed() | earlier
+        return self._cut(replace(self._rest(carried), read_back=frozenset(earlier)), carried, [])
+
     def _cut_before(self, layer: Layer, need: NeedsData) -> tuple[dict[str, Value], Cut]:
         self._layers.appendleft(layer)
-        earlier = {name: value for name, value in self._values.items() if name.startswith(f"{layer.name}#{OWN}")}
+        earlier = self._read_back_for(layer)
         carried = self._still_needed() | earlier | need.values
         rest, (name, deciding) = self._rest(carried), need.deciding
         if deciding.dtype.kind in "iu":

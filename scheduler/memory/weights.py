@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
+from weakref import WeakSet
 
 import numpy as np
 import trio
@@ -45,9 +46,37 @@ class Bundle:
     dropped: trio.Event = field(default_factory=trio.Event)
 
 
-class Weights:
-    def __init__(self, backend: Backend, memory: MemoryManager, progress: Progress, owner: str, streams: bool) -> None:
+class WeightStore:
+    """The weights of all the models on one device."""
+
+    def __init__(self, backend: Backend, memory: MemoryManager) -> None:
+        self.backend, self.memory = backend, memory
+        self.models: WeakSet[ModelWeights] = WeakSet()
+        self._giving, self._gifts = trio.Lock(), 0
+
+    async def stream_more(self) -> bool:
+        """Has a model that may stream give up resident weights. Returns whether the asker should try again."""
+        before = self._gifts
+        async with self._giving:
+            for model in sorted(self.models, key=lambda model: -model.resident_bytes):
+                if before == self._gifts:
+                    self._gifts += await model.give_way()
+        return before != self._gifts
+
+    def stream_less(self) -> None:
+        """Lets streamed weights become resident again, as far as they fit."""
+        for model in self.models:
+            model.take_back()
+
+
+class ModelWeights:
+    """One model's view of its device's store."""
+
+    def __init__(self, store: WeightStore, progress: Progress, owner: str, streams: bool) -> None:
+        backend, memory = store.backend, store.memory
         self._backend, self._memory, self._progress, self._owner = backend, memory, progress, owner
+        self.forget_programs: Callable[[], None] = lambda: None
+        store.models.add(self)
         self._numbers = count()
         self._places: dict[bytes | None, tuple[Bundle, Region]] = {}
         self.store: TensorStore[Bundle] = TensorStore(self._drop)
@@ -91,7 +120,7 @@ class Weights:
                 room -= sizes.pop(x)
         return sizes
 
-    async def make_room(self, forget_programs: Callable[[], None]) -> bool:
+    async def give_way(self) -> bool:
         """Lets the programs that are compiled from now on keep only half as much. False if nothing is left to give.
 
         It waits until the runs that use the present weights have let go of them.
@@ -99,10 +128,30 @@ class Weights:
         if not (self.streams and (resident := self.resident_bytes)):
             return False
         self._most, self._places = resident // 2 * (resident > self.window), {}
-        forget_programs()
+        self.forget_programs()
         for bundle in list(self.store.alive):
             await bundle.dropped.wait()
         return True
+
+    def take_back(self) -> None:
+        if self._most < self._memory.budget.limit:
+            self._most = self._memory.budget.limit
+            self.forget_programs()
+
+    def hold(self, run: Lease, bundles: Iterable[Bundle]) -> None:
+        self.store.hold(run, bundles)
+
+    def release(self, run: Lease) -> None:
+        self.store.dispose_after(run)
+
+    async def load(
+        self, run: Lease, loads: Mapping[Value, Region], blocks: Mapping[BlockName, Block], *staging: Block
+    ) -> None:
+        """Copies one phase's streamed weights to their regions."""
+        await self.spill.load(loads, blocks, *staging)
+
+    def close(self, last_runs: Collection[Lease]) -> None:
+        self.last_runs = last_runs
 
     def place(self, holder: Hashable, values: Iterable[Value]) -> dict[Value, tuple[Bundle, Region]]:
         """Says where each weight will lie. Nothing is allocated yet."""

@@ -21,7 +21,7 @@ from lahar.graphs.passes.program import compile_program
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.tracer import trace
 from lahar.graphs.tracing.traces import Trace
-from lahar.scheduler.memory.weights import Bundle, Weights
+from lahar.scheduler.memory.weights import Bundle, ModelWeights
 from lahar.scheduler.planning.buckets import Ranges, exactly
 from lahar.scheduler.planning.placement import DeviceBindings
 from lahar.scheduler.planning.plan import ExecutionPlan
@@ -79,7 +79,13 @@ class _Known:
 
 class Compiler:
     def __init__(
-        self, graph: LayerGraph, backend: Backend, target: Target, weights: Weights, queues: int, progress: Progress
+        self,
+        graph: LayerGraph,
+        backend: Backend,
+        target: Target,
+        weights: ModelWeights,
+        queues: int,
+        progress: Progress,
     ) -> None:
         self._backend, self.target, self._weights = backend, target, weights
         self._queues, self._progress = queues, progress
@@ -90,7 +96,8 @@ class Compiler:
         self._known: WeakKeyDictionary[Stage, _Known] = WeakKeyDictionary()
         self._stages: WeakValueDictionary[Hashable, Stage] = WeakValueDictionary()
         """One of each kind of later stage, so that the programs which lead to it share its programs."""
-        self._depth, self._lock, self.evictions = 0, trio.Lock(), 0
+        self._depth, self._lock = 0, trio.Lock()
+        weights.forget_programs = self.clear
 
     def find(self, stage: Stage, feeds: Feeds, bindings: DeviceBindings, *, exact: bool = False) -> Prepared | None:
         """As `prepare`, if there is nothing to compile or plan."""
@@ -126,16 +133,8 @@ class Compiler:
 
     def clear(self) -> None:
         self._forget(self._programs)
-
-    async def make_room(self, since: int) -> bool:
-        """After a run has found no room, has more weights streamed. False if none can be.
-
-        `since` is `evictions` as that run began. If it has changed, another run has made room already.
-        """
-        async with self._lock:
-            if since == self.evictions:
-                self.evictions += await self._weights.make_room(self.clear)
-        return since != self.evictions
+        if self._weights.last_runs is not None and not self._weights.last_runs:
+            self._weights.spill.close()
 
     async def _plan(
         self, compiled: _Compiled, sizes: Sizes, ranges: Ranges, bindings: DeviceBindings

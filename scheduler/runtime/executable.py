@@ -29,6 +29,7 @@ from lahar.graphs.tracing.traces import Trace
 from lahar.scheduler.chrome_trace import TraceRecorder
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.tensors import DeviceTensors, Tensor
+from lahar.scheduler.memory.weights import WeightStore
 from lahar.scheduler.planning.placement import DeviceBindings
 from lahar.scheduler.planning.plan import ExecutionPlan, Phase
 from lahar.scheduler.planning.planner import TensorTooLargeError
@@ -52,6 +53,7 @@ class Executable:
         graph: Graph,
         backend: Backend,
         tensors: DeviceTensors,
+        weight_store: WeightStore,
         jobs: Jobs,
         traces: TraceRecorder,
         *,
@@ -61,9 +63,12 @@ class Executable:
     ) -> None:
         self.name, self.graph, self.backend, self.jobs, self.traces = name, graph, backend, jobs, traces
         self.tensors, self.memory, self.closed = tensors, tensors.memory, False
+        self.weight_store = weight_store
         target, self.stage = replace(backend.target, precision=precision), Stage.of(graph)
         queues = min(queues, backend.workers)
-        self.executor = Executor(name, graph, backend, tensors.memory, traces, target, queues, stream_weights)
+        self.executor = Executor(
+            name, graph, backend, tensors.memory, weight_store, traces, target, queues, stream_weights
+        )
         self._reasons: set[str] = set()
         self._running: set[Lease] = set()
         self.batch_axes = lru_cache(16)(self._batch_axes)
@@ -145,7 +150,8 @@ class Executable:
 
     def close(self) -> None:
         """Forgets the programs and frees the weights, now or when the last run that has begun is over."""
-        self.closed, self.executor.weights.last_runs = True, self._running
+        self.closed = True
+        self.executor.weights.close(self._running)
         self._free_if_over()
 
     def save_programs(self) -> None:
@@ -162,7 +168,6 @@ class Executable:
     def _free_if_over(self) -> None:
         if self.closed and not self._running:
             self.executor.compiler.clear()
-            self.executor.weights.spill.close()
 
     def _batch_axes(self, trace: Trace) -> BatchAxes | None:
         """Where a trace's rows lie, if they are proven independent. If not, the reason is logged once."""
@@ -188,7 +193,6 @@ class Executable:
         """
         given: dict[str, Data] = {**request.feeds.arrays, **request.feeds.tensors, **request.feeds.containers}
         while True:
-            evictions = self.executor.compiler.evictions
             try:
                 with trio.CancelScope() as scope:
                     request.lease.scope = None if request.observer else scope
@@ -197,7 +201,8 @@ class Executable:
                     )
             except OutOfMemoryError as error:
                 self.memory.release(request.lease, request.borrowed)
-                if isinstance(error, TensorTooLargeError) or not await self._make_do(request, evictions):
+                if isinstance(error, TensorTooLargeError) or not await self._make_do(request):
+                    self.weight_store.stream_less()
                     weights = self.executor.weights
                     if not weights.streams and weights.resident_bytes > self.memory.capacity() // 4:
                         error.args = (f"{error} With stream_weights=True, weights need not fit all at once.",)
@@ -205,14 +210,14 @@ class Executable:
                 self.memory.trim()  # Or the next attempt would be given the same generous blocks.
             await self.memory.wait_to_restart(request.lease, request.borrowed)
 
-    async def _make_do(self, request: Request, evictions: int) -> bool:
+    async def _make_do(self, request: Request) -> bool:
         """Turns to exact plans, or else to streaming more weights. False if neither is left."""
         if not request.may_restart or (request.observer and request.lease.resuming):
             return False
         if request.widened:
             request.exact, request.widened = True, False
             return True
-        return await self.executor.compiler.make_room(evictions)
+        return await self.weight_store.stream_more()
 
 
 class _PlanCollector:

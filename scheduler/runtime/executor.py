@@ -23,9 +23,10 @@ from lahar.graphs.tracing.tracer import evaluate_layer
 from lahar.scheduler.chrome_trace import TraceRecorder
 from lahar.scheduler.memory.allocator import Need
 from lahar.scheduler.memory.copying import off_thread_if_large, staging_for
+from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.manager import MemoryManager
 from lahar.scheduler.memory.tensors import DeviceArray
-from lahar.scheduler.memory.weights import Weights
+from lahar.scheduler.memory.weights import ModelWeights, WeightStore
 from lahar.scheduler.planning.placement import DeviceBindings
 from lahar.scheduler.planning.plan import ExecutionPlan, Phase
 from lahar.scheduler.progress import Progress
@@ -44,6 +45,7 @@ class _Run(NamedTuple):
     staging: Sequence[Block]
     """For streamed weights."""
     observer: Observer | None
+    lease: Lease
 
 
 class Executor:
@@ -53,6 +55,7 @@ class Executor:
         graph: LayerGraph,
         backend: Backend,
         memory: MemoryManager,
+        weights: WeightStore,
         traces: TraceRecorder,
         target: Target,
         queues: int,
@@ -60,7 +63,7 @@ class Executor:
     ) -> None:
         self.name, self.backend, self.memory, self.traces = name, backend, memory, traces
         self.progress = Progress(name, traces)
-        self.weights = Weights(backend, memory, self.progress, name, stream_weights)
+        self.weights = ModelWeights(weights, self.progress, name, stream_weights)
         self.compiler = Compiler(graph, backend, target, self.weights, queues, self.progress)
         self._executed: WeakSet[ExecutionPlan] = WeakSet()
         self._draws, self._entropy = count(), secrets.randbits(32)
@@ -89,20 +92,20 @@ class Executor:
         The request's lease is left holding all that was reserved, the outputs that stay on the device included.
         """
         plan, lease, blocks = prepared.plan, request.lease, dict(tensors)
-        self.weights.store.hold(lease, prepared.bundles)
+        self.weights.hold(lease, prepared.bundles)
         try:
             for bundle in prepared.bundles:
                 blocks[bundle.name] = bundle.block or await self.weights.upload(bundle, lease)
             staging = staging_for(self.weights.window, self.backend.target) if plan.streams else []
             reserved = await self.memory.reserve(lease, [*plan.needs.values(), *staging])
             blocks.update(zip(plan.needs, reserved, strict=False))
-            run = _Run(prepared, blocks, reserved[len(plan.needs) :], request.observer)
+            run = _Run(prepared, blocks, reserved[len(plan.needs) :], request.observer, lease)
             compute = partial(self._compute, run, arrays, iterations or [prepared.sizes])
             if not request.borrowed.isdisjoint(blocks[plan.outputs[name].region.block] for name in plan.staying):
                 request.may_restart = False  # A caller's tensor is about to change.
             await (compute() if plan.placement.changes_feed or iterations else self.memory.retrying(compute))
         finally:
-            self.weights.store.dispose_after(lease)
+            self.weights.release(lease)
         return await off_thread_if_large(plan.output_bytes, partial(read_outputs, plan, prepared.sizes, blocks))
 
     async def evaluate(self, request: Request, layer: Layer, inputs: list[Array | None]) -> list[Array]:
@@ -138,7 +141,7 @@ class Executor:
 
         async def load(phase: Phase) -> None:
             with self.traces.during("copying weights in", model=self.name, weights=len(phase.loads)):
-                await self.weights.spill.load(phase.loads, run.blocks, *run.staging)
+                await self.weights.load(run.lease, phase.loads, run.blocks, *run.staging)
 
         phases = run.prepared.plan.phases
         await load(phases[0])

@@ -62,7 +62,7 @@ class LoneRun(NamedTuple):
     def hand_over(self) -> Job[Outputs]:
         executable, memory, weights = self.executable, self.executable.memory, self.executable.executor.weights
         executable.begin(lease := Lease(f"a run of {executable.name}", passing=True))
-        weights.store.hold(lease, self.prepared.bundles)
+        weights.hold(lease, self.prepared.bundles)
         memory.store.hold(lease, [block for (kind, _), block in self.blocks.items() if kind == "tensor"])
         for name, need in self.prepared.plan.needs.items():
             block = memory.take(lease, need)
@@ -74,7 +74,7 @@ class LoneRun(NamedTuple):
                 await wait()
                 return self._read()
             finally:
-                weights.store.dispose_after(lease)
+                weights.release(lease)
                 executable.end(lease)
 
         return executable.jobs.start(finish)

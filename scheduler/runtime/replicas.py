@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 
 from lahar.graphs.errors import DeviceLostError, OutOfMemoryError
 from lahar.scheduler.memory.tensors import DeviceTensors, Tensor
+from lahar.scheduler.memory.weights import WeightStore
 from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.feeds import Feeds
 from lahar.scheduler.runtime.request import Outputs
@@ -35,6 +36,7 @@ class Device:
 
     backend: Backend
     tensors: DeviceTensors
+    weights: WeightStore
     pending: list[float] = field(default_factory=list)
     """The seconds that each unfinished run should take."""
     busy_since: float = 0

@@ -268,13 +268,13 @@ class Sequencer:
 
     async def _with_room(self, work: Callable[[], Awaitable[T]]) -> T:
         """The pools may grow into the room of weights that can be streamed."""
-        compiler = self.executable.executor.compiler
+        weights = self.executable.weight_store
         while True:
-            evictions = compiler.evictions
             try:
                 return await work()
             except OutOfMemoryError:
-                if not await compiler.make_room(evictions):
+                if not await weights.stream_more():
+                    weights.stream_less()
                     raise
 
     async def _first(self, track: Track, feeds: Feeds) -> Contents:

@@ -25,7 +25,7 @@ from lahar.graphs.ir.primitives.movement import (
 from lahar.graphs.ir.primitives.reductions import Reduce, Scan, Softmax, identity_of
 from lahar.graphs.ir.primitives.scatter import Scatter
 from lahar.graphs.ir.primitives.sort import ArgSort, Merge
-from lahar.graphs.ir.primitives.sources import Constant, Input, Iota, SizeData, recording_reads
+from lahar.graphs.ir.primitives.sources import Constant, Input, Iota, ParameterRead, SizeData, recording_reads
 from lahar.graphs.ir.primitives.winograd import Winograd, WinogradInput, WinogradOutput
 
 __all__ = [
@@ -52,6 +52,7 @@ __all__ = [
     "Node",
     "Pad",
     "PoolRows",
+    "ParameterRead",
     "Primitive",
     "Reduce",
     "Reshape",

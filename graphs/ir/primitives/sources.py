@@ -15,6 +15,10 @@ from lahar.graphs.ir.sizes import Shape, Sizes
 _read: ContextVar[dict[int, Array]] = ContextVar("read")
 
 
+class ParameterRead(Exception):
+    """Something asked for a parameter's contents while compiling. Its caller must do without them."""
+
+
 @contextmanager
 def recording_reads() -> Iterator[dict[int, Array]]:
     """Gives a dict that collects, by id, the array of every constant whose contents are looked at inside the block."""

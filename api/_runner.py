@@ -20,27 +20,26 @@ from lahar._thread import EngineThread
 from lahar.graphs.errors import DisposedError, InputError, LaharError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.model.graph import Graph
-from lahar.scheduler.batching.stream import Items, Stream, next_results
 from lahar.scheduler.diagnostics.profile import Profile
-from lahar.scheduler.engine import Memory
+from lahar.scheduler.engine import Memory, empty_with_room
 from lahar.scheduler.memory.tensors import Scope, Tensor
 from lahar.scheduler.model import (
-    Call,
     Model,
-    begin_alone,
-    check_call,
     executable_of,
+    make_request,
     observe,
-    prepare_run,
-    receipt_for,
+    queue_of,
     state_for,
-    strays,
+    tensors_on_other_devices,
 )
 from lahar.scheduler.planning.plan import Plan
+from lahar.scheduler.requests.request import Request
+from lahar.scheduler.requests.stream import Items, Stream, next_results
 from lahar.scheduler.runtime.executable import Executable
-from lahar.scheduler.runtime.request import Observer, Outputs
+from lahar.scheduler.runtime.executor import Observer
+from lahar.scheduler.runtime.feeds import Outputs
 from lahar.scheduler.state.state import State
-from lahar.scheduler.state.track import Receipt
+from lahar.scheduler.state.track import Turn
 from lahar.workers.opening import DeviceChoice
 
 T = TypeVar("T")
@@ -106,22 +105,15 @@ class Runner:
         state: State | None = None,
     ) -> Outputs:
         """See `Model.run`."""
-        self._open().check_may_wait()
-        call = check_call(self._model, self._gathered(feeds, into, state), keep, into, state)
-        backend = call.executable.backend if call.executable else None
-        receipt = receipt_for(call)
+        self._thread.check_may_wait()
+        request = self._request(feeds, keep, into, state, copy=False)
         try:
-            outputs = (
-                self._thread.run_alone(partial(begin_alone, self._model, call, receipt), backend) if backend else None
-            )
-            if outputs is None:
-                outputs = self._thread.wait_begun(prepare_run(self._model, call, receipt))
-            if receipt:
-                receipt.signed = True
+            outputs = self._thread.run(self._queue, request)
+            if request.turn:
+                request.turn.signed = True
             return outputs
         except BaseException:
-            if receipt:
-                receipt.withdraw()
+            self._thread.withdraw(self._queue, request)
             raise
 
     def submit(
@@ -133,17 +125,16 @@ class Runner:
         state: State | None = None,
     ) -> Future[Outputs]:
         """Starts a run. The caller may reuse its arrays at once. The future reports errors, and can cancel it."""
-        future, receipt = InterruptibleFuture[Outputs](), None
+        future, request = InterruptibleFuture[Outputs](), None
         try:
-            call = self._copied_call(feeds, keep, into, state)
-            self._start(call, receipt := receipt_for(call), future)
-            if receipt:
-                receipt.signed = True  # From here on, the future tells the caller what became of the run.
+            self._start(request := self._request(feeds, keep, into, state, copy=True), future)
+            if request.turn:
+                request.turn.signed = True  # From here on, the future tells the caller what became of the run.
         except LaharError as error:
             future = InterruptibleFuture()
             future.set_exception(error)
         except BaseException:
-            _withdraw(future, receipt)
+            self._withdraw(request, future)
             raise
         return future
 
@@ -157,17 +148,17 @@ class Runner:
     ) -> Outputs:
         """`run` for asyncio. Cancelling the task cancels the run."""
         asyncio = _asyncio_running("run_async", "model.run")
-        call, future = self._copied_call(feeds, keep, into, state), InterruptibleFuture[Outputs]()
-        if receipt := receipt_for(call):
-            receipt.is_async = True
+        request, future = self._request(feeds, keep, into, state, copy=True), InterruptibleFuture[Outputs]()
+        if request.turn:
+            request.turn.is_async = True
         try:
-            self._start(call, receipt, future)
+            self._start(request, future)
             outputs: Outputs = await asyncio.wrap_future(future)
-            if receipt:
-                receipt.signed = True
+            if request.turn:
+                request.turn.signed = True
             return outputs
         except BaseException:
-            _withdraw(future, receipt)
+            self._withdraw(request, future)
             raise
 
     def state(self, carry: Mapping[str, str] | None = None, initial: Mapping[str, Any] | None = None) -> State:
@@ -226,7 +217,7 @@ class Runner:
         return self._open().wait(partial(self._thread.engine.upload, array))
 
     def empty(self, shape: Iterable[int], dtype: DTypeLike = np.float32) -> Tensor:
-        return self._open().call(partial(self._thread.engine.empty, shape, dtype))
+        return self._open().wait(partial(empty_with_room, self._thread.engine, shape, dtype))
 
     def download(self, tensor: Tensor) -> Array:
         return self._open().wait(partial(self._thread.engine.download, tensor))
@@ -245,8 +236,8 @@ class Runner:
         if not self._thread.inherited:
             try:
                 submitted = {} if self._thread.is_current else self._submitted.copy()
-                for receipt in filter(None, submitted.values()):
-                    receipt.is_async = False  # This call may be blocking their event loop.
+                for turn in filter(None, submitted.values()):
+                    turn.is_async = False  # This call may be blocking their event loop.
                 for future in submitted:
                     future.wait()
             finally:
@@ -267,13 +258,14 @@ class Runner:
 
     def _attach(self, thread: EngineThread, graph: Graph, **options: Any) -> None:
         self._thread, self._user, self._closed = thread, object(), False
-        self._submitted: dict[Any, Receipt | None] = {}
+        self._submitted: dict[Any, Turn | None] = {}
         """The futures of the runs that are not over."""
         self._close = weakref.finalize(self, thread.remove_user, self._user)
         self._close.atexit = False
         try:
             thread.add_user(self._user)
             self._model = thread.wait(partial(thread.engine.load, graph, **options))
+            self._queue = queue_of(self._model)
         except BaseException:
             thread.remove_user(self._user)
             thread.join_if_unused()
@@ -284,22 +276,29 @@ class Runner:
             raise DisposedError("the runner has been closed")
         return self._thread
 
-    def _copied_call(
-        self, feeds: Mapping[str, Any], keep: Collection[str], into: Mapping[str, Tensor] | None, state: State | None
-    ) -> Call:
+    def _request(
+        self,
+        feeds: Mapping[str, Any],
+        keep: Collection[str],
+        into: Mapping[str, Tensor] | None,
+        state: State | None,
+        *,
+        copy: bool,
+    ) -> Request:
         self._open()
-        return check_call(self._model, self._gathered(feeds, into, state), keep, into, state, copy=True)
-
-    def _start(self, call: Call, receipt: Receipt | None, future: InterruptibleFuture[Outputs]) -> None:
-        begin = prepare_run(self._model, call, receipt)
-        future.add_done_callback(lambda done: self._submitted.pop(done, None))  # It keeps the runner open till then.
-        self._submitted[future] = receipt
-        self._thread.submit_begun(begin, future)
-
-    def _gathered(self, feeds: Mapping[str, Any], into: object, state: State | None) -> Mapping[str, Any]:
-        for name, tensor in strays(self._model, feeds, into, state).items():
+        for name, tensor in tensors_on_other_devices(self._model, feeds, into, state).items():
             feeds = {**feeds, name: self.download(tensor)}
-        return feeds
+        return make_request(self._model, feeds, keep, into, state, copy=copy)
+
+    def _start(self, request: Request, future: InterruptibleFuture[Outputs]) -> None:
+        future.add_done_callback(lambda done: self._submitted.pop(done, None))  # It keeps the runner open till then.
+        self._submitted[future] = request.turn
+        self._thread.submit_request(self._queue, request, future)
+
+    def _withdraw(self, request: Request | None, future: Future[Outputs]) -> None:
+        future.cancel()
+        if request:
+            self._thread.withdraw(self._queue, request)
 
     def _results(self, stream: Stream) -> Iterator[Any]:
         self._open().wait(stream.__aenter__)
@@ -309,12 +308,6 @@ class Runner:
                 yield from results
         finally:
             self._thread.start(stream.__aexit__)
-
-
-def _withdraw(future: Future[Outputs], receipt: Receipt | None) -> None:
-    future.cancel()
-    if receipt:
-        receipt.withdraw()
 
 
 def _asyncio_running(method: str, instead: str) -> ModuleType:

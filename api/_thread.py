@@ -13,17 +13,19 @@ from typing import Any, TypeVar
 import trio
 
 from lahar._future import InterruptibleFuture
-from lahar._lender import Lender
 from lahar.graphs.errors import DeviceError, DisposedError, LaharError
 from lahar.scheduler.engine import Engine, devices_of, engine_for
 from lahar.scheduler.mailbox import Mailbox
-from lahar.scheduler.runtime.jobs import Begun
-from lahar.scheduler.runtime.lone import Lone
-from lahar.scheduler.runtime.request import Outputs
-from lahar.workers.backend import Backend
+from lahar.scheduler.requests.queue import Queue
+from lahar.scheduler.requests.request import Request
+from lahar.scheduler.runtime.feeds import Outputs
+from lahar.scheduler.runtime.jobs import engine_closed
 from lahar.workers.opening import DeviceChoice
 
 T = TypeVar("T")
+
+FALLING_ASLEEP = 1e-3
+"""How many seconds a caller waits for the loop, which may still be tidying up after that caller's last run."""
 
 _running: set["EngineThread"] = set()
 
@@ -37,6 +39,57 @@ def _stop_all() -> None:
             thread.join_if_unused()
 
 
+class EngineLock(trio.abc.Instrument):
+    """The engine's loop holds this whenever it is awake. While it sleeps, a caller may take it to run eagerly.
+
+    If the loop wakes meanwhile, the caller leaves its run behind within a few milliseconds, and the loop takes that
+    over before it does anything else. So no other caller, timer or closing of the engine waits long. Make it in the
+    loop.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # Only its owner can release this kind, which `start` relies on.
+        self._lock.acquire()
+        self._wanted = self._taken = False
+        self._take_over: Callable[[], None] | None = None
+
+    def before_io_wait(self, timeout: float) -> None:
+        if timeout:
+            self._lock.release()
+
+    def after_io_wait(self, timeout: float) -> None:
+        if timeout:
+            self._wanted = True
+            self._lock.acquire()
+            take_over, self._take_over, self._wanted, self._taken = self._take_over, None, False, False
+            if take_over:
+                take_over()
+
+    def start(self, queue: Queue, request: Request, mailbox: Mailbox) -> bool:
+        """Returns whether it has started the request. Unless that has also ended, the caller must wake the loop."""
+        if self._wanted or self._taken:
+            return False
+        try:
+            if not self._lock.acquire(timeout=FALLING_ASLEEP) or self._take_over or mailbox.waiting:
+                return False
+            self._taken = True
+            if not (steps := queue.eager(request, self._may_block)):
+                return False
+            self._take_over = partial(queue.take_over, request, steps)  # First, in case of Ctrl-C.
+            if steps.start():
+                self._take_over = None
+            return True
+        finally:
+            self._taken = False
+            try:  # noqa: SIM105, since Ctrl-C could strike in `suppress` before the release.
+                self._lock.release()
+            except RuntimeError:
+                pass
+
+    def _may_block(self) -> bool:
+        return not self._wanted
+
+
 class EngineThread:
     """A daemon thread that runs trio with one open engine, and takes work from any other thread.
 
@@ -48,7 +101,7 @@ class EngineThread:
         self._users: set[object] = set()
         self._pending: set[Future[Any]] = set()
         self._stopped = trio.Event()
-        self._lender: Lender
+        self._lock: EngineLock
         self._mailbox: Mailbox
         self._nursery: trio.Nursery
         opened = InterruptibleFuture[Engine]()
@@ -75,21 +128,32 @@ class EngineThread:
 
         Work starts in the order of submission, and with the caller's context variables.
         """
-        return self._send(partial(Begun, work), InterruptibleFuture())
+        return self._send_work(work, InterruptibleFuture())
 
-    def submit_begun(self, begin: Callable[[], Begun[T]], future: Future[T]) -> None:
-        """The same for work that takes its place in a queue before whatever this thread asks for next.
+    def run(self, queue: Queue, request: Request) -> Outputs:
+        """Blocks for a request's outputs. It starts in this very thread, unless that would overtake other work.
 
-        `begin` does that in the engine's thread, where Ctrl-C cannot part it from the task that will settle it.
+        If this raises, the caller must `withdraw` the request.
         """
-        self._send(begin, future, now=self.is_current)
+        started = not (self._pending or self.inherited) and self._lock.start(queue, request, self._mailbox)
+        if started and request.done.is_set():
+            return request.result()
+        future = InterruptibleFuture[Outputs]()
+        try:
+            self._send(partial(_report, queue, request, future, submit=not started), future)
+            future.wait()
+        except BaseException:
+            future.cancel()
+            raise
+        return future.result()
 
-    def run_alone(self, begin: Callable[[], Lone | None], backend: Backend) -> Outputs | None:
-        """Runs in the calling thread, unless that would overtake other work or `begin` declines."""
-        if self._pending or self.inherited:
-            return None
-        outcome = self._lender.lend(lambda: None if self._mailbox.waiting else begin(), backend)
-        return self.wait(lambda: outcome.result().wait()) if isinstance(outcome, Future) else outcome
+    def submit_request(self, queue: Queue, request: Request, future: Future[Outputs]) -> None:
+        """The request takes its place in the queue before whatever this thread asks for next."""
+        future.add_done_callback(lambda done: self.withdraw(queue, request) if done.cancelled() else None)
+        self._send(partial(_report, queue, request, future, submit=True), future, now=self.is_current)
+
+    def withdraw(self, queue: Queue, request: Request) -> None:
+        self._mailbox.call(queue.withdraw, request, now=True)
 
     def start(self, work: Callable[[], Awaitable[object]]) -> None:
         """Starts cleanup work without waiting for it. It is skipped if the engine has closed, which cleans up too."""
@@ -103,13 +167,10 @@ class EngineThread:
 
     def wait(self, work: Callable[[], Awaitable[T]]) -> T:
         """Runs async work and blocks for its result. An interrupt such as Ctrl-C cancels the work."""
-        return self.wait_begun(partial(Begun, work))
-
-    def wait_begun(self, begin: Callable[[], Begun[T]]) -> T:
         self.check_may_wait()
         future = InterruptibleFuture[T]()
         try:
-            self._send(begin, future)
+            self._send_work(work, future)
             future.wait()
         except BaseException:
             future.cancel()
@@ -142,22 +203,24 @@ class EngineThread:
         if not self._users and not self.is_current:
             self._thread.join()
 
-    def _send(self, begin: Callable[[], Begun[T]], future: Future[T], *, now: bool = False) -> Future[T]:
-        if self.inherited:
-            raise DeviceError("a runner cannot be used after a fork. Start processes with the 'spawn' method.")
+    def _send_work(self, work: Callable[[], Awaitable[T]], future: Future[T]) -> Future[T]:
         scope = trio.CancelScope()
         future.add_done_callback(lambda done: done.cancelled() and self._mailbox.call(scope.cancel))
+        self._send(partial(copy_context().run, self._spawn, work, future, scope), future)
+        return future
+
+    def _send(self, begin: Callable[[], None], future: Future[Any], *, now: bool = False) -> None:
+        """Has the engine's thread call `begin`, which must see to it that the future ends."""
+        if self.inherited:
+            raise DeviceError("a runner cannot be used after a fork. Start processes with the 'spawn' method.")
         future.add_done_callback(self._pending.discard)
         try:
             self._pending.add(future)
-            if now:
-                self._spawn(begin, future, scope)
-            elif not self._mailbox.call(copy_context().run, self._spawn, begin, future, scope):
+            if not self._mailbox.call(begin, now=now):
                 raise DisposedError("the engine has been closed")
         except BaseException:
             future.cancel()
             raise
-        return future
 
     def _main(self, opened: Future[Engine], device: DeviceChoice, options: dict[str, Any]) -> None:
         """Whatever keeps the engine from opening, trio's own start included, is raised in the thread that waits."""
@@ -169,8 +232,8 @@ class EngineThread:
             opened.set_exception(error)
 
     async def _serve(self, opened: Future[Engine], device: DeviceChoice, options: dict[str, Any]) -> None:
-        self._lender = Lender()
-        trio.lowlevel.add_instrument(self._lender)
+        self._lock = EngineLock()
+        trio.lowlevel.add_instrument(self._lock)
         _running.add(self)
         try:
             async with engine_for(device=device, **options) as engine, trio.open_nursery() as self._nursery:
@@ -183,30 +246,47 @@ class EngineThread:
         finally:
             _running.discard(self)
 
-    def _spawn(self, begin: Callable[[], Begun[T]], future: Future[T], scope: trio.CancelScope) -> None:
+    def _spawn(self, work: Callable[[], Awaitable[T]], future: Future[T], scope: trio.CancelScope) -> None:
         if not self._stopped.is_set():
-            self._nursery.start_soon(_run_into_future, begin(), future, scope)
+            self._nursery.start_soon(_run_into_future, work, future, scope)
         elif future.set_running_or_notify_cancel():
             future.set_exception(DisposedError("the engine has been closed"))
 
 
-async def _run_into_future(begun: Begun[T], future: Future[T], scope: trio.CancelScope) -> None:
+async def _run_into_future(work: Callable[[], Awaitable[T]], future: Future[T], scope: trio.CancelScope) -> None:
     """Runs the work, and puts its result or its error in the future.
 
     The future is marked as running only at the end, because a running future cannot be cancelled.
     """
     results: list[T] = []
-    failure: BaseException = DisposedError("the engine was closed before this could finish")
+    failure: BaseException = engine_closed()
     try:
         with scope:
-            results.append(await begun.finish())
+            results.append(await work())
     except (Exception, SystemExit, KeyboardInterrupt) as error:  # The caller's own code may raise these.
         failure = error
     finally:
-        wanted = future.set_running_or_notify_cancel()
-        begun.settle(wanted and bool(results))
-        if wanted:
+        if future.set_running_or_notify_cancel():
             if results:
                 future.set_result(*results)
             else:
                 future.set_exception(failure)
+
+
+def _report(queue: Queue, request: Request, future: Future[Outputs], *, submit: bool) -> None:
+    """Has a request's end told to a future. If that has been cancelled by then, the request is undone."""
+
+    def tell() -> None:
+        if not future.set_running_or_notify_cancel():
+            queue.withdraw(request)
+        elif request.error:
+            future.set_exception(request.error)
+        else:
+            future.set_result(request.result())
+
+    if request.done.is_set():
+        tell()
+        return
+    request.on_done = tell
+    if submit:
+        queue.submit(request)

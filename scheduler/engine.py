@@ -22,13 +22,15 @@ from lahar.scheduler.memory import moving
 from lahar.scheduler.memory.budget import Budget
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.manager import MemoryManager
+from lahar.scheduler.memory.room import Room
 from lahar.scheduler.memory.tensors import DeviceTensors, Scope, Tensor, as_shape
 from lahar.scheduler.memory.weights import WeightStore
 from lahar.scheduler.model import Model, check_count
+from lahar.scheduler.runtime.device import Device
 from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.feeds import to_numpy
 from lahar.scheduler.runtime.jobs import Jobs
-from lahar.scheduler.runtime.replicas import Device, Replica, Replicas
+from lahar.scheduler.runtime.replicas import Replica, Replicas
 from lahar.workers.opening import DeviceChoice, listed, open_backend
 
 
@@ -100,7 +102,7 @@ class Engine:
         check_count("queues", queues)
         make = partial(Executable, f"model {next(self._models)}", graph, jobs=self._jobs, traces=self._traces)
         make = partial(make, precision=precision, queues=queues, stream_weights=stream_weights)
-        replicas = Replicas([Replica(x, make(x.backend, x.tensors, x.weights)) for x in self._devices])
+        replicas = Replicas([Replica(x, make(x)) for x in self._devices])
         return Model(replicas, self.download, max_batch, max_delay)
 
     async def upload(self, array: ArrayLike) -> Tensor:
@@ -108,7 +110,8 @@ class Engine:
         await trio.lowlevel.checkpoint_if_cancelled()
         array, device = to_numpy(array, "this"), self._first()
         array = array.astype(moving.tensor_dtype(array.dtype), copy=False)
-        return await self._jobs.start(partial(moving.upload, device.backend, device.tensors, array)).wait()
+        upload = partial(moving.upload, device.backend, device.tensors, array)
+        return await self._jobs.start(partial(device.room.fit, upload)).wait()
 
     def empty(self, shape: Iterable[int], dtype: DTypeLike = "float32") -> Tensor:
         """A tensor with no set contents, for `into`. It does not wait for memory."""
@@ -124,7 +127,14 @@ class Engine:
         source, lease = device.tensors.device_array(tensor), Lease("a download")
         if not device.tensors.share(lease, [source]):
             raise DisposedError(f"tensor {tensor.name!r} has been closed")
-        return await self._jobs.start(partial(moving.download, device.backend, device.tensors, source, lease)).wait()
+
+        async def download() -> Array:
+            try:
+                return await device.room.fit(partial(moving.download, device.backend, device.tensors, source))
+            finally:
+                device.tensors.memory.release(lease)
+
+        return await self._jobs.start(download).wait()
 
     def scope(self) -> Scope:
         """A `with` block that closes the tensors which its task or thread makes inside it."""
@@ -166,6 +176,16 @@ def devices_of(engine: Engine) -> Sequence[Device]:
     return engine._devices
 
 
+async def empty_with_room(engine: Engine, shape: Iterable[int], dtype: DTypeLike) -> Tensor:
+    """`Engine.empty` for a caller who can wait while states and streamed weights make room."""
+    sizes = as_shape(shape, "a tensor's shape")
+
+    async def attempt() -> Tensor:
+        return engine.empty(sizes, dtype)
+
+    return await engine._first().room.fit(attempt)
+
+
 def open_engine(
     device: DeviceChoice = "auto",
     *,
@@ -201,7 +221,8 @@ async def engine_for(
                 backend.label = f" of device {number}" * (len(choices) > 1)
                 memory = MemoryManager(backend, Budget(memory_limit or backend.budget, resident_limit), traces)
                 stack.callback(memory.close)
-                devices.append(Device(backend, DeviceTensors(memory, mailbox), WeightStore(backend, memory)))
+                weights = WeightStore(backend, memory)
+                devices.append(Device(backend, DeviceTensors(memory, mailbox), weights, Room(memory, weights)))
             stack.callback((jobs := Jobs(await stack.enter_async_context(trio.open_nursery()))).close)
             yield Engine(devices, jobs, traces)
         except BaseException as error:  # Carried past the nurseries, which would wrap it in a group.

@@ -1,9 +1,11 @@
 """`lahar.Model`: the public face of a graph's executables, one on each device, which checks its caller's options."""
 
+import secrets
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from functools import partial
+from itertools import count
 from numbers import Integral, Real
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import trio
 
@@ -11,29 +13,29 @@ from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import TensorType
 from lahar.graphs.model.graph import Graph
-from lahar.scheduler.batching.batcher import Batcher
-from lahar.scheduler.batching.padding import Padding
-from lahar.scheduler.batching.stream import Items, Stream
+from lahar.scheduler.diagnostics.planning import PlanCollector
 from lahar.scheduler.diagnostics.profile import Profile
 from lahar.scheduler.diagnostics.profiler import Profiler
 from lahar.scheduler.mailbox import Finalizer
 from lahar.scheduler.memory.tensors import Tensor
-from lahar.scheduler.planning.plan import Plan, in_sequence
+from lahar.scheduler.planning.placement import DeviceBindings
+from lahar.scheduler.planning.plan import ExecutionPlan, Plan, in_sequence
+from lahar.scheduler.requests.dispatcher import Dispatcher
+from lahar.scheduler.requests.padding import Padding
+from lahar.scheduler.requests.queue import Queue
+from lahar.scheduler.requests.request import Request
+from lahar.scheduler.requests.stream import Items, Stream
 from lahar.scheduler.runtime.executable import Executable
-from lahar.scheduler.runtime.feeds import Feeds, check_feeds
-from lahar.scheduler.runtime.jobs import Begun, Job
-from lahar.scheduler.runtime.lone import Lone, submit_alone
+from lahar.scheduler.runtime.executor import Observer
+from lahar.scheduler.runtime.feeds import Outputs, check_feeds
 from lahar.scheduler.runtime.replicas import Replicas
-from lahar.scheduler.runtime.request import Observer, Outputs
-from lahar.scheduler.state.sequencer import Sequencer
-from lahar.scheduler.state.state import Block, State, open_state, track_of
-from lahar.scheduler.state.track import Receipt, Track
-from lahar.workers.backend import INLINE_WAIT
+from lahar.scheduler.state.state import State, Waiter, open_state, track_of
+from lahar.scheduler.state.track import Turn
 
 
-def check_count(name: str, count: object) -> None:
-    if not isinstance(count, Integral) or int(count) < 1:
-        raise InputError(f"{name} must be a whole number from 1 up, but is {count!r}")
+def check_count(name: str, number: object) -> None:
+    if not isinstance(number, Integral) or int(number) < 1:
+        raise InputError(f"{name} must be a whole number from 1 up, but is {number!r}")
 
 
 def _check_batching(max_batch: int, max_delay: object) -> None:
@@ -50,8 +52,9 @@ class Model:
     ) -> None:
         _check_batching(max_batch, max_delay)
         self._replicas, self._executable, self._download = replicas, replicas.first, download
-        self._batcher = Batcher(replicas, max_batch, max_delay) if max_batch > 1 else None
-        self._sequencers = {x.executable: Sequencer(x.executable, max_batch, max_delay) for x in replicas.each}
+        self._queue, self._max_batch, self._max_delay = Queue(Dispatcher(replicas)), max_batch, max_delay
+        self._states = self._queue.dispatcher.states
+        self._numbers, self._entropy, self._run_name = count(), secrets.randbits(32), f"a run of {replicas.first.name}"
         self._finalizer = Finalizer(replicas.first.tensors.mailbox, self, replicas.close)
 
     @property
@@ -73,9 +76,9 @@ class Model:
         With a `state`, the inputs that it carries are not fed, and the outputs that it carries are not returned.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
-        for name, tensor in strays(self, feeds, into, state).items():
+        for name, tensor in tensors_on_other_devices(self, feeds, into, state).items():
             feeds = {**feeds, name: await self._download(tensor)}
-        return await _run(self, check_call(self, feeds, keep, into, state))
+        return await answer(self, make_request(self, feeds, keep, into, state))
 
     def state(self, carry: Mapping[str, str] | None = None, initial: Mapping[str, Any] | None = None) -> State:
         """A state for `run`. `carry` maps outputs to the inputs that they become, by default `present…` to `past…`.
@@ -95,7 +98,7 @@ class Model:
     ) -> Stream:
         """Runs each of `items`, in batches of up to `max_batch` rows where that cannot change an answer.
 
-        An item waits at most `max_delay` for company. `pad` maps the name of an axis to a multiple, up to which it is
+        An item waits at most `max_delay` for others. `pad` maps the name of an axis to a multiple, up to which it is
         padded with zeros. A bad item raises at its own position or, with `errors="return"`, is yielded as its error.
         """
         self._executable.check_open()
@@ -106,36 +109,24 @@ class Model:
             raise InputError(f"pad must be a dict from the name of an axis to a multiple, but is {pad!r}")
         for axis, multiple in (pad or {}).items():
             check_count(f"the multiple for {axis!r}", multiple)
-        padding, batcher = Padding(self.graph, pad) if pad else None, Batcher(self._replicas, max_batch, max_delay)
+        padding = Padding(self.graph, pad) if pad else None
 
-        def submit(feeds: Feeds) -> Job[Outputs]:
-            self._executable.check_open()  # Naming the model keeps it from being collected while the stream lasts.
-            if padding:
-                return batcher.add(feeds, padding.pad(feeds))
-            if feeds.tensors:
-                executable = self._replicas.with_blocks(feeds)
-                return executable.jobs.start(partial(executable.run, executable.request(feeds)))
-            return batcher.add(feeds)
+        def check(feeds: Mapping[str, Any]) -> Request:
+            request = make_request(self, feeds, copy=True)  # Naming the model keeps it from being collected meanwhile.
+            request.max_batch, request.max_delay = max_batch, max_delay
+            request.padded = padding.pad(request.feeds) if padding else None
+            return request
 
-        return Stream(
-            items,
-            check=lambda feeds: self._nearest(feeds).check(feeds, copy=True),
-            submit=submit,
-            start=self._executable.jobs.start,
-            batcher=batcher,
-            window=max_batch * (8 if pad else 3) * len(self._replicas.each),
-            return_errors=errors == "return",
-        )
+        window = max_batch * (8 if pad else 3) * len(self._replicas.each)
+        jobs = self._executable.jobs
+        return Stream(items, check=check, queue=self._queue, jobs=jobs, window=window, return_errors=errors == "return")
 
     async def plan(self, feeds: Mapping[str, Any]) -> Plan:
         """Compiles for these feeds without running. A shape tuple may stand for an array.
 
         A graph whose sizes depend on computed data needs real feeds, and does run, to find its later stages.
         """
-        executable = self._nearest(feeds)
-        executable.check_open()
-        job = executable.jobs.start(partial(executable.plans, executable.check(feeds, shapes_only=True)))
-        plans, host_layers = await job.wait()
+        plans, host_layers = await plans_of(self, feeds)
         return in_sequence([plan.summary for plan in plans], host_layers)
 
     async def profile(self, feeds: Mapping[str, Any]) -> Profile:
@@ -158,47 +149,40 @@ class Model:
 
 
 def executable_of(model: Model) -> Executable:
-    """That on the first device."""
+    """Returns the model's executable on the engine's first device."""
     return model._executable
 
 
-def replicas_of(model: Model) -> Replicas:
-    return model._replicas
+def queue_of(model: Model) -> Queue:
+    return model._queue
 
 
-class Call(NamedTuple):
-    """The arguments of `Model.run`, checked."""
-
-    feeds: Feeds
-    keep: list[str]
-    into: dict[str, Tensor]
-    track: Track | None
-    executable: Executable | None
-    """The one that it is bound to, by its state or its tensors or because there is no other."""
-
-
-def check_call(
+def make_request(
     model: Model,
     feeds: Mapping[str, Any],
-    keep: Collection[str],
-    into: Mapping[str, Tensor] | None,
-    state: State | None,
+    keep: Collection[str] = (),
+    into: Mapping[str, Tensor] | None = None,
+    state: State | None = None,
     *,
     copy: bool = False,
-) -> Call:
-    """It is safe in any thread."""
-    bound, track = _by_tensors(model, feeds, into), None
+) -> Request:
+    """Checks the arguments of `Model.run`. It is safe in any thread."""
+    bound, track = _bound_by_tensors(model, feeds, into), None
     inputs: Mapping[str, TensorType] = model._executable.stage.inputs
     if state is not None:
-        track, inputs, bound = track_of(state, model._sequencers, bound)
+        track, inputs, bound = track_of(state, model._states, bound)
         if isinstance(feeds, Mapping) and (
             carried := [x for x in feeds if x not in inputs and x in model.graph.inputs]
         ):
             raise InputError(f"input {carried[0]!r} is carried by the state, so it is not fed. Give it as `initial`.")
     checked = check_feeds(inputs, (bound or model._executable).tensors, feeds, copy=copy)
     model._executable.check_open()
+    request = Request(model._run_name, checked, bound, (next(model._numbers), model._entropy))
+    request.max_batch, request.max_delay = model._max_batch, model._max_delay
+    request.turn = Turn(track) if track else None
     if isinstance(keep, tuple) and not keep and into is None:
-        return Call(checked, [], {}, track, bound)
+        return request
+
     if not isinstance(keep or (), Collection) or not isinstance(into, Mapping | None):
         raise InputError("keep must be a list of outputs' names, and into a dict from names to tensors")
     keep, into = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep or ())), dict(into or {})
@@ -208,89 +192,79 @@ def check_call(
         raise InputError(
             f"there is no output {unknown[0]!r}{' beside the state' * bool(track)}. The outputs are {outputs}."
         )
-    return Call(checked, keep, into, track, bound)
+    request.leave_on_device(keep, into, bound or model._executable)
+    return request
 
 
-def strays(model: Model, feeds: Mapping[str, Any], into: object, state: State | None) -> dict[str, Tensor]:
-    """The fed tensors that lie on another of the engine's devices than the run's. They must go through the host."""
-    if len(model._sequencers) == 1 or not (bound := _by_tensors(model, feeds, into)) or not _values(feeds):
+@trio.lowlevel.enable_ki_protection
+async def answer(model: Model, request: Request) -> Outputs:
+    """Takes a request through the model's queue, for a caller in one of the engine's own tasks."""
+    queue = model._queue
+    if not (steps := queue.eager(request)):
+        queue.submit(request)
+    elif not steps.start():
+        queue.take_over(request, steps)
+    try:
+        if request.done.is_set():
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        else:
+            await request.done.wait()
+    except BaseException:
+        queue.withdraw(request)
+        raise
+    if request.turn:
+        request.turn.signed = True
+        request.turn.track.advance()
+    return request.result()
+
+
+async def observe(model: Model, feeds: Mapping[str, Any], observer: Observer | None) -> Outputs:
+    """Runs the model outside any batch, with `observer` executing each stage's commands."""
+    request = make_request(model, feeds)
+    request.executable, request.observer, request.max_batch = model._nearest(feeds), observer, 1
+    return await answer(model, request)
+
+
+async def plans_of(model: Model, feeds: Mapping[str, Any]) -> tuple[list[ExecutionPlan], list[str]]:
+    """The plan of each stage, and the layers that the host computes between stages. Finding those takes a run."""
+    executable = model._nearest(feeds)
+    executable.check_open()
+    checked = executable.check(feeds, shapes_only=True)
+    prepare = partial(executable.executor.compiler.prepare, executable.stage, checked, DeviceBindings(), exact=True)
+    prepared = await executable.jobs.start(prepare).wait()
+    executable.save_programs()
+    if not prepared.trace.cut:
+        return [prepared.plan], []
+    if len(checked.arrays) + len(checked.tensors) < len(checked.shapes):
+        raise InputError("this graph's sizes depend on data, so it must be planned with arrays, not shapes")
+    await observe(model, feeds, collector := PlanCollector(executable.backend))
+    return list(collector.plans), list(collector.host_layers)
+
+
+def state_for(
+    model: Model, carry: Mapping[str, str] | None, initial: Mapping[str, Any] | None, wait: Waiter | None
+) -> State:
+    """`Model.state`, in any thread. It stays on the device where one more state would be served soonest."""
+    states, working = model._states, model._replicas.working()
+    known = all(len(x.paces) > 1 for x in working)
+    best = min(working, key=lambda x: (len(states[x.executable].tracks) + 1) * (min(x.paces) if known else 1))
+    return open_state(states[best.executable], carry, initial, wait)
+
+
+def tensors_on_other_devices(
+    model: Model, feeds: Mapping[str, Any], into: object, state: State | None
+) -> dict[str, Tensor]:
+    """The fed tensors that are on another of the engine's devices than the run's. They must go through the host."""
+    if len(model._states) == 1 or not (bound := _bound_by_tensors(model, feeds, into)) or not _values(feeds):
         return {}
     if state is not None:
-        _, _, bound = track_of(state, model._sequencers, bound)
+        _, _, bound = track_of(state, model._states, bound)
     return {name: x for name, x in feeds.items() if model._replicas.holding([x]) not in (None, bound)}
 
 
-def _by_tensors(model: Model, feeds: object, into: object) -> Executable | None:
+def _bound_by_tensors(model: Model, feeds: object, into: object) -> Executable | None:
     return model._replicas.holding(x for group in (into, feeds) for x in _values(group))
 
 
 def _values(given: object) -> Iterable[object]:
     return given.values() if isinstance(given, Mapping) else ()
-
-
-def state_for(
-    model: Model, carry: Mapping[str, str] | None, initial: Mapping[str, Any] | None, block: Block | None
-) -> State:
-    """`Model.state`, in any thread. It stays on the device where one more state would be served soonest."""
-    sequencers, working = model._sequencers, model._replicas.working()
-    known = all(len(x.paces) > 1 for x in working)
-    best = min(working, key=lambda x: (len(sequencers[x.executable].handles) + 1) * (min(x.paces) if known else 1))
-    return open_state(sequencers[best.executable], carry, initial, block)
-
-
-def receipt_for(call: Call) -> Receipt | None:
-    """Returns what a caller outside the engine's thread needs if it runs on a state."""
-    return Receipt(call.track, call.executable.tensors.mailbox) if call.track and call.executable else None
-
-
-def begin_alone(model: Model, call: Call, receipt: Receipt | None = None) -> Lone | None:
-    """Takes the warm path, if it is open to this call. lone.py says when it may be tried."""
-    if not (executable := call.executable) or call.keep or _is_batched(model, call):
-        return None
-    if call.track:
-        return model._sequencers[executable].submit_alone(call.track, call.feeds, call.into, receipt)
-    return submit_alone(executable, executable.stage, call.feeds, call.into)
-
-
-def prepare_run(model: Model, call: Call, receipt: Receipt | None = None) -> Callable[[], Begun[Outputs]]:
-    """It is safe in any thread. Call the result in the engine's, to hold the tensors and take the state's next turn."""
-    if model._batcher and _is_batched(model, call):
-        return partial(Begun, partial(model._batcher.run, call.feeds))
-    executable = call.executable or model._executable
-    if not (call.executable or call.into):
-        return partial(Begun, lambda: executable.jobs.start(partial(model._replicas.run, call.feeds, call.keep)).wait())
-    request = executable.checked_request(call.feeds, call.keep, call.into)
-
-    def begin() -> Begun[Outputs]:
-        request.borrow(executable.tensors)
-        if not call.track:
-            return Begun(lambda: executable.jobs.start(partial(executable.run, request)).wait())
-        unsettled = model._sequencers[executable].run(call.track, request, receipt)
-        return Begun(partial(Job.wait, unsettled), unsettled.settle)
-
-    return begin
-
-
-def _is_batched(model: Model, call: Call) -> bool:
-    return model._batcher is not None and not (call.keep or call.into or call.feeds.tensors or call.track)
-
-
-async def _run(model: Model, call: Call) -> Outputs:
-    if not (run := begin_alone(model, call)):
-        (finish, settle), outputs = prepare_run(model, call)(), None
-        try:
-            return (outputs := await finish())
-        finally:
-            settle(outputs is not None)
-    if (outputs := run.outputs(INLINE_WAIT * run.brief)) is None:
-        return await run.hand_over().wait()
-    await trio.lowlevel.cancel_shielded_checkpoint()
-    return outputs
-
-
-async def observe(model: Model, feeds: Mapping[str, Any], observer: Observer | None) -> Outputs:
-    """Runs the model outside any batch, with `observer` executing each stage's commands."""
-    executable = model._nearest(feeds)
-    executable.check_open()
-    request = executable.request(executable.check(feeds), observer=observer)
-    return await executable.jobs.start(partial(executable.run, request)).wait()

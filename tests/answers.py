@@ -16,7 +16,7 @@ import trio
 from benchmarks import models
 from benchmarks.drafting import Draft
 from lahar._runner import with_model
-from lahar.scheduler.model import executable_of
+from lahar.scheduler.model import plans_of
 
 ROOT = Path(__file__).parent.parent
 
@@ -81,8 +81,7 @@ def assert_agrees(runner, model, feeds, tolerance=1e-5):
 
 def segments_of(runner, feeds):
     """Of the plans of all its stages. A shape may stand for an array."""
-    executable = executable_of(runner._model)
-    plans, _ = with_model(runner, lambda _: executable.plans(executable.check(feeds, shapes_only=True)))
+    plans, _ = with_model(runner, lambda model: plans_of(model, feeds))
     return [segment for plan in plans for segment in plan.segments]
 
 

@@ -1,10 +1,10 @@
 """The backend protocol: all that the scheduler knows of a device. It allocates memory and executes segments."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -13,13 +13,6 @@ from lahar.graphs.ir.sizes import NO_SIZES, Sizes
 from lahar.graphs.ir.target import Target
 from lahar.shaders.kernel import Kernel
 from lahar.workers.commands import BlockName, Segment, Span, alone
-
-INLINE_WAIT = 300e-6
-"""How many seconds the trio loop may block for a brief segment.
-
-Waiting in place is cheaper than waking a thread: on lavapipe, a tiny dispatch's round trip measured 60 µs in place and
-180 µs through a thread.
-"""
 
 
 @dataclass(eq=False)
@@ -44,21 +37,6 @@ class Block(NamedTuple):
         """A view of mapped memory, which must not outlive the block."""
         assert self.allocation.mapped is not None
         return np.ndarray(shape, dtype, self.allocation.mapped, self.offset + offset)
-
-
-class Submission(Protocol):
-    """Recorded work for an idle worker, of which the backend keeps no account.
-
-    Nothing else may use the backend from `Backend.ready` until this is over, handed over or drained.
-    """
-
-    def submit(self, sizes: Sizes) -> None: ...
-
-    def wait(self, seconds: float) -> bool:
-        """Blocks for at most that long, and says whether the work is over and its results can be read."""
-
-    def hand_over(self) -> Callable[[], Awaitable[None]]:
-        """Enters it in the accounts, in the engine's thread. The result must be called, and waits as `execute` does."""
 
 
 class Backend(ABC):
@@ -97,12 +75,8 @@ class Backend(ABC):
         """Runs the segments, and gives a span for each. However it ends, the device is done with the blocks by then.
 
         Work that has a `key` is prepared once, and replayed when the same key comes with the same blocks. It runs once
-        for each of `sizes`, in order, and the spans are then those of the last submission.
+        for each of `sizes`, in order, and the spans are then those of the last submission. It may be awaited eagerly.
         """
-
-    def ready(self, segments: Sequence[Segment], blocks: Mapping[BlockName, Block], key: Hashable) -> Submission | None:
-        """The work that was prepared under `key` for these blocks, if it is one segment and a worker is idle."""
-        return None
 
     def spills(self, kernels: Sequence[Kernel]) -> dict[Kernel, int]:
         """How badly each runs out of registers, if the driver tells. That compiles them, so call it in a thread."""

@@ -88,7 +88,10 @@ class Segment:
     repeats: int = 1
     """How many times over it fits in the bound on one submission."""
     pinned: bool = False
-    """Whether it goes to the first workers, and not the idlest. Runs that write one pool must not overlap."""
+    """Whether it goes to the first workers, and not the idlest, since runs that write one pool must not overlap.
+
+    Such runs take turns segment by segment, so a token waits for one piece of a prompt at most.
+    """
 
 
 def alone(command: Command) -> Segment:

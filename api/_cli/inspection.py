@@ -16,6 +16,7 @@ from lahar.graphs.operators import is_supported
 from lahar.graphs.tracing.batching_proof import batch_axes
 from lahar.graphs.tracing.traces import Trace
 from lahar.scheduler.model import Model, executable_of
+from lahar.scheduler.requests.joining import is_stacked
 
 
 def declared(graph: Graph) -> dict[str, Any]:
@@ -41,7 +42,8 @@ def planned(runner: Runner, shapes: Mapping[str, tuple[int, ...]], arrays: Mappi
         if arrays:
             raise
         plan = runner.plan(feeds := sample_feeds(runner.graph, shapes))
-    axes = batch_axes(with_model(runner, partial(_trace, feeds)))
+    trace = with_model(runner, partial(_trace, feeds))
+    axes = None if is_stacked(trace) else batch_axes(trace)
     return {
         "device": runner.device,
         "shapes": shapes,

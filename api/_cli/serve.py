@@ -71,7 +71,7 @@ def serve(
                     graph, precision=precision, max_batch=max_batch, max_delay=MAX_DELAY, stream_weights=stream_weights
                 )
                 options = SequenceOptions(carries[name], max_sequences, sequence_timeout)
-                served.append(routes.add(name, model, max_batch, max_queue, options))
+                served.append(routes.add(name, model, max_queue, options))
             announce = partial(print, f"Serving {', '.join(graphs)} on {engine.device} at", flush=True)
             for each in served:
                 trio.lowlevel.spawn_system_task(each.sequences.expire)  # It ends with the program.

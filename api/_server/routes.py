@@ -43,8 +43,8 @@ class Routes:
     def _healthy(self) -> bool:
         return not all(device.backend.lost for device in self._devices)
 
-    def add(self, name: str, model: Model, max_batch: int, max_queue: int, options: SequenceOptions) -> Served:
-        served = self._models[name] = Served(name, model, self._metrics, max_batch, max_queue, options)
+    def add(self, name: str, model: Model, max_queue: int, options: SequenceOptions) -> Served:
+        served = self._models[name] = Served(name, model, self._metrics, max_queue, options)
         return served
 
     def routes(self) -> list[Route]:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
 
 import trio
 from starlette.exceptions import HTTPException
@@ -21,10 +20,11 @@ from lahar._server.statistics import Metrics, Statistics
 from lahar._signature import output_types
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import Array
-from lahar.scheduler.batching.batcher import Batcher, Item
-from lahar.scheduler.model import Model, executable_of, replicas_of
-from lahar.scheduler.runtime.jobs import Job
-from lahar.scheduler.runtime.request import Outputs
+from lahar.scheduler.model import Model, answer, make_request, queue_of
+from lahar.scheduler.requests import request as requests
+from lahar.scheduler.requests.rows import declared_rows
+from lahar.scheduler.runtime.feeds import Outputs
+from lahar.scheduler.runtime.jobs import Outcome
 from lahar.scheduler.state.state import State
 
 T = TypeVar("T")
@@ -41,9 +41,7 @@ class _Run(NamedTuple):
 
 
 class Served:
-    def __init__(
-        self, name: str, model: Model, metrics: Metrics, max_batch: int, max_queue: int, options: SequenceOptions
-    ) -> None:
+    def __init__(self, name: str, model: Model, metrics: Metrics, max_queue: int, options: SequenceOptions) -> None:
         outputs = output_types(model.graph)
         protocol.check_servable(name, {**model.graph.inputs, **outputs})
         self.name, self._model, self._max_queue = name, model, max_queue
@@ -55,9 +53,7 @@ class Served:
             "inputs": protocol.describe(model.graph.inputs),
             "outputs": protocol.describe(outputs),
         }
-        self._batcher = Batcher(replicas_of(model), max_batch, MAX_DELAY, on_batch=self._count)
-        self._seconds: WeakKeyDictionary[Item, float] = WeakKeyDictionary()
-        """How long each item's batch ran."""
+        queue_of(model).dispatcher.on_batch = self._count
         self._signature = protocol.Signature(dict(model.graph.inputs), outputs, options.carry)
         self.sequences = Sequences(model, options)
         self._json_worker = JsonWorker()
@@ -93,28 +89,18 @@ class Served:
             # The JSON worker can be lost after the run, and a client can leave while it writes.
             may_be_large = protocol.declared_json_elements(question, self._signature) > INLINE_JSON_ELEMENTS
             async with self.sequences.turn(step, on_fork=may_be_large) as state:
-                run = await self._run_on_state(question.feeds, state)
+                run = await self._run(question.feeds, state)
                 return await self._respond(question, run, queued, inline=not may_be_large)
         if step and step.id in self.sequences:
             raise InputError(
                 f"sequence {protocol.shown(step.id)} is open and carries {list(self._signature.carry.values())}. "
                 "Leave out those inputs, or the 'sequence_id'."
             )
-        return await self._respond(question, await self._run_in_batch(question.feeds), queued)
+        return await self._respond(question, await self._run(question.feeds), queued)
 
-    async def _run_in_batch(self, feeds: Mapping[str, Array]) -> _Run:
-        item = self._batcher.add(executable_of(self._model).check(feeds))
-        try:
-            await item.done.wait()
-        finally:
-            self._batcher.withdraw(item)
-        return _Run(item.result(), self._seconds[item])
-
-    async def _run_on_state(self, feeds: Mapping[str, Array], state: State) -> _Run:
-        start = perf_counter()
-        outputs = await self._model.run(feeds, state=state)
-        self.statistics.executed(1, seconds := perf_counter() - start)
-        return _Run(outputs, seconds)
+    async def _run(self, feeds: Mapping[str, Array], state: State | None = None) -> _Run:
+        request = make_request(self._model, feeds, state=state)
+        return _Run(await answer(self._model, request), request.seconds)
 
     async def _decode(self, body: bytearray, json_length: str | None, max_body: int) -> protocol.Question:
         decode = partial(protocol.decode, body, json_length, self._signature, max_body)
@@ -135,22 +121,15 @@ class Served:
         )
         return Response(content, headers=headers)
 
-    def _count(self, items: Sequence[Item], seconds: float) -> None:
-        self._seconds.update(dict.fromkeys(items, seconds))
-        self.statistics.executed(sum(map(self._rows, items)), seconds)
-
-    def _rows(self, item: Item) -> int:
-        """Along the first free axis of the first input. `item.rows` is that only for an item that may be joined."""
-        for name, (_, shape) in list(self._model.graph.inputs.items())[:1]:
-            for size, declared in zip(item.feeds.shapes[name], shape or [None], strict=False):
-                if not isinstance(declared, int):
-                    return size
-        return 1
+    def _count(self, batch: Sequence[requests.Request], seconds: float) -> None:
+        self.statistics.executed(
+            sum(1 if x.turn else declared_rows(self._model.graph, x.feeds) for x in batch), seconds
+        )
 
 
 async def _while_connected(work: Callable[[], Awaitable[T]], request: Request) -> T:
     """Once the body has been read, the only news that can come from a client is that it has left."""
-    job = Job[T]()
+    job = Outcome[T]()
 
     async def watch() -> None:
         await request.receive()

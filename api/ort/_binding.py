@@ -14,7 +14,7 @@ from lahar.ort._errors import InputRuntimeError, InputTypeError, InputValueError
 from lahar.ort._layout import at_address
 from lahar.ort._values import OrtValue
 from lahar.scheduler.memory.tensors import Tensor
-from lahar.scheduler.runtime.request import Outputs
+from lahar.scheduler.runtime.feeds import Outputs
 
 
 class Binding:

@@ -24,7 +24,7 @@ from lahar.ort._overrides import overridden, with_fed
 from lahar.ort._providers import ProviderOptions, Providers, options_in_effect
 from lahar.ort._unsupported import NO_PROVIDERS, NO_VALUE_VECTORS, unsupported
 from lahar.ort._values import OrtValue, type_name
-from lahar.scheduler.runtime.request import Outputs
+from lahar.scheduler.runtime.feeds import Outputs
 
 VARIANTS = 4
 """A session keeps a runner for each of so many sets of initializers that are overridden."""

@@ -1,7 +1,7 @@
 """Values whose contents an operator needs while it is traced, such as a Reshape's shape, and checks on the others.
 
-Constants and shape arithmetic are folded here. A small feed is read, and guarded. Anything else ends the stage, so that
-the value can be computed and read back.
+Constants and shape arithmetic are folded here. A small feed is read and guarded or, if it keeps changing, becomes
+symbolic sizes. Anything else ends the stage, so that the value can be computed and read back.
 """
 
 import operator
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from lahar.graphs.ir import arrays
 from lahar.graphs.ir.dtypes import Array, DType
 from lahar.graphs.ir.layers import OWN
 from lahar.graphs.ir.primitives import Concat, Gather, Input, Map, Reduce, Reshape, SizeData, View
-from lahar.graphs.ir.sizes import Expression, Size, Sizes, Symbol, equal, is_symbol, symbols, terms
+from lahar.graphs.ir.sizes import LARGEST_SIZE, Expression, Shape, Size, Sizes, Symbol, equal, is_symbol, symbols, terms
 from lahar.graphs.ir.values import Value, apply, cast, constant, evaluate, is_cheap_on_host, make, size_data, toposort
 
 SMALL = 256
@@ -27,8 +27,9 @@ SMALL = 256
 
 RANDOM = "#random"
 
-ASSUMPTION = "the run does not only append to its state"
-"""The message of a check that fails no run for good: its state stops being pooled, and it runs again."""
+Check: TypeAlias = tuple[Value, str | None]
+"""A value that is not zero when a run must fail, and the message. One with no message guards the assumption that the
+run only appends to its state. If that fails, the state leaves its pools and the run starts again."""
 
 
 @dataclass
@@ -37,12 +38,15 @@ class TraceState:
 
     feeds: Mapping[str, Array]
     """The feeds of this trace whose contents the host has."""
+    varying: Mapping[str, Array] = field(default_factory=dict)
+    """The feeds whose contents keep changing, and so may not be pinned."""
+    contents: dict[str, Shape] = field(default_factory=dict)
+    """For each of the varying feeds that sets a shape, the symbols that stand for its elements."""
     values: dict[str, Value] = field(default_factory=dict)
     """By name. What an earlier stage worked out for a layer's nth read-back is under `layer#n`."""
     pinned: dict[str, bytes] = field(default_factory=dict)
     """The inputs whose contents set a shape or a branch. Another run must repeat them to share the program."""
-    checks: list[tuple[Value, str]] = field(default_factory=list)
-    """A value that is not zero when a run must fail, and the message."""
+    checks: list[Check] = field(default_factory=list)
     random: Value | None = None
     on_host: bool = False
     """Whether one layer is being computed by NumPy, on inputs that are all at hand."""
@@ -78,11 +82,11 @@ def tracing(feeds: Mapping[str, Array]) -> Iterator[TraceState]:
         _state.reset(token)
 
 
-def forbid(fault: Value, message: str) -> Value:
+def forbid(fault: Value, message: str | None) -> Value:
     """Fails any run in which an element of `fault` is true. Gives a scalar that is true in such a run."""
     if not fault.folded:
         flag = apply("maximum", arrays.reduce("maximum", cast(fault, np.int32), range(fault.rank)), 0)
-        _state.get().checks.append((flag, f"layer {flag.layer!r}: {message}"))
+        _state.get().checks.append((flag, message and f"layer {flag.layer!r}: {message}"))
         return arrays.reshape(flag, ()) > 0
     if evaluate(fault).any():
         raise GraphError(message)
@@ -91,9 +95,10 @@ def forbid(fault: Value, message: str) -> Value:
 
 def may_assume_appending(otherwise: Value) -> bool:
     """Whether an operator may write its cache's update as a plain concatenation, though it is not one `otherwise`."""
-    if pooled := _state.get().pooled:
-        forbid(otherwise, ASSUMPTION)
-    return pooled
+    if not _state.get().pooled or (otherwise.folded and evaluate(otherwise).any()):
+        return False
+    forbid(otherwise, None)
+    return True
 
 
 def first_fault(earlier: Value) -> Value:
@@ -109,7 +114,7 @@ def first_fault(earlier: Value) -> Value:
 
 
 def random_words() -> Value:
-    """Two uint32: how many times the model has drawn before, and a number that differs from load to load."""
+    """Two uint32: the number of this draw in the model's series, and a number that differs from load to load."""
     state = _state.get()
     if state.random is None:
         state.random = make(Input(RANDOM), (), (2,), np.uint32)
@@ -169,10 +174,30 @@ def _knowable(value: Value) -> Value:
         name in state.feeds and state.feeds[name].size <= (SMALL if x is value else 8) for name, x in inputs.items()
     )
     cheap = all(x.folded or is_cheap_on_host(x) for x in sources)
-    if fed and cheap and f"{state.layer}#{OWN}{state.read_backs + 1}" not in state.values:
+    undecided = cheap and f"{state.layer}#{OWN}{state.read_backs + 1}" not in state.values
+    if undecided and (found := value if fed else _as_sizes(value, inputs)) is not None:
         state.read_backs += 1
-        return value
+        return found
     return decide(value)[0]
+
+
+def _as_sizes(value: Value, inputs: Mapping[str, Value]) -> Value | None:
+    """Returns `value` as expressions in the elements of small integer feeds, or None if it is no such arithmetic."""
+    state, given = _state.get(), dict[Value, Sequence[Size]]()
+    for name, x in inputs.items():
+        array = state.varying.get(name, state.feeds.get(name))
+        if array is None or array.dtype.kind not in "iu" or not 0 < array.size <= 8:
+            return None
+        given[x] = numbers = array.ravel().tolist()
+        if name in state.varying:
+            if not 0 <= min(numbers) <= max(numbers) <= LARGEST_SIZE:
+                return None
+            unknowns = tuple(Symbol(f"{name}[{place}]", value=n).size for place, n in enumerate(numbers))
+            given[x] = state.contents.setdefault(name, unknowns)
+    if (sizes := fold_sizes(value, given)) is value:
+        return None
+    state.pinned.update((name, state.feeds[name].tobytes()) for name in inputs if name not in state.varying)
+    return sizes
 
 
 def _contents(value: Value) -> Array:
@@ -214,8 +239,11 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 }
 
 
-def fold_sizes(result: Value) -> Value:
-    """Works out shape arithmetic, so that it leaves expressions behind and no work for the device."""
+def fold_sizes(result: Value, given: Mapping[Value, Sequence[Size]] = {}) -> Value:
+    """Works out shape arithmetic, so that it leaves expressions behind and no work for the device.
+
+    `given` has the elements of the inputs that it may depend on.
+    """
 
     def settled(value: Value) -> bool:
         return value.folded or isinstance(value.primitive, SizeData)
@@ -226,7 +254,7 @@ def fold_sizes(result: Value) -> Value:
     for value in toposort([result], settled):
         if not isinstance(value.count, int) or value.count > SMALL or value.dtype.kind == "f":
             return result
-        elements = _on_sizes(value, [] if settled(value) else [held[x] for x in value.inputs])
+        elements = given.get(value) or _on_sizes(value, [] if settled(value) else [held[x] for x in value.inputs])
         if elements is None:
             return result
         if value.dtype.kind in "iu" and isinstance(value.primitive, Map | Reduce):

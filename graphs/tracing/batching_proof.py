@@ -14,9 +14,9 @@ from lahar.graphs.ir.values import Value, toposort
 from lahar.graphs.tracing.traces import Trace
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class BatchAxes:
-    """Where the rows lie. An input that is not listed must be the same for all of them."""
+    """The axis that has the rows, in each input and output. An input that is not listed is the same for all rows."""
 
     inputs: dict[str, int]
     outputs: dict[str, int]
@@ -29,7 +29,7 @@ class _Dependent(Exception):
 def batch_axes(trace: Trace) -> BatchAxes | str:
     """The batch is the first free axis of the first input. Gives the axes that carry it, or the reason for refusing."""
     if not trace.is_whole:
-        return "it runs in stages"
+        return "it runs in stages, or has sequences or optionals"
     if RANDOM in trace.supplied:
         return "it draws random numbers"
     first = next(iter(trace.inputs.values()), None)

@@ -1,4 +1,4 @@
-"""What a state carries from one run to the next, and how that lies in pools. All of it is plain data.
+"""What a state carries from one run to the next, and how that is placed in pools. All of it is plain data.
 
 A carried tensor is cut into *rows* along the axis that it grows on, or is one row if it does not grow. Every state's
 rows of that tensor lie in one *pool*, in any order, and a state is only a list of row numbers:
@@ -11,10 +11,10 @@ fork copies only the list. Tensors that grow alike, as all of a KV cache's do, f
 """
 
 from collections.abc import Container
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from lahar.graphs.ir.dtypes import DType
-from lahar.graphs.ir.sizes import Shape, Size, replaced
+from lahar.graphs.ir.sizes import Shape, Size
 
 
 class Carried(NamedTuple):
@@ -25,31 +25,34 @@ class Carried(NamedTuple):
     """The one that it grows on."""
     row: tuple[int, ...]
     """Its shape without that axis."""
+    may_be_omitted: bool
+    """Whether an empty output means that the tensor stays as it is."""
 
     @property
     def pool(self) -> str:
         """The name of its pool, as an input and as an output."""
         return f"#pool {self.input}"
 
+    @property
+    def appended(self) -> str:
+        """The name of the input that stands for it once an earlier stage of the run has appended to it."""
+        return f"#appended {self.input}"
+
     def shape(self, length: Size) -> Shape:
         return self.row if self.axis is None else (*self.row[: self.axis], length, *self.row[self.axis :])
 
-    @classmethod
-    def of(cls, output: str, input: str, dtype: DType, axis: int | None, shape: tuple[int, ...]) -> "Carried":
-        return cls(output, input, dtype, axis, shape if axis is None else tuple(map(int, replaced(shape, axis))))
 
-
-class Carry(NamedTuple):
-    groups: tuple[tuple[Carried, ...], ...]
-    together: bool = False
-    """Whether each fed input has a first axis more, for several runs on different states."""
+Carry: TypeAlias = tuple[tuple[Carried, ...], ...]
+"""The tensors that a state keeps in pools, in their groups."""
 
 
 class GroupInputs(NamedTuple):
     """The names of the inputs that tell a run about one group."""
 
     length: str
-    """Its shape is the number of rows that the state has. It has no contents."""
+    """How many rows the state has."""
+    added: str
+    """How many fresh rows the run's earlier stages have appended."""
     rows: str
     """The rows to read: the state's, and then the fresh ones if those are appended."""
     fresh: str
@@ -57,7 +60,7 @@ class GroupInputs(NamedTuple):
 
     @classmethod
     def of(cls, group: int) -> "GroupInputs":
-        return cls(f"#length {group}", f"#rows {group}", f"#fresh {group}")
+        return cls(f"#length {group}", f"#added {group}", f"#rows {group}", f"#fresh {group}")
 
 
 RUN_SIZES, MOST_RUN_SIZES = "#sizes", 16
@@ -65,13 +68,17 @@ RUN_SIZES, MOST_RUN_SIZES = "#sizes", 16
 
 
 class NotPooled(Exception):
-    """This trace cannot keep its state in pools, or cannot run for several states together. The message says why."""
+    """This run cannot keep its state in pools. The message says why."""
 
 
-def is_placeholder(output: str, shape: Shape, inputs: Container[str]) -> bool:
-    """Whether a carried output only stands for its input, which is to stay as it is. `inputs` are the graph's.
+class NotAppended(NotPooled):
+    """The run's feeds made it do more than append to its state, against an assumption. Other runs may be pooled."""
+
+
+def may_be_omitted(output: str, inputs: Container[str]) -> bool:
+    """Whether a carried output, if it is empty, only stands for its input. `inputs` are the graph's.
 
     Optimum merges a decoder's first run and its later ones into the branches of an If. The first computes the keys and
     values of cross-attention, and the later ones give empty tensors in their place.
     """
-    return 0 in shape and ("use_cache_branch" in inputs or output.endswith((".encoder.key", ".encoder.value")))
+    return "use_cache_branch" in inputs or output.endswith((".encoder.key", ".encoder.value"))

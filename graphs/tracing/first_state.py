@@ -4,6 +4,7 @@ Exporters leave even the size of a head free. So an axis that no name ties to a 
 layer then compares it with some other size, that size is tried next.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -11,9 +12,10 @@ from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.errors import InputError, LaharError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.formulas import Shapes
-from lahar.graphs.ir.sizes import Guard, Symbol, recording_guards, symbols, traced_value
+from lahar.graphs.ir.layers import LayerGraph
+from lahar.graphs.ir.sizes import Guard, Size, Symbol, recording_guards, symbols, traced_value
 from lahar.graphs.ir.target import Target
-from lahar.graphs.tracing.carry import Carried, Carry
+from lahar.graphs.tracing.carry import Carried, Carry, may_be_omitted
 from lahar.graphs.tracing.pooling import appended
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.tracer import free_axes, trace_once
@@ -24,6 +26,9 @@ MOST_TRIALS = 16
 Pairs = tuple[tuple[str, str], ...]
 """Each carried output, with the input that it becomes."""
 
+Groups = tuple[tuple[tuple[str, str, int | None], ...], ...]
+"""For each group of tensors that grow alike, their outputs, inputs and growing axes."""
+
 
 class FirstState(NamedTuple):
     """What was learnt. It serves any first run that passes the guards."""
@@ -31,30 +36,28 @@ class FirstState(NamedTuple):
     guards: Trace
     demanded: dict[Hashable, int]
     """The sizes of the axes that only the graph could tell."""
-    groups: tuple[tuple[tuple[str, str, int | None], ...], ...] | None
-    """Each group's outputs, inputs and growing axes, or None if the state cannot be pooled."""
+    groups: Groups
+    """The tensors that can be pooled."""
 
     def shapes(self, stage: Stage, pairs: Pairs, given: Shapes, feeds: Mapping[str, Array]) -> Shapes | None:
         """Of all the inputs, or None if this does not hold for these feeds."""
         shapes = _filled(stage, pairs, given, self.demanded)[0]
         return shapes if self.guards.bind(shapes, feeds) else None
 
-    def carry(self, shapes: Shapes) -> Carry | None:
-        inputs = self.guards.inputs
-        if self.groups is None:
-            return None
-        return Carry(
-            tuple(
-                tuple(Carried.of(y, x, inputs[x].dtype, axis, shapes[x]) for y, x, axis in group)
-                for group in self.groups
-            )
-        )
+    def carry(self, shapes: Shapes) -> Carry:
+        def carried(output: str, name: str, axis: int | None) -> Carried:
+            row = tuple(size for place, size in enumerate(shapes[name]) if place != axis)
+            return Carried(output, name, self.guards.inputs[name].dtype, axis, row, may_be_omitted(output, shapes))
+
+        return tuple(tuple(carried(*tensor) for tensor in group) for group in self.groups)
 
 
 @collecting_seldom()
-def first_state(stage: Stage, pairs: Pairs, given: Shapes, feeds: Mapping[str, Array], target: Target) -> FirstState:
+def first_state(
+    graph: LayerGraph, pairs: Pairs, given: Shapes, feeds: Mapping[str, Array], target: Target
+) -> FirstState:
     """`given` has the shapes of the feeds, and of the part of the state that the caller has set."""
-    trials, failure = [dict[Hashable, int]()], None
+    stage, trials, failure = Stage.of(graph), [dict[Hashable, int]()], None
     for demanded in trials:
         shapes, unknown = _filled(stage, pairs, given, demanded)
         free = free_axes(stage, shapes)
@@ -63,12 +66,13 @@ def first_state(stage: Stage, pairs: Pairs, given: Shapes, feeds: Mapping[str, A
             try:
                 traced = trace_once(stage, free, shapes, feeds, {}, target, guards, pooled=True)
             except InputError as error:
-                failure, culprits = failure or error, list(_wishes(guards[-8:], doubtful))
+                failure, culprits = failure or error, list(_sizes_that_satisfy(guards[-8:], doubtful))
             else:
                 if not (stuck := _never_growing(traced, pairs, doubtful)):
-                    return FirstState(traced.only_guards(), demanded, _groups(traced, pairs))
+                    groups = _declared_groups(graph, pairs, shapes) if traced.cut else _groups(traced, pairs)
+                    return FirstState(traced.only_guards(), demanded, groups)
                 name, axis = next(place for place, symbol in free.items() if symbol in stuck)
-                failure, culprits = _cannot_tell(stage, name, axis), list(_wishes(guards, stuck))
+                failure, culprits = _cannot_tell(stage, name, axis), list(_sizes_that_satisfy(guards, stuck))
         trials += [demanded | {key: size} for key, size in dict.fromkeys(culprits)][: MOST_TRIALS - len(trials)]
     assert isinstance(failure, LaharError)
     raise failure
@@ -95,14 +99,14 @@ def _filled(
     return shapes, unknown
 
 
-def _wishes(guards: Iterable[Guard], doubtful: Mapping[Symbol, Hashable]) -> Iterable[tuple[Hashable, int]]:
+def _sizes_that_satisfy(guards: Iterable[Guard], doubtful: Mapping[Symbol, Hashable]) -> Iterable[tuple[Hashable, int]]:
     """For each comparison that failed on one doubtful axis, the size that would have made it hold."""
     for size, exact, answer in guards:
         if exact and not answer and len(involved := symbols(size) & doubtful.keys()) == 1:
             (symbol,) = involved
             factor = size.terms.get((symbol,))
-            if factor and -traced_value(size) % factor == 0 and (wish := -traced_value(size) // factor) > 0:
-                yield doubtful[symbol], wish
+            if factor and -traced_value(size) % factor == 0 and (wanted := -traced_value(size) // factor) > 0:
+                yield doubtful[symbol], wanted
 
 
 def _never_growing(trace: Trace, pairs: Pairs, doubtful: Mapping[Symbol, Hashable]) -> dict[Symbol, Hashable]:
@@ -115,20 +119,47 @@ def _never_growing(trace: Trace, pairs: Pairs, doubtful: Mapping[Symbol, Hashabl
     return stuck
 
 
-def _groups(trace: Trace, pairs: Pairs) -> tuple[tuple[tuple[str, str, int | None], ...], ...] | None:
-    if trace.cut:
-        return None
-    groups: dict[Hashable, list[tuple[str, str, int | None]]] = {}
+def _groups(trace: Trace, pairs: Pairs) -> Groups:
+    groups = defaultdict[Hashable, list[tuple[str, str, int | None]]](list)
     for output, name in pairs:
         past, present = trace.inputs[name], trace.outputs[output]
         sizes = list(zip(past.shape, present.shape, strict=False))
-        axes = [axis for axis, (before, after) in enumerate(sizes) if traced_value(before - after)]
+        axes = [axis for axis, (before, after) in enumerate(sizes) if _grows(before, after)]
         if len(axes) > 1 or past.rank != present.rank or past.dtype != present.dtype:
-            return None
+            continue
         axis = axes[0] if axes else None
-        key = None if axis is None else sizes[axis], appended(past, present, axis) is None
-        groups.setdefault(key, []).append((output, name, axis))
+        groups[None if axis is None else sizes[axis], appended(past, present, axis) is None].append(
+            (output, name, axis)
+        )
     return tuple(map(tuple, groups.values()))
+
+
+def _grows(before: Size, after: Size) -> bool:
+    """Whether a carried axis changes its length in this run, or may in another, as a window that is full now does."""
+    return bool(traced_value(before - after)) or (before != after and not symbols(before).isdisjoint(symbols(after)))
+
+
+def _declared_groups(graph: LayerGraph, pairs: Pairs, shapes: Shapes) -> Groups:
+    """For a graph in stages, whose outputs no trace shows yet. A wrong guess is found out, and costs only the pools."""
+    groups = defaultdict[Hashable, list[tuple[str, str, int | None]]](list)
+    for output, name in pairs:
+        match growing_axes(graph, pairs, output, name, shapes[name]):
+            case []:
+                groups[name].append((output, name, None))
+            case [axis]:
+                label = declared[axis] if (declared := graph.inputs[name].shape) else None
+                groups[label, shapes[name][axis]].append((output, name, axis))
+    return tuple(map(tuple, groups.values()))
+
+
+def growing_axes(graph: LayerGraph, pairs: Pairs, output: str, name: str, shape: tuple[int, ...]) -> list[int]:
+    """The axes on which a carried input of this shape is likeliest to grow, going by the graph's declarations."""
+    carried = {name for _, name in pairs}
+    fed = {label for other, x in graph.inputs.items() if other not in carried for label in x.shape or () if label}
+    before, after = (x.shape or [None] * len(shape) for x in (graph.inputs[name], graph.outputs[output]))
+    free = [axis for axis, label in enumerate(before) if not isinstance(label, int) and label not in fed]
+    renamed = [axis for axis in free if [before[axis]] != list(after[axis : axis + 1])] or free
+    return [axis for axis in renamed if not shape[axis]] or renamed
 
 
 def _cannot_tell(stage: Stage, name: str, axis: int | None) -> InputError:

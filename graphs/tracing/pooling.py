@@ -3,51 +3,40 @@
     present = Concat(past, new)        pool' = Scatter(pool, fresh, new)      in place
                                 ──▶    present = PoolRows(pool', rows)        never stored, if attention reads it
 
-An output that is no such concatenation is written whole, to fresh rows.
+An output that is no such concatenation is written whole, to fresh rows, by the last stage.
+
+The layers are traced with a *stand-in* for each tensor that is in a pool. Neither `past` nor an appended `present`
+crosses a cut. Their pool does, and the next stage has stand-ins for them in turn.
 """
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from lahar.graphs.ir.arrays import concat, copy, insert_axis, move_axis, narrow, pick, reshape
+from lahar.graphs.ir.layers import TensorType
 from lahar.graphs.ir.primitives import Concat, Input, PoolRows, Scatter
 from lahar.graphs.ir.sizes import Shape, Size, Symbol, equal, symbols
-from lahar.graphs.ir.values import Value, broadcast, make, toposort, within_layer
-from lahar.graphs.tracing.carry import Carried, Carry, GroupInputs, NotPooled, is_placeholder
+from lahar.graphs.ir.values import Value, broadcast, make, size_data, toposort, within_layer
+from lahar.graphs.tracing.carry import Carried, Carry, GroupInputs, NotPooled
+from lahar.graphs.tracing.stages import Cut, Stage
 from lahar.graphs.tracing.traces import Pooling, Trace
 
+COUNT = np.dtype(np.int32)
 
-def stand_ins(carry: Carry, inputs: dict[str, Value]) -> dict[str, Value]:
-    """The carried inputs, for the layers to be traced with."""
-    return {
-        x.input: make(Input(x.input), (), x.shape(inputs[GroupInputs.of(number).length].shape[0]), x.dtype)
-        for number, group in enumerate(carry.groups)
-        for x in group
+
+def pooled_stage(stage: Stage, carry: Carry, fixed: Iterable[tuple[str, int, int]]) -> Stage:
+    """The form of a first stage that keeps its state in pools. `fixed` gives sizes to free axes of its other inputs."""
+    carried = {x.input: x.input for group in carry for x in group}
+    inputs = {name: declared for name, declared in stage.inputs.items() if name not in carried}
+    for name, axis, size in fixed:
+        dtype, shape = inputs[name]
+        inputs[name] = TensorType(dtype, shape and (*shape[:axis], size, *shape[axis + 1 :]))
+    lengths = {
+        GroupInputs.of(number).length: 1 if group[0].axis is None else None for number, group in enumerate(carry)
     }
-
-
-def pool_state(trace: Trace, carry: Carry, pasts: dict[str, Value]) -> Trace:
-    """`pasts` are the stand-ins that it was traced with."""
-    if trace.cut:
-        raise NotPooled("it runs in stages")
-    groups = [_Group(GroupInputs.of(number), group, trace, pasts) for number, group in enumerate(carry.groups)]
-    tensors = [tensor for group in groups for tensor in group.tensors]
-    new = _rewrite([*trace.outputs.values(), *(flag for flag, _ in trace.checks)], tensors)
-
-    carried = {tensor.carried.output for tensor in tensors}
-    outputs = {name: new[x] for name, x in trace.outputs.items() if name not in carried}
-    lengths = frozenset().union(*(symbols(group.length) for group in groups))
-    pools = tuple(trace.inputs[tensor.carried.pool] for tensor in tensors)
-    shared = _symbols([*(x.shape for x in (*outputs.values(), *pools)), tuple(group.count for group in groups)])
-    ragged = lengths | _symbols([x.shape for x in trace.inputs.values()]) - shared if lengths else lengths
-    return replace(
-        trace,
-        outputs=outputs | {x.carried.pool: x.pool for x in tensors if x.pool not in pools},
-        checks=tuple((new[flag], message) for flag, message in trace.checks),
-        supplied=trace.supplied | {name: x for group in groups for name, x in group.supplied.items()},
-        pooling=Pooling(pools, tuple(x.appends for x in groups), tuple(x.count for x in groups), tuple(sorted(ragged))),
-    )
+    return _with_pools(replace(stage, inputs=inputs), carry, carried, lengths)
 
 
 def appended(past: Value, present: Value, axis: int | None) -> list[Value] | None:
@@ -58,28 +47,125 @@ def appended(past: Value, present: Value, axis: int | None) -> list[Value] | Non
     return list(present.inputs[1:]) if appends else None
 
 
+class PooledState:
+    """A stage's state while the stage is traced. The layers get `stand_ins`, and `rewrite` then removes those."""
+
+    def __init__(self, stage: Stage, inputs: Mapping[str, Value]) -> None:
+        self._stage = stage
+        self._groups = [_Group(GroupInputs.of(n), group, stage, inputs) for n, group in enumerate(stage.carry)]
+        self._tensors = [tensor for group in self._groups for tensor in group.tensors]
+        self._made = {name: x for tensor in self._tensors for name, x in tensor.stand_ins.items()}
+        self.stand_ins = {name: self._made[source] for name, source in stage.stand_ins.items()}
+
+    def rewrite(self, trace: Trace) -> Trace:
+        cut, groups, tensors = trace.cut, self._groups, self._tensors
+        outputs = trace.outputs | {
+            name: self._made[x] for name, x in (cut.passed if cut else {}).items() if x in self._made
+        }
+        for tensor in tensors:
+            tensor.find_present(outputs, cut)
+        for group in groups:
+            group.settle()
+        new = _rewrite([*outputs.values(), *(flag for flag, _ in trace.checks)], tensors)
+
+        if cut:
+            pooled = {x: name for tensor in tensors for name, x in tensor.stand_ins.items()}
+            pooled |= {tensor.present: tensor.carried.appended for tensor in tensors if tensor.parts}
+            stand_ins = {
+                name: pooled[x] for name, x in outputs.items() if x in pooled and name not in cut.rest.read_back
+            }
+            unwanted = stand_ins.keys() - cut.read_back - set(cut.layer.reads if cut.layer else ())
+            cut = self._carry_across(cut, stand_ins)
+        else:
+            unwanted = {tensor.carried.output for tensor in tensors}
+        outputs = {name: new[x] for name, x in outputs.items() if name not in unwanted}
+        pools = {tensor.carried.pool: trace.inputs[tensor.carried.pool] for tensor in tensors}
+        return replace(
+            trace,
+            outputs=outputs | {x.carried.pool: x.pool for x in tensors if x.pool is not pools[x.carried.pool]},
+            checks=tuple((new[flag], message) for flag, message in trace.checks),
+            supplied=trace.supplied | {name: x for group in groups for name, x in group.supplied.items()},
+            cut=cut,
+            pooling=Pooling(pools, tuple(x.appends for x in groups), tuple(x.count for x in groups)),
+            ragged=self._ragged(trace, () if cut else outputs.values(), pools.values()),
+        )
+
+    def _carry_across(self, cut: Cut, stand_ins: dict[str, str]) -> Cut:
+        counts = {group.names.length: group.length for group in self._groups}
+        counts |= {group.names.added: group.count for group in self._groups}
+        rest = replace(cut.rest, inputs={name: x for name, x in cut.rest.inputs.items() if name not in stand_ins})
+        fixed = {name: size if isinstance(size, int) else None for name, size in counts.items()}
+        return replace(
+            cut,
+            rest=_with_pools(rest, self._stage.carry, stand_ins, fixed),
+            passed={name: x for name, x in cut.passed.items() if x not in self._made}
+            | {x.carried.pool: x.carried.pool for x in self._tensors},
+            measured=cut.measured | {name: size_data([size], (1,), COUNT) for name, size in counts.items()},
+        )
+
+    def _ragged(self, trace: Trace, *common: Iterable[Value]) -> frozenset[Symbol]:
+        """The states' lengths, and all other sizes but those that runs must have in common."""
+        if not (lengths := _symbols((group.length,) for group in self._groups)):
+            return lengths
+        deciding = (trace.inputs[name].shape for name in self._stage.read_back & trace.inputs.keys())
+        counts = tuple(group.count for group in self._groups)
+        alike = _symbols([*(x.shape for values in common for x in values), *deciding, counts])
+        return lengths | _symbols([*(x.shape for x in trace.inputs.values()), *trace.contents.values()]) - alike
+
+
+def _with_pools(stage: Stage, carry: Carry, stand_ins: dict[str, str], counts: Mapping[str, int | None]) -> Stage:
+    """`counts` are the inputs that give numbers of rows. Those that are None may vary."""
+    inputs = stage.inputs | {name: TensorType(COUNT, (count,)) for name, count in counts.items()}
+    for number, group in enumerate(carry):
+        inputs |= {x.pool: TensorType(x.dtype, (GroupInputs.of(number).rows, *x.row)) for x in group}
+    measures = stage.measures | dict.fromkeys(counts, (1,))
+    return replace(stage, inputs=inputs, measures=measures, carry=carry, stand_ins=stand_ins)
+
+
 class _Group:
-    def __init__(self, names: GroupInputs, group: tuple[Carried, ...], trace: Trace, pasts: dict[str, Value]) -> None:
-        self.length = 1 if group[0].axis is None else trace.inputs[names.length].shape[0]
-        self.tensors = []
-        for x in group:
-            past, present = pasts[x.input], trace.outputs[x.output]
-            present = past if is_placeholder(x.output, present.shape, trace.inputs) else present
-            self.tensors.append(_Tensor(x, self, past, present, trace.inputs[x.pool]))
-        (self.appends, self.count), *others = (tensor.change() for tensor in self.tensors)
+    def __init__(self, names: GroupInputs, group: Iterable[Carried], stage: Stage, inputs: Mapping[str, Value]) -> None:
+        self.names, self.length = names, inputs[names.length].shape[0]
+        self.added = inputs[names.added].shape[0] if names.added in inputs else 0
+        earlier = set(stage.stand_ins.values())
+        self.tensors = [_Tensor(x, self, inputs[x.pool], x.appended in earlier) for x in group]
+
+    def settle(self) -> None:
+        """Finds whether it is appended to and how many rows are written, and makes the inputs that list the rows."""
+        changes = [tensor.change() for tensor in self.tensors if tensor.is_settled]
+        (self.appends, self.count), *others = changes or [(True, 0)]
         if not all(appends == self.appends and equal(count, self.count) for appends, count in others):
             raise NotPooled("tensors that grew alike no longer do")
-        self.rows = make(Input(names.rows), (), [self.length + self.count * self.appends], np.int32)
-        self.fresh = make(Input(names.fresh), (), [self.count], np.int32)
-        self.supplied = {names.rows: self.rows, names.fresh: self.fresh}
+        self.rows = make(Input(self.names.rows), (), [self.length + self.count * self.appends], COUNT)
+        self.fresh = make(Input(self.names.fresh), (), [self.count], COUNT)
+        self.supplied = {self.names.rows: self.rows, self.names.fresh: self.fresh}
 
 
 class _Tensor:
     """One carried tensor while the trace is rewritten. `pool` is its pool before the run's write, and then after."""
 
-    def __init__(self, carried: Carried, group: _Group, past: Value, present: Value, pool: Value) -> None:
-        self.carried, self.group, self.past, self.present, self.pool = carried, group, past, present, pool
-        self.parts = appended(past, present, carried.axis)
+    def __init__(self, carried: Carried, group: _Group, pool: Value, was_appended: bool) -> None:
+        self.carried, self.group, self.pool = carried, group, pool
+        lengths = {carried.input: group.length} | (
+            {carried.appended: group.length + group.added} if was_appended else {}
+        )
+        self.stand_ins = {name: make(Input(name), (), carried.shape(n), carried.dtype) for name, n in lengths.items()}
+        self.past = self.present = self.stand_ins[carried.input]
+        self.parts: list[Value] | None = []
+        """What this stage appends, or None if it writes the tensor whole."""
+        self.is_settled = False
+        """Whether it is known by now what the run makes of it."""
+
+    def find_present(self, outputs: Mapping[str, Value], cut: Cut | None) -> None:
+        name, axis = self.carried.output, self.carried.axis
+        for layer in reversed(cut.rest.layers if cut else ()):
+            if layer.is_a("Identity") and layer.outputs[0] == name:
+                name = layer.inputs[0]
+        if (earlier := self.stand_ins.get(self.carried.appended)) is not None:
+            self.present, self.is_settled = earlier, True
+        elif (present := outputs.get(name)) is not None:
+            present = self.past if self.carried.may_be_omitted and 0 in present.shape else present
+            if (parts := appended(self.past, present, axis)) or not cut:
+                self.present, self.parts, self.is_settled = present, parts, True
 
     def change(self) -> tuple[bool, Size]:
         """Whether it is appended to, and how many rows are written."""
@@ -104,14 +190,14 @@ class _Tensor:
 
 def _rewrite(results: list[Value], tensors: list[_Tensor]) -> dict[Value, Value]:
     """Whatever comes after a pool's write reads that pool as written, so that the write can be done in place."""
-    pasts, new = {tensor.past: tensor for tensor in tensors}, dict[Value, Value]()
+    stand_ins, new = {x: tensor for tensor in tensors for x in tensor.stand_ins.values()}, dict[Value, Value]()
     appending = {tensor.present: tensor for tensor in tensors if tensor.parts}
     read: set[Value] = set()
 
     def now(x: Value) -> Value:
-        if x in pasts:
+        if x in stand_ins:
             read.add(x)
-        return pasts[x].read(x) if x in pasts else new[x]
+        return stand_ins[x].read(x) if x in stand_ins else new[x]
 
     for value in toposort(results, lambda x: x.folded):
         with within_layer(value.layer):
@@ -120,11 +206,11 @@ def _rewrite(results: list[Value], tensors: list[_Tensor]) -> dict[Value, Value]
                 more = concat(list(map(now, tensor.parts)), tensor.carried.axis)
                 tensor.write(copy(more) if tensor.past in read else more)  # A kernel must not read what it changes.
                 new[value] = tensor.read(value)
-            elif value.folded or value in pasts or (inputs := tuple(map(now, value.inputs))) == value.inputs:
+            elif value.folded or value in stand_ins or (inputs := tuple(map(now, value.inputs))) == value.inputs:
                 new[value] = value
             else:
                 new[value] = make(value.primitive, inputs, value.shape, value.dtype)
-    new |= {past: tensor.read(past) for past, tensor in pasts.items()}
+    new |= {x: tensor.read(x) for x, tensor in stand_ins.items()}
     for tensor in tensors:
         if tensor.parts is None:
             with within_layer(tensor.present.layer):
@@ -132,5 +218,5 @@ def _rewrite(results: list[Value], tensors: list[_Tensor]) -> dict[Value, Value]
     return new
 
 
-def _symbols(shapes: list[Shape]) -> frozenset[Symbol]:
+def _symbols(shapes: Iterable[Shape]) -> frozenset[Symbol]:
     return frozenset().union(*(symbols(size) for shape in shapes for size in shape))

@@ -2,42 +2,50 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from lahar.graphs.ir import arrays
-from lahar.graphs.ir.constants import RANDOM
+from lahar.graphs.ir.primitives import Input
 from lahar.graphs.ir.sizes import Symbol
-from lahar.graphs.ir.values import toposort, within_layer
-from lahar.graphs.tracing.carry import RUN_SIZES, GroupInputs, NotPooled
-from lahar.graphs.tracing.traces import Trace
+from lahar.graphs.ir.values import make, toposort, within_layer
+from lahar.graphs.tracing.carry import RUN_SIZES, NotPooled
+from lahar.graphs.tracing.stages import Stage
+from lahar.graphs.tracing.traces import Stacking, Trace
 from lahar.graphs.tracing.vectorize import Vectorizer
 
+RUNS = "#runs"
+"""An input with no contents, whose shape is the number of runs."""
 
-def stacked(trace: Trace, runs: int) -> Trace:
-    assert trace.pooling
-    if trace.pinned or RANDOM in trace.supplied:
-        raise NotPooled("a feed sets its shapes" if trace.pinned else "it draws random numbers")
-    lengths = [trace.inputs[GroupInputs.of(group).length] for group in range(len(trace.pooling.fresh))]
-    batch = Vectorizer(
-        Symbol("runs", value=runs).size, frozenset(trace.pooling.ragged), {*trace.pooling.pools, *lengths}
-    )
+
+class NotStackable(Exception):
+    """Runs of this trace have to take turns. The message says why."""
+
+
+def stacked(trace: Trace, stage: Stage, count: int) -> Trace:
+    """`trace` is that of one run of `stage`, and there are `count` runs."""
+    cut, runs = trace.cut, Symbol("runs", value=count).size
+    if cut and cut.layer:
+        raise NotStackable(f"{cut.layer} runs between two stages")
+    if len(stage.tensors) < len(stage.inputs):
+        raise NotStackable("it has sequences or optionals")
+    batch = Vectorizer(runs, trace.ragged, {trace.inputs[name] for name in stage.shared})
     flags = [flag for flag, _ in trace.checks]
-    for value in toposort(
-        [*trace.inputs.values(), *trace.supplied.values(), *trace.outputs.values(), *flags], lambda x: x.folded
-    ):
+    ends = [*trace.inputs.values(), *trace.supplied.values(), *trace.outputs.values(), *flags]
+    for value in toposort(ends, lambda x: x.folded):
         with within_layer(value.layer):
-            batch.add(value)
+            try:
+                batch.add(value)
+            except NotPooled as error:
+                raise NotStackable(*error.args) from None
 
-    outputs = {name: x for name, x in trace.outputs.items() if name not in trace.inputs}
-    pooling = replace(
-        trace.pooling,
-        each=trace.only_guards(),
-        run_sizes=tuple(batch.run_sizes),
-        output_shapes=tuple(x.shape for x in outputs.values()),
-    )
+    shapes = {name: x.shape for name, x in trace.outputs.items() if name not in stage.shared}
+    inputs = {name: batch.new[x] for name, x in trace.inputs.items()}
     return replace(
         trace,
-        inputs={name: batch.new[x] for name, x in trace.inputs.items()},
-        outputs={name: batch.each(x) if name in outputs else batch.new[x] for name, x in trace.outputs.items()},
+        inputs=inputs | {RUNS: make(Input(RUNS), (), (runs,), np.int32)},
+        outputs={name: batch.each(x) if name in shapes else batch.new[x] for name, x in trace.outputs.items()},
         checks=tuple((arrays.reduce("maximum", batch.each(flag), [0]), text) for flag, text in trace.checks),
         supplied={name: batch.new[x] for name, x in trace.supplied.items()} | {RUN_SIZES: batch.table},
-        pooling=pooling,
+        cut=cut and replace(cut, rest=replace(cut.rest, stacked=True)),
+        stacking=Stacking(trace.only_guards(), tuple(batch.run_sizes), shapes),
     )

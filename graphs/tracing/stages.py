@@ -11,13 +11,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
 from lahar.graphs.ir.layers import OWN, Layer, LayerGraph, TensorType, container_of, needed_layers
 from lahar.graphs.ir.primitives import SizeData
 from lahar.graphs.ir.sizes import Shape
 from lahar.graphs.ir.values import Value
-from lahar.graphs.tracing.carry import Carry, GroupInputs
+from lahar.graphs.tracing.carry import Carry
 
 TRIPS, FAULT, NEXT = f"#trips{OWN}", f"#fault{OWN}", f"next/{OWN}"
 """A stage with an input `FAULT` runs many times before anyone looks at its checks, so it notes there which failed."""
@@ -35,8 +33,12 @@ class Stage:
     constants: dict[str, Value] = field(default_factory=dict)
     read_back: frozenset[str] = frozenset()
     """The inputs that were read back because its first layer asked for their contents."""
-    carry: Carry | None = None
-    """If its state lies in pools. `inputs` then has those in place of the carried inputs."""
+    carry: Carry = ()
+    """The part of its state that is in pools. `inputs` has the pools in place of those tensors."""
+    stand_ins: dict[str, str] = field(default_factory=dict)
+    """The values that are read from pools, each with the `input` or the `appended` of its carried tensor."""
+    stacked: bool = False
+    """Whether it serves several runs at once, with a first axis for them on all but the `shared` inputs."""
 
     @cached_property
     def tensors(self) -> dict[str, TensorType]:
@@ -47,6 +49,15 @@ class Stage:
     def untyped(self) -> list[str]:
         """The tensors whose type is known only once they are there, such as a Loop's results."""
         return [name for name, declared in self.tensors.items() if declared.dtype is None]
+
+    @cached_property
+    def shared(self) -> frozenset[str]:
+        """The inputs of which stacked runs have only one."""
+        return frozenset([*self.measures, *(x.pool for group in self.carry for x in group)])
+
+    @cached_property
+    def for_several(self) -> Stage:
+        return replace(self, stacked=True)
 
     @property
     def key(self) -> Hashable:
@@ -59,25 +70,15 @@ class Stage:
             tuple(self.measures.items()),
             constants,
             self.read_back,
+            self.carry,
+            tuple(self.stand_ins.items()),
+            self.stacked,
         )
 
     @classmethod
     def of(cls, graph: LayerGraph) -> Stage:
         layers = tuple(layer for layer in needed_layers(graph) if not layer.is_a("Input"))
         return cls(layers, tuple(graph.outputs), dict(graph.inputs))
-
-    def pooled(self, carry: Carry, fixed: Iterable[tuple[str, int, int]]) -> Stage:
-        """The form that keeps its state in pools. `fixed` gives sizes to free axes of its other inputs."""
-        carried = {x.input for group in carry.groups for x in group}
-        inputs = {name: declared for name, declared in self.inputs.items() if name not in carried}
-        for name, axis, size in fixed:
-            dtype, shape = inputs[name]
-            inputs[name] = TensorType(dtype, shape and (*shape[:axis], size, *shape[axis + 1 :]))
-        for number, group in enumerate(carry.groups):
-            names = GroupInputs.of(number)
-            inputs[names.length] = TensorType(np.dtype(np.int32), (1 if group[0].axis is None else None,))
-            inputs |= {x.pool: TensorType(x.dtype, (names.rows, *x.row)) for x in group}
-        return replace(self, inputs=inputs, carry=carry)
 
     @classmethod
     def continuing(cls, layers: Iterable[Layer], outputs: Iterable[str], values: Mapping[str, Value]) -> Stage:

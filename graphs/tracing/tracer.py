@@ -1,7 +1,7 @@
 """Runs a stage's operators on traced values, for as far as sizes can be told without running anything."""
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,9 +30,9 @@ from lahar.graphs.operators import call
 from lahar.graphs.operators.sequences import Items
 from lahar.graphs.tracing import subgraphs
 from lahar.graphs.tracing.containers import Containers
-from lahar.graphs.tracing.pooling import pool_state, stand_ins
+from lahar.graphs.tracing.pooling import PooledState
 from lahar.graphs.tracing.rewritten import REWRITTEN
-from lahar.graphs.tracing.stacking import stacked
+from lahar.graphs.tracing.stacking import RUNS, stacked
 from lahar.graphs.tracing.stages import FAULT, NEXT, Body, Cut, Stage
 from lahar.graphs.tracing.traces import Trace
 
@@ -40,20 +40,30 @@ F64 = np.dtype(np.float64)
 
 
 def trace(
-    stage: Stage, shapes: Shapes, feeds: Mapping[str, Array], dtypes: Mapping[str, DType] = {}, target: Target = HOST
+    stage: Stage,
+    shapes: Shapes,
+    feeds: Mapping[str, Array],
+    dtypes: Mapping[str, DType] = {},
+    target: Target = HOST,
+    varying: Container[str] = (),
 ) -> Trace:
-    """Where the operators demand that two free axes be equal, or that one have a fixed size, it is traced again so."""
-    if stage.carry and stage.carry.together:
-        fed = [name for name in stage.inputs if name in feeds]
-        alone = replace(stage, carry=stage.carry._replace(together=False))
-        one = trace(alone, {**shapes, **{x: shapes[x][1:] for x in fed}}, {x: feeds[x][0] for x in fed}, dtypes, target)
+    """Where the operators demand that two free axes be equal, or that one have a fixed size, it is traced again so.
+
+    The trace may not depend on the contents of the feeds that are `varying`, except as symbols.
+    """
+    if stage.stacked:
+        own = {name: shapes[name][name not in stage.shared :] for name in stage.tensors}
+        first = {name: x.max(0) if name in varying else x[0] for name, x in feeds.items() if name not in stage.shared}
+        one = trace(
+            replace(stage, stacked=False), own, {n: np.asarray(x) for n, x in first.items()}, dtypes, target, varying
+        )
         with recording_guards() as guards:
-            several = stacked(one, shapes[fed[0]][0])
+            several = stacked(one, stage, *shapes[RUNS])
         return replace(several, guards=several.guards.union(guards))
 
     def attempt(free: Mapping[tuple[str, int], Symbol]) -> Trace:
         with recording_guards() as guards:
-            return trace_once(stage, free, shapes, feeds, dtypes, target, guards)
+            return trace_once(stage, free, shapes, feeds, dtypes, target, guards, varying=varying)
 
     traced = attempt(free := free_axes(stage, shapes))
     merged = _merged(free.values(), traced.guards)
@@ -72,6 +82,7 @@ def trace_once(
     guards: list[Guard],
     *,
     pooled: bool = False,
+    varying: Container[str] = (),
 ) -> Trace:
     """`guards` is the list that is recording them. With `pooled`, operators trace as they would for a pool."""
     inputs = {}
@@ -79,15 +90,17 @@ def trace_once(
         shape: list[Size] = [free[name, i].size if (name, i) in free else n for i, n in enumerate(shapes[name])]
         with within_layer(name.replace(OWN, "")):
             inputs[name] = make(Input(name), (), shape, dtypes[name] if dtype is None else dtype)
-    pasts = stand_ins(stage.carry, inputs) if stage.carry else {}
-    with tracing(feeds) as state:
+    in_pools = PooledState(stage, inputs)
+    with tracing({name: x for name, x in feeds.items() if name not in varying}) as state:
         state.pooled = pooled or bool(stage.carry)
-        tracer = _Tracer(stage, inputs | pasts, state, guards, target, shapes)
+        state.varying = {name: x for name, x in feeds.items() if name in varying}
+        tracer = _Tracer(stage, inputs | in_pools.stand_ins, state, guards, target, shapes)
         outputs, cut = tracer.run()
     passed = {} if cut else tracer.on_host(stage.outputs)
     supplied = {} if state.random is None else {RANDOM: state.random}
-    traced = Trace(inputs, outputs, tuple(state.checks), frozenset(), state.pinned, supplied, cut, passed=passed)
-    traced = pool_state(traced, stage.carry, pasts) if stage.carry else traced
+    traced = Trace(inputs, outputs, tuple(state.checks), frozenset(), state.pinned, supplied, cut)
+    traced = replace(traced, passed=passed, contents=state.contents)
+    traced = in_pools.rewrite(traced) if stage.carry else traced
     return replace(traced, guards=frozenset(guards))
 
 
@@ -113,7 +126,9 @@ def _merged(symbols: Iterable[Symbol], guards: Iterable[Guard]) -> dict[Symbol, 
     groups, fixed = {symbol: {symbol} for symbol in symbols}, []
     for guard in guards:
         match sorted(guard.size.terms.items(), key=lambda term: (not term[0], term[1])):
-            case [((Symbol() as a,), -1), ((Symbol() as b,), 1)] if guard.exact and guard.answer:
+            case [((Symbol() as a,), -1), ((Symbol() as b,), 1)] if (
+                guard.exact and guard.answer and {a, b} <= groups.keys()
+            ):
                 smaller, larger = sorted((groups[a], groups[b]), key=len)
                 larger |= smaller
                 groups.update(dict.fromkeys(smaller, larger))

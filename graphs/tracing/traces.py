@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from lahar.graphs.ir.constants import Check
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.formulas import Shapes, compile_guards, compile_shapes
+from lahar.graphs.ir.layers import OWN
 from lahar.graphs.ir.sizes import Guard, Shape, Size, Sizes, Symbol
 from lahar.graphs.ir.values import Value
 from lahar.graphs.tracing.stages import Cut
@@ -15,7 +17,7 @@ from lahar.graphs.tracing.stages import Cut
 class Trace:
     inputs: dict[str, Value]
     outputs: dict[str, Value]
-    checks: tuple[tuple[Value, str], ...]
+    checks: tuple[Check, ...]
     guards: frozenset[Guard]
     pinned: dict[str, bytes]
     supplied: dict[str, Value]
@@ -24,6 +26,11 @@ class Trace:
     pooling: "Pooling | None" = None
     passed: dict[str, str] = field(default_factory=dict)
     """The outputs that are sequences or optionals on the host, and the stage's inputs that they are."""
+    contents: dict[str, Shape] = field(default_factory=dict)
+    """The feeds whose elements are symbols."""
+    ragged: frozenset[Symbol] = frozenset()
+    """The sizes in which runs may differ and still be stacked."""
+    stacking: "Stacking | None" = None
 
     @property
     def is_whole(self) -> bool:
@@ -31,40 +38,59 @@ class Trace:
         return not (self.cut or self.passed)
 
     def bind(self, shapes: Shapes, feeds: Mapping[str, Array]) -> Sizes | None:
-        """The sizes for other feeds, or None if this trace does not hold for them."""
+        """The sizes for other feeds, or None if this trace does not hold for them.
+
+        Of stacked runs, the first speaks for the pinned feeds, and the largest for each symbol.
+        """
         for name, contents in self.pinned.items():
-            if name not in feeds or feeds[name].tobytes() != contents:
+            if name not in feeds or not feeds[name].tobytes().startswith(contents):
                 return None
+        for name, symbols in self.contents.items():
+            numbers, count = feeds[name].ravel().tolist() if name in feeds else [], len(symbols)
+            shapes = {**shapes, OWN + name: tuple([max(numbers[n::count], default=-1) for n in range(count)])}
         return self._check_guards(shapes)
 
     def only_guards(self) -> "Trace":
         """Just enough for `bind`."""
-        return Trace(self.inputs, {}, (), self.guards, self.pinned, {})
+        return Trace(self.inputs, {}, (), self.guards, self.pinned, {}, contents=self.contents)
+
+    def batch_key(self, sizes: Sizes) -> tuple[int, ...]:
+        """Equal for runs that may be stacked."""
+        return tuple([size for symbol, size in sizes.values.items() if symbol not in self.ragged])
 
     @cached_property
     def _check_guards(self) -> Callable[[Shapes], Sizes | None]:
-        return compile_guards({name: x.shape for name, x in self.inputs.items()}, self.guards)
+        contents = {OWN + name: symbols for name, symbols in self.contents.items()}
+        return compile_guards({name: x.shape for name, x in self.inputs.items()} | contents, self.guards)
 
 
 @dataclass(frozen=True, eq=False)
 class Pooling:
     """What a run needs to know of a trace that keeps its state in pools (carry.py)."""
 
-    pools: tuple[Value, ...]
+    pools: dict[str, Value]
     appends: tuple[bool, ...]
     """For each group, whether the state keeps its rows. If not, the fresh ones replace them."""
     fresh: Shape
-    """How many rows each group writes."""
-    ragged: tuple[Symbol, ...]
-    """The sizes in which runs may differ and still go together."""
-    each: Trace | None = None
-    """For several runs together, the guards that each must pass by itself."""
-    run_sizes: tuple[Size, ...] = ()
-    """Then too, what each run's row of `RUN_SIZES` holds."""
-    output_shapes: tuple[Shape, ...] = ()
-    """Then too, each run's own part of the outputs that are not carried."""
+    """How many rows each group has had written by the end of the stage."""
+
+    @cached_property
+    def fresh_counts(self) -> Callable[[Mapping[Symbol, int]], tuple[tuple[int, ...], ...]]:
+        return compile_shapes([self.fresh])
+
+
+@dataclass(frozen=True, eq=False)
+class Stacking:
+    """What a run needs to know of a trace that serves several runs (stacking.py)."""
+
+    each: Trace
+    """The guards that each run must pass by itself."""
+    run_sizes: tuple[Size, ...]
+    """What each run's row of `RUN_SIZES` holds."""
+    output_shapes: dict[str, Shape]
+    """Each run's own part of the outputs, but for the pools."""
 
     @cached_property
     def of_run(self) -> Callable[[Mapping[Symbol, int]], tuple[tuple[int, ...], ...]]:
-        """From one run's free sizes to `fresh`, `run_sizes` and then each of `output_shapes`."""
-        return compile_shapes([self.fresh, self.run_sizes, *self.output_shapes])
+        """From one run's free sizes to `run_sizes` and then each of `output_shapes`."""
+        return compile_shapes([self.run_sizes, *self.output_shapes.values()])

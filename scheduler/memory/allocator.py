@@ -10,7 +10,7 @@ blocks that its commands were recorded for.
 
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
@@ -49,20 +49,36 @@ class _Slab:
         return self.ends.get(0) == self.allocation.size
 
 
+_Gap = tuple[int, int, int, _Slab]
+"""Its size, its slab's number, its start and its slab."""
+
+
+def _around(block: Block, gap: _Gap) -> list[_Gap]:
+    """What is left of a gap beside a block."""
+    size, number, start, slab = gap
+    if block.allocation is not slab.allocation or not start <= block.offset < start + size:
+        return [gap]
+    end = block.offset + block.size
+    return [(block.offset - start, number, start, slab), (start + size - end, number, end, slab)]
+
+
 class Allocator:
     """It tells the budget of each allocation that it makes or frees, but leaves it to its caller to ask first."""
 
     def __init__(self, backend: Backend, budget: Budget) -> None:
         self._backend, self._budget = backend, budget
         self._slabs: dict[Allocation, _Slab] = {}
-        self._gaps: defaultdict[BlockKind, list[tuple[int, int, int, _Slab]]] = defaultdict(list)
-        """The size, slab number and start of every gap, in order."""
+        self._gaps: defaultdict[BlockKind, list[_Gap]] = defaultdict(list)
+        """In order."""
         self._blocks: Counter[BlockKind] = Counter()
         self._numbers = count()
 
-    def find(self, need: Need) -> Block | None:
-        """The block that `take` would give from the allocations that there are, if one has room. It changes nothing."""
+    def find(self, need: Need, claimed: Iterable[Block] = ()) -> Block | None:
+        """The block that `take` would give after `claimed`, if an allocation has room. It changes nothing."""
         gaps, shared = self._gaps[need.kind], self._budget.shared_bytes
+        for block in claimed:
+            if self._slabs[block.allocation].kind == need.kind:
+                gaps = sorted(piece for gap in gaps for piece in _around(block, gap) if piece[0])
         for place in range(bisect_left(gaps, (need.size,)), len(gaps)):
             _, _, start, slab = gaps[place]
             if slab.allocation.size <= max(shared, 2 * need.size):
@@ -70,7 +86,15 @@ class Allocator:
         return None
 
     def take(self, need: Need) -> Block | None:
-        return (block := self.find(need)) and self._cut(block)
+        return (block := self.find(need)) and self.cut(block)
+
+    def cut(self, block: Block) -> Block:
+        """Takes a block that `find` has shown."""
+        slab = self._slabs[block.allocation]
+        if (start := block.offset + block.size) < (end := self._remove_gap(slab, block.offset)):
+            self._add_gap(slab, start, end)
+        self._blocks[slab.kind] += 1
+        return block
 
     def grow(self, need: Need, spare: int) -> Block:
         """A block from a new allocation, which is larger than the need by at most an eighth of `spare`."""
@@ -86,7 +110,7 @@ class Allocator:
         self._budget.charge(allocation.size, on_host=self._on_host(allocation))
         slab = self._slabs[allocation] = _Slab(allocation, need.kind, next(self._numbers))
         self._add_gap(slab, 0, allocation.size)
-        return self._cut(self._block(slab, 0, need.size))
+        return self.cut(self._block(slab, 0, need.size))
 
     def release(self, block: Block) -> None:
         """An allocation that is left idle is kept for reuse, unless it held weights."""
@@ -132,13 +156,6 @@ class Allocator:
     def _block(self, slab: _Slab, start: int, size: int) -> Block:
         dedicated = slab.allocation.size > self._budget.shared_bytes
         return Block(slab.allocation, start, slab.allocation.size if dedicated else size)
-
-    def _cut(self, block: Block) -> Block:
-        slab = self._slabs[block.allocation]
-        if (start := block.offset + block.size) < (end := self._remove_gap(slab, block.offset)):
-            self._add_gap(slab, start, end)
-        self._blocks[slab.kind] += 1
-        return block
 
     def _add_gap(self, slab: _Slab, start: int, end: int) -> None:
         slab.ends[start], slab.starts[end] = end, start

@@ -11,6 +11,7 @@ from lahar.graphs.ir.target import MIB, Target
 from lahar.scheduler.memory.allocator import Need
 from lahar.workers.backend import Backend, Block
 from lahar.workers.commands import Region, Segment, Transfer
+from lahar.workers.eager import in_task
 
 STAGING_BYTES = 8 * MIB
 INLINE_COPY_BYTES = 2 * MIB
@@ -21,7 +22,10 @@ T = TypeVar("T")
 
 
 async def off_thread_if_large(size: int, copy: Callable[[], T]) -> T:
-    return await trio.to_thread.run_sync(copy) if size > INLINE_COPY_BYTES else copy()
+    if size <= INLINE_COPY_BYTES:
+        return copy()
+    await in_task()
+    return await trio.to_thread.run_sync(copy)
 
 
 def staging_for(size: int, target: Target) -> list[Need]:

@@ -1,10 +1,12 @@
 """A lease: the name under which a run, a model's weights or a tensor holds blocks in the engine's store."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
 import trio
+
+from lahar.workers.backend import Block
 
 _arrivals = count()
 
@@ -13,16 +15,18 @@ _arrivals = count()
 class Lease:
     name: str
     """Who holds it, for `OutOfMemoryError` to say."""
-    passing: bool = False
+    fully_reserved: bool = False
     """True while its run has all the memory that it needs, and so will release it soon without anyone's help."""
     users: Callable[[], Iterable[Hashable]] | None = None
     """If set, it is released when all of these have been. Weights are held for the programs and runs that use them."""
     resuming: bool = False
     """Whether its run has finished a stage, and holds that stage's results."""
     scope: trio.CancelScope | None = None
-    """If set, cancelling this makes its run release those results and start again later."""
+    """Set while its run waits for memory and may be preempted, which cancelling this does."""
     restart: trio.Event | None = None
     """Set from the moment that its run is preempted until it has let go. The run then waits for this event."""
+    claims: Sequence[Block] = ()
+    """The blocks that its run has taken eagerly, which the allocator still takes to be free."""
     arrival: int = field(default_factory=_arrivals.__next__)
 
     @property
@@ -32,11 +36,13 @@ class Lease:
 
     @property
     def preemptible(self) -> bool:
-        return self.resuming and not self.passing and self.scope is not None and self.restart is None
+        return self.resuming and not self.fully_reserved and self.scope is not None and self.restart is None
 
 
-def is_passing(holder: Hashable) -> bool:
+def will_release_soon(holder: Hashable) -> bool:
     """Whether it is worth waiting for a holder to let go."""
     if not isinstance(holder, Lease):
         return False
-    return all(map(is_passing, holder.users())) if holder.users else holder.passing or holder.restart is not None
+    if holder.users:
+        return all(map(will_release_soon, holder.users()))
+    return holder.fully_reserved or holder.restart is not None

@@ -14,17 +14,18 @@ It keeps these invariants:
    that a run still reads is safe.
 3. A request gets all its blocks or none, and only the head of the queue is served. So a large request is not starved
    by small ones, and two requests never hold half of what each needs.
-4. The head waits only while a passing lease holds memory, so every wait ends. If the memory is held by other runs
+4. The head waits only while memory is about to be released, so every wait ends. If the memory is held by other runs
    that wait between two stages, the youngest is preempted: it drops its results and starts again later.
 5. Hence `OutOfMemoryError` means that the request cannot fit beside the models and tensors that are open.
 
-Everything here runs in the engine's thread, except that a lone run may `peek` while that thread sleeps.
+An eager run (workers/eager.py) may `claim`, `release` and `reset`. Everything else runs in the engine's thread.
 """
 
 import time
 from bisect import insort
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -35,11 +36,19 @@ from lahar.graphs.errors import LaharError, OutOfMemoryError
 from lahar.scheduler.chrome_trace import TraceRecorder
 from lahar.scheduler.memory.allocator import Allocator, Need
 from lahar.scheduler.memory.budget import Budget
-from lahar.scheduler.memory.lease import Lease, is_passing
+from lahar.scheduler.memory.lease import Lease, will_release_soon
 from lahar.scheduler.memory.store import TensorStore
 from lahar.workers.backend import Backend, Block
+from lahar.workers.eager import book, in_task
 
 T = TypeVar("T")
+
+
+class Preempted(Exception):
+    """The run's results were needed by an older run. It may start again once `over` is set."""
+
+    def __init__(self, over: trio.Event) -> None:
+        self.over = over
 
 
 class Usage(NamedTuple):
@@ -67,10 +76,11 @@ class MemoryManager:
         self._restarts: dict[Lease, trio.Event] = {}
 
     async def reserve(self, lease: Lease, needs: Sequence[Need]) -> list[Block]:
-        """A block for each need, when its turn comes. From then on the lease is passing."""
+        """A block for each need, when its turn comes. From then on the lease is fully reserved."""
+        await in_task()
         if lease.restart is not None:
             await trio.lowlevel.checkpoint_if_cancelled()
-        waiter, lease.passing = _Waiter(lease, needs), False
+        waiter, lease.fully_reserved = _Waiter(lease, needs), False
         insort(self._queue, waiter, key=lambda other: other.lease.rank)
         try:
             self._serve()
@@ -92,36 +102,52 @@ class MemoryManager:
             raise self._refusal(lease, need.size, lambda _: True)
         return blocks[0]
 
-    def peek(self, need: Need) -> Block | None:
-        """The block that `take` would give, if it is allocated already and nobody is waiting. It changes nothing."""
-        return None if self._queue else self._allocator.find(need)
+    def claim(self, lease: Lease, needs: Collection[Need]) -> list[Block] | None:
+        """For an eager run, what `reserve` would give at once. None if that would wait or allocate."""
+        if self._queue:
+            return None
+        claims = list(lease.claims)
+        for need in needs:
+            if not (block := self._allocator.find(need, claims)):
+                return None
+            claims.append(block)
+        lease.claims, blocks = claims, claims[len(lease.claims) :]
+        book(self._enter_claims, lease, needs, blocks)
+        return blocks
 
     def has_room(self, needs: Sequence[Need]) -> bool:
         """Whether `reserve` is likely to grant these without a wait."""
         return not self._queue and (
-            all(map(self.peek, needs)) or self._spare(needs) + self._allocator.idle_bytes() >= 0
+            all(map(self._allocator.find, needs)) or self._spare(needs) + self._allocator.idle_bytes() >= 0
         )
 
     def release(self, lease: Lease, keeping: Collection[Block] | None = None) -> None:
         """Ends a lease or, with `keeping`, cuts it down to those blocks. Harmless twice."""
-        if self.store.dispose_after(lease, keeping or ()):
-            self.report()
-        if keeping is None:
-            self._wake_preempted(lease)
-        self._serve()
+        lease.claims = [block for block in lease.claims if block in keeping] if keeping else ()
+        book(self._release, lease, keeping)
+
+    def reset(self, lease: Lease, keeping: Collection[Block]) -> None:
+        """Takes a lease back to how it was before its run's first stage."""
+        lease.restart, lease.resuming = None, False
+        self.release(lease, keeping)
+        book(self._wake_preempted, lease)
+        book(self.stall, lease)
+
+    @contextmanager
+    def preemptible(self, lease: Lease) -> Iterator[None]:
+        """Inside, a run that waits between two stages may be made to give up its results, which raises `Preempted`."""
+        try:
+            with trio.CancelScope() as lease.scope:
+                yield
+        finally:
+            lease.scope = None
+        if lease.restart is not None:
+            raise Preempted(lease.restart)
 
     def stall(self, lease: Lease) -> None:
         """Says that a lease's run is about to wait for something else, so that nobody goes on waiting for it."""
-        lease.passing = False
+        lease.fully_reserved = False
         self._serve()
-
-    async def wait_to_restart(self, lease: Lease, keeping: Collection[Block]) -> None:
-        """Releases a run's results. If it was preempted, waits until the request that it made room for is over."""
-        restart, lease.restart, lease.resuming, lease.passing = lease.restart, None, False, False
-        self._wake_preempted(lease)
-        self.release(lease, keeping)
-        if restart is not None:
-            await restart.wait()
 
     def mark_written(self, block: Block) -> None:
         """Says that a block now shows in the process's resident memory."""
@@ -135,9 +161,11 @@ class MemoryManager:
             self.trim()
             return await attempt()
 
-    def trim(self) -> None:
-        self._allocator.trim()
+    def trim(self) -> bool:
+        """Frees the idle allocations, and returns whether there were any."""
+        trimmed = self._allocator.trim()
         self.report()
+        return trimmed
 
     def capacity(self) -> int:
         """The most that could be allocated, if all that is were freed."""
@@ -145,7 +173,9 @@ class MemoryManager:
 
     def lasting_bytes(self) -> int:
         """What is held by models and tensors, and so is not worth waiting for."""
-        return sum(block.size for block, holders in self.store.alive.items() if not all(map(is_passing, holders)))
+        return sum(
+            block.size for block, holders in self.store.alive.items() if not all(map(will_release_soon, holders))
+        )
 
     def usage(self) -> Usage:
         busy, total = sum(block.size for block in self._needs), self.budget.total
@@ -171,7 +201,7 @@ class MemoryManager:
                 waiter.outcome = error
             if waiter.outcome is None:
                 return
-            waiter.lease.passing = not isinstance(waiter.outcome, LaharError)
+            waiter.lease.fully_reserved = not isinstance(waiter.outcome, LaharError)
             self._queue.pop(0).served.set()
 
     def _admit(self, lease: Lease, needs: Sequence[Need]) -> list[Block] | None:
@@ -183,14 +213,14 @@ class MemoryManager:
             return isinstance(holder, Lease) and holder.preemptible and holder.arrival != lease.arrival
 
         def stays(holder: Hashable) -> bool:
-            return not (is_passing(holder) or may_yield(holder))
+            return not (will_release_soon(holder) or may_yield(holder))
 
         needed, alive = sum(need.size for need in needs), self.store.alive
         if (
             needed + sum(block.size for block, holders in alive.items() if any(map(stays, holders)))
             <= self.budget.limit
         ):
-            if any(all(map(is_passing, holders)) for holders in alive.values()):
+            if any(all(map(will_release_soon, holders)) for holders in alive.values()):
                 return None
             if victims := [x for holders in alive.values() for x in holders if isinstance(x, Lease) and may_yield(x)]:
                 self._preempt(max(victims, key=lambda victim: victim.arrival), lease)
@@ -226,10 +256,24 @@ class MemoryManager:
             self._give_back(blocks)
             raise
         granted = list(filter(None, blocks))
-        self._needs.update(zip(granted, needs, strict=True))
-        self.store.hold(lease, granted)
-        self.report()
+        self._enter(lease, needs, granted)
         return granted
+
+    def _enter(self, lease: Lease, needs: Iterable[Need], blocks: list[Block]) -> None:
+        self._needs.update(zip(blocks, needs, strict=True))
+        self.store.hold(lease, blocks)
+        self.report()
+
+    def _enter_claims(self, lease: Lease, needs: Iterable[Need], blocks: list[Block]) -> None:
+        self._enter(lease, needs, [self._allocator.cut(block) for block in blocks])
+        lease.claims, lease.fully_reserved = (), True
+
+    def _release(self, lease: Lease, keeping: Collection[Block] | None) -> None:
+        if self.store.dispose_after(lease, keeping or ()):
+            self.report()
+        if keeping is None:
+            self._wake_preempted(lease)
+        self._serve()
 
     def _spare(self, needs: Sequence[Need]) -> int:
         """What would be left of the budget after new allocations of exactly these sizes."""

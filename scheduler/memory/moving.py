@@ -1,7 +1,5 @@
 """Makes device tensors for a caller, and reads them back."""
 
-from functools import partial
-
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -37,19 +35,19 @@ async def upload(backend: Backend, tensors: DeviceTensors, array: Array) -> Tens
     lease, need, memory = Lease("an upload"), _need(backend, array.nbytes), tensors.memory
     try:
         block, *staging = await memory.reserve(lease, [need, *copying.staging_for(need.size, backend.target)])
-        await memory.retrying(partial(copying.write, backend, array, block, 0, *staging))
+        await copying.write(backend, array, block, 0, *staging)
         memory.mark_written(block)
         return tensors.adopt(DeviceArray(block, array.shape, array.dtype), "upload")
     finally:
         memory.release(lease)
 
 
-async def download(backend: Backend, tensors: DeviceTensors, source: DeviceArray, lease: Lease) -> Array:
-    """`lease` holds the source, and is released here."""
+async def download(backend: Backend, tensors: DeviceTensors, source: DeviceArray) -> Array:
+    """The caller must hold the source."""
+    lease = Lease("a download")
     try:
         staging = await tensors.memory.reserve(lease, copying.staging_for(source.block.size, backend.target))
-        array = np.empty(source.shape, source.dtype)
-        await tensors.memory.retrying(partial(copying.read, backend, array, source.block, 0, *staging))
+        await copying.read(backend, array := np.empty(source.shape, source.dtype), source.block, 0, *staging)
         return array
     finally:
         tensors.memory.release(lease)

@@ -43,7 +43,7 @@ class Buckets:
     """The sizes of the first run."""
 
     def __init__(self, program: Program, schedule: Schedule, target: Target) -> None:
-        pools = program.trace.pooling.pools if program.trace.pooling else ()
+        pools = program.trace.pooling.pools.values() if program.trace.pooling else ()
         self._exact = frozenset().union(*(symbols(pool.shape[0]) for pool in pools))
         """A pool's size stays exact. It seldom changes, and the pool is no part of the arena."""
         tensors = [x for x in schedule.lifetimes if not (x.shape and symbols(x.shape[0]) & self._exact)]

@@ -80,10 +80,15 @@ class Placer:
     def _written(self, bindings: DeviceBindings) -> dict[str, int]:
         """A stage that others follow keeps all its outputs on the device, but for those that the host must read."""
         trace = self._program.trace
-        kept = [name for name in trace.outputs if name not in trace.cut.read_back] if trace.cut else bindings.keep
+        pools = trace.pooling.pools if trace.pooling else {}
+        kept = (
+            [x for x in trace.outputs if x not in trace.cut.read_back and x not in pools]
+            if trace.cut
+            else bindings.keep
+        )
         if listed := [name for name in (*kept, *dict(bindings.into)) if name in trace.passed]:
             raise InputError(f"output {listed[0]!r} is a sequence or an optional, so it cannot stay on the device")
-        into = {} if trace.cut else {name: number for name, number in bindings.into if name in trace.outputs}
+        into = {name: n for name, n in bindings.into if name in trace.outputs and (name in pools or not trace.cut)}
         return into | {name: -number for number, name in enumerate(kept, 1)}
 
     def _share(self, fed: dict[Value, int], wanted: dict[Value, int]) -> tuple[dict[Value, int], dict[Value, Value]]:

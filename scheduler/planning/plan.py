@@ -70,8 +70,8 @@ class ExecutionPlan:
     """How much it uses of each block."""
     feeds: dict[str, Port]
     outputs: dict[str, Port]
-    checks: tuple[tuple[Port, str], ...]
-    """A flag that is not zero if the run must fail, and the message."""
+    checks: tuple[tuple[Port, str | None], ...]
+    """The flag and the message of each of the trace's checks."""
     staying: frozenset[str]
     """The outputs that are left on the device."""
     widened: bool

@@ -125,7 +125,8 @@ class Planner:
             steps = self.schedule.steps[start:end]
             before, after = ports.uploads if start == 0 else (), ports.downloads if end is None else ()
             commands = [*map(Work, before), *chain(*(work[step] for step in steps)), *map(Work, after)]
-            segments = synchronize(commands, int(MOST_COMMANDS * min(max(self.target.relative_speed, 1), 16)))
+            speed = 16 if pooled else min(max(self.target.relative_speed, 1), 16)  # A token should be one piece.
+            segments = synchronize(commands, int(MOST_COMMANDS * speed))
             if pooled or loads:
                 segments = tuple(replace(x, barriers=x.barriers | {0}, pinned=pooled) for x in segments)
             yield Phase({x: regions[x] for x in loads}, segments, steps)
@@ -142,7 +143,7 @@ class Planner:
 
     def _open_ports(
         self, ports: Ports, placement: Placement, bindings: DeviceBindings
-    ) -> tuple[dict[str, Port], dict[str, Port], tuple[tuple[Port, str], ...]]:
+    ) -> tuple[dict[str, Port], dict[str, Port], tuple[tuple[Port, str | None], ...]]:
         """The ports of the feeds that are arrays and that some step reads, of the outputs, and of the checks."""
         trace, holders, on_device = self.program.trace, self._placer.holders, dict(bindings.feeds)
         inputs = trace.inputs | trace.supplied
@@ -150,7 +151,7 @@ class Planner:
         outputs = {
             name: ports.output(x, holders[name], placement.written.get(name)) for name, x in trace.outputs.items()
         }
-        messages: dict[Value, str] = {}  # Layers that check the same thing share a flag, and the first is named.
+        messages: dict[Value, str | None] = {}  # Layers that check the same thing share a flag, and the first is named.
         for flag, (_, message) in zip(self.program.results[len(outputs) :], trace.checks, strict=False):
             messages.setdefault(flag, message)
         return feeds, outputs, tuple((ports.output(flag, flag), message) for flag, message in messages.items())

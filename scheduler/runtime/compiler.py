@@ -195,15 +195,14 @@ class Compiler:
     @collecting_seldom()
     def _compile(self, stage: Stage, known: _Known, feeds: Feeds) -> tuple[Planner, Sizes]:
         dtypes = _undeclared_types(stage, feeds)
-        steady = {
-            name: array for name, array in feeds.arrays.items() if name in stage.inputs and name not in known.varying
-        }
-        key = self.on_disk.key(stage, (list(dtypes.values()), list(steady)))
+        arrays = {name: array for name, array in feeds.arrays.items() if name in stage.inputs}
+        key = self.on_disk.key(stage, (list(dtypes.values()), list(arrays), sorted(known.varying)))
         if not (found := key and self.on_disk.find(key, feeds)):
             from lahar.scheduler.planning.order import schedule  # It imports networkx, which takes long.
 
             with recording_reads() as read:
-                program = compile_program(trace(stage, feeds.shapes, steady, dtypes, self.target), self.target)
+                traced = trace(stage, feeds.shapes, arrays, dtypes, self.target, known.varying)
+                program = compile_program(traced, self.target)
             found = program, schedule(program, self._queues)
             if key:
                 self.on_disk.keep(key, *found, read)

@@ -1,25 +1,18 @@
-"""Runs one stage of a model: finds its plan, gets it weights and memory, and has the backend execute it."""
+"""Runs one stage of a model: gets its plan weights and memory, and has the backend execute it."""
 
-import secrets
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from itertools import count
-from typing import NamedTuple
+from typing import Protocol
 from weakref import WeakSet
 
-import numpy as np
-import trio
-
 from lahar.graphs.errors import InputError
-from lahar.graphs.ir.constants import RANDOM
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import Layer, LayerGraph
 from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.target import Target
 from lahar.graphs.tracing.stages import Stage
-from lahar.graphs.tracing.tracer import evaluate_layer
+from lahar.graphs.tracing.traces import Trace
 from lahar.scheduler.chrome_trace import TraceRecorder
 from lahar.scheduler.memory.allocator import Need
 from lahar.scheduler.memory.copying import off_thread_if_large, staging_for
@@ -31,21 +24,23 @@ from lahar.scheduler.planning.placement import DeviceBindings
 from lahar.scheduler.planning.plan import ExecutionPlan, Phase
 from lahar.scheduler.progress import Progress
 from lahar.scheduler.runtime.compiler import Compiler, Prepared
-from lahar.scheduler.runtime.feeds import Feeds
+from lahar.scheduler.runtime.feeds import Data, Feeds
 from lahar.scheduler.runtime.jobs import together
 from lahar.scheduler.runtime.mapped import read_outputs, write_feeds
-from lahar.scheduler.runtime.request import Data, Observer, Request
+from lahar.workers import eager
 from lahar.workers.backend import Backend, Block
 from lahar.workers.commands import BlockName
+from lahar.workers.eager import book, in_task
 
 
-class _Run(NamedTuple):
-    prepared: Prepared
-    blocks: Mapping[BlockName, Block]
-    staging: Sequence[Block]
-    """For streamed weights."""
-    observer: Observer | None
-    lease: Lease
+class Observer(Protocol):
+    """Watches one run from inside, as the profiler and the autotuner do."""
+
+    async def execute(self, prepared: Prepared, phase: Phase, blocks: Mapping[BlockName, Block]) -> None:
+        """Called in place of `Backend.execute` for each phase of each stage. It must carry out all its commands."""
+
+    def host_layer(self, layer: Layer, start: float, end: float) -> None:
+        """Called when the host has computed a layer between two stages."""
 
 
 class Executor:
@@ -66,101 +61,111 @@ class Executor:
         self.weights = ModelWeights(weights, self.progress, name, stream_weights)
         self.compiler = Compiler(graph, backend, target, self.weights, queues, self.progress)
         self._executed: WeakSet[ExecutionPlan] = WeakSet()
-        self._draws, self._entropy = count(), secrets.randbits(32)
 
-    async def prepare(self, request: Request, stage: Stage, feeds: Feeds, bindings: DeviceBindings) -> Prepared:
-        """A bucket's plan takes more memory than an exact one, so it is used only where there is room to spare."""
-        prepared = await self.compiler.prepare(stage, feeds, bindings, exact=request.exact)
-        if not prepared.plan.widened:
-            return prepared
+    async def trace(self, stage: Stage, feeds: Feeds) -> tuple[Trace, Sizes]:
+        """The trace that holds for these feeds, and their sizes in it."""
+        if not (found := self.compiler.find_trace(stage, feeds)):
+            await in_task()
+            found = await self.compiler.trace(stage, feeds)
+        return found
+
+    def has_room(self, prepared: Prepared) -> bool:
         absent = [Need(bundle.size, "weights") for bundle in prepared.bundles if bundle.block is None]
-        if not self.memory.has_room([*absent, *prepared.plan.needs.values()]):
-            return await self.compiler.prepare(stage, feeds, bindings, exact=True)
-        request.widened = True
-        return prepared
+        return self.memory.has_room([*absent, *prepared.plan.needs.values()])
 
     async def execute(
         self,
-        request: Request,
+        lease: Lease,
         prepared: Prepared,
         arrays: Mapping[str, Array],
         tensors: Mapping[BlockName, Block],
-        iterations: Sequence[Sizes] = (),
+        iterations: Sequence[Sizes],
+        observer: Observer | None,
     ) -> dict[str, Data]:
-        """Executes a plan once, or once for each of `iterations`.
+        """Executes a plan once for each of `iterations`.
 
-        The request's lease is left holding all that was reserved, the outputs that stay on the device included.
+        The lease is left holding all that was reserved, the outputs that stay on the device included.
         """
-        plan, lease, blocks = prepared.plan, request.lease, dict(tensors)
-        self.weights.hold(lease, prepared.bundles)
+        plan, blocks, staging = prepared.plan, dict(tensors), list[Block]()
+        book(self.weights.hold, lease, prepared.bundles)
         try:
-            for bundle in prepared.bundles:
-                blocks[bundle.name] = bundle.block or await self.weights.upload(bundle, lease)
-            staging = staging_for(self.weights.window, self.backend.target) if plan.streams else []
-            reserved = await self.memory.reserve(lease, [*plan.needs.values(), *staging])
-            blocks.update(zip(plan.needs, reserved, strict=False))
-            run = _Run(prepared, blocks, reserved[len(plan.needs) :], request.observer, lease)
-            compute = partial(self._compute, run, arrays, iterations or [prepared.sizes])
-            if not request.borrowed.isdisjoint(blocks[plan.outputs[name].region.block] for name in plan.staying):
-                request.may_restart = False  # A caller's tensor is about to change.
-            await (compute() if plan.placement.changes_feed or iterations else self.memory.retrying(compute))
+            if not (eager.current() and self._claim(lease, prepared, blocks)):
+                await in_task()
+                # An observer is never preempted, since it has seen the stages so far.
+                with nullcontext() if observer else self.memory.preemptible(lease):
+                    staging = await self._reserve(lease, prepared, blocks)
+            await off_thread_if_large(plan.feed_bytes, partial(write_feeds, plan, arrays, blocks))
+            compute = partial(self._stream, lease, staging) if plan.streams else self._perform
+            if plan in self._executed or observer or not self.backend.target.runs_kernels:
+                await compute(prepared, blocks, iterations, observer)
+            else:  # A driver compiles a kernel when it is first recorded or, as lavapipe does, first run.
+                await in_task()
+                with self.progress.during("first run", "the driver compiles its kernels"):
+                    await compute(prepared, blocks, iterations, observer)
+                self._executed.add(plan)
         finally:
-            self.weights.release(lease)
+            book(self.weights.release, lease)
         return await off_thread_if_large(plan.output_bytes, partial(read_outputs, plan, prepared.sizes, blocks))
 
-    async def evaluate(self, request: Request, layer: Layer, inputs: list[Array | None]) -> list[Array]:
-        """Computes a layer that the device cannot, with NumPy."""
-        start = time.perf_counter()
-        results = await trio.to_thread.run_sync(evaluate_layer, layer, inputs, self._random_words())
-        if request.observer:
-            request.observer.host_layer(layer, start, time.perf_counter())
-        for file in self.traces.files:
-            file.span("on the host", start, time.perf_counter(), layer=layer.name)
-        return results
+    def _claim(self, lease: Lease, prepared: Prepared, blocks: dict[BlockName, Block]) -> bool:
+        """As `_reserve`, if the weights are on the device and the other blocks are free. Returns whether they are."""
+        for bundle in prepared.bundles:
+            if bundle.block is None:
+                return False
+            blocks[bundle.name] = bundle.block
+        if prepared.plan.streams or (claimed := self.memory.claim(lease, prepared.plan.needs.values())) is None:
+            return False
+        blocks.update(zip(prepared.plan.needs, claimed, strict=True))
+        return True
 
-    def write_feeds(self, prepared: Prepared, arrays: Mapping[str, Array], blocks: Mapping[BlockName, Block]) -> None:
-        if RANDOM in prepared.trace.supplied:
-            arrays = {**arrays, RANDOM: self._random_words()}
-        write_feeds(prepared.plan, arrays, blocks)
+    async def _reserve(self, lease: Lease, prepared: Prepared, blocks: dict[BlockName, Block]) -> list[Block]:
+        """Adds the weights' blocks and the plan's own to `blocks`, and returns the staging for streamed weights."""
+        for bundle in prepared.bundles:
+            blocks[bundle.name] = bundle.block or await self.weights.upload(bundle, lease)
+        needs = prepared.plan.needs
+        staging = staging_for(self.weights.window, self.backend.target) if prepared.plan.streams else []
+        reserved = await self.memory.reserve(lease, [*needs.values(), *staging])
+        blocks.update(zip(needs, reserved, strict=False))
+        return reserved[len(needs) :]
 
-    async def _compute(self, run: _Run, arrays: Mapping[str, Array], sizes: Sequence[Sizes]) -> None:
-        plan = run.prepared.plan
-        await off_thread_if_large(plan.feed_bytes, partial(self.write_feeds, run.prepared, arrays, run.blocks))
-        # A driver compiles a kernel when it is first recorded or, as lavapipe does, first run.
-        is_new = self.backend.target.runs_kernels and plan not in self._executed and not run.observer
-        with self.progress.during("first run", "the driver compiles its kernels") if is_new else nullcontext():
-            if plan.streams:
-                for each in sizes:
-                    await self._stream(run, each)
-            else:
-                await self._perform(run, 0, sizes)
-        self._executed.add(plan)
-
-    async def _stream(self, run: _Run, sizes: Sizes) -> None:
+    async def _stream(
+        self,
+        lease: Lease,
+        staging: Sequence[Block],
+        prepared: Prepared,
+        blocks: Mapping[BlockName, Block],
+        iterations: Sequence[Sizes],
+        observer: Observer | None,
+    ) -> None:
         """Runs each phase while the next one's weights are copied in."""
 
         async def load(phase: Phase) -> None:
             with self.traces.during("copying weights in", model=self.name, weights=len(phase.loads)):
-                await self.weights.load(run.lease, phase.loads, run.blocks, *run.staging)
+                await self.weights.load(lease, phase.loads, blocks, *staging)
 
-        phases = run.prepared.plan.phases
-        await load(phases[0])
-        for number in range(len(phases)):
-            ahead = [partial(load, phase) for phase in phases[number + 1 : number + 2]]
-            await together(partial(self._perform, run, number, [sizes]), *ahead)
+        phases = prepared.plan.phases
+        for sizes in iterations:
+            await load(phases[0])
+            for number in range(len(phases)):
+                ahead = [partial(load, phase) for phase in phases[number + 1 : number + 2]]
+                await together(partial(self._perform, prepared, blocks, [sizes], observer, number), *ahead)
 
-    async def _perform(self, run: _Run, number: int, sizes: Sequence[Sizes]) -> None:
-        plan, phase = run.prepared.plan, run.prepared.plan.phases[number]
-        if run.observer:
-            await run.observer.execute(run.prepared, phase, run.blocks)
+    async def _perform(
+        self,
+        prepared: Prepared,
+        blocks: Mapping[BlockName, Block],
+        iterations: Sequence[Sizes],
+        observer: Observer | None,
+        number: int = 0,
+    ) -> None:
+        plan, phase = prepared.plan, prepared.plan.phases[number]
+        if observer:
+            await observer.execute(prepared, phase, blocks)
             return
-        spans = await self.backend.execute(phase.segments, run.blocks, (plan, number) if number else plan, sizes)
+        spans = await self.backend.execute(phase.segments, blocks, (plan, number) if number else plan, iterations)
         for file in self.traces.files:
             for segment, (worker, start, end) in zip(phase.segments, spans, strict=True):
                 file.work(f"worker {worker}{self.backend.label}", self.name, start, end, commands=len(segment.commands))
-
-    def _random_words(self) -> Array:
-        return np.array([next(self._draws) % (1 << 32), self._entropy], np.uint32)
 
 
 def bind_tensors(

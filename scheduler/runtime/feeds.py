@@ -1,16 +1,22 @@
-"""Checks what a caller feeds against what the graph declares."""
+"""A stage's feeds. A caller's are checked against what the graph declares."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from lahar.graphs.errors import InputError
+from lahar.graphs.errors import GraphError, InputError
 from lahar.graphs.ir.dtypes import NARROW, Array, DType, limits, wide_type
 from lahar.graphs.ir.layers import OptionalType, SequenceType, TensorType
+from lahar.graphs.tracing.stages import Stage
 from lahar.scheduler.memory.tensors import DeviceArray, DeviceTensors, Tensor, as_shape
+
+Data: TypeAlias = Array | DeviceArray
+
+Outputs: TypeAlias = dict[str, Any]
+"""NumPy arrays, or tensors for the outputs that stay on the device."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,28 @@ class Feeds:
     @classmethod
     def of(cls, arrays: dict[str, Array]) -> "Feeds":
         return cls({name: array.shape for name, array in arrays.items()}, arrays)
+
+    @classmethod
+    def for_stage(cls, stage: Stage, values: Mapping[str, Data]) -> "Feeds":
+        """Picks a stage's inputs from the values that earlier stages have left."""
+        feeds = cls({}, {}, {}, {name: values[name] for name in stage.inputs.keys() - stage.tensors.keys()})
+        for name in stage.tensors:
+            feeds.add(name, values[name])
+        feeds.shapes.update((name, tuple(feeds.arrays[name].ravel().tolist())) for name in stage.measures)
+        return feeds
+
+    def add(self, name: str, value: Data) -> None:
+        if isinstance(value, DeviceArray):
+            self.tensors[name] = value
+        elif isinstance(value, np.ndarray):
+            self.arrays[name] = value
+        else:
+            raise GraphError(f"{name!r} must be a tensor, but is a sequence or an empty optional")
+        self.shapes[name] = value.shape
+
+    @property
+    def values(self) -> dict[str, Data]:
+        return {**self.arrays, **self.tensors, **self.containers}
 
 
 def check_feeds(

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextvars import copy_context
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import trio
 
@@ -12,14 +12,14 @@ from lahar.graphs.ir.values import check_interrupted
 T = TypeVar("T")
 
 
-class Job(Generic[T]):
-    """It runs in a task of the engine's, so a cancelled caller returns at once while the job tidies up."""
+class Outcome(Generic[T]):
+    """A result or an error that is yet to come."""
+
+    error: Exception | None = None
+    _result: T
 
     def __init__(self) -> None:
-        self.scope = trio.CancelScope()
         self.done = trio.Event()
-        self.error: Exception | None = None
-        self._result: T
 
     def succeed(self, result: T) -> None:
         self._result = result
@@ -28,6 +28,19 @@ class Job(Generic[T]):
     def fail(self, error: Exception) -> None:
         self.error = error
         self.done.set()
+
+    def result(self) -> T:
+        if self.error:
+            raise self.error
+        return self._result
+
+
+class Job(Outcome[T]):
+    """It runs in a task of the engine's, so a cancelled caller returns at once while the job tidies up."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scope = trio.CancelScope()
 
     @trio.lowlevel.enable_ki_protection
     async def perform(self, work: Callable[[], Awaitable[T]]) -> None:
@@ -38,7 +51,7 @@ class Job(Generic[T]):
             self.fail(error)
         finally:
             if not self.done.is_set():
-                self.fail(DisposedError("the engine was closed before this could finish"))
+                self.fail(engine_closed())
 
     async def wait(self) -> T:
         try:
@@ -48,18 +61,9 @@ class Job(Generic[T]):
             raise
         return self.result()
 
-    def result(self) -> T:
-        if self.error:
-            raise self.error
-        return self._result
 
-
-class Begun(NamedTuple, Generic[T]):
-    """The rest of a call, for the engine's thread."""
-
-    finish: Callable[[], Awaitable[T]]
-    settle: Callable[[bool], None] = lambda taken: None
-    """Must be called after `finish`, however that ends, with whether the caller has got the result."""
+def engine_closed() -> DisposedError:
+    return DisposedError("the engine was closed before this could finish")
 
 
 async def together(*works: Callable[[], Awaitable[None]]) -> None:

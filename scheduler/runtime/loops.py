@@ -6,19 +6,18 @@ If the count is known and no shape changes, many iterations share a submission. 
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from functools import cache
 from itertools import count
 from typing import Any, Protocol
 
 import numpy as np
 
-from lahar.graphs.errors import GraphError, InputError, OutOfMemoryError
-from lahar.graphs.ir.dtypes import DType
+from lahar.graphs.errors import GraphError, InputError
 from lahar.graphs.ir.layers import Layer, TensorType
 from lahar.graphs.ir.sizes import LARGEST_SIZE
 from lahar.graphs.tracing.stages import NEXT, TRIPS, Body, Stage
 from lahar.scheduler.memory.tensors import DeviceArray
-from lahar.scheduler.runtime.request import Data
+from lahar.scheduler.runtime.copies import concat_stage
+from lahar.scheduler.runtime.feeds import Data
 
 FEWEST_REPEATED = 4
 """A shorter loop saves too few submissions to pay for compiling its body twice."""
@@ -29,6 +28,8 @@ FAN = 8
 
 class StageRunner(Protocol):
     """What a loop needs of the run that it is part of."""
+
+    spares_memory: bool
 
     async def stages(self, stage: Stage, given: Mapping[str, Data], keep: tuple[str, ...]) -> dict[str, Data]: ...
 
@@ -44,24 +45,15 @@ class StageRunner(Protocol):
     def frame(self, values: dict[Any, Data]) -> AbstractContextManager[dict[Any, Data]]: ...
 
 
-@cache
-def concat_stage(parts: int, dtype: DType) -> Stage:
-    """A stage that concatenates its inputs as `y`."""
-    names = tuple(map(str, range(parts)))
-    return Stage(
-        (Layer("join", "Concat", names, ("y",), {"axis": 0}),), ("y",), dict.fromkeys(names, TensorType(dtype, None))
-    )
-
-
 async def run_loop(
     run: StageRunner, layer: Layer, body: Body, inputs: Sequence[Any], around: Mapping[str, Data]
 ) -> list[Data]:
     trips, condition, *_ = inputs
     counted = body.steady and run.can_repeat and (condition is None or condition.item())
     if counted and FEWEST_REPEATED <= trips.item() <= LARGEST_SIZE:
-        with suppress(OutOfMemoryError):  # One iteration at a time may still fit.
-            if (results := await _all_at_once(run, body, inputs, around)) is not None:
-                return results
+        run.spares_memory = True  # One iteration at a time needs less.
+        if (results := await _all_at_once(run, body, inputs, around)) is not None:
+            return results
     return await _one_at_a_time(run, layer, body.plain, inputs, around)
 
 

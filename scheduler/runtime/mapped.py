@@ -7,9 +7,10 @@ import numpy as np
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.sizes import Sizes
+from lahar.graphs.tracing.carry import NotAppended
 from lahar.scheduler.memory.tensors import DeviceArray
 from lahar.scheduler.planning.plan import ExecutionPlan
-from lahar.scheduler.runtime.request import Data
+from lahar.scheduler.runtime.feeds import Data
 from lahar.workers.backend import Block
 from lahar.workers.commands import BlockName
 
@@ -24,7 +25,8 @@ def write_feeds(plan: ExecutionPlan, arrays: Mapping[str, Array], blocks: Mappin
 def read_outputs(plan: ExecutionPlan, sizes: Sizes, blocks: Mapping[BlockName, Block]) -> dict[str, Data]:
     """Raises InputError if one of the run's checks has failed."""
     if plan.checks and any_flag(plan, blocks):
-        raise InputError(next(text for (x, _, _), text in plan.checks if blocks[x.block].array(x.offset, (), WORD)))
+        message = next(text for (x, _, _), text in plan.checks if blocks[x.block].array(x.offset, (), WORD))
+        raise InputError(message) if message else NotAppended
     outputs: dict[str, Data] = {}
     for (name, ((block, offset, _), _, dtype)), shape in zip(
         plan.outputs.items(), plan.output_shapes(sizes.values), strict=True

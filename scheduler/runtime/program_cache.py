@@ -29,9 +29,9 @@ from lahar.graphs.ir.sizes import Guard
 from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.values import Value
 from lahar.graphs.passes.program import Program
-from lahar.graphs.tracing.carry import Carried, Carry
+from lahar.graphs.tracing.carry import Carried
 from lahar.graphs.tracing.stages import Body, Cut, Stage
-from lahar.graphs.tracing.traces import Pooling, Trace
+from lahar.graphs.tracing.traces import Pooling, Stacking, Trace
 from lahar.scheduler.planning.arena import Lifetime
 from lahar.scheduler.planning.schedule import Schedule
 from lahar.scheduler.runtime.feeds import Feeds
@@ -47,8 +47,8 @@ ENTRIES = 8
 SOURCE = GENERATOR + disk.source_digest(scheduler) + np.__version__
 
 _CLASSES = (
-    *(Body, Carried, Carry, Cut, Guard, Layer, Layout, Lifetime, Pooling, Program),
-    *(Schedule, Stage, Step, TensorType, Trace, Value, Walk, *CONTAINERS.values()),
+    *(Body, Carried, Cut, Guard, Layer, Layout, Lifetime, Pooling, Program),
+    *(Schedule, Stacking, Stage, Step, TensorType, Trace, Value, Walk, *CONTAINERS.values()),
 )
 
 

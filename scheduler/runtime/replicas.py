@@ -14,37 +14,20 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from lahar.graphs.errors import DeviceLostError, OutOfMemoryError
-from lahar.scheduler.memory.tensors import DeviceTensors, Tensor
-from lahar.scheduler.memory.weights import WeightStore
+from lahar.scheduler.memory.tensors import Tensor
+from lahar.scheduler.runtime.device import Device
 from lahar.scheduler.runtime.executable import Executable
-from lahar.scheduler.runtime.feeds import Feeds
-from lahar.scheduler.runtime.request import Outputs
-from lahar.workers.backend import Backend
+
+T = TypeVar("T")
 
 logger = logging.getLogger("lahar")
 
 REMEMBERED = 8
-
-
-@dataclass(eq=False)
-class Device:
-    """One of an engine's devices, with its memory and the work that it has been given by any model."""
-
-    backend: Backend
-    tensors: DeviceTensors
-    weights: WeightStore
-    pending: list[float] = field(default_factory=list)
-    """The seconds that each unfinished run should take."""
-    busy_since: float = 0
-    """When it last finished a run, or stopped being idle."""
-
-    def backlog(self) -> float:
-        """A run that is overdue is taken to need as long again, so a device that has stalled gets no more."""
-        return abs(sum(self.pending) - (time.perf_counter() - self.busy_since)) if self.pending else 0
 
 
 @dataclass(eq=False)
@@ -77,24 +60,17 @@ class Replicas:
         tensors = (x for x in given if isinstance(x, Tensor))
         return next((x.executable for tensor in tensors for x in self.each if x.device.tensors.has(tensor)), None)
 
-    def with_blocks(self, feeds: Feeds) -> Executable:
-        """The same for feeds that have been checked. If their tensor has been closed since, any will say so."""
-        block = next(iter(feeds.tensors.values())).block
-        return next((x.executable for x in self.each if block in x.executable.memory.store.alive), self.first)
-
     def close(self) -> None:
         for replica in self.each:
             replica.executable.close()
 
-    async def run(self, feeds: Feeds, keep: Collection[str] = ()) -> Outputs:
-        """Runs on arrays. If a device is lost or has no room, another takes the run."""
-        if len(self.each) == 1:
-            return await self.first.run(self.first.request(feeds, keep))
-        left, work = self.working(), 1 + sum(map(math.prod, feeds.shapes.values()))
+    async def run(self, perform: Callable[[Executable], Awaitable[T]], work: int) -> T:
+        """Performs a run of `work` elements on the best device. If that is lost or has no room, another takes it."""
+        left = self.working()
         while True:
             replica = min(left, key=lambda x: (x.device.backlog() + x.seconds(work), len(x.device.pending)))
             try:
-                return await _timed(replica, feeds, keep, work)
+                return await _timed(replica, perform, work)
             except (DeviceLostError, OutOfMemoryError) as error:
                 if not (left := [x for x in left if x is not replica and not x.device.backend.lost]):
                     raise
@@ -103,7 +79,7 @@ class Replicas:
                 )
 
 
-async def _timed(replica: Replica, feeds: Feeds, keep: Collection[str], work: int) -> Outputs:
+async def _timed(replica: Replica, perform: Callable[[Executable], Awaitable[T]], work: int) -> T:
     """Runs that overlap share a device, so each is charged its share of the time that it took."""
     device, expected = replica.device, min(replica.paces, default=0) * work
     if not device.pending:
@@ -111,7 +87,7 @@ async def _timed(replica: Replica, feeds: Feeds, keep: Collection[str], work: in
     device.pending.append(expected)
     start, most = time.perf_counter(), len(device.pending)
     try:
-        outputs = await replica.executable.run(replica.executable.request(feeds, keep))
+        outputs = await perform(replica.executable)
         replica.paces.append((time.perf_counter() - start) / max(most, len(device.pending)) / work)
         return outputs
     finally:

@@ -1,95 +1,157 @@
 """What a state holds between two runs. Contents never change: a run makes new ones, which take the place of the old.
 
-They come in two forms. `Rows` (pooled.py) lie in pools, and are appended to in place. `Whole` tensors serve wherever
-that cannot be done, as for a graph that runs in stages, or on the host. Each run then writes all of them anew.
+A carried tensor is a list of rows in a pool, and is appended to in place. Where that cannot be done, as on the host, it
+is kept *whole*: each run is fed it like a caller's tensor, and writes all of it anew.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from __future__ import annotations
 
-import numpy as np
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import Array
-from lahar.graphs.tracing.carry import is_placeholder
-from lahar.graphs.tracing.first_state import Pairs
+from lahar.graphs.tracing.stages import Stage
+from lahar.scheduler.memory import moving
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.tensors import DeviceArray
 from lahar.scheduler.runtime.executable import Executable
-from lahar.scheduler.runtime.feeds import Feeds
-from lahar.scheduler.runtime.loops import concat_stage
-from lahar.scheduler.runtime.request import Data, Outputs, Request
+from lahar.scheduler.runtime.feeds import Data, Feeds
+from lahar.scheduler.runtime.stacks import corner
+from lahar.scheduler.state.pool import Pool, Rows
+from lahar.scheduler.state.pools import Pools
+
+Part = Pool | str
+"""A group of tensors that are in pools, or the name of one that is whole."""
 
 
-class Contents(Protocol):
-    @property
-    def nbytes(self) -> int: ...
+@dataclass(eq=False)
+class Contents:
+    """Making them holds nothing."""
 
-    def shared(self) -> "Contents":
-        """The same for another state, which releases it in its own time."""
-
-    def release(self) -> None: ...
-
-    async def arrays(self) -> dict[str, Array]: ...
-
-
-class Outcome(NamedTuple):
-    """What a run gives its caller, and what its state becomes if the caller is still there to take that."""
-
-    outputs: Outputs
-    contents: Contents
-
-
-@dataclass(frozen=True, eq=False)
-class Whole:
     executable: Executable
-    values: Mapping[str, Data]
+    pools: Pools
+    """They have no groups if every tensor is whole."""
+    lists: Sequence[Rows]
+    whole: Mapping[str, Data]
     """By input name."""
-    lease: Lease
-
-    @classmethod
-    def of(cls, executable: Executable, values: Mapping[str, Data]) -> "Whole":
-        lease = Lease(f"a state of {executable.name}")
-        executable.memory.store.hold(lease, [x.block for x in values.values() if isinstance(x, DeviceArray)])
-        return cls(executable, values, lease)
+    axes: Mapping[str, int]
+    """The axis on which each whole tensor changes its length, if it has one."""
+    growing: frozenset[Part] = frozenset()
+    """The parts that runs append to."""
+    shortest: int = 0
+    """The least length that it can go back to. A run that rewrites some tensor sets it."""
+    has_run: bool = True
+    """If not, it has only the arrays that the caller gave as `initial`."""
+    _lease: Lease | None = field(default=None, init=False)
 
     @property
     def nbytes(self) -> int:
-        return sum(int(np.prod(x.shape)) * x.dtype.itemsize for x in self.values.values())
+        whole = sum(math.prod(x.shape) * x.dtype.itemsize for x in self.whole.values())
+        return whole + sum(len(rows.numbers) * rows.pool.row_bytes for rows in self.lists)
 
-    def shared(self) -> "Whole":
-        return Whole.of(self.executable, self.values)
+    @property
+    def length(self) -> int:
+        """Of the tensors that are appended to or, if there are none, of those that change their length at all."""
+        lengths = self._lengths()
+        return max([lengths[part] for part in self.growing] or lengths.values(), default=0)
+
+    def hold(self) -> None:
+        for rows in self.lists:
+            rows.pool.hold(rows)
+        if blocks := [x.block for x in self.whole.values() if isinstance(x, DeviceArray)]:
+            self._lease = Lease(f"a state of {self.executable.name}")
+            self.executable.memory.store.hold(self._lease, blocks)
 
     def release(self) -> None:
-        self.executable.memory.release(self.lease)
+        for rows in self.lists:
+            rows.pool.release(rows)
+        if self._lease:
+            self.executable.memory.release(self._lease)
+
+    def discard(self) -> None:
+        """Releases them when Ctrl-C may have cut a `hold` or a `release` short."""
+        for rows in self.lists:
+            rows.pool.lists.discard(rows)
+            rows.pool.recount(rows.pool.size)
+        if self._lease:
+            self.executable.memory.release(self._lease)
+
+    def copy(self) -> Contents:
+        """The same, to be held and released in its own time."""
+        lists = [Rows(rows.pool, rows.numbers) for rows in self.lists]
+        return Contents(
+            self.executable, self.pools, lists, self.whole, self.axes, self.growing, self.shortest, self.has_run
+        )
+
+    def with_feeds(self, given: Feeds) -> tuple[Stage, Feeds]:
+        """The first stage of a run that starts from them, and all its feeds."""
+        stage, feeds = self.pools.stage(given), self.pools.feeds(given, self.lists)
+        for name, x in self.whole.items():
+            feeds.add(name, x)
+        return stage, feeds
+
+    def followed_by(self, whole: Mapping[str, Data], lists: Sequence[Rows], appended: Sequence[bool]) -> Contents:
+        """What a run has made of them. `appended` tells for each list whether it has kept its old rows."""
+        axes, growing, rewritten = dict(self.axes), set(self.growing), set[Part]()
+        for old, new, appends in zip(self.lists, lists, appended, strict=True):
+            if not appends:
+                rewritten.add(new.pool)
+            elif len(new.numbers) > len(old.numbers):
+                growing.add(new.pool)
+        for name, tensor in whole.items():
+            before = self.whole[name]
+            changed = [axis for axis, (a, b) in enumerate(zip(before.shape, tensor.shape, strict=False)) if a != b]
+            if len(changed) > 1 or len(before.shape) != len(tensor.shape):
+                axes.pop(name, None)
+                rewritten.add(name)
+                continue
+            axes.update((name, axis) for axis in changed)
+            if not self._begins_with(tensor, before):
+                rewritten.add(name)
+            elif changed:
+                growing.add(name)
+        after = Contents(self.executable, self.pools, lists, whole, axes, frozenset(growing - rewritten), self.shortest)
+        if rewritten:
+            after.shortest = after.length
+        return after
+
+    def truncated(self, length: int) -> Contents:
+        if length == self.length:
+            return self.copy()
+        if length > self.length:
+            raise InputError(f"the state has a length of {self.length}, so it cannot be truncated to {length}")
+        lengths = self._lengths()
+        if length < self.shortest or {lengths[part] for part in self.growing} != {self.length}:
+            raise InputError(
+                f"the state cannot go back to a length of {length}, since its runs have not only appended to its "
+                "tensors, and to all alike. Keep a `fork` from that point instead."
+            )
+        whole = dict(self.whole)
+        for name in filter(self.growing.__contains__, self.whole):
+            whole[name] = self._mapped(whole[name]).take(range(length), self.axes[name])
+        lists = [Rows(x.pool, x.numbers[:length] if x.pool in self.growing else x.numbers) for x in self.lists]
+        return replace(self, whole=whole, lists=lists)
 
     async def arrays(self) -> dict[str, Array]:
-        arrays = {}
-        for name, x in self.values.items():
-            if isinstance(x, DeviceArray):
-                feeds = Feeds({"0": (1, *x.shape)}, {}, {"0": x._replace(shape=(1, *x.shape))})
-                request = self.executable.request(Feeds({}, {})).attempt(concat_stage(1, x.dtype), feeds)
-                x = (await self.executable.run(request))["y"].reshape(x.shape)
-            arrays[name] = np.array(x)
+        arrays = await self.pools.read(self.lists) if self.lists else {}
+        for name, x in self.whole.items():
+            on_device = self.executable.backend, self.executable.tensors
+            arrays[name] = await moving.download(*on_device, x) if isinstance(x, DeviceArray) else x.copy()
         return arrays
 
-    async def run(self, request: Request, pairs: Pairs) -> Outcome:
-        executable, given, holder = self.executable, request.feeds, Lease(self.lease.name)
-        feeds = Feeds(
-            given.shapes | {name: x.shape for name, x in self.values.items()},
-            given.arrays | {name: x for name, x in self.values.items() if not isinstance(x, DeviceArray)},
-            given.tensors | {name: x for name, x in self.values.items() if isinstance(x, DeviceArray)},
-        )
-        try:
-            outputs = await executable.run(
-                request.attempt(executable.stage, feeds, holders={y: holder for y, _ in pairs})
-            )
-            values = {name: outputs.pop(output) for output, name in pairs}
-            values |= {x: self.values[x] for y, x in pairs if is_placeholder(y, values[x].shape, given.shapes)}
-            for name, x in values.items():
-                if x.dtype != self.values[name].dtype:
-                    raise InputError(f"input {name!r} must be {self.values[name].dtype}, but is carried from {x.dtype}")
-            return Outcome(outputs, Whole.of(executable, values))
-        finally:
-            executable.memory.release(holder)
+    def _lengths(self) -> dict[Part, int]:
+        lengths: dict[Part, int] = {x.pool: len(x.numbers) for x in self.lists if x.pool.axis is not None}
+        return lengths | {name: self.whole[name].shape[axis] for name, axis in self.axes.items()}
+
+    def _begins_with(self, tensor: Data, start: Data) -> bool:
+        """Only the host's tensors are looked into. On a device, those that are whole were not simply appended to."""
+        if tensor is start or self.executable.backend.target.runs_kernels:
+            return tensor is start
+        head = corner(self._mapped(tensor), start.shape)
+        return head.shape == start.shape and head.tobytes() == self._mapped(start).tobytes()
+
+    @staticmethod
+    def _mapped(x: Data) -> Array:
+        return x.block.array(0, x.shape, x.dtype) if isinstance(x, DeviceArray) else x

@@ -1,129 +1,183 @@
-"""The pools of one group of carried tensors, and the count of how many states list each row (tracing/carry.py)."""
+"""The pools of one group of carried tensors, and the count of how many lists have each row (tracing/carry.py).
+
+Holding and releasing a list costs only its own length, since the free rows are kept as a stack. Whatever looks at the
+whole pool happens when it doubles, or when three quarters of it have come free.
+"""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from lahar.graphs.errors import OutOfMemoryError
 from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.ir.target import MIB
 from lahar.graphs.tracing.carry import Carried
 from lahar.scheduler.memory import copying
 from lahar.scheduler.memory.allocator import Need
 from lahar.scheduler.memory.lease import Lease
-from lahar.scheduler.memory.manager import MemoryManager
 from lahar.scheduler.memory.tensors import DeviceArray
-from lahar.workers.backend import Backend, Block
+from lahar.scheduler.runtime.copies import gather_stage, scatter_stage
+from lahar.scheduler.runtime.executable import Executable
+from lahar.workers.backend import Block
 
 FIRST_ROWS = 64
 """A pool of growing tensors starts with so many, if there is room."""
 
+MOVED_AT_ONCE = 4 * MIB
+"""Rows are read and written in pieces of so many bytes, or of a 64th of the budget."""
+
+NO_ROWS = np.zeros(0, np.intp)
+
+
+@dataclass(eq=False, slots=True)
+class Rows:
+    """A list of a pool's rows. Making one holds none of them. While it is held, the pool may renumber it."""
+
+    pool: Pool
+    numbers: Array
+
 
 class Pool:
-    def __init__(self, tensors: Sequence[Carried], backend: Backend, memory: MemoryManager, owner: str) -> None:
-        self.tensors, self._backend, self._memory, self._name = tensors, backend, memory, f"the states of {owner}"
+    def __init__(self, tensors: Sequence[Carried], executable: Executable) -> None:
+        self.tensors, self.axis, self._executable = tensors, tensors[0].axis, executable
         self._row_bytes = {x: math.prod(x.row) * x.dtype.itemsize for x in tensors}
+        self.row_bytes = sum(self._row_bytes.values())
         self._blocks: dict[Carried, tuple[Block, Lease, int]] = {}
         """Each tensor's block, the lease on it, and how many rows it was made for."""
-        self._users = np.zeros(0, np.int32)
-        self.free: Array = np.zeros(0, np.int32)
-        """The rows that no state lists, lowest first, so that the highest can be given back."""
         self.arrays: dict[str, DeviceArray] = {}
-        self.shapes = {x.pool: (1, *x.row) for x in tensors}
+        self.lists: set[Rows] = set()
+        """Those that are held."""
+        self._counts = np.zeros(0, np.int32)
+        self._free, self.spare = NO_ROWS, 0
+        """A stack of the rows that no list has, and its height."""
 
     @property
-    def row_bytes(self) -> int:
-        return sum(self._row_bytes.values())
+    def size(self) -> int:
+        return len(self._counts)
 
-    def hold(self, rows: Array) -> None:
-        self._users[rows] += 1
-        self._find_free()
+    @property
+    def used(self) -> int:
+        return self.size - self.spare
 
-    def release(self, rows: Array) -> None:
-        self._users[rows] -= 1
-        self._find_free()
+    def next_free(self, count: int) -> Rows:
+        """The rows on top of the stack. The next list to be held must have them all, if any is to."""
+        return Rows(self, self._free[self.spare - count : self.spare][::-1].copy())
 
-    def recount(self, lists: Iterable[Array]) -> None:
-        self._users[:] = 0
-        for rows in lists:
-            self._users[rows] += 1
-        self._find_free()
+    def hold(self, rows: Rows) -> None:
+        self.lists.add(rows)
+        counts = self._counts[rows.numbers]
+        self._counts[rows.numbers] = counts + 1
+        self.spare -= len(counts) - int(np.count_nonzero(counts))
 
-    def fits(self, fresh: int) -> bool:
-        return bool(self.arrays) and len(self.free) >= fresh
+    def release(self, rows: Rows) -> None:
+        self.lists.remove(rows)
+        self._counts[rows.numbers] = counts = self._counts[rows.numbers] - 1
+        if not counts.all():
+            freed = rows.numbers[counts == 0]
+            self._free[self.spare : self.spare + len(freed)] = freed[::-1]
+            self.spare += len(freed)
 
-    def least(self, fresh: int) -> int:
-        """The fewest rows that hold those in use where they are, and so many more."""
-        used = np.flatnonzero(self._users)
-        return max(int(used[-1]) + 1 if used.size else 1, used.size + fresh)
+    def recount(self, size: int) -> None:
+        """Makes the counts and the stack anew, for a pool of this size. The lowest free row comes out on top."""
+        self._counts = np.zeros(size, np.int32)
+        for rows in self.lists:
+            self._counts[rows.numbers] += 1
+        free = np.flatnonzero(self._counts == 0)[::-1]
+        self._free, self.spare = np.pad(free, (0, size - len(free))), len(free)
 
-    def generous(self, fresh: int) -> int:
-        """Twice the rows that there are, or as near to that as leaves room for as much again."""
-        least, most = self.least(fresh), self._backend.target.allocation_bytes // max(*self._row_bytes.values(), 1)
-        first = 2 if self.tensors[0].axis is None else FIRST_ROWS
-        for rows in (max(1 << (least - 1).bit_length(), first), least + least // 8):
-            if rows <= most and self._memory.has_room([Need(2 * (rows - len(self._users)) * self.row_bytes, "tensor")]):
-                return rows
+    def generous_size(self, least: int) -> int:
+        """The next power of two, or as near to that as leaves room for as much again."""
+        most = self._executable.backend.target.allocation_bytes // max(*self._row_bytes.values(), 1)
+        for size in (max(1 << (least - 1).bit_length(), 2 if self.axis is None else FIRST_ROWS), least + least // 8):
+            more = Need(2 * (size - self.size) * self.row_bytes, "tensor")
+            if size <= most and (size <= self.size or self._executable.memory.has_room([more])):
+                return size
         return least
 
-    def is_roomy(self) -> bool:
-        return len(self._users) > max(4 * self.least(0), FIRST_ROWS * (self.tensors[0].axis is not None))
+    # No run may be using the pool during any of these.
 
-    async def resize(self, rows: int) -> None:
-        """No run may be using it. Tensors move one at a time, so that this needs little memory beyond the result.
+    async def resize(self, size: int) -> None:
+        """Tensors move one at a time, so that this needs little memory beyond the result.
 
-        If it fails halfway, all that the states hold is still there.
+        If it fails halfway, all that the lists hold is still there.
         """
-        self._set_rows(min(rows, len(self._users)))
+        if size < self.size:
+            await self._compact(size)
         try:
             for tensor in self.tensors:
-                if tensor not in self._blocks or self._blocks[tensor][2] != rows:
-                    await self._move(tensor, rows)
-            self._set_rows(rows)
+                if tensor not in self._blocks or self._blocks[tensor][2] != size:
+                    await self._move(tensor, size)
+            self.recount(size)
         finally:
-            complete = len(self._blocks) == len(self.tensors) and len(self._users)
             self.arrays = {
-                x.pool: DeviceArray(self._blocks[x][0], (len(self._users), *x.row), x.dtype)
-                for x in (self.tensors if complete else ())
+                x.pool: DeviceArray(self._blocks[x][0], (self.size, *x.row), x.dtype) for x in self.tensors if self.size
             }
-            self.shapes |= {name: x.shape for name, x in self.arrays.items()}
-
-    async def shrink(self) -> None:
-        if self._users.any():
-            await self.resize(self.least(0))
-        else:
-            self.clear()
 
     def clear(self) -> None:
-        """No state may list a row."""
+        """No list may be held."""
         while self._blocks:
-            self._memory.release(self._blocks.popitem()[1][1])
-        self._set_rows(0)
+            self._executable.memory.release(self._blocks.popitem()[1][1])
+        self.recount(0)
         self.arrays = {}
 
+    async def read(self, tensor: Carried, numbers: Array) -> Array:
+        stage, rows = (
+            gather_stage(1 + len(tensor.row), tensor.dtype),
+            np.empty((len(numbers), *tensor.row), tensor.dtype),
+        )
+        for piece in self._pieces(tensor, len(numbers)):
+            given = {"rows": numbers[piece].astype(np.int64), "shape": np.array(rows[piece].shape)}
+            rows[piece] = (await self._executable.compute(stage, {"x": self.arrays[tensor.pool], **given}))["y"]
+        return rows
+
+    async def write(self, tensor: Carried, numbers: Array, rows: Array) -> None:
+        pool = self.arrays[tensor.pool]
+        for piece in self._pieces(tensor, len(numbers)):
+            given = {"rows": numbers[piece, None].astype(np.int64), "updates": rows[piece]}
+            await self._executable.compute(scatter_stage(tensor.dtype), {"x": pool, **given}, {"y": pool})
+
+    def _pieces(self, tensor: Carried, count: int) -> list[slice]:
+        most = min(MOVED_AT_ONCE, self._executable.memory.budget.limit // 64)
+        step = max(most // (self._row_bytes[tensor] + 8), 1)
+        return [slice(start, start + step) for start in range(0, count, step)]
+
+    async def _compact(self, size: int) -> None:
+        """Copies the rows from `size` on into free rows before it, and then has the lists use the copies."""
+        sources = size + np.flatnonzero(self._counts[size:])
+        copies = np.flatnonzero(self._counts[:size] == 0)[: len(sources)]
+        for tensor in self.tensors:
+            for piece in self._pieces(tensor, len(sources)):
+                await self.write(tensor, copies[piece], await self.read(tensor, sources[piece]))
+        renumbered = np.arange(self.size)
+        renumbered[sources] = copies
+        for rows in self.lists:
+            rows.numbers = renumbered[rows.numbers]
+        self.recount(size)
+
     async def _move(self, tensor: Carried, rows: int) -> None:
-        target, lease, size = self._backend.target, Lease(self._name), rows * self._row_bytes[tensor]
-        if size > target.allocation_bytes:
+        backend, memory, name = (
+            self._executable.backend,
+            self._executable.memory,
+            f"the states of {self._executable.name}",
+        )
+        lease, size = Lease(name), rows * self._row_bytes[tensor]
+        if size > backend.target.allocation_bytes:
             raise OutOfMemoryError(
-                f"{self._name} need {size:,} bytes for {tensor.input!r}, but the device allocates at most "
-                f"{target.allocation_bytes:,} in one piece. Close or reset some of them."
+                f"{name} need {size:,} bytes for {tensor.input!r}, but the device allocates at most "
+                f"{backend.target.allocation_bytes:,} in one piece. Close or reset some of them."
             )
         try:
-            (block,) = await self._memory.reserve(lease, [Need(target.room_for(size), "tensor")])
-            if old := self._blocks.get(tensor):
-                kept = target.room_for(len(self._users) * self._row_bytes[tensor])
-                await self._memory.retrying(partial(copying.transfer, self._backend, old[0], 0, block, 0, kept))
-            self._memory.store.hold(holder := Lease(self._name), [block])
+            (block,) = await memory.reserve(lease, [Need(backend.target.room_for(size), "tensor")])
+            if (old := self._blocks.get(tensor)) and self.used:
+                kept = backend.target.room_for(self.size * self._row_bytes[tensor])
+                await copying.transfer(backend, old[0], 0, block, 0, kept)
+            memory.store.hold(holder := Lease(name), [block])
             self._blocks[tensor] = block, holder, rows
             if old:
-                self._memory.release(old[1])
+                memory.release(old[1])
         finally:
-            self._memory.release(lease)
-
-    def _set_rows(self, rows: int) -> None:
-        self._users = np.pad(self._users[:rows], (0, max(rows - len(self._users), 0)))
-        self._find_free()
-
-    def _find_free(self) -> None:
-        self.free = np.flatnonzero(self._users == 0).astype(np.int32)
+            memory.release(lease)

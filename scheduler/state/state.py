@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from numbers import Integral
+from typing import Any, Self, TypeVar
 
-import trio
-
-from lahar.graphs.errors import DisposedError, InputError, UnsupportedError
+from lahar.graphs.errors import DisposedError, InputError, LaharError, UnsupportedError
+from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import TensorType, container_of
 from lahar.scheduler.mailbox import Finalizer
 from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.feeds import check_feeds
+from lahar.scheduler.runtime.jobs import Job, Outcome
 from lahar.scheduler.state.pairs import carried_pairs
-from lahar.scheduler.state.sequencer import Sequencer
-from lahar.scheduler.state.track import Track
+from lahar.scheduler.state.states import States
+from lahar.scheduler.state.track import Track, Turn
 
-Block = Callable[[Callable[[], Awaitable[Any]]], Any]
+T = TypeVar("T")
+
+Waiter = Callable[[Callable[[], Awaitable[Any]]], Any]
 """How a `Runner` waits for work in its engine's thread."""
 
 
@@ -27,39 +31,55 @@ class State:
     Whatever is asked of it happens in the order of asking, after the runs that have been submitted on it.
     """
 
-    def __init__(self, sequencer: Sequencer, track: Track, block: Block | None, parent: State | None = None) -> None:
-        carried = {name for _, name in track.pairs}
-        self._fed = {name: x for name, x in sequencer.executable.stage.inputs.items() if name not in carried}
-        self._block = block
+    def __init__(self, states: States, track: Track, wait: Waiter | None, parent: State | None = None) -> None:
+        self._fed: Mapping[str, TensorType] = parent._fed if parent else _fed_inputs(states, track)
+        self._wait = wait
         self._may_move: bool = parent._may_move if parent else True
-        self._take(sequencer, track, parent._track if parent else None)
+        self._take(states, track)
+        if parent:
+            states.executable.tensors.mailbox.call(_share, parent._track, track, now=True)
 
     @property
     def nbytes(self) -> int:
         """The size of its tensors. What it shares with a fork counts for both."""
         track = self._open()
-        if self._block:
-            self._block(trio.lowlevel.checkpoint)  # What this thread has asked for has then reached the engine.
-        return contents.nbytes if (contents := track.contents) else sum(x.nbytes for x in track.initial.values())
+        return self._in_turn(lambda: track.contents.nbytes)
+
+    @property
+    def length(self) -> int:
+        """How long it is along the axis that grows, such as the tokens in a KV cache. It is 0 if no axis does."""
+        track = self._open()
+        return self._in_turn(lambda: track.contents.length)
+
+    def truncate(self, n: int) -> None:
+        """Keeps the first `n` of its `length`. If some tensor cannot go back, it raises and changes none."""
+        track = self._open()
+        if not isinstance(n, Integral) or n < 0:
+            raise InputError(f"a state is truncated to a whole number from 0 up, but this is {n!r}")
+        if not (self._wait or track.is_idle):
+            raise InputError("a run on the state has not ended. Await it before truncating.")
+        self._may_move = False
+        self._in_turn(lambda: track.replace(track.contents.truncated(int(n))))
 
     def fork(self) -> State:
         """An independent copy. It copies no tensor."""
         track = self._open()
-        return State(self._sequencer, Track(track.pairs, track.initial), self._block, self)
+        return State(self._states, Track(track.pairs, track.initial), self._wait, self)
 
     def arrays(self) -> Any:
         """Its tensors as NumPy arrays by input name, which are valid as `initial`. Under trio, await it."""
-        read = partial(self._sequencer.arrays, self._open())
-        return self._block(read) if self._block else read()
+        read = partial(_arrays, self._open())
+        return self._wait(read) if self._wait else read()
 
     def reset(self) -> None:
         """Takes it back to how it began."""
-        self._sequencer.reset(self._open())
+        track = self._open()
+        self._states.executable.tensors.mailbox.call(track.ask, partial(track.replace, track.initial), now=True)
 
     def close(self) -> None:
         """Frees it, once the runs on it have ended. Harmless twice."""
         self._finalizer.close()
-        self._sequencer.handles.discard(self._track)
+        self._states.tracks.discard(self._track)
 
     def __enter__(self) -> Self:
         return self
@@ -73,22 +93,27 @@ class State:
     def __deepcopy__(self, memo: object) -> State:
         return self.fork()
 
-    def _take(self, sequencer: Sequencer, track: Track, parent: Track | None = None) -> None:
-        finalizer = Finalizer(sequencer.executable.tensors.mailbox, self, partial(sequencer.close, track))
-        sequencer.open(track, parent)
-        self._sequencer, self._track, self._finalizer = sequencer, track, finalizer
+    def _take(self, states: States, track: Track) -> None:
+        finalizer = Finalizer(states.executable.tensors.mailbox, self, partial(states.close, track))
+        states.tracks.add(track)
+        self._states, self._track, self._finalizer = states, track, finalizer
 
     def _open(self) -> Track:
-        self._sequencer.executable.check_open()
+        self._states.executable.check_open()
         if self._finalizer.closed:
             raise DisposedError("the state has been closed")
         return self._track
 
+    def _in_turn(self, function: Callable[[], T]) -> T:
+        """Under trio a plain call cannot wait, so it sees the state as the runs that have ended left it."""
+        result: T = self._wait(partial(_in_turn, self._track, function)) if self._wait else function()
+        return result
+
 
 def open_state(
-    sequencer: Sequencer, carry: Mapping[str, str] | None, initial: Mapping[str, Any] | None, block: Block | None
+    states: States, carry: Mapping[str, str] | None, initial: Mapping[str, Any] | None, wait: Waiter | None
 ) -> State:
-    executable = sequencer.executable
+    executable = states.executable
     executable.check_open()
     if any(map(container_of, (*executable.graph.inputs.values(), *executable.graph.outputs.values()))):
         raise UnsupportedError("a graph that takes or gives a sequence or an optional cannot have a state")
@@ -101,11 +126,11 @@ def open_state(
     )
     if checked.tensors:
         raise InputError(f"initial takes arrays, but {next(iter(checked.tensors))!r} is a device tensor. Download it.")
-    return State(sequencer, Track(pairs, checked.arrays), block)
+    return State(states, Track(pairs, states.initial(pairs, checked.arrays)), wait)
 
 
 def track_of(
-    state: State, sequencers: Mapping[Executable, Sequencer], wanted: Executable | None
+    state: State, known: Mapping[Executable, States], wanted: Executable | None
 ) -> tuple[Track, Mapping[str, TensorType], Executable]:
     """A state's track, the inputs that are fed beside it, and which of a model's executables it belongs to.
 
@@ -113,11 +138,59 @@ def track_of(
     """
     if not isinstance(state, State):
         raise InputError(f"state must be a lahar.State, but is a {type(state).__name__}")
-    if state._sequencer.executable not in sequencers:
+    if state._states.executable not in known:
         raise InputError("the state belongs to another model. Make one here with its `arrays()` as `initial`.")
     track, may_move, state._may_move = state._open(), state._may_move, False
-    if may_move and wanted and wanted is not state._sequencer.executable:
+    if may_move and wanted and wanted is not state._states.executable:
         old = state._finalizer
-        state._take(sequencers[wanted], Track(track.pairs, track.initial))
+        state._take(known[wanted], Track(track.pairs, replace(track.initial, executable=wanted)))
         old.close()
-    return state._track, state._fed, state._sequencer.executable
+    return state._track, state._fed, state._states.executable
+
+
+def _fed_inputs(states: States, track: Track) -> dict[str, TensorType]:
+    carried = {name for _, name in track.pairs}
+    return {name: x for name, x in states.executable.stage.inputs.items() if name not in carried}
+
+
+def _share(parent: Track, fork: Track) -> None:
+    """A fork's first turn lasts until its parent's has come."""
+
+    def share() -> None:
+        fork.replace(parent.contents.copy())
+        leave()
+
+    fork.join(birth := Turn(fork), lambda: None)
+    leave = partial(parent.initial.executable.tensors.mailbox.call, fork.leave, birth, now=parent.is_idle)
+    parent.ask(share)
+
+
+async def _in_turn(track: Track, function: Callable[[], T]) -> T:
+    outcome = Outcome[T]()
+
+    def call() -> None:
+        try:
+            outcome.succeed(function())
+        except LaharError as error:
+            outcome.fail(error)
+
+    track.ask(call)
+    await outcome.done.wait()
+    return outcome.result()
+
+
+async def _arrays(track: Track) -> dict[str, Array]:
+    executable = track.initial.executable
+
+    def start() -> Job[dict[str, Array]]:
+        async def read() -> dict[str, Array]:
+            try:
+                return await executable.device.room.fit(contents.arrays)
+            finally:
+                contents.release()
+
+        job, contents = executable.jobs.start(read), track.contents.copy()
+        contents.hold()
+        return job
+
+    return await (await _in_turn(track, start)).wait()

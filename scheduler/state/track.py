@@ -1,137 +1,155 @@
-"""One state as the engine knows it, and the means by which a run that its caller never got is undone.
+"""One state as the engine knows it: its contents, and the queue of what has been asked of it.
 
-    Track     the state's contents, and the queue of what has been asked of it
-    Turn      one operation's place in that queue
-    Receipt   tells the engine whether a run's outputs have reached a caller in another thread
-
-Ctrl-C, or the cancelling of an asyncio task, may strike after a run has ended and before its caller has the outputs. So
-the track keeps its previous contents until the receipt is signed, and goes back to them if the run is withdrawn.
+A run *commits* as soon as it ends: its new contents replace the old. But its caller may be cancelled, or struck by
+Ctrl-C, before it has the outputs. So the track keeps the previous contents until the caller has signed for the run's
+turn, and goes back to them if the run is withdrawn. Nothing that is asked later begins before then.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
 
 import trio
 
-from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.errors import DisposedError
 from lahar.graphs.tracing.first_state import Pairs
-from lahar.scheduler.mailbox import Mailbox
 from lahar.scheduler.state.contents import Contents
-from lahar.scheduler.state.pooled import Rows
 
 PATIENCE = 1.0
-"""How many seconds a receipt is waited for, if a call that waits behind it may be blocking the caller's event loop."""
-
-
-class Track:
-    def __init__(self, pairs: Pairs, initial: Mapping[str, Array]) -> None:
-        self.pairs, self.initial = pairs, initial
-        self.contents: Contents | None = None
-        """None before the first run."""
-        self.receipt: Receipt | None = None
-        """That of the last run, for as long as the run can be undone."""
-        self.previous: Contents | None = None
-        """The contents before that run."""
-        self.turns: dict[Turn, None] = {}
-        """The queue."""
-
-    @property
-    def awaits_receipt(self) -> bool:
-        return self.receipt is not None and not self.receipt.signed
-
-    @property
-    def is_idle(self) -> bool:
-        """Whether a run could begin at once."""
-        return not (self.turns or self.awaits_receipt)
-
-    def replace(self, contents: Contents | None, receipt: Receipt | None = None) -> None:
-        self.forget_previous()
-        self.contents, self.previous, self.receipt = contents, self.contents, receipt
-        if receipt and not receipt.signed:
-            receipt.watch()
-        else:
-            self.forget_previous()
-
-    def forget_previous(self) -> None:
-        receipt, previous, self.receipt, self.previous = self.receipt, self.previous, None, None
-        if previous:
-            previous.release()
-        if receipt:
-            receipt.unwatch()
-
-    async def wait_for_receipt(self) -> None:
-        """It polls, since a caller who has signed makes no further call with which to wake the engine."""
-        deadline = trio.current_time() + PATIENCE
-        while self.awaits_receipt:
-            if trio.current_time() > deadline and not all(x.receipt and x.receipt.is_async for x in self.turns):
-                self.forget_previous()
-            await trio.sleep(0.001)
+"""How many seconds a signature is waited for, if a later call may be blocking the caller's event loop."""
 
 
 class Turn:
-    """Making one takes the last place in the queue."""
+    """One operation's place in a track's queue."""
 
-    def __init__(self, track: Track, receipt: Receipt | None = None) -> None:
-        self.track, self.receipt, self.over = track, receipt, trio.Event()
-        self._before = next(reversed(track.turns), None)
-        track.turns[self] = None
+    signed = False
+    """A run's caller must set this as the last thing before it returns, or else withdraw the run. It is a plain
+    assignment because Python raises KeyboardInterrupt only around calls and in loops."""
+    is_async = False
+    """Whether the caller is an asyncio task, whose waiting blocks no other."""
+    before: Contents | None = None
+    """A run's own hold on the contents that it starts from."""
+    after: Contents | None = None
+
+    def __init__(self, track: Track) -> None:
+        self.track = track
+
+
+class Track:
+    def __init__(self, pairs: Pairs, initial: Contents) -> None:
+        self.pairs, self.initial, self.contents = pairs, initial, initial
+        self._jobs, self._mailbox = initial.executable.jobs, initial.executable.tensors.mailbox
+        self._last: Turn | None = None
+        """The turn of the last run, for as long as the run can be undone."""
+        self._previous: Contents | None = None
+        """The contents before that run."""
+        self._current: Turn | None = None
+        self._waiting: OrderedDict[Turn, Callable[[], None]] = OrderedDict()
+        self._advancing = False
+        self._awaited: Turn | None = None
 
     @property
-    def is_first(self) -> bool:
-        return not self._before or self._before.over.is_set()
+    def is_idle(self) -> bool:
+        """Whether a turn would begin at once."""
+        return not (self._current or self._waiting) and (not self._last or self._last.signed)
 
-    async def wait(self) -> None:
-        """Even a cancelled operation waits, since the one after it must not overtake the one before."""
-        if self._before and not self.is_first:
-            with trio.CancelScope(shield=True):
-                await self._before.over.wait()
+    @property
+    def is_warm(self) -> bool:
+        """Whether a run may begin eagerly. `repair` can mend the counts of rows, but not of whole tensors."""
+        return self.is_idle and not self.contents.whole
 
-    def end(self) -> None:
-        self._before = None
-        self.track.turns.pop(self, None)
-        self.over.set()
+    # The queue
 
+    def join(self, turn: Turn, begin: Callable[[], None]) -> None:
+        """Calls `begin` when the turn comes, which then lasts until `leave`."""
+        self._waiting[turn] = begin
+        self.advance()
 
-class Receipt:
-    """The caller must either set `signed` as the last thing before it returns, or call `withdraw`.
+    def ask(self, change: Callable[[], object]) -> None:
+        """Calls a function in a turn of its own."""
 
-    Signing is an assignment because Python raises KeyboardInterrupt only around calls and in loops.
-    """
+        def begin() -> None:
+            change()
+            self.leave(turn)
 
-    def __init__(self, track: Track, mailbox: Mailbox) -> None:
-        self._track, self._mailbox, self.signed = track, mailbox, False
-        self.is_async = False
-        """Whether the caller is an asyncio task, whose waiting blocks no other."""
-        self.cancel: Callable[[], None] | None = None
-        """Ends the run, while the engine has it in hand."""
-        self.touched: tuple[Contents | None, ...] = ()
-        """What a run on the warm path holds or releases in the caller's thread, where that may be left half done."""
+        self.join(turn := Turn(self), begin)
 
-    def withdraw(self) -> None:
-        """Leaves the state as it was before the run, however far that has come. Any thread may call it."""
-        self._mailbox.call(self._undo, now=True)
+    def leave(self, turn: Turn) -> None:
+        """Ends a turn, or gives up waiting for it. Harmless twice."""
+        self._waiting.pop(turn, None)
+        if self._current is turn:
+            self._current = None
+        self.advance()
 
-    def watch(self) -> None:
-        """Has the track's previous contents freed once this is signed."""
-        self._mailbox.chores.add(self._free_if_signed)
+    def advance(self) -> None:
+        """Begins the turns that can begin. It is a loop and no recursion, since many may end at once."""
+        if self._advancing:
+            return
+        self._advancing = True
+        try:
+            while not self._current and self._is_signed():
+                self.forget_previous()
+                if not self._waiting:
+                    break
+                self._current, begin = self._waiting.popitem(last=False)
+                begin()
+        finally:
+            self._advancing = False
 
-    def unwatch(self) -> None:
-        self._mailbox.chores.discard(self._free_if_signed)
+    # The contents
 
-    def _free_if_signed(self) -> None:
-        if self._track.receipt is not self:
-            self.unwatch()
-        elif self.signed:
-            self._track.forget_previous()
+    def replace(self, contents: Contents) -> None:
+        """Takes new contents for good, and holds them."""
+        contents.hold()
+        self.contents, old = contents, self.contents
+        old.release()
 
-    def _undo(self) -> None:
-        track = self._track
-        if self.cancel:
-            self.cancel()
-        for rows in self.touched:
-            if isinstance(rows, Rows):
-                rows.pools.recount(without=None if rows in (track.contents, track.previous) else rows)
-        if track.receipt is self:
-            track.contents, track.previous = track.previous, track.contents
-            track.forget_previous()
+    def commit(self, turn: Turn) -> None:
+        """Takes the contents that a run has made, which are held already."""
+        assert turn.after and not self._last
+        self.contents, self._previous, self._last, turn.after = turn.after, self.contents, turn, None
+        self._mailbox.chores.add(self.advance)  # A caller who has signed makes no call with which to wake the engine.
+
+    def undo(self, turn: Turn) -> None:
+        if self._last is turn and self._previous:
+            self.contents, self._previous = self._previous, self.contents
+            self.forget_previous()
+
+    def forget_previous(self) -> None:
+        if self._previous:
+            self._previous.release()
+            self._previous = self._last = self._awaited = None
+        self._mailbox.chores.discard(self.advance)
+
+    def repair(self, turn: Turn) -> None:
+        """Undoes a run that Ctrl-C has broken off in its caller's thread, perhaps in the middle of any of the above."""
+        if self._last is turn and self._previous:
+            self.contents, self._previous = self._previous, self.contents
+        for stale in filter(None, (turn.after, self._previous)):
+            stale.discard()
+        turn.before = turn.after = self._previous = self._last = None
+
+    def _is_signed(self) -> bool:
+        """Whether the last run stands. If not, a task watches for that on behalf of the turns that wait."""
+        if not (last := self._last) or last.signed:
+            return True
+        if self._waiting and self._awaited is not last:
+            try:
+                self._jobs.start(partial(self._watch, last))
+            except DisposedError:
+                return True
+            self._awaited = last
+        return False
+
+    async def _watch(self, turn: Turn) -> None:
+        deadline = trio.current_time() + PATIENCE
+        try:
+            while self._last is turn and not turn.signed:
+                if trio.current_time() > deadline and not all(x.is_async for x in self._waiting):
+                    break
+                await trio.sleep(0.001)
+        finally:
+            turn.signed = True
+            self.advance()

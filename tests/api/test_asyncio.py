@@ -10,7 +10,7 @@ import pytest
 import trio
 
 import lahar
-from lahar.scheduler.runtime.executable import Executable
+from lahar.scheduler.runtime.run import Run
 from tests.graphs.samples import scaling
 
 pytestmark = pytest.mark.no_device
@@ -45,7 +45,7 @@ def test_runs_are_awaited_together_and_raise_their_own_errors(runner):
 def test_cancelling_the_task_cancels_the_run(runner, monkeypatch):
     events = []
 
-    async def endless(executable, request):
+    async def endless(*_):
         try:
             events.append("began")
             await trio.sleep_forever()
@@ -63,7 +63,7 @@ def test_cancelling_the_task_cancels_the_run(runner, monkeypatch):
         await asyncio.wait_for(until("cancelled"), 60)
         return task.cancelled()
 
-    monkeypatch.setattr(Executable, "run", endless)
+    monkeypatch.setattr(Run, "attempt", endless)
     assert asyncio.run(main())
 
 

@@ -1,9 +1,10 @@
 """The Vulkan backend: a device, its queue workers, and the recordings that they replay."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import trio
@@ -11,12 +12,14 @@ import trio
 from lahar.graphs.errors import DeviceLostError
 from lahar.graphs.ir.sizes import NO_SIZES, Sizes
 from lahar.shaders.kernel import Kernel
-from lahar.workers.backend import Allocation, Backend, Block, Submission
+from lahar.workers import eager
+from lahar.workers.backend import Allocation, Backend, Block
 from lahar.workers.commands import BlockName, Segment, Span
+from lahar.workers.eager import book, in_task
 from lahar.workers.eviction import PER_STAGE, surplus
 from lahar.workers.host import host_budget
 from lahar.workers.vulkan import memory, statistics, timestamps
-from lahar.workers.vulkan.device import open_device
+from lahar.workers.vulkan.device import Device, open_device
 from lahar.workers.vulkan.pipelines import Pipelines
 from lahar.workers.vulkan.precompiling import Precompiler
 from lahar.workers.vulkan.queue_worker import IN_FLIGHT, QueueWorker, Ticket
@@ -86,25 +89,20 @@ class VulkanBackend(Backend):
         if not segments:
             return []
         copies = min(segments[0].repeats, 1 << (len(sizes) - 1).bit_length()) if len(segments) == 1 else 1
-        memory.synchronize(self._device, blocks.values(), "Flush")
-        with self._engaging(_idlest(self.queue_workers, segments), blocks.values()) as workers:
-            entry = _Key(key, tuple(blocks.values()), tuple(worker.queue.family for worker in workers), copies)
-            if not (recording := self._recordings.pop(entry, None)):
+        workers, used = _idlest(self.queue_workers, segments), tuple(blocks.values())
+        entry = _Key(key, used, tuple([worker.queue.family for worker in workers]), copies)
+        with _Engagement(self._device, workers, used):
+            if recording := self._recordings.get(entry):
+                book(self._recordings.pop, entry)
+            else:
+                await in_task()
                 recording = await trio.to_thread.run_sync(self._record, segments, blocks, entry.families, copies)
             try:
                 for start in range(0, len(sizes), copies):
                     spans = await _replay(segments, recording.filled(sizes[start : start + copies]), workers)
                 return spans
             finally:
-                self._keep(entry, recording)
-
-    def ready(self, segments: Sequence[Segment], blocks: Mapping[BlockName, Block], key: Hashable) -> Submission | None:
-        worker = _idlest(self.queue_workers, segments)[0]
-        if worker.runs or len(segments) != 1 or segments[0].queue or self._device.lost:
-            return None
-        entry = _Key(key, tuple(blocks.values()), (worker.queue.family,))
-        recording = self._recordings.get(entry)
-        return _Submission(self, worker, entry, recording) if recording else None
+                book(self._keep, entry, recording)
 
     def spills(self, kernels: Sequence[Kernel]) -> dict[Kernel, int]:
         return {kernel: statistics.spills(said) for kernel, said in self.pipelines.statistics(kernels).items()}
@@ -114,7 +112,7 @@ class VulkanBackend(Backend):
         if not compiles_at_dispatch(self._device.adapter):
             yield lambda kernel: None
             return
-        with self._engaging(self.queue_workers[:1], ()):
+        with _Engagement(self._device, self.queue_workers[:1], ()):
             async with Precompiler(self._device, self.queue_workers, self._record) as precompiler:
                 yield precompiler.offer
 
@@ -126,8 +124,7 @@ class VulkanBackend(Backend):
         timed = [worker for worker in self.queue_workers if worker.queue.family in self._clocks]
         if not segments or len(timed) < _queues(segments):
             return await super().measure(segments, blocks)
-        memory.synchronize(self._device, blocks.values(), "Flush")
-        with self._engaging(_idlest(timed, segments), blocks.values()) as workers:
+        with _Engagement(self._device, workers := _idlest(timed, segments), blocks.values()):
             families = [worker.queue.family for worker in workers]
             recording = await trio.to_thread.run_sync(partial(self._record, segments, blocks, families, timed=True))
             with recording.owner:
@@ -142,21 +139,6 @@ class VulkanBackend(Backend):
                 spans.update(zip(own, clock.spans([stamps[i] for i in own], [seen[i] for i in own]), strict=True))
         return [span for place in sorted(spans) for span in spans[place]]
 
-    @contextmanager
-    def _engaging(self, workers: list[QueueWorker], blocks: Iterable[Block]) -> Iterator[list[QueueWorker]]:
-        """Counts a run among these workers', until the device has finished with its blocks."""
-        for worker in workers:
-            worker.runs += 1
-        try:
-            yield workers
-            memory.synchronize(self._device, blocks, "Invalidate")
-        except DeviceLostError as error:
-            self._device.lose(error)
-            raise
-        finally:
-            for worker in workers:
-                worker.runs -= 1
-
     def _keep(self, key: _Key, recording: Recording) -> None:
         if key.work is None or self._recordings.setdefault(key, recording) is not recording:
             recording.owner.close()
@@ -169,64 +151,59 @@ class VulkanBackend(Backend):
 
 
 @dataclass(slots=True)
-class _Submission:
-    backend: VulkanBackend
-    worker: QueueWorker
-    entry: _Key
-    recording: Recording
-    value: int = 0
+class _Engagement:
+    """Counts a run among these workers', and shows each side what the other wrote to its blocks."""
 
-    def submit(self, sizes: Sizes) -> None:
-        self.recording.table.fill(sizes, 0)
-        memory.synchronize(self.backend._device, self.entry.blocks, "Flush")
-        self.value = self.worker.submit(self.recording.buffers[0])
+    device: Device
+    workers: Sequence[QueueWorker]
+    blocks: Collection[Block]
 
-    def wait(self, seconds: float) -> bool:
-        if over := self.worker.wait_inline(self.value, seconds):
-            memory.synchronize(self.backend._device, self.entry.blocks, "Invalidate")
-        elif self.backend._device.lost:
-            self.backend.drain()
-        self.backend._device.check()
-        return over
+    def __enter__(self) -> None:
+        memory.synchronize(self.device, self.blocks, "Flush")
+        book(self._count, 1)
 
-    def hand_over(self) -> Callable[[], Awaitable[None]]:
-        backend, accounts = self.backend, ExitStack()
-        accounts.enter_context(backend._engaging([self.worker], self.entry.blocks))
-        accounts.callback(backend._keep, self.entry, backend._recordings.pop(self.entry))
-        self.worker.follow(ticket := Ticket(self.worker, None, (), False, self.value))
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        book(self._count, -1)
+        if error is None:
+            memory.synchronize(self.device, self.blocks, "Invalidate")
+        elif isinstance(error, DeviceLostError):
+            self.device.lose(error)
 
-        async def finish() -> None:
-            with accounts, trio.CancelScope(shield=True):
-                await _unless_failed(ticket, ticket.finished)
-
-        return finish
+    def _count(self, change: int) -> None:
+        for worker in self.workers:
+            worker.runs += change
 
 
-def _idlest(workers: Sequence[QueueWorker], segments: Sequence[Segment]) -> list[QueueWorker]:
-    return sorted(workers, key=lambda worker: 0 if segments[0].pinned else worker.runs)[: _queues(segments)]
+def _idlest(workers: Sequence[QueueWorker], segments: Sequence[Segment]) -> Sequence[QueueWorker]:
+    return (workers if segments[0].pinned else sorted(workers, key=attrgetter("runs")))[: _queues(segments)]
 
 
 def _queues(segments: Sequence[Segment]) -> int:
-    return 1 + max(segment.queue for segment in segments)
+    return 1 + max([segment.queue for segment in segments])
 
 
 async def _replay(segments: Sequence[Segment], buffers: Sequence[Any], workers: Sequence[QueueWorker]) -> list[Span]:
-    await trio.lowlevel.checkpoint_if_cancelled()
+    """A run queues no more segments than a worker keeps in flight, so a later run is next in line."""
+    if len(segments) > 1:
+        await in_task()
+    if not eager.current():
+        await trio.lowlevel.checkpoint_if_cancelled()
     tickets: list[Ticket] = []
     by_queue: list[list[Ticket]] = [[] for _ in workers]
     try:
         for segment, commands in zip(segments, buffers, strict=True):
+            own, ahead = by_queue[segment.queue], 1 if segment.pinned else IN_FLIGHT
             if tickets:
                 await _unless_failed(tickets[-1], tickets[-1].submitted)
-            # A run queues no more segments than a worker keeps in flight, so a later run is next in line.
-            for ticket in by_queue[segment.queue][-IN_FLIGHT : 1 - IN_FLIGHT]:
-                await _unless_failed(ticket, ticket.finished)
+            if len(own) >= ahead:
+                await _unless_failed(own[-ahead], own[-ahead].finished)
             waits = [tickets[earlier] for earlier in segment.waits]
             tickets.append(workers[segment.queue].enqueue(commands, waits, brief=len(segments) == 1 and segment.brief))
-            by_queue[segment.queue].append(tickets[-1])
+            own.append(tickets[-1])
         for own in filter(None, by_queue):
             await _unless_failed(own[-1], own[-1].finished)
-    except BaseException:
+    except (Exception, trio.Cancelled):
+        await in_task()
         with trio.CancelScope(shield=True):
             for ticket in reversed(tickets):
                 ticket.worker.withdraw(ticket)
@@ -237,6 +214,7 @@ async def _replay(segments: Sequence[Segment], buffers: Sequence[Any], workers: 
 
 async def _unless_failed(ticket: Ticket, event: trio.Event) -> None:
     if not event.is_set():
+        await in_task()
         await event.wait()
     if ticket.error:
         raise ticket.error

@@ -20,12 +20,23 @@ from typing import Any
 import trio
 
 from lahar.graphs.errors import DeviceLostError, LaharError
-from lahar.workers.backend import INLINE_WAIT
+from lahar.workers import eager
+from lahar.workers.eager import book
 from lahar.workers.vulkan import vk
 from lahar.workers.vulkan.device import Device, Queue
 
 IN_FLIGHT = 2
 """The most segments submitted at once. Two keep the device busy, and more would delay cancellation and other runs."""
+
+INLINE_WAIT = 300e-6
+"""How many seconds the trio loop may block for a brief segment.
+
+Waiting in place is cheaper than waking a thread: on lavapipe, a tiny dispatch's round trip measured 60 µs in place and
+180 µs through a thread.
+"""
+
+GLANCE = 5e-3
+"""How many seconds a caller's thread waits for the device before it looks whether the loop wants the engine back."""
 
 
 @dataclass(eq=False)
@@ -93,54 +104,11 @@ class QueueWorker(trio.abc.Instrument):
         """
         ticket = Ticket(self, commands, waits, brief)
         if self._waiting or self._in_flight:
-            self._waiting.append(ticket)
-            self._wake.set()
+            book(self._waiting.append, ticket)
+            book(self._wake.set)
         else:
             self._submit(ticket)  # An idle worker need not be woken first.
         return ticket
-
-    def submit(self, commands: Any, waits: Sequence[Ticket] = ()) -> int:
-        """Submits at once, and gives the value that the semaphore will then reach.
-
-        From outside, only call it while the worker has no runs. Then `wait_inline` for the value, or `follow` it.
-        """
-        self._submitted += 1  # First, so that no interrupt can make two submissions signal one value.
-        info, timeline = self._submission, self._timeline
-        info.pCommandBuffers, info.commandBufferCount = commands, len(commands)
-        timeline.pSignalSemaphoreValues[0] = self._submitted
-        info.waitSemaphoreCount = timeline.waitSemaphoreValueCount = len(waits)
-        if waits:
-            info.pWaitSemaphores = semaphores = vk.array("VkSemaphore", [other.worker._semaphore for other in waits])
-            info.pWaitDstStageMask = stages = vk.array("uint32_t", [vk.PIPELINE_STAGE_ALL_COMMANDS_BIT] * len(waits))
-            timeline.pWaitSemaphoreValues = values = vk.array("uint64_t", [other.value for other in waits])
-            self._pointees = semaphores, stages, values
-        try:
-            with self.queue.lock:
-                vk.call("QueueSubmit", self.queue.handle, 1, info, vk.ffi.NULL)
-        except DeviceLostError as error:
-            self._device.lose(error)
-            raise
-        return self._submitted
-
-    def wait_inline(self, value: int, seconds: float) -> bool:
-        """Blocks for at most that long, and returns whether the semaphore has reached `value`."""
-        self._inline_wait.pValues[0] = value
-        try:
-            if vk.call("WaitSemaphores", self._device.handle, self._inline_wait, int(seconds * 1e9)) != vk.SUCCESS:
-                return False
-            self._counter()
-        except LaharError as error:
-            self._device.lose(error)
-            return False
-        self._reached = value
-        return True
-
-    def follow(self, ticket: Ticket) -> None:
-        """Watches for the end of a ticket that has been submitted."""
-        self._in_flight.append(ticket)
-        self._awaited.put(ticket.value)
-        trio.lowlevel.add_instrument(self)
-        ticket.submitted.set()
 
     def withdraw(self, ticket: Ticket) -> None:
         """Cancels a ticket that is still waiting. One that has been submitted cannot be recalled."""
@@ -205,14 +173,62 @@ class QueueWorker(trio.abc.Instrument):
         try:
             self._device.check()
             ticket.began = time.perf_counter()
-            ticket.value = self.submit(ticket.commands, ticket.waits)
+            ticket.value = self._signal_after(ticket.commands, ticket.waits)
         except LaharError as error:
             ticket.end(error)
             return
-        if ticket.brief and not self._in_flight and self.wait_inline(ticket.value, INLINE_WAIT):
+        if not self._in_flight and self._wait_in_place(ticket):
             ticket.end(self._device.lost)
         else:
-            self.follow(ticket)
+            book(self._follow, ticket)
+
+    def _wait_in_place(self, ticket: Ticket) -> bool:
+        """The trio loop waits only for a brief segment. A caller's own thread waits until the loop has other work."""
+        run = eager.current()
+        while run and run.may_block() and not self._device.lost:
+            if self._wait_for(ticket.value, GLANCE):
+                return True
+        return ticket.brief and self._wait_for(ticket.value, INLINE_WAIT)
+
+    def _signal_after(self, commands: Any, waits: Sequence[Ticket]) -> int:
+        """Submits at once, and gives the value that the semaphore will then reach."""
+        self._submitted += 1  # First, so that no interrupt can make two submissions signal one value.
+        info, timeline = self._submission, self._timeline
+        info.pCommandBuffers, info.commandBufferCount = commands, len(commands)
+        timeline.pSignalSemaphoreValues[0] = self._submitted
+        info.waitSemaphoreCount = timeline.waitSemaphoreValueCount = len(waits)
+        if waits:
+            info.pWaitSemaphores = semaphores = vk.array("VkSemaphore", [other.worker._semaphore for other in waits])
+            info.pWaitDstStageMask = stages = vk.array("uint32_t", [vk.PIPELINE_STAGE_ALL_COMMANDS_BIT] * len(waits))
+            timeline.pWaitSemaphoreValues = values = vk.array("uint64_t", [other.value for other in waits])
+            self._pointees = semaphores, stages, values
+        try:
+            with self.queue.lock:
+                vk.call("QueueSubmit", self.queue.handle, 1, info, vk.ffi.NULL)
+        except DeviceLostError as error:
+            self._device.lose(error)
+            raise
+        return self._submitted
+
+    def _wait_for(self, value: int, seconds: float) -> bool:
+        """Blocks for at most that long, and returns whether the semaphore has reached `value`."""
+        self._inline_wait.pValues[0] = value
+        try:
+            if vk.call("WaitSemaphores", self._device.handle, self._inline_wait, int(seconds * 1e9)) != vk.SUCCESS:
+                return False
+            self._counter()
+        except LaharError as error:
+            self._device.lose(error)
+            return False
+        self._reached = value
+        return True
+
+    def _follow(self, ticket: Ticket) -> None:
+        """Watches for the end of a ticket that has been submitted."""
+        self._in_flight.append(ticket)
+        self._awaited.put(ticket.value)
+        trio.lowlevel.add_instrument(self)
+        ticket.submitted.set()
 
     def _new_wait_info(self) -> Any:
         semaphores, values = vk.array("VkSemaphore", [self._semaphore]), vk.array("uint64_t", 1)

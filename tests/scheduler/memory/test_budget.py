@@ -87,10 +87,11 @@ class LeasesAndBudget(RuleBasedStateMachine):
                 assert not {block for blocks in self.held.values() for block in blocks} & set(waiter.outcome)
                 self.held[waiter.lease] = waiter.outcome
             else:
-                pinned = {x.allocation for lease, blocks in self.held.items() if not lease.passing for x in blocks}
+                lasting = [blocks for lease, blocks in self.held.items() if not lease.fully_reserved]
+                pinned = {x.allocation for blocks in lasting for x in blocks}
                 assert sum(x.size for x in pinned) + sum(need.size for need in waiter.needs) > LIMIT
         assert all(waiter.outcome is None or not waiter.needs for waiter in self.waiting), "first come, first served"
-        assert not self.waiting or any(lease.passing for lease in self.held), "nobody waits for nothing"
+        assert not self.waiting or any(lease.fully_reserved for lease in self.held), "nobody waits for nothing"
         blocks = {block for blocks in self.held.values() for block in blocks}
         for a, b in combinations(blocks, 2):
             assert a.allocation is not b.allocation or a.offset + a.size <= b.offset or b.offset + b.size <= a.offset
@@ -176,11 +177,11 @@ async def test_of_two_runs_that_each_hold_what_the_other_needs_the_younger_start
 
     run_stage, both_hold_results = Executor.execute, trio.Event()
 
-    async def in_step(executable, request, *rest):
-        first = not request.lease.resuming
-        outputs = await run_stage(executable, request, *rest)
+    async def in_step(executor, lease, *rest):
+        first = not lease.resuming
+        outputs = await run_stage(executor, lease, *rest)
         if first:
-            starts.append(request.lease.arrival)
+            starts.append(lease.arrival)
             if len(starts) == 2:
                 both_hold_results.set()
             await both_hold_results.wait()

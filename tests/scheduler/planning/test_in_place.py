@@ -8,7 +8,7 @@ import pytest
 import lahar
 from lahar._runner import observed, with_model
 from lahar.scheduler.diagnostics.check import Checker
-from lahar.scheduler.model import executable_of
+from lahar.scheduler.model import plans_of
 from lahar.scheduler.planning.verify import verify
 from lahar.workers.commands import Transfer
 from tests.answers import assert_close, normal, segments_of
@@ -24,8 +24,7 @@ def with_row(x, at, row):
 
 
 def plan_of(runner, feeds):
-    executable = executable_of(runner._model)
-    return with_model(runner, lambda _: executable.plans(executable.check(feeds)))[0][0]
+    return with_model(runner, lambda model: plans_of(model, feeds))[0][0]
 
 
 @only_on("vulkan", "discrete")

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lahar
+from lahar.scheduler.model import plans_of
 from lahar.scheduler.planning import arena
 from lahar.scheduler.planning.arena import Lifetime, Packer
 from lahar.scheduler.planning.hazards import Work, synchronize
@@ -119,7 +120,7 @@ async def test_branches_spread_over_queues_and_give_the_same_answer(target, monk
     feeds = {"x": normal(20, 32)}
     async with lahar.open_engine("vulkan", workers=4) as engine:
         one, three = [await engine.load(graph_of(branches, x=("n", 32)), queues=n) for n in (1, 3)]
-        (plan,), _ = await three._executable.plans(three._executable.check(feeds))
+        (plan,), _ = await plans_of(three, feeds)
         assert {step.worker for step in plan.summary.steps} == {"queue 0", "queue 1", "queue 2"}
         assert 0 < sum(len(segment.waits) for segment in plan.segments) <= 5
         for _ in range(3):

@@ -11,6 +11,7 @@ import trio
 
 import lahar
 from lahar.scheduler.runtime.executable import Executable
+from lahar.workers.eager import in_task
 from tests.answers import assert_close, normal, printed_by
 from tests.graphs.samples import chain, graph_of
 
@@ -21,18 +22,19 @@ SUMMING = graph_of(lambda b, x, past: {"y": x + past, "present": x + past}, x=(2
 @pytest.fixture
 def runs(monkeypatch):
     """How many runs each device has finished, by its place. `delays` makes one slower, a run at a time."""
-    counts, run, locks = Counter(), Executable.run, [trio.Lock(), trio.Lock()]
+    counts, run, locks = Counter(), Executable.fit, [trio.Lock(), trio.Lock()]
     counts.delays = [0, 0]
 
-    async def counted(executable, request):
+    async def counted(executable, *rest):
+        await in_task()
         place = int(executable.backend.label[-1])
         async with locks[place]:
             await trio.sleep(counts.delays[place])
-        outputs = await run(executable, request)
+        outputs = await run(executable, *rest)
         counts[place] += 1
         return outputs
 
-    monkeypatch.setattr(Executable, "run", counted)
+    monkeypatch.setattr(Executable, "fit", counted)
     return counts
 
 
@@ -65,7 +67,7 @@ async def test_a_slow_device_gets_only_the_work_that_it_would_finish_first(runs)
 def test_tensors_and_states_stay_with_their_devices_and_memory_is_the_sum(device):
     with lahar.Runner(SUMMING, [device, device], memory_limit=1 << 20) as runner, runner.scope():
         states = [runner.state({"present": "past"}) for _ in range(4)]
-        assert len({state._sequencer for state in states}) == 2
+        assert len({state._states for state in states}) == 2
         for step in range(1, 4):
             for number, state in enumerate(states):
                 assert runner.run({"x": [number, 1]}, state=state)["y"].tolist() == [number * step, step]
@@ -99,7 +101,7 @@ async def test_a_new_state_goes_to_its_tensors_and_an_old_one_has_them_copied(de
         for state in old + new:
             for expected in ([11, 12], [12, 14]):
                 assert (await model.run({"x": x}, state=state))["y"].tolist() == expected
-        assert [len({state._sequencer for state in states}) for states in (old, new)] == [2, 1]
+        assert [len({state._states for state in states}) for states in (old, new)] == [2, 1]
 
 
 @pytest.mark.no_device

@@ -8,7 +8,7 @@ import pytest
 import lahar
 from lahar.graphs.ir.sizes import product, traced_value
 from lahar.scheduler.planning.planner import Planner
-from lahar.scheduler.state.pooled import Pools
+from lahar.scheduler.state.states import States
 from tests.answers import assert_close
 from tests.graphs.decoders import HEAD, KV_HEADS, VOCABULARY, Reference, grouped, spelled_out
 from tests.graphs.samples import only_on
@@ -34,14 +34,14 @@ def plans(monkeypatch):
 @pytest.fixture
 def batches(monkeypatch):
     """How many runs each successful batch held."""
-    sizes, run = [], Pools.run
+    sizes, run = [], States.run
 
-    async def counted(pools, runs):
-        outcomes = await run(pools, runs)
-        sizes.append(len(runs))
-        return outcomes
+    async def counted(states, own, turns, *rest):
+        outputs = await run(states, own, turns, *rest)
+        sizes.append(len(turns))
+        return outputs
 
-    monkeypatch.setattr(Pools, "run", counted)
+    monkeypatch.setattr(States, "run", counted)
     return sizes
 
 

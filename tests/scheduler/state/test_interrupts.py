@@ -12,9 +12,8 @@ import numpy as np
 import pytest
 
 import lahar
-from lahar import _lender
 from lahar.scheduler.state import track
-from lahar.workers.vulkan.queue_worker import QueueWorker
+from lahar.workers.vulkan.queue_worker import GLANCE, QueueWorker
 from tests.graphs.samples import graph_of
 
 pytestmark = [pytest.mark.no_device, pytest.mark.timeout(120)]
@@ -72,7 +71,7 @@ def runner(device):
         yield runner
         gc.collect()
         assert runner.memory().used == used
-        assert not any(x.handles for x in runner._model._sequencers.values())
+        assert not any(x.tracks for x in runner._model._states.values())
 
 
 def at_every_moment(runner, action, steps_after, warm=4):
@@ -100,13 +99,13 @@ def test_a_run_that_is_interrupted_has_not_advanced_its_state(runner, warm):
 @pytest.mark.parametrize("device", ["vulkan"], indirect=True)
 def test_the_same_holds_while_a_warm_run_is_handed_to_the_engine(runner, monkeypatch):
     def never_in_time(worker, value, seconds):
-        if seconds != _lender.GLANCE:
+        if seconds != GLANCE:
             return wait_inline(worker, value, seconds)
-        runner._thread._lender._wanted = handed[0] = True
+        runner._thread._lock._wanted = handed[0] = True
         return False
 
-    wait_inline, handed = QueueWorker.wait_inline, [False]
-    monkeypatch.setattr(QueueWorker, "wait_inline", never_in_time)
+    wait_inline, handed = QueueWorker._wait_for, [False]
+    monkeypatch.setattr(QueueWorker, "_wait_for", never_in_time)
     at_every_moment(runner, lambda state: runner.run({"x": ONE}, state=state), [[1], [0]], 2)
     assert handed[0]
 
@@ -122,7 +121,7 @@ def upload_in_a_scope(runner):
     [
         (lambda runner, state: state.fork().close(), [[0], [0]]),
         (lambda runner, state: state.reset(), [[-2], [-2, 0]]),
-        (lambda runner, state: (state.arrays(), state.nbytes), [[0], [0]]),
+        (lambda runner, state: (state.arrays(), state.nbytes, state.length), [[0], [0]]),
         (lambda runner, state: runner.state(CARRY).close(), [[0], [0]]),
         (lambda runner, state: runner.submit({"x": ONE}, state=state), [[1], [0]]),
         (lambda runner, state: runner.run({"x": runner.upload(ONE).view((1, 4))}, state=state), [[1], [0]]),

@@ -12,7 +12,7 @@ import pytest
 import trio
 
 import lahar
-from lahar.scheduler.state.sequencer import Sequencer
+from lahar.scheduler.runtime.run import Run
 from lahar.workers.vulkan import vk
 from tests.answers import as_onnx, assert_close, normal, onnxruntime_outputs, until
 from tests.graphs.samples import graph_of, only_on
@@ -298,7 +298,7 @@ def stalled(monkeypatch):
             with trio.CancelScope(shield=True):
                 await trio.sleep(0.1)
 
-    monkeypatch.setattr(Sequencer, "_run", run)
+    monkeypatch.setattr(Run, "attempt", run)
     return began
 
 

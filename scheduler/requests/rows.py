@@ -1,4 +1,4 @@
-"""Joins the feeds of several items into a batch, and splits the outputs again."""
+"""Concatenates the feeds of several requests along their batch axes, and splits the outputs again."""
 
 import hashlib
 from collections.abc import Hashable, Mapping, Sequence
@@ -7,6 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.ir.layers import LayerGraph
 from lahar.graphs.tracing.batching_proof import BatchAxes
 from lahar.scheduler.runtime.feeds import Feeds
 
@@ -14,6 +15,15 @@ from lahar.scheduler.runtime.feeds import Feeds
 def row_count(feeds: Feeds, axes: BatchAxes) -> int:
     name, axis = next(iter(axes.inputs.items()))
     return feeds.shapes[name][axis]
+
+
+def declared_rows(graph: LayerGraph, feeds: Feeds) -> int:
+    """The size of the first free axis of the first input, or 1."""
+    for name, (_, shape) in list(graph.inputs.items())[:1]:
+        for size, declared in zip(feeds.shapes.get(name, ()), shape or [None], strict=False):
+            if not isinstance(declared, int):
+                return size
+    return 1
 
 
 def batch_key(feeds: Feeds, axes: BatchAxes) -> Hashable:

@@ -1,4 +1,4 @@
-"""The warm path: a lone run stays in its caller's thread, and gives way to whatever else the engine must do."""
+"""A warm run stays in its caller's thread, and gives way to whatever else the engine must do."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -27,14 +27,14 @@ class Slow:
     """While it is on, nobody who waits in place sees the device finish. `entered` tells that somebody has tried."""
 
     def __init__(self, monkeypatch):
-        self.on, self.entered, wait = False, threading.Event(), QueueWorker.wait_inline
+        self.on, self.entered, wait = False, threading.Event(), QueueWorker._wait_for
 
         def wait_inline(*given):
             if self.on:
                 self.entered.set()
             return not self.on and wait(*given)
 
-        monkeypatch.setattr(QueueWorker, "wait_inline", wait_inline)
+        monkeypatch.setattr(QueueWorker, "_wait_for", wait_inline)
 
 
 def warm(runner, jobs, feeds, **options):
@@ -123,7 +123,7 @@ def test_many_threads_that_come_and_go_get_their_own_answers():
 
 async def test_under_trio_a_lone_run_needs_no_task_unless_it_must_wait_and_can_then_be_cancelled(monkeypatch, jobs):
     slow, reach = Slow(monkeypatch), QueueWorker._reach
-    monkeypatch.setattr("lahar.scheduler.model.INLINE_WAIT", 30)
+    monkeypatch.setattr("lahar.workers.vulkan.queue_worker.INLINE_WAIT", 30)
     monkeypatch.setattr(QueueWorker, "_reach", lambda *given: slow.on or reach(*given))
     async with lahar.open_engine("vulkan", workers=1) as engine:
         model = await engine.load(scaling())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import traceback
 from collections import deque
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -11,10 +12,10 @@ from typing import Any, Self, TypeAlias
 import trio
 
 from lahar.graphs.errors import DisposedError, InputError, LaharError
-from lahar.scheduler.batching.batcher import Batcher, Item
-from lahar.scheduler.runtime.feeds import Feeds
-from lahar.scheduler.runtime.jobs import Job
-from lahar.scheduler.runtime.request import Outputs
+from lahar.scheduler.requests.queue import Queue
+from lahar.scheduler.requests.request import Request
+from lahar.scheduler.runtime.feeds import Outputs
+from lahar.scheduler.runtime.jobs import Job, Jobs, Outcome
 
 Items: TypeAlias = Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]]
 
@@ -26,18 +27,17 @@ class Stream:
         self,
         items: Items,
         *,
-        check: Callable[[Mapping[str, Any]], Feeds],
-        submit: Callable[[Feeds], Job[Outputs]],
-        start: Callable[..., Job[None]],
-        batcher: Batcher,
+        check: Callable[[Mapping[str, Any]], Request],
+        queue: Queue,
+        jobs: Jobs,
         window: int,
         return_errors: bool,
     ) -> None:
         if isinstance(items, Mapping) or not isinstance(items, Iterable | AsyncIterable):
             raise InputError(f"a stream takes an iterable of feeds, but this is a {type(items).__name__}")
-        self._items, self._check, self._submit, self._start, self._batcher = items, check, submit, start, batcher
+        self._items, self._check, self._queue, self._jobs = items, check, queue, jobs
         self._window, self._return_errors = window, return_errors
-        self._pending: deque[Job[Outputs]] = deque()
+        self._pending: deque[Outcome[Outputs]] = deque()
         self._room = threading.Semaphore(window)
         self._changed = trio.lowlevel.ParkingLot()
         self._reader: Job[None] | None = None
@@ -48,7 +48,7 @@ class Stream:
         await trio.lowlevel.checkpoint()
         if self._reader or self._closed:
             raise DisposedError("a stream can be entered only once")
-        self._reader = self._start(self._read)
+        self._reader = self._jobs.start(self._read)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -58,10 +58,8 @@ class Stream:
             return
         self._reader.scope.cancel()
         while self._pending:
-            job = self._pending.pop()
-            job.scope.cancel()
-            if isinstance(job, Item):
-                self._batcher.withdraw(job)
+            if isinstance(request := self._pending.pop(), Request):
+                self._queue.withdraw(request)
         if isinstance(self._items, AsyncIterable):
             with trio.CancelScope(shield=True):
                 await self._reader.done.wait()
@@ -83,15 +81,15 @@ class Stream:
         return self._take()
 
     def _take(self) -> Any:
-        job = self._pending.popleft()
+        item = self._pending.popleft()
         self._room.release()
         self._changed.unpark_all()
-        return job.error if self._return_errors and isinstance(job.error, LaharError) else job.result()
+        return item.error if self._return_errors and isinstance(item.error, LaharError) else item.result()
 
     def _hurry(self) -> None:
         """With the window full, nothing can join the first item until it has been taken."""
-        if len(self._pending) >= self._window and isinstance(self._pending[0], Item):
-            self._batcher.hurry(self._pending[0])
+        if len(self._pending) >= self._window and isinstance(self._pending[0], Request):
+            self._queue.hurry(self._pending[0])
 
     async def _read(self) -> None:
         self._failure = DisposedError("the engine was closed before the stream ended")
@@ -114,9 +112,9 @@ class Stream:
             self._ended = True
             self._room.release()
             self._changed.unpark_all()
-            for job in self._pending:
-                if isinstance(job, Item):
-                    self._batcher.hurry(job)
+            for request in self._pending:
+                if isinstance(request, Request):
+                    self._queue.hurry(request)
 
     def _read_blocking(self, items: Iterable[Mapping[str, Any]], token: trio.lowlevel.TrioToken) -> None:
         source: Iterator[Any] = iter(items)
@@ -127,31 +125,28 @@ class Stream:
                     return
                 token.run_sync_soon(self._add, self._checked(item))
 
-    def _checked(self, item: Mapping[str, Any]) -> Feeds | LaharError:
+    def _checked(self, item: Mapping[str, Any]) -> Outcome[Outputs]:
+        """The item's request, or an error to be raised at its position."""
         try:
             return self._check(item)
         except LaharError as error:
-            return error
+            (refused := Outcome[Outputs]()).fail(error)
+            return refused
 
-    def _add(self, feeds: Feeds | LaharError) -> None:
+    def _add(self, item: Outcome[Outputs]) -> None:
         if self._closed:
             return
-        job: Job[Outputs] = Job()
-        try:
-            if isinstance(feeds, LaharError):
-                raise feeds
-            job = self._submit(feeds)
-        except Exception as error:  # It is raised at the item's own position.
-            job.fail(error)
-        self._pending.append(job)
+        if isinstance(item, Request):
+            self._queue.submit(item)
+        self._pending.append(item)
         self._changed.unpark_all()
         self._hurry()
 
 
 def _explained(error: BaseException) -> BaseException:
-    """These are how asyncio's own calls fail under trio."""
-    signs = "no running event loop", "no current event loop", "unrecognized yield message"
-    if not (isinstance(error, RuntimeError | TypeError) and any(sign in str(error) for sign in signs)):
+    """Under trio, asyncio's own calls fail with one of two types of error."""
+    modules = (frame.f_globals.get("__package__") for frame, _ in traceback.walk_tb(error.__traceback__))
+    if not (isinstance(error, RuntimeError | TypeError) and "asyncio" in modules):
         return error
     explained = InputError(
         "the items need asyncio, so take them with `async for outputs in runner.stream_async(items)`"

@@ -8,7 +8,7 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 import lahar
-from lahar.scheduler.runtime.executable import Executable
+from lahar.scheduler.runtime.run import Run
 from tests.answers import assert_close, normal, until
 from tests.graphs.samples import graph_of, scaling
 
@@ -18,9 +18,9 @@ NEVER = 1e6
 @pytest.fixture
 def batches(monkeypatch):
     """The shape of the first input in each run."""
-    seen, perform = [], Executable.run
+    seen, perform = [], Run.attempt
     monkeypatch.setattr(
-        Executable, "run", lambda *given: seen.append(next(iter(given[1].feeds.shapes.values()))) or perform(*given)
+        Run, "attempt", lambda *given: seen.append(next(iter(given[2][0].shapes.values()))) or perform(*given)
     )
     return seen
 
@@ -169,7 +169,7 @@ def test_one_bad_request_does_not_fail_its_batch(load, batches):
 
 
 async def test_a_cancelled_run_does_not_disturb_its_batch(device, monkeypatch):
-    launched, go_on, perform = trio.Event(), trio.Event(), Executable.run
+    launched, go_on, perform = trio.Event(), trio.Event(), Run.attempt
 
     async def held(*given):
         launched.set()
@@ -183,7 +183,7 @@ async def test_a_cancelled_run_does_not_disturb_its_batch(device, monkeypatch):
             nursery.cancel_scope.cancel()
         go_on.set()
 
-    monkeypatch.setattr(Executable, "run", held)
+    monkeypatch.setattr(Run, "attempt", held)
     async with lahar.open_engine(device) as engine, trio.open_nursery() as nursery:
         model = await engine.load(scaling(), max_batch=2, max_delay=NEVER)
         nursery.start_soon(impatient)
@@ -203,7 +203,7 @@ def test_a_source_that_exits_ends_its_own_stream_and_not_the_engine(load):
 
 
 async def test_a_batch_goes_on_filling_while_the_device_is_busy(batches, monkeypatch):
-    run, gate = Executable.run, trio.Event()
+    run, gate = Run.attempt, trio.Event()
 
     async def held_up(*given):
         await gate.wait()
@@ -218,7 +218,7 @@ async def test_a_batch_goes_on_filling_while_the_device_is_busy(batches, monkeyp
     async with lahar.open_engine("host", workers=24) as engine:
         model = await engine.load(scaling())
         await model.run({"x": [[0]]})
-        monkeypatch.setattr(Executable, "run", held_up)
+        monkeypatch.setattr(Run, "attempt", held_up)
         async with model.stream(items(), max_delay=0) as results:
             assert [result["y"].item() async for result in results] == list(range(0, 18, 2))
     assert len(batches) <= 3

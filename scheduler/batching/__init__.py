@@ -1,1 +1,0 @@
-"""Joins concurrent runs and the items of streams into batches."""

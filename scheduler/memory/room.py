@@ -1,0 +1,74 @@
+"""The ways to make room on a device, in their order. They serve every run, state and upload alike.
+
+The memory manager has already freed idle allocations and waited for other runs. If the work still does not fit:
+
+1. Allocations that are idle are freed, in case it was the driver that ran out.
+2. The asker uses less: exact plans in place of its buckets', and pools with no rows to spare.
+3. The pools of every model's states shrink to the rows that are in use.
+4. Models that may stream their weights keep fewer on the device, again and again.
+
+If it fails even so, those weights come back. What is left is the queue's: a smaller batch, or another device.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeVar
+from weakref import WeakSet
+
+from lahar.graphs.errors import OutOfMemoryError
+from lahar.scheduler.memory.manager import MemoryManager, Preempted
+from lahar.scheduler.memory.weights import WeightStore
+from lahar.workers.eager import in_task
+
+T = TypeVar("T")
+
+
+class Asker(Protocol):
+    def may_retry(self, error: OutOfMemoryError) -> bool: ...
+
+    def reduce_memory_use(self) -> bool:
+        """Returns whether the next attempt will need less than the last."""
+
+
+Way = Callable[[Asker | None], Awaitable[bool]]
+"""Returns whether it has made any room."""
+
+
+class Shrinkable(Protocol):
+    async def shrink(self) -> bool:
+        """Gives back the memory that it does not need, and returns whether there was any."""
+
+
+class Room:
+    def __init__(self, memory: MemoryManager, weights: WeightStore) -> None:
+        self._memory, self._weights = memory, weights
+        self.pools: WeakSet[Shrinkable] = WeakSet()
+
+    async def fit(self, attempt: Callable[[], Awaitable[T]], asker: Asker | None = None) -> T:
+        """Repeats `attempt` until it finds room. An attempt that fails must have let go of what it reserved."""
+        untried: list[Way] = [self._trim, self._ask_for_less, self._shrink_pools]
+        while True:
+            try:
+                return await attempt()
+            except Preempted as preempted:
+                await preempted.over.wait()
+            except OutOfMemoryError as error:
+                await in_task()
+                if not ((asker is None or asker.may_retry(error)) and await self._make_room(untried, asker)):
+                    self._weights.stream_less()
+                    raise
+                self._memory.trim()  # Or the next attempt would be given the same generous blocks.
+
+    async def _make_room(self, untried: list[Way], asker: Asker | None) -> bool:
+        while untried:
+            if await untried.pop(0)(asker):
+                return True
+        return await self._weights.stream_more()
+
+    async def _trim(self, asker: Asker | None) -> bool:
+        return self._memory.trim()
+
+    async def _ask_for_less(self, asker: Asker | None) -> bool:
+        return asker is not None and asker.reduce_memory_use()
+
+    async def _shrink_pools(self, asker: Asker | None) -> bool:
+        return any([await pools.shrink() for pools in list(self.pools)])

@@ -1,0 +1,1 @@
+"""Requests, the queue that joins them into batches, and streams of them."""

@@ -1,0 +1,101 @@
+"""The two ways in which requests join into one run. Their trace decides which, if either.
+
+concatenated   along the batch's own axis, where that is proven not to mix rows (tracing/batching_proof.py)
+stacked        along a new axis, which no primitive can mix (tracing/stacking.py). This serves what the proof cannot
+               cover: states, random draws, and what comes after a cut.
+"""
+
+import logging
+from collections.abc import Hashable
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
+
+from lahar.graphs.errors import InputError
+from lahar.graphs.ir.constants import RANDOM
+from lahar.graphs.tracing.batching_proof import BatchAxes, batch_axes
+from lahar.graphs.tracing.carry import NotPooled
+from lahar.graphs.tracing.traces import Trace
+from lahar.scheduler.requests import rows
+from lahar.scheduler.requests.request import Request
+from lahar.scheduler.runtime.executable import Executable
+from lahar.scheduler.state.states import States
+
+logger = logging.getLogger("lahar")
+
+
+class Kind(NamedTuple):
+    """Equal for requests that may share a batch."""
+
+    trace: Trace
+    key: Hashable
+    axes: BatchAxes | None = None
+    """Those to concatenate along. With none, the requests are stacked."""
+
+
+def is_stacked(trace: Trace) -> bool:
+    return bool(trace.pooling or trace.cut or RANDOM in trace.supplied)
+
+
+class Sorter:
+    """Tells each request's kind, for one model. `executable` traces the requests that have no state."""
+
+    def __init__(self, executable: Executable) -> None:
+        self._executable = executable
+        self._reasons: set[str] = set()
+        self._apart: WeakSet[Trace] = WeakSet()
+        self._axes: WeakKeyDictionary[Trace, BatchAxes | str] = WeakKeyDictionary()
+
+    async def kind_of(self, request: Request, states: States | None) -> Kind | None:
+        """None for one that must run alone. It also sets the request's `rows`, and pads it if it asks for that."""
+        if request.turn and states:
+            return await self._kind_on_state(request, states)
+        trace = await self._pad(request) or await self._executable.trace(request.feeds)
+        feeds = request.feeds
+        if is_stacked(trace):
+            request.rows = rows.declared_rows(self._executable.graph, feeds)
+            return None if trace in self._apart or feeds.containers else Kind(trace, tuple(feeds.shapes.values()))
+        if request.max_batch == 1 or not (axes := self.axes(trace)):
+            return None
+        request.rows = rows.row_count(feeds, axes)
+        return Kind(trace, rows.batch_key(feeds, axes), axes)
+
+    def keep_apart(self, trace: Trace, reason: str) -> None:
+        """Has this trace's requests take turns from now on. Each reason is logged once."""
+        self._apart.add(trace)
+        if reason not in self._reasons:
+            self._reasons.add(reason)
+            what = "states" if trace.pooling else "items"
+            logger.warning("%s runs its %s one at a time, because %s", self._executable.name, what, reason)
+
+    async def _kind_on_state(self, request: Request, states: States) -> Kind | None:
+        assert request.turn
+        if (before := await states.start(request.turn, request.feeds)).whole:
+            return None
+        try:
+            trace, sizes = await states.executable.executor.trace(*before.with_feeds(request.feeds))
+        except NotPooled:
+            return None
+        return None if trace in self._apart else Kind(trace, trace.batch_key(sizes))
+
+    def axes(self, trace: Trace) -> BatchAxes | None:
+        """The axes that have a trace's rows, if those are proven independent."""
+        if not (found := self._axes.get(trace)):
+            found = self._axes[trace] = batch_axes(trace)
+        if isinstance(found, str):
+            self.keep_apart(trace, found)
+            return None
+        return found
+
+    async def _pad(self, request: Request) -> Trace | None:
+        """Takes the padded feeds, if one trace holds both for them and for the feeds as they came."""
+        if request.padded is None:
+            return None
+        try:
+            trace = await self._executable.trace(request.padded)
+        except InputError:
+            return None
+        if not trace.is_whole or not (sizes := trace.bind(request.feeds.shapes, request.feeds.arrays)):
+            return None
+        request.feeds, request.padded = request.padded, None
+        request.unpadded = {name: sizes.shape(x.shape) for name, x in trace.outputs.items()}
+        return trace

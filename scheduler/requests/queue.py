@@ -1,0 +1,280 @@
+"""A model's queue. Runs, streams and HTTP requests all go through it, and share its batches.
+
+    submit ─▶ its state's turn ─▶ _arrive ─▶ _place ─▶ _launch ─▶ Dispatcher.perform
+                                     └── one that can join no other ──────▲
+
+    _unsorted   the requests whose trace is still being compiled, oldest first
+    _filling    for each kind (joining.py), the batch that can still take requests
+    _waiting    the batches that have not started, oldest first
+    _running    the batches that have
+
+It keeps these invariants:
+
+1. Requests share a batch only if they are of one kind, and it has no more rows than any of them allows.
+2. A batch that is full starts when there is a place. Any other waits until its oldest request is due, and goes on
+   filling for as long as every device is busy: with a batch of its own kind, or with any two.
+3. Batches on states wait only for their own kind, so tokens never queue behind a prompt. They are full when every
+   state that could join has, and each waits afresh when the one before ends, whose members may be about to come back.
+4. Every request ends exactly once. One that is withdrawn leaves its batch, and a batch that is left empty is cancelled.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import trio
+
+from lahar.graphs.errors import DisposedError
+from lahar.scheduler.requests.dispatcher import Dispatcher
+from lahar.scheduler.requests.joining import Kind
+from lahar.scheduler.requests.request import Request
+from lahar.scheduler.runtime.jobs import Job
+from lahar.workers.eager import Eager, book
+
+
+@dataclass(eq=False)
+class _Batch:
+    kind: Kind | None
+    requests: dict[Request, None]
+    rows: int = 0
+    limit: float = math.inf
+    """The least `max_batch` among its requests."""
+    closed: bool = False
+    """Whether a request has found no room in it."""
+    opened: float = field(default_factory=time.perf_counter)
+    job: Job[None] | None = None
+
+    @property
+    def first(self) -> Request:
+        return next(iter(self.requests))
+
+
+class Queue:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.dispatcher, self._executable, self._jobs = (
+            dispatcher,
+            dispatcher.replicas.first,
+            dispatcher.replicas.first.jobs,
+        )
+        self._unsorted: deque[tuple[Request, Callable[[], Awaitable[Kind | Exception | None]]]] = deque()
+        self._batches: dict[Request, _Batch | None] = {}
+        """Of the requests that have arrived and not ended. Those that are unsorted have none."""
+        self._filling: dict[Kind, _Batch] = {}
+        self._waiting: list[_Batch] = []
+        self._running: set[_Batch] = set()
+        self._wake: trio.Event | None = None
+        """Set while the `_serve` task exists, which is only while a batch waits."""
+
+    # The doors
+
+    def submit(self, request: Request) -> None:
+        if not request.admit():
+            return
+        if request.turn:
+            request.turn.track.join(request.turn, partial(self._arrive, request))
+        else:
+            self._arrive(request)
+
+    def eager(self, request: Request, may_block: Callable[[], bool] = lambda: False) -> Eager[None] | None:
+        """In place of `submit`, the same steps for the caller to start, if the request would not wait in the queue.
+
+        Unless they end at once, give them to `take_over` before anything else moves in the engine.
+        """
+        self._jobs.check_open()
+        if self._may_join(request) or not request.executable or (request.turn and not request.turn.track.is_warm):
+            return None
+        return Eager(self._run_at_once(request), may_block)
+
+    def take_over(self, request: Request, steps: Eager[None]) -> None:
+        if steps.is_waiting:
+            self._start(_Batch(None, {request: None}), steps.take_over())
+            return
+        # Ctrl-C has broken them off, perhaps with the device still using blocks that nobody holds.
+        assert request.executable
+        steps.close()
+        request.executable.backend.drain()
+        if request.turn:
+            request.turn.track.repair(request.turn)
+
+    def hurry(self, request: Request) -> None:
+        """Makes a request due now, because no others are coming to join it."""
+        if request.deadline > -math.inf:
+            request.deadline = -math.inf
+            self._look_again()
+
+    def withdraw(self, request: Request) -> None:
+        """Cancels a request however far it has come, and leaves its state as it was. The rest of its batch goes on."""
+        request.withdrawn, batch = True, self._batches.get(request)
+        if request.turn:
+            request.turn.track.undo(request.turn)
+        if batch and batch.job:
+            if all(other.withdrawn for other in batch.requests):
+                batch.job.scope.cancel()
+        elif batch or request not in self._batches:
+            self._take_out(request)
+            self.dispatcher.end(request)
+        if request.turn and (request.done.is_set() or not request.into):  # Later runs must not race it for a tensor.
+            request.turn.track.leave(request.turn)
+
+    # From arrival to a batch
+
+    async def _run_at_once(self, request: Request) -> None:
+        if not request.admit():
+            return
+        if turn := request.turn:
+            turn.track.forget_previous()
+            book(turn.track.join, turn, lambda: None)
+        await self.dispatcher.perform([request])
+
+    def _may_join(self, request: Request) -> bool:
+        if request.turn and request.executable and len(self.dispatcher.states[request.executable].tracks) < 2:
+            return False
+        return (request.max_batch > 1 and request.is_plain) or request.padded is not None
+
+    def _arrive(self, request: Request) -> None:
+        request.deadline = min(request.deadline, trio.current_time() + request.max_delay)
+        if not self._may_join(request):
+            self._start(_Batch(None, {request: None}))
+            return
+        self._batches[request] = None
+        sorting = Eager(self._sort(request))
+        is_sorted, rest = sorting.start(), sorting.take_over()
+        if is_sorted:
+            self._place(request, sorting.result)
+            return
+        self._unsorted.append((request, rest))
+        if len(self._unsorted) == 1:
+            self._spawn(self._sort_slowly, [request])
+
+    async def _sort(self, request: Request) -> Kind | Exception | None:
+        states = self.dispatcher.states[request.executable] if request.executable else None
+        try:
+            return await self.dispatcher.sorter.kind_of(request, states)
+        except Exception as error:  # It is this request's alone.
+            return error
+
+    async def _sort_slowly(self) -> None:
+        """One task takes them all, so that those which waited for one trace are placed together."""
+        try:
+            while self._unsorted:
+                request, rest = self._unsorted[0]
+                self._place(request, await rest())
+                self._unsorted.popleft()
+        finally:
+            self._abandon([request for request, _ in self._unsorted])
+            self._unsorted.clear()
+
+    def _place(self, request: Request, kind: Kind | Exception | None) -> None:
+        if request.withdrawn or isinstance(kind, Exception):
+            self._take_out(request)
+            self.dispatcher.end(request, kind if isinstance(kind, Exception) else None)
+            return
+        batch = self._filling.get(kind) if kind else None
+        if not batch or batch.rows + request.rows > min(batch.limit, request.max_batch):
+            if batch:
+                batch.closed = True
+            self._waiting.append(batch := _Batch(kind, {}, closed=not kind))
+            if kind:
+                self._filling[kind] = batch
+        batch.requests[request], self._batches[request] = None, batch
+        batch.rows, batch.limit = batch.rows + request.rows, min(batch.limit, request.max_batch)
+        if self._wake is None and self._spawn(self._serve, [request]):
+            self._wake = trio.Event()
+        self._look_again()
+
+    def _take_out(self, request: Request) -> None:
+        if batch := self._batches.pop(request, None):
+            del batch.requests[request]
+            batch.rows -= request.rows
+            self._look_again()
+
+    # From a batch to its start
+
+    def _look_again(self) -> None:
+        if self._wake is not None:
+            self._wake.set()
+
+    async def _serve(self) -> None:
+        try:
+            while self._waiting:
+                self._wake = trio.Event()
+                due = self._launch()
+                if self._waiting:
+                    with trio.move_on_at(due):
+                        await self._wake.wait()
+        finally:
+            self._wake = None
+            self._abandon([request for batch in self._waiting for request in batch.requests])
+
+    def _launch(self) -> float:
+        """Starts the batches that should go, and says when the next will be due."""
+        now, due, batches, self._waiting = trio.current_time(), math.inf, self._waiting, []
+        for batch in batches:
+            if batch.requests:
+                deadline = -math.inf if self._is_full(batch) else min(request.deadline for request in batch.requests)
+                if not (has_place := self._has_place(batch, deadline)) or deadline > now:
+                    self._waiting.append(batch)
+                    due = min(due, deadline) if has_place else due
+                    continue
+                self._running.add(batch)
+                self._start(batch)
+            if batch.kind and self._filling.get(batch.kind) is batch:
+                del self._filling[batch.kind]
+        return due
+
+    def _is_full(self, batch: _Batch) -> bool:
+        if batch.closed or batch.rows >= batch.limit:
+            return True
+        if not (batch.first.turn and (executable := batch.first.executable)):
+            return False
+        elsewhere = [
+            x for x in self._running if x.kind != batch.kind and x.first.turn and x.first.executable is executable
+        ]
+        return batch.rows + sum(len(x.requests) for x in elsewhere) >= len(self.dispatcher.states[executable].tracks)
+
+    def _has_place(self, batch: _Batch, deadline: float) -> bool:
+        alike = sum(other.kind == batch.kind for other in self._running)
+        if batch.first.turn:
+            return not (batch.kind and alike)
+        devices = [replica.device.backend for replica in self.dispatcher.replicas.working()]
+        running = sum(not other.first.turn for other in self._running)
+        if deadline == -math.inf:
+            return running < sum(device.workers + 1 for device in devices)
+        return running < 2 * len(devices) and alike < len(devices)
+
+    def _start(self, batch: _Batch, steps: Callable[[], Awaitable[None]] | None = None) -> None:
+        requests = list(batch.requests)
+        self._batches.update(dict.fromkeys(requests, batch))
+        for file in self._executable.traces.files if batch in self._running else ():
+            file.span("batching", batch.opened, time.perf_counter(), model=self._executable.name, items=len(requests))
+        steps = steps or partial(self.dispatcher.perform, requests, batch.kind)
+        batch.job = self._spawn(partial(self._perform, batch, steps), requests)
+
+    async def _perform(self, batch: _Batch, steps: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await steps()
+        finally:
+            self._running.discard(batch)
+            for request in batch.requests:
+                del self._batches[request]
+                self.dispatcher.end(request)
+            if batch.kind and batch.first.turn and (following := self._filling.get(batch.kind)):
+                for request in following.requests:
+                    request.deadline = trio.current_time() + request.max_delay
+            self._look_again()
+
+    def _spawn(self, work: Callable[[], Awaitable[None]], requests: list[Request]) -> Job[None] | None:
+        """Starts a task for these requests or, if the engine has closed, ends them."""
+        try:
+            return self._jobs.start(work)
+        except DisposedError:
+            self._abandon(requests)
+            return None
+
+    def _abandon(self, requests: list[Request]) -> None:
+        for request in requests:
+            self._batches.pop(request, None)
+            self.dispatcher.end(request)

@@ -1,0 +1,35 @@
+"""Stages of one or two layers, with which the scheduler itself moves tensors about."""
+
+from functools import cache
+
+import numpy as np
+
+from lahar.graphs.ir.dtypes import DType
+from lahar.graphs.ir.layers import Layer, TensorType
+from lahar.graphs.ir.values import constant
+from lahar.graphs.tracing.stages import Stage
+
+INDEX = TensorType(np.dtype(np.int64), None)
+
+
+@cache
+def concat_stage(parts: int, dtype: DType) -> Stage:
+    """Concatenates its inputs `0`, `1`… as `y`."""
+    names = tuple(map(str, range(parts)))
+    layer = Layer("join", "Concat", names, ("y",), {"axis": 0})
+    return Stage((layer,), ("y",), dict.fromkeys(names, TensorType(dtype, None)))
+
+
+@cache
+def gather_stage(rank: int, dtype: DType) -> Stage:
+    """Gives some `rows` of `x` as `y`, cut down to `shape`."""
+    layers = Layer("rows", "Gather", ("x", "rows"), ("taken",)), Layer("cut", "Slice", ("taken", "0", "shape"), ("y",))
+    inputs = {"x": TensorType(dtype, None), "rows": INDEX, "shape": INDEX}
+    return Stage(layers, ("y",), inputs, {"shape": (rank,)}, {"0": constant(np.zeros(rank, np.int64))})
+
+
+@cache
+def scatter_stage(dtype: DType) -> Stage:
+    """Gives `x` as `y`, with `updates` in some `rows`."""
+    inputs = {"x": TensorType(dtype, None), "rows": INDEX, "updates": TensorType(dtype, None)}
+    return Stage((Layer("rows", "ScatterND", tuple(inputs), ("y",)),), ("y",), inputs)

@@ -1,0 +1,25 @@
+"""One of an engine's devices, with all that its models share there."""
+
+import time
+from dataclasses import dataclass, field
+
+from lahar.scheduler.memory.room import Room
+from lahar.scheduler.memory.tensors import DeviceTensors
+from lahar.scheduler.memory.weights import WeightStore
+from lahar.workers.backend import Backend
+
+
+@dataclass(eq=False)
+class Device:
+    backend: Backend
+    tensors: DeviceTensors
+    weights: WeightStore
+    room: Room
+    pending: list[float] = field(default_factory=list)
+    """The seconds that each unfinished run should take, if the engine has other devices."""
+    busy_since: float = 0
+    """When it last finished a run, or stopped being idle."""
+
+    def backlog(self) -> float:
+        """A run that is overdue is taken to need as long again, so a device that has stalled gets no more."""
+        return abs(sum(self.pending) - (time.perf_counter() - self.busy_since)) if self.pending else 0

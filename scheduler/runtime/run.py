@@ -1,0 +1,312 @@
+"""A run: one batch's way through a model's stages, on one device and under one lease.
+
+There is more than one stage where a size or a branch depends on computed data (graphs/tracing/stages.py). Between two
+stages the tensors stay on the device, the few deciding numbers are read back, and a Loop or a layer for the host may be
+carried out.
+
+    attempt ─▶ _alone    ─▶ _stage ─▶ _across ─▶ _stage …      one set of feeds
+            └▶ _together ─▶ _stage ─▶ _across ┬▶ _stage …      several, stacked. They part where their deciding
+                                              └▶ _stage …      numbers differ.
+"""
+
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+import trio
+
+from lahar.graphs.errors import OutOfMemoryError
+from lahar.graphs.ir.constants import RANDOM
+from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.ir.layers import Layer, TensorType
+from lahar.graphs.ir.sizes import Sizes
+from lahar.graphs.ir.values import evaluate
+from lahar.graphs.tracing.carry import RUN_SIZES
+from lahar.graphs.tracing.stages import Cut, Stage
+from lahar.graphs.tracing.tracer import evaluate_layer
+from lahar.graphs.tracing.traces import Pooling, Trace
+from lahar.scheduler.memory.lease import Lease
+from lahar.scheduler.memory.tensors import DeviceArray
+from lahar.scheduler.planning.placement import DeviceBindings
+from lahar.scheduler.planning.planner import TensorTooLargeError
+from lahar.scheduler.runtime.compiler import Prepared
+from lahar.scheduler.runtime.copies import concat_stage, gather_stage
+from lahar.scheduler.runtime.executor import Executor, Observer, bind_tensors, misfit
+from lahar.scheduler.runtime.feeds import Data, Feeds, Outputs
+from lahar.scheduler.runtime.loops import run_loop
+from lahar.scheduler.runtime.stacks import Stack, corner, padded, run_sizes, unstacked
+from lahar.workers.backend import Block
+from lahar.workers.eager import in_task
+
+ITERATIONS = 4096
+"""The most iterations of a loop whose sizes are worked out ahead."""
+
+DRAW_STRIDE = 0x9E3779B9
+"""Between the numbers of one request's draws. As 2³² over the golden ratio, it avoids other requests' numbers."""
+
+
+class RowSource(Protocol):
+    """Tells a run on states where in the pools to read and to write."""
+
+    def supply(self, pooling: Pooling, sizes: Mapping[int, Sizes]) -> dict[int, dict[str, Array]]:
+        """The row numbers to feed one stage, for each member of the batch that is in it. Harmless twice."""
+
+
+class Run:
+    """`seeds` has two random words for each member of the batch. `borrowed` are the blocks of the caller's tensors."""
+
+    spares_memory = False
+    """Whether it has taken more than it needs, such as a bucket's plan."""
+    _may_restart = True
+
+    def __init__(
+        self,
+        executor: Executor,
+        lease: Lease,
+        seeds: Sequence[tuple[int, int]] = (),
+        borrowed: Collection[Block] = (),
+        observer: Observer | None = None,
+    ) -> None:
+        self._executor, self.lease, self._seeds = executor, lease, seeds
+        self._borrowed, self._observer = borrowed, observer
+        self.exact = observer is not None
+        """Whether it must take no more memory than it needs, and so have plans for its very sizes."""
+
+    async def attempt(
+        self,
+        stage: Stage,
+        members: Sequence[Feeds],
+        keep: tuple[str, ...] = (),
+        into: Mapping[str, DeviceArray] = {},
+        rows: RowSource | None = None,
+    ) -> list[Outputs]:
+        """Each member's outputs. Those that stay on the device are left to the lease. A failure releases the rest."""
+        self._rows, self._draws = rows, [0] * len(members)
+        self._frames: list[Mapping[Any, Data]] = []
+        try:
+            if len(members) == 1:
+                return [await self._alone(stage, members[0], keep, into)]
+            return await self._together(Stack.of(stage, members), into)
+        except Exception:
+            fed = {x.block for x in members[0].tensors.values() if x.owner}
+            if self.lease.fully_reserved and any(x.block in fed for x in into.values()):
+                self._may_restart = False
+            self._executor.memory.reset(self.lease, self._borrowed)
+            raise
+
+    def may_retry(self, error: OutOfMemoryError) -> bool:
+        """Not once it may have overwritten a feed or shown a stage to an observer, nor if no budget would do."""
+        return self._may_restart and not isinstance(error, TensorTooLargeError)
+
+    def reduce_memory_use(self) -> bool:
+        self.exact = True
+        return self.spares_memory
+
+    # The stages
+
+    async def _alone(
+        self, stage: Stage, feeds: Feeds, keep: tuple[str, ...], into: Mapping[str, DeviceArray]
+    ) -> dict[str, Data]:
+        while True:
+            trace, sizes, outputs = await self._stage(stage, feeds, keep, into)
+            if trace.is_whole:
+                return outputs
+            if not (cut := trace.cut):
+                outputs |= {name: feeds.containers[old] for name, old in trace.passed.items()}
+                return {name: outputs[name] for name in stage.outputs}
+            outputs |= {name: evaluate(value, sizes[0]) for name, value in cut.measured.items()}
+            stage, feeds = cut.rest, Feeds.for_stage(cut.rest, await self._across(cut, feeds, outputs))
+
+    async def _together(self, first: Stack, into: Mapping[str, DeviceArray]) -> list[Outputs]:
+        stacks, results = [first], dict[int, Outputs]()
+        while stacks:
+            stack = stacks.pop()
+            with self.frame(dict(enumerate(x for waiting in stacks for x in waiting.values.values()))):
+                trace, sizes, outputs = await self._stage(stack.stage, feeds := stack.feeds(), (), into, stack)
+                if not trace.cut:
+                    results |= unstacked(trace, sizes, outputs)
+                    continue
+                parts = stack.parts(trace, sizes, await self._across(trace.cut, feeds, outputs))
+                await self._separate(parts, list(stack.shapes))
+            stacks += parts
+        return [results[member] for member in first.shapes]
+
+    async def _stage(
+        self,
+        stage: Stage,
+        feeds: Feeds,
+        keep: tuple[str, ...],
+        into: Mapping[str, DeviceArray],
+        stack: Stack | None = None,
+    ) -> tuple[Trace, dict[int, Sizes], dict[str, Data]]:
+        """Runs one stage. Returns its trace, each member's sizes in that, and its outputs."""
+        self._release_the_last_stage(feeds)
+        bindings, tensors = bind_tensors(feeds, keep, into)
+        prepared = self._executor.compiler.find(stage, feeds, bindings, exact=self.exact)
+        if not (prepared and self._may_use(prepared)):
+            if stage.carry and self._rows:  # A plan is for one size of the pools, so first see whether they must grow.
+                trace, sizes = await self._executor.trace(stage, feeds)
+                assert trace.pooling
+                self._rows.supply(trace.pooling, stack.sizes(trace, feeds.arrays) if stack else {0: sizes})
+            prepared = await self._prepare(stage, feeds, bindings)
+        trace, sizes = prepared.trace, prepared.sizes
+        own = stack.sizes(trace, feeds.arrays) if stack else {0: sizes}
+        arrays = feeds.arrays | self._supplied(trace, sizes, own) if trace.supplied else feeds.arrays
+        if into and not trace.cut and (error := misfit(prepared, into)):
+            raise error
+        outputs = await self._executor.execute(self.lease, prepared, arrays, tensors, [prepared.sizes], self._observer)
+        self.lease.resuming = True
+        self._may_restart &= not self._observer
+        return trace, own, outputs
+
+    async def _prepare(self, stage: Stage, feeds: Feeds, bindings: DeviceBindings) -> Prepared:
+        await in_task()
+        prepared = await self._executor.compiler.prepare(stage, feeds, bindings, exact=self.exact)
+        if not self._may_use(prepared):
+            prepared = await self._executor.compiler.prepare(stage, feeds, bindings, exact=True)
+        return prepared
+
+    def _may_use(self, prepared: Prepared) -> bool:
+        """A bucket's plan takes more memory than an exact one, so it is used only where there is room to spare."""
+        if prepared.plan.widened and not self._executor.has_room(prepared):
+            return False
+        self.spares_memory |= prepared.plan.widened
+        return True
+
+    def _supplied(self, trace: Trace, sizes: Sizes, own: Mapping[int, Sizes]) -> dict[str, Array]:
+        """The inputs that the run itself makes: row numbers, random words and, in a stack, each member's sizes."""
+        made = self._rows.supply(trace.pooling, own) if self._rows and trace.pooling else {x: {} for x in own}
+        for member, arrays in made.items():
+            if RANDOM in trace.supplied:
+                arrays[RANDOM] = self._draw(member)
+            if trace.stacking:
+                arrays[RUN_SIZES] = run_sizes(trace, own[member])
+        if not trace.stacking:
+            return made[0]
+        return {
+            name: padded([arrays[name] for arrays in made.values()], -(name != RANDOM), sizes.shape(x.shape))
+            for name, x in trace.supplied.items()
+        }
+
+    def _draw(self, member: int) -> Array:
+        """A member's random words follow from its own seed, so other requests change none of its draws."""
+        (number, entropy), draws = self._seeds[member], self._draws[member]
+        self._draws[member] += 1
+        return np.array([(number + draws * DRAW_STRIDE) % (1 << 32), entropy], np.uint32)
+
+    def _release_the_last_stage(self, feeds: Feeds) -> None:
+        """Gives up its arena, and every tensor that is neither among the next stage's feeds nor in a frame."""
+        if self.lease.resuming:
+            values = (x for frame in (feeds.tensors, *self._frames) for x in frame.values())
+            needed = {x.block for x in values if isinstance(x, DeviceArray)}
+            self._executor.memory.release(self.lease, keeping=needed.union(self._borrowed))
+
+    # Between two stages
+
+    async def _across(self, cut: Cut, feeds: Feeds, outputs: dict[str, Data]) -> dict[str, Data]:
+        """The values that the next stage starts from."""
+        given = feeds.values
+        with self.frame({name: given[old] for name, old in cut.passed.items()} | outputs) as values:
+            for name in cut.read_back & values.keys():
+                values[name] = await self.read_back(values[name])
+            if cut.layer:
+                values.update(zip(cut.layer.outputs, await self._layer(cut.layer, cut, values), strict=False))
+            return values
+
+    async def read_back(self, value: Data) -> Array:
+        if isinstance(value, DeviceArray):
+            copied = await self.stages(concat_stage(1, value.dtype), {"0": value._replace(shape=(1, *value.shape))})
+            return np.asarray(copied["y"]).reshape(value.shape)
+        return value
+
+    async def _layer(self, layer: Layer, cut: Cut, values: Mapping[str, Data]) -> Sequence[Data]:
+        """Carries out a Loop, or computes with NumPy a layer that the device cannot."""
+        await in_task()
+        constants = {name: cut.constants[name] for name in layer.inputs if name in cut.constants}
+        arrays = await trio.to_thread.run_sync(lambda: {name: np.array(evaluate(x)) for name, x in constants.items()})
+        values = {**values, **arrays}
+        inputs: list[Any] = [values[name] if name else None for name in layer.inputs]
+        if cut.body:
+            return await run_loop(self, layer, cut.body, inputs, values)
+        start = time.perf_counter()
+        results = await trio.to_thread.run_sync(evaluate_layer, layer, inputs, self._draw(0))
+        if self._observer:
+            self._observer.host_layer(layer, start, time.perf_counter())
+        for file in self._executor.traces.files:
+            file.span("on the host", start, time.perf_counter(), layer=layer.name)
+        return results
+
+    async def _separate(self, parts: Sequence[Stack], members: list[int]) -> None:
+        """Cuts each part's values, which have a row for each of `members`, down to its own rows."""
+        with self.frame(dict(parts[0].values)) as values, self.frame({}) as taken:
+            for part in parts:
+                rows = np.array([members.index(member) for member in part.shapes])
+                for name in values.keys() - part.stage.shared:
+                    x, shape = values[name], (len(rows), *part.largest(name))
+                    if x.shape == shape:
+                        continue
+                    if isinstance(x, DeviceArray):
+                        given: dict[str, Data] = {"x": x, "rows": rows, "shape": np.array(shape)}
+                        x = (await self.stages(gather_stage(len(shape), x.dtype), given, ("y",)))["y"]
+                    else:
+                        x = corner(x[rows], shape)
+                    part.values[name] = taken[len(taken)] = x
+
+    # What a Loop needs
+
+    async def stages(self, stage: Stage, given: Mapping[str, Data], keep: tuple[str, ...] = ()) -> dict[str, Data]:
+        """Runs a stage and all that follow it. Put the outputs in a `frame` before running anything else."""
+        return await self._alone(stage, Feeds.for_stage(stage, given), keep, {})
+
+    @contextmanager
+    def frame(self, values: dict[Any, Data]) -> Iterator[dict[Any, Data]]:
+        """Inside this block, the tensors that `values` has at any moment outlast the next stage."""
+        self._frames.append(values)
+        try:
+            yield values
+        finally:
+            self._frames.pop()
+
+    async def output_types(self, stage: Stage, given: Mapping[str, Data]) -> dict[str, TensorType]:
+        """The types of those of a stage's outputs that can be told without running it."""
+        trace, _ = await self._executor.trace(stage, Feeds.for_stage(stage, given))
+        return {
+            name: TensorType(x.dtype, tuple(size if isinstance(size, int) else None for size in x.shape))
+            for name, x in trace.outputs.items()
+        }
+
+    @property
+    def can_repeat(self) -> bool:
+        """The host gains nothing from `repeat`, and an observer wants to see each iteration."""
+        return self._executor.backend.target.runs_kernels and not self.exact
+
+    async def repeat(
+        self, stage: Stage, given: Mapping[str, Data], into: Mapping[str, DeviceArray], counter: str, numbers: range
+    ) -> bool:
+        """Runs a stage for each of the numbers as its input `counter`, with many iterations in one submission.
+
+        Its outputs go into tensors that it also reads. Gives up with False, perhaps halfway, if an iteration needs the
+        host or changes a shape.
+        """
+        feeds = Feeds.for_stage(stage, {**given, counter: np.array(0)})
+        bindings, tensors = bind_tensors(feeds, (), into)
+        pending: list[Prepared] = []
+
+        async def execute() -> None:
+            self._release_the_last_stage(feeds)
+            await self._executor.execute(self.lease, pending[0], {}, tensors, [x.sizes for x in pending], None)
+            pending.clear()
+
+        self._release_the_last_stage(feeds)
+        for number in numbers:
+            feeds.shapes[counter] = (number,)
+            prepared = await self._prepare(stage, feeds, bindings)
+            if prepared.trace.cut or prepared.plan.feeds or misfit(prepared, into):
+                return False
+            if pending and (prepared.plan is not pending[0].plan or len(pending) == ITERATIONS):
+                await execute()
+            pending.append(prepared)
+        await execute()
+        return True

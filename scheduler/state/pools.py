@@ -1,0 +1,251 @@
+"""The pools that all of a model's states share if they have the same shapes, but for their lengths.
+
+Any number of runs may use the pools at once, since each writes only fresh rows. Whatever moves or reads the pools as a
+whole waits until none does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Hashable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+
+import numpy as np
+import trio
+
+from lahar.graphs.errors import DisposedError, OutOfMemoryError
+from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.ir.sizes import Size, Sizes
+from lahar.graphs.tracing.carry import Carry, GroupInputs
+from lahar.graphs.tracing.pooling import pooled_stage
+from lahar.graphs.tracing.stages import Stage
+from lahar.graphs.tracing.traces import Pooling
+from lahar.scheduler.memory.tensors import DeviceArray
+from lahar.scheduler.runtime.executable import Executable
+from lahar.scheduler.runtime.feeds import Feeds
+from lahar.scheduler.state.pool import FIRST_ROWS, NO_ROWS, Pool, Rows
+from lahar.workers.eager import book, in_task
+
+
+class PoolFull(Exception):
+    """A run cannot go on until a pool has so many rows to spare."""
+
+    def __init__(self, pool: Pool, rows: int) -> None:
+        self.pool, self.rows = pool, rows
+
+
+class Pools:
+    def __init__(self, carry: Carry, executable: Executable) -> None:
+        self.carry, self._executable = carry, executable
+        self.groups = [Pool(group, executable) for group in carry]
+        self.names = [GroupInputs.of(number) for number in range(len(carry))]
+        self.arrays: dict[str, DeviceArray] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self.refused = False
+        """Set once a trace could not be pooled, so that later states do not try again."""
+        self._users: set[RowWriter] = set()
+        self._moving = self._tidying = False
+        self._movers, self._changed = trio.Lock(), trio.lowlevel.ParkingLot()
+        self._stages: dict[Hashable, Stage] = {}
+        self._named: dict[object, Size] = {
+            label: size
+            for group in carry
+            for x in group
+            for axis, (label, size) in enumerate(
+                zip(executable.stage.inputs[x.input].shape or (), x.shape(0), strict=False)
+            )
+            if isinstance(label, str) and axis != x.axis
+        }
+        """The sizes that the carried tensors give to named axes, such as the batch's."""
+        executable.device.room.pools.add(self)
+
+    @property
+    def is_held(self) -> bool:
+        return any(pool.lists for pool in self.groups)
+
+    # One run
+
+    def stage(self, feeds: Feeds) -> Stage:
+        """A fed axis is fixed if the state has settled its size. So is one of 1, which gives decoding its kernels."""
+        if not self.carry:
+            return self._executable.stage
+        inputs = self._executable.stage.inputs
+        fixed = tuple(
+            [
+                (name, axis, size)
+                for name, shape in feeds.shapes.items()
+                for axis, (label, size) in enumerate(zip(inputs[name].shape or (), shape, strict=False))
+                if size == 1 or self._named.get(label) == size
+            ]
+        )
+        if fixed not in self._stages:
+            self._stages[fixed] = pooled_stage(self._executable.stage, self.carry, fixed)
+        return self._stages[fixed]
+
+    def feeds(self, given: Feeds, lists: Sequence[Rows]) -> Feeds:
+        """With the pools and one state's lengths added."""
+        lengths = {names.length: (len(rows.numbers),) for names, rows in zip(self.names, lists, strict=True)}
+        return Feeds(given.shapes | lengths | self._shapes, dict(given.arrays), given.tensors | self.arrays)
+
+    async def enter(self, user: RowWriter) -> None:
+        """From here to `leave`, the pools stay where they are, and no list is renumbered."""
+        while self._moving:
+            await in_task()
+            await self._changed.park()
+        book(self._users.add, user)
+
+    def leave(self, user: RowWriter) -> None:
+        book(self._users.remove, user)
+        book(self._changed.unpark_all)
+
+    # The pools as a whole
+
+    async def grow(self, pool: Pool, spare: int, *, generously: bool) -> None:
+        async with self._alone():
+            await self._make_spare(pool, spare, generously=generously)
+
+    async def adopt(self, arrays: Mapping[str, Array]) -> list[Rows]:
+        """Returns held lists of new rows, which have these arrays."""
+        stacks = {
+            x: arrays[x.input][None] if x.axis is None else np.moveaxis(arrays[x.input], x.axis, 0)
+            for group in self.carry
+            for x in group
+        }
+        counts = [len(stacks[pool.tensors[0]]) for pool in self.groups]
+        if not (self._moving or any(counts)) and all(pool.size for pool in self.groups):
+            return _held([Rows(pool, NO_ROWS) for pool in self.groups])
+        async with self._alone():
+            for pool, count in zip(self.groups, counts, strict=True):
+                await self._make_spare(pool, count, generously=True)
+            lists = _held([pool.next_free(count) for pool, count in zip(self.groups, counts, strict=True)])
+            try:
+                for rows in lists:
+                    for x in rows.pool.tensors:
+                        await rows.pool.write(x, rows.numbers, stacks[x])
+            except BaseException:
+                for rows in lists:
+                    rows.pool.release(rows)
+                raise
+            return lists
+
+    async def read(self, lists: Sequence[Rows]) -> dict[str, Array]:
+        """The tensors that these lists make up."""
+        async with self._alone():
+            stacks = {x: await rows.pool.read(x, rows.numbers) for rows in lists for x in rows.pool.tensors}
+        return {
+            x.input: np.array(stack[0] if x.axis is None else np.moveaxis(stack, 0, x.axis), order="C")
+            for x, stack in stacks.items()
+        }
+
+    def tidy(self) -> None:
+        """Gives back all the memory if no state is left, and otherwise most of what is far too much."""
+        if not (self.is_held or self._movers.locked()):
+            for pool in self.groups:
+                pool.clear()
+            self._note_arrays()
+        elif not self._tidying and (not self.is_held or any(map(_is_roomy, self.groups))):
+            with suppress(DisposedError):
+                self._executable.jobs.start(self._tidy)
+                self._tidying = True
+
+    async def shrink(self, *, generously: bool = False) -> bool:
+        """Cuts each pool down to the rows in use or, generously, to some more. Returns whether any became smaller."""
+        before = sum(pool.size for pool in self.groups)
+        async with self._alone():
+            for pool in self.groups:
+                least = max(pool.used, 1)
+                if not self.is_held:
+                    pool.clear()
+                elif (size := pool.generous_size(least + least // 2) if generously else least) < pool.size:
+                    with suppress(OutOfMemoryError):
+                        await pool.resize(size)
+        return sum(pool.size for pool in self.groups) < before
+
+    async def _tidy(self) -> None:
+        try:
+            await self.shrink(generously=True)
+        finally:
+            self._tidying = False
+        if not self.is_held:
+            self.tidy()
+        self._executable.device.weights.stream_less()
+
+    async def _make_spare(self, pool: Pool, spare: int, *, generously: bool) -> None:
+        if not pool.size or pool.spare < spare:
+            least = max(pool.used + spare, 1)
+            await pool.resize(pool.generous_size(least) if generously else least)
+
+    @asynccontextmanager
+    async def _alone(self) -> AsyncIterator[None]:
+        """The runs that are under way may be long, so others may still begin until those have ended."""
+        await in_task()
+        async with self._movers:
+            present = set(self._users)
+            try:
+                while self._users:
+                    self._moving = present.isdisjoint(self._users)
+                    await self._changed.park()
+                self._moving = True
+                yield
+            finally:
+                self._moving = False
+                self._note_arrays()
+                self._changed.unpark_all()
+
+    def _note_arrays(self) -> None:
+        self.arrays = {name: x for pool in self.groups for name, x in pool.arrays.items()}
+        self._shapes = {name: x.shape for name, x in self.arrays.items()}
+
+
+class RowWriter:
+    """One attempt's fresh rows, and the lists that its members' states will have if it succeeds.
+
+    With `headroom`, it asks for as many rows again as a prompt writes. Tokens that come while the prompt runs then need
+    not wait for it to end, as they would if the pool had to grow.
+    """
+
+    def __init__(self, pools: Pools, before: Sequence[Sequence[Rows]], headroom: bool) -> None:
+        self._pools, self._before, self._headroom = pools, before, headroom
+        self._fresh: dict[tuple[int, Pool], Rows] = {}
+        self.after: dict[int, list[Rows]] = {}
+        self.appended: dict[int, tuple[bool, ...]] = {}
+        """For each member and group, whether its old rows are kept."""
+
+    def supply(self, pooling: Pooling, sizes: Mapping[int, Sizes]) -> dict[int, dict[str, Array]]:
+        counts = {member: pooling.fresh_counts(own.values)[0] for member, own in sizes.items()}
+        for group, pool in enumerate(self._pools.groups):
+            self._take(
+                pool, {x: own[group] for x, own in counts.items() if own[group] and (x, pool) not in self._fresh}
+            )
+        return {member: self._supply(member, pooling) for member in sizes}
+
+    def release(self) -> None:
+        for rows in self._fresh.values():
+            book(rows.pool.release, rows)
+
+    def _take(self, pool: Pool, counts: Mapping[int, int]) -> None:
+        wanted = sum(counts.values())
+        wanted += wanted * (self._headroom and wanted > len(counts))
+        if pool.spare < wanted:
+            raise PoolFull(pool, wanted + sum(len(x.numbers) for x in self._fresh.values() if x.pool is pool))
+        for member, count in counts.items():
+            rows = self._fresh[member, pool] = pool.next_free(count)
+            book(pool.hold, rows)
+
+    def _supply(self, member: int, pooling: Pooling) -> dict[str, Array]:
+        supplied, after = {}, []
+        for names, old, appends in zip(self._pools.names, self._before[member], pooling.appends, strict=True):
+            fresh = taken.numbers if (taken := self._fresh.get((member, old.pool))) else NO_ROWS
+            after.append(Rows(old.pool, np.concatenate([old.numbers, fresh]) if appends else fresh))
+            supplied[names.rows], supplied[names.fresh] = after[-1].numbers if appends else old.numbers, fresh
+        self.after[member], self.appended[member] = after, pooling.appends
+        return supplied
+
+
+def _held(lists: list[Rows]) -> list[Rows]:
+    for rows in lists:
+        rows.pool.hold(rows)
+    return lists
+
+
+def _is_roomy(pool: Pool) -> bool:
+    return pool.size > max(4 * pool.used, 2 if pool.axis is None else FIRST_ROWS)

@@ -1,0 +1,176 @@
+"""A model's states on one device: what they start as, and how a run takes them from their contents to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+import trio
+
+from lahar.graphs.errors import InputError
+from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.ir.formulas import Shapes
+from lahar.graphs.tracing.carry import Carry, NotAppended, NotPooled, may_be_omitted
+from lahar.graphs.tracing.first_state import FirstState, Pairs, first_state, growing_axes
+from lahar.scheduler.memory.tensors import DeviceArray
+from lahar.scheduler.runtime.executable import Executable
+from lahar.scheduler.runtime.feeds import Data, Feeds, Outputs
+from lahar.scheduler.runtime.run import Run
+from lahar.scheduler.state.contents import Contents
+from lahar.scheduler.state.pools import PoolFull, Pools, RowWriter
+from lahar.scheduler.state.track import Track, Turn
+from lahar.workers.eager import book, in_task
+
+REMEMBERED = 16
+"""How many kinds of first run, and how many pools with no state in them."""
+
+
+class States:
+    def __init__(self, executable: Executable) -> None:
+        self.executable = executable
+        self.tracks: set[Track] = set()
+        """Those that are open. Any thread may change it."""
+        self._firsts: list[tuple[Pairs, FirstState]] = []
+        self._pools: dict[Carry, Pools] = {}
+        self._no_pools = Pools((), executable)
+        self._probing = trio.Lock()
+
+    def initial(self, pairs: Pairs, arrays: Mapping[str, Array]) -> Contents:
+        """The contents of a state that has not run. Any thread may call it."""
+        graph, given = self.executable.graph, [(y, x) for y, x in pairs if x in arrays]
+        found = {x: growing_axes(graph, pairs, y, x, arrays[x].shape) for y, x in given}
+        axes = {name: own[0] for name, own in found.items() if len(own) == 1}
+        growing = frozenset(axes if len(axes) == len(arrays) else ())
+        return Contents(self.executable, self._no_pools, (), arrays, axes, growing, has_run=False)
+
+    def close(self, track: Track) -> None:
+        def close() -> None:
+            track.replace(track.initial)
+            self.tidy()
+
+        self.tracks.discard(track)
+        track.ask(close)
+
+    def tidy(self) -> None:
+        for pools in self._pools.values():
+            pools.tidy()
+        self.executable.device.weights.stream_less()
+
+    async def start(self, turn: Turn, given: Feeds) -> Contents:
+        """Takes hold of the contents that a run starts from, if it has not yet."""
+        if not turn.before:
+            if (contents := turn.track.contents).has_run:
+                turn.before = contents.copy()
+                book(turn.before.hold)
+            else:
+                await in_task()
+                turn.before = await self.executable.device.room.fit(partial(self._first, turn.track, contents, given))
+        return turn.before
+
+    async def run(
+        self,
+        run: Run,
+        turns: Sequence[Turn],
+        given: Sequence[Feeds],
+        keep: tuple[str, ...],
+        into: Mapping[str, DeviceArray],
+    ) -> list[Outputs]:
+        """Returns each run's outputs but for the carried ones, and leaves its turn holding the new contents."""
+        for turn, feeds in zip(turns, given, strict=True):
+            await self.start(turn, feeds)
+        attempt = partial(self._attempt, run, turns, given, keep, into)
+        try:
+            return await self.executable.fit(run, attempt)
+        except NotPooled as error:
+            if len(turns) > 1:
+                raise
+            await self._leave_pools(turns[0], for_good=not isinstance(error, NotAppended))
+        return await self.executable.fit(run, attempt)
+
+    async def _attempt(
+        self,
+        run: Run,
+        turns: Sequence[Turn],
+        given: Sequence[Feeds],
+        keep: tuple[str, ...],
+        into: Mapping[str, DeviceArray],
+    ) -> list[Outputs]:
+        """A pool that turns out to be full grows, and the run starts again. It has written only rows of its own."""
+        befores = [turn.before for turn in turns if turn.before]
+        pools, headroom = befores[0].pools, len(self.tracks) > len(turns) and not run.exact
+        whole = {y: x for y, x in turns[0].track.pairs if x in befores[0].whole} if befores[0].whole else {}
+        while True:
+            rows = RowWriter(pools, [x.lists for x in befores], headroom)
+            await pools.enter(rows)
+            try:
+                stages, members = zip(*map(Contents.with_feeds, befores, given), strict=True)
+                results = await run.attempt(stages[0], members, (*keep, *whole), {**into, **pools.arrays}, rows)
+                for member, (turn, before, outputs) in enumerate(zip(turns, befores, results, strict=True)):
+                    tensors = {x: self._carried(y, outputs.pop(y), x, before) for y, x in whole.items()}
+                    turn.after = before.followed_by(tensors, rows.after.get(member, ()), rows.appended.get(member, ()))
+                    turn.after.hold()
+                return [{name: x for name, x in outputs.items() if name not in pools.arrays} for outputs in results]
+            except PoolFull as full:
+                pool, spare = full.pool, full.rows
+            finally:
+                rows.release()
+                pools.leave(rows)
+            run.spares_memory |= not run.exact
+            await pools.grow(pool, spare, generously=not run.exact)
+            headroom = False
+
+    def _carried(self, output: str, made: Data, name: str, before: Contents) -> Data:
+        """What a whole tensor is after a run that has made this of it."""
+        if 0 in made.shape and may_be_omitted(output, self.executable.stage.inputs):
+            return before.whole[name]
+        if made.dtype != (dtype := before.whole[name].dtype):
+            raise InputError(f"input {name!r} must be {dtype}, but is carried from {made.dtype}")
+        return made
+
+    async def _leave_pools(self, turn: Turn, *, for_good: bool) -> None:
+        """Has a run start from whole tensors. If it succeeds, its state keeps them so."""
+        await in_task()
+        assert turn.before
+        pooled = turn.before
+        pooled.pools.refused |= for_good
+        axes = {x.input: x.axis for group in pooled.pools.carry for x in group if x.axis is not None}
+        arrays = await self.executable.device.room.fit(pooled.arrays)
+        turn.before = Contents(self.executable, self._no_pools, (), arrays, {**pooled.axes, **axes})
+        pooled.release()
+
+    async def _first(self, track: Track, initial: Contents, feeds: Feeds) -> Contents:
+        """What a state starts as, for these feeds. They are held."""
+        executable, given = self.executable, {name: np.asarray(x) for name, x in initial.whole.items()}
+        shapes = feeds.shapes | {name: x.shape for name, x in given.items()}
+        first, all_shapes = await self._probe(track.pairs, shapes, feeds.arrays | given)
+        arrays = {x: np.zeros(all_shapes[x], executable.stage.inputs[x].dtype) for _, x in track.pairs} | given
+        pools = self._pools_for(first.carry(all_shapes))
+        lists, pooled = await pools.adopt(arrays), {x.input for group in pools.carry for x in group}
+        whole = {name: x for name, x in arrays.items() if name not in pooled}
+        axes = {name: axis for group in first.groups for _, name, axis in group if name in whole and axis is not None}
+        return Contents(executable, pools, lists, whole, axes)
+
+    def _pools_for(self, carry: Carry) -> Pools:
+        if not (carry and self.executable.backend.target.runs_kernels):
+            return self._no_pools
+        if carry not in self._pools:
+            for idle in [key for key, pools in self._pools.items() if not pools.is_held][:-REMEMBERED]:
+                self._pools.pop(idle).tidy()
+            self._pools[carry] = Pools(carry, self.executable)
+        return self._no_pools if self._pools[carry].refused else self._pools[carry]
+
+    async def _probe(self, pairs: Pairs, given: Shapes, arrays: Mapping[str, Array]) -> tuple[FirstState, Shapes]:
+        graph, stage, executor = self.executable.graph, self.executable.stage, self.executable.executor
+        async with self._probing:
+            for known, first in self._firsts:
+                if known == pairs and (shapes := first.shapes(stage, pairs, given, arrays)):
+                    return first, shapes
+            with executor.progress.during("compiling", "working out the state's shapes"):
+                first = await trio.to_thread.run_sync(
+                    first_state, graph, pairs, given, arrays, executor.compiler.target
+                )
+            self._firsts = [*self._firsts[-REMEMBERED:], (pairs, first)]
+            shapes = first.shapes(stage, pairs, given, arrays)
+            assert shapes, "it holds for the feeds that it was found with"
+            return first, shapes

@@ -1,0 +1,79 @@
+"""Eager coroutines: one starts in its caller's own thread, and gets a trio task only if it has to wait.
+
+A run takes the same steps either way. Two things let it begin outside a task:
+
+    await in_task()    comes before every wait. An eager coroutine stops there, and a task goes on with it.
+    book(change)       makes a change in the engine's accounts, such as holding memory or releasing it again.
+
+The accounts only tell other runs what this one is using. Nothing else moves in the engine while a coroutine is eager,
+so its changes wait in a journal. They are made, in order, when a task takes over. If the coroutine ends first, they
+would have cancelled out, and are dropped. So a warm run pays for neither a task nor a lease, and Ctrl-C in the caller's
+thread cannot leave the accounts half written.
+"""
+
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from contextvars import ContextVar, copy_context
+from typing import Any, Generic, TypeVar, TypeVarTuple
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+_running: ContextVar["Eager[Any] | None"] = ContextVar("eager", default=None)
+
+current = _running.get
+"""Returns the coroutine that is running eagerly here, if any."""
+
+
+class Eager(Generic[T]):
+    """`may_block` tells whether the coroutine may go on waiting for the device in place."""
+
+    result: T
+
+    def __init__(self, coroutine: Coroutine[Any, Any, T], may_block: Callable[[], bool] = lambda: False) -> None:
+        self._coroutine: Any = coroutine
+        self.may_block = may_block
+        self.journal: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
+
+    def start(self) -> bool:
+        """Runs it until it must wait. Returns whether it has ended, with its `result`."""
+        context = copy_context()
+        context.run(_running.set, self)
+        try:
+            context.run(self._coroutine.send, None)
+        except StopIteration as end:
+            self.result = end.value
+            return True
+        return False
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._coroutine.cr_suspended)
+
+    def take_over(self) -> Callable[[], Awaitable[T]]:
+        """Writes the accounts, and returns the rest for a task to run. Nothing else may have moved in the engine."""
+        for change, arguments in self.journal:
+            change(*arguments)
+        return self._resume
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    @types.coroutine
+    def _resume(self) -> Generator[Any, Any, T]:
+        result: T = yield from self._coroutine
+        return result
+
+
+@types.coroutine
+def in_task() -> Generator[None, None, None]:
+    """Returns in a trio task of the engine's. In one, it returns at once, and is no checkpoint."""
+    if current():
+        yield
+
+
+def book(change: Callable[[*Ts], object], *arguments: *Ts) -> None:
+    if eager := current():
+        eager.journal.append((change, arguments))
+    else:
+        change(*arguments)

@@ -17,6 +17,7 @@ from lahar.graphs.ir.layers import (
     nested_layers,
     type_attributes,
 )
+from lahar.graphs.ir.mapped_file import immutable
 from lahar.graphs.model.graph import Graph
 from lahar.ort._options import SessionOptions
 from lahar.ort._values import OrtValue
@@ -70,10 +71,10 @@ def _with_weights(graph: LayerGraph, values: Mapping[str, OrtValue], *, nested: 
 
     def changed(layer: Layer) -> Layer:
         if layer.is_a("Constant") and (name := layer.outputs[0]) in values:
-            old, new = layer.attributes["value"], np.array(values[name])
+            old, new = layer.attributes["value"], immutable(np.asarray(values[name]))
             if (new.dtype, new.shape) != (old.dtype, old.shape):
                 raise InputError(f"initializer {name!r} is {old.dtype} {old.shape}, not {new.dtype} {new.shape}")
-            new.flags.writeable, values[name]._is_weight = False, True
+            values[name]._is_weight = True
             return replace(layer, attributes={"value": new})
         bodies = {
             key: _with_weights(x, values, nested=True)

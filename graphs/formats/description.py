@@ -16,6 +16,7 @@ from lahar.graphs.ir.layers import (
     layers_of,
     type_attributes,
 )
+from lahar.graphs.ir.primitives import Parameter
 from lahar.graphs.model.graph import Graph
 
 DEEPEST = 32
@@ -30,8 +31,8 @@ def describe_graph(graph: Graph) -> tuple[dict[str, Any], list[Array], int]:
     def attribute(value: Any, depth: int) -> Any:
         if depth > DEEPEST:
             raise FormatError(f"the graph's attributes nest more than {DEEPEST} deep")
-        if isinstance(value, np.ndarray):
-            arrays.append(value)
+        if isinstance(value, np.ndarray | Parameter):
+            arrays.append(value.now.contents if isinstance(value, Parameter) else value)
             return {"array": len(arrays) - 1}
         if isinstance(value, Graph):
             return {"graph": body(value, depth + 1)}

@@ -12,6 +12,7 @@ import numpy as np
 from lahar.graphs.ir.dtypes import Array, tag
 from lahar.graphs.ir.layers import LayerGraph, layers_of
 from lahar.graphs.ir.mapped_file import in_memory, pieces
+from lahar.graphs.ir.primitives import Parameter
 
 SAMPLED = 256
 """An array with no more elements is its own sample."""
@@ -61,6 +62,9 @@ class Fingerprint:
         if isinstance(value, LayerGraph):
             self._add(value)
             return LayerGraph
+        if isinstance(value, Parameter):
+            self._note(value)
+            return Parameter, tag(value.dtype), value.shape
         if isinstance(value, np.ndarray):
             self._note(value)
             *form, contents = sample(value)

@@ -17,8 +17,8 @@ from lahar.graphs.formats.onnx_functions import Functions, Scope, callee, domain
 from lahar.graphs.formats.onnx_opsets import known_opset
 from lahar.graphs.formats.onnx_parsing import text
 from lahar.graphs.ir.dtypes import BFLOAT16, PLAIN_DTYPES, Array, DType
-from lahar.graphs.ir.layers import CONTAINERS, Layer, TensorType, frozen, type_attributes
-from lahar.graphs.ir.mapped_file import bytes_of, in_memory
+from lahar.graphs.ir.layers import CONTAINERS, Layer, TensorType, type_attributes
+from lahar.graphs.ir.mapped_file import bytes_of, frozen, immutable, in_memory
 from lahar.graphs.model.graph import Graph
 
 LARGEST_SPARSE = 1 << 31
@@ -177,8 +177,7 @@ class _Reader:
             array = onnx.numpy_helper.to_array(proto) if raw is None else _viewed(proto, dtype, raw)
         except ValueError:
             raise FormatError(f"tensor {proto.name!r} lacks the data for its shape {tuple(proto.dims)}") from None
-        array.flags.writeable = False
-        return array
+        return immutable(array)
 
     def _mapped(self, proto: onnx.TensorProto, dtype: DType) -> memoryview:
         where = {entry.key: os.fsdecode(entry.value) for entry in proto.external_data}
@@ -193,8 +192,7 @@ class _Reader:
         values, indices = in_memory(self._tensor(proto.values)), in_memory(self._tensor(proto.indices))
         array = np.zeros(proto.dims, values.dtype)
         array.put(indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape), values)
-        array.flags.writeable = False
-        return array
+        return immutable(array)
 
 
 def _viewed(proto: onnx.TensorProto, dtype: DType, data: memoryview) -> Array:

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from lahar.graphs.errors import GraphError
-from lahar.graphs.ir.dtypes import Array, DType
-from lahar.graphs.ir.mapped_file import file_of, in_memory
+from lahar.graphs.ir.dtypes import DType
+from lahar.graphs.ir.mapped_file import file_of, immutable, in_memory
+from lahar.graphs.ir.primitives import Parameter
 
 if TYPE_CHECKING:
     import networkx as nx  # Importing it takes a tenth of a second, which a process with a warm cache can save.
@@ -85,22 +86,11 @@ def declared_shape(shape: object) -> tuple[int | str | None, ...] | None:
     return tuple(None if isinstance(size, int) and size < 0 else size for size in shape)
 
 
-def frozen(array: Array) -> Array:
-    """The array, or a copy if anyone could still write to it."""
-    owner: Any = array
-    while hasattr(owner, "base") and not (isinstance(owner, np.ndarray) and owner.flags.writeable):
-        owner = owner.base
-    if isinstance(owner, np.ndarray) or (isinstance(owner, memoryview) and not owner.readonly):
-        array = array.copy()
-        array.flags.writeable = False
-    return array
-
-
 @dataclass(frozen=True, eq=False)
 class Layer:
     """An ONNX operator, or one of two sources: Input (with `dtype` and `shape`) and Constant (with `value`).
 
-    An optional input or output that is left out has the empty name.
+    A Constant's value is an array or a `Parameter`. An optional input or output that is left out has the empty name.
     """
 
     name: str
@@ -119,7 +109,7 @@ class Layer:
                 raise GraphError(f"{self} must have no inputs, one output, and the attributes {sorted(keys)}")
             if self.is_a("Input"):
                 declared_shape(self.attributes["shape"])
-            elif not isinstance(self.attributes["value"], np.ndarray):
+            elif not isinstance(self.attributes["value"], np.ndarray | Parameter):
                 raise GraphError(f"the value of {self} must be an array")
         for name, x in self.attributes.items():
             if (
@@ -127,7 +117,7 @@ class Layer:
                 and not (self.is_a("Constant") and x.nbytes >= SMALLEST_MAPPED_WEIGHT)
                 and file_of(x)
             ):
-                object.__setattr__(self, "attributes", {**self.attributes, name: in_memory(x)})
+                object.__setattr__(self, "attributes", {**self.attributes, name: immutable(in_memory(x))})
 
     def __getstate__(self) -> dict[str, Any]:
         attributes = {name: in_memory(x) if isinstance(x, np.ndarray) else x for name, x in self.attributes.items()}

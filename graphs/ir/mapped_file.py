@@ -12,7 +12,7 @@ import sys
 import time
 import weakref
 from collections import UserDict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -65,6 +65,11 @@ class MappedFile(mmap.mmap):
             raise FormatError(f"{str(self._path)!r} has changed since its weights were loaded. Load the model again.")
         self._status = now
 
+    def identity(self) -> Hashable:
+        """Equal for two mappings only if they have the same contents. Raises FormatError if the file has changed."""
+        self.check()
+        return (self._status.st_dev, self._status.st_ino) if self._status.st_ino else id(self)
+
     def _sample(self) -> bytes:
         return b"".join(self._read(start, 256).data for start in range(0, len(self) - 256, len(self) // 64))
 
@@ -80,17 +85,68 @@ class MappedFile(mmap.mmap):
 
 def file_contents(path: Path, *, may_map: bool = True) -> memoryview:
     """A file's bytes, read-only. They are mapped if the file is large."""
-    if may_map and path.stat().st_size >= SMALLEST_MAPPING:
+    status = path.stat()
+    if may_map and status.st_size >= SMALLEST_MAPPING:
         return memoryview(MappedFile(path))
-    return np.fromfile(path, np.uint8, path.stat().st_size).data.toreadonly()
+    with path.open("rb") as file:
+        return memoryview(file.read(status.st_size))
+
+
+def _owners(array: Array) -> Iterator[Any]:
+    """The array, what it is a view of, and so on down to the object that has the memory."""
+    owner: Any = array
+    while owner is not None:
+        yield owner
+        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
+
+
+def _is_writeable(owner: Any) -> bool:
+    return (
+        owner.flags.writeable if isinstance(owner, np.ndarray) else isinstance(owner, memoryview) and not owner.readonly
+    )
+
+
+def is_immutable(array: Array) -> bool:
+    """Whether its contents can never be seen to change. A flag is not enough, since its owner can set that back."""
+    *views, memory = _owners(array)
+    return isinstance(memory, bytes | MappedFile) and not any(map(_is_writeable, views))
+
+
+def immutable(array: Array) -> Array:
+    """The array if it cannot change, and otherwise a copy that cannot."""
+    if is_immutable(array):
+        return array
+    if array.dtype.hasobject:  # Text, which only attributes hold.
+        (array := array.copy()).flags.writeable = False
+        return array
+    return np.frombuffer(np.ascontiguousarray(array).tobytes(), array.dtype).reshape(array.shape)
+
+
+def frozen(array: Array) -> Array:
+    """The array, or a copy if it or any array beneath it is writeable."""
+    return immutable(array) if any(map(_is_writeable, _owners(array))) else array
 
 
 def file_of(array: Array) -> MappedFile | None:
     """The mapping that an array is a view of, if there is one."""
-    owner: Any = array
-    while owner is not None and not isinstance(owner, MappedFile):
-        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
-    return owner
+    *_, memory = _owners(array)
+    return memory if isinstance(memory, MappedFile) else None
+
+
+def place_in_file(array: Array) -> Hashable | None:
+    """Equal for two mapped arrays only if they view the same bytes of one file, and that file has not changed."""
+    if (file := file_of(array)) is None:
+        return None
+    return file.identity(), array.ctypes.data - np.frombuffer(file, np.uint8).ctypes.data, array.strides
+
+
+def is_readable(array: Array) -> bool:
+    """False if the array is mapped from a file that has changed."""
+    try:
+        place_in_file(array)
+    except FormatError:
+        return False
+    return True
 
 
 def in_memory(array: Array) -> Array:

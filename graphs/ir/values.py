@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.dtypes import NARROW, Array, DType, Scalar, tag, wide_type
 from lahar.graphs.ir.mapped_file import in_memory
-from lahar.graphs.ir.primitives import Constant, Map, Primitive, Reshape, SizeData, View, Walk
+from lahar.graphs.ir.primitives import Constant, Map, Parameter, Primitive, Reshape, SizeData, View, Walk
 from lahar.graphs.ir.sizes import Expression, Shape, Size, Sizes, equal, product, traced_value
 
 FOLDED_ELEMENTS, FOLDED_GROWTH, FOLDED_OPERATIONS = 1 << 22, 8, 256
@@ -51,7 +51,7 @@ class Value:
     order: tuple[int, ...]
     """The order in which its axes are best stored, slowest first."""
     recipe: bytes | None
-    """Set where the contents are the same in every run. Equal recipes give equal contents.
+    """Set where the contents are the same in every run. Within one graph, equal recipes give equal contents.
 
     Such a value is folded: the host evaluates it when it is needed, so a program holds no copy of a weight.
     """
@@ -64,7 +64,10 @@ class Value:
 
     def __post_init__(self) -> None:
         self.folded, self.rank = self.recipe is not None, len(self.shape)
-        self.replaceable = self.folded and any(x.replaceable for x in self.inputs)
+        if self.folded and isinstance(self.primitive, Constant):
+            self.replaceable = isinstance(self.primitive.source, Parameter)
+        else:
+            self.replaceable = self.folded and any(x.replaceable for x in self.inputs)
 
     @property
     def count(self) -> Size:
@@ -134,7 +137,7 @@ def make(
     dtype, recipe, largest = inputs[0].dtype if dtype is None else np.dtype(dtype), None, 0
     recipes = [x.recipe for x in inputs]
     if primitive.foldable and all(recipes) and Expression not in map(type, shape + primitive.sizes):
-        recipe = hashlib.blake2s(repr((primitive, shape, tag(dtype), recipes)).encode()).digest()
+        recipe = make_recipe(primitive, shape, dtype, recipes)
         largest = (
             traced_value(product(shape))
             if isinstance(primitive, Constant)
@@ -143,6 +146,10 @@ def make(
     order = primitive.axis_order(inputs, shape)
     value = Value(primitive, tuple(inputs), shape, dtype, _layer.get(), order, recipe, largest)
     return replace(value, recipe=None) if recipe and not is_cheap_on_host(value) else value
+
+
+def make_recipe(operation: object, shape: Shape, dtype: DType, inputs: Sequence[bytes | None]) -> bytes:
+    return hashlib.blake2s(repr((operation, shape, tag(dtype), inputs)).encode()).digest()
 
 
 def is_cheap_on_host(value: Value) -> bool:
@@ -157,11 +164,15 @@ def is_cheap_on_host(value: Value) -> bool:
     return elements <= allowance and traced_value(value.primitive.operations(value)) <= FOLDED_OPERATIONS * allowance
 
 
-def constant(contents: ArrayLike, dtype: DTypeLike | None = None, *, name: str | None = None) -> Value:
+def constant(contents: ArrayLike | Parameter, dtype: DTypeLike | None = None, *, name: str | None = None) -> Value:
     """A constant. One of some size is identified by the `name` that it has in its graph, and not by hashing it."""
+    if isinstance(contents, Parameter):
+        assert name, "a parameter is identified by its name"
+        return make(Constant(contents, f"parameter {name}", by_name=True), (), dtype=contents.dtype)
     array = np.asarray(contents, dtype)
-    identity = f"weight {name}" if name and array.size > 8 else hashlib.blake2s(array.tobytes()).hexdigest()
-    return make(Constant(array, identity), (), dtype=array.dtype)
+    by_name = bool(name) and array.size > 8
+    identity = f"weight {name}" if by_name else hashlib.blake2s(array.tobytes()).hexdigest()
+    return make(Constant(array, identity, by_name), (), dtype=array.dtype)
 
 
 def size_data(elements: Sequence[Size], shape: Shape, dtype: DTypeLike = np.int64) -> Value:
@@ -289,6 +300,16 @@ def toposort(results: Iterable[Value], stop: Callable[[Value], bool] = lambda _:
             order += path[-1:]
             del path[-1:]
     return order
+
+
+def sources_of(weights: Iterable[Value]) -> dict[Value, Array | Parameter]:
+    """The constants that some folded values come from, and the array or parameter of each."""
+    return {x: x.primitive.source for x in toposort(weights) if isinstance(x.primitive, Constant)}
+
+
+def parameters_of(weights: Iterable[Value]) -> dict[Value, Parameter]:
+    found = sources_of(x for x in weights if x.replaceable)
+    return {x: source for x, source in found.items() if isinstance(source, Parameter)}
 
 
 def evaluate(result: Value, sizes: Sizes | None = None, given: Mapping[Value, Array] | None = None) -> Array:

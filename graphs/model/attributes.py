@@ -7,7 +7,9 @@ import numpy as np
 
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.dtypes import DTYPES
-from lahar.graphs.ir.layers import LayerGraph, declared_shape, frozen
+from lahar.graphs.ir.layers import LayerGraph, declared_shape
+from lahar.graphs.ir.mapped_file import frozen
+from lahar.graphs.ir.primitives import Parameter
 from lahar.graphs.operators.arithmetic import ONNX_DTYPES
 
 
@@ -42,6 +44,8 @@ def checked_attributes(name: str, op: str, attributes: Mapping[str, Any]) -> dic
             }
             return declared | {key: attributes[key] for key in attributes.keys() & {"container"}}
         if op == "Constant":
+            if isinstance(attributes["value"], Parameter):
+                return {"value": attributes["value"]}
             value = np.asarray(attributes["value"])
             return {"value": frozen(value.astype(type_name(value.dtype), copy=False))}
         if op in ("Cast", "BitCast") and not isinstance(to := attributes.get("to", 0), int):

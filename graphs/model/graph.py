@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import LayerGraph, layers_of
 from lahar.graphs.ir.mapped_file import ReadOnAccess, file_of
+from lahar.graphs.ir.primitives import Parameter
 
 if TYPE_CHECKING:
     import networkx as nx  # It is slow to import, so editing.py, which needs it, is imported only where it is used.
@@ -38,6 +39,7 @@ class Graph(LayerGraph):
     def constants(self) -> Mapping[str, Array]:
         """The weights and other constants (ONNX's initializers), by name."""
         arrays = {x.outputs[0]: x.attributes["value"] for x in layers_of(self) if x.is_a("Constant")}
+        arrays = {name: x.now.contents if isinstance(x, Parameter) else x for name, x in arrays.items()}
         return ReadOnAccess(arrays) if any(map(file_of, arrays.values())) else arrays
 
     @property

@@ -88,6 +88,8 @@ def _shows_all(value: Value) -> bool:
 def fits_fp16(value: Value) -> bool:
     if value.dtype != np.float32 or value.count == 1 or is_dequantized(value):
         return False
+    if value.replaceable:  # Its later contents may be out of range.
+        return False
     if not value.folded:
         return True
     weights = evaluate(value)

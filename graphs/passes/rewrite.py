@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple, TypeAlias
 
+from lahar.graphs.ir.primitives import ParameterRead
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, make, toposort, within_layer
 
@@ -19,7 +20,10 @@ class Context(NamedTuple):
 
 
 Rule: TypeAlias = Callable[[Value, Context], Value | None]
-"""From a value whose inputs have been rewritten to its replacement, or None to leave it."""
+"""From a value whose inputs have been rewritten to its replacement, or None to leave it.
+
+A rule that asks for a parameter's contents leaves the value too. So one that a kernel relies on must not ask.
+"""
 
 Pass: TypeAlias = Callable[[Sequence[Value], Target], list[Value]]
 """From a program's results to equivalent ones. Most passes are a rule under `rewriting`."""
@@ -49,8 +53,11 @@ def _rewrite(rule: Rule, results: Sequence[Value], target: Target) -> list[Value
         with within_layer(old.layer):
             if new and not new.keys().isdisjoint(old.inputs):
                 value = make(old.primitive, [new.get(x, x) for x in old.inputs], old.shape, old.dtype)
-            if (replacement := rule(value, context)) is not None:
-                value = replacement
+            try:
+                replacement = rule(value, context)
+            except ParameterRead:
+                replacement = None
+            value = value if replacement is None else replacement
         if value is not old:
             new[old] = value
             context.readers[value] += context.readers[old]

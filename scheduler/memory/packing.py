@@ -2,30 +2,88 @@
 
 import mmap
 import time
+from collections.abc import Iterator, Mapping
 
 import numpy as np
+import trio
 
 from lahar.graphs.formats.fingerprints import digest, sample
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.mapped_file import copy_into
 from lahar.graphs.ir.primitives import Constant, Copy
+from lahar.graphs.ir.sizes import NO_SIZES
 from lahar.graphs.ir.target import MIB
 from lahar.graphs.ir.values import Value, evaluate_lazily, toposort
+from lahar.scheduler.memory import copying
 from lahar.shaders import disk
 from lahar.shaders.cache import GENERATOR
+from lahar.workers.backend import Backend, Block
+from lahar.workers.commands import Region
 
-SMALLEST_CACHED = 64 << 10
+SMALL_WEIGHT = 64 << 10
+"""For a smaller weight, the Python around each copy costs more than its bytes do."""
 
 SLOW_PACKING = 300 * MIB
 """Bytes a second. An entry is read and checked at about twice this rate, so it would gain little on faster packing."""
 
 
-def pack(weight: Value, packed: Array) -> None:
-    """Fills a contiguous array of the weight's shape and type."""
-    if packed.nbytes < SMALLEST_CACHED:
+def pack(weight: Value, packed: Array, given: Mapping[Value, Array] | None = None) -> None:
+    """Fills a contiguous array of the weight's shape and type. A parameter has its present contents, unless `given`."""
+    if weight.replaceable:
+        _compute(weight, packed, given)
+    elif packed.nbytes < SMALL_WEIGHT:
         _compute(weight, packed)
     else:
         _pack_or_read(weight, packed)
+
+
+async def pack_into(
+    backend: Backend, weights: Mapping[Value, Region], block: Block, staging: Block | None = None
+) -> None:
+    """Packs weights into their regions of a block. Through staging, neighbours that fit there share one transfer."""
+    if staging is None:
+        await _pack_all(weights, block, 0)
+        return
+    for batch in _batches(weights, staging.size):
+        (first, (_, start, _)), size = next(iter(batch.items())), sum(region.size for region in batch.values())
+        if size <= staging.size:
+            await _pack_all(batch, staging, start)
+            await copying.transfer(backend, staging, 0, block, start, size)
+        else:
+            await trio.to_thread.run_sync(pack, first, array := np.empty(NO_SIZES.shape(first.shape), first.dtype))
+            await copying.write(backend, array, block, start, staging)
+
+
+def _batches(weights: Mapping[Value, Region], most: int) -> Iterator[dict[Value, Region]]:
+    """Runs of adjacent weights that come to at most so many bytes, or that are one weight."""
+    batch: dict[Value, Region] = {}
+    start = end = 0
+    for value, (_, offset, size) in weights.items():
+        if batch and (offset != end or offset + size - start > most):
+            yield batch
+            batch = {}
+        start, end = start if batch else offset, offset + size
+        batch[value] = weights[value]
+    yield batch
+
+
+async def _pack_all(weights: Mapping[Value, Region], block: Block, start: int) -> None:
+    """Packs into a mapped block that stands for the regions from `start` on. NumPy lets two threads share the work."""
+    pending, errors = iter(list(weights.items())), []
+
+    def pack_pending() -> None:
+        try:
+            for value, region in pending:
+                pack(value, block.array(region.offset - start, NO_SIZES.shape(value.shape), value.dtype))
+        except Exception as error:  # A nursery would wrap it in a group.
+            errors.append(error)
+
+    shared = sum(region.size for region in weights.values()) > len(weights) * SMALL_WEIGHT
+    async with trio.open_nursery() as nursery:
+        for _ in range(1 + shared):
+            nursery.start_soon(trio.to_thread.run_sync, pack_pending)
+    if errors:
+        raise errors[0]
 
 
 def _pack_or_read(weight: Value, packed: Array) -> None:
@@ -42,6 +100,6 @@ def _pack_or_read(weight: Value, packed: Array) -> None:
         disk.keep("weights", key, *map(digest, sources), data.data)
 
 
-def _compute(weight: Value, packed: Array) -> None:
+def _compute(weight: Value, packed: Array, given: Mapping[Value, Array] | None = None) -> None:
     """A final copy is skipped, since writing the elements out packs them anyway."""
-    copy_into(packed, evaluate_lazily(weight.inputs[0] if isinstance(weight.primitive, Copy) else weight))
+    copy_into(packed, evaluate_lazily(weight.inputs[0] if isinstance(weight.primitive, Copy) else weight, None, given))

@@ -10,8 +10,9 @@ import trio
 
 from lahar.graphs.errors import OutOfMemoryError
 from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.ir.primitives import Parameter, Snapshot
 from lahar.graphs.ir.sizes import NO_SIZES
-from lahar.graphs.ir.values import Value
+from lahar.graphs.ir.values import Value, parameters_of
 from lahar.scheduler.memory import copying
 from lahar.scheduler.memory.packing import pack
 from lahar.shaders import disk
@@ -28,14 +29,21 @@ class Spill:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._lock = backend, threading.Lock()
         self._file: io.BufferedRandom | None = None
-        self._offsets: dict[bytes | None, int] = {}
+        self._entries: dict[bytes | None, tuple[int, list[object] | None]] = {}
+        """By a weight's recipe, its offset and the versions of its parameters."""
 
-    async def load(self, loads: Mapping[Value, Region], blocks: Mapping[BlockName, Block], *staging: Block) -> None:
+    async def load(
+        self,
+        loads: Mapping[Value, Region],
+        parameters: Mapping[Parameter, Snapshot],
+        blocks: Mapping[BlockName, Block],
+        *staging: Block,
+    ) -> None:
         """Copies weights to their regions, through staging if there is any."""
 
         def read_all() -> None:
             for x, (block, offset, _) in loads.items():
-                self._read(x, 0, blocks[block].array(offset, (_bytes(x),), copying.BYTE))
+                self._read(x, parameters, 0, blocks[block].array(offset, (_bytes(x),), copying.BYTE))
 
         if not staging:
             await trio.to_thread.run_sync(read_all)
@@ -43,27 +51,33 @@ class Spill:
         for x, (block, offset, _) in loads.items():
             for start in range(0, _bytes(x), staging[0].size):
                 piece = staging[0].array(0, (min(staging[0].size, _bytes(x) - start),), copying.BYTE)
-                await trio.to_thread.run_sync(self._read, x, start, piece)
+                await trio.to_thread.run_sync(self._read, x, parameters, start, piece)
                 await copying.transfer(self._backend, staging[0], 0, blocks[block], offset + start, piece.size)
 
     def close(self) -> None:
         """A run that still waited for its batch when the model was closed opens another."""
         if self._file:
             self._file.raw.close()
-        self._file, self._offsets = None, {}
+        self._file, self._entries = None, {}
 
-    def _read(self, weight: Value, start: int, target: Array) -> None:
+    def _read(self, weight: Value, parameters: Mapping[Parameter, Snapshot], start: int, target: Array) -> None:
+        snapshots = {x: parameters[parameter] for x, parameter in parameters_of([weight]).items()}
+        versions = [snapshot.version for snapshot in snapshots.values()]
         with self._lock:
             try:
                 if self._file is None:
                     self._file = tempfile.TemporaryFile(dir=disk.folder())  # noqa: SIM115
-                if weight.recipe not in self._offsets:
-                    pack(weight, packed := np.empty(NO_SIZES.shape(weight.shape), weight.dtype))
-                    offset = self._file.seek(0, io.SEEK_END)
+                offset, written = self._entries.get(weight.recipe) or (self._file.seek(0, io.SEEK_END), None)
+                if written != versions:
+                    packed = np.empty(NO_SIZES.shape(weight.shape), weight.dtype)
+                    pack(weight, packed, {x: snapshot.contents for x, snapshot in snapshots.items()})
+                    if weight.recipe in self._entries:  # A write that fails leaves neither the old nor the new.
+                        self._entries[weight.recipe] = offset, None
+                    self._file.seek(offset)
                     self._file.write(packed.reshape(-1).view(np.uint8).data)
                     self._file.flush()
-                    self._offsets[weight.recipe] = offset
-                self._file.seek(self._offsets[weight.recipe] + start)
+                    self._entries[weight.recipe] = offset, versions
+                self._file.seek(offset + start)
                 self._file.readinto(target.data)
             except OSError as error:
                 raise OutOfMemoryError(

@@ -1,252 +1,296 @@
-"""A model's weights on the device: packed once, and shared by all its programs and plans."""
+"""A device's store of weights, and each model's view of it. They decide what is shared, and what is streamed.
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import count
-from weakref import WeakSet
+A weight is on a device once, whichever models, programs and plans use it. sources.py says which weights are the same,
+and bundles.py holds them. Everything here runs in the engine's thread.
+"""
 
-import numpy as np
+import math
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from weakref import WeakKeyDictionary, WeakSet
+
 import trio
 
 from lahar.graphs.errors import OutOfMemoryError
-from lahar.graphs.ir.sizes import NO_SIZES
+from lahar.graphs.ir.mapped_file import is_readable
+from lahar.graphs.ir.primitives import Parameter, Snapshot
 from lahar.graphs.ir.target import MIB
-from lahar.graphs.ir.values import Value
+from lahar.graphs.ir.values import Value, parameters_of, sources_of
 from lahar.scheduler.memory import copying
-from lahar.scheduler.memory.allocator import Need
+from lahar.scheduler.memory.bundles import Bundle, Bundles, Claim
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.manager import MemoryManager
-from lahar.scheduler.memory.packing import pack
+from lahar.scheduler.memory.packing import SMALL_WEIGHT
+from lahar.scheduler.memory.sources import Sources
 from lahar.scheduler.memory.spill import Spill
-from lahar.scheduler.memory.store import TensorStore
 from lahar.scheduler.progress import Progress
 from lahar.workers.backend import Backend, Block
 from lahar.workers.commands import BlockName, Region
+
+__all__ = ["Bundle", "Claim", "ModelWeights", "WeightStore"]
 
 BUNDLE_BYTES = 256 * MIB
 
 WINDOWS, LARGEST_WINDOW = 16, 64 * MIB
 """Streamed weights come in a sixteenth of the budget at a time, or this much."""
 
-SHARED_FROM = 64 << 10
-"""Where the average weight is smaller, packing is mostly Python, and a second thread would only get in the way."""
-
-
-@dataclass(eq=False)
-class Bundle:
-    """Weights that share a block, which they get when a run first needs them."""
-
-    name: BlockName
-    lease: Lease
-    values: dict[Value, Region] = field(default_factory=dict)
-    size: int = 0
-    block: Block | None = None
-    uploading: trio.Lock = field(default_factory=trio.Lock)
-    dropped: trio.Event = field(default_factory=trio.Event)
-
 
 class WeightStore:
     """The weights of all the models on one device."""
 
     def __init__(self, backend: Backend, memory: MemoryManager) -> None:
-        self.backend, self.memory = backend, memory
-        self.models: WeakSet[ModelWeights] = WeakSet()
-        self._giving, self._gifts = trio.Lock(), 0
+        self.backend, self.memory, self.bundles = backend, memory, Bundles(backend, memory)
+        self.models: WeakKeyDictionary[ModelWeights, None] = WeakKeyDictionary()
+        """In the order that they were loaded."""
+        self.identifying, self._evicting = threading.Lock(), trio.Lock()
+        self._informed: WeakSet[trio.lowlevel.Task] | None = None
+        """The tasks that have been told of the latest eviction, if there has been one."""
 
     async def stream_more(self) -> bool:
-        """Has a model that may stream give up resident weights. Returns whether the asker should try again."""
-        before = self._gifts
-        async with self._giving:
-            for model in sorted(self.models, key=lambda model: -model.resident_bytes):
-                if before == self._gifts:
-                    self._gifts += await model.give_way()
-        return before != self._gifts
+        """Has a model that may stream give up half of its resident weights. Returns whether to try again.
+
+        A task may have failed before another made room. So it is first told of that, and evicts only if it asks again.
+        """
+        task = trio.lowlevel.current_task()
+        async with self._evicting:
+            if self._informed is not None and task not in self._informed:
+                self._informed.add(task)
+                return True
+            spare = {model: model.evictable() for model in self.models if model.streams}
+            if not (evicted := max(spare.values(), key=lambda sizes: sum(sizes.values()), default=None)):
+                return False
+            self._informed = WeakSet([task])
+            for model, sizes in spare.items():
+                if not evicted.keys().isdisjoint(sizes):
+                    model.keep_half_of(sum(sizes.values()))
+            for bundle in evicted:
+                self.bundles.retire(bundle)
+            for bundle in evicted:
+                await bundle.dropped.wait()
+            return True
 
     def stream_less(self) -> None:
-        """Lets streamed weights become resident again, as far as they fit."""
+        """Lets streamed weights become resident again at their next run, as far as they then fit."""
+        self._informed = None
         for model in self.models:
-            model.take_back()
+            model.keep_what_fits()
+
+    def compact(self, bundles: Iterable[Bundle]) -> None:
+        """After a model has closed, frees what only it used of these bundles, and lets go of its arrays."""
+        for bundle in bundles:
+            claims = self.bundles.claims(bundle)
+            wanted = {key: x.values[key] for x in claims for key in x.values.keys() & bundle.regions.keys()}
+            bundle.values |= wanted
+            if len(wanted) < len(bundle.regions) and _can_be_packed(wanted.values()):
+                self.bundles.retire(bundle)
 
 
 class ModelWeights:
     """One model's view of its device's store."""
 
-    def __init__(self, store: WeightStore, progress: Progress, owner: str, streams: bool) -> None:
-        backend, memory = store.backend, store.memory
-        self._backend, self._memory, self._progress, self._owner = backend, memory, progress, owner
-        self.forget_programs: Callable[[], None] = lambda: None
-        store.models.add(self)
-        self._numbers = count()
-        self._places: dict[bytes | None, tuple[Bundle, Region]] = {}
-        self.store: TensorStore[Bundle] = TensorStore(self._drop)
-        """A bundle is held by the cached programs and the runs that use it."""
+    def __init__(self, store: WeightStore, progress: Progress, name: str, streams: bool) -> None:
+        self._store, self._bundles, self._progress, self._target = store, store.bundles, progress, store.backend.target
+        self.name, self.streams = name, streams
         self.last_runs: Collection[Lease] | None = None
         """Once the model is closed, the runs that are still going. The weights go when those end."""
-        self.streams, self.spill = streams, Spill(backend)
-        self._most = memory.budget.limit
-        """A bound on the bytes that stay, once a run has found that more would leave it no room."""
+        self._claims: dict[Claim, None] = {}
+        self._ever_claimed: WeakSet[Bundle] = WeakSet()
+        self._sources, self._spill = Sources(store.identifying), Spill(store.backend)
+        self._most = math.inf
+        """A bound on the bytes that stay, once something has found that more would leave it no room."""
+        self._streamed_parameters: set[Parameter] = set()
+        self._held: dict[Lease, tuple[Sequence[Bundle], Mapping[Parameter, Snapshot]]] = {}
+        """Each run's bundles, and the contents that it streams for each parameter."""
+        store.models[self] = None
 
     @property
     def resident_bytes(self) -> int:
-        return sum(bundle.size for bundle in {bundle for bundle, _ in self._places.values()})
+        return sum(bundle.size for bundle in self._own())
 
     @property
     def window(self) -> int:
         """How many bytes of weights are copied in at a time."""
-        return self._backend.target.room_for(min(self._memory.capacity() // WINDOWS, LARGEST_WINDOW))
+        return self._target.room_for(min(self._store.memory.capacity() // WINDOWS, LARGEST_WINDOW))
 
-    def to_stream(self, values: Sequence[Value], arena: int) -> dict[Value, int]:
-        """Which of a new program's weights cannot stay beside its arena, and their bytes."""
-        target, memory = self._backend.target, self._memory
-        new = [x for x in values if x.recipe not in self._places] if self.streams else []
-        sizes = {x: target.room_for(int(x.count) * x.dtype.itemsize) for x in new}
-        bundles = {bundle for bundle, _ in self._places.values()}
-        promised = sum(bundle.size for bundle in bundles if bundle.block is None) + arena
-        promised += sum(need.size for need in copying.staging_for(self.window, target))
-        room, most = memory.capacity() - memory.lasting_bytes() - promised, self._most - self.resident_bytes
-        if not sizes or sum(sizes.values()) <= min(room, most):
-            return {}
-        # Room is left for two phases, for a state, and for what the allocator wastes.
-        room = min(room - 2 * max(self.window, *sizes.values()) - memory.capacity() // 16, most)
-        # Tiny weights stay first, since each copy has its overhead, and then those that would stretch a phase. Of the
-        # rest, those that stay are spread evenly, by the golden ratio, so that there is always work to hide a copy.
-        ranks = {
-            x: (size > SHARED_FROM, -size * (size > self.window), n * 0.618 % 1)
-            for n, (x, size) in enumerate(sizes.items())
-        }
-        for x in sorted(sizes, key=ranks.__getitem__):
-            if sizes[x] <= room:
-                room -= sizes.pop(x)
-        return sizes
+    # What a run needs.
 
-    async def give_way(self) -> bool:
-        """Lets the programs that are compiled from now on keep only half as much. False if nothing is left to give.
-
-        It waits until the runs that use the present weights have let go of them.
-        """
-        if not (self.streams and (resident := self.resident_bytes)):
-            return False
-        self._most, self._places = resident // 2 * (resident > self.window), {}
-        self.forget_programs()
-        for bundle in list(self.store.alive):
-            await bundle.dropped.wait()
-        return True
-
-    def take_back(self) -> None:
-        if self._most < self._memory.budget.limit:
-            self._most = self._memory.budget.limit
-            self.forget_programs()
-
-    def hold(self, run: Lease, bundles: Iterable[Bundle]) -> None:
-        self.store.hold(run, bundles)
+    def hold(self, run: Lease, bundles: Sequence[Bundle]) -> None:
+        """Until `release`, the bundles stay, and the run sees no parameter change once it has got their blocks."""
+        self._held[run] = bundles, {x: x.now for x in self._streamed_parameters} if self._streamed_parameters else {}
+        self._bundles.store.hold(run, bundles)
 
     def release(self, run: Lease) -> None:
-        self.store.dispose_after(run)
+        self._held.pop(run, None)
+        self._bundles.release_run(run)
+
+    async def upload(self, bundle: Bundle, run: Lease) -> Block:
+        """Returns a bundle's block, at a moment when all the bundles that the run holds are up to date."""
+        held, _ = self._held[run]
+        with self._bundles.waiting(run):
+            while unusable := next((x for x in held if x.block is None), None):
+                own = {key: x for claim in self._claims if unusable in claim.bundles for key, x in claim.values.items()}
+                await self._bundles.fill(unusable, run, own, self.window, self._progress)
+                self.hold(run, held)
+        assert bundle.memory
+        return bundle.memory
 
     async def load(
         self, run: Lease, loads: Mapping[Value, Region], blocks: Mapping[BlockName, Block], *staging: Block
     ) -> None:
         """Copies one phase's streamed weights to their regions."""
-        await self.spill.load(loads, blocks, *staging)
+        await self._spill.load(loads, self._held[run][1], blocks, *staging)
 
     def close(self, last_runs: Collection[Lease]) -> None:
+        """Says that the model is closed. Its compiler calls `clear` when the last of these runs has ended."""
         self.last_runs = last_runs
 
-    def place(self, holder: Hashable, values: Iterable[Value]) -> dict[Value, tuple[Bundle, Region]]:
-        """Says where each weight will lie. Nothing is allocated yet."""
-        target, bundle, places = self._backend.target, None, {}
-        for value in values:
-            if value.recipe not in self._places:
-                size = target.room_for(int(value.count) * value.dtype.itemsize)
-                if size > target.allocation_bytes:
-                    raise OutOfMemoryError(
-                        f"a weight of layer {value.layer!r} needs {size:,} bytes, but the device allocates at most "
-                        f"{target.allocation_bytes:,} in one piece"
-                    )
-                if bundle is None or bundle.size + size > min(BUNDLE_BYTES, target.allocation_bytes):
-                    bundle = Bundle(("weights", next(self._numbers)), Lease(f"the weights of {self._owner}"))
-                    bundle.lease.users = partial(self._users, bundle)
-                bundle.values[value] = Region(bundle.name, bundle.size, size)
-                bundle.size += size
-                self._places[value.recipe] = bundle, bundle.values[value]
-            places[value] = self._places[value.recipe]
-        self.store.hold(holder, (bundle for bundle, _ in places.values()))
-        return places
+    # What a compiler needs.
 
-    async def upload(self, bundle: Bundle, run: Lease) -> Block:
-        """Fills a bundle that `run` holds. Once begun, an upload is finished for the sake of the runs that share it."""
-        self._memory.stall(run)
-        async with bundle.uploading:
-            if bundle.block is None:
-                uploader = Lease(bundle.lease.name, resuming=run.resuming, arrival=run.arrival)
-                staged = copying.staging_for(min(bundle.size, self.window), self._backend.target)
-                needs = [Need(bundle.size, "weights"), *staged]
-                try:
-                    block, *staging = await self._memory.reserve(uploader, needs)
-                    with (
-                        trio.CancelScope(shield=True),
-                        self._progress.during("uploading weights", f"{bundle.size / MIB:,.0f} MiB"),
-                    ):
-                        await self._memory.retrying(partial(self._fill, bundle, block, *staging))
-                    self._memory.store.hold(bundle.lease, [block])
-                    self._memory.mark_written(block)
-                    bundle.block = block
-                finally:
-                    self._memory.release(uploader)
-            return bundle.block
+    async def keys(self, weights: Sequence[Value]) -> dict[Value, bytes]:
+        """The store's key for each weight. Finding those may take reading the weights."""
+        others = [model._sources for model in self._store.models]
+        return await trio.to_thread.run_sync(self._sources.keys, weights, others)
 
-    async def _fill(self, bundle: Bundle, block: Block, staging: Block | None = None) -> None:
-        """Through staging, as many neighbours as fit there share one transfer."""
-        if staging is None:
-            await _pack_all(bundle.values, block, 0)
-            return
-        for batch in _batches(bundle.values, staging.size):
-            (first, (_, start, _)), size = next(iter(batch.items())), sum(region.size for region in batch.values())
-            if size <= staging.size:
-                await _pack_all(batch, staging, start)
-                await copying.transfer(self._backend, staging, 0, block, start, size)
-            else:
-                await trio.to_thread.run_sync(pack, first, array := np.empty(NO_SIZES.shape(first.shape), first.dtype))
-                await copying.write(self._backend, array, block, start, staging)
+    def place(self, keys: Mapping[Value, bytes], arena: int) -> Claim:
+        """Says where a program's weights will be, given the bytes of its arena. Nothing is allocated yet."""
+        values = {key: x for x, key in keys.items()}
+        homes = self._existing(values.keys())
+        absent = {key: x for key, x in values.items() if key not in homes}
+        streamed = self._to_stream(absent, homes, arena) if self.streams else {}
+        homes |= self._promised({key: x for key, x in absent.items() if key not in streamed})
+        claim = Claim(
+            owner=self,
+            values={key: values[key] for key in homes},
+            regions={x: homes[key].regions[key] for x, key in keys.items() if key in homes},
+            bundles=tuple(dict.fromkeys(homes.values())),
+            streamed={x: streamed[key] for x, key in keys.items() if key in streamed},
+        )
+        self._streamed_parameters.update(parameters_of(claim.streamed).values())
+        if self.last_runs is None or self.last_runs:  # Otherwise `clear` has been, and will not come again.
+            self._claims[claim] = None
+            self._bundles.hold(claim)
+            self._ever_claimed.update(claim.bundles)
+        return claim
 
-    def _users(self, bundle: Bundle) -> Iterable[Hashable]:
-        return self.store.alive.get(bundle, ()) if self.last_runs is None else self.last_runs
+    def forget(self, claim: Claim) -> None:
+        self._claims.pop(claim, None)
+        self._bundles.release(claim)
 
-    def _drop(self, bundle: Bundle) -> None:
-        for value in bundle.values:
-            if self._places.get(value.recipe, (None,))[0] is bundle:
-                del self._places[value.recipe]
-        bundle.block = None
-        bundle.dropped.set()
-        self._memory.release(bundle.lease)
+    def clear(self) -> None:
+        """Frees all that only this model used."""
+        for claim in list(self._claims):
+            self.forget(claim)
+        self._store.compact(self._ever_claimed)
+        self._ever_claimed.clear()
+        self._sources = Sources(self._store.identifying)
+        self._spill.close()
+
+    # What the store needs.
+
+    def evictable(self) -> dict[Bundle, int]:
+        """The bundles with weights that this model could stream and no other must keep, and their bytes."""
+        found = {}
+        for bundle in self._own():
+            claims = self._bundles.claims(bundle)
+            own = bundle.regions.keys() & {key for x in claims if x.owner is self for key in x.values}
+            needed = {key: value for x in claims if not x.owner.streams for key, value in x.values.items()}
+            if (size := bundle.bytes_of(own - needed.keys())) and _can_be_packed(needed.values()):
+                found[bundle] = size
+        return found
+
+    def keep_half_of(self, size: int) -> None:
+        most = min(size, self._most)
+        self._most = most // 2 * (most > self.window)
+
+    def keep_what_fits(self) -> None:
+        self._most = math.inf
+        for claim in self._claims if self.streams else ():
+            claim.current &= not claim.streamed
+
+    def _own(self) -> dict[Bundle, None]:
+        return dict.fromkeys(bundle for claim in self._claims for bundle in claim.bundles)
+
+    def _others(self) -> list[Bundle]:
+        """The bundles that only other models claim."""
+        own = self._own()
+        return [x for x in self._bundles.store.alive if x not in own and self._bundles.claims(x)]
+
+    def _existing(self, keys: Set[bytes]) -> dict[bytes, Bundle]:
+        """Finds weights in this model's bundles, and in those of others that are uploaded or about to be."""
+        homes = {key: bundle for bundle in self._own() for key in bundle.regions.keys() & keys}
+        for bundle in self._others():
+            common = (bundle.regions.keys() & keys) - homes.keys()
+            if (bundle.memory or self._bundles.runs(bundle)) and _worth_sharing(bundle, common):
+                homes |= dict.fromkeys(common, bundle)
+        return homes
+
+    def _promised(self, weights: Mapping[bytes, Value]) -> dict[bytes, Bundle]:
+        """Gives weights bundles that are yet to be uploaded.
+
+        If another model has planned some of them, those get a bundle to themselves, which that model then joins. So
+        neither has to find room for weights that only the other needs.
+        """
+        homes: dict[bytes, Bundle] = {}
+        for bundle in self._others():
+            common = {key: weights[key] for key in bundle.regions if key in weights and key not in homes}
+            if len(common) == len(bundle.regions):
+                homes |= dict.fromkeys(common, bundle)
+            elif not bundle.memory and _worth_sharing(bundle, common):
+                self._bundles.retire(bundle)
+                homes.update(self._new_bundles(common))
+        return homes | dict(self._new_bundles({key: x for key, x in weights.items() if key not in homes}))
+
+    def _new_bundles(self, weights: Mapping[bytes, Value]) -> Iterator[tuple[bytes, Bundle]]:
+        bundle, most = None, self._target.allocation_bytes
+        for key, value in weights.items():
+            if (size := self._bytes(value)) > most:
+                raise OutOfMemoryError(
+                    f"a weight of layer {value.layer!r} needs {size:,} bytes, but the device allocates at most "
+                    f"{most:,} in one piece"
+                )
+            if bundle is None or bundle.size + size > min(BUNDLE_BYTES, most):
+                bundle = self._bundles.new()
+            bundle.add(key, value, size)
+            yield key, bundle
+
+    def _to_stream(self, new: Mapping[bytes, Value], homes: Mapping[bytes, Bundle], arena: int) -> dict[bytes, int]:
+        """Which of a program's new weights cannot stay beside its arena, and their bytes."""
+        memory, window, own = self._store.memory, self.window, self._own()
+        sizes = {key: self._bytes(x) for key, x in new.items()}
+        promised = sum(bundle.size for bundle in {*own, *homes.values()} if not bundle.memory) + arena
+        promised += sum(need.size for need in copying.staging_for(window, self._target))
+        room = memory.capacity() - memory.lasting_bytes() - promised
+        most = self._most
+        if sizes and most < math.inf:
+            joined = (x.regions[key].size for key, x in homes.items() if x not in own and self._all_stream(x))
+            most -= sum(self.evictable().values()) + sum(joined)
+        if not sizes or sum(sizes.values()) <= min(room, most):
+            return {}
+        # Room is left for two phases, for a state, and for what the allocator wastes.
+        left = min(room - 2 * max(window, *sizes.values()) - memory.capacity() // 16, most)
+        # Tiny weights stay first, since each copy has its overhead, and then those that would stretch a phase. Of the
+        # rest, those that stay are spread evenly, by the golden ratio, so that there is always work to hide a copy.
+        ranks = {
+            key: (size > SMALL_WEIGHT, -size * (size > window), n * 0.618 % 1)
+            for n, (key, size) in enumerate(sizes.items())
+        }
+        for key in sorted(sizes, key=ranks.__getitem__):
+            if sizes[key] <= left:
+                left -= sizes.pop(key)
+        return sizes
+
+    def _all_stream(self, bundle: Bundle) -> bool:
+        return all(claim.owner.streams for claim in self._bundles.claims(bundle))
+
+    def _bytes(self, weight: Value) -> int:
+        return self._target.room_for(int(weight.count) * weight.dtype.itemsize)
 
 
-def _batches(weights: Mapping[Value, Region], most: int) -> Iterator[dict[Value, Region]]:
-    """Runs of weights that come to at most so many bytes, or that are one weight."""
-    batch: dict[Value, Region] = {}
-    for value, region in weights.items():
-        if batch and region.offset + region.size - next(iter(batch.values())).offset > most:
-            yield batch
-            batch = {}
-        batch[value] = region
-    yield batch
+def _worth_sharing(bundle: Bundle, keys: Collection[bytes]) -> bool:
+    """Unrelated models have a few small constants in common. Those should not tie one to the other's bundles."""
+    return bundle.bytes_of(keys) >= min(bundle.size, SMALL_WEIGHT)
 
 
-async def _pack_all(weights: Mapping[Value, Region], block: Block, start: int) -> None:
-    """Packs into a mapped block that stands for the bundle from `start` on. NumPy lets two threads share the work."""
-    pending, errors = iter(list(weights.items())), []
-
-    def pack_pending() -> None:
-        try:
-            for value, region in pending:
-                pack(value, block.array(region.offset - start, NO_SIZES.shape(value.shape), value.dtype))
-        except Exception as error:  # A nursery would wrap it in a group.
-            errors.append(error)
-
-    shared = sum(region.size for region in weights.values()) > len(weights) * SHARED_FROM
-    async with trio.open_nursery() as nursery:
-        for _ in range(1 + shared):
-            nursery.start_soon(trio.to_thread.run_sync, pack_pending)
-    if errors:
-        raise errors[0]
+def _can_be_packed(weights: Iterable[Value]) -> bool:
+    """False if a file that they come from has changed. The device then has their only copy, which must stay."""
+    return all(is_readable(x) for x in sources_of(weights).values() if not isinstance(x, Parameter))

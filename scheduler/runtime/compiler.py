@@ -21,7 +21,7 @@ from lahar.graphs.passes.program import compile_program
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.tracer import trace
 from lahar.graphs.tracing.traces import Trace
-from lahar.scheduler.memory.weights import Bundle, ModelWeights
+from lahar.scheduler.memory.weights import Bundle, Claim, ModelWeights
 from lahar.scheduler.planning.buckets import Ranges, exactly
 from lahar.scheduler.planning.placement import DeviceBindings
 from lahar.scheduler.planning.plan import ExecutionPlan
@@ -33,7 +33,6 @@ from lahar.scheduler.runtime.program_cache import ProgramCache
 from lahar.shaders.kernel import Kernel, NeedsExactSizes
 from lahar.shaders.launch import on_built
 from lahar.workers.backend import Backend
-from lahar.workers.commands import Region
 from lahar.workers.eviction import PER_STAGE, surplus
 
 PROGRAMS_FOR_A_STAGE = 16
@@ -44,14 +43,18 @@ MOST_PINNED = 3
 """An input that sets a shape gets a program for each of so many values. After that, it is read back like any data."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Compiled:
     stage: Stage
     dtypes: dict[str, DType]
     """Of the inputs for which the stage declares none."""
+    unstreamed: Planner
     planner: Planner
-    weights: dict[Value, Region]
-    bundles: tuple[Bundle, ...]
+    """The one in use, which differs if weights are streamed."""
+    keys: dict[Value, bytes]
+    """What the device's store knows each weight by."""
+    claim: Claim | None = None
+    """Where the weights are placed, as all its plans assume."""
 
 
 class Prepared(NamedTuple):
@@ -97,16 +100,17 @@ class Compiler:
         self._stages: WeakValueDictionary[Hashable, Stage] = WeakValueDictionary()
         """One of each kind of later stage, so that the programs which lead to it share its programs."""
         self._depth, self._lock = 0, trio.Lock()
-        weights.forget_programs = self.clear
 
     def find(self, stage: Stage, feeds: Feeds, bindings: DeviceBindings, *, exact: bool = False) -> Prepared | None:
         """As `prepare`, if there is nothing to compile or plan."""
         if not (found := self._find_program(stage, feeds)):
             return None
         compiled, sizes = found
+        if not ((claim := compiled.claim) and claim.current):
+            return None
         key = compiled, exactly(sizes) if exact else compiled.planner.buckets.around(sizes), bindings
         if plan := self._plans.get(key):
-            return Prepared(plan, compiled.planner.program.trace, sizes, compiled.bundles, compiled.planner)
+            return Prepared(plan, compiled.planner.program.trace, sizes, claim.bundles, compiled.planner)
         return self.find(stage, feeds, bindings, exact=True) if key in self._plans else None
 
     async def prepare(self, stage: Stage, feeds: Feeds, bindings: DeviceBindings, *, exact: bool) -> Prepared:
@@ -114,6 +118,7 @@ class Compiler:
         while not (prepared := self.find(stage, feeds, bindings, exact=exact)):
             async with self._lock:
                 compiled, sizes = await self._program(stage, feeds)
+                self._place(compiled, sizes)
                 ranges = exactly(sizes) if exact else compiled.planner.buckets.around(sizes)
                 if not await self._plan(compiled, sizes, ranges, bindings):
                     await self._plan(compiled, sizes, exactly(sizes), bindings)
@@ -132,9 +137,28 @@ class Compiler:
         return found and (found[0].planner.program.trace, found[1])
 
     def clear(self) -> None:
+        """For a closed model, whose last run has ended."""
+        self._weights.clear()
         self._forget(self._programs)
-        if self._weights.last_runs is not None and not self._weights.last_runs:
-            self._weights.spill.close()
+
+    def _place(self, compiled: _Compiled, sizes: Sizes) -> None:
+        """Places a program's weights, unless they are placed. Its plans are kept if that changes nothing for them."""
+        if (old := compiled.claim) and old.current:
+            return
+        unstreamed = compiled.unstreamed
+        arena = unstreamed.peak_bytes(sizes) if self._weights.streams else 0
+        new = compiled.claim = self._weights.place(compiled.keys, arena)
+        if not new.streamed:
+            compiled.planner = unstreamed
+        elif not old or new.streamed != old.streamed:
+            schedule = with_streamed(unstreamed.schedule, new.streamed, self._weights.window)
+            compiled.planner = Planner(compiled.stage, unstreamed.program, schedule, self.target)
+            compiled.planner.kernels = unstreamed.kernels
+            self._backend.most_cuts = max(self._backend.most_cuts, len(schedule.streamed))
+        if old:
+            self._weights.forget(old)
+            if new.regions != old.regions:
+                self._plans = {key: plan for key, plan in self._plans.items() if key[0] is not compiled}
 
     async def _plan(
         self, compiled: _Compiled, sizes: Sizes, ranges: Ranges, bindings: DeviceBindings
@@ -155,8 +179,9 @@ class Compiler:
     ) -> ExecutionPlan:
         """A whole plan's kernels are tried at once, so that they compile in parallel. Seldom does one spill."""
         on_built.set(offer)  # Trio gives each call in a thread a context of its own.
+        assert compiled.claim
         while True:
-            plan = compiled.planner.plan(bucket, compiled.weights, bindings)
+            plan = compiled.planner.plan(bucket, compiled.claim.regions, bindings)
             if not compiled.planner.kernels.learn(self._backend.spills):
                 return plan
 
@@ -175,16 +200,9 @@ class Compiler:
         self._find_varying(stage, known, feeds)
         with self._progress.during("compiling", f"{len(stage.layers):,} layers"):
             planner, sizes = await trio.to_thread.run_sync(self._compile, stage, known, feeds)
-        weights = planner.program.weights
-        if self._weights.streams and (streamed := self._weights.to_stream(weights, planner.peak_bytes(sizes))):
-            schedule = with_streamed(planner.schedule, streamed, self._weights.window)
-            planner = Planner(stage, planner.program, schedule, self.target)
-            weights = [x for x in weights if x not in streamed]
-            self._backend.most_cuts = max(self._backend.most_cuts, len(schedule.streamed))
-        places = self._weights.place(planner, weights)
-        regions = {value: region for value, (_, region) in places.items()}
-        bundles = tuple(dict.fromkeys(bundle for bundle, _ in places.values()))
-        compiled = _Compiled(stage, _undeclared_types(stage, feeds), planner, regions, bundles)
+            with trio.CancelScope(shield=True):  # A cancelled run still leaves its program to the next.
+                keys = await self._weights.keys(planner.program.weights)
+        compiled = _Compiled(stage, _undeclared_types(stage, feeds), planner, planner, keys)
         self._note(compiled, known)
         self._programs.append(compiled)
         known.programs.append(compiled)
@@ -238,7 +256,8 @@ class Compiler:
             for compiled in doomed:
                 self._programs.remove(compiled)
                 self._known[compiled.stage].programs.remove(compiled)
-                self._weights.store.dispose_after(compiled.planner)
+                if compiled.claim:
+                    self._weights.forget(compiled.claim)
             self._plans = {key: plan for key, plan in self._plans.items() if key[0] not in doomed}
             orphans = _later_stages(doomed) - _later_stages(self._programs)
             programs = [compiled for compiled in self._programs if compiled.stage in orphans]

@@ -22,10 +22,11 @@ from lahar.graphs.ir.primitives.movement import (
     row_major,
     slides,
 )
+from lahar.graphs.ir.primitives.parameter import Parameter, ParameterRead, Snapshot
 from lahar.graphs.ir.primitives.reductions import Reduce, Scan, Softmax, identity_of
 from lahar.graphs.ir.primitives.scatter import Scatter
 from lahar.graphs.ir.primitives.sort import ArgSort, Merge
-from lahar.graphs.ir.primitives.sources import Constant, Input, Iota, ParameterRead, SizeData, recording_reads
+from lahar.graphs.ir.primitives.sources import Constant, Input, Iota, SizeData, recording_reads
 from lahar.graphs.ir.primitives.winograd import Winograd, WinogradInput, WinogradOutput
 
 __all__ = [
@@ -51,8 +52,9 @@ __all__ = [
     "Movement",
     "Node",
     "Pad",
-    "PoolRows",
+    "Parameter",
     "ParameterRead",
+    "PoolRows",
     "Primitive",
     "Reduce",
     "Reshape",
@@ -61,6 +63,7 @@ __all__ = [
     "Scan",
     "Scatter",
     "SizeData",
+    "Snapshot",
     "Softmax",
     "Suppress",
     "View",

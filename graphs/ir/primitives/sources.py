@@ -10,18 +10,18 @@ import numpy as np
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.primitives.base import Batch, Node, Role
 from lahar.graphs.ir.primitives.movement import Movement
+from lahar.graphs.ir.primitives.parameter import Parameter, ParameterRead
 from lahar.graphs.ir.sizes import Shape, Sizes
 
 _read: ContextVar[dict[int, Array]] = ContextVar("read")
 
 
-class ParameterRead(Exception):
-    """Something asked for a parameter's contents while compiling. Its caller must do without them."""
-
-
 @contextmanager
 def recording_reads() -> Iterator[dict[int, Array]]:
-    """Gives a dict that collects, by id, the array of every constant whose contents are looked at inside the block."""
+    """Gives a dict that collects, by id, the array of every constant whose contents are looked at inside the block.
+
+    To look at a parameter's there raises `ParameterRead`.
+    """
     token = _read.set({})
     try:
         yield _read.get()
@@ -47,20 +47,27 @@ class Input(Movement):
 
 @dataclass(frozen=True, eq=False)
 class Constant(Movement):
-    _array: Array = field(repr=False)
+    source: Array | Parameter = field(repr=False)
+    """For telling constants apart. Its contents are to be had from `array`."""
     identity: str
     """Equal for two constants of one graph only if their contents are."""
+    by_name: bool = field(default=False, repr=False)
+    """Whether the identity is its name in the graph. If not, it is a hash of the contents."""
 
     role = Role.SUPPLIED
 
     @property
     def array(self) -> Array:
         """The one way to its contents, so that a cache can know what a result depends on."""
-        _read.get({})[id(self._array)] = self._array
-        return self._array
+        if isinstance(self.source, Parameter):
+            if _read.get(None) is not None:
+                raise ParameterRead(self.identity)
+            return self.source.now.contents
+        _read.get({})[id(self.source)] = self.source
+        return self.source
 
     def shape(self, inputs: Sequence[Node]) -> Shape:
-        return self._array.shape
+        return self.source.shape
 
     def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
         return self.array

@@ -29,10 +29,11 @@ MOVING = View | Reshape | Pad | Copy
 
 def interval(x: Value, depth: int = 16) -> tuple[int, int] | None:
     """The least and the greatest of its elements, if they are bytes, perhaps less a zero point, in whatever type."""
+    fixed = x.folded and not x.replaceable
     if x.dtype.name in ("int8", "uint8"):
-        limits, known = np.iinfo(x.dtype), evaluate(x) if x.folded and x.count != 0 else None
+        limits, known = np.iinfo(x.dtype), evaluate(x) if fixed and x.count != 0 else None
         return (limits.min, limits.max) if known is None else (int(known.min()), int(known.max()))
-    if x.folded and x.dtype.kind in "iu" and x.count == 1:  # A zero point that was given as a Python number.
+    if fixed and x.dtype.kind in "iu" and x.count == 1:  # A zero point that was given as a Python number.
         return (number, number) if abs(number := int(evaluate(x).item())) < 256 else None
     exact = isinstance(x.primitive, MOVING) or x.primitive in (Map("cast"), Map("subtract"))
     exact &= x.dtype.kind in "if" and x.dtype not in NARROW
@@ -68,7 +69,7 @@ def _in_pieces(floats: Callable[[Value], Value], value: Value, context: Context)
     most = 1 << (EXACT // (largest * max(-right[0], right[1], 1))).bit_length() - 1
     rounds: Sequence[tuple[Size, Size]] = [(0, depth)]
     if isinstance(depth, int) and depth > most:
-        most = max(most, _longest_exact(b, largest) if b.folded else 0)
+        most = max(most, _longest_exact(b, largest) if b.folded and not b.replaceable else 0)
         length = most * int(ceil_div(depth, most * MOST_ROUNDS))
         rounds = [(start, min(length, depth - start)) for start in range(0, depth, length)]
     sums = [_split_k(narrow(floats(a), -1, *cut), narrow(floats(b), -2, *cut), most) for cut in rounds]

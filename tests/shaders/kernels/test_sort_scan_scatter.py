@@ -49,7 +49,7 @@ def test_the_top_50_of_a_vocabulary_take_few_dispatches_and_no_tables(load):
     fixed = load(graph_of(lambda b, x: b.TopK(x, [50], outputs=2)[0], x=x.shape))
     assert runner.memory().used == weights
     assert fixed.plan({"x": x}).dispatches <= most
-    assert not fixed._model._executable.executor.weights.store.alive
+    assert not fixed._model._executable.executor.weights.resident_bytes
 
 
 def test_a_whole_axis_is_sorted_stably_at_any_length(load):

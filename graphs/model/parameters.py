@@ -1,0 +1,29 @@
+"""Puts parameters, the weights whose contents may be replaced, into graphs. It is for Lahar's own front ends."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from lahar.graphs.errors import GraphError
+from lahar.graphs.ir.layers import Layer, layers_of
+from lahar.graphs.ir.primitives import Parameter
+from lahar.graphs.model.builder import GraphBuilder, Result
+from lahar.graphs.model.graph import Graph
+
+
+def add_parameter(builder: GraphBuilder, parameter: Parameter, name: str | None = None) -> Result:
+    """Adds a parameter as `builder.constant` adds an array. Replacing it changes every graph that has it."""
+    return builder.constant(parameter, name)  # type: ignore[arg-type]  # The public signature shows no internal type.
+
+
+def with_parameters(graph: Graph, names: Collection[str]) -> tuple[Graph, dict[str, Parameter]]:
+    """Returns the graph with some of its constants made into new parameters, and those parameters by name."""
+    constants = graph.constants
+    if absent := set(names) - constants.keys():
+        raise GraphError(f"the graph has no constant {min(absent)!r}")
+    parameters = {name: Parameter(constants[name]) for name in names}
+
+    def changed(layer: Layer) -> Layer:
+        parameter = parameters.get(layer.outputs[0]) if layer.is_a("Constant") else None
+        return replace(layer, attributes={"value": parameter}) if parameter else layer
+
+    return Graph(map(changed, layers_of(graph)), graph.outputs, graph.metadata), parameters

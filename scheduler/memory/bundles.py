@@ -1,0 +1,207 @@
+"""Bundles of weights on a device: who holds each, and how it gets and keeps its contents.
+
+    model 1 ── program ── claim ──┬──▶ bundle ── block        A plan names a weight by its bundle and its offset there.
+    model 2 ── program ── claim ──┴──▶ bundle ── block        A bundle gets its block when a run first needs it.
+                            run ───────▶
+
+Invariants:
+
+1. A bundle lives while a claim or a run holds it, and its weights never move.
+2. To change what is resident, a bundle is *retired*: the claims on it let go and become out of date. Their programs
+   are placed and planned again at their next run, but not compiled again.
+3. A plan can always run. If its bundles have gone meanwhile, they are uploaded again, for that run alone.
+4. `Bundle.block` is None unless the block has every parameter's present contents. Those are repacked in place, and only
+   while every run that holds the bundle is waiting for an upload itself.
+"""
+
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Protocol
+
+import trio
+
+from lahar.graphs.ir.primitives import Parameter
+from lahar.graphs.ir.target import MIB
+from lahar.graphs.ir.values import Value, parameters_of
+from lahar.scheduler.memory import copying
+from lahar.scheduler.memory.allocator import Need
+from lahar.scheduler.memory.lease import Lease
+from lahar.scheduler.memory.manager import MemoryManager
+from lahar.scheduler.memory.packing import pack_into
+from lahar.scheduler.memory.store import TensorStore
+from lahar.scheduler.progress import Progress
+from lahar.workers.backend import Backend, Block
+from lahar.workers.commands import BlockName, Region
+
+
+@dataclass(eq=False)
+class Bundle:
+    """Weights that share a block. Each is known by its key (sources.py)."""
+
+    name: BlockName
+    lease: Lease
+    size: int = 0
+    regions: dict[bytes, Region] = field(default_factory=dict)
+    values: dict[bytes, Value] = field(default_factory=dict)
+    """What each weight can be packed from."""
+    derived: dict[Parameter, list[bytes]] = field(default_factory=dict)
+    """The weights that come from each parameter."""
+    memory: Block | None = None
+    versions: dict[Parameter, object] = field(default_factory=dict)
+    """Of the parameters' contents in `memory`."""
+    uploading: trio.Lock = field(default_factory=trio.Lock)
+    dropped: trio.Event = field(default_factory=trio.Event)
+    _checked: object = None
+    """What `Parameter.latest` was when all the versions were last found to be current."""
+
+    @property
+    def block(self) -> Block | None:
+        """None until a run may read it."""
+        if self._checked is not (latest := Parameter.latest):
+            if self.stale():
+                return None
+            self._checked = latest
+        return self.memory
+
+    def stale(self) -> set[bytes]:
+        """The weights that come from a parameter which has been replaced since they were packed."""
+        return {key for x, version in self.versions.items() if x.now.version is not version for key in self.derived[x]}
+
+    def add(self, key: bytes, value: Value, size: int) -> None:
+        self.regions[key], self.values[key] = Region(self.name, self.size, size), value
+        self.size += size
+        for parameter in parameters_of([value]).values():
+            self.derived.setdefault(parameter, []).append(key)
+
+    def bytes_of(self, keys: Iterable[bytes]) -> int:
+        return sum(self.regions[key].size for key in keys)
+
+    def mark_packed(self, block: Block, versions: dict[Parameter, object]) -> None:
+        self.memory, self.versions, self._checked = block, versions, None
+
+
+class Owner(Protocol):
+    """The model that a claim belongs to."""
+
+    name: str
+    streams: bool
+    last_runs: Collection[Lease] | None
+
+
+@dataclass(eq=False)
+class Claim:
+    """Where one program's weights are placed."""
+
+    owner: Owner
+    values: dict[bytes, Value]
+    """The resident weights, by their keys."""
+    regions: dict[Value, Region]
+    bundles: tuple[Bundle, ...]
+    streamed: dict[Value, int]
+    """The other weights, and their bytes."""
+    current: bool = True
+    """False once the program should be placed again."""
+
+
+class Bundles:
+    """All the bundles on one device."""
+
+    def __init__(self, backend: Backend, memory: MemoryManager) -> None:
+        self._backend, self._memory, self._numbers = backend, memory, count()
+        self.store: TensorStore[Bundle] = TensorStore(self._drop)
+        self._waiting: set[Lease] = set()
+        """The runs that hold bundles, but will not read them before all are up to date."""
+        self._repackers = trio.lowlevel.ParkingLot()
+
+    def new(self) -> Bundle:
+        bundle = Bundle(("weights", next(self._numbers)), Lease("weights"))
+        bundle.lease.users = partial(self._users, bundle)
+        return bundle
+
+    def claims(self, bundle: Bundle) -> list[Claim]:
+        return [x for x in self.store.alive.get(bundle, ()) if isinstance(x, Claim)]
+
+    def runs(self, bundle: Bundle) -> list[Lease]:
+        return [x for x in self.store.alive.get(bundle, ()) if isinstance(x, Lease)]
+
+    def hold(self, claim: Claim) -> None:
+        self.store.hold(claim, claim.bundles)
+        self._rename(claim.bundles)
+
+    def release(self, claim: Claim, keeping: Collection[Bundle] = ()) -> None:
+        self.store.dispose_after(claim, keeping)
+        self._rename(claim.bundles)
+        claim.bundles, claim.current = tuple(x for x in claim.bundles if x in keeping), False
+
+    def retire(self, bundle: Bundle) -> None:
+        for claim in self.claims(bundle):
+            self.release(claim, keeping=set(claim.bundles) - {bundle})
+
+    def release_run(self, run: Lease) -> None:
+        self.store.dispose_after(run)
+        if self._repackers:
+            self._repackers.unpark_all()
+
+    @contextmanager
+    def waiting(self, run: Lease) -> Iterator[None]:
+        """Inside this block the run reads no weights, so they may be repacked though it holds them."""
+        self._waiting.add(run)
+        self._repackers.unpark_all()
+        try:
+            yield
+        finally:
+            self._waiting.remove(run)
+
+    async def fill(
+        self, bundle: Bundle, run: Lease, own: Mapping[bytes, Value], window: int, progress: Progress
+    ) -> None:
+        """Uploads a bundle, or repacks its stale weights. Once begun, that is finished for the sake of other runs.
+
+        The run's `own` values are preferred, since the file behind another model's may have changed.
+        """
+        self._memory.stall(run)
+        async with bundle.uploading:
+            while bundle.block is None:
+                if self._waiting.issuperset(self.runs(bundle)) or not bundle.memory:
+                    await self._pack(bundle, run, own, window, progress)
+                    return
+                await self._repackers.park()
+
+    async def _pack(
+        self, bundle: Bundle, run: Lease, own: Mapping[bytes, Value], window: int, progress: Progress
+    ) -> None:
+        versions = {x: x.now.version for x in bundle.derived}  # They are read first, so that no change is missed.
+        keys = bundle.stale() if bundle.memory else bundle.regions.keys()
+        weights = {own.get(key, bundle.values[key]): at for key, at in bundle.regions.items() if key in keys}
+        size, uploader = bundle.bytes_of(keys), Lease(bundle.lease.name, resuming=run.resuming, arrival=run.arrival)
+        needs = [] if bundle.memory else [Need(size, "weights")]
+        needs += copying.staging_for(min(size, window), self._backend.target)
+        try:
+            reserved = await self._memory.reserve(uploader, needs) if needs else []
+            block, *staging = [bundle.memory, *reserved] if bundle.memory else reserved
+            with trio.CancelScope(shield=True), progress.during("uploading weights", f"{size / MIB:,.0f} MiB"):
+                await self._memory.retrying(partial(pack_into, self._backend, weights, block, *staging))
+            self._memory.store.hold(bundle.lease, [block])
+            self._memory.mark_written(block)
+            bundle.mark_packed(block, versions)
+        finally:
+            self._memory.release(uploader)
+
+    def _rename(self, bundles: Iterable[Bundle]) -> None:
+        for bundle in bundles:
+            if names := {claim.owner.name for claim in self.claims(bundle)}:
+                bundle.lease.name = f"the weights of {' and '.join(sorted(names, key=lambda x: (len(x), x)))}"
+
+    def _users(self, bundle: Bundle) -> Iterator[Hashable]:
+        """A closed model's claims go when its last runs end, so those runs stand for them."""
+        for holder in self.store.alive.get(bundle, ()):
+            last_runs = holder.owner.last_runs if isinstance(holder, Claim) else None
+            yield from [holder] if last_runs is None else last_runs
+
+    def _drop(self, bundle: Bundle) -> None:
+        bundle.memory = None
+        bundle.dropped.set()
+        self._memory.release(bundle.lease)

@@ -1,4 +1,4 @@
-"""Weights that stay in their file until they are needed, and that are never taken from a file which has changed.
+"""Arrays that cannot change under a graph: copies that nobody can write, and weights that stay in their file.
 
 A large file is mapped, so that its weights are ordinary arrays which take no memory. But Lahar only makes views of
 those arrays, and never reads through the mapping: a file that was written over would give other weights, and one that
@@ -26,6 +26,10 @@ SMALLEST_MAPPING = 64 << 10
 """A smaller file is not worth the two file descriptors that a mapping holds."""
 
 PIECE_BYTES = 4 << 20
+
+
+class _Private(np.ndarray[Any, Any]):
+    """Memory that only this file writes, and only once. Others get views, which NumPy refuses to make writeable."""
 
 
 class MappedFile(mmap.mmap):
@@ -74,7 +78,7 @@ class MappedFile(mmap.mmap):
         return b"".join(self._read(start, 256).data for start in range(0, len(self) - 256, len(self) // 64))
 
     def _read(self, start: int, size: int) -> Array:
-        data, done = np.empty(size, np.uint8), 0
+        data, done = _Private(size, np.uint8), 0
         if sys.platform == "win32":  # It has no `preadv`, and lets nobody cut a mapped file short.
             data[:] = np.frombuffer(self, np.uint8, size, start)
         else:
@@ -108,18 +112,17 @@ def _is_writeable(owner: Any) -> bool:
 
 def is_immutable(array: Array) -> bool:
     """Whether its contents can never be seen to change. A flag is not enough, since its owner can set that back."""
-    *views, memory = _owners(array)
-    return isinstance(memory, bytes | MappedFile) and not any(map(_is_writeable, views))
+    owners = list(_owners(array))
+    return isinstance(owners[-1], bytes | MappedFile | _Private) and not any(map(_is_writeable, owners))
 
 
 def immutable(array: Array) -> Array:
     """The array if it cannot change, and otherwise a copy that cannot."""
     if is_immutable(array):
         return array
-    if array.dtype.hasobject:  # Text, which only attributes hold.
-        (array := array.copy()).flags.writeable = False
-        return array
-    return np.frombuffer(np.ascontiguousarray(array).tobytes(), array.dtype).reshape(array.shape)
+    copy = _Private(array.shape, array.dtype)
+    copy[...], copy.flags.writeable = array, False
+    return np.asarray(copy)
 
 
 def frozen(array: Array) -> Array:

@@ -12,6 +12,7 @@ import trio
 import lahar
 from lahar._runner import observed
 from lahar.scheduler.diagnostics.check import Checker
+from lahar.scheduler.engine import devices_of
 from tests.answers import assert_close, normal, onnxruntime_outputs, until
 from tests.graphs.decoders import Reference, spelled_out
 from tests.graphs.samples import discrete_only_under_validation, graph_of
@@ -156,3 +157,54 @@ def test_a_full_disk_fails_the_run_and_no_later_one(monkeypatch):
             runner.run({"x": normal(2, 256)})
         Filling.room = 100 * MIB
         assert_close(runner.run({"x": normal(2, 256)}), expected(normal(2, 256)), 1e-3)
+
+
+def test_after_a_run_that_can_never_fit_the_weights_come_back_and_nothing_is_compiled(device, traces):
+    with lahar.Runner(GRAPH, device, memory_limit=12 * MIB, stream_weights=True) as runner:
+        runner.run({"x": normal(9, 256)})
+        with pytest.raises(lahar.OutOfMemoryError):
+            runner.run({"x": normal(12000, 256)})
+        traces.clear()
+        assert_close(runner.run({"x": normal(9, 256)}), expected(normal(9, 256)), 1e-3)
+        assert (resident(runner), traces) == (8 * MIB, [])
+
+
+def test_weights_give_way_to_another_model_and_what_that_one_shares_stays():
+    def others(b, x):
+        for matrix in [MATRICES[0], *(-x for x in MATRICES[:23])]:
+            x = x @ matrix
+        return x
+
+    x = normal(2, 256)
+    with lahar.Runner(GRAPH, "host", memory_limit=10 * MIB, stream_weights=True) as runner:
+        runner.run({"x": x})
+        other = runner.load(graph_of(others, x=("n", 256)))
+        for _ in range(2):
+            wanted = np.linalg.multi_dot([x, MATRICES[0], *(-matrix for matrix in MATRICES[:23])])
+            assert_close(other.run({"x": x})["y"], wanted, 1e-3)
+            assert_close(runner.run({"x": x}), expected(x), 1e-3)
+        assert 7 * MIB < runner.memory().used < 10 * MIB, "all of the other's 6 MiB, and some of its own"
+
+
+async def test_askers_at_one_time_halve_the_weights_once_and_are_refused_when_none_are_left():
+    async with lahar.open_engine("host", memory_limit=16 * MIB) as engine:
+        model, store, answers = await engine.load(GRAPH, stream_weights=True), devices_of(engine)[0].weights, []
+
+        async def ask():
+            answers.append(await store.stream_more())
+
+        async def resident_bytes():
+            assert_close(await model.run({"x": normal(2, 256)}), expected(normal(2, 256)), 1e-3)
+            return engine.memory().used
+
+        assert await resident_bytes() == 8 * MIB
+        async with trio.open_nursery() as nursery:
+            for _ in range(3):
+                nursery.start_soon(ask)
+        assert (answers, engine.memory().used) == ([True] * 3, 0)
+        assert await resident_bytes() == 4 * MIB
+        while await store.stream_more():
+            await resident_bytes()
+        assert await resident_bytes() == 0
+        store.stream_less()
+        assert await resident_bytes() == 8 * MIB

@@ -147,7 +147,9 @@ def saved(graph, folder, kind):
 
 @only_on("host")
 @pytest.mark.parametrize("kind", ["lahar", "onnx", "external"])
-def test_a_file_that_is_loaded_twice_is_held_once_and_hashed_only_if_it_is_not_mapped(load, kind, tmp_path, monkeypatch):
+def test_a_file_that_is_loaded_twice_is_held_once_and_hashed_only_if_it_is_not_mapped(
+    load, kind, tmp_path, monkeypatch
+):
     path = saved(graph_of(lambda b, x: x @ A + B[0, :16].repeat(16), x=("n", 256)), tmp_path / "own", kind)
     used, hashed, digest = [], [], sources.digest
     monkeypatch.setattr(sources, "digest", lambda array: hashed.append(array.nbytes) or digest(array))

@@ -132,8 +132,10 @@ def frozen(array: Array) -> Array:
 
 def file_of(array: Array) -> MappedFile | None:
     """The mapping that an array is a view of, if there is one."""
-    *_, memory = _owners(array)
-    return memory if isinstance(memory, MappedFile) else None
+    for owner in _owners(array):
+        if isinstance(owner, MappedFile):
+            return owner
+    return None
 
 
 def place_in_file(array: Array) -> Hashable | None:

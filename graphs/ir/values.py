@@ -64,10 +64,10 @@ class Value:
 
     def __post_init__(self) -> None:
         self.folded, self.rank = self.recipe is not None, len(self.shape)
-        if self.folded and isinstance(self.primitive, Constant):
-            self.replaceable = isinstance(self.primitive.source, Parameter)
-        else:
+        if self.inputs:
             self.replaceable = self.folded and any(x.replaceable for x in self.inputs)
+        else:
+            self.replaceable = isinstance(self.primitive, Constant) and isinstance(self.primitive.source, Parameter)
 
     @property
     def count(self) -> Size:

@@ -71,6 +71,18 @@ def test_replacing_repacks_only_what_derives_from_it_in_place_and_plans_nothing(
     assert (packed, traces, runners[0].memory().used) == ([first.nbytes] * 5, [], before.used)
 
 
+@only_on("discrete")
+def test_the_weights_between_replaced_ones_are_left_as_they_are_by_staging(load):
+    first, between, second, large = Parameter(X[0]), X[1], Parameter(X[0]), Parameter(matrix(0))
+
+    def layers(b, x):
+        return ((x + b.constant(first)) * between + b.constant(second)) @ b.constant(large)
+
+    (runner := load(graph_of(layers, x=("n", 256)))).run({"x": X})
+    first.replace(-X[0]), second.replace(2 * X[0]), large.replace(matrix(1))
+    assert_close(runner.run({"x": X})["y"], ((X - X[0]) * between + 2 * X[0]) @ matrix(1), 1e-4)
+
+
 @only_on("host")
 def test_equal_parameters_stay_apart_and_take_a_copy_of_what_can_be_edited(load):
     one, other = Parameter(array := matrix(0)), Parameter(array)

@@ -1,4 +1,4 @@
-"""Weights that stay in their file until they are needed, and that are never taken from a file which has changed.
+"""Arrays that cannot change under a graph: copies that nobody can write, and weights that stay in their file.
 
 A large file is mapped, so that its weights are ordinary arrays which take no memory. But Lahar only makes views of
 those arrays, and never reads through the mapping: a file that was written over would give other weights, and one that
@@ -12,7 +12,7 @@ import sys
 import time
 import weakref
 from collections import UserDict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,6 +26,10 @@ SMALLEST_MAPPING = 64 << 10
 """A smaller file is not worth the two file descriptors that a mapping holds."""
 
 PIECE_BYTES = 4 << 20
+
+
+class _Private(np.ndarray[Any, Any]):
+    """Memory that only this file writes, and only once. Others get views, which NumPy refuses to make writeable."""
 
 
 class MappedFile(mmap.mmap):
@@ -65,11 +69,16 @@ class MappedFile(mmap.mmap):
             raise FormatError(f"{str(self._path)!r} has changed since its weights were loaded. Load the model again.")
         self._status = now
 
+    def identity(self) -> Hashable:
+        """Equal for two mappings only if they have the same contents. Raises FormatError if the file has changed."""
+        self.check()
+        return (self._status.st_dev, self._status.st_ino) if self._status.st_ino else id(self)
+
     def _sample(self) -> bytes:
         return b"".join(self._read(start, 256).data for start in range(0, len(self) - 256, len(self) // 64))
 
     def _read(self, start: int, size: int) -> Array:
-        data, done = np.empty(size, np.uint8), 0
+        data, done = _Private(size, np.uint8), 0
         if sys.platform == "win32":  # It has no `preadv`, and lets nobody cut a mapped file short.
             data[:] = np.frombuffer(self, np.uint8, size, start)
         else:
@@ -80,17 +89,69 @@ class MappedFile(mmap.mmap):
 
 def file_contents(path: Path, *, may_map: bool = True) -> memoryview:
     """A file's bytes, read-only. They are mapped if the file is large."""
-    if may_map and path.stat().st_size >= SMALLEST_MAPPING:
+    status = path.stat()
+    if may_map and status.st_size >= SMALLEST_MAPPING:
         return memoryview(MappedFile(path))
-    return np.fromfile(path, np.uint8, path.stat().st_size).data.toreadonly()
+    with path.open("rb") as file:
+        return memoryview(file.read(status.st_size))
+
+
+def _owners(array: Array) -> Iterator[Any]:
+    """The array, what it is a view of, and so on down to the object that has the memory."""
+    owner: Any = array
+    while owner is not None:
+        yield owner
+        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
+
+
+def _is_writeable(owner: Any) -> bool:
+    return (
+        owner.flags.writeable if isinstance(owner, np.ndarray) else isinstance(owner, memoryview) and not owner.readonly
+    )
+
+
+def is_immutable(array: Array) -> bool:
+    """Whether its contents can never be seen to change. A flag is not enough, since its owner can set that back."""
+    owners = list(_owners(array))
+    return isinstance(owners[-1], bytes | MappedFile | _Private) and not any(map(_is_writeable, owners))
+
+
+def immutable(array: Array) -> Array:
+    """The array if it cannot change, and otherwise a copy that cannot."""
+    if is_immutable(array):
+        return array
+    copy = _Private(array.shape, array.dtype)
+    copy[...], copy.flags.writeable = array, False
+    return np.asarray(copy)
+
+
+def frozen(array: Array) -> Array:
+    """The array, or a copy if it or any array beneath it is writeable."""
+    return immutable(array) if any(map(_is_writeable, _owners(array))) else array
 
 
 def file_of(array: Array) -> MappedFile | None:
     """The mapping that an array is a view of, if there is one."""
-    owner: Any = array
-    while owner is not None and not isinstance(owner, MappedFile):
-        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
-    return owner
+    for owner in _owners(array):
+        if isinstance(owner, MappedFile):
+            return owner
+    return None
+
+
+def place_in_file(array: Array) -> Hashable | None:
+    """Equal for two mapped arrays only if they view the same bytes of one file, and that file has not changed."""
+    if (file := file_of(array)) is None:
+        return None
+    return file.identity(), array.ctypes.data - np.frombuffer(file, np.uint8).ctypes.data, array.strides
+
+
+def is_readable(array: Array) -> bool:
+    """False if the array is mapped from a file that has changed."""
+    try:
+        place_in_file(array)
+    except FormatError:
+        return False
+    return True
 
 
 def in_memory(array: Array) -> Array:

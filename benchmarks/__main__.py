@@ -20,6 +20,8 @@ PARTS = [
     "budget",
     "serving",
     "decoding",
+    "scheduling",
+    "weights",
     "overheads",
     "operators",
     "startup",

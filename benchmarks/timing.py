@@ -36,7 +36,7 @@ def check(name, answer, expected, tolerance=1e-3):
 
 def report(what, figure, *, at_least=None, at_most=None, unit="×"):
     target = ""
-    if at_least or at_most:
+    if at_least or at_most is not None:
         met = figure >= at_least if at_least else figure <= at_most
         target = f"   target {'≥' if at_least else '≤'} {at_least or at_most:g}{unit}: {'met' if met else 'MISSED'}"
     print(f"  {what:<58}{figure:>10,.{3 if figure < 0.1 else 2 if figure < 100 else 0}f}{unit}{target}", flush=True)

@@ -221,8 +221,8 @@ async def engine_for(
                 backend.label = f" of device {number}" * (len(choices) > 1)
                 memory = MemoryManager(backend, Budget(memory_limit or backend.budget, resident_limit), traces)
                 stack.callback(memory.close)
-                weights = WeightStore(backend, memory)
-                devices.append(Device(backend, DeviceTensors(memory, mailbox), weights, Room(memory, weights)))
+                room = Room(memory, weights := WeightStore(backend, memory))
+                devices.append(Device(backend, DeviceTensors(memory, room, mailbox), weights, room))
             stack.callback((jobs := Jobs(await stack.enter_async_context(trio.open_nursery()))).close)
             yield Engine(devices, jobs, traces)
         except BaseException as error:  # Carried past the nurseries, which would wrap it in a group.

@@ -29,16 +29,19 @@ class Eager(Generic[T]):
     """`may_block` tells whether the coroutine may go on waiting for the device in place."""
 
     result: T
+    _coroutine: Any = None
 
-    def __init__(self, coroutine: Coroutine[Any, Any, T], may_block: Callable[[], bool] = lambda: False) -> None:
-        self._coroutine: Any = coroutine
-        self.may_block = may_block
+    def __init__(
+        self, steps: Callable[[], Coroutine[Any, Any, T]], may_block: Callable[[], bool] = lambda: False
+    ) -> None:
+        self._steps, self.may_block = steps, may_block
         self.journal: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
 
     def start(self) -> bool:
         """Runs it until it must wait. Returns whether it has ended, with its `result`."""
         context = copy_context()
         context.run(_running.set, self)
+        self._coroutine = self._steps()
         try:
             context.run(self._coroutine.send, None)
         except StopIteration as end:
@@ -48,7 +51,7 @@ class Eager(Generic[T]):
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self._coroutine.cr_suspended)
+        return bool(self._coroutine and self._coroutine.cr_suspended)
 
     def take_over(self) -> Callable[[], Awaitable[T]]:
         """Writes the accounts, and returns the rest for a task to run. Nothing else may have moved in the engine."""
@@ -57,7 +60,8 @@ class Eager(Generic[T]):
         return self._resume
 
     def close(self) -> None:
-        self._coroutine.close()
+        if self._coroutine:
+            self._coroutine.close()
 
     @types.coroutine
     def _resume(self) -> Generator[Any, Any, T]:

@@ -13,10 +13,8 @@ from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import Layer, TensorType, needed_layers
 from lahar.graphs.model.graph import Graph
 from lahar.graphs.operators import is_supported
-from lahar.graphs.tracing.batching_proof import batch_axes
-from lahar.graphs.tracing.traces import Trace
 from lahar.scheduler.model import Model, executable_of
-from lahar.scheduler.requests.joining import is_stacked
+from lahar.scheduler.requests.joining import why_not_joined
 
 
 def declared(graph: Graph) -> dict[str, Any]:
@@ -42,25 +40,24 @@ def planned(runner: Runner, shapes: Mapping[str, tuple[int, ...]], arrays: Mappi
         if arrays:
             raise
         plan = runner.plan(feeds := sample_feeds(runner.graph, shapes))
-    trace = with_model(runner, partial(_trace, feeds))
-    axes = None if is_stacked(trace) else batch_axes(trace)
+    why_not = with_model(runner, partial(_why_not_batchable, feeds))
     return {
         "device": runner.device,
         "shapes": shapes,
         "steps": len(plan.steps),
         "dispatches": plan.dispatches,
         "host_layers": plan.host_layers,
-        "batchable": not isinstance(axes, str),
-        "why_not_batchable": axes if isinstance(axes, str) else None,
+        "batchable": why_not is None,
+        "why_not_batchable": why_not,
         "arena_bytes": plan.arena_bytes,
         "peak_live_bytes": plan.peak_live_bytes,
         "unshared_bytes": plan.unshared_bytes,
     }
 
 
-async def _trace(feeds: Mapping[str, Any], model: Model) -> Trace:
+async def _why_not_batchable(feeds: Mapping[str, Any], model: Model) -> str | None:
     executable = executable_of(model)
-    return await executable.trace(executable.check(feeds, shapes_only=True))
+    return why_not_joined(executable.stage, await executable.trace(executable.check(feeds, shapes_only=True)))
 
 
 def show(found: Mapping[str, Any]) -> None:

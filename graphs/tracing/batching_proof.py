@@ -14,7 +14,7 @@ from lahar.graphs.ir.values import Value, toposort
 from lahar.graphs.tracing.traces import Trace
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class BatchAxes:
     """The axis that has the rows, in each input and output. An input that is not listed is the same for all rows."""
 

@@ -13,6 +13,7 @@ from lahar.graphs.errors import InputError, LaharError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.formulas import Shapes
 from lahar.graphs.ir.layers import LayerGraph
+from lahar.graphs.ir.primitives import recording_reads
 from lahar.graphs.ir.sizes import Guard, Size, Symbol, recording_guards, symbols, traced_value
 from lahar.graphs.ir.target import Target
 from lahar.graphs.tracing.carry import Carried, Carry, may_be_omitted
@@ -62,7 +63,7 @@ def first_state(
         shapes, unknown = _filled(stage, pairs, given, demanded)
         free = free_axes(stage, shapes)
         doubtful = {free[place]: key for place, key in unknown.items() if key not in demanded}
-        with recording_guards() as guards:
+        with recording_guards() as guards, recording_reads():
             try:
                 traced = trace_once(stage, free, shapes, feeds, {}, target, guards, pooled=True)
             except InputError as error:

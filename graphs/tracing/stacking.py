@@ -25,7 +25,7 @@ def stacked(trace: Trace, stage: Stage, count: int) -> Trace:
     """`trace` is that of one run of `stage`, and there are `count` runs."""
     cut, runs = trace.cut, Symbol("runs", value=count).size
     if cut and cut.layer:
-        raise NotStackable(f"{cut.layer} runs between two stages")
+        raise NotStackable(f"it runs in stages, with layer {cut.layer.name!r} between two of them")
     if len(stage.tensors) < len(stage.inputs):
         raise NotStackable("it has sequences or optionals")
     batch = Vectorizer(runs, trace.ragged, {trace.inputs[name] for name in stage.shared})

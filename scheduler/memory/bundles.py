@@ -183,7 +183,7 @@ class Bundles:
             reserved = await self._memory.reserve(uploader, needs) if needs else []
             block, *staging = [bundle.memory, *reserved] if bundle.memory else reserved
             with trio.CancelScope(shield=True), progress.during("uploading weights", f"{size / MIB:,.0f} MiB"):
-                await self._memory.retrying(partial(pack_into, self._backend, weights, block, *staging))
+                await pack_into(self._backend, weights, block, *staging)
             self._memory.store.hold(bundle.lease, [block])
             self._memory.mark_written(block)
             bundle.mark_packed(block, versions)

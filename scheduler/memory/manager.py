@@ -24,10 +24,10 @@ An eager run (workers/eager.py) may `claim`, `release` and `reset`. Everything e
 import time
 from bisect import insort
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import psutil
 import trio
@@ -40,8 +40,6 @@ from lahar.scheduler.memory.lease import Lease, will_release_soon
 from lahar.scheduler.memory.store import TensorStore
 from lahar.workers.backend import Backend, Block
 from lahar.workers.eager import book, in_task
-
-T = TypeVar("T")
 
 
 class Preempted(Exception):
@@ -152,14 +150,6 @@ class MemoryManager:
     def mark_written(self, block: Block) -> None:
         """Says that a block now shows in the process's resident memory."""
         self._allocator.mark_written(block)
-
-    async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """If the driver itself runs out of memory, frees the idle allocations and tries once more."""
-        try:
-            return await attempt()
-        except OutOfMemoryError:
-            self.trim()
-            return await attempt()
 
     def trim(self) -> bool:
         """Frees the idle allocations, and returns whether there were any."""

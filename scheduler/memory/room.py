@@ -58,6 +58,11 @@ class Room:
                     raise
                 self._memory.trim()  # Or the next attempt would be given the same generous blocks.
 
+    def note_freed(self, size: int) -> None:
+        """A tensor or a state of so many bytes has been closed. If that is much, streamed weights may come back."""
+        if size > self._memory.budget.shared_bytes:
+            self._weights.stream_less()
+
     async def _make_room(self, untried: list[Way], asker: Asker | None) -> bool:
         while untried:
             if await untried.pop(0)(asker):

@@ -18,6 +18,7 @@ from lahar.graphs.ir.dtypes import Array, DType
 from lahar.scheduler.mailbox import Finalizer, Mailbox
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.manager import MemoryManager
+from lahar.scheduler.memory.room import Room
 from lahar.workers.backend import Block
 
 
@@ -47,7 +48,7 @@ class Tensor:
     def __init__(self, home: DeviceTensors, block: Block, name: str, shape: tuple[int, ...], dtype: DType) -> None:
         self._home, self._block, self._lease = home, block, Lease(f"tensor {name!r}")
         self._name, self._shape, self._dtype = name, shape, dtype
-        self._finalizer = Finalizer(home.mailbox, self, partial(home.memory.release, self._lease))
+        self._finalizer = Finalizer(home.mailbox, self, partial(home.release, self._lease, block.size))
 
     @property
     def name(self) -> str:
@@ -147,13 +148,17 @@ _scopes: ContextVar[tuple[weakref.ref[Scope], ...]] = ContextVar("scopes", defau
 class DeviceTensors:
     """One device's tensors. A handle may be used from any thread, but the store only from the engine's."""
 
-    def __init__(self, memory: MemoryManager, mailbox: Mailbox) -> None:
+    def __init__(self, memory: MemoryManager, room: Room, mailbox: Mailbox) -> None:
         """All of one engine's devices have the same mailbox."""
-        self.memory, self.mailbox = memory, mailbox
+        self.memory, self._room, self.mailbox = memory, room, mailbox
         self.download: Callable[[Tensor], Array] | None = None
         """How a caller outside trio gets a tensor's contents."""
         self.alive: weakref.WeakKeyDictionary[Tensor, None] = weakref.WeakKeyDictionary()
         self.closed = False
+
+    def release(self, lease: Lease, size: int) -> None:
+        self.memory.release(lease)
+        self._room.note_freed(size)
 
     def are_held(self, arrays: Iterable[DeviceArray]) -> bool:
         """False if another thread has closed one of them since it was checked."""

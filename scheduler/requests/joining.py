@@ -7,13 +7,16 @@ stacked        along a new axis, which no primitive can mix (tracing/stacking.py
 
 import logging
 from collections.abc import Hashable
-from typing import NamedTuple
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, WeakSet
 
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.constants import RANDOM
+from lahar.graphs.ir.sizes import recording_guards
 from lahar.graphs.tracing.batching_proof import BatchAxes, batch_axes
 from lahar.graphs.tracing.carry import NotPooled
+from lahar.graphs.tracing.stacking import NotStackable, stacked
+from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.traces import Trace
 from lahar.scheduler.requests import rows
 from lahar.scheduler.requests.request import Request
@@ -23,17 +26,30 @@ from lahar.scheduler.state.states import States
 logger = logging.getLogger("lahar")
 
 
-class Kind(NamedTuple):
+@dataclass(frozen=True)
+class Kind:
     """Equal for requests that may share a batch."""
 
     trace: Trace
     key: Hashable
-    axes: BatchAxes | None = None
+    axes: BatchAxes | None = field(default=None, compare=False)
     """Those to concatenate along. With none, the requests are stacked."""
 
 
 def is_stacked(trace: Trace) -> bool:
     return bool(trace.pooling or trace.cut or RANDOM in trace.supplied)
+
+
+def why_not_joined(stage: Stage, trace: Trace) -> str | None:
+    """The reason why requests with this first trace must take turns, if that trace shows one."""
+    if not is_stacked(trace):
+        return found if isinstance(found := batch_axes(trace), str) else None
+    try:
+        with recording_guards():
+            stacked(trace, stage, 2)
+    except NotStackable as error:
+        return str(error)
+    return None
 
 
 class Sorter:

@@ -86,7 +86,7 @@ class Queue:
         self._jobs.check_open()
         if self._may_join(request) or not request.executable or (request.turn and not request.turn.track.is_warm):
             return None
-        return Eager(self._run_at_once(request), may_block)
+        return Eager(partial(self._run_at_once, request), may_block)
 
     def take_over(self, request: Request, steps: Eager[None]) -> None:
         if steps.is_waiting:
@@ -140,7 +140,7 @@ class Queue:
             self._start(_Batch(None, {request: None}))
             return
         self._batches[request] = None
-        sorting = Eager(self._sort(request))
+        sorting = Eager(partial(self._sort, request))
         is_sorted, rest = sorting.start(), sorting.take_over()
         if is_sorted:
             self._place(request, sorting.result)

@@ -40,7 +40,7 @@ PROGRAMS = 256
 PLANS = 128
 
 MOST_PINNED = 3
-"""An input that sets a shape gets a program for each of so many values. After that, it is read back like any data."""
+"""An input that sets a shape gets a program for each of so many values. After that, it counts as varying."""
 
 
 @dataclass(eq=False)

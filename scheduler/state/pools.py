@@ -167,7 +167,6 @@ class Pools:
             self._tidying = False
         if not self.is_held:
             self.tidy()
-        self._executable.device.weights.stream_less()
 
     async def _make_spare(self, pool: Pool, spare: int, *, generously: bool) -> None:
         if not pool.size or pool.spare < spare:

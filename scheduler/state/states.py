@@ -46,8 +46,10 @@ class States:
 
     def close(self, track: Track) -> None:
         def close() -> None:
+            freed = track.contents.nbytes
             track.replace(track.initial)
             self.tidy()
+            self.executable.device.room.note_freed(freed)
 
         self.tracks.discard(track)
         track.ask(close)
@@ -55,7 +57,6 @@ class States:
     def tidy(self) -> None:
         for pools in self._pools.values():
             pools.tidy()
-        self.executable.device.weights.stream_less()
 
     async def start(self, turn: Turn, given: Feeds) -> Contents:
         """Takes hold of the contents that a run starts from, if it has not yet."""

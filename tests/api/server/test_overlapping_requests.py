@@ -82,14 +82,14 @@ class Server:
 def serve(monkeypatch):
     @asynccontextmanager
     async def serve(device="host", most=9, idle_seconds=600):
-        real_run = lahar.Model.run
+        answer = served.answer
 
-        async def run(model, feeds, state):
-            request = server.requests[int(feeds["x"].item()) - 1]
+        async def run(model, asked):
+            request = server.requests[int(asked.feeds.arrays["x"].item()) - 1]
             await request.may_run.wait()
             if request.fault == "run":
                 raise lahar.OutOfMemoryError("no room")
-            return await real_run(model, feeds, state=state)
+            return await answer(model, asked)
 
         async def call(worker, encode):
             request = server.requests[int(encode.args[1].id) - 1]
@@ -99,7 +99,7 @@ def serve(monkeypatch):
                 raise lahar.LaharError("the worker was lost")
             return encode()
 
-        monkeypatch.setattr(lahar.Model, "run", run)
+        monkeypatch.setattr(served, "answer", run)
         monkeypatch.setattr(JsonWorker, "call", call)
         monkeypatch.setattr(served, "INLINE_JSON_ELEMENTS", 1)  # So "rows" goes to the worker, and "total" does not.
         async with lahar.open_engine(device) as engine, trio.open_nursery() as nursery:

@@ -16,6 +16,7 @@ from lahar.scheduler.engine import devices_of
 from lahar.scheduler.memory import packing, spill
 from lahar.scheduler.planning.planner import Planner
 from lahar.scheduler.runtime import program_cache
+from lahar.workers.eager import in_task
 from tests import conformance
 from tests.answers import as_onnx, assert_close, normal, onnxruntime_outputs, until
 from tests.graphs import decoders
@@ -262,13 +263,13 @@ async def test_a_run_in_flight_keeps_the_old_contents_and_the_next_waits_for_the
         execute = backend.execute
 
         async def paused(*arguments):
+            await in_task()
             if not reached.is_set():
                 reached.set()
                 await go_on.wait()
             return await execute(*arguments)
 
         monkeypatch.setattr(backend, "execute", paused)
-        monkeypatch.setattr(backend, "ready", lambda *_: None)
         nursery.start_soon(run, "old")
         await reached.wait()
         for seed, parameter in enumerate(parameters, 20):

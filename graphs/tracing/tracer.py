@@ -53,10 +53,10 @@ def trace(
     """
     if stage.stacked:
         own = {name: shapes[name][name not in stage.shared :] for name in stage.tensors}
-        first = {name: x.max(0) if name in varying else x[0] for name, x in feeds.items() if name not in stage.shared}
-        one = trace(
-            replace(stage, stacked=False), own, {n: np.asarray(x) for n, x in first.items()}, dtypes, target, varying
-        )
+        first = {
+            name: _largest(x) if name in varying else x[0, ...] for name, x in feeds.items() if name not in stage.shared
+        }
+        one = trace(replace(stage, stacked=False), own, first, dtypes, target, varying)
         with recording_guards() as guards:
             several = stacked(one, stage, *shapes[RUNS])
         return replace(several, guards=several.guards.union(guards))
@@ -70,6 +70,11 @@ def trace(
     if len(set(merged.values())) == len(set(free.values())):
         return traced
     return attempt({place: merged[symbol] for place, symbol in free.items() if symbol in merged})
+
+
+def _largest(stack: Array) -> Array:
+    """Each element as in the run where its magnitude is largest."""
+    return np.take_along_axis(stack, abs(stack).argmax(0)[None], 0)[0, ...]
 
 
 def trace_once(

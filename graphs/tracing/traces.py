@@ -27,7 +27,7 @@ class Trace:
     passed: dict[str, str] = field(default_factory=dict)
     """The outputs that are sequences or optionals on the host, and the stage's inputs that they are."""
     contents: dict[str, Shape] = field(default_factory=dict)
-    """The feeds whose elements are symbols."""
+    """The feeds whose elements are symbols, as in `TraceState`."""
     ragged: frozenset[Symbol] = frozenset()
     """The sizes in which runs may differ and still be stacked."""
     stacking: "Stacking | None" = None
@@ -45,9 +45,10 @@ class Trace:
         for name, contents in self.pinned.items():
             if name not in feeds or not feeds[name].tobytes().startswith(contents):
                 return None
-        for name, symbols in self.contents.items():
-            numbers, count = feeds[name].ravel().tolist() if name in feeds else [], len(symbols)
-            shapes = {**shapes, OWN + name: tuple([max(numbers[n::count], default=-1) for n in range(count)])}
+        for name, shape in self.contents.items():
+            numbers, count = feeds[name].ravel().tolist() if name in feeds else [], len(shape) // 2
+            numbers = [max(numbers[place::count], key=abs) for place in range(min(count, len(numbers)))]
+            shapes = {**shapes, OWN + name: (*map(abs, numbers), *[n < 0 for n in numbers])}
         return self._check_guards(shapes)
 
     def only_guards(self) -> "Trace":

@@ -63,7 +63,7 @@ class Queue:
         self._batches: dict[Request, _Batch | None] = {}
         """Of the requests that have arrived and not ended. Those that are unsorted have none."""
         self._filling: dict[Kind, _Batch] = {}
-        self._waiting: list[_Batch] = []
+        self._waiting: dict[_Batch, None] = {}
         self._running: set[_Batch] = set()
         self._wake: trio.Event | None = None
         """Set while the `_serve` task exists, which is only while a batch waits."""
@@ -176,7 +176,7 @@ class Queue:
         if not batch or batch.rows + request.rows > min(batch.limit, request.max_batch):
             if batch:
                 batch.closed = True
-            self._waiting.append(batch := _Batch(kind, {}, closed=not kind))
+            self._waiting[batch := _Batch(kind, {}, closed=not kind)] = None
             if kind:
                 self._filling[kind] = batch
         batch.requests[request], self._batches[request] = None, batch
@@ -211,16 +211,18 @@ class Queue:
 
     def _launch(self) -> float:
         """Starts the batches that should go, and says when the next will be due."""
-        now, due, batches, self._waiting = trio.current_time(), math.inf, self._waiting, []
-        for batch in batches:
+        now, due = trio.current_time(), math.inf
+        for batch in list(self._waiting):
             if batch.requests:
                 deadline = -math.inf if self._is_full(batch) else min(request.deadline for request in batch.requests)
-                if not (has_place := self._has_place(batch, deadline)) or deadline > now:
-                    self._waiting.append(batch)
-                    due = min(due, deadline) if has_place else due
+                if not self._has_place(batch, deadline):
+                    continue
+                if deadline > now:
+                    due = min(due, deadline)
                     continue
                 self._running.add(batch)
                 self._start(batch)
+            del self._waiting[batch]
             if batch.kind and self._filling.get(batch.kind) is batch:
                 del self._filling[batch.kind]
         return due
@@ -230,10 +232,9 @@ class Queue:
             return True
         if not (batch.first.turn and (executable := batch.first.executable)):
             return False
-        elsewhere = [
-            x for x in self._running if x.kind != batch.kind and x.first.turn and x.first.executable is executable
-        ]
-        return batch.rows + sum(len(x.requests) for x in elsewhere) >= len(self.dispatcher.states[executable].tracks)
+        others = (x for x in (*self._running, *self._waiting) if x.kind != batch.kind and x.requests and x.first.turn)
+        elsewhere = sum(len(x.requests) for x in others if x.first.executable is executable)
+        return batch.rows + elsewhere >= len(self.dispatcher.states[executable].tracks)
 
     def _has_place(self, batch: _Batch, deadline: float) -> bool:
         alike = sum(other.kind == batch.kind for other in self._running)

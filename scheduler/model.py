@@ -221,7 +221,7 @@ async def answer(model: Model, request: Request) -> Outputs:
 async def observe(model: Model, feeds: Mapping[str, Any], observer: Observer | None) -> Outputs:
     """Runs the model outside any batch, with `observer` executing each stage's commands."""
     request = make_request(model, feeds)
-    request.executable, request.observer, request.max_batch = model._nearest(feeds), observer, 1
+    request.executable, request.observer, request.is_plain = model._nearest(feeds), observer, False
     return await answer(model, request)
 
 
@@ -263,6 +263,8 @@ def tensors_on_other_devices(
 
 
 def _bound_by_tensors(model: Model, feeds: object, into: object) -> Executable | None:
+    if len(model._states) == 1:
+        return model._executable
     return model._replicas.holding(x for group in (into, feeds) for x in _values(group))
 
 

@@ -49,6 +49,8 @@ Carry: TypeAlias = tuple[tuple[Carried, ...], ...]
 class GroupInputs(NamedTuple):
     """The names of the inputs that tell a run about one group."""
 
+    capacity: str
+    """How many rows the pools have."""
     length: str
     """How many rows the state has."""
     added: str
@@ -60,7 +62,7 @@ class GroupInputs(NamedTuple):
 
     @classmethod
     def of(cls, group: int) -> "GroupInputs":
-        return cls(f"#length {group}", f"#added {group}", f"#rows {group}", f"#fresh {group}")
+        return cls(*(f"#{name} {group}" for name in cls._fields))
 
 
 RUN_SIZES, MOST_RUN_SIZES = "#sizes", 16

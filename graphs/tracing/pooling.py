@@ -6,7 +6,7 @@
 An output that is no such concatenation is written whole, to fresh rows, by the last stage.
 
 The layers are traced with a *stand-in* for each tensor that is in a pool. Neither `past` nor an appended `present`
-crosses a cut. Their pool does, and the next stage has stand-ins for them in turn.
+crosses a cut. They stay in their pool, and the next stage has stand-ins for them in turn.
 """
 
 from collections.abc import Iterable, Mapping
@@ -33,10 +33,11 @@ def pooled_stage(stage: Stage, carry: Carry, fixed: Iterable[tuple[str, int, int
     for name, axis, size in fixed:
         dtype, shape = inputs[name]
         inputs[name] = TensorType(dtype, shape and (*shape[:axis], size, *shape[axis + 1 :]))
-    lengths = {
-        GroupInputs.of(number).length: 1 if group[0].axis is None else None for number, group in enumerate(carry)
-    }
-    return _with_pools(replace(stage, inputs=inputs), carry, carried, lengths)
+    counts: dict[str, int | None] = {}
+    for number, group in enumerate(carry):
+        names = GroupInputs.of(number)
+        counts |= {names.capacity: None, names.length: 1 if group[0].axis is None else None}
+    return _with_pools(replace(stage, inputs=inputs), carry, carried, counts)
 
 
 def appended(past: Value, present: Value, axis: int | None) -> list[Value] | None:
@@ -62,6 +63,7 @@ class PooledState:
         outputs = trace.outputs | {
             name: self._made[x] for name, x in (cut.passed if cut else {}).items() if x in self._made
         }
+        pools = {tensor.carried.pool: tensor.pool for tensor in tensors}
         for tensor in tensors:
             tensor.find_present(outputs, cut)
         for group in groups:
@@ -79,7 +81,6 @@ class PooledState:
         else:
             unwanted = {tensor.carried.output for tensor in tensors}
         outputs = {name: new[x] for name, x in outputs.items() if name not in unwanted}
-        pools = {tensor.carried.pool: trace.inputs[tensor.carried.pool] for tensor in tensors}
         return replace(
             trace,
             outputs=outputs | {x.carried.pool: x.pool for x in tensors if x.pool is not pools[x.carried.pool]},
@@ -92,14 +93,14 @@ class PooledState:
 
     def _carry_across(self, cut: Cut, stand_ins: dict[str, str]) -> Cut:
         counts = {group.names.length: group.length for group in self._groups}
+        counts |= {group.names.capacity: group.capacity for group in self._groups}
         counts |= {group.names.added: group.count for group in self._groups}
         rest = replace(cut.rest, inputs={name: x for name, x in cut.rest.inputs.items() if name not in stand_ins})
         fixed = {name: size if isinstance(size, int) else None for name, size in counts.items()}
         return replace(
             cut,
             rest=_with_pools(rest, self._stage.carry, stand_ins, fixed),
-            passed={name: x for name, x in cut.passed.items() if x not in self._made}
-            | {x.carried.pool: x.carried.pool for x in self._tensors},
+            passed={name: x for name, x in cut.passed.items() if x not in self._made},
             measured=cut.measured | {name: size_data([size], (1,), COUNT) for name, size in counts.items()},
         )
 
@@ -116,18 +117,16 @@ class PooledState:
 def _with_pools(stage: Stage, carry: Carry, stand_ins: dict[str, str], counts: Mapping[str, int | None]) -> Stage:
     """`counts` are the inputs that give numbers of rows. Those that are None may vary."""
     inputs = stage.inputs | {name: TensorType(COUNT, (count,)) for name, count in counts.items()}
-    for number, group in enumerate(carry):
-        inputs |= {x.pool: TensorType(x.dtype, (GroupInputs.of(number).rows, *x.row)) for x in group}
     measures = stage.measures | dict.fromkeys(counts, (1,))
     return replace(stage, inputs=inputs, measures=measures, carry=carry, stand_ins=stand_ins)
 
 
 class _Group:
     def __init__(self, names: GroupInputs, group: Iterable[Carried], stage: Stage, inputs: Mapping[str, Value]) -> None:
-        self.names, self.length = names, inputs[names.length].shape[0]
+        self.names, (self.capacity,), (self.length,) = names, inputs[names.capacity].shape, inputs[names.length].shape
         self.added = inputs[names.added].shape[0] if names.added in inputs else 0
         earlier = set(stage.stand_ins.values())
-        self.tensors = [_Tensor(x, self, inputs[x.pool], x.appended in earlier) for x in group]
+        self.tensors = [_Tensor(x, self, x.appended in earlier) for x in group]
 
     def settle(self) -> None:
         """Finds whether it is appended to and how many rows are written, and makes the inputs that list the rows."""
@@ -143,8 +142,9 @@ class _Group:
 class _Tensor:
     """One carried tensor while the trace is rewritten. `pool` is its pool before the run's write, and then after."""
 
-    def __init__(self, carried: Carried, group: _Group, pool: Value, was_appended: bool) -> None:
-        self.carried, self.group, self.pool = carried, group, pool
+    def __init__(self, carried: Carried, group: _Group, was_appended: bool) -> None:
+        self.carried, self.group = carried, group
+        self.pool = make(Input(carried.pool), (), (group.capacity, *carried.row), carried.dtype)
         lengths = {carried.input: group.length} | (
             {carried.appended: group.length + group.added} if was_appended else {}
         )

@@ -28,7 +28,8 @@ def stacked(trace: Trace, stage: Stage, count: int) -> Trace:
         raise NotStackable(f"it runs in stages, with layer {cut.layer.name!r} between two of them")
     if len(stage.tensors) < len(stage.inputs):
         raise NotStackable("it has sequences or optionals")
-    batch = Vectorizer(runs, trace.ragged, {trace.inputs[name] for name in stage.shared})
+    pools = trace.pooling.pools if trace.pooling else {}
+    batch = Vectorizer(runs, trace.ragged, {*pools.values(), *(trace.inputs[name] for name in stage.measures)})
     flags = [flag for flag, _ in trace.checks]
     ends = [*trace.inputs.values(), *trace.supplied.values(), *trace.outputs.values(), *flags]
     for value in toposort(ends, lambda x: x.folded):
@@ -38,7 +39,7 @@ def stacked(trace: Trace, stage: Stage, count: int) -> Trace:
             except NotPooled as error:
                 raise NotStackable(*error.args) from None
 
-    shapes = {name: x.shape for name, x in trace.outputs.items() if name not in stage.shared}
+    shapes = {name: x.shape for name, x in trace.outputs.items() if name not in pools}
     inputs = {name: batch.new[x] for name, x in trace.inputs.items()}
     return replace(
         trace,

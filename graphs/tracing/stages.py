@@ -34,11 +34,11 @@ class Stage:
     read_back: frozenset[str] = frozenset()
     """The inputs that were read back because its first layer asked for their contents."""
     carry: Carry = ()
-    """The part of its state that is in pools. `inputs` has the pools in place of those tensors."""
+    """The part of its state that is in pools. Those tensors are not among its `inputs`."""
     stand_ins: dict[str, str] = field(default_factory=dict)
     """The values that are read from pools, each with the `input` or the `appended` of its carried tensor."""
     stacked: bool = False
-    """Whether it serves several runs at once, with a first axis for them on all but the `shared` inputs."""
+    """Whether it serves several runs at once, with a first axis for them on all its inputs but the measures."""
 
     @cached_property
     def tensors(self) -> dict[str, TensorType]:
@@ -49,11 +49,6 @@ class Stage:
     def untyped(self) -> list[str]:
         """The tensors whose type is known only once they are there, such as a Loop's results."""
         return [name for name, declared in self.tensors.items() if declared.dtype is None]
-
-    @cached_property
-    def shared(self) -> frozenset[str]:
-        """The inputs of which stacked runs have only one."""
-        return frozenset([*self.measures, *(x.pool for group in self.carry for x in group)])
 
     @cached_property
     def for_several(self) -> Stage:

@@ -52,9 +52,11 @@ def trace(
     The trace may not depend on the contents of the feeds that are `varying`, except as symbols.
     """
     if stage.stacked:
-        own = {name: shapes[name][name not in stage.shared :] for name in stage.tensors}
+        own = {name: shapes[name][name not in stage.measures :] for name in stage.tensors}
         first = {
-            name: _largest(x) if name in varying else x[0, ...] for name, x in feeds.items() if name not in stage.shared
+            name: _largest(x) if name in varying else x[0, ...]
+            for name, x in feeds.items()
+            if name not in stage.measures
         }
         one = trace(replace(stage, stacked=False), own, first, dtypes, target, varying)
         with recording_guards() as guards:

@@ -70,6 +70,7 @@ class Pooling:
     """What a run needs to know of a trace that keeps its state in pools (carry.py)."""
 
     pools: dict[str, Value]
+    """As they are before the stage. Those that it writes are among its outputs, under the same names."""
     appends: tuple[bool, ...]
     """For each group, whether the state keeps its rows. If not, the fresh ones replace them."""
     fresh: Shape

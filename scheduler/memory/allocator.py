@@ -70,20 +70,20 @@ class Allocator:
         self._slabs: dict[Allocation, _Slab] = {}
         self._gaps: defaultdict[BlockKind, list[_Gap]] = defaultdict(list)
         """In order."""
+        self._found: dict[Need, Block | None] = {}
+        """What `find` has answered since the gaps last changed. Eager runs change none, and ask the same again."""
         self._blocks: Counter[BlockKind] = Counter()
         self._numbers = count()
 
     def find(self, need: Need, claimed: Iterable[Block] = ()) -> Block | None:
         """The block that `take` would give after `claimed`, if an allocation has room. It changes nothing."""
-        gaps, shared = self._gaps[need.kind], self._budget.shared_bytes
+        gaps = self._gaps[need.kind]
         for block in claimed:
             if self._slabs[block.allocation].kind == need.kind:
                 gaps = sorted(piece for gap in gaps for piece in _around(block, gap) if piece[0])
-        for place in range(bisect_left(gaps, (need.size,)), len(gaps)):
-            _, _, start, slab = gaps[place]
-            if slab.allocation.size <= max(shared, 2 * need.size):
-                return self._block(slab, start, need.size)
-        return None
+        if gaps is not self._gaps[need.kind]:
+            return self._best_fit(need, gaps)
+        return self._found.get(need) or self._found.setdefault(need, self._best_fit(need, gaps))
 
     def take(self, need: Need) -> Block | None:
         return (block := self.find(need)) and self.cut(block)
@@ -144,6 +144,13 @@ class Allocator:
         slabs = self._slabs.values()
         return sum(x.allocation.size - x.written for x in slabs if self._backend.resident or x.allocation.staging)
 
+    def _best_fit(self, need: Need, gaps: list[_Gap]) -> Block | None:
+        for place in range(bisect_left(gaps, (need.size,)), len(gaps)):
+            _, _, start, slab = gaps[place]
+            if slab.allocation.size <= max(self._budget.shared_bytes, 2 * need.size):
+                return self._block(slab, start, need.size)
+        return None
+
     def _with_headroom(self, need: Need, extra: int) -> int:
         """The size to allocate: with room for more blocks like this one, or for a slightly larger one."""
         most = min(need.size + extra, self._backend.target.allocation_bytes)
@@ -158,10 +165,12 @@ class Allocator:
         return Block(slab.allocation, start, slab.allocation.size if dedicated else size)
 
     def _add_gap(self, slab: _Slab, start: int, end: int) -> None:
+        self._found.clear()
         slab.ends[start], slab.starts[end] = end, start
         insort(self._gaps[slab.kind], (end - start, slab.number, start, slab))
 
     def _remove_gap(self, slab: _Slab, start: int) -> int:
+        self._found.clear()
         end, gaps = slab.ends.pop(start), self._gaps[slab.kind]
         del slab.starts[end], gaps[bisect_left(gaps, (end - start, slab.number, start))]
         return end

@@ -176,7 +176,8 @@ class Bundles:
         versions = {x: x.now.version for x in bundle.derived}  # They are read first, so that no change is missed.
         keys = bundle.stale() if bundle.memory else bundle.regions.keys()
         weights = {own.get(key, bundle.values[key]): at for key, at in bundle.regions.items() if key in keys}
-        size, uploader = bundle.bytes_of(keys), Lease(bundle.lease.name, resuming=run.resuming, arrival=run.arrival)
+        size, uploader = bundle.bytes_of(keys), Lease(bundle.lease.name)
+        uploader.resuming, uploader.arrival = run.resuming, run.arrival
         needs = [] if bundle.memory else [Need(size, "weights")]
         needs += copying.staging_for(min(size, window), self._backend.target)
         try:

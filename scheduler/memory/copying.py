@@ -1,7 +1,7 @@
 """Moves arrays between the host and blocks, through staging where a block cannot be mapped."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 import numpy as np
 import trio
@@ -19,13 +19,14 @@ INLINE_COPY_BYTES = 2 * MIB
 BYTE = np.dtype(np.uint8)
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
-async def off_thread_if_large(size: int, copy: Callable[[], T]) -> T:
+async def off_thread_if_large(size: int, copy: Callable[[*Ts], T], *arguments: *Ts) -> T:
     if size <= INLINE_COPY_BYTES:
-        return copy()
+        return copy(*arguments)
     await in_task()
-    return await trio.to_thread.run_sync(copy)
+    return await trio.to_thread.run_sync(copy, *arguments)
 
 
 def staging_for(size: int, target: Target) -> list[Need]:

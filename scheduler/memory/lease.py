@@ -1,7 +1,6 @@
 """A lease: the name under which a run, a model's weights or a tensor holds blocks in the engine's store."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
 from itertools import count
 
 import trio
@@ -11,10 +10,9 @@ from lahar.workers.backend import Block
 _arrivals = count()
 
 
-@dataclass(eq=False)
 class Lease:
-    name: str
-    """Who holds it, for `OutOfMemoryError` to say."""
+    """`name` says who holds it, for `OutOfMemoryError`."""
+
     fully_reserved: bool = False
     """True while its run has all the memory that it needs, and so will release it soon without anyone's help."""
     users: Callable[[], Iterable[Hashable]] | None = None
@@ -27,7 +25,9 @@ class Lease:
     """Set from the moment that its run is preempted until it has let go. The run then waits for this event."""
     claims: Sequence[Block] = ()
     """The blocks that its run has taken eagerly, which the allocator still takes to be free."""
-    arrival: int = field(default_factory=_arrivals.__next__)
+
+    def __init__(self, name: str) -> None:
+        self.name, self.arrival = name, next(_arrivals)
 
     @property
     def rank(self) -> tuple[bool, int]:

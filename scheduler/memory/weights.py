@@ -140,6 +140,11 @@ class ModelWeights:
         """Copies one phase's streamed weights to their regions."""
         await self._spill.load(loads, self._held[run][1], blocks, *staging)
 
+    def advise(self, error: OutOfMemoryError) -> None:
+        """Adds to a run's error that streaming would help, if it might."""
+        if not self.streams and self.resident_bytes > self._store.memory.capacity() // 4:
+            error.args = (f"{error} With stream_weights=True, weights need not fit all at once.",)
+
     def close(self, last_runs: Collection[Lease]) -> None:
         """Says that the model is closed. Its compiler calls `clear` when the last of these runs has ended."""
         self.last_runs = last_runs

@@ -60,6 +60,8 @@ class Buckets:
 
     def around(self, sizes: Sizes) -> Ranges:
         """The bucket for a run. The host records nothing, and so gains nothing from a wide one."""
+        if not sizes.values:
+            return ()
         if not self._target.runs_kernels:
             return exactly(sizes)
         octaves = tuple([(value - 1).bit_length() for symbol, value in sizes.values.items() if symbol in self._costly])

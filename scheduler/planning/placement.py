@@ -17,7 +17,10 @@ from lahar.workers.commands import Region
 
 
 class DeviceBindings(NamedTuple):
-    """The feeds and outputs of a run that are device tensors. Those that exist have the number of their block."""
+    """The feeds and outputs of a run that are device tensors. Those that exist have the number of their block.
+
+    A state's pools are not listed. They have the first numbers, in their order.
+    """
 
     feeds: tuple[tuple[str, int], ...] = ()
     into: tuple[tuple[str, int], ...] = ()
@@ -33,8 +36,6 @@ class Placement(NamedTuple):
     """The number of the tensor that each output ends in, if it stays on the device. New tensors count from -1 down."""
     results: tuple[Value, ...]
     """The values that must be intact when the last step is over."""
-    changes_feed: bool
-    """Whether a step updates a caller's tensor in place, so that running it twice would not give the same."""
     peak_bytes: int
     unshared_bytes: int
 
@@ -55,7 +56,9 @@ class Placer:
         """`rooms` gives the bytes of each tensor that has a lifetime."""
         trace, most = self._program.trace, self._target.allocation_bytes
         fed = {trace.inputs[name]: number for name, number in bindings.feeds}
-        written = self._written(bindings)
+        pools = trace.pooling.pools if trace.pooling else {}
+        fed |= {x: number for number, x in enumerate(pools.values())}
+        written = self._written(bindings) | {x: number for number, x in enumerate(pools) if x in trace.outputs}
         homes, roots = self._share(fed, {self.holders[name]: number for name, number in written.items()})
 
         scratch = {step: self._target.room_for(sizes(size)) for step, size in self._scratch.items()}
@@ -72,7 +75,6 @@ class Placer:
             scratch=dict(zip(scratch, spans[len(rooms) :], strict=True)),
             written=written,
             results=self._program.results,
-            changes_feed=not fed.keys().isdisjoint(roots.values()),
             peak_bytes=peak_bytes(packer.lifetimes, packed),
             unshared_bytes=sum(packed),
         )
@@ -80,15 +82,11 @@ class Placer:
     def _written(self, bindings: DeviceBindings) -> dict[str, int]:
         """A stage that others follow keeps all its outputs on the device, but for those that the host must read."""
         trace = self._program.trace
-        pools = trace.pooling.pools if trace.pooling else {}
-        kept = (
-            [x for x in trace.outputs if x not in trace.cut.read_back and x not in pools]
-            if trace.cut
-            else bindings.keep
-        )
+        own = trace.outputs.keys() - (trace.pooling.pools if trace.pooling else ())
+        kept = sorted(own - trace.cut.read_back) if trace.cut else bindings.keep
         if listed := [name for name in (*kept, *dict(bindings.into)) if name in trace.passed]:
             raise InputError(f"output {listed[0]!r} is a sequence or an optional, so it cannot stay on the device")
-        into = {name: n for name, n in bindings.into if name in trace.outputs and (name in pools or not trace.cut)}
+        into = {} if trace.cut else {name: number for name, number in bindings.into if name in own}
         return into | {name: -number for number, name in enumerate(kept, 1)}
 
     def _share(self, fed: dict[Value, int], wanted: dict[Value, int]) -> tuple[dict[Value, int], dict[Value, Value]]:

@@ -154,6 +154,8 @@ class Planner:
         messages: dict[Value, str | None] = {}  # Layers that check the same thing share a flag, and the first is named.
         for flag, (_, message) in zip(self.program.results[len(outputs) :], trace.checks, strict=False):
             messages.setdefault(flag, message)
+        for name in trace.pooling.pools if trace.pooling else ():
+            outputs.pop(name, None)
         return feeds, outputs, tuple((ports.output(flag, flag), message) for flag, message in messages.items())
 
     def _work(self, bucket: Bucket, regions: Mapping[Value, Region]) -> Iterator[list[Work]]:

@@ -246,17 +246,20 @@ class Queue:
             return running < sum(device.workers + 1 for device in devices)
         return running < 2 * len(devices) and alike < len(devices)
 
-    def _start(self, batch: _Batch, steps: Callable[[], Awaitable[None]] | None = None) -> None:
+    def _start(self, batch: _Batch, rest: Callable[[], Awaitable[None]] | None = None) -> None:
+        """`rest` is what is left of a run that began eagerly."""
         requests = list(batch.requests)
         self._batches.update(dict.fromkeys(requests, batch))
         for file in self._executable.traces.files if batch in self._running else ():
             file.span("batching", batch.opened, time.perf_counter(), model=self._executable.name, items=len(requests))
-        steps = steps or partial(self.dispatcher.perform, requests, batch.kind)
-        batch.job = self._spawn(partial(self._perform, batch, steps), requests)
+        batch.job = self._spawn(partial(self._perform, batch, rest), requests)
 
-    async def _perform(self, batch: _Batch, steps: Callable[[], Awaitable[None]]) -> None:
+    async def _perform(self, batch: _Batch, rest: Callable[[], Awaitable[None]] | None) -> None:
         try:
-            await steps()
+            if rest:
+                await rest()
+            elif requests := [request for request in batch.requests if not request.withdrawn]:
+                await self.dispatcher.perform(requests, batch.kind)
         finally:
             self._running.discard(batch)
             for request in batch.requests:

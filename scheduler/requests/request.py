@@ -1,13 +1,14 @@
 """A request: what a caller asks of a model, from the door to the commit. Every door makes the same kind."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context, copy_context
 
 from lahar.graphs.errors import DisposedError, InputError
 from lahar.graphs.ir.formulas import Shapes
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.tensors import DeviceArray, Tensor
+from lahar.scheduler.requests.padding import trim
 from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.executor import Observer
 from lahar.scheduler.runtime.feeds import Feeds, Outputs
@@ -30,6 +31,10 @@ class Request(Outcome[Outputs]):
     """The same, as a run knows them."""
     context: Context | None = None
     """The caller's, whose scope takes the outputs that are kept."""
+    borrowed: Sequence[Block] = ()
+    """The blocks of the caller's tensors."""
+    is_plain = True
+    """Whether it goes from arrays to arrays, so that it may share a batch."""
     turn: Turn | None = None
     observer: Observer | None = None
 
@@ -51,28 +56,21 @@ class Request(Outcome[Outputs]):
     def __init__(self, name: str, feeds: Feeds, executable: Executable | None, seed: tuple[int, int]) -> None:
         super().__init__()
         self.feeds, self.executable, self.seed, self.lease = feeds, executable, seed, Lease(name)
+        if feeds.tensors:
+            self.borrowed, self.is_plain = [x.block for x in feeds.tensors.values()], False
 
     def leave_on_device(self, keep: list[str], into: Mapping[str, Tensor], executable: Executable) -> None:
         self.keep, self.destinations = tuple(name for name in keep if name not in into), into
         self.into = {name: executable.tensors.device_array(tensor) for name, tensor in into.items()}
         if len({array.block for array in self.into.values()}) < len(into):
             raise InputError("two outputs cannot be written into the same tensor")
-        self.context = copy_context()
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it goes from arrays to arrays, unwatched, so that it may share a batch."""
-        return not (self.keep or self.into or self.feeds.tensors or self.observer)
-
-    @property
-    def borrowed(self) -> list[Block]:
-        """The blocks of the caller's tensors."""
-        return [x.block for x in (*self.feeds.tensors.values(), *self.into.values())]
+        self.borrowed = [*self.borrowed, *(x.block for x in self.into.values())]
+        self.context, self.is_plain = copy_context(), not (self.keep or self.borrowed)
 
     def admit(self) -> bool:
         """From here on the caller may close the model and the tensors. If it has closed a tensor, the request ends."""
         if executable := self.executable:
-            if not executable.tensors.are_held([*self.feeds.tensors.values(), *self.into.values()]):
+            if self.borrowed and not executable.tensors.are_held([*self.feeds.tensors.values(), *self.into.values()]):
                 self.end(DisposedError("a tensor was closed before the run that uses it had begun"))
                 return False
             book(executable.begin, self.lease, self.borrowed)
@@ -93,7 +91,7 @@ class Request(Outcome[Outputs]):
         if isinstance(result, Exception):
             self.fail(result)
         else:
-            self.succeed(result)
+            self.succeed(trim(result, self.unpadded) if self.unpadded else result)
         if on_done := self.on_done:
             self.on_done = None
             on_done()

@@ -186,7 +186,7 @@ class Compiler:
                 return plan
 
     def _find_program(self, stage: Stage, feeds: Feeds) -> tuple[_Compiled, Sizes] | None:
-        dtypes = _undeclared_types(stage, feeds)
+        dtypes = _undeclared_types(stage, feeds) if stage.untyped else {}
         for compiled in known.programs if (known := self._known.get(stage)) else ():
             guarded = compiled.planner.program.guarded
             if compiled.dtypes == dtypes and (sizes := guarded.bind(feeds.shapes, feeds.arrays)):

@@ -3,15 +3,15 @@
 The backend keeps the plans' recorded command buffers, since they belong to the memory that they were recorded for.
 """
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import trio
 
-from lahar.graphs.errors import DisposedError, OutOfMemoryError
+from lahar.graphs.errors import DisposedError
 from lahar.graphs.model.graph import Graph
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.traces import Trace
@@ -24,8 +24,6 @@ from lahar.scheduler.runtime.feeds import Data, Feeds, Outputs, check_feeds
 from lahar.scheduler.runtime.jobs import Jobs
 from lahar.scheduler.runtime.run import Run
 from lahar.workers.backend import Block
-
-T = TypeVar("T")
 
 
 class Executable:
@@ -70,16 +68,6 @@ class Executable:
         self._free_if_over()
         self.memory.release(lease)
         self.save_programs()
-
-    async def fit(self, run: Run, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Repeats a run's attempt until it finds room on the device."""
-        try:
-            return await self.device.room.fit(attempt, run)
-        except OutOfMemoryError as error:
-            weights = self.executor.weights
-            if not weights.streams and weights.resident_bytes > self.memory.capacity() // 4:
-                error.args = (f"{error} With stream_weights=True, weights need not fit all at once.",)
-            raise
 
     async def compute(self, stage: Stage, given: Mapping[str, Data], into: Mapping[str, DeviceArray] = {}) -> Outputs:
         """Runs one of the scheduler's own stages (copies.py), with no making of room. The caller holds the tensors."""

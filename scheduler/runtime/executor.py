@@ -32,6 +32,9 @@ from lahar.workers.backend import Backend, Block
 from lahar.workers.commands import BlockName
 from lahar.workers.eager import book, in_task
 
+NO_BINDINGS = DeviceBindings()
+NO_STAGING: Sequence[Block] = ()
+
 
 class Observer(Protocol):
     """Watches one run from inside, as the profiler and the autotuner do."""
@@ -70,7 +73,7 @@ class Executor:
         return found
 
     def has_room(self, prepared: Prepared) -> bool:
-        absent = [Need(bundle.size, "weights") for bundle in prepared.bundles if bundle.block is None]
+        absent = [Need(bundle.size, "weights") for bundle in prepared.bundles if bundle.memory is None]
         return self.memory.has_room([*absent, *prepared.plan.needs.values()])
 
     async def execute(
@@ -86,7 +89,7 @@ class Executor:
 
         The lease is left holding all that was reserved, the outputs that stay on the device included.
         """
-        plan, blocks, staging = prepared.plan, dict(tensors), list[Block]()
+        plan, blocks, staging = prepared.plan, dict(tensors), NO_STAGING
         book(self.weights.hold, lease, prepared.bundles)
         try:
             if not (eager.current() and self._claim(lease, prepared, blocks)):
@@ -94,7 +97,7 @@ class Executor:
                 # An observer is never preempted, since it has seen the stages so far.
                 with nullcontext() if observer else self.memory.preemptible(lease):
                     staging = await self._reserve(lease, prepared, blocks)
-            await off_thread_if_large(plan.feed_bytes, partial(write_feeds, plan, arrays, blocks))
+            await off_thread_if_large(plan.feed_bytes, write_feeds, plan, arrays, blocks)
             compute = partial(self._stream, lease, staging) if plan.streams else self._perform
             if plan in self._executed or observer or not self.backend.target.runs_kernels:
                 await compute(prepared, blocks, iterations, observer)
@@ -105,14 +108,14 @@ class Executor:
                 self._executed.add(plan)
         finally:
             book(self.weights.release, lease)
-        return await off_thread_if_large(plan.output_bytes, partial(read_outputs, plan, prepared.sizes, blocks))
+        return await off_thread_if_large(plan.output_bytes, read_outputs, plan, prepared.sizes, blocks)
 
     def _claim(self, lease: Lease, prepared: Prepared, blocks: dict[BlockName, Block]) -> bool:
         """As `_reserve`, if the weights are on the device and the other blocks are free. Returns whether they are."""
         for bundle in prepared.bundles:
-            if bundle.block is None:
+            if (block := bundle.block) is None:
                 return False
-            blocks[bundle.name] = bundle.block
+            blocks[bundle.name] = block
         if prepared.plan.streams or (claimed := self.memory.claim(lease, prepared.plan.needs.values())) is None:
             return False
         blocks.update(zip(prepared.plan.needs, claimed, strict=True))
@@ -169,15 +172,15 @@ class Executor:
 
 
 def bind_tensors(
-    feeds: Feeds, keep: tuple[str, ...], into: Mapping[str, DeviceArray]
-) -> tuple[DeviceBindings, dict[BlockName, Block]]:
-    """Numbers the blocks of a stage's device tensors, for its plan to name them by."""
+    feeds: Feeds, keep: tuple[str, ...], into: Mapping[str, DeviceArray], pools: Mapping[BlockName, Block] = {}
+) -> tuple[DeviceBindings, Mapping[BlockName, Block]]:
+    """Numbers the blocks of a stage's device tensors, after its pools, for its plan to name them by."""
     if not (feeds.tensors or into):
-        return DeviceBindings(keep=keep), {}
+        return DeviceBindings(keep=keep) if keep else NO_BINDINGS, pools
     blocks = dict.fromkeys(array.block for array in (*feeds.tensors.values(), *into.values()))
-    numbers = {block: number for number, block in enumerate(blocks)}
+    numbers = {block: number for number, block in enumerate(blocks, len(pools))}
     fed, written = (tuple((name, numbers[x.block]) for name, x in group.items()) for group in (feeds.tensors, into))
-    return DeviceBindings(fed, written, keep), {("tensor", number): block for block, number in numbers.items()}
+    return DeviceBindings(fed, written, keep), {**pools, **{("tensor", n): block for block, n in numbers.items()}}
 
 
 def misfit(prepared: Prepared, into: Mapping[str, DeviceArray]) -> InputError | None:

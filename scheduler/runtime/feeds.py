@@ -19,7 +19,7 @@ Outputs: TypeAlias = dict[str, Any]
 """NumPy arrays, or tensors for the outputs that stay on the device."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Feeds:
     """Each has the declared type and a shape that fits. `shapes` has them all, in the order of the graph's inputs."""
 
@@ -65,13 +65,13 @@ def check_feeds(
     shapes_only: bool = False,
 ) -> Feeds:
     """With `copy`, nothing is shared with the caller's arrays. With `shapes_only`, a tuple is a shape."""
-    if not isinstance(given, Mapping):
+    if not isinstance(given, (dict, Mapping)):
         raise InputError(f"feeds must be a dict with the keys {list(inputs)}, but are a {type(given).__name__}")
     if given.keys() != inputs.keys():
         given = {name: None for name, declared in inputs.items() if isinstance(declared, OptionalType)} | dict(given)
         if given.keys() != inputs.keys():
             raise InputError(_wrong_names(list(inputs), list(given)))
-    feeds = Feeds({}, {})
+    feeds = Feeds({}, {}, {}, {})
     for name, declared in inputs.items():
         assert declared.dtype is not None
         feed = given[name]
@@ -126,6 +126,8 @@ def to_numpy(given: Any, what: str) -> Array:
 
 def _as_array(name: str, feed: Any, dtype: DType, copy: bool) -> Array:
     array = feed if type(feed) is np.ndarray else to_numpy(feed, f"input {name!r}")
+    if array.dtype is dtype:
+        return array.copy("K") if copy else array
     if array.dtype == object and dtype.kind == "f" and all(isinstance(number, int | float) for number in array.flat):
         array = np.array([min(max(number, -1e308), 1e308) for number in array.flat], float).reshape(array.shape)
     if array.dtype != dtype:
@@ -145,12 +147,11 @@ def _as_array(name: str, feed: Any, dtype: DType, copy: bool) -> Array:
 
 
 def _fits(shape: tuple[int, ...], declared: TensorType) -> bool:
-    return declared.shape is None or (
-        len(shape) == len(declared.shape)
-        and all(
-            size == wanted or not isinstance(wanted, int) for size, wanted in zip(shape, declared.shape, strict=True)
-        )
-    )
+    if declared.shape is None or shape == declared.shape:
+        return True
+    if len(shape) != len(declared.shape):
+        return False
+    return all(size == wanted for size, wanted in zip(shape, declared.shape, strict=True) if isinstance(wanted, int))
 
 
 def _wrong_names(wanted: list[str], given: list[Any]) -> str:

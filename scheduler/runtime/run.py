@@ -38,6 +38,7 @@ from lahar.scheduler.runtime.feeds import Data, Feeds, Outputs
 from lahar.scheduler.runtime.loops import run_loop
 from lahar.scheduler.runtime.stacks import Stack, corner, padded, run_sizes, unstacked
 from lahar.workers.backend import Block
+from lahar.workers.commands import BlockName
 from lahar.workers.eager import in_task
 
 ITERATIONS = 4096
@@ -49,6 +50,9 @@ DRAW_STRIDE = 0x9E3779B9
 
 class RowSource(Protocol):
     """Tells a run on states where in the pools to read and to write."""
+
+    blocks: Mapping[BlockName, Block]
+    """Of the pools."""
 
     def supply(self, pooling: Pooling, sizes: Mapping[int, Sizes]) -> dict[int, dict[str, Array]]:
         """The row numbers to feed one stage, for each member of the batch that is in it. Harmless twice."""
@@ -89,7 +93,9 @@ class Run:
             if len(members) == 1:
                 return [await self._alone(stage, members[0], keep, into)]
             return await self._together(Stack.of(stage, members), into)
-        except Exception:
+        except Exception as error:
+            if isinstance(error, OutOfMemoryError):
+                self._executor.weights.advise(error)
             fed = {x.block for x in members[0].tensors.values() if x.owner}
             if self.lease.fully_reserved and any(x.block in fed for x in into.values()):
                 self._may_restart = False
@@ -143,7 +149,7 @@ class Run:
     ) -> tuple[Trace, dict[int, Sizes], dict[str, Data]]:
         """Runs one stage. Returns its trace, each member's sizes in that, and its outputs."""
         self._release_the_last_stage(feeds)
-        bindings, tensors = bind_tensors(feeds, keep, into)
+        bindings, tensors = bind_tensors(feeds, keep, into, self._rows.blocks if stage.carry and self._rows else {})
         prepared = self._executor.compiler.find(stage, feeds, bindings, exact=self.exact)
         if not (prepared and self._may_use(prepared)):
             if stage.carry and self._rows:  # A plan is for one size of the pools, so first see whether they must grow.
@@ -243,7 +249,7 @@ class Run:
         with self.frame(dict(parts[0].values)) as values, self.frame({}) as taken:
             for part in parts:
                 rows = np.array([members.index(member) for member in part.shapes])
-                for name in values.keys() - part.stage.shared:
+                for name in values:
                     x, shape = values[name], (len(rows), *part.largest(name))
                     if x.shape == shape:
                         continue

@@ -38,7 +38,7 @@ class Stack:
     @classmethod
     def of(cls, stage: Stage, members: Sequence[Feeds]) -> Stack:
         arrays = {name: padded([x.arrays[name] for x in members], 0) for name in members[0].arrays}
-        return cls(stage.for_several, dict(enumerate(x.shapes for x in members)), {**arrays, **members[0].tensors})
+        return cls(stage.for_several, dict(enumerate(x.shapes for x in members)), dict(arrays))
 
     def feeds(self) -> Feeds:
         measures = {name: np.array(self.largest(name), np.int64) for name in self.stage.measures}

@@ -19,10 +19,11 @@ from lahar.graphs.tracing.carry import Carry, GroupInputs
 from lahar.graphs.tracing.pooling import pooled_stage
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.traces import Pooling
-from lahar.scheduler.memory.tensors import DeviceArray
 from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.feeds import Feeds
 from lahar.scheduler.state.pool import FIRST_ROWS, NO_ROWS, Pool, Rows
+from lahar.workers.backend import Block
+from lahar.workers.commands import BlockName
 from lahar.workers.eager import book, in_task
 
 
@@ -38,8 +39,7 @@ class Pools:
         self.carry, self._executable = carry, executable
         self.groups = [Pool(group, executable) for group in carry]
         self.names = [GroupInputs.of(number) for number in range(len(carry))]
-        self.arrays: dict[str, DeviceArray] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
+        self.blocks: dict[BlockName, Block] = {}
         self.refused = False
         """Set once a trace could not be pooled, so that later states do not try again."""
         self._users: set[RowWriter] = set()
@@ -82,9 +82,11 @@ class Pools:
         return self._stages[fixed]
 
     def feeds(self, given: Feeds, lists: Sequence[Rows]) -> Feeds:
-        """With the pools and one state's lengths added."""
-        lengths = {names.length: (len(rows.numbers),) for names, rows in zip(self.names, lists, strict=True)}
-        return Feeds(given.shapes | lengths | self._shapes, dict(given.arrays), given.tensors | self.arrays)
+        """With the sizes of the pools and of one state's lists added."""
+        shapes = dict(given.shapes)
+        for names, rows in zip(self.names, lists, strict=True):
+            shapes[names.capacity], shapes[names.length] = (rows.pool.size,), rows.numbers.shape
+        return Feeds(shapes, dict(given.arrays), dict(given.tensors))
 
     async def enter(self, user: RowWriter) -> None:
         """From here to `leave`, the pools stay where they are, and no list is renumbered."""
@@ -92,6 +94,7 @@ class Pools:
             await in_task()
             await self._changed.park()
         book(self._users.add, user)
+        user.blocks = self.blocks
 
     def leave(self, user: RowWriter) -> None:
         book(self._users.remove, user)
@@ -141,7 +144,7 @@ class Pools:
         if not (self.is_held or self._movers.locked()):
             for pool in self.groups:
                 pool.clear()
-            self._note_arrays()
+            self._note_blocks()
         elif not self._tidying and (not self.is_held or any(map(_is_roomy, self.groups))):
             with suppress(DisposedError):
                 self._executable.jobs.start(self._tidy)
@@ -187,12 +190,12 @@ class Pools:
                 yield
             finally:
                 self._moving = False
-                self._note_arrays()
+                self._note_blocks()
                 self._changed.unpark_all()
 
-    def _note_arrays(self) -> None:
-        self.arrays = {name: x for pool in self.groups for name, x in pool.arrays.items()}
-        self._shapes = {name: x.shape for name, x in self.arrays.items()}
+    def _note_blocks(self) -> None:
+        arrays = (x for pool in self.groups for x in pool.arrays.values())
+        self.blocks = {("tensor", number): x.block for number, x in enumerate(arrays)}
 
 
 class RowWriter:
@@ -204,6 +207,7 @@ class RowWriter:
 
     def __init__(self, pools: Pools, before: Sequence[Sequence[Rows]], headroom: bool) -> None:
         self._pools, self._before, self._headroom = pools, before, headroom
+        self.blocks: Mapping[BlockName, Block] = {}
         self._fresh: dict[tuple[int, Pool], Rows] = {}
         self.after: dict[int, list[Rows]] = {}
         self.appended: dict[int, tuple[bool, ...]] = {}

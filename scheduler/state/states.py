@@ -82,12 +82,12 @@ class States:
             await self.start(turn, feeds)
         attempt = partial(self._attempt, run, turns, given, keep, into)
         try:
-            return await self.executable.fit(run, attempt)
+            return await self.executable.device.room.fit(attempt, run)
         except NotPooled as error:
             if len(turns) > 1:
                 raise
             await self._leave_pools(turns[0], for_good=not isinstance(error, NotAppended))
-        return await self.executable.fit(run, attempt)
+        return await self.executable.device.room.fit(attempt, run)
 
     async def _attempt(
         self,
@@ -106,12 +106,12 @@ class States:
             await pools.enter(rows)
             try:
                 stages, members = zip(*map(Contents.with_feeds, befores, given), strict=True)
-                results = await run.attempt(stages[0], members, (*keep, *whole), {**into, **pools.arrays}, rows)
+                results = await run.attempt(stages[0], members, (*keep, *whole), into, rows)
                 for member, (turn, before, outputs) in enumerate(zip(turns, befores, results, strict=True)):
                     tensors = {x: self._carried(y, outputs.pop(y), x, before) for y, x in whole.items()}
                     turn.after = before.followed_by(tensors, rows.after.get(member, ()), rows.appended.get(member, ()))
                     turn.after.hold()
-                return [{name: x for name, x in outputs.items() if name not in pools.arrays} for outputs in results]
+                return results
             except PoolFull as full:
                 pool, spare = full.pool, full.rows
             finally:

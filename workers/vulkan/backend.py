@@ -1,25 +1,23 @@
 """The Vulkan backend: a device, its queue workers, and the recordings that they replay."""
 
-from collections.abc import AsyncIterator, Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import trio
 
 from lahar.graphs.errors import DeviceLostError
 from lahar.graphs.ir.sizes import NO_SIZES, Sizes
 from lahar.shaders.kernel import Kernel
-from lahar.workers import eager
 from lahar.workers.backend import Allocation, Backend, Block
 from lahar.workers.commands import BlockName, Segment, Span
 from lahar.workers.eager import book, in_task
 from lahar.workers.eviction import PER_STAGE, surplus
 from lahar.workers.host import host_budget
 from lahar.workers.vulkan import memory, statistics, timestamps
-from lahar.workers.vulkan.device import Device, open_device
+from lahar.workers.vulkan.device import open_device
 from lahar.workers.vulkan.pipelines import Pipelines
 from lahar.workers.vulkan.precompiling import Precompiler
 from lahar.workers.vulkan.queue_worker import IN_FLIGHT, QueueWorker, Ticket
@@ -34,13 +32,10 @@ QUEUES = 2
 which offers 24, runs out after about 170 in all."""
 
 
-class _Key(NamedTuple):
-    """A recording can be replayed for the same plan on the same memory, by queues of the same families."""
+_RUNS = attrgetter("runs")
 
-    work: Hashable
-    blocks: tuple[Block, ...]
-    families: tuple[int, ...]
-    copies: int = 1
+_Key = tuple[Hashable, tuple[Block, ...], tuple[int, ...], int]
+"""What a recording is for: the work, its blocks, its queues' families, and the number of copies."""
 
 
 class VulkanBackend(Backend):
@@ -62,6 +57,8 @@ class VulkanBackend(Backend):
         self._record = partial(record, self._device, self.pipelines, tables)
         self._recordings: dict[_Key, Recording] = {}
         """Those not in use."""
+        self._coherent = True
+        """Whether all memory so far needs no flushing."""
         owner.callback(self._forget_all)
 
     @property
@@ -70,11 +67,13 @@ class VulkanBackend(Backend):
 
     def allocate(self, size: int, staging: bool) -> Allocation:
         self._device.check()
-        return memory.allocate(self._device, size, staging)
+        allocation = memory.allocate(self._device, size, staging)
+        self._coherent &= allocation.coherent
+        return allocation
 
     def free(self, allocation: Allocation) -> None:
         assert isinstance(allocation, memory.VulkanAllocation)
-        for key in [key for key in self._recordings if any(block.allocation is allocation for block in key.blocks)]:
+        for key in [key for key in self._recordings if any(block.allocation is allocation for block in key[1])]:
             self._recordings.pop(key).owner.close()
         allocation.free()
 
@@ -88,21 +87,31 @@ class VulkanBackend(Backend):
         self._device.check()
         if not segments:
             return []
-        copies = min(segments[0].repeats, 1 << (len(sizes) - 1).bit_length()) if len(segments) == 1 else 1
-        workers, used = _idlest(self.queue_workers, segments), tuple(blocks.values())
-        entry = _Key(key, used, tuple([worker.queue.family for worker in workers]), copies)
-        with _Engagement(self._device, workers, used):
-            if recording := self._recordings.get(entry):
-                book(self._recordings.pop, entry)
-            else:
+        first, used = segments[0], tuple(blocks.values())
+        workers, families = _idlest(self.queue_workers, segments)
+        copies = min(first.repeats, 1 << (len(sizes) - 1).bit_length()) if len(sizes) > 1 == len(segments) else 1
+        recording = self._recordings.get(entry := (key, used, families, copies))
+        book(self._engage, workers, entry)
+        try:
+            if not recording:
                 await in_task()
-                recording = await trio.to_thread.run_sync(self._record, segments, blocks, entry.families, copies)
-            try:
+                recording = await trio.to_thread.run_sync(self._record, segments, blocks, families, copies)
+            if not self._coherent:
+                memory.synchronize(self._device, used, "Flush")
+            if len(segments) == len(sizes) == 1:
+                recording.table.fill(sizes[0], 0)
+                spans = [await workers[-1].perform(recording.buffers[0], brief=first.brief)]
+            else:
                 for start in range(0, len(sizes), copies):
                     spans = await _replay(segments, recording.filled(sizes[start : start + copies]), workers)
-                return spans
-            finally:
-                book(self._keep, entry, recording)
+            if not self._coherent:
+                memory.synchronize(self._device, used, "Invalidate")
+            return spans
+        except DeviceLostError as error:
+            self._device.lose(error)
+            raise
+        finally:
+            book(self._disengage, workers, entry, recording)
 
     def spills(self, kernels: Sequence[Kernel]) -> dict[Kernel, int]:
         return {kernel: statistics.spills(said) for kernel, said in self.pipelines.statistics(kernels).items()}
@@ -112,9 +121,12 @@ class VulkanBackend(Backend):
         if not compiles_at_dispatch(self._device.adapter):
             yield lambda kernel: None
             return
-        with _Engagement(self._device, self.queue_workers[:1], ()):
+        self._engage(self.queue_workers[:1])
+        try:
             async with Precompiler(self._device, self.queue_workers, self._record) as precompiler:
                 yield precompiler.offer
+        finally:
+            self._disengage(self.queue_workers[:1])
 
     def drain(self) -> None:
         self._device.drain()
@@ -124,12 +136,20 @@ class VulkanBackend(Backend):
         timed = [worker for worker in self.queue_workers if worker.queue.family in self._clocks]
         if not segments or len(timed) < _queues(segments):
             return await super().measure(segments, blocks)
-        with _Engagement(self._device, workers := _idlest(timed, segments), blocks.values()):
-            families = [worker.queue.family for worker in workers]
+        workers, families = _idlest(timed, segments)
+        self._engage(workers)
+        try:
             recording = await trio.to_thread.run_sync(partial(self._record, segments, blocks, families, timed=True))
             with recording.owner:
+                memory.synchronize(self._device, blocks.values(), "Flush")
                 seen = await _replay(segments, recording.filled([NO_SIZES]), workers)
+                memory.synchronize(self._device, blocks.values(), "Invalidate")
                 stamps = [own.read() for own in recording.stamps]
+        except DeviceLostError as error:
+            self._device.lose(error)
+            raise
+        finally:
+            self._disengage(workers)
 
         # Vulkan promises that stamps can be compared only within one queue.
         spans: dict[int, list[Span]] = {}
@@ -139,9 +159,20 @@ class VulkanBackend(Backend):
                 spans.update(zip(own, clock.spans([stamps[i] for i in own], [seen[i] for i in own]), strict=True))
         return [span for place in sorted(spans) for span in spans[place]]
 
-    def _keep(self, key: _Key, recording: Recording) -> None:
-        if key.work is None or self._recordings.setdefault(key, recording) is not recording:
-            recording.owner.close()
+    def _engage(self, workers: Sequence[QueueWorker], key: _Key | None = None) -> None:
+        """Counts a run among these workers', and takes its recording out of others' reach."""
+        for worker in workers:
+            worker.runs += 1
+        if key:
+            self._recordings.pop(key, None)
+
+    def _disengage(
+        self, workers: Sequence[QueueWorker], key: _Key | None = None, used: Recording | None = None
+    ) -> None:
+        for worker in workers:
+            worker.runs -= 1
+        if key and used and (key[0] is None or self._recordings.setdefault(key, used) is not used):
+            used.owner.close()
         for old in surplus(self._recordings, RECORDINGS + PER_STAGE * self.most_cuts):
             self._recordings.pop(old).owner.close()
 
@@ -150,44 +181,22 @@ class VulkanBackend(Backend):
             self._recordings.popitem()[1].owner.close()
 
 
-@dataclass(slots=True)
-class _Engagement:
-    """Counts a run among these workers', and shows each side what the other wrote to its blocks."""
-
-    device: Device
-    workers: Sequence[QueueWorker]
-    blocks: Collection[Block]
-
-    def __enter__(self) -> None:
-        memory.synchronize(self.device, self.blocks, "Flush")
-        book(self._count, 1)
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        book(self._count, -1)
-        if error is None:
-            memory.synchronize(self.device, self.blocks, "Invalidate")
-        elif isinstance(error, DeviceLostError):
-            self.device.lose(error)
-
-    def _count(self, change: int) -> None:
-        for worker in self.workers:
-            worker.runs += change
-
-
-def _idlest(workers: Sequence[QueueWorker], segments: Sequence[Segment]) -> Sequence[QueueWorker]:
-    return (workers if segments[0].pinned else sorted(workers, key=attrgetter("runs")))[: _queues(segments)]
+def _idlest(workers: Sequence[QueueWorker], segments: Sequence[Segment]) -> tuple[list[QueueWorker], tuple[int, ...]]:
+    """A worker for each of the segments' queues, and the family of each worker's own."""
+    ranked = list(workers) if segments[0].pinned else sorted(workers, key=_RUNS)
+    if len(segments) == 1 and not segments[0].queue:
+        return ranked[:1], (ranked[0].queue.family,)
+    return (chosen := ranked[: _queues(segments)]), tuple(worker.queue.family for worker in chosen)
 
 
 def _queues(segments: Sequence[Segment]) -> int:
-    return 1 + max([segment.queue for segment in segments])
+    return 1 + max(segment.queue for segment in segments)
 
 
 async def _replay(segments: Sequence[Segment], buffers: Sequence[Any], workers: Sequence[QueueWorker]) -> list[Span]:
     """A run queues no more segments than a worker keeps in flight, so a later run is next in line."""
-    if len(segments) > 1:
-        await in_task()
-    if not eager.current():
-        await trio.lowlevel.checkpoint_if_cancelled()
+    await in_task()
+    await trio.lowlevel.checkpoint_if_cancelled()
     tickets: list[Ticket] = []
     by_queue: list[list[Ticket]] = [[] for _ in workers]
     try:
@@ -198,23 +207,19 @@ async def _replay(segments: Sequence[Segment], buffers: Sequence[Any], workers: 
             if len(own) >= ahead:
                 await _unless_failed(own[-ahead], own[-ahead].finished)
             waits = [tickets[earlier] for earlier in segment.waits]
-            tickets.append(workers[segment.queue].enqueue(commands, waits, brief=len(segments) == 1 and segment.brief))
+            tickets.append(workers[segment.queue].enqueue(commands, waits))
             own.append(tickets[-1])
         for own in filter(None, by_queue):
             await _unless_failed(own[-1], own[-1].finished)
-    except (Exception, trio.Cancelled):
-        await in_task()
-        with trio.CancelScope(shield=True):
-            for ticket in reversed(tickets):
-                ticket.worker.withdraw(ticket)
-                await ticket.finished.wait()
+    except BaseException:
+        for ticket in reversed(tickets):
+            await ticket.worker.recall(ticket)
         raise
     return [Span(ticket.worker.number, ticket.began, ticket.ended) for ticket in tickets]
 
 
 async def _unless_failed(ticket: Ticket, event: trio.Event) -> None:
     if not event.is_set():
-        await in_task()
         await event.wait()
     if ticket.error:
         raise ticket.error

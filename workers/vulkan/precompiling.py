@@ -48,14 +48,13 @@ class Precompiler(trio.abc.AsyncResource):
             self._device.check()
             recording = self._record([alone(empty)], {UNTOUCHED.block: self._block}, [worker.queue.family])
             self._owner.enter_context(recording.owner)
-            enqueue = partial(worker.enqueue, recording.buffers[0], (), brief=False)
+            enqueue = partial(worker.enqueue, recording.buffers[0], ())
             self._tickets.append(trio.from_thread.run_sync(enqueue))
 
     async def aclose(self) -> None:
-        with self._owner, trio.CancelScope(shield=True):
+        with self._owner:
             for ticket in reversed(self._tickets):
-                ticket.worker.withdraw(ticket)
-                await ticket.finished.wait()
+                await ticket.worker.recall(ticket)
 
     @cached_property
     def _block(self) -> Block:

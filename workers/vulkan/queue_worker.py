@@ -21,7 +21,8 @@ import trio
 
 from lahar.graphs.errors import DeviceLostError, LaharError
 from lahar.workers import eager
-from lahar.workers.eager import book
+from lahar.workers.commands import Span
+from lahar.workers.eager import Eager, book, in_task
 from lahar.workers.vulkan import vk
 from lahar.workers.vulkan.device import Device, Queue
 
@@ -48,8 +49,6 @@ class Ticket:
     """A C array of command buffers."""
     waits: Sequence[Ticket]
     """Segments on other queues that must finish first."""
-    brief: bool
-    """Whether it is likely to finish so soon that it is worth waiting for in place."""
     value: int = 0
     """The value of the worker's timeline semaphore once it has finished. It is 0 until it is submitted."""
     began: float = 0
@@ -89,6 +88,7 @@ class QueueWorker(trio.abc.Instrument):
             signalSemaphoreCount=1,
             pSignalSemaphores=vk.array("VkSemaphore", [self._semaphore]),
         )
+        self._pointees: tuple[Any, ...] = ()
         self._inline_wait = self._new_wait_info()
         self._submitted = self._reached = 0
         self._waiting: deque[Ticket] = deque()
@@ -97,24 +97,49 @@ class QueueWorker(trio.abc.Instrument):
         self._wake = trio.Event()
         self._stopping = False
 
-    def enqueue(self, commands: Any, waits: Sequence[Ticket], *, brief: bool) -> Ticket:
+    async def perform(self, commands: Any, *, brief: bool) -> Span:
+        """Runs a run's only segment. However it ends, the device is done with the segment by then."""
+        if not (run := eager.current()):
+            await trio.lowlevel.checkpoint_if_cancelled()
+        if self._waiting or self._in_flight:
+            await in_task()
+            ticket = self.enqueue(commands, ())
+        else:
+            began, value = time.perf_counter(), self._signal_after(commands, ())
+            if self._wait_in_place(value, run, brief=brief):
+                self._device.check()
+                return Span(self.number, began, time.perf_counter())
+            book(self._follow, ticket := Ticket(self, commands, (), value, began))
+            await in_task()
+        try:
+            await ticket.finished.wait()
+        finally:
+            await self.recall(ticket)
+        if ticket.error:
+            raise ticket.error
+        return Span(self.number, ticket.began, ticket.ended)
+
+    def enqueue(self, commands: Any, waits: Sequence[Ticket]) -> Ticket:
         """Queues command buffers, to run after the tickets in `waits`.
 
         Those must have been submitted already: waiting on a later submission deadlocks a shared queue.
         """
-        ticket = Ticket(self, commands, waits, brief)
+        ticket = Ticket(self, commands, waits)
         if self._waiting or self._in_flight:
-            book(self._waiting.append, ticket)
-            book(self._wake.set)
+            self._waiting.append(ticket)
+            self._wake.set()
         else:
             self._submit(ticket)  # An idle worker need not be woken first.
         return ticket
 
-    def withdraw(self, ticket: Ticket) -> None:
-        """Cancels a ticket that is still waiting. One that has been submitted cannot be recalled."""
+    async def recall(self, ticket: Ticket) -> None:
+        """Cancels a ticket that still waits. One that has been submitted is waited for, even under cancellation."""
         if not ticket.submitted.is_set():
             self._waiting.remove(ticket)
             ticket.end()
+        if not ticket.finished.is_set():
+            with trio.CancelScope(shield=True):
+                await ticket.finished.wait()
 
     def stop(self) -> None:
         self._stopping = True
@@ -176,19 +201,15 @@ class QueueWorker(trio.abc.Instrument):
             ticket.value = self._signal_after(ticket.commands, ticket.waits)
         except LaharError as error:
             ticket.end(error)
-            return
-        if not self._in_flight and self._wait_in_place(ticket):
-            ticket.end(self._device.lost)
         else:
-            book(self._follow, ticket)
+            self._follow(ticket)
 
-    def _wait_in_place(self, ticket: Ticket) -> bool:
+    def _wait_in_place(self, value: int, run: Eager[Any] | None, *, brief: bool) -> bool:
         """The trio loop waits only for a brief segment. A caller's own thread waits until the loop has other work."""
-        run = eager.current()
         while run and run.may_block() and not self._device.lost:
-            if self._wait_for(ticket.value, GLANCE):
+            if self._wait_for(value, GLANCE):
                 return True
-        return ticket.brief and self._wait_for(ticket.value, INLINE_WAIT)
+        return brief and self._wait_for(value, INLINE_WAIT)
 
     def _signal_after(self, commands: Any, waits: Sequence[Ticket]) -> int:
         """Submits at once, and gives the value that the semaphore will then reach."""
@@ -196,7 +217,9 @@ class QueueWorker(trio.abc.Instrument):
         info, timeline = self._submission, self._timeline
         info.pCommandBuffers, info.commandBufferCount = commands, len(commands)
         timeline.pSignalSemaphoreValues[0] = self._submitted
-        info.waitSemaphoreCount = timeline.waitSemaphoreValueCount = len(waits)
+        if waits or self._pointees:
+            info.waitSemaphoreCount = timeline.waitSemaphoreValueCount = len(waits)
+            self._pointees = ()
         if waits:
             info.pWaitSemaphores = semaphores = vk.array("VkSemaphore", [other.worker._semaphore for other in waits])
             info.pWaitDstStageMask = stages = vk.array("uint32_t", [vk.PIPELINE_STAGE_ALL_COMMANDS_BIT] * len(waits))

@@ -61,7 +61,7 @@ def test_a_run_launches_only_the_workgroups_of_its_own_size(plans):
         for rows in (1, 103, 128):
             runner.run({"x": normal(rows, 4096)})
             (recording,) = [
-                x for key, x in runner._thread.engine._devices[0].backend._recordings.items() if key.work is plans[-1]
+                x for key, x in runner._thread.engine._devices[0].backend._recordings.items() if key[0] is plans[-1]
             ]
             (dispatch,) = [x for x in plans[-1].segments[0].commands if hasattr(x, "kernel")]
             if rows > 1:

@@ -10,7 +10,7 @@ import pytest
 import trio
 
 import lahar
-from lahar.scheduler.runtime.executable import Executable
+from lahar.scheduler.requests.dispatcher import Dispatcher
 from lahar.workers.eager import in_task
 from tests.answers import assert_close, normal, printed_by
 from tests.graphs.samples import chain, graph_of
@@ -22,19 +22,19 @@ SUMMING = graph_of(lambda b, x, past: {"y": x + past, "present": x + past}, x=(2
 @pytest.fixture
 def runs(monkeypatch):
     """How many runs each device has finished, by its place. `delays` makes one slower, a run at a time."""
-    counts, run, locks = Counter(), Executable.fit, [trio.Lock(), trio.Lock()]
+    counts, run, locks = Counter(), Dispatcher._run, [trio.Lock(), trio.Lock()]
     counts.delays = [0, 0]
 
-    async def counted(executable, *rest):
+    async def counted(dispatcher, requests, kind, executable):
         await in_task()
         place = int(executable.backend.label[-1])
         async with locks[place]:
             await trio.sleep(counts.delays[place])
-        outputs = await run(executable, *rest)
+        outputs = await run(dispatcher, requests, kind, executable)
         counts[place] += 1
         return outputs
 
-    monkeypatch.setattr(Executable, "fit", counted)
+    monkeypatch.setattr(Dispatcher, "_run", counted)
     return counts
 
 

@@ -204,6 +204,26 @@ def ceil_div(size: Size, divisor: Size) -> Size:
     return (size + divisor - 1) // divisor
 
 
+def minimum(size: Size, limit: int) -> Size:
+    """The lesser of a size and a positive number. Unlike `min`, it records no guard, so one program serves both cases.
+
+    It is written with divisions, which everything that evaluates or bounds a size understands. The last remainder
+    changes no value, but makes the result one atom that is visibly from 0 to `limit`.
+    """
+    is_less = 1 // (size // limit + 1)
+    return (limit + (size - limit) * is_less) % (limit + 1)
+
+
+def minimum_operands(atom: Atom) -> tuple[Size, int] | None:
+    """The size and the limit that `minimum` made this atom from, or None if it is another kind of atom."""
+    if isinstance(atom, Division) and isinstance(atom.divisor, int) and (limit := atom.divisor - 1) > 0:
+        for is_less in {factor for factors in terms(atom.numerator) for factor in factors}:
+            size = _split_multiples(atom.numerator, is_less.size)[0] + limit
+            if minimum(size, limit) == atom.size:
+                return size, limit
+    return None
+
+
 def nonnegative(size: Size) -> bool:
     """Whether the form alone shows that `size` is never below zero."""
     return all(c >= 0 and all(atom.nonnegative for atom in atoms) for atoms, c in terms(size).items())
@@ -245,6 +265,8 @@ def divide(numerator: Size, divisor: Size) -> tuple[Size, Size]:
         return divmod(numerator, divisor) if divisor else (0, 0)
     if numerator == divisor:
         return 1, 0
+    if len(terms(divisor)) > 1 and (exact := _exact_quotient(numerator, divisor)) is not None:
+        return exact, 0
     whole, rest = _split_multiples(numerator, divisor)
     if not nonnegative(rest):  # Kernels divide without sign, so a numerator must not be made negative.
         whole, rest = 0, numerator
@@ -267,6 +289,21 @@ def divide(numerator: Size, divisor: Size) -> tuple[Size, Size]:
         case [((Division(remainder=False) as inner,), 1)] if nonnegative(divisor):
             quotient = (inner.numerator + offset * inner.divisor) // (inner.divisor * divisor)
     return whole + quotient, division(rest, divisor, remainder=True).size
+
+
+def _exact_quotient(size: Size, divisor: Size) -> Size | None:
+    """Divides polynomials by long division, as in (4*n + 4*m) / (n + m). Returns None if something is left over."""
+
+    def leading_term(x: Size) -> Size:
+        return polynomial(dict([max(terms(x).items(), key=lambda term: (len(term[0]), term[0]))]))
+
+    quotient: Size = 0
+    while size != 0:
+        part, rest = _split_multiples(leading_term(size), leading_term(divisor))
+        if rest != 0:
+            return None
+        quotient, size = quotient + part, size - part * divisor
+    return quotient
 
 
 def _split_multiples(size: Size, divisor: Size) -> tuple[Size, Size]:

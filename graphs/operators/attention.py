@@ -130,7 +130,8 @@ def attention(
     visible += [ahead >= -left_window_size] * (left_window_size >= 0)
     if mask is not None:
         mask = cast(mask, widened(q).dtype) if mask.dtype.kind in "iu" else mask
-        mask = pad(mask, [(0, max(k.shape[2] - mask.shape[-1], 0))], False if mask.dtype == bool else -math.inf)
+        if mask.shape[-1] < k.shape[2]:
+            mask = pad(mask, [(0, k.shape[2] - mask.shape[-1])], False if mask.dtype == bool else -math.inf)
         visible, bias = ([*visible, mask], None) if mask.dtype == bool else (visible, mask)
     result, *scores = attend(q, k, v, scale=scale, softcap=softcap, biases=[bias], visible=visible)
     return [side_by_side(result) if packed else result, k, v, scores[qk_matmul_output_mode]]

@@ -8,13 +8,19 @@ from lahar.graphs.errors import GraphError
 from lahar.graphs.ir import arrays
 from lahar.graphs.ir.arrays import arange, axis_of, full, merge_axes, narrow, pick, reshape, take_along
 from lahar.graphs.ir.constants import forbid, known_integers, known_sizes
-from lahar.graphs.ir.primitives import SizeData
-from lahar.graphs.ir.sizes import Size, ceil_div, product, replaced, traced_value
+from lahar.graphs.ir.primitives import Concat, Input, SizeData
+from lahar.graphs.ir.sizes import Size, ceil_div, minimum, product, replaced, traced_value
 from lahar.graphs.ir.values import Value, apply, broadcast, cast, constant, describe, where
 from lahar.graphs.operators.arithmetic import modulo
 from lahar.graphs.operators.float_sizes import symbolic_sizes
 from lahar.graphs.operators.operands import distinct_axes, expect
 from lahar.graphs.operators.registry import operator
+
+SHORT_WINDOW = 64
+"""A slice of up to so many of a cache's last rows has one trace, full or not, so that all its states share a batch.
+
+A longer window has a trace of its own until it is full, in which the cache is appended to and not copied.
+"""
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 _SCATTERING = {"reduction": (*_REDUCTIONS, "mean")}
@@ -35,6 +41,9 @@ def strided_slice(
         raise GraphError("its steps cannot be 0")
     for axis, start, end, step in zip(listed, firsts, lasts, strides, strict=True):
         size = x.shape[axis]
+        if _is_cache(x, axis) and isinstance(start, int) and 1 < -start <= SHORT_WINDOW and step == 1 and end >= size:
+            x = narrow(x, axis, size - minimum(size, -start), minimum(size, -start))
+            continue
         start, end = (index + size if index < 0 else index for index in (start, end))
         length: Size
         if step > 0:
@@ -45,6 +54,12 @@ def strided_slice(
             length = ceil_div(start - end, -step)
         x = narrow(x, axis, start, length, step) if length >= 0 else narrow(x, axis, 0, 0)
     return x
+
+
+def _is_cache(x: Value, axis: int) -> bool:
+    """Whether `x` is an input of free length along this axis, with something appended to it."""
+    appends = x.primitive == Concat(axis) and isinstance(x.inputs[0].primitive, Input)
+    return appends and not isinstance(x.inputs[0].shape[axis], int)
 
 
 @operator("Gather")

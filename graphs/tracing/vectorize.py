@@ -2,24 +2,24 @@
 
 No run can affect another, since each primitive is only given an axis more. Matmuls with a weight become one matmul.
 
-Runs may differ in their *ragged* sizes, such as the lengths of their caches. An axis that depends on those is as long
-as the longest run needs, and each run's own elements come first:
+Where runs differ in length, their tensors are padded (ragged.py). Two rules keep the padding out of every answer:
 
-    run 0   [ x x x x x ]       The rest is garbage, so whatever folds such an axis masks it first. A ragged size that
-    run 1   [ x x ? ? ? ]       is used as a number is read from a table, with a row for each run.
+- A primitive that combines elements along a ragged axis first masks the padding with a value that has no effect.
+- A primitive that moves elements by a ragged distance becomes a gather, by indices from each run's own sizes.
 
-A primitive that has no rule here, or that would move garbage to the front, raises `NotPooled`, and the runs take
-turns.
+An opaque primitive, such as a user's kernel, is applied to each run by itself. That needs sizes that all runs share,
+and otherwise raises `NotPooled`, so that the runs take turns.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
-from itertools import groupby
 
 import numpy as np
 
 from lahar.graphs.ir import arrays
-from lahar.graphs.ir.arrays import arange, insert_axis, merge_axes, move_axis, pick, reshape
+from lahar.graphs.ir.arrays import arange, insert_axis, merge_axes, move_axis, narrow, pick, reshape
+from lahar.graphs.ir.dtypes import extremes
 from lahar.graphs.ir.primitives import (
     ArgSort,
     Bits,
@@ -32,192 +32,293 @@ from lahar.graphs.ir.primitives import (
     Map,
     MatMul,
     Pad,
-    Primitive,
     Reduce,
     Reshape,
+    RoiPool,
     Scan,
     Scatter,
     SizeData,
     Softmax,
     View,
     Walk,
+    identity_of,
 )
 from lahar.graphs.ir.recurrence import Recurrence
-from lahar.graphs.ir.sizes import Shape, Size, Symbol, nonnegative, product, replaced, symbols, terms
+from lahar.graphs.ir.sizes import Shape, Size, Symbol, nonnegative, product, replaced, symbols
 from lahar.graphs.ir.steps import zeroes_nan
-from lahar.graphs.ir.values import Operand, Value, apply, broadcast, cast, make, view, where
-from lahar.graphs.tracing.carry import MOST_RUN_SIZES, RUN_SIZES, NotPooled
+from lahar.graphs.ir.values import Operand, Value, apply, broadcast, cast, make, toposort, view, where
+from lahar.graphs.tracing.carry import NotPooled
+from lahar.graphs.tracing.ragged import RaggedSizes, resized
 
 
 class Vectorizer:
     """Takes a trace's values in order. `shared_inputs` are the same for all runs."""
 
     def __init__(self, runs: Size, ragged: frozenset[Symbol], shared_inputs: set[Value]) -> None:
-        self._runs, self._ragged, self._shared_inputs = runs, ragged, shared_inputs
+        self._runs, self._ragged, self._shared_inputs = runs, RaggedSizes(runs, ragged), shared_inputs
         self.new: dict[Value, Value] = {}
         """A value that is the same for all runs has no axis for them, and so keeps its rank."""
-        self.run_sizes: list[Size] = []
-        self.table = make(Input(RUN_SIZES), (), (runs, MOST_RUN_SIZES), np.int64)
+        self.run_sizes, self.table = self._ragged.columns, self._ragged.table
         self._shares: set[Value] = set()
-        """The softmaxes along a ragged axis, and what keeps their garbage harmless to a matmul along it.
+        """The softmaxes along a ragged axis, and what keeps their padding harmless to a matmul along it.
 
-        That garbage is zeros, unless the run's own elements are all NaN too, or the run has none. Leaving it unmasked
+        That padding is zeros, unless the run's own elements are all NaN too, or the run has none. Leaving it unmasked
         lets the two fuse into attention.
         """
+        self._apart: dict[tuple[Value, int], Value] = {}
+        """One run's part of a value. An opaque primitive's results are one step only if they share their inputs."""
 
     def each(self, x: Value) -> Value:
-        """With an axis for the runs, whether or not it needs one."""
+        """The batch's form of a value, with an axis for the runs whether or not it needs one."""
         return self.new[x] if self._differs(x) else broadcast(self.new[x], (self._runs, *x.shape))
 
     def add(self, value: Value) -> None:
-        primitive = value.primitive
-        if not all(_only_grows(size) for size in value.shape if self._is_ragged(size)):
-            raise NotPooled(f"layer {value.layer!r} has an axis that does not grow with the state")
-        folds = not isinstance(primitive, Map | View | Copy | Iota) and any(
-            self._has_ragged(x.shape) for x in value.inputs
-        )
-        if isinstance(primitive, Input):
-            self.new[value] = value if value in self._shared_inputs else self._remade(value, primitive, [])
-        elif value.folded:
+        """Works out `new[value]`. The value's inputs must have been added."""
+        if value.folded or value in self._shared_inputs:
             self.new[value] = value
-        elif not (folds or self._has_ragged(primitive.sizes) or any(map(self._differs, value.inputs))):
-            self.new[value] = make(primitive, [self.new[x] for x in value.inputs], value.shape, value.dtype)
-        elif (batched := self._batched(value)) is None:
-            raise NotPooled(f"layer {value.layer!r} uses {type(primitive).__name__} in a way that differs between runs")
+        elif self._is_shared(value):
+            inputs = tuple(self.new[x] for x in value.inputs)
+            same = inputs == value.inputs
+            self.new[value] = value if same else make(value.primitive, inputs, value.shape, value.dtype)
+        elif isinstance(value.primitive, Scatter) and value.primitive.unique:  # All runs write into one pool.
+            pool, *written = value.inputs
+            merged = [merge_axes(self.each(x), 0, 2) for x in written]
+            self.new[value] = make(value.primitive, [self.new[pool], *merged], value.shape)
         else:
-            self.new[value] = batched
+            self.new[value] = resized(self._batched(value), self._ragged.padded(value.shape))
 
-    def _batched(self, value: Value) -> Value | None:
-        """None where there is no rule."""
-        inputs, each = value.inputs, [self.each(x) for x in value.inputs]
-        ragged = [[axis for axis, size in enumerate(x.shape) if self._is_ragged(size)] for x in inputs]
+    def _is_shared(self, value: Value) -> bool:
+        """Whether one tensor serves all the runs, each taking as much of it as it needs."""
+        primitive = value.primitive
+        if isinstance(primitive, Input) or any(map(self._differs, value.inputs)) or self._ragged.axes(primitive.sizes):
+            return False
+        moves = not isinstance(primitive, Map | View | Copy) and any(self._ragged.axes(x.shape) for x in value.inputs)
+        return not moves and self._grows(value.shape)
+
+    def _batched(self, value: Value) -> Value:
+        inputs, each, ragged = value.inputs, [self.each(x) for x in value.inputs], self._ragged
         match primitive := value.primitive:
+            case Input():
+                return self._input(value)
+            case Iota():
+                return broadcast(cast(arange(ragged.room(value.count)), value.dtype), ragged.padded(value.shape))
+            case SizeData(elements):
+                columns = arrays.concat([ragged.own(size, 1, np.int64) for size in elements], 1)
+                return cast(reshape(columns, (self._runs, *value.shape)), value.dtype)
             case Map() | Copy() | Bits():
                 is_cast = primitive == Map("cast") and value.dtype.kind == "f"
                 if inputs[-1] in self._shares and (is_cast or zeroes_nan(value)):
                     self._shares.add(value)
-                return self._remade(value, primitive, each)
-            case SizeData(elements):
-                columns = [insert_axis(self._own(size), 1) for size in elements]
-                return cast(reshape(arrays.concat(columns, 1), (self._runs, *value.shape)), value.dtype)
+                return make(primitive, each, dtype=value.dtype)
             case View():
                 return self._view(value, primitive)
-            case Reshape() if self._outline(inputs[0].shape) == self._outline(value.shape):
-                self._shares.update([value] * (inputs[0] in self._shares))
-                return reshape(each[0], (self._runs, *value.shape))
-            case Pad(starts, fill) if all(value.shape[axis] == inputs[0].shape[axis] for axis in ragged[0]):
-                moved = self._has_ragged(starts)
-                return None if moved else self._remade(value, Pad((0, *starts), fill), each)
-            case Concat(axis) if not any(axis in own for own in ragged[:-1]):
-                return self._remade(value, Concat(axis + 1), each)
+            case Reshape():
+                return self._reshape(value)
+            case Pad():
+                return self._pad(value, primitive)
+            case Concat(axis):
+                return self._concat(value, axis)
             case Gather(axis):
                 return self._gather(value, axis)
+            case Scatter():
+                return self._scatter(value, primitive)
             case Reduce(function, axes):
-                masked = self._masked(inputs[0], axes, primitive.identity(value.dtype))
-                return self._remade(value, Reduce(function, tuple(axis + 1 for axis in axes)), [masked])
+                masked = self._masked(inputs[0], axes, identity_of(function, value.dtype))
+                return make(Reduce(function, tuple(axis + 1 for axis in axes)), [masked])
             case Softmax(axes):
-                self._shares.update([value] * (ragged[0] == list(axes)))
+                self._shares.update([value] * (ragged.axes(value.shape) == list(axes)))
                 masked = self._masked(inputs[0], axes, -math.inf)
-                return self._remade(value, replace(primitive, axes=tuple(axis + 1 for axis in axes)), [masked])
+                return make(replace(primitive, axes=tuple(axis + 1 for axis in axes)), [masked])
+            case Scan(function, axis, reverse):
+                masked = self._masked(inputs[0], [axis] * reverse, identity_of(function, value.dtype))
+                return make(replace(primitive, axis=axis + 1), [masked])
+            case ArgSort():
+                return self._sort(value, primitive)
             case MatMul():
-                a, b = inputs
-                shared = not self._differs(b) and b.rank - 2 not in ragged[1]
-                right = self.new[b] if shared else self._masked(b, [b.rank - 2], 0)
-                if a not in self._shares or a.rank - 1 not in ragged[0]:
-                    return arrays.matmul(self._masked(a, [a.rank - 1], 0), right)
-                return where(self._ends(a.shape[-1], value.rank) > 0, arrays.matmul(each[0], right), 0)
-            case Scan(axis=axis, reverse=reverse) if not (reverse and axis in ragged[0]):
-                return self._remade(value, replace(primitive, axis=axis + 1), each)
-            case ArgSort() if value.rank - 1 not in ragged[0] and not self._has_ragged(primitive.sizes):
-                return self._remade(value, primitive, each)
-            case Scatter(axis=0, unique=True):  # All runs write into one pool.
-                pool, (indices, rows) = self.new[inputs[0]], (merge_axes(x, 0, 2) for x in each[1:])
-                return make(primitive, [pool, indices, rows], value.shape)
-            case Scatter(axis=axis) if not any(ragged) and inputs[0].shape == value.shape:
-                return self._remade(value, replace(primitive, axis=axis + 1), each)
-            case Convolution() if not any(ragged) and not self._differs(inputs[1]):
-                return reshape(
-                    make(primitive, [merge_axes(each[0], 0, 2), self.new[inputs[1]]]), (self._runs, *value.shape)
-                )
-            case Recurrence() if not any(ragged) and not self._differs(inputs[0]):
-                merged = make(
-                    primitive, [self.new[inputs[0]], *(merge_axes(move_axis(x, 0, 1), 1, 3) for x in each[1:])]
-                )
-                return move_axis(reshape(merged, replaced(value.shape, 2, self._runs, value.shape[2])), 2, 0)
-        return None
+                return self._matmul(value)
+            case Convolution():
+                return self._convolution(value, primitive)
+            case Recurrence() if not (self._differs(inputs[0]) or ragged.axes(inputs[0].shape)):
+                batches = [merge_axes(move_axis(x, 0, 1), 1, 3) for x in each[1:]]
+                merged = make(primitive, [self.new[inputs[0]], *batches])
+                return move_axis(reshape(merged, replaced(merged.shape, 2, self._runs, each[1].shape[2])), 2, 0)
+            case RoiPool() if not ragged.axes((*inputs[0].shape[1:], *primitive.sizes)):
+                return self._regions(value, primitive)
+        return self._one_by_one(value)
 
-    def _view(self, value: Value, primitive: View) -> Value | None:
+    # Moving elements
+
+    def _input(self, value: Value) -> Value:
+        """A feed is as long as the longest run's. Its shape says so only if one growing symbol sets each axis."""
+        if not self._grows(value.shape) or any(len(symbols(size) & self._ragged.symbols) > 1 for size in value.shape):
+            raise NotPooled("the length of a carried tensor does not simply grow with the length that it had")
+        return make(value.primitive, [], self._ragged.padded(value.shape), value.dtype)
+
+    def _view(self, value: Value, primitive: View) -> Value:
         """A slice that starts at a ragged place, as of a table of positions, is a gather."""
-        (x,), starts, walks = value.inputs, list(primitive.starts), list(primitive.walks)
-        source = self.each(x)
-        for axis in (axis for axis, start in enumerate(starts) if self._is_ragged(start)):
-            walkers = [(place, walk) for place, walk in enumerate(walks) if walk and walk.axis == axis]
-            if len(walkers) > 1:
-                return None
-            length, step = next(((value.shape[place], walk.step) for place, walk in walkers), (1, 1))
-            places = cast(insert_axis(self._own(starts[axis]), 1), np.int32) + arange(length, 2, 1) * step
-            source, starts[axis] = self._take(source, axis, places), 0
-            for place, _ in walkers:
-                walks[place] = Walk(axis)
+        source, (_, *shape) = self.each(value.inputs[0]), self._ragged.padded(value.shape)
+        starts, walks = primitive.starts, list(primitive.walks)
+        for axis, start in reversed(list(enumerate(starts))):
+            steps = {place: walk.step for place, walk in enumerate(walks) if walk and walk.axis == axis}
+            if start not in self._ragged and self._grows(value.shape[place] for place in steps):
+                continue
+            indices = self._ragged.own(start, len(steps))
+            for number, (place, step) in enumerate(steps.items(), 1):
+                indices += arange(shape[place], indices.rank, number) * step
+            # The gather replaces this axis of the source by one axis for each walk along it.
+            source, starts = self._ragged.take(source, axis, indices), replaced(starts, axis, *[0] * len(steps))
+            walks = [Walk(w.axis + len(steps) - 1, w.step) if w and w.axis > axis else w for w in walks]
+            for number, place in enumerate(steps):
+                walks[place] = Walk(axis + number)
         moved = [walk and Walk(walk.axis + 1, walk.step) for walk in walks]
-        return view(source, (self._runs, *value.shape), [Walk(0), *moved], [0, *starts])
+        return view(source, (self._runs, *shape), [Walk(0), *moved], [0, *starts])
+
+    def _reshape(self, value: Value) -> Value:
+        """Where the padding would end up between a run's elements, each element is gathered from its old place."""
+        (x,), ragged = value.inputs, self._ragged
+        before, after = ([product(shape[:axis]) for axis in ragged.axes(shape)] for shape in (x.shape, value.shape))
+        if before == after and self._grows(x.shape + value.shape):
+            self._shares.update([value] * (x in self._shares))
+            return reshape(self.each(x), (self._runs, *value.shape))
+
+        # The axes that the two shapes share at either end stay as they are.
+        first = _common_length(x.shape, value.shape)
+        last = _common_length(x.shape[first:][::-1], value.shape[first:][::-1])
+        old, new = (shape[first : len(shape) - last] for shape in (x.shape, value.shape))
+        position = place = ragged.own(0, len(new))
+        for axis, size in enumerate(new):
+            position = position * ragged.own(size, len(new)) + arange(ragged.room(size), 1 + len(new), 1 + axis)
+        for axis in reversed(range(len(old))):
+            size, stride = ragged.own(old[axis], len(new)), product(map(ragged.room, old[axis + 1 :]))
+            place, position = place + (apply("fmod", position, size) if axis else position) * stride, position / size
+        flat = merge_axes(self.each(x), 1 + first, 1 + first + len(old))
+        return ragged.take(flat, first, broadcast(place, ragged.padded(new)))
+
+    def _pad(self, value: Value, primitive: Pad) -> Value:
+        (x,), ragged, shape = value.inputs, self._ragged, self._ragged.padded(value.shape)
+        source, starts = self.each(x), list(primitive.starts)
+        for axis, (start, size) in enumerate(zip(primitive.starts, x.shape, strict=True)):
+            if start in ragged or (size in ragged and size != value.shape[axis]):
+                indices = arange(shape[axis + 1], 2, 1) - ragged.own(start, 1)
+                inside = (indices >= 0) & (indices < ragged.own(size, 1))
+                inside = reshape(inside, (self._runs, *replaced((1,) * x.rank, axis, shape[axis + 1])))
+                source, starts[axis] = where(inside, ragged.take(source, axis, indices), primitive.fill), 0
+        return source if source.shape == shape else make(Pad((0, *starts), primitive.fill), [source], shape)
+
+    def _concat(self, value: Value, axis: int) -> Value:
+        """The parts are joined with their padding, and a gather then skips the padding of all but the last."""
+        parts = [self._like(x, replaced(value.shape, axis, x.shape[axis])) for x in value.inputs]
+        joined, lengths = make(Concat(axis + 1), parts), [x.shape[axis] for x in value.inputs[:-1]]
+        indices = places = arange(self._ragged.room(value.shape[axis]), 2, 1)
+        for number in self._ragged.axes(tuple(lengths)):
+            gap = self._ragged.room(lengths[number]) - self._ragged.own(lengths[number], 1)
+            indices += where(places < self._ragged.own(sum(lengths[: number + 1]), 1), 0, gap)
+        return joined if indices is places else self._ragged.take(joined, axis, indices)
 
     def _gather(self, value: Value, axis: int) -> Value:
-        table, indices = value.inputs
-        if self._is_ragged(size := table.shape[axis]):
-            last = self._ends(size, indices.rank) - 1
-            return self._take(self.each(table), axis, apply("minimum", cast(self.each(indices), np.int32), last))
+        (table, indices), ragged = value.inputs, self._ragged
+        if (size := table.shape[axis]) in ragged:
+            clamped = apply("minimum", cast(self.each(indices), np.int32), ragged.own(size, indices.rank) - 1)
+            taken = ragged.take(self.each(table), axis, clamped)
+            return taken if nonnegative(size - 1) else where(ragged.own(size, value.rank) > 0, taken, 0)
         if not self._differs(table):
             return move_axis(make(value.primitive, [self.new[table], self.each(indices)]), axis, 0)
         if not self._differs(indices):
             return arrays.gather(self.new[table], self.new[indices], axis + 1)
-        return self._take(self.new[table], axis, cast(self.new[indices], np.int32))
+        return ragged.take(self.new[table], axis, cast(self.new[indices], np.int32))
 
-    def _take(self, table: Value, axis: int, indices: Value) -> Value:
-        """Each run's indices along `axis` of its own table, counting axes without the runs'."""
-        size = table.shape[axis + 1]
-        places = apply("maximum", apply("minimum", indices, size - 1), 0) + arange(self._runs, indices.rank) * size
-        return move_axis(arrays.gather(merge_axes(move_axis(table, 0, axis), axis, axis + 2), places, axis), axis, 0)
+    def _scatter(self, value: Value, primitive: Scatter) -> Value:
+        """The padding of the indices is made negative, so that its updates are skipped."""
+        (data, indices, updates), axis = value.inputs, primitive.axis
+        shape = self._ragged.padded(indices.shape)
+        if not self._grows(indices.shape):  # Their room may then be more than the data's.
+            shape = replaced(tuple(map(min, shape, self._ragged.padded(value.shape))), axis + 1, shape[axis + 1])
+        places, rows = (resized(self.each(x), shape) for x in (indices, updates))
+        places = self._ragged.masked(places, indices.shape, range(indices.rank), -1)
+        return make(replace(primitive, axis=axis + 1), [self.each(data), places, rows], self.each(data).shape)
 
-    def _masked(self, x: Value, axes: list[int] | tuple[int, ...], fill: Operand) -> Value:
-        """With `fill` in place of the garbage along these axes."""
-        result = self.each(x)
-        for axis in axes:
-            if self._is_ragged(size := x.shape[axis]):
-                result = where(arange(size, x.rank + 1, axis + 1) < self._ends(size, x.rank), result, fill)
-        return result
+    # Combining elements
 
-    def _ends(self, size: Size, rank: int) -> Value:
-        """Each run's value of a size, in a shape that broadcasts over that run's tensors of this rank."""
-        return reshape(cast(self._own(size), np.int32), (self._runs, *[1] * rank))
+    def _sort(self, value: Value, primitive: ArgSort) -> Value:
+        """The padding ties with what sorts last, and so stays behind it, since the sort is stable."""
+        (x,), keep = value.inputs, primitive.keep
+        lowest, highest = extremes(x.dtype)
+        last = lowest if primitive.descending else math.nan if x.dtype.kind == "f" else highest
+        masked = self._masked(x, [x.rank - 1], last)
+        return make(
+            replace(primitive, keep=keep if self._grows([keep]) else masked.shape[-1]), [masked], dtype=value.dtype
+        )
 
-    def _own(self, size: Size) -> Value:
-        """Each run's value of a size."""
-        if size not in self.run_sizes:
-            self.run_sizes.append(size)
-        if len(self.run_sizes) > MOST_RUN_SIZES:
-            raise NotPooled("too many of its sizes differ between runs")
-        return pick(self.table, 1, self.run_sizes.index(size))
+    def _matmul(self, value: Value) -> Value:
+        (a, b), depth = value.inputs, value.inputs[0].shape[-1]
+        if not (self._differs(b) or self._ragged.axes((depth, *b.shape))):
+            return arrays.matmul(self.each(a), self.new[b])
+        shape = (*a.shape[:-2], depth, b.shape[-1])
+        right = self._ragged.masked(self._like(b, shape), shape, [b.rank - 2], 0)
+        if a in self._shares and depth in self._ragged:
+            return where(self._ragged.own(depth, value.rank) > 0, arrays.matmul(self.each(a), right), 0)
+        return arrays.matmul(self._masked(a, [a.rank - 1], 0), right)
 
-    def _outline(self, shape: Shape) -> list[Size]:
-        """The ragged axes, and the products of the axes between them. A reshape that keeps these moves no garbage."""
-        runs = [(ragged, list(sizes)) for ragged, sizes in groupby((n for n in shape if n != 1), self._is_ragged)]
-        return [size for ragged, sizes in runs for size in (sizes if ragged else [product(sizes)])]
+    def _convolution(self, value: Value, primitive: Convolution) -> Value:
+        """With shared filters the runs are more images. Otherwise each run's windows are multiplied by its filters."""
+        (x, filters), groups = value.inputs, primitive.groups
+        if not (self._differs(filters) or self._ragged.axes((x.shape[1], *filters.shape))):
+            images = self._masked(x, range(2, x.rank), 0)  # Winograd's form would spread a NaN over a whole tile.
+            merged = make(primitive, [merge_axes(images, 0, 2), self.new[filters]])
+            return reshape(merged, (*images.shape[:2], *merged.shape[1:]))
+        (batch, outputs, *positions), depth = value.shape, product(filters.shape[1:])
+        windows = arrays.slide(x, filters.shape[2:], primitive.strides, primitive.dilations)
+        windows = arrays.transpose(windows, [0, 1, *range(x.rank, windows.rank), *range(2, x.rank)])
+        patches = reshape(windows, (batch, groups, depth, product(positions)))
+        result = reshape(arrays.matmul(reshape(filters, (groups, outputs // groups, depth)), patches), value.shape)
+        for part in toposort([result], self.new.__contains__):
+            if part not in self.new:
+                self.add(part)
+        return self.each(result)
 
-    def _remade(self, value: Value, primitive: Primitive, inputs: list[Value]) -> Value:
-        return make(primitive, inputs, (self._runs, *value.shape), value.dtype)
+    def _regions(self, value: Value, primitive: RoiPool) -> Value:
+        """The runs' images and regions are pooled as one list. A region of zeros takes no samples."""
+        images, numbers, regions = value.inputs
+        stack, last = self.each(images), self._ragged.own(images.shape[0], 1) - 1
+        own = apply("maximum", apply("minimum", self.each(numbers), last), 0) + arange(self._runs, 2) * stack.shape[1]
+        table = resized(self._masked(regions, [0], 0), (*own.shape, *regions.shape[1:]))
+        pooled = make(primitive, [merge_axes(x, 0, 2) for x in (stack, own, table)])
+        return reshape(pooled, (*own.shape, *pooled.shape[1:]))
+
+    def _one_by_one(self, value: Value) -> Value:
+        """Applies the primitive once for each run, and then for repeats up to a power of two, so that programs are few."""
+        if any(self._ragged.axes(x) for x in (value.primitive.sizes, value.shape, *(x.shape for x in value.inputs))):
+            raise NotPooled(
+                f"layer {value.layer!r} uses {type(value.primitive).__name__} on sizes that differ between runs"
+            )
+        count = 1
+        while count < self._runs:
+            count *= 2
+        results = []
+        for run in range(count):
+            inputs = [
+                self._apart.setdefault((x, run), pick(self.new[x], 0, run % self._runs))
+                if self._differs(x)
+                else self.new[x]
+                for x in value.inputs
+            ]
+            results.append(insert_axis(make(value.primitive, inputs, value.shape, value.dtype), 0))
+        return narrow(arrays.concat(results, 0), 0, 0, self._runs)
+
+    def _masked(self, x: Value, axes: Iterable[int], fill: Operand) -> Value:
+        return self._ragged.masked(self.each(x), x.shape, axes, fill)
+
+    def _like(self, x: Value, shape: Shape) -> Value:
+        """As `each`, with the room of a shape that equals x's in every run."""
+        return resized(self.each(x), self._ragged.padded(shape))
 
     def _differs(self, x: Value) -> bool:
         return self.new[x].rank > x.rank
 
-    def _is_ragged(self, size: Size) -> bool:
-        return not self._ragged.isdisjoint(symbols(size))
-
-    def _has_ragged(self, sizes: Shape) -> bool:
-        return any(map(self._is_ragged, sizes))
+    def _grows(self, sizes: Iterable[Size]) -> bool:
+        """Whether these sizes never fall as a ragged symbol grows, and so are their own room."""
+        return all(self._ragged.room(size) == size for size in sizes)
 
 
-def _only_grows(size: Size) -> bool:
-    """Whether it is largest where its symbols are, so that the longest run's room is enough for all."""
-    plain = all(isinstance(atom, Symbol) for atoms in terms(size) for atom in atoms)
-    return plain and nonnegative(size - terms(size).get((), 0))
+def _common_length(a: Shape, b: Shape) -> int:
+    return next((axis for axis, (m, n) in enumerate(zip(a, b, strict=False)) if m != n), min(len(a), len(b)))

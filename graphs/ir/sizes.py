@@ -219,7 +219,7 @@ def minimum_operands(atom: Atom) -> tuple[Size, int] | None:
     if isinstance(atom, Division) and isinstance(atom.divisor, int) and (limit := atom.divisor - 1) > 0:
         for is_less in {factor for factors in terms(atom.numerator) for factor in factors}:
             size = _split_multiples(atom.numerator, is_less.size)[0] + limit
-            if minimum(size, limit) == atom.size:
+            if isinstance(size, Expression) and minimum(size, limit) == atom.size:
                 return size, limit
     return None
 

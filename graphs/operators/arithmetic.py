@@ -5,7 +5,9 @@ from functools import partial, reduce
 import numpy as np
 
 from lahar.graphs.errors import GraphError, UnsupportedError
+from lahar.graphs.ir.constants import known_sizes
 from lahar.graphs.ir.dtypes import BFLOAT16, E8M0, NARROW, DType, limits, wide_type
+from lahar.graphs.ir.primitives import SizeData
 from lahar.graphs.ir.values import (
     Operand,
     Value,
@@ -15,6 +17,7 @@ from lahar.graphs.ir.values import (
     cast,
     evaluate,
     reinterpret,
+    size_data,
     where,
 )
 from lahar.graphs.operators.reductions import widened
@@ -211,6 +214,9 @@ def bitwise_not(x: Value) -> Value:
 @operator("Mod")
 def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
     rest = apply("fmod", a, b)
+    if not fmod and isinstance(a.primitive, SizeData) and b.folded and b.count == 1 and (by := known_sizes(b)[0]) > 0:
+        # The general case below would guard on whether the remainder is zero.
+        return size_data([size - size // by * by for size in a.primitive.elements], rest.shape, a.dtype)
     if fmod or a.dtype.kind == "u":
         return rest
     return where(

@@ -42,8 +42,8 @@ def pad(
     widths: list[tuple[Size, Size]] = [(0, 0)] * x.rank
     for axis, before, after in zip(listed, amounts[: len(listed)], amounts[len(listed) :], strict=True):
         (total,) = as_shape([before + x.shape[axis] + after])
-        kept = x.shape[axis] + min(before, 0) + min(after, 0)
-        x = narrow(x, axis, -min(before, 0), kept) if kept >= 0 else narrow(x, axis, 0, 0)
+        kept = x.shape[axis] + min(0, before) + min(0, after)  # In this order, only a sign is guarded.
+        x = narrow(x, axis, -min(0, before), kept) if kept >= 0 else narrow(x, axis, 0, 0)
         widths[axis] = (max(before, 0), max(after, 0)) if kept >= 0 else (0, total)
         if mode != "constant" and widths[axis] != (0, 0):
             x, widths[axis] = extend(x, axis, *widths[axis], mode), (0, 0)

@@ -7,8 +7,8 @@ import numpy as np
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir import arrays
 from lahar.graphs.ir.arrays import arange, axis_of, full, merge_axes, narrow, pick, reshape, take_along
-from lahar.graphs.ir.constants import forbid, known_integers, known_sizes
-from lahar.graphs.ir.primitives import Concat, Input, SizeData
+from lahar.graphs.ir.constants import forbid, known_integers, known_sizes, may_assume_appending
+from lahar.graphs.ir.primitives import SizeData
 from lahar.graphs.ir.sizes import Size, ceil_div, minimum, product, replaced, traced_value
 from lahar.graphs.ir.values import Value, apply, broadcast, cast, constant, describe, where
 from lahar.graphs.operators.arithmetic import modulo
@@ -41,7 +41,7 @@ def strided_slice(
         raise GraphError("its steps cannot be 0")
     for axis, start, end, step in zip(listed, firsts, lasts, strides, strict=True):
         size = x.shape[axis]
-        if _is_cache(x, axis) and isinstance(start, int) and 1 < -start <= SHORT_WINDOW and step == 1 and end >= size:
+        if isinstance(start, int) and _is_short_window(size, start, end, step):
             x = narrow(x, axis, size - minimum(size, -start), minimum(size, -start))
             continue
         start, end = (index + size if index < 0 else index for index in (start, end))
@@ -56,10 +56,10 @@ def strided_slice(
     return x
 
 
-def _is_cache(x: Value, axis: int) -> bool:
-    """Whether `x` is an input of free length along this axis, with something appended to it."""
-    appends = x.primitive == Concat(axis) and isinstance(x.inputs[0].primitive, Input)
-    return appends and not isinstance(x.inputs[0].shape[axis], int)
+def _is_short_window(size: Size, start: int, end: Size, step: int) -> bool:
+    """Whether a slice takes the last few elements of a free axis, in a trace whose state is kept in pools."""
+    short = not isinstance(size, int) and 1 < -start <= SHORT_WINDOW and step == 1
+    return short and may_assume_appending(otherwise=constant(False)) and end >= size
 
 
 @operator("Gather")

@@ -44,7 +44,7 @@ from lahar.graphs.ir.primitives import (
     identity_of,
 )
 from lahar.graphs.ir.recurrence import Recurrence
-from lahar.graphs.ir.sizes import Shape, Size, Symbol, nonnegative, product, replaced, symbols
+from lahar.graphs.ir.sizes import Shape, Size, Symbol, product, replaced, symbols
 from lahar.graphs.ir.steps import zeroes_nan
 from lahar.graphs.ir.values import Operand, Value, apply, broadcast, cast, make, toposort, view, where
 from lahar.graphs.tracing.carry import NotPooled
@@ -189,8 +189,9 @@ class Vectorizer:
         for axis, size in enumerate(new):
             position = position * ragged.own(size, len(new)) + arange(ragged.room(size), 1 + len(new), 1 + axis)
         for axis in reversed(range(len(old))):
-            size, stride = ragged.own(old[axis], len(new)), product(map(ragged.room, old[axis + 1 :]))
-            place, position = place + (apply("fmod", position, size) if axis else position) * stride, position / size
+            length, stride = ragged.own(old[axis], len(new)), product(map(ragged.room, old[axis + 1 :]))
+            place += (apply("fmod", position, length) if axis else position) * stride
+            position /= length
         flat = merge_axes(self.each(x), 1 + first, 1 + first + len(old))
         return ragged.take(flat, first, broadcast(place, ragged.padded(new)))
 
@@ -219,8 +220,7 @@ class Vectorizer:
         (table, indices), ragged = value.inputs, self._ragged
         if (size := table.shape[axis]) in ragged:
             clamped = apply("minimum", cast(self.each(indices), np.int32), ragged.own(size, indices.rank) - 1)
-            taken = ragged.take(self.each(table), axis, clamped)
-            return taken if nonnegative(size - 1) else where(ragged.own(size, value.rank) > 0, taken, 0)
+            return ragged.take(self.each(table), axis, clamped)
         if not self._differs(table):
             return move_axis(make(value.primitive, [self.new[table], self.each(indices)]), axis, 0)
         if not self._differs(indices):
@@ -286,7 +286,7 @@ class Vectorizer:
         return reshape(pooled, (*own.shape, *pooled.shape[1:]))
 
     def _one_by_one(self, value: Value) -> Value:
-        """Applies the primitive once for each run, and then for repeats up to a power of two, so that programs are few."""
+        """Applies the primitive to each run. Their number is rounded up to a power of two, so that programs are few."""
         if any(self._ragged.axes(x) for x in (value.primitive.sizes, value.shape, *(x.shape for x in value.inputs))):
             raise NotPooled(
                 f"layer {value.layer!r} uses {type(value.primitive).__name__} on sizes that differ between runs"

@@ -11,7 +11,7 @@ from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.errors import InputError, LaharError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.formulas import Shapes
-from lahar.graphs.ir.sizes import Guard, Symbol, recording_guards, symbols, traced_value
+from lahar.graphs.ir.sizes import Guard, Size, Symbol, recording_guards, symbols, traced_value
 from lahar.graphs.ir.target import Target
 from lahar.graphs.tracing.carry import Carried, Carry
 from lahar.graphs.tracing.pooling import appended
@@ -122,13 +122,18 @@ def _groups(trace: Trace, pairs: Pairs) -> tuple[tuple[tuple[str, str, int | Non
     for output, name in pairs:
         past, present = trace.inputs[name], trace.outputs[output]
         sizes = list(zip(past.shape, present.shape, strict=False))
-        axes = [axis for axis, (before, after) in enumerate(sizes) if traced_value(before - after)]
+        axes = [axis for axis, (before, after) in enumerate(sizes) if _grows(before, after)]
         if len(axes) > 1 or past.rank != present.rank or past.dtype != present.dtype:
             return None
         axis = axes[0] if axes else None
         key = None if axis is None else sizes[axis], appended(past, present, axis) is None
         groups.setdefault(key, []).append((output, name, axis))
     return tuple(map(tuple, groups.values()))
+
+
+def _grows(before: Size, after: Size) -> bool:
+    """Whether a carried axis changes its length in this run, or may in another, as a window that is full now does."""
+    return bool(traced_value(before - after)) or (before != after and not symbols(before).isdisjoint(symbols(after)))
 
 
 def _cannot_tell(stage: Stage, name: str, axis: int | None) -> InputError:

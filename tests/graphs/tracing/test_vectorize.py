@@ -91,10 +91,13 @@ def test_random_graphs_give_the_same_batched_alone_and_in_onnxruntime(load, toge
 
 
 @on_devices
-@pytest.mark.parametrize("new, lengths", [(1, [0, 1, 4, 7]), (2, [0, 1, 4, 3])])
-def test_windows_share_a_batch_whether_or_not_they_are_full(load, together, new, lengths):
+@pytest.mark.parametrize(
+    "new, size, lengths",
+    [(1, 4, [0, 1, 4, 7]), (2, 4, [0, 1, 4, 3]), pytest.param(1, 70, [71, 90, 72, 80], marks=pytest.mark.slow)],
+)
+def test_sliding_windows_share_a_batch_and_short_ones_need_not_be_full(load, together, new, size, lengths):
     def layers(b, x, past):
-        present = b.Slice(b.Concat(past, x, axis=0), ints(-4), ints(END), ints(0))
+        present = b.Slice(b.Concat(past, x, axis=0), ints(-size), ints(END), ints(0))
         return {"present": present, "y": b.ReduceSum(present, ints(0))}
 
     runner = load(graph_of(layers, x=("new", 3), past=("length", 3)), max_batch=4, max_delay=DELAY)
@@ -103,7 +106,7 @@ def test_windows_share_a_batch_whether_or_not_they_are_full(load, together, new,
     for step in range(4):
         xs = normal(4, new, 3, seed=step)
         futures, count = together(runner, states, [{"x": x} for x in xs])
-        windows = [np.concatenate([window, x])[-4:] for window, x in zip(windows, xs, strict=True)]
+        windows = [np.concatenate([window, x])[-size:] for window, x in zip(windows, xs, strict=True)]
         for future, state, window in zip(futures, states, windows, strict=True):
             assert_close(future.result()["y"], window.sum(0, keepdims=True))
             assert_close(state.arrays()["past"], window)

@@ -3,6 +3,7 @@
 The exporters need PyTorch, and two versions of transformers, so they get a virtual environment of their own.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,12 +16,20 @@ SMOLLM2, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
 _BUILDER = ("onnxruntime-genai", "onnx", "onnx-ir", "tqdm", "transformers>=5")
 _BUILD = f"onnxruntime_genai.models.builder -m {SMOLLM2} -e cpu --extra_options hf_token=false -p"
 _OPTIMUM, _EXPORT = ("optimum[onnxruntime]", "transformers<5"), "optimum.commands.optimum_cli export onnx -m"
+_DYNAMO = ("onnxscript", "transformers>=5")
+DECODERS = {
+    f"dynamo/{architecture}-{opset}": (_DYNAMO, f"benchmarks.dynamo_export {architecture} {opset}")
+    for architecture in ("qwen3", "gemma3", "gemma3_cropped", "qwen3_moe")
+    for opset in (20, 23)
+}
+"""Small ones, with random weights."""
 EXPORTS = {
     # The packages, and the command up to its output folder.
     "smollm2/int4": (_BUILDER, f"{_BUILD} int4 -o"),
     "smollm2/fp32": (_BUILDER, f"{_BUILD} fp32 -o"),
     "smollm2/optimum": (_OPTIMUM, f"{_EXPORT} {SMOLLM2} --task text-generation-with-past"),
     "whisper": (_OPTIMUM, f"{_EXPORT} {WHISPER} --task automatic-speech-recognition-with-past"),
+    **DECODERS,
 }
 
 
@@ -30,6 +39,7 @@ def folder(export):
         print(f"  exporting {export}, which takes some minutes", file=sys.stderr)
         (packages, command), environment = EXPORTS[export], TOOLS / "exporters"
         python = environment / ("Scripts" if sys.platform == "win32" else "bin") / "python"
+        variables = os.environ | {"PYTHONPATH": str(TOOLS.parent)}  # For this package's own exporter.
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             for words in [
@@ -37,7 +47,8 @@ def folder(export):
                 [python, "-m", "pip", "install", "--quiet", "--no-compile", "torch==2.13.*", *packages],
                 [python, "-m", *command.split(), "exported"],
             ]:
-                if (process := subprocess.run(words, cwd=scratch, capture_output=True, text=True)).returncode:
+                process = subprocess.run(words, cwd=scratch, env=variables, capture_output=True, text=True)
+                if process.returncode:
                     raise Unavailable(f"{export} could not be exported: {process.stderr.strip().splitlines()[-1]}")
             Path(scratch, "exported").rename(path)
     return path

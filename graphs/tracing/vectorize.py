@@ -138,12 +138,16 @@ class Vectorizer:
                 return self._matmul(value)
             case Convolution():
                 return self._convolution(value, primitive)
-            case Recurrence() if not (self._differs(inputs[0]) or ragged.axes(inputs[0].shape)):
+            case Recurrence() if not ragged.axes(inputs[0].shape):
+                if self._differs(inputs[0]):
+                    return self._one_by_one(value)
                 batches = [merge_axes(move_axis(x, 0, 1), 1, 3) for x in each[1:]]
                 merged = make(primitive, [self.new[inputs[0]], *batches])
                 return move_axis(reshape(merged, replaced(merged.shape, 2, self._runs, each[1].shape[2])), 2, 0)
             case RoiPool() if not ragged.axes((*inputs[0].shape[1:], *primitive.sizes)):
                 return self._regions(value, primitive)
+        if any(map(ragged.axes, (primitive.sizes, value.shape, *(x.shape for x in inputs)))):
+            raise NotPooled(f"layer {value.layer!r} uses {type(primitive).__name__} on sizes that differ between runs")
         return self._one_by_one(value)
 
     # Moving elements
@@ -245,9 +249,8 @@ class Vectorizer:
         lowest, highest = extremes(x.dtype)
         last = lowest if primitive.descending else math.nan if x.dtype.kind == "f" else highest
         masked = self._masked(x, [x.rank - 1], last)
-        return make(
-            replace(primitive, keep=keep if self._grows([keep]) else masked.shape[-1]), [masked], dtype=value.dtype
-        )
+        kept = keep if self._grows([keep]) else masked.shape[-1]
+        return make(replace(primitive, keep=kept), [masked], dtype=value.dtype)
 
     def _matmul(self, value: Value) -> Value:
         (a, b), depth = value.inputs, value.inputs[0].shape[-1]
@@ -287,23 +290,19 @@ class Vectorizer:
 
     def _one_by_one(self, value: Value) -> Value:
         """Applies the primitive to each run. Their number is rounded up to a power of two, so that programs are few."""
-        if any(self._ragged.axes(x) for x in (value.primitive.sizes, value.shape, *(x.shape for x in value.inputs))):
-            raise NotPooled(
-                f"layer {value.layer!r} uses {type(value.primitive).__name__} on sizes that differ between runs"
-            )
-        count = 1
+        count, shape = 1, self._ragged.padded(value.shape)[1:]
         while count < self._runs:
             count *= 2
-        results = []
-        for run in range(count):
-            inputs = [
-                self._apart.setdefault((x, run), pick(self.new[x], 0, run % self._runs))
-                if self._differs(x)
-                else self.new[x]
-                for x in value.inputs
-            ]
-            results.append(insert_axis(make(value.primitive, inputs, value.shape, value.dtype), 0))
+        inputs = ([self._of_run(x, run) for x in value.inputs] for run in range(count))
+        results = [insert_axis(make(value.primitive, own, shape, value.dtype), 0) for own in inputs]
         return narrow(arrays.concat(results, 0), 0, 0, self._runs)
+
+    def _of_run(self, x: Value, run: int) -> Value:
+        if not self._differs(x):
+            return self.new[x]
+        return self._apart.setdefault((x, run), pick(self.new[x], 0, run % self._runs))
+
+    # Reading what has been added
 
     def _masked(self, x: Value, axes: Iterable[int], fill: Operand) -> Value:
         return self._ragged.masked(self.each(x), x.shape, axes, fill)

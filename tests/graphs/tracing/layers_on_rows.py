@@ -135,9 +135,7 @@ LAYERS = {
     "resized": lambda b, t, x: b.Resize(t, None, np.float32([2, 1]), mode="linear"),
     "recurred": lambda b, t, x: recurred(b, t, normal(1, 4, 4) / 2),
     "recurred backwards": lambda b, t, x: recurred(b, t, normal(1, 4, 4) / 2, "reverse"),
-    "recurred with fed weights": lambda b, t, x: recurred(
-        b, x + b.ReduceMean(t, ints(0)), b.Unsqueeze(b.Tile(x, ints(2, 1)), ints(0))
-    ),
+    "recurred with fed weights": lambda b, t, x: recurred(b, t, b.Unsqueeze(b.Tile(x, ints(2, 1)), ints(0))),
     "regions": regions,
     "attended": lambda b, t, x: b.Softmax(t @ b.Transpose(t) / 8) @ t,
     "a triangle": lambda b, t, x: b.Trilu(t @ b.Transpose(t) / 8, upper=0) @ t,

@@ -7,14 +7,20 @@ import numpy as np
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir import arrays
 from lahar.graphs.ir.arrays import arange, axis_of, full, merge_axes, narrow, pick, reshape, take_along
-from lahar.graphs.ir.constants import forbid, known_integers, known_sizes
+from lahar.graphs.ir.constants import forbid, known_integers, known_sizes, may_assume_appending
 from lahar.graphs.ir.primitives import SizeData
-from lahar.graphs.ir.sizes import Size, ceil_div, product, replaced, traced_value
+from lahar.graphs.ir.sizes import Size, ceil_div, minimum, product, replaced, traced_value
 from lahar.graphs.ir.values import Value, apply, broadcast, cast, constant, describe, where
 from lahar.graphs.operators.arithmetic import modulo
 from lahar.graphs.operators.float_sizes import symbolic_sizes
 from lahar.graphs.operators.operands import distinct_axes, expect
 from lahar.graphs.operators.registry import operator
+
+SHORT_WINDOW = 64
+"""A slice of up to so many of a cache's last rows has one trace, full or not, so that all its states share a batch.
+
+A longer window has a trace of its own until it is full, in which the cache is appended to and not copied.
+"""
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 _SCATTERING = {"reduction": (*_REDUCTIONS, "mean")}
@@ -35,6 +41,9 @@ def strided_slice(
         raise GraphError("its steps cannot be 0")
     for axis, start, end, step in zip(listed, firsts, lasts, strides, strict=True):
         size = x.shape[axis]
+        if isinstance(start, int) and _is_short_window(size, start, end, step):
+            x = narrow(x, axis, size - minimum(size, -start), minimum(size, -start))
+            continue
         start, end = (index + size if index < 0 else index for index in (start, end))
         length: Size
         if step > 0:
@@ -45,6 +54,12 @@ def strided_slice(
             length = ceil_div(start - end, -step)
         x = narrow(x, axis, start, length, step) if length >= 0 else narrow(x, axis, 0, 0)
     return x
+
+
+def _is_short_window(size: Size, start: int, end: Size, step: int) -> bool:
+    """Whether a slice takes the last few elements of a free axis, in a trace whose state is kept in pools."""
+    short = not isinstance(size, int) and 1 < -start <= SHORT_WINDOW and step == 1
+    return short and may_assume_appending(otherwise=constant(False)) and end >= size
 
 
 @operator("Gather")

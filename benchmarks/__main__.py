@@ -20,6 +20,7 @@ PARTS = [
     "budget",
     "serving",
     "decoding",
+    "exported_decoders",
     "scheduling",
     "weights",
     "overheads",

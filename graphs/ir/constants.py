@@ -93,9 +93,14 @@ def forbid(fault: Value, message: str | None) -> Value:
     return constant(False)
 
 
+def is_pooled() -> bool:
+    """Whether the trace keeps a state in pools."""
+    return _state.get().pooled
+
+
 def may_assume_appending(otherwise: Value) -> bool:
     """Whether an operator may write its cache's update as a plain concatenation, though it is not one `otherwise`."""
-    if not _state.get().pooled or (otherwise.folded and evaluate(otherwise).any()):
+    if not is_pooled() or (otherwise.folded and evaluate(otherwise).any()):
         return False
     forbid(otherwise, None)
     return True

@@ -7,7 +7,7 @@ import numpy as np
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir import arrays
 from lahar.graphs.ir.arrays import arange, axis_of, full, merge_axes, narrow, pick, reshape, take_along
-from lahar.graphs.ir.constants import forbid, known_integers, known_sizes, may_assume_appending
+from lahar.graphs.ir.constants import forbid, is_pooled, known_integers, known_sizes
 from lahar.graphs.ir.primitives import SizeData
 from lahar.graphs.ir.sizes import Size, ceil_div, minimum, product, replaced, traced_value
 from lahar.graphs.ir.values import Value, apply, broadcast, cast, constant, describe, where
@@ -59,7 +59,7 @@ def strided_slice(
 def _is_short_window(size: Size, start: int, end: Size, step: int) -> bool:
     """Whether a slice takes the last few elements of a free axis, in a trace whose state is kept in pools."""
     short = not isinstance(size, int) and 1 < -start <= SHORT_WINDOW and step == 1
-    return short and may_assume_appending(otherwise=constant(False)) and end >= size
+    return short and is_pooled() and end >= size
 
 
 @operator("Gather")

@@ -65,10 +65,6 @@ class GroupInputs(NamedTuple):
         return cls(*(f"#{name} {group}" for name in cls._fields))
 
 
-RUN_SIZES, MOST_RUN_SIZES = "#sizes", 16
-"""For several runs together, the input that has each run's own values of the sizes in which they differ."""
-
-
 class NotPooled(Exception):
     """This run cannot keep its state in pools. The message says why."""
 

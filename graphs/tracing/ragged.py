@@ -32,7 +32,13 @@ from lahar.graphs.ir.sizes import (
     terms,
 )
 from lahar.graphs.ir.values import Operand, Value, apply, cast, make, where
-from lahar.graphs.tracing.carry import MOST_RUN_SIZES, RUN_SIZES, NotPooled
+
+RUN_SIZES, MOST_RUN_SIZES = "#sizes", 16
+"""The input that has each run's own values of the sizes in which they differ, and how many those may be."""
+
+
+class NotStackable(Exception):
+    """Runs of this trace have to take turns. The message says why."""
 
 
 class RaggedSizes:
@@ -113,7 +119,7 @@ class RaggedSizes:
                 products = (reduce(mul, map(self._atom, atoms), self._column(c)) for atoms, c in terms(size).items())
                 return reduce(add, products)
             if len(self.columns) == MOST_RUN_SIZES:
-                raise NotPooled(f"more than {MOST_RUN_SIZES} of its inputs' axes differ between runs")
+                raise NotStackable(f"more than {MOST_RUN_SIZES} of its inputs' axes differ between runs")
             self.columns.append(size)
         return pick(self.table, 1, self.columns.index(size))
 

@@ -8,17 +8,13 @@ from lahar.graphs.ir import arrays
 from lahar.graphs.ir.primitives import Input
 from lahar.graphs.ir.sizes import Symbol
 from lahar.graphs.ir.values import make, toposort, within_layer
-from lahar.graphs.tracing.carry import RUN_SIZES, NotPooled
+from lahar.graphs.tracing.ragged import RUN_SIZES, NotStackable
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.traces import Stacking, Trace
 from lahar.graphs.tracing.vectorize import Vectorizer
 
 RUNS = "#runs"
 """An input with no contents, whose shape is the number of runs."""
-
-
-class NotStackable(Exception):
-    """Runs of this trace have to take turns. The message says why."""
 
 
 def stacked(trace: Trace, stage: Stage, count: int) -> Trace:
@@ -34,10 +30,7 @@ def stacked(trace: Trace, stage: Stage, count: int) -> Trace:
     ends = [*trace.inputs.values(), *trace.supplied.values(), *trace.outputs.values(), *flags]
     for value in toposort(ends, lambda x: x.folded):
         with within_layer(value.layer):
-            try:
-                batch.add(value)
-            except NotPooled as error:
-                raise NotStackable(*error.args) from None
+            batch.add(value)
 
     shapes = {name: x.shape for name, x in trace.outputs.items() if name not in pools}
     inputs = {name: batch.new[x] for name, x in trace.inputs.items()}

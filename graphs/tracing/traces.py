@@ -8,7 +8,7 @@ from lahar.graphs.ir.constants import Check
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.formulas import Shapes, compile_guards, compile_shapes
 from lahar.graphs.ir.layers import OWN
-from lahar.graphs.ir.sizes import Guard, Shape, Size, Sizes, Symbol
+from lahar.graphs.ir.sizes import Guard, Shape, Size, Sizes, Symbol, symbols
 from lahar.graphs.ir.values import Value
 from lahar.graphs.tracing.stages import Cut
 
@@ -57,11 +57,16 @@ class Trace:
 
     def batch_key(self, sizes: Sizes) -> tuple[int, ...]:
         """Equal for runs that may be stacked."""
-        return tuple([size for symbol, size in sizes.values.items() if symbol not in self.ragged])
+        return tuple([size for symbol, size in sizes.values.items() if symbol not in self._outside_the_key])
+
+    @cached_property
+    def _outside_the_key(self) -> frozenset[Symbol]:
+        """The pools may grow while a run waits, and are then the same for all."""
+        return self.ragged.union(*(symbols(x.shape[0]) for x in self.pooling.pools.values()) if self.pooling else ())
 
     @cached_property
     def _check_guards(self) -> Callable[[Shapes], Sizes | None]:
-        contents = {OWN + name: symbols for name, symbols in self.contents.items()}
+        contents = {OWN + name: shape for name, shape in self.contents.items()}
         return compile_guards({name: x.shape for name, x in self.inputs.items()} | contents, self.guards)
 
 

@@ -8,7 +8,7 @@ Where runs differ in length, their tensors are padded (ragged.py). Two rules kee
 - A primitive that moves elements by a ragged distance becomes a gather, by indices from each run's own sizes.
 
 An opaque primitive, such as a user's kernel, is applied to each run by itself. That needs sizes that all runs share,
-and otherwise raises `NotPooled`, so that the runs take turns.
+and otherwise raises `NotStackable`, so that the runs take turns.
 """
 
 import math
@@ -47,8 +47,7 @@ from lahar.graphs.ir.recurrence import Recurrence
 from lahar.graphs.ir.sizes import Shape, Size, Symbol, product, replaced, symbols
 from lahar.graphs.ir.steps import zeroes_nan
 from lahar.graphs.ir.values import Operand, Value, apply, broadcast, cast, make, toposort, view, where
-from lahar.graphs.tracing.carry import NotPooled
-from lahar.graphs.tracing.ragged import RaggedSizes, resized
+from lahar.graphs.tracing.ragged import NotStackable, RaggedSizes, resized
 
 
 class Vectorizer:
@@ -147,7 +146,9 @@ class Vectorizer:
             case RoiPool() if not ragged.axes((*inputs[0].shape[1:], *primitive.sizes)):
                 return self._regions(value, primitive)
         if any(map(ragged.axes, (primitive.sizes, value.shape, *(x.shape for x in inputs)))):
-            raise NotPooled(f"layer {value.layer!r} uses {type(primitive).__name__} on sizes that differ between runs")
+            raise NotStackable(
+                f"layer {value.layer!r} uses {type(primitive).__name__} on sizes that differ between runs"
+            )
         return self._one_by_one(value)
 
     # Moving elements
@@ -155,7 +156,7 @@ class Vectorizer:
     def _input(self, value: Value) -> Value:
         """A feed is as long as the longest run's. Its shape says so only if one growing symbol sets each axis."""
         if not self._grows(value.shape) or any(len(symbols(size) & self._ragged.symbols) > 1 for size in value.shape):
-            raise NotPooled("the length of a carried tensor does not simply grow with the length that it had")
+            raise NotStackable("the length of a carried tensor does not simply grow with the length that it had")
         return make(value.primitive, [], self._ragged.padded(value.shape), value.dtype)
 
     def _view(self, value: Value, primitive: View) -> Value:

@@ -12,7 +12,7 @@ from functools import partial
 
 from lahar.graphs.errors import InputError, OutOfMemoryError
 from lahar.graphs.tracing.carry import NotPooled
-from lahar.graphs.tracing.stacking import NotStackable
+from lahar.graphs.tracing.ragged import NotStackable
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.planning.planner import TensorTooLargeError
 from lahar.scheduler.requests import rows

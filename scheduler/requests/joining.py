@@ -15,7 +15,8 @@ from lahar.graphs.ir.constants import RANDOM
 from lahar.graphs.ir.sizes import recording_guards
 from lahar.graphs.tracing.batching_proof import BatchAxes, batch_axes
 from lahar.graphs.tracing.carry import NotPooled
-from lahar.graphs.tracing.stacking import NotStackable, stacked
+from lahar.graphs.tracing.ragged import NotStackable
+from lahar.graphs.tracing.stacking import stacked
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.traces import Trace
 from lahar.scheduler.requests import rows

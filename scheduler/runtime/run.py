@@ -23,7 +23,7 @@ from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import Layer, TensorType
 from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.values import evaluate
-from lahar.graphs.tracing.carry import RUN_SIZES
+from lahar.graphs.tracing.ragged import RUN_SIZES
 from lahar.graphs.tracing.stages import Cut, Stage
 from lahar.graphs.tracing.tracer import evaluate_layer
 from lahar.graphs.tracing.traces import Pooling, Trace

@@ -15,7 +15,7 @@ from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.formulas import Shapes
 from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.values import evaluate
-from lahar.graphs.tracing.carry import MOST_RUN_SIZES
+from lahar.graphs.tracing.ragged import MOST_RUN_SIZES
 from lahar.graphs.tracing.stacking import RUNS
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.traces import Trace

@@ -62,7 +62,7 @@ class GroupInputs(NamedTuple):
 
     @classmethod
     def of(cls, group: int) -> "GroupInputs":
-        return cls(*(f"#{name} {group}" for name in cls._fields))
+        return cls(*(f"#{name} {group}" for name in ("capacity", "length", "added", "rows", "fresh")))
 
 
 class NotPooled(Exception):

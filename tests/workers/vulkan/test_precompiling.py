@@ -46,8 +46,8 @@ def test_the_driver_gets_a_new_kernel_before_the_next_is_built_and_never_one_fro
 async def test_a_device_that_has_other_work_is_left_alone(vulkan):
     async with lahar.open_engine("vulkan", workers=2) as engine:
         model, busy = await engine.load(GRAPH), engine._devices[0].backend
-        with busy._engaging(busy.queue_workers[1:], ()):
-            await model.plan({"x": X})
+        busy._engage(busy.queue_workers[1:])
+        await model.plan({"x": X})
     assert not vulkan.made["QueueSubmit"]
 
 

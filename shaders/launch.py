@@ -17,8 +17,9 @@ from lahar.shaders import disk
 from lahar.shaders.cache import cached_kernel
 from lahar.shaders.codegen.elements import KernelSpec
 from lahar.shaders.kernel import Access, Kernel, Launch, NeedsExactSizes
+from lahar.shaders.kernels.base import KernelConfig
 from lahar.shaders.reach import reach
-from lahar.shaders.selection import KernelConfig, candidates
+from lahar.shaders.selection import candidates
 from lahar.shaders.tuning import winners
 
 on_built: ContextVar[Callable[[Kernel], None]] = ContextVar("on_built", default=lambda kernel: None)
@@ -50,7 +51,7 @@ class Kernels:
         return f"{self._name(step)} {[(n - 1).bit_length() for x in inputs for n in sizes.shape(x.shape)]}"
 
     def choose(self, step: Step, sizes: Sizes) -> KernelConfig:
-        """The tuned winner, or else the rule's first among those that spill least, as far as is known."""
+        """The tuned winner, or else the cheapest candidate among those that spill least, as far as is known."""
         configs, signature = candidates(step, self._target, sizes), self.signature(step)
         winner = self._winners and len(configs) > 1 and self._winners.get(self.tuning_key(step, sizes))
         return min(configs, key=lambda x: (not winner or str(x) != winner, self._spills.get((signature, x), 0)))
@@ -129,7 +130,7 @@ class Kernels:
             if pages or not all(x.primitive.lasting_name for x in step.members):  # Neither can be written to disk.
                 self._kernels[key] = build()
             else:
-                name = repr((self._name(step), self._target, config.build.__name__, config.options))
+                name = repr((self._name(step), self._target, config))
                 self._kernels[key] = cached_kernel(name, sizes.values, build)
             self._untried[self._kernels[key]] = key[:2]
         return self._kernels[key]
@@ -157,7 +158,7 @@ def _signature(step: Step, layouts: Mapping[Value, Layout]) -> Hashable:
 
 
 def _build(spec: KernelSpec, config: KernelConfig) -> Kernel:
-    elements = config.build(spec, *config.options)
+    elements = config.build(spec)
     k, tensors = elements.k, elements.tensors
     most = max(sum(slot.access is access for slot in tensors.slots) for access in (Access.BUFFER, Access.TEXELS))
     if most > spec.target.bindings or len(k.parameters) > spec.target.push_words:

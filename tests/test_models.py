@@ -11,7 +11,7 @@ import pytest
 
 import lahar
 from benchmarks import models
-from lahar.shaders import selection
+from lahar.shaders.kernels.gpu import cooperative_tile
 from tests.answers import assert_agrees, assert_close, from_hub, normal, onnxruntime_outputs
 from tests.graphs.samples import only_on
 
@@ -57,7 +57,7 @@ def test_in_fp16_the_answers_hold_and_the_weights_take_half_the_memory(load, nam
     if "float16" not in load.target.widths:
         pytest.skip("this driver has no fp16")
     # Lavapipe takes minutes to compile the larger tiles for a whole model. They have a test of their own.
-    monkeypatch.setattr(selection, "COOPERATIVE_TILES", selection.COOPERATIVE_TILES[-1:])
+    monkeypatch.setattr(cooperative_tile, "TILES", cooperative_tile.TILES[-1:])
     runner, feeds = load(real(name), precision="fp16"), models.feeds(name, 1, 24)
     before = runner.memory().used
     ((got,),), ((expected,),) = runner.run(feeds).values(), onnxruntime_outputs(real(name), feeds).values()

@@ -16,7 +16,7 @@ from lahar.workers.vulkan.backend import VulkanBackend
 
 
 def picks(backend, precision, stage, shapes, feeds, dtypes):
-    """The kernels that the rules pick first, and those that a plan has once it knows of their spills."""
+    """The kernels whose estimated costs are least, and those that a plan has once it knows of their spills."""
     target = replace(backend.target, precision=precision)
     program = compile_program(trace(stage, shapes, feeds, dtypes, target), target)
     kernels, bucket = Kernels(program.layouts, target), Bucket.of(program.guarded.bind(shapes, feeds))

@@ -17,13 +17,13 @@ from lahar.workers.commands import Command, Dispatch, alone
 
 ROUNDS = 7
 MARGIN = 0.97
-"""A rival has to be clearly faster than the rule's own choice."""
+"""A rival has to be clearly faster than the candidate whose estimated cost is least."""
 
 
 class TuningResult(NamedTuple):
     layer: str
     seconds: dict[str, float]
-    """Of the candidates that were right, the rule's favourite first."""
+    """Of the candidates that were right, in the order of their estimated costs."""
     wrong: list[str]
     winner: str
     spilling: list[str]

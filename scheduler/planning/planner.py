@@ -48,8 +48,8 @@ from lahar.scheduler.planning.ports import Ports
 from lahar.scheduler.planning.schedule import Schedule
 from lahar.shaders.custom import custom_launches
 from lahar.shaders.kernel import Access, Launch
+from lahar.shaders.kernels.base import KernelConfig
 from lahar.shaders.launch import Kernels
-from lahar.shaders.selection import KernelConfig
 from lahar.workers.commands import BlockName, Dispatch, Evaluation, Region, Segment, Transfer
 
 SEGMENT_OPERATIONS = 4e9

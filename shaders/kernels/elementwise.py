@@ -10,16 +10,51 @@ of 2 elements each, the lane that computes an element is:
                   +-----------------+ +-----------------+
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from lahar.graphs.ir.primitives import (
+    Bits,
+    Concat,
+    Copy,
+    FoldBarrier,
+    Gather,
+    Iota,
+    Map,
+    Pad,
+    PoolRows,
+    Reshape,
+    SizeData,
+    View,
+    Words,
+)
 from lahar.graphs.ir.sizes import ceil_div
 from lahar.shaders.codegen.elements import Elements, KernelSpec, unravel
 from lahar.shaders.codegen.spread import Spread
+from lahar.shaders.kernels.base import KernelConfig, Problem
 
 
-def elementwise(spec: KernelSpec, share: Spread) -> Elements:
-    """`share` says how a workgroup's stretch of the result is divided among its lanes."""
-    layout, vector_width = spec.layouts[spec.step.result], spec.target.vector_width
-    elements = Elements(spec, ceil_div(layout.count, share.width), share.lanes)
-    # The bound is rounded up to whole vectors, so that the last vector is stored like any other.
-    k, padded_count = elements.k, ceil_div(layout.count, vector_width) * vector_width
-    elements.write([(unravel(i, layout), {}, k.inside((i, padded_count))) for i in share.indices(k.group, k.lane)])
-    return elements
+@dataclass(frozen=True)
+class Elementwise(KernelConfig):
+    name = "elementwise"
+    primitives = Map, View, Reshape, FoldBarrier, Copy, Pad, Concat, Gather, PoolRows, Bits, Words, Iota, SizeData
+
+    share: Spread
+    """How a workgroup's stretch of the result is divided among its lanes."""
+
+    @classmethod
+    def variants(cls, problem: Problem) -> Iterator[Self]:
+        share = problem.spread(8 if len(problem.step.members) < 16 else 2)
+        yield cls(share)
+        yield cls(share._replace(each=1))
+
+    def build(self, spec: KernelSpec) -> Elements:
+        layout, vector_width = spec.layouts[spec.step.result], spec.target.vector_width
+        elements = Elements(spec, ceil_div(layout.count, self.share.width), self.share.lanes)
+        # The bound is rounded up to whole vectors, so that the last vector is stored like any other.
+        k, padded_count = elements.k, ceil_div(layout.count, vector_width) * vector_width
+        elements.write(
+            [(unravel(i, layout), {}, k.inside((i, padded_count))) for i in self.share.indices(k.group, k.lane)]
+        )
+        return elements

@@ -1,6 +1,6 @@
 """Attention for few queries over many keys, as in decoding. On a software driver it serves long prompts too.
 
-Each key and value is used about once, so nothing is staged. A *team* of a few lanes takes as many keys at a time.
+Each key and value is used about once, so nothing is staged. A *row group* of a few lanes takes as many keys at a time.
 Its lanes lie along a head's features, which are neighbours in memory:
 
                features                                       the lane that has the score of each key
@@ -9,13 +9,16 @@ Its lanes lie along a head's features, which are neighbours in memory:
       …                             a transposing reduction
     value j | 0 1 2 3 0 1 2 3 … |   times key j's weight, which lane j shuffles to all
 
-The softmax is online, as in gpu/flash_attention.py. A software driver's workgroup is one team. A GPU's has several,
-which take turns at the keys and are merged at the end. Grouped heads are the `height` queries of one workgroup, so they
-share every load. With `Attention.parts`, a workgroup takes one part of the keys.
+The softmax is online, as in gpu/flash_attention.py. A software driver's workgroup is one row group. A GPU's has
+several, which take turns at the keys and are merged at the end. Grouped heads are the `height` queries of one
+workgroup, so they share every load. With `Attention.parts`, a workgroup takes one part of the keys.
 """
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import numpy as np
 
@@ -24,9 +27,11 @@ from lahar.graphs.ir.primitives import Attention
 from lahar.graphs.ir.sizes import Size, ceil_div, divide
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
+from lahar.graphs.passes.attention import is_few
 from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
 from lahar.shaders.codegen.functions import compute, unless, zero_if_nan
 from lahar.shaders.codegen.spread import Spread
+from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.spirv.assembler import F32, Glsl
 from lahar.shaders.spirv.language import Var
 from lahar.shaders.spirv.workgroup import all_reduce, exchanged, from_lane, shuffle
@@ -35,39 +40,67 @@ MERGED_AT_ONCE = 8
 """So many accumulators of each lane pass through shared memory together."""
 
 
-def team_size(target: Target) -> int:
-    """A software driver's workgroup is one team, which must fill its subgroup."""
+def _row_lanes(target: Target) -> int:
+    """The lanes in a row group. A software driver's workgroup is one row group, which must fill its subgroup."""
     return target.subgroup if target.subgroup_is_simd else min(target.subgroup, 8)
 
 
-def flash_decoding(spec: KernelSpec, height: int, teams: int) -> Elements:
-    kernel = _FlashDecoding(spec, height, teams)
-    with kernel.elements.k.loop(ceil_div(kernel.length, kernel.team * teams)) as iteration:
-        first = kernel.start + (iteration * teams + kernel.team_index) * kernel.team
-        kernel.accumulate_values(first, kernel.update_softmax(first, kernel.score(first)))
-    kernel.merge_and_write()
-    return kernel.elements
+@dataclass(frozen=True)
+class FlashDecoding(KernelConfig):
+    """A workgroup of `row_groups` takes `height` queries."""
+
+    name = "flash_decoding"
+    primitives = (Attention,)
+
+    height: int
+    row_groups: int
+
+    @classmethod
+    def applies(cls, problem: Problem) -> bool:
+        target = problem.target
+        return target.subgroup_is_simd or (target.subgroup > 1 and is_few(problem.core.inputs[0].shape[-2]))
+
+    @classmethod
+    def variants(cls, problem: Problem) -> Iterator[Self]:
+        """As many queries as fit a lane's registers, with their outputs, come first."""
+        (logits, values), lanes = problem.core.inputs, _row_lanes(problem.target)
+        queries, most = logits.shape[-2], max(min(32 * lanes // int(values.shape[-1]), 4), 1)
+        even = math.ceil(queries / math.ceil(queries / most)) if isinstance(queries, int) and queries else most
+        for height in (even, 1):
+            yield cls(height, 1 if problem.target.subgroup_is_simd else 128 // lanes)
+
+    def cost(self, problem: Problem) -> float:
+        """The multiply-adds for each feature of a key. Nothing is staged."""
+        return problem.sizes(problem.core.inputs[0].shape[-2])
+
+    def build(self, spec: KernelSpec) -> Elements:
+        kernel = _Emitter(spec, self.height, self.row_groups)
+        with kernel.elements.k.loop(ceil_div(kernel.length, kernel.row_lanes * self.row_groups)) as iteration:
+            first = kernel.start + (iteration * self.row_groups + kernel.row_group) * kernel.row_lanes
+            kernel.accumulate_values(first, kernel.update_softmax(first, kernel.score(first)))
+        kernel.merge_and_write()
+        return kernel.elements
 
 
-class _FlashDecoding:
+class _Emitter:
     """The kernel under construction. Making one loads the queries, and each public method emits one stage."""
 
-    def __init__(self, spec: KernelSpec, height: int, teams: int) -> None:
+    def __init__(self, spec: KernelSpec, height: int, row_groups: int) -> None:
         core, target = spec.step.core, spec.target
         assert core is not None and isinstance(core.primitive, Attention)
         self._core, self._attention, (self._logits, self._values) = core, core.primitive, core.inputs
         self._qk: Value | None = next(iter(spec.step.matmuls), None)
         *batch, self._queries, self._keys = self._logits.shape
-        self.team, self._teams = team_size(target), teams
-        self._share = Spread(self.team, 1, True) if target.uniform_pointers else Spread(self.team, 4)
+        self.row_lanes, self._row_groups = _row_lanes(target), row_groups
+        self._share = Spread(self.row_lanes, 1, True) if target.uniform_pointers else Spread(self.row_lanes, 4)
 
         grid = dense((*batch, max(self._attention.parts, 1), ceil_div(self._queries, height)))
-        self.elements = Elements(spec, grid.count, self.team * teams, subgroups=True)
+        self.elements = Elements(spec, grid.count, self.row_lanes * row_groups, subgroups=True)
         self._k = k = self.elements.k
         *place, self._part, tile = (k.bounded(i, n) for i, n in zip(unravel(k.group, grid), grid.extents, strict=True))
         self._batch, self._top = tuple(place), tile * height
         self._rows = [k.clamp(self._top + i, self._queries) for i in range(height)]
-        self.team_index, self._lane = divide(k.lane, self.team)
+        self.row_group, self._lane = divide(k.lane, self.row_lanes)
         self.length = self._attention.part_length(self._keys)
         self.start = self._part * self.length
 
@@ -83,7 +116,7 @@ class _FlashDecoding:
         if self._qk is None:
             return [{} for _ in self._rows]
         partials: list[list[Var]] = [[] for _ in self._rows]
-        for j in range(self.team):
+        for j in range(self.row_lanes):
             key = self._along(self._qk.inputs[1], (self._key(first + j),), -2)
             for own, query in zip(partials, self._q, strict=True):
                 total = self._k.constant(0, F32)
@@ -99,7 +132,7 @@ class _FlashDecoding:
             self._rows, scores, self._maxima, self._sums, self._outputs, strict=True
         ):
             logit, old = self.elements.read(self._logits, (*self._batch, row, first + self._lane), given), maximum.get()
-            (new,) = all_reduce(_maximum, [_maximum(old, unless(exists, logit, self._lowest))], self.team)
+            (new,) = all_reduce(_maximum, [_maximum(old, unless(exists, logit, self._lowest))], self.row_lanes)
             weight, rescale = unless(exists, compute("exp", [logit - new], F32), 0), compute("exp", [old - new], F32)
             maximum.set(new)
             total.set(total.get().call(Glsl.Fma, rescale, weight))
@@ -110,34 +143,34 @@ class _FlashDecoding:
 
     def accumulate_values(self, first: Size, weights: list[Var]) -> None:
         totals = [[output.get() for output in outputs] for outputs in self._outputs]
-        leader = self._k.lane % self._k.subgroup // self.team * self.team
-        for j in range(self.team):
+        leader = self._k.lane % self._k.subgroup // self.row_lanes * self.row_lanes
+        for j in range(self.row_lanes):
             exists, key = self._exists(first + j), self._key(first + j)
             value = [
                 unless(exists, self.elements.read(self._values, (*self._batch, key, i), {}), 0) for i in self._features
             ]
             for own, weight in zip(totals, weights, strict=True):
-                shared = from_lane(weight, j) if self._k.lanes == self.team else shuffle(weight, leader + j)
+                shared = from_lane(weight, j) if self._k.lanes == self.row_lanes else shuffle(weight, leader + j)
                 own[:] = [shared.call(Glsl.Fma, x, total) for x, total in zip(value, own, strict=True)]
         for outputs, own in zip(self._outputs, totals, strict=True):
             for output, total in zip(outputs, own, strict=True):
                 output.set(total)
 
     def merge_and_write(self) -> None:
-        """Brings the teams to one maximum and adds them up. The first then writes, through the fused epilogue."""
+        """Brings the row groups to one maximum and adds them up. The first then writes, through the fused epilogue."""
         k, core, features = self._k, self._core, self._values.shape[-1]
-        across_teams = partial(all_reduce, lanes=self._teams, stride=self.team)
+        across_row_groups = partial(all_reduce, lanes=self._row_groups, stride=self.row_lanes)
         for number, (maximum, total, outputs) in enumerate(zip(self._maxima, self._sums, self._outputs, strict=True)):
-            (top,) = across_teams(_maximum, [own := maximum.get()])
-            rescale = compute("exp", [own - top], F32) if self._teams > 1 else k.constant(1, F32)
+            (top,) = across_row_groups(_maximum, [own := maximum.get()])
+            rescale = compute("exp", [own - top], F32) if self._row_groups > 1 else k.constant(1, F32)
             (denominator,) = all_reduce(Var.__add__, [total.get() * rescale], k.lanes)
             scaled = [output.get() * self._usable(rescale) for output in outputs]
             sums = [
                 x
                 for i in range(0, len(scaled), MERGED_AT_ONCE)
-                for x in across_teams(Var.__add__, scaled[i : i + MERGED_AT_ONCE])
+                for x in across_row_groups(Var.__add__, scaled[i : i + MERGED_AT_ONCE])
             ]
-            row, mine = self._top + number, [(self._top + number, self._queries), (self.team_index, 1)]
+            row, mine = self._top + number, [(self._top + number, self._queries), (self.row_group, 1)]
             place: Place = (*self._batch, row, self._part) if self._attention.parts else (*self._batch, row)
             if not self._attention.parts:
                 sums = [x * self._normalizer(denominator) for x in sums]
@@ -180,7 +213,7 @@ class _FlashDecoding:
         return self._k.inside((key, self._keys), *[(key - self.start, self.length)] * bool(self._attention.parts))
 
     def _transposed_sum(self, partials: list[Var]) -> Var:
-        """Lane j gets the team's sum of `partials[j]`. In each round a lane passes on half of what it still has."""
+        """Lane j gets the row group's sum of `partials[j]`. In each round a lane passes on half of what it has."""
         while half := len(partials) // 2:
             upper = ~(self._k.index(self._lane) & half).equals(0)
             partials = [

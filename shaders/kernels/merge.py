@@ -7,27 +7,39 @@ Among equal keys the earlier goes first, so ranks are distinct and the sort is s
 no barrier. With runs of one, it is a sort by counting.
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
 from lahar.graphs.ir.dtypes import extremes
 from lahar.graphs.ir.layout import dense
 from lahar.graphs.ir.primitives import Merge
 from lahar.graphs.ir.sizes import Size, ceil_div
+from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.values import Value
 from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
+from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.spirv.language import Var
 
 
-def merge_of(spec: KernelSpec) -> tuple[Merge, Value]:
+def merge_of(step: Step) -> tuple[Merge, Value]:
     """The step's primitive, and its keys."""
-    result = spec.step.result
+    result = step.result
     assert isinstance(result.primitive, Merge)
     return result.primitive, result.inputs[0]
+
+
+def block_length(problem: Problem) -> int:
+    """The most keys that one block has."""
+    merge, keys = merge_of(problem.step)
+    return problem.sizes(merge.blocks(keys.shape[-1])[1])
 
 
 def store_sorted(
     elements: Elements, spec: KernelSpec, line: Place, block: Size, rank: Size, key: Var, source: Size
 ) -> None:
     """Stores a key at its rank in its block, if that is kept, and with it the payload that lay at `source`."""
-    (merge, keys), k, result = merge_of(spec), elements.k, spec.step.result
+    (merge, keys), k, result = merge_of(spec.step), elements.k, spec.step.result
     kept = merge.blocks(keys.shape[-1])[1] if merge.keep is None else merge.keep
     with k.when(k.inside((rank, kept), (block * kept + rank, result.shape[-1]))):
         for output in spec.step.results:
@@ -44,29 +56,44 @@ def read_key(elements: Elements, keys: Value, line: Place, index: Size) -> Var:
     return key if real is None else real.select(key, extremes(keys.dtype)[1])
 
 
-def merge_by_rank(spec: KernelSpec, lanes: int) -> Elements:
-    merge, keys = merge_of(spec)
-    *batch, length = keys.shape
-    blocks, width = merge.blocks(length)
-    grid = dense((*batch, blocks, width))
-    elements = Elements(spec, ceil_div(grid.count, lanes), lanes)
-    k, number = elements.k, elements.k.group * lanes + elements.k.lane
-    *rest, block, offset = unravel(k.clamp(number, grid.count), grid)
-    line, mine = tuple(rest), block * width + offset
-    key, rank = read_key(elements, keys, line, mine), k.cell(k.index(0))
+@dataclass(frozen=True)
+class MergeByRank(KernelConfig):
+    name = "merge_by_rank"
+    primitives = (Merge,)
 
-    def goes_before(index: Size, in_run: Var | None) -> Var:
-        other = read_key(elements, keys, line, index)
-        before = (other < key) | (other.equals(key) & (k.index(index) < k.index(mine)))
-        return before if in_run is None else before & in_run
+    lanes: int
 
-    with k.loop(merge.fan_in or ceil_div(length, merge.run)) as run:
-        start, found = block * width + run * merge.run, k.index(0)
-        for step in reversed([1 << power for power in range(merge.run.bit_length())]):
-            probe = k.name(found + (step - 1), 2 * merge.run) if merge.run > 1 else 0
-            found = goes_before(start + probe, k.inside((probe, merge.run))).select(found + step, found)
-        rank.set(rank.get() + found)
+    @classmethod
+    def variants(cls, problem: Problem) -> Iterator[Self]:
+        yield cls(64)
 
-    with k.when(k.inside((number, grid.count))):
-        store_sorted(elements, spec, line, block, k.name(rank.get(), width), key, mine)
-    return elements
+    def cost(self, problem: Problem) -> float:
+        """The keys that a lane may have to compare its own with."""
+        return block_length(problem)
+
+    def build(self, spec: KernelSpec) -> Elements:
+        merge, keys = merge_of(spec.step)
+        *batch, length = keys.shape
+        blocks, width = merge.blocks(length)
+        grid = dense((*batch, blocks, width))
+        elements = Elements(spec, ceil_div(grid.count, self.lanes), self.lanes)
+        k, number = elements.k, elements.k.group * self.lanes + elements.k.lane
+        *rest, block, offset = unravel(k.clamp(number, grid.count), grid)
+        line, mine = tuple(rest), block * width + offset
+        key, rank = read_key(elements, keys, line, mine), k.cell(k.index(0))
+
+        def goes_before(index: Size, in_run: Var | None) -> Var:
+            other = read_key(elements, keys, line, index)
+            before = (other < key) | (other.equals(key) & (k.index(index) < k.index(mine)))
+            return before if in_run is None else before & in_run
+
+        with k.loop(merge.fan_in or ceil_div(length, merge.run)) as run:
+            start, found = block * width + run * merge.run, k.index(0)
+            for step in reversed([1 << power for power in range(merge.run.bit_length())]):
+                probe = k.name(found + (step - 1), 2 * merge.run) if merge.run > 1 else 0
+                found = goes_before(start + probe, k.inside((probe, merge.run))).select(found + step, found)
+            rank.set(rank.get() + found)
+
+        with k.when(k.inside((number, grid.count))):
+            store_sorted(elements, spec, line, block, k.name(rank.get(), width), key, mine)
+        return elements

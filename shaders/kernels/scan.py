@@ -7,13 +7,17 @@
 It has no barrier, so it suits software drivers, and a GPU too where lines are short or many.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Self
 
-from lahar.graphs.ir.layout import dense
+from lahar.graphs.ir.layout import dense, fastest_axis
 from lahar.graphs.ir.primitives import Scan, identity_of
 from lahar.graphs.ir.sizes import Size, ceil_div, replaced
 from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
 from lahar.shaders.codegen.functions import compute, register_type
+from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.spirv.language import Builder, Var
 
 
@@ -64,13 +68,39 @@ class Lines:
         return replaced(chunk, self._scan.axis, index)
 
 
-def serial_scan(spec: KernelSpec, lanes: int) -> Elements:
-    lines = Lines(spec)
-    elements = Elements(spec, ceil_div(lines.grid.count, lanes), lanes)
-    k, number = elements.k, elements.k.group * lanes + elements.k.lane
-    chunk = unravel(k.clamp(number, lines.grid.count), lines.grid)
-    accumulator = k.cell(lines.carry(elements, chunk))
-    with k.loop(lines.chunk) as offset:
-        accumulator.set(total := lines.combine(accumulator.get(), lines.read(elements, chunk, offset)))
-        lines.write(elements, chunk, {offset: total}, (number, lines.grid.count))
-    return elements
+def chunk_length(problem: Problem) -> int:
+    """The most elements that one chunk of a scan has."""
+    scan = problem.core.primitive
+    assert isinstance(scan, Scan)
+    return scan.chunk or problem.shape[scan.axis]
+
+
+@dataclass(frozen=True)
+class SerialScan(KernelConfig):
+    name = "serial_scan"
+    primitives = (Scan,)
+
+    lanes: int
+
+    @classmethod
+    def variants(cls, problem: Problem) -> Iterator[Self]:
+        yield cls(problem.target.subgroup if problem.target.subgroup_is_simd else 64)
+
+    def cost(self, problem: Problem) -> float:
+        """The elements that a lane walks over. Its latency is hidden if lines fill the device with loads that merge."""
+        core, scan = problem.core, problem.core.primitive
+        assert isinstance(scan, Scan)
+        lines = math.prod(replaced(problem.shape, scan.axis))
+        hidden = fastest_axis(core.inputs[0]) != scan.axis and lines >= 64 * problem.target.cores
+        return 1 if hidden else chunk_length(problem)
+
+    def build(self, spec: KernelSpec) -> Elements:
+        lines = Lines(spec)
+        elements = Elements(spec, ceil_div(lines.grid.count, self.lanes), self.lanes)
+        k, number = elements.k, elements.k.group * self.lanes + elements.k.lane
+        chunk = unravel(k.clamp(number, lines.grid.count), lines.grid)
+        accumulator = k.cell(lines.carry(elements, chunk))
+        with k.loop(lines.chunk) as offset:
+            accumulator.set(total := lines.combine(accumulator.get(), lines.read(elements, chunk, offset)))
+            lines.write(elements, chunk, {offset: total}, (number, lines.grid.count))
+        return elements

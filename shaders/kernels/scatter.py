@@ -8,14 +8,18 @@ The result already holds the data, and only the elements that are named are touc
 index gives the same bits in every run. Long lines are cut into waves, with a barrier between their dispatches.
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 from lahar.graphs.ir.layout import dense
 from lahar.graphs.ir.primitives import Scatter
 from lahar.graphs.ir.sizes import ceil_div, replaced
 from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
 from lahar.shaders.codegen.functions import compute, register_type
-from lahar.shaders.codegen.spread import Spread
+from lahar.shaders.codegen.spread import Spread, spread
+from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.spirv.assembler import U32, Glsl
 from lahar.shaders.spirv.language import Var
 
@@ -72,34 +76,67 @@ class Updates:
         return self.elements.read(self._result.inputs[position], place, {})
 
 
-def serial_scatter(spec: KernelSpec, lanes: int) -> Elements:
-    updates = Updates(spec, lanes, lane_each=False)
-    k = updates.elements.k
-    numbers = k.cell(updates.first)
-    with k.when(updates.busy), k.repeat(WAVE) as again:
-        number = numbers.get()
-        index = updates.index(number)
-        with k.when(updates.is_wanted(index)):
-            target = updates.target(index)
-            updates.store(target, updates.applied(updates.current(target), number))
-        numbers.set(number + 1)
-        again(number + 1 < updates.end)
-    return updates.elements
+@dataclass(frozen=True)
+class SerialScatter(KernelConfig):
+    name = "serial_scatter"
+    primitives = (Scatter,)
+
+    lanes: int
+
+    @classmethod
+    def variants(cls, problem: Problem) -> Iterator[Self]:
+        yield cls(problem.target.subgroup if problem.target.subgroup_is_simd else 64)
+
+    def cost(self, problem: Problem) -> float:
+        """The updates that a lane applies, one after another."""
+        scatter = problem.core.primitive
+        assert isinstance(scatter, Scatter)
+        return max(problem.sizes(problem.core.inputs[2].shape[scatter.axis]), 1)
+
+    def build(self, spec: KernelSpec) -> Elements:
+        updates = Updates(spec, self.lanes, lane_each=False)
+        k = updates.elements.k
+        numbers = k.cell(updates.first)
+        with k.when(updates.busy), k.repeat(WAVE) as again:
+            number = numbers.get()
+            index = updates.index(number)
+            with k.when(updates.is_wanted(index)):
+                target = updates.target(index)
+                updates.store(target, updates.applied(updates.current(target), number))
+            numbers.set(number + 1)
+            again(number + 1 < updates.end)
+        return updates.elements
 
 
-def unique_scatter(spec: KernelSpec, share: Spread) -> Elements:
+@dataclass(frozen=True)
+class UniqueScatter(KernelConfig):
     """No two updates meet, so each has a lane, as in an elementwise kernel. This is how a KV cache is appended to."""
-    result = spec.step.result
-    assert isinstance(result.primitive, Scatter) and result.primitive.function is None
-    (_, indices, updates), axis = result.inputs, result.primitive.axis
-    grid = dense(updates.shape)
-    elements = Elements(spec, ceil_div(grid.count, share.width), share.lanes)
-    k, size, stores = elements.k, result.shape[axis], []
-    for number in share.indices(k.group, k.lane):
-        index = elements.read(indices, place := unravel(number, grid), {})
-        wanted, inside = index.viewed(U32) < k.index(size), k.inside((number, grid.count))
-        target = replaced(place, axis, k.once(("row", index.id), partial(k.computed, index, size)))
-        position = spec.layouts[result].position(target)
-        stores.append((position, elements.read(updates, place, {}), wanted if inside is None else wanted & inside))
-    elements.tensors.store(stores, padded=False)
-    return elements
+
+    name = "unique_scatter"
+    primitives = (Scatter,)
+
+    share: Spread
+
+    @classmethod
+    def applies(cls, problem: Problem) -> bool:
+        return isinstance(scatter := problem.core.primitive, Scatter) and scatter.unique
+
+    @classmethod
+    def variants(cls, problem: Problem) -> Iterator[Self]:
+        yield cls(spread(problem.target, 2))
+
+    def build(self, spec: KernelSpec) -> Elements:
+        result = spec.step.result
+        assert isinstance(result.primitive, Scatter) and result.primitive.function is None
+        (_, indices, updates), axis = result.inputs, result.primitive.axis
+        grid = dense(updates.shape)
+        elements = Elements(spec, ceil_div(grid.count, self.share.width), self.share.lanes)
+        k, size, stores = elements.k, result.shape[axis], []
+        for number in self.share.indices(k.group, k.lane):
+            index = elements.read(indices, place := unravel(number, grid), {})
+            wanted, inside = index.viewed(U32) < k.index(size), k.inside((number, grid.count))
+            target = replaced(place, axis, k.once(("row", index.id), partial(k.computed, index, size)))
+            position = spec.layouts[result].position(target)
+            stores.append((position, elements.read(updates, place, {}), wanted if inside is None else wanted & inside))
+        elements.tensors.store(stores, padded=False)
+        return elements

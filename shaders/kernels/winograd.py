@@ -20,20 +20,22 @@ input would spoil outputs that never read it. The output transform therefore end
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from itertools import product as combinations
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layout import dense
-from lahar.graphs.ir.primitives import Winograd, WinogradInput
+from lahar.graphs.ir.primitives import Winograd, WinogradInput, WinogradOutput
 from lahar.graphs.ir.primitives.winograd import matrices
 from lahar.graphs.ir.sizes import Size, ceil_div, divide
 from lahar.graphs.ir.values import Value
 from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
 from lahar.shaders.codegen.functions import unless
-from lahar.shaders.codegen.spread import Spread
+from lahar.shaders.codegen.spread import Spread, spread
+from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.spirv.assembler import F32, I32, Glsl, Op
 from lahar.shaders.spirv.language import Var
 
@@ -60,38 +62,52 @@ class _Tile(NamedTuple):
     magnitude: Var
 
 
-def winograd(spec: KernelSpec, share: Spread) -> Elements:
-    core = spec.step.core
-    assert core is not None and isinstance(core.primitive, Winograd)
-    source, size, forwards = core.inputs[0], core.primitive.tile, isinstance(core.primitive, WinogradInput)
-    _, *counts, channels = (core if forwards else source).shape
-    run = share.width if share.interleaved else share.each  # So many channels are loaded together.
-    grid = dense((*counts, ceil_div(channels, run) * run))
-    elements = Elements(spec, ceil_div(grid.count, share.width), share.lanes)
-    k, side, matrix = elements.k, size + 2, matrices(size).inputs if forwards else matrices(size).outputs
+@dataclass(frozen=True)
+class WinogradKernel(KernelConfig):
+    name = "winograd"
+    primitives = WinogradInput, WinogradOutput
 
-    def place(own: Place, i: int, j: int, in_image: bool) -> Place:
-        return _pixel(own, size, i, j) if in_image else (i * side + j, *own)
+    share: Spread
+    """How the tiles' channels are divided among a workgroup's lanes."""
 
-    def transformed(number: Size) -> _Tile:
-        own, columns, magnitudes = unravel(number, grid), [], []
-        for j in range(side):
-            column = [elements.read(source, place(own, i, j, forwards), {}) for i in range(side)]
-            columns.append(_times(matrix, column))
-            magnitudes.append(reduce(Var.__add__, (x.call(Glsl.FAbs) for x in column)))
-        results = [_times(matrix, row) for row in zip(*columns, strict=True)]
-        return _Tile(own, k.inside((number, grid.count), (own[-1], channels)), results, reduce(Var.__add__, magnitudes))
+    @classmethod
+    def variants(cls, problem: Problem) -> Iterator[Self]:
+        yield cls(spread(problem.target, 1) if problem.target.subgroup_is_simd else Spread(64, 1))
 
-    tiles = {number: transformed(number) for number in share.indices(k.group, k.lane)}
-    stores = []
-    for i, j, (number, tile) in combinations(range(len(matrix)), range(len(matrix)), tiles.items()):
-        at = place(tile.place, i, j, not forwards)
-        edges = [] if forwards else list(zip(at[1:3], core.shape[1:3], strict=True))
-        stores.append((at, {core: tile.results[i][j]}, k.inside((number, grid.count), (at[-1], channels), *edges)))
-    elements.write(stores)
-    if not forwards:
-        _repair(elements, core, list(tiles.values()))
-    return elements
+    def build(self, spec: KernelSpec) -> Elements:
+        core = spec.step.core
+        assert core is not None and isinstance(core.primitive, Winograd)
+        source, size, forwards = core.inputs[0], core.primitive.tile, isinstance(core.primitive, WinogradInput)
+        _, *counts, channels = (core if forwards else source).shape
+        run = self.share.width if self.share.interleaved else self.share.each  # So many channels are loaded together.
+        grid = dense((*counts, ceil_div(channels, run) * run))
+        elements = Elements(spec, ceil_div(grid.count, self.share.width), self.share.lanes)
+        k, side, matrix = elements.k, size + 2, matrices(size).inputs if forwards else matrices(size).outputs
+
+        def place(own: Place, i: int, j: int, in_image: bool) -> Place:
+            return _pixel(own, size, i, j) if in_image else (i * side + j, *own)
+
+        def transformed(number: Size) -> _Tile:
+            own, columns, magnitudes = unravel(number, grid), [], []
+            for j in range(side):
+                column = [elements.read(source, place(own, i, j, forwards), {}) for i in range(side)]
+                columns.append(_times(matrix, column))
+                magnitudes.append(reduce(Var.__add__, (x.call(Glsl.FAbs) for x in column)))
+            results = [_times(matrix, row) for row in zip(*columns, strict=True)]
+            return _Tile(
+                own, k.inside((number, grid.count), (own[-1], channels)), results, reduce(Var.__add__, magnitudes)
+            )
+
+        tiles = {number: transformed(number) for number in self.share.indices(k.group, k.lane)}
+        stores = []
+        for i, j, (number, tile) in combinations(range(len(matrix)), range(len(matrix)), tiles.items()):
+            at = place(tile.place, i, j, not forwards)
+            edges = [] if forwards else list(zip(at[1:3], core.shape[1:3], strict=True))
+            stores.append((at, {core: tile.results[i][j]}, k.inside((number, grid.count), (at[-1], channels), *edges)))
+        elements.write(stores)
+        if not forwards:
+            _repair(elements, core, list(tiles.values()))
+        return elements
 
 
 def _pixel(tile: Place, size: int, i: Size, j: Size) -> Place:

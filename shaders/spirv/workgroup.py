@@ -83,15 +83,15 @@ def exchanged(value: Var, mask: int) -> Var:
     return result
 
 
-def all_reduce(fold: Callable[[Var, Var], Var], values: Sequence[Var], lanes: int, stride: int = 1) -> list[Var]:
-    """All-reduces each value over a team of `lanes`, which lie `stride` apart: every lane of it gets the results.
+def all_reduce(combine: Callable[[Var, Var], Var], values: Sequence[Var], lanes: int, stride: int = 1) -> list[Var]:
+    """All-reduces each value over a row group of `lanes`, which lie `stride` apart. Each of them gets the results.
 
     Within a subgroup this is a butterfly of shuffles, and across subgroups it goes through shared memory. It avoids
     Vulkan's subgroup arithmetic, whose minimum and maximum may drop NaN.
     """
     k, end, values = values[0].k, lanes * stride, list(values)
     while stride < min(end, k.subgroup) and values[0].dtype.itemsize <= 4:
-        values = [fold(x, exchanged(x, stride)) for x in values]
+        values = [combine(x, exchanged(x, stride)) for x in values]
         stride *= 2
     while stride < end:  # Each round combines up to 8 partial results.
         dtype, count = values[0].dtype, min(end // stride, 8)
@@ -101,7 +101,7 @@ def all_reduce(fold: Callable[[Var, Var], Var], values: Sequence[Var], lanes: in
             shared[start + k.lane] = [value]
         barrier(k)
         first = k.lane // (stride * count) * (stride * count) + k.lane % stride
-        values = [reduce(fold, (shared[start + first + i * stride][0] for i in range(count))) for start in starts]
+        values = [reduce(combine, (shared[start + first + i * stride][0] for i in range(count))) for start in starts]
         barrier(k)
         stride *= count
     return values

@@ -1,8 +1,8 @@
 """What every primitive must say of itself. Tracing, planning, batching and profiling know it only by these answers.
 
 The defaults fail closed: without its answers a primitive is not evaluated or batched, and nothing is fused into it.
-Device code lives elsewhere. shaders/selection.py has the table from primitives to kernels, and one that is FREE or
-INLINE needs a case in shaders/codegen/elements.py too.
+Device code lives elsewhere. Each kernel in shaders/kernels/ names the primitives that it computes, and one that is
+FREE or INLINE needs a case in shaders/codegen/elements.py too.
 """
 
 from __future__ import annotations

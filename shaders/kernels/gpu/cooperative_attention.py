@@ -4,20 +4,25 @@ Its queries Q and its output O stay in matrices for the whole kernel. The workgr
 and the loads of the next 32 are in flight meanwhile. Lanes cannot reach into a matrix, so each subgroup has a scratch
 tile in shared memory, which no other touches:
 
-               Q @ Kᵀ    +-------------------------------+    the lanes of a team    +---------------+---------------+
+               Q @ Kᵀ    +-------------------------------+    a row group's lanes    +---------------+---------------+
     K  ------------->    |       S, fp32, 32 keys        |    ------------------>    |    P, fp16    |    factors    |
                          +-------------------------------+    online softmax         +---------------+---------------+
     V  ------------------------------------------------------------------------>       O = O * factors + P @ V
 """
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
 
+from lahar.graphs.ir.primitives import Attention
 from lahar.graphs.ir.sizes import Size, ceil_div, divide
+from lahar.graphs.passes.attention import FEW_QUERIES
 from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.functions import pack_fp16, unpack_fp16
-from lahar.shaders.kernels.gpu.matrices import Matrices, padded_tile, pitch
+from lahar.shaders.kernels.base import KernelConfig, Problem
+from lahar.shaders.kernels.gpu.matrices import SPEEDUP, Matrices, padded_tile, pitch
 from lahar.shaders.kernels.gpu.online_softmax import OnlineSoftmax
-from lahar.shaders.kernels.gpu.staging import Part, fetch
+from lahar.shaders.kernels.gpu.staging import STAGING, Part, fetch, is_fp16
 from lahar.shaders.kernels.tiling import start_tile
 from lahar.shaders.spirv.assembler import F16, F32, U32, Scope
 from lahar.shaders.spirv.language import Var
@@ -28,23 +33,50 @@ WIDEST_HEAD = 128
 """Q, O and the prefetched keys and values all lie in registers."""
 
 
-def cooperative_attention(spec: KernelSpec, subgroups: int) -> Elements:
-    kernel = _CooperativeAttention(spec, subgroups)
-    k = kernel.elements.k
-    fetch(kernel.elements, *kernel.parts(0))()
-    with k.loop(ceil_div(kernel.keys, KEYS)) as iteration:
-        barrier(k)
-        store = fetch(kernel.elements, *kernel.parts((iteration + 1) * KEYS))
-        kernel.multiply_queries_by_keys()
-        kernel.update_softmax(iteration * KEYS)
-        kernel.accumulate_values()
-        barrier(k)
-        store()
-    kernel.normalize_and_write()
-    return kernel.elements
+@dataclass(frozen=True)
+class CooperativeAttention(KernelConfig):
+    name = "cooperative_attention"
+    primitives = (Attention,)
+    families = ("gpu",)
+
+    subgroups: int
+
+    @classmethod
+    def applies(cls, problem: Problem) -> bool:
+        """Queries, keys and values must all be in fp16, and narrow enough."""
+        step, target, (logits, values) = problem.step, problem.target, problem.core.inputs
+        if not (step.matmuls and target.matrices and target.attends_in_matrices):
+            return False
+        queries, keys = step.matmuls[0].inputs
+        narrow = max(int(queries.shape[-1]), int(values.shape[-1])) <= WIDEST_HEAD
+        fits = narrow and target.subgroup <= 4 * target.matrices[0] and problem.sizes(logits.shape[-2]) > FEW_QUERIES
+        return fits and all(is_fp16(operand, step) for operand in (queries, keys, values))
+
+    @classmethod
+    def variants(cls, problem: Problem) -> Iterator[Self]:
+        yield cls(4)
+
+    def cost(self, problem: Problem) -> float:
+        """The multiply-adds for each feature of a key and the price of staging it, at the speed of tensor cores."""
+        return (problem.shape[-2] + STAGING) / SPEEDUP
+
+    def build(self, spec: KernelSpec) -> Elements:
+        kernel = _Emitter(spec, self.subgroups)
+        k = kernel.elements.k
+        fetch(kernel.elements, *kernel.parts(0))()
+        with k.loop(ceil_div(kernel.keys, KEYS)) as iteration:
+            barrier(k)
+            store = fetch(kernel.elements, *kernel.parts((iteration + 1) * KEYS))
+            kernel.multiply_queries_by_keys()
+            kernel.update_softmax(iteration * KEYS)
+            kernel.accumulate_values()
+            barrier(k)
+            store()
+        kernel.normalize_and_write()
+        return kernel.elements
 
 
-class _CooperativeAttention:
+class _Emitter:
     """The kernel under construction. Making one loads the queries, and each public method emits one stage."""
 
     def __init__(self, spec: KernelSpec, subgroups: int) -> None:
@@ -58,12 +90,12 @@ class _CooperativeAttention:
         self._k = k = self.elements.k
         self._matrices = matrices = Matrices(k)
 
-        # A team of lanes shares each query, and each of them takes a run of neighbouring columns.
+        # A row group shares each query, and each of its lanes takes a run of neighbouring columns.
         subgroup, lane = divide(k.lane, target.subgroup)
-        self._team = target.subgroup // m
-        self._row, self._lane = divide(lane, self._team)
+        self._row_lanes = target.subgroup // m
+        self._row, self._lane = divide(lane, self._row_lanes)
         self._query = top + subgroup * m + self._row
-        self._softmax = OnlineSoftmax(self.elements, spec.step, self._batch, [self._query], self._team)
+        self._softmax = OnlineSoftmax(self.elements, spec.step, self._batch, [self._query], self._row_lanes)
 
         starts = [KEYS * pitch(depth, F16), features * pitch(KEYS, F16), height * pitch(KEYS, F32)]
         shared = Shared(k, U32, max(sum(starts), height * pitch(depth, F16)), 4)
@@ -138,7 +170,7 @@ class _CooperativeAttention:
 
     def _own(self, count: int) -> list[Size]:
         """This lane's share of so many columns."""
-        return [self._lane * (count // self._team) + j for j in range(count // self._team)]
+        return [self._lane * (count // self._row_lanes) + j for j in range(count // self._row_lanes)]
 
 
 def _in_fp16(weights: list[Var]) -> list[Var]:

@@ -19,23 +19,66 @@ the m × n that the device multiplies in one instruction:
             +-------------+    +---------------+---------------+
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from lahar.graphs.ir.primitives import MatMul
 from lahar.graphs.ir.sizes import ceil_div, divide
 from lahar.shaders.codegen.elements import Elements, KernelSpec
-from lahar.shaders.kernels.gpu.matrices import Matrices, padded_tile, pitch
-from lahar.shaders.kernels.gpu.staging import Part, fetch
+from lahar.shaders.kernels.base import KernelConfig, Problem
+from lahar.shaders.kernels.gpu.matrices import SPEEDUP, Matrices, padded_tile, pitch
+from lahar.shaders.kernels.gpu.staging import Part, fetch, multiplies_fp16, tiled_cost
 from lahar.shaders.kernels.tiling import start_tile
 from lahar.shaders.spirv.assembler import F16, F32, U32, Scope
 from lahar.shaders.spirv.workgroup import Shared, barrier
 
+TILES = [
+    # height and width, in matrices; subgroups down and across.
+    (8, 8, 2, 2),
+    (8, 8, 2, 4),
+    (4, 4, 2, 2),
+    (2, 2, 2, 2),
+]
 
-def cooperative_tile(spec: KernelSpec, height: int, width: int, depth: int, down: int, across: int) -> Elements:
-    tile = _CooperativeTile(spec, height, width, depth, down, across)
-    tile.loop_over_k()
-    tile.write()
-    return tile.elements
+
+@dataclass(frozen=True)
+class CooperativeTile(KernelConfig):
+    name = "cooperative_tile"
+    primitives = (MatMul,)
+    families = ("gpu",)
+
+    height: int
+    width: int
+    depth: int
+    down: int
+    across: int
+
+    @classmethod
+    def applies(cls, problem: Problem) -> bool:
+        return bool(problem.target.matrices) and len(problem.step.matmuls) == 1 and multiplies_fp16(problem)
+
+    @classmethod
+    def variants(cls, problem: Problem) -> Iterator[Self]:
+        target = problem.target
+        assert target.matrices
+        m, n, depth = target.matrices
+        for height, width, down, across in TILES:
+            # Where subgroups are of 16, a lane has half the registers.
+            if down * across * target.subgroup <= target.lanes and (height < 8 or target.subgroup != 16):
+                yield cls(height * m, width * n, 2 * depth, down, across)
+
+    def cost(self, problem: Problem) -> float:
+        return tiled_cost(problem, self.height, self.width) / SPEEDUP
+
+    def build(self, spec: KernelSpec) -> Elements:
+        tile = _Emitter(spec, self.height, self.width, self.depth, self.down, self.across)
+        tile.loop_over_k()
+        tile.write()
+        return tile.elements
 
 
-class _CooperativeTile:
+class _Emitter:
     """The kernel under construction. Making one divides up the tile, and each public method emits one stage."""
 
     def __init__(self, spec: KernelSpec, height: int, width: int, depth: int, down: int, across: int) -> None:

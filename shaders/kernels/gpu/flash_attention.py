@@ -1,11 +1,11 @@
 """Flash attention for real GPUs: softmax(Q @ Kᵀ) @ V in one kernel, whose scores never reach global memory.
 
-A workgroup takes `height` queries, and walks along the keys 32 at a time. A team of 8 lanes shares each query:
+A workgroup takes `height` queries, and walks along the keys 32 at a time. A row group of 8 lanes shares each query:
 
                   32 keys                                       head size, in blocks of 32
             +-----------------+                            +-----------------+-----------------+
-            | 0 1 2 3 4 5 6 7 |  team 0      P = exp(S-m)  | 0 1 2 3 4 5 6 7 | 0 1 2 3 4 5 6 7 |
-    height  | 8 9 ...      15 |  team 1     -------------> | 8 9 ...      15 | 8 9 ...      15 |
+            | 0 1 2 3 4 5 6 7 | row group 0  P = exp(S-m)  | 0 1 2 3 4 5 6 7 | 0 1 2 3 4 5 6 7 |
+    height  | 8 9 ...      15 | row group 1 -------------> | 8 9 ...      15 | 8 9 ...      15 |
             |       ...       |               O += P @ V   |       ...       |       ...       |
             +-----------------+                            +-----------------+-----------------+
           S = Q @ Kᵀ, scaled and masked                               O, the accumulators
@@ -14,11 +14,19 @@ A number is the lane that holds four neighbouring columns in registers. Both mat
 tiles: first for Q and Kᵀ, then for P and V. Each block's loads are in flight while the one before it is multiplied.
 """
 
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from lahar.graphs.ir.primitives import Attention
 from lahar.graphs.ir.sizes import Size, ceil_div
+from lahar.graphs.passes.attention import FEW_QUERIES
 from lahar.shaders.codegen.elements import Elements, KernelSpec
+from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.kernels.gpu.online_softmax import OnlineSoftmax
 from lahar.shaders.kernels.gpu.register_tile import RegisterTile
-from lahar.shaders.kernels.gpu.staging import Part, fetch
+from lahar.shaders.kernels.gpu.staging import STAGING, Part, fetch
 from lahar.shaders.kernels.tiling import start_tile
 from lahar.shaders.spirv.assembler import F32
 from lahar.shaders.spirv.language import Cell
@@ -28,22 +36,57 @@ SIDE = 32
 """The block size: how many keys, and how many features of a head, are taken at a time."""
 
 LANES_PER_QUERY = SIDE // 4
-"""Each lane of a team holds one four-wide vector of a block."""
+"""Each lane of a row group holds one four-wide vector of a block."""
 
 
-def flash_attention(spec: KernelSpec, height: int, lanes: int) -> Elements:
+@dataclass(frozen=True)
+class FlashAttention(KernelConfig):
     """A workgroup of `lanes` invocations computes the output for `height` queries of one head."""
-    kernel = _FlashAttention(spec, height, lanes)
-    fetch(kernel.elements, *kernel.parts(0, 0))()
-    with kernel.elements.k.loop(ceil_div(kernel.keys, SIDE)) as iteration:
-        first_key = iteration * SIDE
-        kernel.update_softmax(first_key, kernel.multiply_queries_by_keys(first_key))
-        kernel.accumulate_values(first_key)
-    kernel.normalize_and_write()
-    return kernel.elements
+
+    name = "flash_attention"
+    primitives = (Attention,)
+    families = ("gpu",)
+
+    height: int
+    lanes: int
+
+    @classmethod
+    def applies(cls, problem: Problem) -> bool:
+        return isinstance(attention := problem.core.primitive, Attention) and not attention.parts
+
+    @classmethod
+    def variants(cls, problem: Problem) -> Iterator[Self]:
+        """The tallest tile that fits a lane's registers, and leaves enough workgroups, comes first."""
+        target, (*batch, queries, features) = problem.target, problem.shape
+        if queries <= FEW_QUERIES:
+            yield from (cls(8, 64), cls(16, 128))
+            return
+        tallest = max(2 * target.accumulators // max(math.ceil(features / SIDE), 2), 16)
+        heights = [height for height in (64, 32, 16) if height <= tallest]
+        filling = [
+            height
+            for height in heights
+            if height < 2 * queries and math.prod(batch) * math.ceil(queries / height) >= 2 * target.cores
+        ]
+        for height in (*filling, *reversed(heights)):
+            yield cls(height, 128)
+
+    def cost(self, problem: Problem) -> float:
+        """The multiply-adds for each feature of a key, and the price of staging it."""
+        return problem.shape[-2] + STAGING
+
+    def build(self, spec: KernelSpec) -> Elements:
+        kernel = _Emitter(spec, self.height, self.lanes)
+        fetch(kernel.elements, *kernel.parts(0, 0))()
+        with kernel.elements.k.loop(ceil_div(kernel.keys, SIDE)) as iteration:
+            first_key = iteration * SIDE
+            kernel.update_softmax(first_key, kernel.multiply_queries_by_keys(first_key))
+            kernel.accumulate_values(first_key)
+        kernel.normalize_and_write()
+        return kernel.elements
 
 
-class _FlashAttention:
+class _Emitter:
     """The kernel under construction. Making one sets up the running state, and each public method emits one stage."""
 
     def __init__(self, spec: KernelSpec, height: int, lanes: int) -> None:

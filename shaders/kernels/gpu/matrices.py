@@ -12,6 +12,9 @@ from lahar.shaders.spirv.assembler import F32, Capability, Op, Scope, Storage
 from lahar.shaders.spirv.language import Builder
 from lahar.shaders.spirv.workgroup import Shared
 
+SPEEDUP = 4
+"""About how many times as fast a kernel on tensor cores is, as one with scalar instructions."""
+
 
 def pitch(columns: int, dtype: DType) -> int:
     """One vector of padding in each row puts the rows of a matrix on different banks, which avoids bank conflicts."""

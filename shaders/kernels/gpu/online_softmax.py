@@ -21,15 +21,16 @@ from lahar.shaders.spirv.workgroup import all_reduce
 
 
 class OnlineSoftmax:
-    """This lane has some of the keys of each of `queries`. It shares them with a `team` of neighbouring lanes."""
+    """This lane has some of the keys of each of `queries`. Its row group is `row_lanes` neighbouring lanes."""
 
-    def __init__(self, elements: Elements, step: Step, batch: Place, queries: Sequence[Size], team: int) -> None:
+    def __init__(self, elements: Elements, step: Step, batch: Place, queries: Sequence[Size], row_lanes: int) -> None:
         assert step.core is not None and isinstance(step.core.primitive, Attention)
-        self._elements, self._k, self._batch, self._queries, self._team = elements, elements.k, batch, queries, team
+        self._elements, self._k, self._batch = elements, elements.k, batch
+        self._queries, self._row_lanes = queries, row_lanes
         self._attention, self._logits, self._qk = step.core.primitive, step.core.inputs[0], step.matmuls
         self._lowest = self._k.constant(float(np.finfo(F32).min), F32)
         self._maxima = [self._k.cell(self._lowest) for _ in queries]
-        # A running sum covers only this lane's keys. The team adds them up once, at the end.
+        # A running sum covers only this lane's keys. The row group adds them up once, at the end.
         self._sums = [self._k.cell(self._k.constant(0, F32)) for _ in queries]
 
     def update(
@@ -54,7 +55,7 @@ class OnlineSoftmax:
             for row, old in zip(logits, olds, strict=True)
         ]
         results = []
-        for number, new in enumerate(all_reduce(_maximum, own, self._team)):
+        for number, new in enumerate(all_reduce(_maximum, own, self._row_lanes)):
             powers = (compute("exp", [x - new], F32) for x in logits[number])
             weights = rounded([unless(exists, x, 0) for exists, x in zip(exist, powers, strict=True)])
             rescale = compute("exp", [olds[number] - new], F32)
@@ -68,7 +69,7 @@ class OnlineSoftmax:
         k, fully_masked = self._k, 0 if self._attention.forgiving else math.nan
         # A denominator is zero if every key is masked, or if there are no keys, which always gives zeros.
         if_zero = k.index(self._logits.shape[-1]).equals(0).select(k.constant(0, F32), fully_masked)
-        denominators = all_reduce(Var.__add__, [each.get() for each in self._sums], self._team)
+        denominators = all_reduce(Var.__add__, [each.get() for each in self._sums], self._row_lanes)
         return [self._usable(x.equals(0).select(if_zero, 1 / x)) for x in denominators]
 
     def _usable(self, factor: Var) -> Var:

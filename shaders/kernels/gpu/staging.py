@@ -10,21 +10,28 @@ tile are in flight while this one is multiplied:
 Every access to shared memory is 16 bytes wide: four floats or words, or eight fp16 values.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lahar.graphs.ir.dtypes import DType
+from lahar.graphs.ir.dtypes import E8M0, DType
 from lahar.graphs.ir.layout import Layout, fastest_axis
+from lahar.graphs.ir.primitives import Map, Pad
 from lahar.graphs.ir.sizes import Size
-from lahar.graphs.ir.values import Value
-from lahar.graphs.passes.matmul import is_dequantized
+from lahar.graphs.ir.steps import Step, is_free
+from lahar.graphs.ir.values import Value, toposort
+from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized
 from lahar.shaders.codegen.elements import Elements, Place, unravel
 from lahar.shaders.codegen.functions import pack_fp16, unless, unpack_fp16
+from lahar.shaders.kernels.base import Problem
 from lahar.shaders.spirv.assembler import F16, F32, U32, Op
 from lahar.shaders.spirv.language import Builder, Var
 from lahar.shaders.spirv.prefetch import prefetching
 from lahar.shaders.spirv.workgroup import Shared
+
+STAGING = 32
+"""Bringing an element into shared memory is taken to cost as much as this many multiply-adds."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,31 @@ class Part(NamedTuple):
     tile: Tile
     flipped: bool = False
     """Whether the tile holds its transpose."""
+
+
+def tiled_cost(problem: Problem, height: int, width: int) -> int:
+    """A tiled matmul's multiply-adds on the busiest core, for each value of k, with the price of staging them."""
+    *batch, rows, columns = problem.shape
+    tiles = math.prod(batch) * math.ceil(rows / height) * math.ceil(columns / width)
+    return math.ceil(tiles / problem.target.cores) * (height * width + STAGING * (height + width))
+
+
+def multiplies_fp16(problem: Problem) -> bool:
+    """Whether a matmul may stage both its operands as fp16, and has enough rows to gain from that."""
+    wanted = problem.target.precision == "fp16" and problem.shape[-2] > GEMV_ROWS
+    return wanted and all(is_fp16(operand, problem.step) for operand in problem.core.inputs)
+
+
+def is_fp16(operand: Value, step: Step) -> bool:
+    """Whether it is stored as fp16 or as bytes, and only moved from there, so that staging it as fp16 loses nothing."""
+
+    def is_exact(x: Value) -> bool:
+        if x in step.operands:
+            return x.dtype == F16 or (x.dtype.itemsize == 1 and x.dtype != E8M0)
+        widens = x.primitive == Map("cast") and x.dtype.kind == "f" and x.inputs[0].dtype.itemsize == 1
+        return widens or is_free(x) or (isinstance(x.primitive, Pad) and x.primitive.fill == 0)
+
+    return all(map(is_exact, toposort([operand], step.operands.__contains__)))
 
 
 def is_transposed(matrix: Value) -> bool:

@@ -19,10 +19,17 @@ from a device address that all lanes share into one instruction (`Target.uniform
 The K loop is unrolled, because lavapipe spills every accumulator in each iteration.
 """
 
-from lahar.graphs.ir.primitives import Reshape
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from lahar.graphs.ir.primitives import MatMul, Reshape
 from lahar.graphs.ir.sizes import Size, ceil_div, product
 from lahar.graphs.ir.values import Value
+from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized
 from lahar.shaders.codegen.elements import Elements, KernelSpec
+from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.kernels.tiling import start_tile
 from lahar.shaders.spirv.assembler import F32, Glsl
 from lahar.shaders.spirv.language import Cell, Var
@@ -38,16 +45,41 @@ ROWS_AT_ONCE_BY_TEXEL = 2
 """With four columns a lane, two rows are eight live accumulators. About eight measured best on lavapipe with AVX2."""
 
 
-def wide_tile(spec: KernelSpec, height: int) -> Elements:
+@dataclass(frozen=True)
+class WideTile(KernelConfig):
     """The tile is `height` rows by one panel of the packed weights (`panel_width`)."""
-    tile = _WideTile(spec, height)
-    for matmul in spec.step.matmuls:
-        tile.loop_over_k(matmul)
-    tile.write()
-    return tile.elements
+
+    name = "wide_tile"
+    primitives = (MatMul,)
+    families = ("software",)
+
+    height: int
+
+    @classmethod
+    def variants(cls, problem: Problem) -> Iterator[Self]:
+        target, (rows, columns), most_rows = problem.target, problem.core.shape[-2:], problem.shape[-2]
+        if problem.is_tiny:
+            heights = [1]
+        elif not target.uniform_pointers:
+            heights = [1, 8] if most_rows <= 2 else [16, 8]
+        else:
+            tallest = min(target.simd_accumulators * target.subgroup // target.panel_width(columns), 12)
+            heights = [tallest, 4, 2 * tallest] if isinstance(rows, int) or most_rows > 2 else [1, 2]
+            if isinstance(rows, int):
+                heights = [math.ceil(rows / math.ceil(rows / most)) for most in heights]
+            elif tallest < most_rows <= GEMV_ROWS and is_dequantized(problem.core.inputs[1]):
+                heights.insert(0, GEMV_ROWS // 2)  # For a batch of tokens, two even tiles waste no rows.
+        return map(cls, heights)
+
+    def build(self, spec: KernelSpec) -> Elements:
+        tile = _Emitter(spec, self.height)
+        for matmul in spec.step.matmuls:
+            tile.loop_over_k(matmul)
+        tile.write()
+        return tile.elements
 
 
-class _WideTile:
+class _Emitter:
     """The kernel under construction. Making one assigns rows and columns, and each public method emits one stage."""
 
     def __init__(self, spec: KernelSpec, height: int) -> None:

@@ -10,7 +10,7 @@ from lahar.graphs.ir.primitives import Convolution, Custom, Primitive, Role, Win
 from lahar.graphs.ir.primitives.movement import Movement
 from lahar.graphs.ir.values import constant, make
 from lahar.graphs.operators import registry
-from lahar.shaders.selection import RULES
+from lahar.shaders.selection import KERNELS
 from tests.graphs.samples import graph_of, only_on
 
 pytestmark = pytest.mark.no_device
@@ -29,7 +29,8 @@ PRIMITIVES = [x for x in descendants(Primitive) if x.__module__.startswith("laha
 def test_every_primitive_answers_every_question_and_has_a_kernel_or_is_lowered(primitive):
     assert [name for name in QUESTIONS if getattr(primitive, name) is getattr(Primitive, name)] == []
     # Only the host keeps a convolution as it is, and a user's kernel brings its own code.
-    assert primitive in RULES or primitive.role in (Role.SUPPLIED, Role.LOWERED) or primitive in (Convolution, Custom)
+    has_kernel = any(primitive in kernel.primitives for kernel in KERNELS)
+    assert has_kernel or primitive.role in (Role.SUPPLIED, Role.LOWERED) or primitive in (Convolution, Custom)
 
 
 @dataclass(frozen=True)

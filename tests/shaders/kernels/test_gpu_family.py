@@ -6,8 +6,8 @@ import pytest
 import lahar
 from lahar._runner import observed
 from lahar.scheduler.diagnostics import autotune
-from lahar.shaders import selection
 from lahar.shaders.codegen.tensors import Tensors
+from lahar.shaders.kernels.gpu import shared_tile
 from lahar.workers.vulkan.backend import VulkanBackend
 from tests.answers import as_onnx, assert_agrees, assert_close, kernels_of, normal, onnxruntime_outputs
 from tests.graphs.samples import computed, graph_of, only_on
@@ -33,7 +33,7 @@ def all_candidates(load, monkeypatch):
 
 def test_every_tile_is_right_over_ragged_edges_and_takes_its_epilogue(all_candidates, load):
     names = all_candidates(lambda b, x: b.Relu(x @ normal(44, 148) + normal(148)), x=normal(131, 44))
-    assert len(names) == len(selection.SHARED_TILES) - 2 * (load.kind == "minimal")
+    assert len(names) == len(shared_tile.TILES) - 2 * (load.kind == "minimal")
 
 
 @pytest.mark.parametrize("rows", [1, 7])
@@ -52,7 +52,7 @@ def test_gemv_is_right_whichever_way_the_matrix_lies(all_candidates, rows, trans
         (
             lambda b, x: b.Conv(b.Transpose(x, perm=[0, 3, 1, 2]), normal(8, 1, 3, 3), group=8, pads=[1] * 4),
             (2, 15, 7, 8),
-            4,
+            5,
         ),
     ],
 )
@@ -100,7 +100,7 @@ def attention(b, q, k, v, mask=None):
 def test_attention_is_one_kernel_in_every_size(load, all_candidates, queries, keys, size, features, kernel):
     kernel = kernel if load.target.subgroup > 1 else "flash_attention"  # The other needs subgroups.
     names = all_candidates(attention, q=normal(2, queries, size), k=normal(2, keys, size), v=normal(2, keys, features))
-    assert {name.split()[0] for name in names} == {kernel}
+    assert names[0].split()[0] == kernel and names[-1].split()[0] == "flash_attention"
 
 
 def test_attention_keeps_softmaxs_meaning_at_the_ends_of_the_range(load):
@@ -135,7 +135,7 @@ def test_fp16_uses_cooperative_matrices_where_there_are_any_and_is_refused_where
     if "float16" in load.target.widths:
         names = all_candidates(layers, "fp16", x=normal(67, 44))
         assert sum("cooperative" in name for name in names) == (4 if load.target.matrices else 0)
-        assert sum("fp16" in name for name in names) == (0 if load.target.matrices else len(selection.SHARED_TILES))
+        assert sum("fp16" in name for name in names) == (0 if load.target.matrices else len(shared_tile.TILES))
     else:
         with pytest.raises(lahar.UnsupportedError, match="has no fp16"):
             all_candidates(layers, "fp16", x=normal(67, 44))
@@ -167,7 +167,8 @@ def test_every_block_of_a_depthwise_convolution_is_right(all_candidates, window,
     def layers(b, x):
         return b.Relu(b.Conv(x, normal(10, 1, *window), normal(10), group=10, pads=[2, 3, 1, 0], **options))
 
-    assert {name.split()[0] for name in all_candidates(layers, x=normal(2, 10, 9, 70))} == {"depthwise"}
+    *blocks, rival = (name.split()[0] for name in all_candidates(layers, x=normal(2, 10, 9, 70)))
+    assert (set(blocks), rival) == ({"depthwise"}, "reduction")
 
 
 def test_a_kernel_that_the_driver_says_spills_gives_way_to_the_next_and_is_not_tuned(load, monkeypatch):

@@ -284,12 +284,12 @@ async def test_when_the_driver_runs_out_the_cache_is_trimmed_and_it_is_asked_onc
             raise vk.failure(name, refusals.pop())
 
     async with lahar.open_engine("vulkan") as engine:
-        model, refusals = await engine.load(scaling()), []
+        model, refusals, staged = await engine.load(scaling()), [], engine._devices[0].backend.target.staged
         vulkan.before = refuse
         await model.run({"x": normal(1, 10)})
         refusals += [vk.ERROR_OUT_OF_DEVICE_MEMORY]
         assert_close((await model.run({"x": normal(1, 1000)}))["y"], 2 * normal(1, 1000))
-        assert vulkan.alive()["Memory"] == 2, "the new arena, and the size tables"
+        assert vulkan.alive()["Memory"] == 2 + staged, "the new arena, the size tables, and any staging"
         refusals += [vk.ERROR_OUT_OF_DEVICE_MEMORY] * 4  # Twice for the bucket's arena, and twice for the exact one.
         with pytest.raises(lahar.OutOfMemoryError, match="driver is out of memory"):
             await model.run({"x": normal(1, 9000)})

@@ -120,7 +120,7 @@ def test_verify_catches_an_operand_that_is_overwritten_too_soon_or_not_copied(lo
 
 @only_on("vulkan")
 def test_verify_catches_two_results_of_one_step_in_one_place(load):
-    plan = plan_of(load(graph_of(lambda b, x: b.TopK(x, [3], outputs=2)[1], x=(2, 500))), {"x": normal(2, 500)})
+    plan = plan_of(load(graph_of(lambda b, x: b.TopK(x, [3], outputs=2)[1], x=(2, 2000))), {"x": normal(2, 2000)})
     keys, payload = next(step.results for step in plan.steps if len(step.results) == 2)
     regions = plan.placement.regions | {payload: plan.placement.regions[keys]}
     with pytest.raises(AssertionError, match="as it writes its results"):

@@ -51,7 +51,7 @@ def test_a_step_that_frees_memory_goes_before_one_that_takes_more(shared_runners
     def layers(b, x):
         wide = [b.MatMul(x, normal(8, 512, seed=i), name=f"wide{i}") for i in range(4)]
         total = b.Concat(*wide[:2], axis=1) @ normal(1024, 8)
-        return {"a": total, **{f"s{i}": b.Softmax(w) @ normal(512, 8) for i, w in enumerate(wide[2:])}}
+        return {"a": total, **{f"s{i}": b.LogSoftmax(w) @ normal(512, 8) for i, w in enumerate(wide[2:])}}
 
     with shared_runners("vulkan").load(graph_of(layers, x=(64, 8))) as runner:
         plan = runner.plan({"x": (64, 8)})
@@ -150,7 +150,7 @@ def test_memory_and_vulkan_objects_stay_bounded_as_shapes_change(vulkan):
     with lahar.Runner(graph_of(lambda b, x: x + x, x=("n", "n")), "vulkan") as runner:
         for n in [*range(1, 501)] * 2:
             assert runner.run({"x": np.ones((n, n), "f4")})["y"].sum() == 2 * n * n
-        assert runner.memory().peak < 4 * runner.plan({"x": (500, 500)}).arena_bytes
+        assert runner.memory().device_peak < 4 * runner.plan({"x": (500, 500)}).arena_bytes
         assert vulkan.alive()["Pipeline"] == 1
         assert sum(vulkan.alive().values()) < 300
     assert vulkan.alive() == {}

@@ -36,9 +36,10 @@ class Brake:
 
 
 @pytest.fixture
-async def braked(monkeypatch):
+async def braked(monkeypatch, limit):
     """An engine, a warm model of many segments, a warm model of one, and the brake, which is on."""
     monkeypatch.setattr(planner, "SEGMENT_OPERATIONS", 1e5)
+    limit(cores=2)  # A larger GPU would take longer segments.
     async with lahar.open_engine("vulkan", workers=1) as engine:
         long, short = await engine.load(chain(20, 64)[0]), await engine.load(scaling())
         for model in (long, short):
@@ -155,7 +156,7 @@ async def test_the_weights_of_a_closed_model_are_waited_for_while_its_last_run_g
         await wait_all_tasks_blocked(0.1)
         long.close()
         engine._devices[0].tensors.memory.budget.limit = engine.memory().total
-        nursery.start_soon(engine.upload, normal(64, 64))
+        nursery.start_soon(engine.upload, normal(32, 64))
         await wait_all_tasks_blocked(0.02)
         assert len(engine._devices[0].tensors.memory._queue) == 1
         await brake.release()

@@ -67,7 +67,7 @@ def test_the_list_of_calls_that_can_fail_is_complete():
 
 @pytest.mark.parametrize("call", FALLIBLE)
 async def test_a_call_that_keeps_failing_gives_every_caller_its_error_and_leaks_nothing(call, vulkan, limit):
-    limit(uniform_pointers=False, staged=True)
+    limit(uniform_pointers=False, texels=True, staged=True)
     for first, result, error in [
         (0, vk.ERROR_OUT_OF_HOST_MEMORY, lahar.OutOfMemoryError),
         (1, vk.ERROR_DEVICE_LOST, lahar.DeviceLostError),

@@ -54,7 +54,6 @@ class Elementwise(KernelConfig):
         elements = Elements(spec, ceil_div(layout.count, self.share.width), self.share.lanes)
         # The bound is rounded up to whole vectors, so that the last vector is stored like any other.
         k, padded_count = elements.k, ceil_div(layout.count, vector_width) * vector_width
-        elements.write(
-            [(unravel(i, layout), {}, k.inside((i, padded_count))) for i in self.share.indices(k.group, k.lane)]
-        )
+        indices = self.share.indices(k.group, k.lane)
+        elements.write([(unravel(i, layout), {}, k.inside((i, padded_count))) for i in indices])
         return elements

@@ -1,7 +1,8 @@
 """The kernel for a step with reductions: softmax, the norms, sums and extremes, and what is fused in.
 
 A row is the set of elements that reduce to one value, whichever axes they lie on. A workgroup takes a few rows. The
-lanes (invocations) that share a row are a row group. With `across` = 2×1 and `along` = 4×2, an element is read by:
+lanes (invocations) that share a row are a row group. With `across` = 2×1 and `along` = 4×2, an element is read by
+lane:
 
                     iteration 0       iteration 1
                  +-----------------+-----------------+
@@ -126,7 +127,7 @@ def reduced_extents(value: Value) -> Shape:
 def accumulate(
     elements: Elements, step: Step, value: Value, total: Var, place: Place, given: Mapping[Value, Var]
 ) -> Var:
-    """Adds one term to a reduction. A sum of products, such as a variance, takes one multiply-add for each."""
+    """Takes one more term into a reduction. A sum of products, such as a variance, takes one multiply-add for each."""
     assert isinstance(value.primitive, Reduce)
     (term,), function = value.inputs, value.primitive.function
     if term.primitive == Map("multiply") and term in step.members and term.dtype.kind == "f" and function == "add":

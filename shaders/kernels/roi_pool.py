@@ -103,9 +103,8 @@ class RoiPoolKernel(KernelConfig):
                         for i, tall in rows
                         for j, wide in columns
                     ]
-                    accumulator.set(
-                        combine(accumulator.get(), (has_row & has_column).select(reduce(combine, terms), 0))
-                    )
+                    total = accumulator.get()
+                    accumulator.set(combine(total, (has_row & has_column).select(reduce(combine, terms), 0)))
                 row.set((x + 1 < width).select(y, y + 1))
                 column.set((x + 1 < width).select(x + 1, 0))
                 again(y * width + x + 1 < end)

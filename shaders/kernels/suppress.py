@@ -56,10 +56,8 @@ class SuppressKernel(KernelConfig):
         limit, most = elements.read(threshold, (), {}), k.index(primitive.most)
         stop = (start + k.index((wave + 1) * blocks * lanes)).call(Glsl.SMin, end)
         # The reduction keeps any lane from going on, and storing a new count, before all have loaded the old one.
-        block, kept = (
-            k.cell(start + k.index(wave * blocks * lanes)),
-            k.cell(least(elements.tensors.reload(count + number))),
-        )
+        block = k.cell(start + k.index(wave * blocks * lanes))
+        kept = k.cell(least(elements.tensors.reload(count + number)))
 
         def box(index: Var) -> list[Var]:
             row = k.computed(index, count)
@@ -93,9 +91,8 @@ class SuppressKernel(KernelConfig):
                 elements.store(result, (slot(total - 1),), base + winner + 1)
                 elements.store(result, (count + number,), total, k.inside((k.lane, 1)))
                 kept.set(total)
-                alive.set(
-                    stays := alive.get() & (winner < k.index(k.lane)) & ~_overlaps(mine, box(base + winner), limit)
-                )
+                stays = alive.get() & (winner < k.index(k.lane)) & ~_overlaps(mine, box(base + winner), limit)
+                alive.set(stays)
                 first.set(winner := first_alive(stays))
                 again((winner < lanes) & (total < most))
 

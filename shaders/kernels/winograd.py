@@ -94,9 +94,8 @@ class WinogradKernel(KernelConfig):
                 columns.append(_times(matrix, column))
                 magnitudes.append(reduce(Var.__add__, (x.call(Glsl.FAbs) for x in column)))
             results = [_times(matrix, row) for row in zip(*columns, strict=True)]
-            return _Tile(
-                own, k.inside((number, grid.count), (own[-1], channels)), results, reduce(Var.__add__, magnitudes)
-            )
+            exists = k.inside((number, grid.count), (own[-1], channels))
+            return _Tile(own, exists, results, reduce(Var.__add__, magnitudes))
 
         tiles = {number: transformed(number) for number in self.share.indices(k.group, k.lane)}
         stores = []

@@ -79,9 +79,8 @@ class Gemv(KernelConfig):
         )
         tile = start_tile(spec, self.height, row_groups * columns_per_lane, LANES, subgroups=spec.target.subgroup > 1)
         elements, batch, k = tile.elements, tile.batch, tile.elements.k
-        row_group, lane_in_row = (
-            divide(k.lane, self.row_lanes) if is_transposed(b) else divide(k.lane, row_groups)[::-1]
-        )
+        stride = 1 if is_transposed(b) else row_groups
+        row_group, lane_in_row = divide(k.lane, self.row_lanes) if is_transposed(b) else divide(k.lane, stride)[::-1]
         top, left = tile.row * self.height, (tile.column * row_groups + row_group) * columns_per_lane
         outputs = [(top + i, left + j) for i in range(self.height) for j in range(columns_per_lane)]
 
@@ -90,19 +89,13 @@ class Gemv(KernelConfig):
             read_a, read_b = reader(elements, a, batch, -1), reader(elements, matmul.inputs[1], batch, -2)
             accumulators = [k.cell(k.constant(0, register_type(core.dtype))) for _ in outputs]
             with k.loop(ceil_div(a.shape[-1], self.row_lanes * k_per_lane)) as iteration:
+                first = (iteration * self.row_lanes + lane_in_row) * k_per_lane
                 for (row, column), accumulator in zip(outputs, accumulators, strict=True):
                     total = accumulator.get()
-                    for index in (
-                        (iteration * self.row_lanes + lane_in_row) * k_per_lane + i for i in range(k_per_lane)
-                    ):
+                    for index in (first + i for i in range(k_per_lane)):
                         total = multiply_add(read_a(row, index), read_b(index, column), total)
                     accumulator.set(total)
-            totals = all_reduce(
-                Var.__add__,
-                [each.get() for each in accumulators],
-                self.row_lanes,
-                1 if is_transposed(b) else row_groups,
-            )
+            totals = all_reduce(Var.__add__, [each.get() for each in accumulators], self.row_lanes, stride)
             for own, total in zip(given, totals, strict=True):
                 own[matmul] = total
 

@@ -83,24 +83,17 @@ class SharedTile(KernelConfig):
         assert core is not None
         (a, b), (rows, columns) = core.inputs, core.shape[-2:]
         elements, batch, tile_row, tile_column = start_tile(spec, self.height, self.width, self.lanes)
-        k, top, left, k_tiles = (
-            elements.k,
-            tile_row * self.height,
-            tile_column * self.width,
-            ceil_div(a.shape[-1], self.depth),
-        )
-        tiles = RegisterTile(
-            k, self.height, self.width, self.depth, self.across, F16 if self.fp16 else register_type(core.dtype)
-        )
+        k, top, left = elements.k, tile_row * self.height, tile_column * self.width
+        k_tiles, dtype = ceil_div(a.shape[-1], self.depth), F16 if self.fp16 else register_type(core.dtype)
+        tiles = RegisterTile(k, self.height, self.width, self.depth, self.across, dtype)
         accumulators = tiles.accumulators()
 
         # Double buffering through registers: iteration i prefetches tile i while it multiplies tile i - 1, which hides
         # the latency of global memory. That takes one iteration more than there are tiles.
         with k.loop(k_tiles + 1) as iteration:
             start = k.clamp(iteration, k_tiles) * self.depth
-            store = fetch(
-                elements, Part(a, (*batch, top, start), -1, tiles.a), Part(b, (*batch, start, left), -2, tiles.b)
-            )
+            parts = Part(a, (*batch, top, start), -1, tiles.a), Part(b, (*batch, start, left), -2, tiles.b)
+            store = fetch(elements, *parts)
             with k.when(k.index(iteration) > 0):
                 tiles.multiply(accumulators)
             barrier(k)

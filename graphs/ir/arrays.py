@@ -197,7 +197,7 @@ def gather(table: Value, indices: Value, axis: int) -> Value:
 
 
 def reduce(function: str, x: Value, axes: Iterable[int]) -> Value:
-    """Folds axes down to size 1."""
+    """Reduces axes down to size 1."""
     axes = tuple(sorted({axis for axis in (axis_of(x.rank, a) for a in axes) if x.shape[axis] != 1}))
     if any(x.shape[axis] == 0 for axis in axes):
         return full(Reduce(function, axes).shape([x]), identity_of(function, x.dtype), x.dtype)
@@ -205,7 +205,7 @@ def reduce(function: str, x: Value, axes: Iterable[int]) -> Value:
 
 
 def reduce_chunks(function: str, x: Value, axis: int, chunk: int) -> Value:
-    """Folds each `chunk` neighbours along an axis into one. The last chunk may be short."""
+    """Reduces each `chunk` neighbours along an axis into one. The last chunk may be short."""
     axis = axis_of(x.rank, axis)
     chunks = ceil_div(x.shape[axis], chunk)
     widths = [(0, chunks * chunk - size if other == axis else 0) for other, size in enumerate(x.shape)]

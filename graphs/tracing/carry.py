@@ -1,7 +1,7 @@
 """What a state carries from one run to the next, and how that is placed in pools. All of it is plain data.
 
 A carried tensor is cut into *rows* along the axis that it grows on, or is one row if it does not grow. Every state's
-rows of that tensor lie in one *pool*, in any order, and a state is only a list of row numbers:
+rows of that tensor are in one *pool*, in any order, and a state is only a list of row numbers:
 
     pool of past.0.key    [ a0 | b0 | a1 | a2 | b1 |    | c3 |    ]        a = [0, 2, 3]     b = [1, 4]
                                                                            c = [0, 2, 3, 6], a fork of a

@@ -1,7 +1,7 @@
 """The memory manager, which grants blocks to leases and queues those that must wait. An engine has one.
 
-It joins three parts. The allocator knows where blocks lie, the budget knows how much may be allocated, and the store
-knows which leases hold each block. Its own state is:
+It joins three parts. The allocator knows where blocks are placed, the budget knows how much may be allocated, and the
+store knows which leases hold each block. Its own state is:
 
     _needs      what each block that is held was asked for
     _queue      the requests that wait, in the order of `Lease.rank`

@@ -1,4 +1,4 @@
-"""Decides where each tensor of a program lies: in the arena, in a device tensor, or in the place of another."""
+"""Decides where each tensor of a program is placed: in the arena, in a device tensor, or in the place of another."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -92,7 +92,7 @@ class Placer:
     def _share(self, fed: dict[Value, int], wanted: dict[Value, int]) -> tuple[dict[Value, int], dict[Value, Value]]:
         """Gives (value → its device tensor, result written in place → the value whose memory it reuses).
 
-        Kernels use a device tensor where it lies, unless it is to be written while it is still being read. A feed is
+        Kernels use a device tensor in place, unless it is to be written while it is still being read. A feed is
         overwritten only if the caller asked for that very tensor to receive the end of the chain.
         """
         homes = fed | {x: number for x, number in wanted.items() if number not in fed.values()}

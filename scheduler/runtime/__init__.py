@@ -1,1 +1,1 @@
-"""Runs a model: the executable, its caches, and the stages and loops of one run."""
+"""Runs a model on a device: its caches, and the stages and loops of one run."""

@@ -50,7 +50,7 @@ class Role(Enum):
     INLINE = auto()
     """Any one element can be computed by itself, inside the kernel that reads it."""
     REDUCTION = auto()
-    """It folds rows. Several over the same rows can share a kernel."""
+    """It reduces rows. Several over the same rows can share a kernel."""
     CORE = auto()
     """A kernel is built around it, and takes the elementwise work that follows as its epilogue."""
     STORED = auto()

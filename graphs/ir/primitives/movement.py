@@ -220,7 +220,7 @@ class Gather(Movement):
 
 @dataclass(frozen=True)
 class PoolRows(Gather):
-    """A gather of a state's rows from its pool (tracing/pooling.py). Attention reads them where they lie."""
+    """A gather of a state's rows from its pool (tracing/pooling.py). Attention reads them in place."""
 
 
 @dataclass(frozen=True)

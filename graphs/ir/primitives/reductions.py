@@ -28,7 +28,7 @@ def _accumulator(function: str, dtype: DType) -> DType:
 
 @dataclass(frozen=True)
 class Reduce(Primitive):
-    """Folds `axes` with add, multiply, maximum or minimum. They stay, with size 1."""
+    """Reduces `axes` with add, multiply, maximum or minimum. They stay, with size 1."""
 
     function: str
     axes: tuple[int, ...]

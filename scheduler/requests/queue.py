@@ -54,11 +54,8 @@ class _Batch:
 
 class Queue:
     def __init__(self, dispatcher: Dispatcher) -> None:
-        self.dispatcher, self._executable, self._jobs = (
-            dispatcher,
-            dispatcher.replicas.first,
-            dispatcher.replicas.first.jobs,
-        )
+        self.dispatcher, self._executable = dispatcher, dispatcher.replicas.first
+        self._jobs = self._executable.jobs
         self._unsorted: deque[tuple[Request, Callable[[], Awaitable[Kind | Exception | None]]]] = deque()
         self._batches: dict[Request, _Batch | None] = {}
         """Of the requests that have arrived and not ended. Those that are unsorted have none."""
@@ -136,7 +133,7 @@ class Queue:
 
     def _arrive(self, request: Request) -> None:
         request.deadline = min(request.deadline, trio.current_time() + request.max_delay)
-        if not self._may_join(request):
+        if self._jobs.closed or not self._may_join(request):
             self._start(_Batch(None, {request: None}))
             return
         self._batches[request] = None
@@ -147,7 +144,7 @@ class Queue:
             return
         self._unsorted.append((request, rest))
         if len(self._unsorted) == 1:
-            self._spawn(self._sort_slowly, [request])
+            self._jobs.start(self._sort_slowly)
 
     async def _sort(self, request: Request) -> Kind | Exception | None:
         states = self.dispatcher.states[request.executable] if request.executable else None

@@ -80,7 +80,7 @@ class Jobs:
     """Starts jobs in an engine's nursery, for as long as the engine is open."""
 
     def __init__(self, nursery: trio.Nursery) -> None:
-        self._nursery, self._closed = nursery, False
+        self._nursery, self.closed = nursery, False
 
     def start(self, work: Callable[[], Awaitable[T]]) -> Job[T]:
         self.check_open()
@@ -91,10 +91,10 @@ class Jobs:
         return job
 
     def check_open(self) -> None:
-        if self._closed:
+        if self.closed:
             raise DisposedError("the engine has been closed")
 
     def close(self) -> None:
         """Cancels those that still run."""
-        self._closed = True
+        self.closed = True
         self._nursery.cancel_scope.cancel()

@@ -1,4 +1,4 @@
-"""Fifty conversations under a tight budget, with forks, resets, cancellations and closes. `./dev soak [RUNS]`.
+"""Fifty conversations under a tight budget, with forks, resets, truncations, cancellations and closes. `./dev soak`.
 
 Each answer is checked against the same tokens run alone, in onnxruntime.
 """
@@ -34,7 +34,9 @@ class Soak:
         """It alone changes the conversation at its place."""
         while self.counts["right"] < self.runs:
             model, state, reference = self.talks[place]
-            match act := self.random.choices(["run", "fork", "reset", "close", "read"], [60, 3, 1, 1, 1])[0]:
+            match act := self.random.choices(
+                ["run", "fork", "reset", "close", "read", "truncate"], [60, 3, 1, 1, 1, 2]
+            )[0]:
                 case "run":
                     await self.run(place)
                 case "fork":
@@ -46,6 +48,10 @@ class Soak:
                 case "close":
                     state.close()
                     self.talks[place] = self.fresh()
+                case "truncate":
+                    assert state.length == reference.length
+                    state.truncate(length := self.random.randint(0, reference.length))
+                    reference.truncate(length)
                 case "read" if reference.length:
                     try:
                         assert_close(await state.arrays(), reference.cache, 1e-3)

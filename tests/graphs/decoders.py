@@ -130,3 +130,6 @@ class Reference:
         outputs = onnxruntime_outputs(self._model, feeds | self.cache)
         self.cache = {name: outputs.pop(name.replace("past_key_values", "present")) for name in self.cache}
         return outputs
+
+    def truncate(self, length):
+        self.cache = {name: x[:, :, :length] for name, x in self.cache.items()}

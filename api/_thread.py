@@ -73,10 +73,10 @@ class EngineLock(trio.abc.Instrument):
             if not self._lock.acquire(timeout=FALLING_ASLEEP) or self._take_over or mailbox.waiting:
                 return False
             self._taken = True
-            if not (steps := queue.eager(request, self._may_block)):
+            if not (eager_run := queue.eager(request, self._may_block)):
                 return False
-            self._take_over = partial(queue.take_over, request, steps)  # First, in case of Ctrl-C.
-            if steps.start():
+            self._take_over = partial(queue.take_over, request, eager_run)  # First, in case of Ctrl-C.
+            if eager_run.start():
                 self._take_over = None
             return True
         finally:
@@ -138,14 +138,7 @@ class EngineThread:
         started = not (self._pending or self.inherited) and self._lock.start(queue, request, self._mailbox)
         if started and request.done.is_set():
             return request.result()
-        future = InterruptibleFuture[Outputs]()
-        try:
-            self._send(partial(_report, queue, request, future, submit=not started), future)
-            future.wait()
-        except BaseException:
-            future.cancel()
-            raise
-        return future.result()
+        return _block(lambda future: self._send(partial(_report, queue, request, future, submit=not started), future))
 
     def submit_request(self, queue: Queue, request: Request, future: Future[Outputs]) -> None:
         """The request takes its place in the queue before whatever this thread asks for next."""
@@ -168,14 +161,7 @@ class EngineThread:
     def wait(self, work: Callable[[], Awaitable[T]]) -> T:
         """Runs async work and blocks for its result. An interrupt such as Ctrl-C cancels the work."""
         self.check_may_wait()
-        future = InterruptibleFuture[T]()
-        try:
-            self._send_work(work, future)
-            future.wait()
-        except BaseException:
-            future.cancel()
-            raise
-        return future.result()
+        return _block(lambda future: self._send_work(work, future))
 
     def call(self, function: Callable[[], T]) -> T:
         """Calls a plain function in the engine's thread, and blocks for its result."""
@@ -251,6 +237,18 @@ class EngineThread:
             self._nursery.start_soon(_run_into_future, work, future, scope)
         elif future.set_running_or_notify_cancel():
             future.set_exception(DisposedError("the engine has been closed"))
+
+
+def _block(send: Callable[[Future[T]], object]) -> T:
+    """Sends a new future to the engine, and waits for its result. An interrupt cancels it."""
+    future = InterruptibleFuture[T]()
+    try:
+        send(future)
+        future.wait()
+    except BaseException:
+        future.cancel()
+        raise
+    return future.result()
 
 
 async def _run_into_future(work: Callable[[], Awaitable[T]], future: Future[T], scope: trio.CancelScope) -> None:

@@ -1,7 +1,8 @@
 """The one way by which other threads have the engine's thread change something.
 
 Python raises KeyboardInterrupt between any two calls of the main thread. So a caller's thread never changes the
-engine's accounts step by step. It posts the whole change as one call, which is either in the mailbox or not.
+engine's accounts step by step. It posts the whole change as one call, which is either in the mailbox or not. The one
+exception is the commit of a run that it drives itself (workers/eager.py).
 """
 
 from __future__ import annotations

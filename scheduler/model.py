@@ -29,7 +29,7 @@ from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.executor import Observer
 from lahar.scheduler.runtime.feeds import Outputs, check_feeds
 from lahar.scheduler.runtime.replicas import Replicas
-from lahar.scheduler.state.state import State, Waiter, open_state, track_of
+from lahar.scheduler.state.state import State, Waiter, bind_state, open_state
 from lahar.scheduler.state.track import Turn
 
 
@@ -53,7 +53,7 @@ class Model:
         _check_batching(max_batch, max_delay)
         self._replicas, self._executable, self._download = replicas, replicas.first, download
         self._queue, self._max_batch, self._max_delay = Queue(Dispatcher(replicas)), max_batch, max_delay
-        self._states = self._queue.dispatcher.states
+        self._states_by_device = self._queue.dispatcher.states
         self._numbers, self._entropy, self._run_name = count(), secrets.randbits(32), f"a run of {replicas.first.name}"
         self._finalizer = Finalizer(replicas.first.tensors.mailbox, self, replicas.close)
 
@@ -170,7 +170,7 @@ def make_request(
     bound, track = _bound_by_tensors(model, feeds, into), None
     inputs: Mapping[str, TensorType] = model._executable.stage.inputs
     if state is not None:
-        track, inputs, bound = track_of(state, model._states, bound)
+        track, inputs, bound = bind_state(state, model._states_by_device, bound)
         if isinstance(feeds, Mapping) and (
             carried := [x for x in feeds if x not in inputs and x in model.graph.inputs]
         ):
@@ -200,10 +200,10 @@ def make_request(
 async def answer(model: Model, request: Request) -> Outputs:
     """Takes a request through the model's queue, for a caller in one of the engine's own tasks."""
     queue = model._queue
-    if not (steps := queue.eager(request)):
+    if not (eager_run := queue.eager(request)):
         queue.submit(request)
-    elif not steps.start():
-        queue.take_over(request, steps)
+    elif not eager_run.start():
+        queue.take_over(request, eager_run)
     try:
         if request.done.is_set():
             await trio.lowlevel.cancel_shielded_checkpoint()
@@ -245,7 +245,7 @@ def state_for(
     model: Model, carry: Mapping[str, str] | None, initial: Mapping[str, Any] | None, wait: Waiter | None
 ) -> State:
     """`Model.state`, in any thread. It stays on the device where one more state would be served soonest."""
-    states, working = model._states, model._replicas.working()
+    states, working = model._states_by_device, model._replicas.working()
     known = all(len(x.paces) > 1 for x in working)
     best = min(working, key=lambda x: (len(states[x.executable].tracks) + 1) * (min(x.paces) if known else 1))
     return open_state(states[best.executable], carry, initial, wait)
@@ -254,16 +254,20 @@ def state_for(
 def tensors_on_other_devices(
     model: Model, feeds: Mapping[str, Any], into: object, state: State | None
 ) -> dict[str, Tensor]:
-    """The fed tensors that are on another of the engine's devices than the run's. They must go through the host."""
-    if len(model._states) == 1 or not (bound := _bound_by_tensors(model, feeds, into)) or not _values(feeds):
+    """The fed tensors that are on another of the engine's devices than the run's. They must go through the host.
+
+    Finding the run's device binds its state to that.
+    """
+    if len(model._states_by_device) == 1 or not (bound := _bound_by_tensors(model, feeds, into)) or not _values(feeds):
         return {}
     if state is not None:
-        _, _, bound = track_of(state, model._states, bound)
+        _, _, bound = bind_state(state, model._states_by_device, bound)
     return {name: x for name, x in feeds.items() if model._replicas.holding([x]) not in (None, bound)}
 
 
 def _bound_by_tensors(model: Model, feeds: object, into: object) -> Executable | None:
-    if len(model._states) == 1:
+    """The executable that a run must use: the only one, or that on the device of its first tensor."""
+    if len(model._states_by_device) == 1:
         return model._executable
     return model._replicas.holding(x for group in (into, feeds) for x in _values(group))
 

@@ -87,7 +87,7 @@ class Segment:
     """Whether it is likely to take less time than waking a thread does."""
     repeats: int = 1
     """How many times over it fits in the bound on one submission."""
-    pinned: bool = False
+    on_first_worker: bool = False
     """Whether it goes to the first workers, and not the idlest, since runs that write one pool must not overlap.
 
     Such runs take turns segment by segment, so a token waits for one piece of a prompt at most.

@@ -6,9 +6,12 @@ A run takes the same steps either way. Two things let it begin outside a task:
     book(change)       makes a change in the engine's accounts, such as holding memory or releasing it again.
 
 The accounts only tell other runs what this one is using. Nothing else moves in the engine while a coroutine is eager,
-so its changes wait in a journal. They are made, in order, when a task takes over. If the coroutine ends first, they
-would have cancelled out, and are dropped. So a warm run pays for neither a task nor a lease, and Ctrl-C in the caller's
-thread cannot leave the accounts half written.
+so its changes wait in a journal, and `take_over` makes them in order. If a run ends without having waited, its changes
+would have cancelled out, and its caller just drops them. So a warm run pays for neither a task nor a lease, and Ctrl-C
+cannot leave those accounts half written.
+
+Only what outlasts an eager run is changed directly: its state's commit, and the counts of that state's rows. If Ctrl-C
+strikes among those changes, `Track.repair` mends them.
 """
 
 import types
@@ -54,7 +57,7 @@ class Eager(Generic[T]):
         return bool(self._coroutine and self._coroutine.cr_suspended)
 
     def take_over(self) -> Callable[[], Awaitable[T]]:
-        """Writes the accounts, and returns the rest for a task to run. Nothing else may have moved in the engine."""
+        """Writes the accounts, and returns the rest, if any, for a task. Nothing else may have moved in the engine."""
         for change, arguments in self.journal:
             change(*arguments)
         return self._resume

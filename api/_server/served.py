@@ -22,7 +22,7 @@ from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import Array
 from lahar.scheduler.model import Model, answer, make_request, queue_of
 from lahar.scheduler.requests import request as requests
-from lahar.scheduler.requests.rows import declared_rows
+from lahar.scheduler.requests.concatenating import declared_rows
 from lahar.scheduler.runtime.feeds import Outputs
 from lahar.scheduler.runtime.jobs import Outcome
 from lahar.scheduler.state.state import State

@@ -41,7 +41,7 @@ class TraceState:
     varying: Mapping[str, Array] = field(default_factory=dict)
     """The feeds whose contents keep changing, and so may not be pinned."""
     contents: dict[str, Shape] = field(default_factory=dict)
-    """For each of the varying feeds that sets a shape, symbols for its elements' magnitudes, and then their signs."""
+    """For each of the varying feeds that sets a shape, its elements. Those that can be sizes are symbols."""
     values: dict[str, Value] = field(default_factory=dict)
     """By name. What an earlier stage worked out for a layer's nth read-back is under `layer#n`."""
     pinned: dict[str, bytes] = field(default_factory=dict)
@@ -195,12 +195,10 @@ def _as_sizes(value: Value, inputs: Mapping[str, Value]) -> Value | None:
             return None
         given[x] = numbers = array.ravel().tolist()
         if name in state.varying:
-            magnitudes = [
-                Symbol(f"{name}[{place}]", value=abs(n)).size if abs(n) <= LARGEST_SIZE else abs(n)
-                for place, n in enumerate(numbers)
-            ]
-            shape = state.contents.setdefault(name, (*magnitudes, *(int(n < 0) for n in numbers)))
-            given[x] = [-size if n < 0 else size for n, size in zip(numbers, shape, strict=False)]
+            elements = (
+                Symbol(f"{name}[{i}]", value=n).size if 0 <= n <= LARGEST_SIZE else n for i, n in enumerate(numbers)
+            )
+            given[x] = state.contents.setdefault(name, tuple(elements))
     if (sizes := fold_sizes(value, given)) is value:
         return None
     state.pinned.update((name, state.feeds[name].tobytes()) for name in inputs if name not in state.varying)

@@ -1,4 +1,7 @@
-"""Makes the trace of one run into that of several, whose feeds are stacked along a new first axis."""
+"""Makes the trace of one run into that of several, whose feeds are stacked along a new first axis.
+
+In this folder, a run is what the scheduler calls a member of a batch.
+"""
 
 from dataclasses import replace
 

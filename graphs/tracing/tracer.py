@@ -54,7 +54,7 @@ def trace(
     if stage.stacked:
         own = {name: shapes[name][name not in stage.measures :] for name in stage.tensors}
         first = {
-            name: _largest(x) if name in varying else x[0, ...]
+            name: np.asarray(x.max(0)) if name in varying else x[0, ...]
             for name, x in feeds.items()
             if name not in stage.measures
         }
@@ -72,11 +72,6 @@ def trace(
     if len(set(merged.values())) == len(set(free.values())):
         return traced
     return attempt({place: merged[symbol] for place, symbol in free.items() if symbol in merged})
-
-
-def _largest(stack: Array) -> Array:
-    """Each element as in the run where its magnitude is largest."""
-    return np.take_along_axis(stack, abs(stack).argmax(0)[None], 0)[0, ...]
 
 
 def trace_once(

@@ -46,9 +46,8 @@ class Trace:
             if name not in feeds or not feeds[name].tobytes().startswith(contents):
                 return None
         for name, shape in self.contents.items():
-            numbers, count = feeds[name].ravel().tolist() if name in feeds else [], len(shape) // 2
-            numbers = [max(numbers[place::count], key=abs) for place in range(min(count, len(numbers)))]
-            shapes = {**shapes, OWN + name: (*map(abs, numbers), *[n < 0 for n in numbers])}
+            numbers, count = feeds[name].ravel().tolist() if name in feeds else [], len(shape)
+            shapes = {**shapes, OWN + name: tuple([max(numbers[n::count]) for n in range(min(count, len(numbers)))])}
         return self._check_guards(shapes)
 
     def only_guards(self) -> "Trace":

@@ -23,7 +23,7 @@ class Lease:
     """Set while its run waits for memory and may be preempted, which cancelling this does."""
     restart: trio.Event | None = None
     """Set from the moment that its run is preempted until it has let go. The run then waits for this event."""
-    claims: Sequence[Block] = ()
+    eager_blocks: Sequence[Block] = ()
     """The blocks that its run has taken eagerly, which the allocator still takes to be free."""
 
     def __init__(self, name: str) -> None:

@@ -1,4 +1,4 @@
-"""The memory manager, which grants blocks to leases and queues those that must wait. An engine has one.
+"""The memory manager, which grants blocks to leases and queues those that must wait. Each device has one.
 
 It joins three parts. The allocator knows where blocks are placed, the budget knows how much may be allocated, and the
 store knows which leases hold each block. Its own state is:
@@ -104,12 +104,12 @@ class MemoryManager:
         """For an eager run, what `reserve` would give at once. None if that would wait or allocate."""
         if self._queue:
             return None
-        claims = list(lease.claims)
+        claims = list(lease.eager_blocks)
         for need in needs:
             if not (block := self._allocator.find(need, claims)):
                 return None
             claims.append(block)
-        lease.claims, blocks = claims, claims[len(lease.claims) :]
+        lease.eager_blocks, blocks = claims, claims[len(lease.eager_blocks) :]
         book(self._enter_claims, lease, needs, blocks)
         return blocks
 
@@ -121,7 +121,7 @@ class MemoryManager:
 
     def release(self, lease: Lease, keeping: Collection[Block] | None = None) -> None:
         """Ends a lease or, with `keeping`, cuts it down to those blocks. Harmless twice."""
-        lease.claims = [block for block in lease.claims if block in keeping] if keeping else ()
+        lease.eager_blocks = [block for block in lease.eager_blocks if block in keeping] if keeping else ()
         book(self._release, lease, keeping)
 
     def reset(self, lease: Lease, keeping: Collection[Block]) -> None:
@@ -256,7 +256,7 @@ class MemoryManager:
 
     def _enter_claims(self, lease: Lease, needs: Iterable[Need], blocks: list[Block]) -> None:
         self._enter(lease, needs, [self._allocator.cut(block) for block in blocks])
-        lease.claims, lease.fully_reserved = (), True
+        lease.eager_blocks, lease.fully_reserved = (), True
 
     def _release(self, lease: Lease, keeping: Collection[Block] | None) -> None:
         if self.store.dispose_after(lease, keeping or ()):

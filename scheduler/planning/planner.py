@@ -128,7 +128,7 @@ class Planner:
             speed = 16 if pooled else min(max(self.target.relative_speed, 1), 16)  # A token should be one piece.
             segments = synchronize(commands, int(MOST_COMMANDS * speed))
             if pooled or loads:
-                segments = tuple(replace(x, barriers=x.barriers | {0}, pinned=pooled) for x in segments)
+                segments = tuple(replace(x, barriers=x.barriers | {0}, on_first_worker=pooled) for x in segments)
             yield Phase({x: regions[x] for x in loads}, segments, steps)
 
     def _measure(self, bucket: Bucket) -> dict[Value, int]:

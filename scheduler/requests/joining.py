@@ -19,7 +19,7 @@ from lahar.graphs.tracing.ragged import NotStackable
 from lahar.graphs.tracing.stacking import stacked
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.traces import Trace
-from lahar.scheduler.requests import rows
+from lahar.scheduler.requests import concatenating
 from lahar.scheduler.requests.request import Request
 from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.state.states import States
@@ -53,7 +53,7 @@ def why_not_joined(stage: Stage, trace: Trace) -> str | None:
     return None
 
 
-class Sorter:
+class Classifier:
     """Tells each request's kind, for one model. `executable` traces the requests that have no state."""
 
     def __init__(self, executable: Executable) -> None:
@@ -63,18 +63,21 @@ class Sorter:
         self._axes: WeakKeyDictionary[Trace, BatchAxes | str] = WeakKeyDictionary()
 
     async def kind_of(self, request: Request, states: States | None) -> Kind | None:
-        """None for one that must run alone. It also sets the request's `rows`, and pads it if it asks for that."""
+        """None for one that must run alone.
+
+        On the way it pads the request, counts its rows, and takes hold of its state's contents.
+        """
         if request.turn and states:
             return await self._kind_on_state(request, states)
         trace = await self._pad(request) or await self._executable.trace(request.feeds)
         feeds = request.feeds
         if is_stacked(trace):
-            request.rows = rows.declared_rows(self._executable.graph, feeds)
+            request.rows = concatenating.declared_rows(self._executable.graph, feeds)
             return None if trace in self._apart or feeds.containers else Kind(trace, tuple(feeds.shapes.values()))
-        if request.max_batch == 1 or not (axes := self.axes(trace)):
+        if request.max_batch == 1 or not (axes := self._proven_axes(trace)):
             return None
-        request.rows = rows.row_count(feeds, axes)
-        return Kind(trace, rows.batch_key(feeds, axes), axes)
+        request.rows = concatenating.row_count(feeds, axes)
+        return Kind(trace, concatenating.batch_key(feeds, axes), axes)
 
     def keep_apart(self, trace: Trace, reason: str) -> None:
         """Has this trace's requests take turns from now on. Each reason is logged once."""
@@ -89,12 +92,12 @@ class Sorter:
         if (before := await states.start(request.turn, request.feeds)).whole:
             return None
         try:
-            trace, sizes = await states.executable.executor.trace(*before.with_feeds(request.feeds))
+            trace, sizes = await states.executable.executor.compiler.trace(*before.with_feeds(request.feeds))
         except NotPooled:
             return None
         return None if trace in self._apart else Kind(trace, trace.batch_key(sizes))
 
-    def axes(self, trace: Trace) -> BatchAxes | None:
+    def _proven_axes(self, trace: Trace) -> BatchAxes | None:
         """The axes that have a trace's rows, if those are proven independent."""
         if not (found := self._axes.get(trace)):
             found = self._axes[trace] = batch_axes(trace)

@@ -1,12 +1,12 @@
 """A model's queue. Runs, streams and HTTP requests all go through it, and share its batches.
 
-    submit ─▶ its state's turn ─▶ _arrive ─▶ _place ─▶ _launch ─▶ Dispatcher.perform
-                                     └── one that can join no other ──────▲
+    submit ─▶ its state's turn ─▶ _arrive ─▶ _classify ─▶ _place ─▶ _launch ─▶ Dispatcher.perform
+                                     └── one that can join no other ───────────────────▲
 
-    _unsorted   the requests whose trace is still being compiled, oldest first
-    _filling    for each kind (joining.py), the batch that can still take requests
-    _waiting    the batches that have not started, oldest first
-    _running    the batches that have
+    _unclassified   the requests whose kind (joining.py) is not known until something has been compiled, oldest first
+    _filling        for each kind, the batch that can still take requests
+    _full           the batches that can take no more, oldest first: a line for each kind on states, and one more
+    _running        the batches that waited here and have started. Only these count as keeping a device busy.
 
 It keeps these invariants:
 
@@ -20,10 +20,11 @@ It keeps these invariants:
 
 import math
 import time
-from collections import deque
-from collections.abc import Awaitable, Callable
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 import trio
 
@@ -42,8 +43,6 @@ class _Batch:
     rows: int = 0
     limit: float = math.inf
     """The least `max_batch` among its requests."""
-    closed: bool = False
-    """Whether a request has found no room in it."""
     opened: float = field(default_factory=time.perf_counter)
     job: Job[None] | None = None
 
@@ -56,14 +55,16 @@ class Queue:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher, self._executable = dispatcher, dispatcher.replicas.first
         self._jobs = self._executable.jobs
-        self._unsorted: deque[tuple[Request, Callable[[], Awaitable[Kind | Exception | None]]]] = deque()
+        self._unclassified: deque[tuple[Request, Callable[[], Awaitable[Kind | Exception | None]]]] = deque()
         self._batches: dict[Request, _Batch | None] = {}
-        """Of the requests that have arrived and not ended. Those that are unsorted have none."""
-        self._filling: dict[Kind, _Batch] = {}
-        self._waiting: dict[_Batch, None] = {}
+        """Of the requests that have arrived and not ended. Those that are unclassified have none."""
+        self._filling: dict[Kind | None, _Batch] = {}
+        self._full: defaultdict[Kind | None, deque[_Batch]] = defaultdict(deque)
         self._running: set[_Batch] = set()
         self._wake: trio.Event | None = None
         """Set while the `_serve` task exists, which is only while a batch waits."""
+        for states in dispatcher.states.values():
+            states.on_close = self._look_again
 
     # The doors
 
@@ -85,13 +86,13 @@ class Queue:
             return None
         return Eager(partial(self._run_at_once, request), may_block)
 
-    def take_over(self, request: Request, steps: Eager[None]) -> None:
-        if steps.is_waiting:
-            self._start(_Batch(None, {request: None}), steps.take_over())
+    def take_over(self, request: Request, eager_run: Eager[None]) -> None:
+        if eager_run.is_waiting:
+            self._start(_Batch(None, {request: None}), eager_run.take_over())
             return
-        # Ctrl-C has broken them off, perhaps with the device still using blocks that nobody holds.
+        # Ctrl-C has broken it off, perhaps with the device still using blocks that nobody holds.
         assert request.executable
-        steps.close()
+        eager_run.close()
         request.executable.backend.drain()
         if request.turn:
             request.turn.track.repair(request.turn)
@@ -119,6 +120,7 @@ class Queue:
     # From arrival to a batch
 
     async def _run_at_once(self, request: Request) -> None:
+        """What `submit` comes to for a request that has nothing to wait for."""
         if not request.admit():
             return
         if turn := request.turn:
@@ -137,47 +139,53 @@ class Queue:
             self._start(_Batch(None, {request: None}))
             return
         self._batches[request] = None
-        sorting = Eager(partial(self._sort, request))
-        is_sorted, rest = sorting.start(), sorting.take_over()
-        if is_sorted:
-            self._place(request, sorting.result)
+        # A warm request is classified on the spot, so that it never waits while another's trace is compiled.
+        classifying = Eager(partial(self._classify, request))
+        is_known, rest = classifying.start(), classifying.take_over()  # Its hold on the state is kept either way.
+        if is_known:
+            self._place(request, classifying.result)
             return
-        self._unsorted.append((request, rest))
-        if len(self._unsorted) == 1:
-            self._jobs.start(self._sort_slowly)
+        self._unclassified.append((request, rest))
+        if len(self._unclassified) == 1:
+            self._jobs.start(self._classify_slowly)
 
-    async def _sort(self, request: Request) -> Kind | Exception | None:
+    async def _classify(self, request: Request) -> Kind | Exception | None:
         states = self.dispatcher.states[request.executable] if request.executable else None
         try:
-            return await self.dispatcher.sorter.kind_of(request, states)
+            return await self.dispatcher.classifier.kind_of(request, states)
         except Exception as error:  # It is this request's alone.
             return error
 
-    async def _sort_slowly(self) -> None:
+    async def _classify_slowly(self) -> None:
         """One task takes them all, so that those which waited for one trace are placed together."""
         try:
-            while self._unsorted:
-                request, rest = self._unsorted[0]
+            while self._unclassified:
+                request, rest = self._unclassified[0]
                 self._place(request, await rest())
-                self._unsorted.popleft()
+                self._unclassified.popleft()
         finally:
-            self._abandon([request for request, _ in self._unsorted])
-            self._unsorted.clear()
+            self._abandon([request for request, _ in self._unclassified])
+            self._unclassified.clear()
 
     def _place(self, request: Request, kind: Kind | Exception | None) -> None:
         if request.withdrawn or isinstance(kind, Exception):
             self._take_out(request)
             self.dispatcher.end(request, kind if isinstance(kind, Exception) else None)
             return
-        batch = self._filling.get(kind) if kind else None
-        if not batch or batch.rows + request.rows > min(batch.limit, request.max_batch):
-            if batch:
-                batch.closed = True
-            self._waiting[batch := _Batch(kind, {}, closed=not kind)] = None
-            if kind:
-                self._filling[kind] = batch
-        batch.requests[request], self._batches[request] = None, batch
+        if request.turn and not kind:
+            self._start(_Batch(None, {request: None}))
+            return
+        line = kind if request.turn else None
+        if (batch := self._filling.pop(kind, None)) and batch.rows + request.rows > min(batch.limit, request.max_batch):
+            self._full[line].append(batch)
+            batch = None
+        self._batches[request] = batch = batch or _Batch(kind, {})
+        batch.requests[request] = None
         batch.rows, batch.limit = batch.rows + request.rows, min(batch.limit, request.max_batch)
+        if kind and batch.rows < batch.limit:
+            self._filling[kind] = batch
+        else:
+            self._full[line].append(batch)
         if self._wake is None and self._spawn(self._serve, [request]):
             self._wake = trio.Event()
         self._look_again()
@@ -196,47 +204,59 @@ class Queue:
 
     async def _serve(self) -> None:
         try:
-            while self._waiting:
+            while self._filling or self._full:
                 self._wake = trio.Event()
                 due = self._launch()
-                if self._waiting:
+                if self._filling or self._full:
                     with trio.move_on_at(due):
                         await self._wake.wait()
         finally:
             self._wake = None
-            self._abandon([request for batch in self._waiting for request in batch.requests])
+            self._abandon([request for batch in self._waiting() for request in batch.requests])
 
     def _launch(self) -> float:
         """Starts the batches that should go, and says when the next will be due."""
         now, due = trio.current_time(), math.inf
-        for batch in list(self._waiting):
-            if batch.requests:
-                deadline = -math.inf if self._is_full(batch) else min(request.deadline for request in batch.requests)
-                if not self._has_place(batch, deadline):
-                    continue
-                if deadline > now:
-                    due = min(due, deadline)
-                    continue
-                self._running.add(batch)
-                self._start(batch)
-            del self._waiting[batch]
-            if batch.kind and self._filling.get(batch.kind) is batch:
-                del self._filling[batch.kind]
+        for kind, batch in list(self._filling.items()):
+            if not batch.requests:
+                del self._filling[kind]
+                continue
+            deadline = -math.inf if self._has_all_states(batch) else min(x.deadline for x in batch.requests)
+            if deadline > now:
+                due = min(due, deadline)
+            elif self._has_place(batch, deadline):
+                self._go(self._filling.pop(kind))
+        for key, line in list(self._full.items()):
+            while line and (not line[0].requests or self._has_place(line[0], -math.inf)):
+                self._go(line.popleft())
+            if not line:
+                del self._full[key]
         return due
 
-    def _is_full(self, batch: _Batch) -> bool:
-        if batch.closed or batch.rows >= batch.limit:
-            return True
+    def _go(self, batch: _Batch) -> None:
+        """All its requests may have been withdrawn."""
+        if batch.requests:
+            for file in self._executable.traces.files:
+                details = {"model": self._executable.name, "items": len(batch.requests)}
+                file.span("batching", batch.opened, time.perf_counter(), **details)
+            self._running.add(batch)
+            self._start(batch)
+
+    def _waiting(self) -> Iterator[_Batch]:
+        return chain(self._filling.values(), *self._full.values())
+
+    def _has_all_states(self, batch: _Batch) -> bool:
+        """Whether every open state is in this batch, or busy with one of another kind."""
         if not (batch.first.turn and (executable := batch.first.executable)):
             return False
-        others = (x for x in (*self._running, *self._waiting) if x.kind != batch.kind and x.requests and x.first.turn)
-        elsewhere = sum(len(x.requests) for x in others if x.first.executable is executable)
+        others = (x for x in chain(self._running, self._waiting()) if x.kind != batch.kind and x.requests)
+        elsewhere = sum(len(x.requests) for x in others if x.first.turn and x.first.executable is executable)
         return batch.rows + elsewhere >= len(self.dispatcher.states[executable].tracks)
 
     def _has_place(self, batch: _Batch, deadline: float) -> bool:
         alike = sum(other.kind == batch.kind for other in self._running)
         if batch.first.turn:
-            return not (batch.kind and alike)
+            return not alike
         devices = [replica.device.backend for replica in self.dispatcher.replicas.working()]
         running = sum(not other.first.turn for other in self._running)
         if deadline == -math.inf:
@@ -247,21 +267,22 @@ class Queue:
         """`rest` is what is left of a run that began eagerly."""
         requests = list(batch.requests)
         self._batches.update(dict.fromkeys(requests, batch))
-        for file in self._executable.traces.files if batch in self._running else ():
-            file.span("batching", batch.opened, time.perf_counter(), model=self._executable.name, items=len(requests))
         batch.job = self._spawn(partial(self._perform, batch, rest), requests)
 
     async def _perform(self, batch: _Batch, rest: Callable[[], Awaitable[None]] | None) -> None:
+        error = None
         try:
             if rest:
                 await rest()
             elif requests := [request for request in batch.requests if not request.withdrawn]:
                 await self.dispatcher.perform(requests, batch.kind)
+        except Exception as fault:  # A fault of Lahar's own. The callers are the only ones who can be told.
+            error = fault
         finally:
             self._running.discard(batch)
             for request in batch.requests:
                 del self._batches[request]
-                self.dispatcher.end(request)
+                self.dispatcher.end(request, error)
             if batch.kind and batch.first.turn and (following := self._filling.get(batch.kind)):
                 for request in following.requests:
                     request.deadline = trio.current_time() + request.max_delay

@@ -33,6 +33,7 @@ from lahar.scheduler.runtime.program_cache import ProgramCache
 from lahar.shaders.kernel import Kernel, NeedsExactSizes
 from lahar.shaders.launch import on_built
 from lahar.workers.backend import Backend
+from lahar.workers.eager import in_task
 from lahar.workers.eviction import PER_STAGE, surplus
 
 PROGRAMS_FOR_A_STAGE = 16
@@ -116,6 +117,7 @@ class Compiler:
     async def prepare(self, stage: Stage, feeds: Feeds, bindings: DeviceBindings, *, exact: bool) -> Prepared:
         """The plan for the feeds' bucket or, with `exact`, for their very sizes."""
         while not (prepared := self.find(stage, feeds, bindings, exact=exact)):
+            await in_task()
             async with self._lock:
                 compiled, sizes = await self._program(stage, feeds)
                 self._place(compiled, sizes)
@@ -126,15 +128,14 @@ class Compiler:
         return prepared
 
     async def trace(self, stage: Stage, feeds: Feeds) -> tuple[Trace, Sizes]:
-        if not (found := self.find_trace(stage, feeds)):
+        """The trace that holds for these feeds, and their sizes in it."""
+        if not (found := self._find_program(stage, feeds)):
+            await in_task()
+            found = self._find_program(stage, feeds)  # Another request may have had it compiled meanwhile.
+        if not found:
             async with self._lock:
-                compiled, sizes = await self._program(stage, feeds)
-                found = compiled.planner.program.trace, sizes
-        return found
-
-    def find_trace(self, stage: Stage, feeds: Feeds) -> tuple[Trace, Sizes] | None:
-        found = self._find_program(stage, feeds)
-        return found and (found[0].planner.program.trace, found[1])
+                found = await self._program(stage, feeds)
+        return found[0].planner.program.trace, found[1]
 
     def clear(self) -> None:
         """For a closed model, whose last run has ended."""

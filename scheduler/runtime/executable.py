@@ -81,7 +81,7 @@ class Executable:
 
     async def trace(self, feeds: Feeds) -> Trace:
         """The trace of the first stage that holds for these feeds."""
-        return (await self.executor.trace(self.stage, feeds))[0]
+        return (await self.executor.compiler.trace(self.stage, feeds))[0]
 
     def close(self) -> None:
         """Forgets the programs and frees the weights, now or when the last run that has begun is over."""

@@ -11,8 +11,6 @@ from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import Layer, LayerGraph
 from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.target import Target
-from lahar.graphs.tracing.stages import Stage
-from lahar.graphs.tracing.traces import Trace
 from lahar.scheduler.chrome_trace import TraceRecorder
 from lahar.scheduler.memory.allocator import Need
 from lahar.scheduler.memory.copying import off_thread_if_large, staging_for
@@ -64,13 +62,6 @@ class Executor:
         self.weights = ModelWeights(weights, self.progress, name, stream_weights)
         self.compiler = Compiler(graph, backend, target, self.weights, queues, self.progress)
         self._executed: WeakSet[ExecutionPlan] = WeakSet()
-
-    async def trace(self, stage: Stage, feeds: Feeds) -> tuple[Trace, Sizes]:
-        """The trace that holds for these feeds, and their sizes in it."""
-        if not (found := self.compiler.find_trace(stage, feeds)):
-            await in_task()
-            found = await self.compiler.trace(stage, feeds)
-        return found
 
     def has_room(self, prepared: Prepared) -> bool:
         absent = [Need(bundle.size, "weights") for bundle in prepared.bundles if bundle.memory is None]

@@ -29,7 +29,7 @@ FAN = 8
 class StageRunner(Protocol):
     """What a loop needs of the run that it is part of."""
 
-    spares_memory: bool
+    has_memory_to_give_up: bool
 
     async def stages(self, stage: Stage, given: Mapping[str, Data], keep: tuple[str, ...]) -> dict[str, Data]: ...
 
@@ -51,7 +51,7 @@ async def run_loop(
     trips, condition, *_ = inputs
     counted = body.steady and run.can_repeat and (condition is None or condition.item())
     if counted and FEWEST_REPEATED <= trips.item() <= LARGEST_SIZE:
-        run.spares_memory = True  # One iteration at a time needs less.
+        run.has_memory_to_give_up = True  # One iteration at a time needs less.
         if (results := await _all_at_once(run, body, inputs, around)) is not None:
             return results
     return await _one_at_a_time(run, layer, body.plain, inputs, around)

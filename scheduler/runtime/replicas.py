@@ -54,9 +54,7 @@ class Replicas:
         return [x for x in self.each if not x.device.backend.lost] or [self.each[0]]
 
     def holding(self, given: Iterable[object]) -> Executable | None:
-        """The one that a run is bound to: the only one, or that on the device of the first tensor that it is given."""
-        if len(self.each) == 1:
-            return self.first
+        """Returns the executable on the device of the first tensor among these, if there is any."""
         tensors = (x for x in given if isinstance(x, Tensor))
         return next((x.executable for tensor in tensors for x in self.each if x.device.tensors.has(tensor)), None)
 

@@ -2,11 +2,12 @@
 
 There is more than one stage where a size or a branch depends on computed data (graphs/tracing/stages.py). Between two
 stages the tensors stay on the device, the few deciding numbers are read back, and a Loop or a layer for the host may be
-carried out.
+carried out. The next stage begins with the layer that needed those numbers, such as an If. They are among its feeds, so
+the compiler finds the program for the branch that they choose.
 
     attempt ─▶ _alone    ─▶ _stage ─▶ _across ─▶ _stage …      one set of feeds
-            └▶ _together ─▶ _stage ─▶ _across ┬▶ _stage …      several, stacked. They part where their deciding
-                                              └▶ _stage …      numbers differ.
+            └▶ _together ─▶ _stage ─▶ _across ┬▶ _stage …      several members, stacked. They part where their
+                                              └▶ _stage …      deciding numbers differ.
 """
 
 import time
@@ -61,8 +62,8 @@ class RowSource(Protocol):
 class Run:
     """`seeds` has two random words for each member of the batch. `borrowed` are the blocks of the caller's tensors."""
 
-    spares_memory = False
-    """Whether it has taken more than it needs, such as a bucket's plan."""
+    has_memory_to_give_up = False
+    """Whether it has taken more memory than it needs, as a bucket's plan does."""
     _may_restart = True
 
     def __init__(
@@ -84,15 +85,15 @@ class Run:
         members: Sequence[Feeds],
         keep: tuple[str, ...] = (),
         into: Mapping[str, DeviceArray] = {},
-        rows: RowSource | None = None,
+        row_source: RowSource | None = None,
     ) -> list[Outputs]:
         """Each member's outputs. Those that stay on the device are left to the lease. A failure releases the rest."""
-        self._rows, self._draws = rows, [0] * len(members)
+        self._row_source, self._draws = row_source, [0] * len(members)
         self._frames: list[Mapping[Any, Data]] = []
         try:
             if len(members) == 1:
                 return [await self._alone(stage, members[0], keep, into)]
-            return await self._together(Stack.of(stage, members), into)
+            return await self._together(Stack.of(stage, members))
         except Exception as error:
             if isinstance(error, OutOfMemoryError):
                 self._executor.weights.advise(error)
@@ -108,7 +109,7 @@ class Run:
 
     def reduce_memory_use(self) -> bool:
         self.exact = True
-        return self.spares_memory
+        return self.has_memory_to_give_up
 
     # The stages
 
@@ -125,12 +126,12 @@ class Run:
             outputs |= {name: evaluate(value, sizes[0]) for name, value in cut.measured.items()}
             stage, feeds = cut.rest, Feeds.for_stage(cut.rest, await self._across(cut, feeds, outputs))
 
-    async def _together(self, first: Stack, into: Mapping[str, DeviceArray]) -> list[Outputs]:
+    async def _together(self, first: Stack) -> list[Outputs]:
         stacks, results = [first], dict[int, Outputs]()
         while stacks:
             stack = stacks.pop()
             with self.frame(dict(enumerate(x for waiting in stacks for x in waiting.values.values()))):
-                trace, sizes, outputs = await self._stage(stack.stage, feeds := stack.feeds(), (), into, stack)
+                trace, sizes, outputs = await self._stage(stack.stage, feeds := stack.feeds(), (), {}, stack)
                 if not trace.cut:
                     results |= unstacked(trace, sizes, outputs)
                     continue
@@ -149,13 +150,17 @@ class Run:
     ) -> tuple[Trace, dict[int, Sizes], dict[str, Data]]:
         """Runs one stage. Returns its trace, each member's sizes in that, and its outputs."""
         self._release_the_last_stage(feeds)
-        bindings, tensors = bind_tensors(feeds, keep, into, self._rows.blocks if stage.carry and self._rows else {})
+        bindings, tensors = bind_tensors(
+            feeds, keep, into, self._row_source.blocks if stage.carry and self._row_source else {}
+        )
         prepared = self._executor.compiler.find(stage, feeds, bindings, exact=self.exact)
         if not (prepared and self._may_use(prepared)):
-            if stage.carry and self._rows:  # A plan is for one size of the pools, so first see whether they must grow.
-                trace, sizes = await self._executor.trace(stage, feeds)
+            if (
+                stage.carry and self._row_source
+            ):  # A plan is for one size of the pools, so first see whether they must grow.
+                trace, sizes = await self._executor.compiler.trace(stage, feeds)
                 assert trace.pooling
-                self._rows.supply(trace.pooling, stack.sizes(trace, feeds.arrays) if stack else {0: sizes})
+                self._row_source.supply(trace.pooling, stack.sizes(trace, feeds.arrays) if stack else {0: sizes})
             prepared = await self._prepare(stage, feeds, bindings)
         trace, sizes = prepared.trace, prepared.sizes
         own = stack.sizes(trace, feeds.arrays) if stack else {0: sizes}
@@ -168,7 +173,6 @@ class Run:
         return trace, own, outputs
 
     async def _prepare(self, stage: Stage, feeds: Feeds, bindings: DeviceBindings) -> Prepared:
-        await in_task()
         prepared = await self._executor.compiler.prepare(stage, feeds, bindings, exact=self.exact)
         if not self._may_use(prepared):
             prepared = await self._executor.compiler.prepare(stage, feeds, bindings, exact=True)
@@ -178,12 +182,14 @@ class Run:
         """A bucket's plan takes more memory than an exact one, so it is used only where there is room to spare."""
         if prepared.plan.widened and not self._executor.has_room(prepared):
             return False
-        self.spares_memory |= prepared.plan.widened
+        self.has_memory_to_give_up |= prepared.plan.widened
         return True
 
     def _supplied(self, trace: Trace, sizes: Sizes, own: Mapping[int, Sizes]) -> dict[str, Array]:
         """The inputs that the run itself makes: row numbers, random words and, in a stack, each member's sizes."""
-        made = self._rows.supply(trace.pooling, own) if self._rows and trace.pooling else {x: {} for x in own}
+        made = (
+            self._row_source.supply(trace.pooling, own) if self._row_source and trace.pooling else {x: {} for x in own}
+        )
         for member, arrays in made.items():
             if RANDOM in trace.supplied:
                 arrays[RANDOM] = self._draw(member)
@@ -216,12 +222,12 @@ class Run:
         given = feeds.values
         with self.frame({name: given[old] for name, old in cut.passed.items()} | outputs) as values:
             for name in cut.read_back & values.keys():
-                values[name] = await self.read_back(values[name])
+                values[name] = await self._read_back(values[name])
             if cut.layer:
                 values.update(zip(cut.layer.outputs, await self._layer(cut.layer, cut, values), strict=False))
             return values
 
-    async def read_back(self, value: Data) -> Array:
+    async def _read_back(self, value: Data) -> Array:
         if isinstance(value, DeviceArray):
             copied = await self.stages(concat_stage(1, value.dtype), {"0": value._replace(shape=(1, *value.shape))})
             return np.asarray(copied["y"]).reshape(value.shape)
@@ -248,16 +254,16 @@ class Run:
         """Cuts each part's values, which have a row for each of `members`, down to its own rows."""
         with self.frame(dict(parts[0].values)) as values, self.frame({}) as taken:
             for part in parts:
-                rows = np.array([members.index(member) for member in part.shapes])
+                positions = np.array([members.index(member) for member in part.shapes])
                 for name in values:
-                    x, shape = values[name], (len(rows), *part.largest(name))
+                    x, shape = values[name], (len(positions), *part.largest(name))
                     if x.shape == shape:
                         continue
                     if isinstance(x, DeviceArray):
-                        given: dict[str, Data] = {"x": x, "rows": rows, "shape": np.array(shape)}
+                        given: dict[str, Data] = {"x": x, "rows": positions, "shape": np.array(shape)}
                         x = (await self.stages(gather_stage(len(shape), x.dtype), given, ("y",)))["y"]
                     else:
-                        x = corner(x[rows], shape)
+                        x = corner(x[positions], shape)
                     part.values[name] = taken[len(taken)] = x
 
     # What a Loop needs
@@ -277,7 +283,7 @@ class Run:
 
     async def output_types(self, stage: Stage, given: Mapping[str, Data]) -> dict[str, TensorType]:
         """The types of those of a stage's outputs that can be told without running it."""
-        trace, _ = await self._executor.trace(stage, Feeds.for_stage(stage, given))
+        trace, _ = await self._executor.compiler.trace(stage, Feeds.for_stage(stage, given))
         return {
             name: TensorType(x.dtype, tuple(size if isinstance(size, int) else None for size in x.shape))
             for name, x in trace.outputs.items()

@@ -1,4 +1,4 @@
-"""Runs that go through a stage together, with their feeds stacked along a new first axis (tracing/stacking.py).
+"""The members of a batch that take a stage together, stacked along a new first axis (tracing/stacking.py).
 
 A stack has the values of all its members, each padded to the largest, and remembers every member's own shapes.
 """
@@ -22,8 +22,8 @@ from lahar.graphs.tracing.traces import Trace
 from lahar.scheduler.runtime.feeds import Data, Feeds, Outputs
 
 
-class Disagreement(Exception):
-    """These runs cannot all go together, though some of them may."""
+class CannotShareBatch(Exception):
+    """No one trace holds for all these members and for their batch, though one may for a part of them."""
 
 
 @dataclass
@@ -31,7 +31,10 @@ class Stack:
     stage: Stage
     """The one that they are to run next."""
     shapes: dict[int, Shapes]
-    """Of each member's own inputs, by its number in the batch. A measure's shape is its contents."""
+    """Of each member's own inputs, by its number in the batch.
+
+    A measure is an integer input that a stage takes as sizes. So its entry here is its elements, and not its shape.
+    """
     values: dict[str, Data]
     """The inputs, but for the measures."""
 
@@ -55,10 +58,10 @@ class Stack:
         each, found = trace.stacking.each, {}
         for row, (member, shapes) in enumerate(self.shapes.items()):
             if not (sizes := each.bind(shapes, {x: arrays[x][row, ...] for x in (*each.pinned, *each.contents)})):
-                raise Disagreement
+                raise CannotShareBatch
             found[member] = sizes
         if len(set(map(trace.batch_key, found.values()))) > 1:
-            raise Disagreement
+            raise CannotShareBatch
         return found
 
     def parts(self, trace: Trace, sizes: Mapping[int, Sizes], values: Mapping[str, Data]) -> list[Stack]:

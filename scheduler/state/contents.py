@@ -53,9 +53,7 @@ class Contents:
 
     @property
     def length(self) -> int:
-        """Of the tensors that are appended to or, if there are none, of those that change their length at all."""
-        lengths = self._lengths()
-        return max([lengths[part] for part in self.growing] or lengths.values(), default=0)
+        return max(self._lengths().values(), default=0)
 
     def hold(self) -> None:
         for rows in self.lists:
@@ -123,15 +121,15 @@ class Contents:
         if length > self.length:
             raise InputError(f"the state has a length of {self.length}, so it cannot be truncated to {length}")
         lengths = self._lengths()
-        if length < self.shortest or {lengths[part] for part in self.growing} != {self.length}:
+        if length < self.shortest or set(lengths.values()) != {self.length}:
             raise InputError(
-                f"the state cannot go back to a length of {length}, since its runs have not only appended to its "
-                "tensors, and to all alike. Keep a `fork` from that point instead."
+                f"the state cannot go back to a length of {length}, since not all of its tensors are known to "
+                "have only been appended to, and alike. Keep a `fork` from that point instead."
             )
         whole = dict(self.whole)
-        for name in filter(self.growing.__contains__, self.whole):
+        for name in filter(lengths.__contains__, self.whole):
             whole[name] = self._mapped(whole[name]).take(range(length), self.axes[name])
-        lists = [Rows(x.pool, x.numbers[:length] if x.pool in self.growing else x.numbers) for x in self.lists]
+        lists = [Rows(x.pool, x.numbers[:length] if x.pool in lengths else x.numbers) for x in self.lists]
         return replace(self, whole=whole, lists=lists)
 
     async def arrays(self) -> dict[str, Array]:
@@ -142,8 +140,10 @@ class Contents:
         return arrays
 
     def _lengths(self) -> dict[Part, int]:
+        """Of the parts that are appended to or, if there are none, of those that can change their length at all."""
         lengths: dict[Part, int] = {x.pool: len(x.numbers) for x in self.lists if x.pool.axis is not None}
-        return lengths | {name: self.whole[name].shape[axis] for name, axis in self.axes.items()}
+        lengths |= {name: self.whole[name].shape[axis] for name, axis in self.axes.items()}
+        return {part: lengths[part] for part in self.growing} or lengths
 
     def _begins_with(self, tensor: Data, start: Data) -> bool:
         """Only the host's tensors are looked into. On a device, those that are whole were not simply appended to."""

@@ -68,7 +68,7 @@ class State:
 
     def arrays(self) -> Any:
         """Its tensors as NumPy arrays by input name, which are valid as `initial`. Under trio, await it."""
-        read = partial(_arrays, self._open())
+        read = partial(_arrays, self._states, self._open())
         return self._wait(read) if self._wait else read()
 
     def reset(self) -> None:
@@ -129,10 +129,10 @@ def open_state(
     return State(states, Track(pairs, states.initial(pairs, checked.arrays)), wait)
 
 
-def track_of(
+def bind_state(
     state: State, known: Mapping[Executable, States], wanted: Executable | None
 ) -> tuple[Track, Mapping[str, TensorType], Executable]:
-    """A state's track, the inputs that are fed beside it, and which of a model's executables it belongs to.
+    """Binds a state to one of a model's executables for good. Returns its track, the inputs fed beside it, and that.
 
     A state that has never run holds nothing on a device. So it moves to the one that is `wanted`, if any is.
     """
@@ -179,8 +179,8 @@ async def _in_turn(track: Track, function: Callable[[], T]) -> T:
     return outcome.result()
 
 
-async def _arrays(track: Track) -> dict[str, Array]:
-    executable = track.initial.executable
+async def _arrays(states: States, track: Track) -> dict[str, Array]:
+    executable = states.executable
 
     def start() -> Job[dict[str, Array]]:
         async def read() -> dict[str, Array]:
@@ -188,6 +188,8 @@ async def _arrays(track: Track) -> dict[str, Array]:
                 return await executable.device.room.fit(contents.arrays)
             finally:
                 contents.release()
+                if track not in states.tracks:
+                    states.tidy()
 
         job, contents = executable.jobs.start(read), track.contents.copy()
         contents.hold()

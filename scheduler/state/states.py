@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -31,6 +31,8 @@ class States:
         self.executable = executable
         self.tracks: set[Track] = set()
         """Those that are open. Any thread may change it."""
+        self.on_close: Callable[[], None] = lambda: None
+        """Tells the queue that a batch has one state fewer to wait for."""
         self._firsts: list[tuple[Pairs, FirstState]] = []
         self._pools: dict[Carry, Pools] = {}
         self._no_pools = Pools((), executable)
@@ -41,8 +43,10 @@ class States:
         graph, given = self.executable.graph, [(y, x) for y, x in pairs if x in arrays]
         found = {x: growing_axes(graph, pairs, y, x, arrays[x].shape) for y, x in given}
         axes = {name: own[0] for name, own in found.items() if len(own) == 1}
-        growing = frozenset(axes if len(axes) == len(arrays) else ())
-        return Contents(self.executable, self._no_pools, (), arrays, axes, growing, has_run=False)
+        contents = Contents(self.executable, self._no_pools, (), arrays, axes, has_run=False)
+        if len(axes) < len(arrays):  # Only a run can show whether the others would stay as they are.
+            contents.shortest = contents.length
+        return contents
 
     def close(self, track: Track) -> None:
         def close() -> None:
@@ -53,6 +57,7 @@ class States:
 
         self.tracks.discard(track)
         track.ask(close)
+        self.on_close()
 
     def tidy(self) -> None:
         for pools in self._pools.values():
@@ -77,7 +82,7 @@ class States:
         keep: tuple[str, ...],
         into: Mapping[str, DeviceArray],
     ) -> list[Outputs]:
-        """Returns each run's outputs but for the carried ones, and leaves its turn holding the new contents."""
+        """Returns each member's outputs but for the carried ones, and leaves its turn holding the new contents."""
         for turn, feeds in zip(turns, given, strict=True):
             await self.start(turn, feeds)
         attempt = partial(self._attempt, run, turns, given, keep, into)
@@ -117,7 +122,7 @@ class States:
             finally:
                 rows.release()
                 pools.leave(rows)
-            run.spares_memory |= not run.exact
+            run.has_memory_to_give_up |= not run.exact
             await pools.grow(pool, spare, generously=not run.exact)
             headroom = False
 
@@ -125,8 +130,11 @@ class States:
         """What a whole tensor is after a run that has made this of it."""
         if 0 in made.shape and may_be_omitted(output, self.executable.stage.inputs):
             return before.whole[name]
-        if made.dtype != (dtype := before.whole[name].dtype):
+        dtype, shape = self.executable.stage.inputs[name]
+        if made.dtype != dtype:
             raise InputError(f"input {name!r} must be {dtype}, but is carried from {made.dtype}")
+        if shape is not None and len(shape) != len(made.shape):
+            raise InputError(f"input {name!r} must have {len(shape)} axes, but is carried from a shape of {made.shape}")
         return made
 
     async def _leave_pools(self, turn: Turn, *, for_good: bool) -> None:

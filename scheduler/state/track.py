@@ -113,8 +113,7 @@ class Track:
         self._mailbox.chores.add(self.advance)  # A caller who has signed makes no call with which to wake the engine.
 
     def undo(self, turn: Turn) -> None:
-        if self._last is turn and self._previous:
-            self.contents, self._previous = self._previous, self.contents
+        if self._go_back(turn):
             self.forget_previous()
 
     def forget_previous(self) -> None:
@@ -125,11 +124,17 @@ class Track:
 
     def repair(self, turn: Turn) -> None:
         """Undoes a run that Ctrl-C has broken off in its caller's thread, perhaps in the middle of any of the above."""
-        if self._last is turn and self._previous:
-            self.contents, self._previous = self._previous, self.contents
+        self._go_back(turn)
         for stale in filter(None, (turn.after, self._previous)):
             stale.discard()
         turn.before = turn.after = self._previous = self._last = None
+
+    def _go_back(self, turn: Turn) -> bool:
+        """If this turn's commit was the last, swaps its contents for the previous ones."""
+        if undoable := self._last is turn:
+            assert self._previous
+            self.contents, self._previous = self._previous, self.contents
+        return undoable
 
     def _is_signed(self) -> bool:
         """Whether the last run stands. If not, a task watches for that on behalf of the turns that wait."""

@@ -183,7 +183,7 @@ class VulkanBackend(Backend):
 
 def _idlest(workers: Sequence[QueueWorker], segments: Sequence[Segment]) -> tuple[list[QueueWorker], tuple[int, ...]]:
     """A worker for each of the segments' queues, and the family of each worker's own."""
-    ranked = list(workers) if segments[0].pinned else sorted(workers, key=_RUNS)
+    ranked = list(workers) if segments[0].on_first_worker else sorted(workers, key=_RUNS)
     if len(segments) == 1 and not segments[0].queue:
         return ranked[:1], (ranked[0].queue.family,)
     return (chosen := ranked[: _queues(segments)]), tuple(worker.queue.family for worker in chosen)
@@ -201,7 +201,7 @@ async def _replay(segments: Sequence[Segment], buffers: Sequence[Any], workers: 
     by_queue: list[list[Ticket]] = [[] for _ in workers]
     try:
         for segment, commands in zip(segments, buffers, strict=True):
-            own, ahead = by_queue[segment.queue], 1 if segment.pinned else IN_FLIGHT
+            own, ahead = by_queue[segment.queue], 1 if segment.on_first_worker else IN_FLIGHT
             if tickets:
                 await _unless_failed(tickets[-1], tickets[-1].submitted)
             if len(own) >= ahead:

@@ -1,4 +1,5 @@
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -143,3 +144,10 @@ def test_a_tensor_closed_between_its_check_and_its_run_is_refused_and_not_read(r
         with pytest.raises(lahar.DisposedError):
             model.run({"x": tensor, "z": Closing()})
         assert isinstance(model.submit({"x": X, "z": X}, keep=True).exception(), lahar.InputError)
+
+
+@pytest.mark.no_device
+def test_an_output_can_be_kept_by_a_thread_that_has_set_no_context_variable():
+    with lahar.Runner(scaling(), "host") as runner, ThreadPoolExecutor(1) as pool:
+        kept = pool.submit(runner.run, {"x": [[1, 2]]}, keep=["y"]).result()["y"]
+        assert runner.download(kept).tolist() == [[2, 4]]

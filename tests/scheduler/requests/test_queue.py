@@ -12,6 +12,7 @@ from lahar.scheduler.state.pool import FIRST_ROWS
 from tests.answers import assert_close, normal, onnxruntime_outputs, until
 from tests.graphs.samples import graph_of, only_on, rotation, scaling
 from tests.scheduler.runtime.test_concurrency import Brake
+from tests.scheduler.state.test_state import history
 
 NEVER = 1e6
 
@@ -118,3 +119,20 @@ async def test_tokens_wait_for_one_piece_of_a_prompt_even_if_it_fills_the_pool(m
             finally:
                 await brake.release()
     assert finished == ["token"] * 4 + ["prompt"]
+
+
+def test_a_fed_shape_that_keeps_changing_keeps_the_meanings_of_0_and_minus_1(load):
+    runner, x = load(graph_of(lambda b, x, shape: b.Reshape(x, shape), x=(2, 12), shape=(np.int64, 2))), normal(2, 12)
+    for shape in [(1, -1), (2, -1), (3, -1), (4, -1), (6, -1), (-1, 8), (0, -1), (0, 12), (8, 3), (4, -1)]:
+        assert_close(runner.run({"x": x, "shape": shape})["y"], x.reshape(shape[0] or 2, shape[1]))
+
+
+@only_on("vulkan")
+def test_a_batch_stops_waiting_for_a_state_that_is_closed(load):
+    runner = load(history(1), max_batch=4, max_delay=NEVER)
+    state, idle = runner.state(), runner.state()
+    future = runner.submit({"x": [[3]]}, state=state)
+    with pytest.raises(TimeoutError):
+        future.result(0.2)
+    idle.close()
+    assert future.result(60)["y"].tolist() == [3]

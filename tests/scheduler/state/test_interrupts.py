@@ -71,7 +71,7 @@ def runner(device):
         yield runner
         gc.collect()
         assert runner.memory().used == used
-        assert not any(x.tracks for x in runner._model._states.values())
+        assert not any(x.tracks for x in runner._model._states_by_device.values())
 
 
 def at_every_moment(runner, action, steps_after, warm=4):

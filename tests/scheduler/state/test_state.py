@@ -340,3 +340,21 @@ def test_what_a_futures_callback_asks_of_a_state_keeps_its_order():
         runner.run({"x": [[1]]}, state=state)
         runner._thread.call(callback)
         assert [future.result()["y"].item() for future in later] == [3, 7]
+
+
+async def test_a_state_that_is_closed_while_it_is_read_leaves_nothing():
+    async with lahar.open_engine("vulkan") as engine:
+        state = (model := await engine.load(history())).state()
+        await model.run({"x": normal(300, 4)}, state=state)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(state.arrays)
+            await trio.testing.wait_all_tasks_blocked()
+            state.close()
+        await until(lambda: engine.memory().used == 0)
+
+
+@only_on("vulkan", "host")
+def test_an_output_of_another_rank_cannot_be_carried(load):
+    runner = load(graph_of(lambda b, x, past: {"present": b.Unsqueeze(past + x, [0]), "y": x}, x=(2,), past=(2,)))
+    with pytest.raises(lahar.InputError, match="must have 1 axes"):
+        runner.run({"x": [1, 2]}, state=runner.state())

@@ -118,3 +118,10 @@ async def test_under_trio_they_are_plain_calls_that_a_cancelled_run_does_not_hol
             nursery.cancel_scope.cancel()
         state.truncate(2)
         assert (state.length, (await model.run({"x": [[8]]}, state=state))["y"].item()) == (2, 11)
+
+
+def test_a_run_that_adds_nothing_does_not_keep_a_state_from_going_back(load):
+    with (runner := load(history())).state(initial={"past": normal(5, 4)}) as state:
+        runner.run({"x": normal(0, 4)}, state=state)
+        state.truncate(2)
+        assert_close(state.arrays()["past"], normal(5, 4)[:2])

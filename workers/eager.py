@@ -74,7 +74,10 @@ class Eager(Generic[T]):
 
 @types.coroutine
 def in_task() -> Generator[None, None, None]:
-    """Returns in a trio task of the engine's. In one, it returns at once, and is no checkpoint."""
+    """Returns in a trio task of the engine's. In one, it returns at once, and is no checkpoint.
+
+    Other tasks may have run before it returns, so look again at whatever was to be waited for.
+    """
     if current():
         yield
 

@@ -29,7 +29,7 @@ def _uniform(shape: Shape, seed: float | None, stream: int = 0) -> Value:
         repr(places.layer if seed is None else float(seed)).encode()
     )
     key = _mixed(key + pick(words, 0, 1) if seed is None else key)
-    bits = _mixed(apply("xor", _mixed(places + key), _mixed(key)))
+    bits = _mixed(apply("xor", _mixed(places + key), _mixed(apply("xor", key, 0x5BD1E995))))
     return reshape(cast(apply("shift_right", bits, 8), np.float32) * 2.0**-24, shape)
 
 

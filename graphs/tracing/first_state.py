@@ -143,8 +143,9 @@ def _grows(before: Size, after: Size) -> bool:
 def _declared_groups(graph: LayerGraph, pairs: Pairs, shapes: Shapes) -> Groups:
     """For a graph in stages, whose outputs no trace shows yet. A wrong guess is found out, and costs only the pools."""
     groups = defaultdict[Hashable, list[tuple[str, str, int | None]]](list)
+    axes = growing_axes(graph, pairs, shapes)
     for output, name in pairs:
-        match growing_axes(graph, pairs, output, name, shapes[name]):
+        match axes[name]:
             case []:
                 groups[name].append((output, name, None))
             case [axis]:
@@ -153,14 +154,23 @@ def _declared_groups(graph: LayerGraph, pairs: Pairs, shapes: Shapes) -> Groups:
     return tuple(map(tuple, groups.values()))
 
 
-def growing_axes(graph: LayerGraph, pairs: Pairs, output: str, name: str, shape: tuple[int, ...]) -> list[int]:
-    """The axes on which a carried input of this shape is likeliest to grow, going by the graph's declarations."""
+def growing_axes(graph: LayerGraph, pairs: Pairs, shapes: Shapes) -> dict[str, list[int]]:
+    """The axes on which each carried input that has a shape is likeliest to grow, going by the graph's declarations.
+
+    They are the free axes that no feed sets. Those that the output names otherwise come first, and then the empty ones.
+    """
     carried = {name for _, name in pairs}
-    fed = {label for other, x in graph.inputs.items() if other not in carried for label in x.shape or () if label}
-    before, after = (x.shape or [None] * len(shape) for x in (graph.inputs[name], graph.outputs[output]))
-    free = [axis for axis, label in enumerate(before) if not isinstance(label, int) and label not in fed]
-    renamed = [axis for axis in free if [before[axis]] != list(after[axis : axis + 1])] or free
-    return [axis for axis in renamed if not shape[axis]] or renamed
+    fed = {label for name, x in graph.inputs.items() if name not in carried for label in x.shape or () if label}
+    free, renamed = {}, {}
+    for output, name in pairs:
+        before, after = (
+            graph.inputs[name].shape or [None] * len(shapes.get(name, ())),
+            graph.outputs[output].shape or (),
+        )
+        free[name] = [axis for axis, label in enumerate(before) if not isinstance(label, int) and label not in fed]
+        renamed[name] = [axis for axis in free[name] if not before[axis] or before[axis] not in after]
+    likely = renamed if any(renamed.values()) else free
+    return {name: [x for x in axes if not shapes[name][x]] or axes for name, axes in likely.items() if name in shapes}
 
 
 def _cannot_tell(stage: Stage, name: str, axis: int | None) -> InputError:

@@ -10,9 +10,8 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
 
-from lahar.graphs.errors import InputError, OutOfMemoryError
+from lahar.graphs.errors import DeviceError
 from lahar.graphs.tracing.batching_proof import batch_axes
-from lahar.graphs.tracing.carry import NotPooled
 from lahar.graphs.tracing.ragged import NotStackable
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.planning.planner import TensorTooLargeError
@@ -108,9 +107,7 @@ class Dispatcher:
         if kind and isinstance(error, NotStackable):
             self.classifier.keep_apart(kind.trace, str(error))
             size = 1
-        if len(requests) > 1 and isinstance(
-            error, InputError | OutOfMemoryError | CannotShareBatch | NotPooled | NotStackable
-        ):
+        if len(requests) > 1 and not isinstance(error, DeviceError):
             for place in range(0, len(requests), size):
                 if part := [request for request in requests[place : place + size] if not request.withdrawn]:
                     await self.perform(part, kind)

@@ -90,8 +90,9 @@ class Pools:
 
     async def enter(self, user: RowWriter) -> None:
         """From here to `leave`, the pools stay where they are, and no list is renumbered."""
-        while self._moving:
+        if self._moving:
             await in_task()
+        while self._moving:
             await self._changed.park()
         book(self._users.add, user)
         user.blocks = self.blocks

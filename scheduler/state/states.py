@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import trio
 
-from lahar.graphs.errors import InputError
+from lahar.graphs.errors import DisposedError, InputError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.formulas import Shapes
 from lahar.graphs.tracing.carry import Carry, NotAppended, NotPooled, may_be_omitted
@@ -40,8 +40,7 @@ class States:
 
     def initial(self, pairs: Pairs, arrays: Mapping[str, Array]) -> Contents:
         """The contents of a state that has not run. Any thread may call it."""
-        graph, given = self.executable.graph, [(y, x) for y, x in pairs if x in arrays]
-        found = {x: growing_axes(graph, pairs, y, x, arrays[x].shape) for y, x in given}
+        found = growing_axes(self.executable.graph, pairs, {name: x.shape for name, x in arrays.items()})
         axes = {name: own[0] for name, own in found.items() if len(own) == 1}
         contents = Contents(self.executable, self._no_pools, (), arrays, axes, has_run=False)
         if len(axes) < len(arrays):  # Only a run can show whether the others would stay as they are.
@@ -52,6 +51,7 @@ class States:
         def close() -> None:
             freed = track.contents.nbytes
             track.replace(track.initial)
+            track.closed = True
             self.tidy()
             self.executable.device.room.note_freed(freed)
 
@@ -65,6 +65,8 @@ class States:
 
     async def start(self, turn: Turn, given: Feeds) -> Contents:
         """Takes hold of the contents that a run starts from, if it has not yet."""
+        if turn.track.closed:  # Another thread has closed it since the request was checked.
+            raise DisposedError("the state has been closed")
         if not turn.before:
             if (contents := turn.track.contents).has_run:
                 turn.before = contents.copy()

@@ -47,7 +47,7 @@ class Track:
         """The contents before that run."""
         self._current: Turn | None = None
         self._waiting: OrderedDict[Turn, Callable[[], None]] = OrderedDict()
-        self._advancing = False
+        self.closed = self._advancing = False
         self._awaited: Turn | None = None
 
     @property

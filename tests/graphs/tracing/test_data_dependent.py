@@ -313,3 +313,10 @@ def test_a_models_names_may_look_like_those_that_tracing_makes_up(load):
     }""")
     feeds = {"x": normal(6), "s": np.array([2, 3]), "r#1": np.array([3, 2]), "next/x": normal(6, seed=1)}
     assert_agrees(load(model), model, feeds | {"n": np.array(5)})
+
+
+def test_every_element_of_a_draw_is_random_the_first_too(load):
+    runner = load(graph_of(lambda b, x: b.RandomUniformLike(x, seed=1.0), x=(3,)))
+    draws = np.stack([runner.run({"x": normal(3)})["y"] for _ in range(200)])
+    assert abs(draws.mean(0) - 0.5).max() < 0.08
+    assert abs(np.corrcoef(draws.T) - np.eye(3)).max() < 0.3

@@ -358,3 +358,15 @@ def test_an_output_of_another_rank_cannot_be_carried(load):
     runner = load(graph_of(lambda b, x, past: {"present": b.Unsqueeze(past + x, [0]), "y": x}, x=(2,), past=(2,)))
     with pytest.raises(lahar.InputError, match="must have 1 axes"):
         runner.run({"x": [1, 2]}, state=runner.state())
+
+
+async def test_a_warm_run_that_finds_the_pools_about_to_be_let_go_is_not_left_waiting():
+    async with lahar.open_engine("vulkan") as engine, trio.open_nursery() as nursery:
+        state = (model := await engine.load(history(1))).state()
+        for _ in range(3):
+            await model.run({"x": [[1]]}, state=state)
+        async with state._track.contents.pools._alone():
+            nursery.start_soon(lambda: model.run({"x": [[1]]}, state=state))
+            while state._track.is_idle:
+                await trio.lowlevel.checkpoint()
+        await until(lambda: state.length == 4)

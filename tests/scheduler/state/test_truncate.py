@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import onnx
 import pytest
 import trio
 
@@ -125,3 +126,13 @@ def test_a_run_that_adds_nothing_does_not_keep_a_state_from_going_back(load):
         runner.run({"x": normal(0, 4)}, state=state)
         state.truncate(2)
         assert_close(state.arrays()["past"], normal(5, 4)[:2])
+
+
+@pytest.mark.no_device
+def test_before_its_first_run_a_states_length_is_not_that_of_its_cross_attention():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
+        g (float[n] x, float[p] past_0, float[e] past_1) => (float[] y, float[q] present_0, float[e] present_1) {
+            present_0 = Concat<axis = 0>(past_0, x) present_1 = Identity(past_1) y = Neg(x) }""")
+    own, cross = {"past_0": normal(3)}, {"past_1": normal(50)}
+    with lahar.Runner(lahar.load(model), "host") as runner:
+        assert [runner.state(initial=x).length for x in (own | cross, cross, own)] == [3, 0, 3]

@@ -55,6 +55,10 @@ class TraceState:
     layer: str = ""
     read_backs: int = 0
 
+    @property
+    def has_read_feeds(self) -> bool:
+        return bool(self.pinned or self.contents)
+
     def begin(self, layer: str) -> None:
         self.layer, self.read_backs = layer, 0
 

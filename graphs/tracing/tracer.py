@@ -182,7 +182,7 @@ class _Tracer:
                 return self._cut_around(layer, None)
             except LaharError as error:
                 # If the layer looked at something that the feeds decide, other feeds may well suit it.
-                if isinstance(error, GraphError) and (len(self._guards) > assumed or self._state.pinned):
+                if isinstance(error, GraphError) and (len(self._guards) > assumed or self._state.has_read_feeds):
                     fed = ", ".join(
                         f"{name!r} {shape}" for name, shape in list(self._shapes.items())[:8] if name[:1] != "#"
                     )

@@ -125,6 +125,8 @@ def test_a_fed_shape_that_keeps_changing_keeps_the_meanings_of_0_and_minus_1(loa
     runner, x = load(graph_of(lambda b, x, shape: b.Reshape(x, shape), x=(2, 12), shape=(np.int64, 2))), normal(2, 12)
     for shape in [(1, -1), (2, -1), (3, -1), (4, -1), (6, -1), (-1, 8), (0, -1), (0, 12), (8, 3), (4, -1)]:
         assert_close(runner.run({"x": x, "shape": shape})["y"], x.reshape(shape[0] or 2, shape[1]))
+    with pytest.raises(lahar.InputError, match="only one of its sizes"):
+        runner.run({"x": x, "shape": [-1, -1]})
 
 
 @only_on("vulkan")

@@ -104,7 +104,7 @@ class MemoryManager:
         """For an eager run, what `reserve` would give at once. None if that would wait or allocate."""
         if self._queue:
             return None
-        claims = list(lease.eager_blocks)
+        claims = [*lease.eager_blocks]
         for need in needs:
             if not (block := self._allocator.find(need, claims)):
                 return None

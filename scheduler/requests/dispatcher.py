@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
+from operator import attrgetter
 
 from lahar.graphs.errors import DeviceError
 from lahar.graphs.tracing.batching_proof import batch_axes
@@ -27,6 +28,8 @@ from lahar.scheduler.runtime.stacks import CannotShareBatch
 from lahar.scheduler.state.states import States
 from lahar.workers.eager import in_task
 
+_SEED = attrgetter("seed")
+
 
 class Dispatcher:
     def __init__(self, replicas: Replicas) -> None:
@@ -39,10 +42,12 @@ class Dispatcher:
         """Ends each of the requests, unless it is cancelled."""
         start, first = time.perf_counter(), requests[0]
         try:
-            if first.executable:
-                results = await self._run(requests, kind, first.executable)
+            if first.executable and len(requests) == 1:  # It runs under its own lease, which its commit releases.
+                results = await self._run(first.executable, first.lease, requests, [first.feeds])
+            elif first.executable:
+                results = await self._join_and_run(requests, kind, first.executable)
             else:
-                results = await self.replicas.run(partial(self._run, requests, kind), _work(requests))
+                results = await self.replicas.run(partial(self._join_and_run, requests, kind), _work(requests))
         except Exception as error:  # It belongs to the requests' callers.
             failure = error
         else:
@@ -61,32 +66,30 @@ class Dispatcher:
         if request.turn and request.withdrawn and request.executable:  # Its state may have been closed since.
             self.states[request.executable].tidy()
 
-    async def _run(self, requests: Sequence[Request], kind: Kind | None, executable: Executable) -> list[Outputs]:
-        """A request that is alone and bound to this device runs under its own lease, which its commit releases."""
-        first = requests[0]
-        if len(requests) == 1 and first.executable:
-            return await self._run_under(executable, first.lease, requests, [first.feeds])
+    async def _join_and_run(
+        self, requests: Sequence[Request], kind: Kind | None, executable: Executable
+    ) -> list[Outputs]:
         axes = kind.axes if kind and len(requests) > 1 else None
         members = [request.feeds for request in requests]
         if kind and axes:
             members = [Feeds.of(concatenating.join([feeds.arrays for feeds in members], axes.inputs))]
             if not kind.trace.bind(members[0].shapes, members[0].arrays):
                 raise CannotShareBatch  # The proof does not cover a batch of this size.
-        executable.begin(lease := Lease(first.lease.name))
+        executable.begin(lease := Lease(requests[0].lease.name))
         try:
-            results = await self._run_under(executable, lease, requests, members)
+            results = await self._run(executable, lease, requests, members)
         finally:
             executable.end(lease)
         return concatenating.split(results[0], axes.outputs, [x.rows for x in requests]) if axes else results
 
-    async def _run_under(
+    async def _run(
         self, executable: Executable, lease: Lease, requests: Sequence[Request], members: Sequence[Feeds]
     ) -> list[Outputs]:
         """Returns the outputs for each of `members`, which the run stacks if there are several."""
         first, start = requests[0], time.perf_counter()
         if executable.traces.files or first.observer:
             await in_task()
-        run = Run(executable.executor, lease, [request.seed for request in requests], first.borrowed, first.observer)
+        run = Run(executable.executor, lease, list(map(_SEED, requests)), first.borrowed, first.observer)
         try:
             if first.turn:
                 turns = [request.turn for request in requests if request.turn]

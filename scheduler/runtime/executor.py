@@ -64,8 +64,11 @@ class Executor:
         self._executed: WeakSet[ExecutionPlan] = WeakSet()
 
     def has_room(self, prepared: Prepared) -> bool:
-        absent = [Need(bundle.size, "weights") for bundle in prepared.bundles if bundle.memory is None]
-        return self.memory.has_room([*absent, *prepared.plan.needs.values()])
+        needs = list(prepared.plan.needs.values())
+        for bundle in prepared.bundles:
+            if bundle.memory is None:
+                needs.append(Need(bundle.size, "weights"))
+        return self.memory.has_room(needs)
 
     async def execute(
         self,

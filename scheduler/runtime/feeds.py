@@ -151,7 +151,10 @@ def _fits(shape: tuple[int, ...], declared: TensorType) -> bool:
         return True
     if len(shape) != len(declared.shape):
         return False
-    return all(size == wanted for size, wanted in zip(shape, declared.shape, strict=True) if isinstance(wanted, int))
+    for axis, wanted in enumerate(declared.shape):  # noqa: SIM110, since a generator takes twice as long.
+        if shape[axis] != wanted and isinstance(wanted, int):
+            return False
+    return True
 
 
 def _wrong_names(wanted: list[str], given: list[Any]) -> str:

@@ -90,6 +90,7 @@ class QueueWorker(trio.abc.Instrument):
         )
         self._pointees: tuple[Any, ...] = ()
         self._inline_wait = self._new_wait_info()
+        self._awaited_value = self._inline_wait.pValues
         self._submitted = self._reached = 0
         self._waiting: deque[Ticket] = deque()
         self._in_flight: deque[Ticket] = deque()
@@ -169,13 +170,14 @@ class QueueWorker(trio.abc.Instrument):
         """Trio's hook. A timeout of 0 means that the loop is busy, so the watcher thread may be starved."""
         if timeout == 0 and not self._wake.is_set():
             try:
-                self._reach(self._counter())
+                self._reach(self._counter(self._awaited_value))
             except LaharError as error:
                 self._device.lose(error)
 
-    def _counter(self) -> int:
+    def _counter(self, pointer: Any) -> int:
         """The semaphore's value. After a GPU reset, some drivers end every wait with success and set it to 2⁶⁴ − 1."""
-        value: int = vk.output("GetSemaphoreCounterValue", "uint64_t", self._device.handle, self._semaphore)
+        vk.call("GetSemaphoreCounterValue", self._device.handle, self._semaphore, pointer)
+        value: int = pointer[0]
         if value > self._submitted:
             raise DeviceLostError("the device was lost in a reset of the GPU. Close this engine and open a new one.")
         return value
@@ -235,11 +237,11 @@ class QueueWorker(trio.abc.Instrument):
 
     def _wait_for(self, value: int, seconds: float) -> bool:
         """Blocks for at most that long, and returns whether the semaphore has reached `value`."""
-        self._inline_wait.pValues[0] = value
+        self._awaited_value[0] = value
         try:
             if vk.call("WaitSemaphores", self._device.handle, self._inline_wait, int(seconds * 1e9)) != vk.SUCCESS:
                 return False
-            self._counter()
+            self._counter(self._awaited_value)
         except LaharError as error:
             self._device.lose(error)
             return False
@@ -264,7 +266,7 @@ class QueueWorker(trio.abc.Instrument):
             info.pValues[0] = value
             try:
                 vk.call("WaitSemaphores", self._device.handle, info, vk.FOREVER)
-                self._counter()
+                self._counter(info.pValues)
             except LaharError as error:
                 self._device.lose(error)
                 self._device.drain()

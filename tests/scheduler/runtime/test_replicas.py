@@ -25,12 +25,12 @@ def runs(monkeypatch):
     counts, run, locks = Counter(), Dispatcher._run, [trio.Lock(), trio.Lock()]
     counts.delays = [0, 0]
 
-    async def counted(dispatcher, requests, kind, executable):
+    async def counted(dispatcher, executable, *rest):
         await in_task()
         place = int(executable.backend.label[-1])
         async with locks[place]:
             await trio.sleep(counts.delays[place])
-        outputs = await run(dispatcher, requests, kind, executable)
+        outputs = await run(dispatcher, executable, *rest)
         counts[place] += 1
         return outputs
 

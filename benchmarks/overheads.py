@@ -60,8 +60,8 @@ async def one_layer(device):
     async with lahar.open_engine(device) as engine:
         model = await engine.load(lahar.load(chain(1)))
         await model.run(FEEDS)
-        ((key, recording),) = engine._devices[0].backend._recordings.items()
-        queue = next(queue for queue in engine._devices[0].backend._device.queues if queue.family == key.families[0])
+        (((_, _, (family,), _), recording),) = engine._devices[0].backend._recordings.items()
+        queue = next(queue for queue in engine._devices[0].backend._device.queues if queue.family == family)
         info = vk.struct("SubmitInfo", commandBufferCount=1, pCommandBuffers=recording.buffers[0])
 
         def bare():

@@ -28,7 +28,7 @@ GROWTH = 1.28
 """Packing may add a further 2%."""
 
 REMEMBERED = 256
-"""The most sizes, the most octaves, and the most buckets in each. One that is forgotten is worked out again."""
+"""The most octaves, and the most buckets in each. One that is forgotten is worked out again."""
 
 Ranges: TypeAlias = tuple[Interval, ...]
 """A bucket as a key: the range of each free size, in the program's order."""
@@ -57,19 +57,13 @@ class Buckets:
         self._varying: set[int] = set()
         self._made: dict[tuple[int, ...], list[Ranges]] = {}
         """The buckets so far, by their octaves."""
-        self._seen: dict[tuple[int, ...], Ranges] = {}
 
     def around(self, sizes: Sizes) -> Ranges:
         """The bucket for a run. The host records nothing, and so gains nothing from a wide one."""
+        if not sizes.values:
+            return ()
         if not self._target.runs_kernels:
             return exactly(sizes)
-        if (ranges := self._seen.get(values := tuple(sizes.values.values()))) is None:
-            if len(self._seen) > REMEMBERED:
-                self._seen.clear()
-            ranges = self._seen[values] = self._find(sizes)
-        return ranges
-
-    def _find(self, sizes: Sizes) -> Ranges:
         octaves = tuple([(value - 1).bit_length() for symbol, value in sizes.values.items() if symbol in self._costly])
         for ranges in self._made.get(octaves, ()):
             for value, (low, high) in zip(sizes.values.values(), ranges, strict=True):

@@ -10,7 +10,6 @@ from lahar.graphs.ir.arrays import (
     arange,
     concat,
     flip,
-    full,
     gather,
     insert_axis,
     matmul,
@@ -19,7 +18,6 @@ from lahar.graphs.ir.arrays import (
     narrow,
     pad,
     reduce,
-    repeat,
     reshape,
     softmax,
     split_axis,
@@ -27,12 +25,10 @@ from lahar.graphs.ir.arrays import (
 from lahar.graphs.ir.constants import forbid
 from lahar.graphs.ir.sizes import Size, equal
 from lahar.graphs.ir.values import Operand, Value, apply, cast, constant, describe, present, where
-from lahar.graphs.operators.activations import swish
 from lahar.graphs.operators.indexing import checked
 from lahar.graphs.operators.operands import expect, expect_broadcast
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
-from lahar.graphs.operators.windows import convolution
 
 
 def by_head(x: Value, heads: Size) -> Value:
@@ -175,73 +171,3 @@ def rotary_embedding(
     expect_broadcast("angles", cosines, (*heads.shape[:3], half))
     result = rotate(heads, cosines, sines, interleaved)
     return side_by_side(result) if x.rank == 3 else result
-
-
-@operator("LinearAttention", since=27, choices={"update_rule": ("linear", "gated", "delta", "gated_delta")})
-def linear_attention(
-    q: Value,
-    k: Value,
-    v: Value,
-    past: Value | None = None,
-    decay: Value | None = None,
-    beta: Value | None = None,
-    *,
-    q_num_heads: int,
-    kv_num_heads: int,
-    v_num_heads: int = 0,
-    chunk_size: int = 64,
-    scale: float = 0.0,
-    update_rule: str = "gated_delta",
-) -> list[Value]:
-    """Unrolled over time steps, so each length of sequence is traced anew."""
-    if ("gated" in update_rule and decay is None) or ("delta" in update_rule and beta is None):
-        raise GraphError(f"its update_rule, {update_rule!r}, needs a decay if it is gated and a beta if it is delta")
-    heads, kept = v_num_heads or kv_num_heads, past.dtype if past is not None else q.dtype
-    queries, keys, values = (by_head(cast(x, "f4"), n) for x, n in [(q, q_num_heads), (k, kv_num_heads), (v, heads)])
-    batch, _, length, size = queries.shape
-    expect("keys", k, (batch, length, kv_num_heads * size))
-    expect("values", v, (batch, length, None))
-    expect("past", past, (batch, heads, size, values.shape[3]))
-    expect("decay", decay, (batch, length, heads), (batch, length, heads * size))
-    expect("beta", beta, (batch, length, heads), (batch, length, 1))
-    if v_num_heads:
-        queries, keys = (repeat(x, 1, heads // kv_num_heads) for x in (queries, keys))
-    state = cast(past, "f4") if past is not None else full((q.shape[0], heads, keys.shape[3], values.shape[3]), 0, "f4")
-    results, states = (
-        [full((*queries.shape[:2], 0, values.shape[3]), 0, "f4")],
-        [narrow(insert_axis(state, 1), 1, 0, 0)],
-    )
-    for time in range(int(q.shape[1])):
-        key, update = narrow(keys, 2, time, 1), narrow(values, 2, time, 1)
-        if decay is not None and "gated" in update_rule:
-            state *= apply("exp", move_axis(narrow(by_head(cast(decay, "f4"), heads), 2, time, 1), 2, 3))
-        if beta is not None and "delta" in update_rule:
-            update = narrow(by_head(cast(beta, "f4"), beta.shape[2]), 2, time, 1) * (update - matmul(key, state))
-        state += move_axis(key, 2, 3) * update
-        results.append(_grouped(narrow(queries, 2, time, 1), state) * (scale or 1 / math.sqrt(int(keys.shape[3]))))
-        states.append(insert_axis(state, 1))
-    return [cast(side_by_side(concat(results, 2)), q.dtype), cast(state, kept), cast(concat(states, 1), kept)]
-
-
-@operator("CausalConvWithState", since=27, choices={"activation": ("none", "silu", "swish")})
-def causal_convolution(
-    x: Value,
-    filters: Value,
-    bias: Value | None = None,
-    past: Value | None = None,
-    *,
-    activation: str = "none",
-    dilation: int = 1,
-) -> list[Value]:
-    expect("filters", filters, (x.shape[1], 1, None))
-    history = (filters.shape[2] - 1) * dilation
-    expect("past", past, (*x.shape[:2], history))
-    whole = concat([past, x], 2) if past is not None else pad(x, [(history, 0)])
-    result = convolution(
-        widened(whole),
-        widened(filters),
-        None if bias is None else widened(bias),
-        dilations=[dilation],
-        group=int(x.shape[1]),
-    )
-    return [cast(result if activation == "none" else swish(result), x.dtype), narrow(whole, 2, x.shape[2], history)]

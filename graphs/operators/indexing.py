@@ -16,11 +16,8 @@ from lahar.graphs.operators.float_sizes import symbolic_sizes
 from lahar.graphs.operators.operands import distinct_axes, expect
 from lahar.graphs.operators.registry import operator
 
-SHORT_WINDOW = 64
-"""A slice of up to so many of a cache's last rows has one trace, full or not, so that all its states share a batch.
-
-A longer window has a trace of its own until it is full, in which the cache is appended to and not copied.
-"""
+LONGEST_WINDOW = 1 << 30
+"""Exporters write a start further back than this to mean the very beginning."""
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 _SCATTERING = {"reduction": (*_REDUCTIONS, "mean")}
@@ -41,7 +38,7 @@ def strided_slice(
         raise GraphError("its steps cannot be 0")
     for axis, start, end, step in zip(listed, firsts, lasts, strides, strict=True):
         size = x.shape[axis]
-        if isinstance(start, int) and _is_short_window(size, start, end, step):
+        if isinstance(start, int) and _is_window(size, start, end, step):
             x = narrow(x, axis, size - minimum(size, -start), minimum(size, -start))
             continue
         start, end = (index + size if index < 0 else index for index in (start, end))
@@ -56,10 +53,12 @@ def strided_slice(
     return x
 
 
-def _is_short_window(size: Size, start: int, end: Size, step: int) -> bool:
-    """Whether a slice takes the last few elements of a free axis, in a trace whose state is kept in pools."""
-    short = not isinstance(size, int) and 1 < -start <= SHORT_WINDOW and step == 1
-    return short and is_pooled() and end >= size
+def _is_window(size: Size, start: int, end: Size, step: int) -> bool:
+    """Whether a slice takes the last elements of a free axis, in a trace whose state is kept in pools.
+
+    It then has one trace whether or not the window is full, so that all its states share a batch.
+    """
+    return not isinstance(size, int) and 1 < -start <= LONGEST_WINDOW and step == 1 and is_pooled() and end >= size
 
 
 @operator("Gather")

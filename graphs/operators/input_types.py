@@ -38,6 +38,7 @@ _CLASSES: dict[str, tuple[set[DType], str]] = {
     "word": (_named("uint8", "uint32"), "uint8 or uint32"),
     "code": (CODES, "an integer of at most 16 bits, or a float of at most 8"),
     "packed": (CODES & NARROW.keys() | _named("uint8"), "uint8, an integer of 2 or 4 bits, or a float of at most 8"),
+    "cache": (_FLOATS | _named("int8", "uint8"), "a float, int8 or uint8"),
     "zero": (_FLOATS | _named("uint8"), "uint8 or a float"),
     **{name: (_named(name), name) for name in ("bool", "uint8", "float32")},
 }
@@ -104,10 +105,10 @@ _OPERATORS = {
     "word size": "Unpack",
     "Float Float Float index Float Float index": "com.microsoft.Attention",
     "Float Float Float Float index Float Float Float index index": "com.microsoft.MultiHeadAttention",
-    "Float Float Float Float Float index index float float index float float any...": (
+    "Float Float Float cache cache index index float float index float float float32 float32 float float any": (
         "com.microsoft.GroupQueryAttention"
     ),
-    "float index float float": "com.microsoft.RotaryEmbedding",
+    "float index float float": "com.microsoft.RotaryEmbedding com.microsoft.MRotaryEmbedding",
     "index index Float Float Float Float Float index index": "com.microsoft.EmbedLayerNormalization",
     "float uint8 float zero index float": "com.microsoft.MatMulNBits",
     "Packed index float Packed": "com.microsoft.GatherBlockQuantized",

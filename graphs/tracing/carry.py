@@ -7,7 +7,8 @@ rows of that tensor are in one *pool*, in any order, and a state is only a list 
                                                                            c = [0, 2, 3, 6], a fork of a
 
 A row never changes while a state lists it. So a run writes only fresh rows, one that fails has changed nothing, and a
-fork copies only the list. Tensors that grow alike, as all of a KV cache's do, form a *group* and share their lists.
+fork copies only the list. A sliding window drops rows from the front of its list. Tensors that grow alike, as all of a
+KV cache's do, form a *group* and share their lists.
 """
 
 from collections.abc import Container
@@ -55,6 +56,8 @@ class GroupInputs(NamedTuple):
     """How many rows the state has."""
     added: str
     """How many fresh rows the run's earlier stages have appended."""
+    dropped: str
+    """How many rows those stages have dropped from the front."""
     rows: str
     """The rows to read: the state's, and then the fresh ones if those are appended."""
     fresh: str
@@ -62,7 +65,7 @@ class GroupInputs(NamedTuple):
 
     @classmethod
     def of(cls, group: int) -> "GroupInputs":
-        return cls(*(f"#{name} {group}" for name in ("capacity", "length", "added", "rows", "fresh")))
+        return cls(*(f"#{name} {group}" for name in ("capacity", "length", "added", "dropped", "rows", "fresh")))
 
 
 class NotPooled(Exception):

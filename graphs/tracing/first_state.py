@@ -126,7 +126,8 @@ def _groups(trace: Trace, pairs: Pairs) -> Groups:
         past, present = trace.inputs[name], trace.outputs[output]
         sizes = list(zip(past.shape, present.shape, strict=False))
         axes = [axis for axis, (before, after) in enumerate(sizes) if _grows(before, after)]
-        if len(axes) > 1 or past.rank != present.rank or past.dtype != present.dtype:
+        misfits = past.rank != present.rank or past.dtype != present.dtype
+        if len(axes) > 1 or misfits or any(isinstance(past.shape[axis], int) for axis in axes):
             continue
         axis = axes[0] if axes else None
         groups[None if axis is None else sizes[axis], appended(past, present, axis) is None].append(

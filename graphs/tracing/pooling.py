@@ -3,7 +3,9 @@
     present = Concat(past, new)        pool' = Scatter(pool, fresh, new)      in place
                                 ──▶    present = PoolRows(pool', rows)        never stored, if attention reads it
 
-An output that is no such concatenation is written whole, to fresh rows, by the last stage.
+A sliding window concatenates only the last rows of `past`, or keeps only the last rows of the result. It is written in
+the same way, and its state then drops rows from the front of its list. Any other output is written whole, to fresh
+rows, by the last stage. So is a window that is shorter than the new rows, which would not all be worth a place.
 
 The layers are traced with a *stand-in* for each tensor that is in a pool. Neither `past` nor an appended `present`
 crosses a cut. They stay in their pool, and the next stage has stand-ins for them in turn.
@@ -11,13 +13,14 @@ crosses a cut. They stay in their pool, and the next stage has stand-ins for the
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from lahar.graphs.ir.arrays import concat, copy, insert_axis, move_axis, narrow, pick, reshape
 from lahar.graphs.ir.layers import TensorType
-from lahar.graphs.ir.primitives import Concat, Input, PoolRows, Scatter
-from lahar.graphs.ir.sizes import Shape, Size, Symbol, equal, symbols
+from lahar.graphs.ir.primitives import Concat, Input, PoolRows, Scatter, View, Walk
+from lahar.graphs.ir.sizes import Shape, Size, Symbol, equal, replaced, symbols
 from lahar.graphs.ir.values import Value, broadcast, make, size_data, toposort, within_layer
 from lahar.graphs.tracing.carry import Carried, Carry, GroupInputs, NotPooled
 from lahar.graphs.tracing.stages import Cut, Stage
@@ -40,12 +43,33 @@ def pooled_stage(stage: Stage, carry: Carry, fixed: Iterable[tuple[str, int, int
     return _with_pools(replace(stage, inputs=inputs), carry, carried, counts)
 
 
-def appended(past: Value, present: Value, axis: int | None) -> list[Value] | None:
+class Appending(NamedTuple):
+    """How a carried output is made from its input: it is the last rows of `joined`, which is Concat(kept, *parts)."""
+
+    kept: Value
+    """The input, or its last rows."""
+    parts: tuple[Value, ...]
+    joined: Value
+
+
+def appended(past: Value, present: Value, axis: int | None) -> Appending | None:
     """What is appended to `past` to make `present`, or None if it is made in another way."""
-    if present is past:
-        return []
-    appends = axis is not None and present.primitive == Concat(axis) and present.inputs[0] is past
-    return list(present.inputs[1:]) if appends else None
+    joined = present if axis is None else _unsliced(present, axis)
+    if joined is past:
+        return Appending(past, (), past)
+    if axis is not None and joined.primitive == Concat(axis) and _unsliced(joined.inputs[0], axis) is past:
+        return Appending(joined.inputs[0], joined.inputs[1:], joined)
+    return None
+
+
+def _unsliced(x: Value, axis: int) -> Value:
+    """The value whose last rows along an axis `x` is, or else `x` itself."""
+    if not isinstance(x.primitive, View) or not axis < x.rank == x.inputs[0].rank:
+        return x
+    (source,), length = x.inputs, x.shape[axis]
+    walks = tuple(None if size == 1 else Walk(place) for place, size in enumerate(x.shape))
+    last_rows = View(replaced((0,) * x.rank, axis, source.shape[axis] - length), walks)
+    return source if x.primitive == last_rows and x.shape == replaced(source.shape, axis, length) else x
 
 
 class PooledState:
@@ -72,7 +96,7 @@ class PooledState:
 
         if cut:
             pooled = {x: name for tensor in tensors for name, x in tensor.stand_ins.items()}
-            pooled |= {tensor.present: tensor.carried.appended for tensor in tensors if tensor.parts}
+            pooled |= {tensor.present: tensor.carried.appended for tensor in tensors if tensor.grows}
             stand_ins = {
                 name: pooled[x] for name, x in outputs.items() if x in pooled and name not in cut.rest.read_back
             }
@@ -87,14 +111,15 @@ class PooledState:
             checks=tuple((new[flag], message) for flag, message in trace.checks),
             supplied=trace.supplied | {name: x for group in groups for name, x in group.supplied.items()},
             cut=cut,
-            pooling=Pooling(pools, tuple(x.appends for x in groups), tuple(x.count for x in groups)),
+            pooling=Pooling(pools, *zip(*(group.change for group in groups), strict=True)),
             ragged=self._ragged(trace, () if cut else outputs.values(), pools.values()),
         )
 
     def _carry_across(self, cut: Cut, stand_ins: dict[str, str]) -> Cut:
         counts = {group.names.length: group.length for group in self._groups}
         counts |= {group.names.capacity: group.capacity for group in self._groups}
-        counts |= {group.names.added: group.count for group in self._groups}
+        counts |= {group.names.added: group.change.count for group in self._groups}
+        counts |= {group.names.dropped: group.change.dropped for group in self._groups}
         rest = replace(cut.rest, inputs={name: x for name, x in cut.rest.inputs.items() if name not in stand_ins})
         fixed = {name: size if isinstance(size, int) else None for name, size in counts.items()}
         return replace(
@@ -109,7 +134,7 @@ class PooledState:
         if not (lengths := _symbols((group.length,) for group in self._groups)):
             return lengths
         deciding = (trace.inputs[name].shape for name in self._stage.read_back & trace.inputs.keys())
-        counts = tuple(group.count for group in self._groups)
+        counts = tuple(group.change.count for group in self._groups)
         alike = _symbols([*(x.shape for values in common for x in values), *deciding, counts])
         return lengths | _symbols([*(x.shape for x in trace.inputs.values()), *trace.contents.values()]) - alike
 
@@ -121,21 +146,31 @@ def _with_pools(stage: Stage, carry: Carry, stand_ins: dict[str, str], counts: M
     return replace(stage, inputs=inputs, measures=measures, carry=carry, stand_ins=stand_ins)
 
 
+class _Change(NamedTuple):
+    """What a run does to a tensor's list of rows."""
+
+    appends: bool
+    """Whether the written rows go after the old ones, and not in their place."""
+    count: Size
+    dropped: Size
+
+
 class _Group:
     def __init__(self, names: GroupInputs, group: Iterable[Carried], stage: Stage, inputs: Mapping[str, Value]) -> None:
         self.names, (self.capacity,), (self.length,) = names, inputs[names.capacity].shape, inputs[names.length].shape
-        self.added = inputs[names.added].shape[0] if names.added in inputs else 0
-        earlier = set(stage.stand_ins.values())
-        self.tensors = [_Tensor(x, self, x.appended in earlier) for x in group]
+        self.earlier = _Change(True, *(inputs[x].shape[0] if x in inputs else 0 for x in (names.added, names.dropped)))
+        """What the stages before this one have done."""
+        standing = set(stage.stand_ins.values())
+        self.tensors = [_Tensor(x, self, x.appended in standing) for x in group]
 
     def settle(self) -> None:
-        """Finds whether it is appended to and how many rows are written, and makes the inputs that list the rows."""
-        changes = [tensor.change() for tensor in self.tensors if tensor.is_settled]
-        (self.appends, self.count), *others = changes or [(True, 0)]
-        if not all(appends == self.appends and equal(count, self.count) for appends, count in others):
+        """Finds the change that its tensors have in common, and makes the inputs that list the rows."""
+        change, *others = [x.change() for x in self.tensors if x.is_settled] or [_Change(True, 0, 0)]
+        if not all(all(map(equal, other, change)) for other in others):
             raise NotPooled("tensors that grew alike no longer do")
-        self.rows = make(Input(self.names.rows), (), [self.length + self.count * self.appends], COUNT)
-        self.fresh = make(Input(self.names.fresh), (), [self.count], COUNT)
+        self.change = change
+        self.rows = make(Input(self.names.rows), (), [self.length + change.count * change.appends], COUNT)
+        self.fresh = make(Input(self.names.fresh), (), [change.count], COUNT)
         self.supplied = {self.names.rows: self.rows, self.names.fresh: self.fresh}
 
 
@@ -145,15 +180,23 @@ class _Tensor:
     def __init__(self, carried: Carried, group: _Group, was_appended: bool) -> None:
         self.carried, self.group = carried, group
         self.pool = make(Input(carried.pool), (), (group.capacity, *carried.row), carried.dtype)
-        lengths = {carried.input: group.length} | (
-            {carried.appended: group.length + group.added} if was_appended else {}
-        )
-        self.stand_ins = {name: make(Input(name), (), carried.shape(n), carried.dtype) for name, n in lengths.items()}
+        spans = {carried.input: (0, group.length)}
+        if was_appended:
+            _, count, dropped = group.earlier
+            spans[carried.appended] = dropped, group.length + count - dropped
+        self.stand_ins = {x: make(Input(x), (), carried.shape(n), carried.dtype) for x, (_, n) in spans.items()}
+        self.starts: dict[Value, Size] = {self.stand_ins[name]: start for name, (start, _) in spans.items()}
+        """The values that are read from the pool, and the place of each one's first row in the list."""
         self.past = self.present = self.stand_ins[carried.input]
-        self.parts: list[Value] | None = []
+        self.appending: Appending | None = Appending(self.past, (), self.past)
         """What this stage appends, or None if it writes the tensor whole."""
         self.is_settled = False
         """Whether it is known by now what the run makes of it."""
+
+    @property
+    def grows(self) -> bool:
+        """Whether this stage appends anything to it."""
+        return bool(self.appending and self.appending.parts)
 
     def find_present(self, outputs: Mapping[str, Value], cut: Cut | None) -> None:
         name, axis = self.carried.output, self.carried.axis
@@ -164,55 +207,69 @@ class _Tensor:
             self.present, self.is_settled = earlier, True
         elif (present := outputs.get(name)) is not None:
             present = self.past if self.carried.may_be_omitted and 0 in present.shape else present
-            if (parts := appended(self.past, present, axis)) or not cut:
-                self.present, self.parts, self.is_settled = present, parts, True
+            if (found := appended(self.past, present, axis)) and self._rows(*found.parts) > self._rows(present):
+                found = None
+            if (found and found.parts) or not cut:
+                self.present, self.appending, self.is_settled = present, found, True
+                self.starts |= {found.kept: self.group.length - self._rows(found.kept)} if found else {}
 
-    def change(self) -> tuple[bool, Size]:
-        """Whether it is appended to, and how many rows are written."""
-        axis, shape = self.carried.axis, self.present.shape
-        length = 1 if axis is None or axis >= len(shape) else shape[axis]
+    def change(self) -> _Change:
+        shape, length = self.present.shape, self._rows(self.present)
         wanted = self.carried.shape(length)
         if self.present.dtype != self.carried.dtype or len(shape) != len(wanted) or not all(map(equal, shape, wanted)):
             raise NotPooled(f"output {self.carried.output!r} changes its shape along more than one axis")
-        return (False, length) if self.parts is None else (True, length - self.group.length)
+        if self.carried.appended in self.stand_ins:
+            return self.group.earlier
+        if not self.appending:
+            return _Change(False, length, 0)
+        count = self._rows(*self.appending.parts)
+        return _Change(True, count, self.group.length + count - length)
 
-    def read(self, like: Value) -> Value:
+    def read(self, like: Value, start: Size) -> Value:
         axis = self.carried.axis
-        rows = make(PoolRows(0), [self.pool, narrow(self.group.rows, 0, 0, 1 if axis is None else like.shape[axis])])
+        rows = make(PoolRows(0), [self.pool, narrow(self.group.rows, 0, start, self._rows(like))])
         return reshape(pick(rows, 0, 0) if axis is None else move_axis(rows, 0, axis), like.shape)
 
     def write(self, value: Value) -> None:
+        count = self.group.change.count
         rows = insert_axis(value, 0) if self.carried.axis is None else move_axis(value, self.carried.axis, 0)
-        rows = reshape(rows, (self.group.count, *self.carried.row))
-        indices = broadcast(reshape(self.group.fresh, (self.group.count, *[1] * len(self.carried.row))), rows.shape)
+        rows = reshape(rows, (count, *self.carried.row))
+        indices = broadcast(reshape(self.group.fresh, (count, *[1] * len(self.carried.row))), rows.shape)
         self.pool = make(Scatter(0, None, unique=True), [self.pool, indices, rows], self.pool.shape)
+
+    def _rows(self, *values: Value) -> Size:
+        """How many rows of the pool these values would fill."""
+        axis = self.carried.axis
+        return sum(1 if axis is None or axis >= x.rank else x.shape[axis] for x in values)
 
 
 def _rewrite(results: list[Value], tensors: list[_Tensor]) -> dict[Value, Value]:
     """Whatever comes after a pool's write reads that pool as written, so that the write can be done in place."""
-    stand_ins, new = {x: tensor for tensor in tensors for x in tensor.stand_ins.values()}, dict[Value, Value]()
-    appending = {tensor.present: tensor for tensor in tensors if tensor.parts}
-    read: set[Value] = set()
+    stand_ins, new = {x: tensor for tensor in tensors for x in tensor.starts}, dict[Value, Value]()
+    joins = {x.appending.joined: (x, x.appending) for x in tensors if x.appending and x.grows}
+    read: set[_Tensor] = set()
 
     def now(x: Value) -> Value:
-        if x in stand_ins:
-            read.add(x)
-        return stand_ins[x].read(x) if x in stand_ins else new[x]
+        if not (tensor := stand_ins.get(x)):
+            return new[x]
+        read.add(tensor)
+        return tensor.read(x, tensor.starts[x])
 
     for value in toposort(results, lambda x: x.folded):
         with within_layer(value.layer):
-            if tensor := appending.get(value):
-                assert tensor.parts and tensor.carried.axis is not None
-                more = concat(list(map(now, tensor.parts)), tensor.carried.axis)
-                tensor.write(copy(more) if tensor.past in read else more)  # A kernel must not read what it changes.
-                new[value] = tensor.read(value)
+            if value in joins:
+                tensor, (kept, parts, _) = joins[value]
+                assert tensor.carried.axis is not None
+                more = concat(list(map(now, parts)), tensor.carried.axis)
+                tensor.write(copy(more) if tensor in read else more)  # A kernel must not read what it changes.
+                new[value] = tensor.read(value, tensor.starts[kept])
             elif value.folded or value in stand_ins or (inputs := tuple(map(now, value.inputs))) == value.inputs:
                 new[value] = value
             else:
                 new[value] = make(value.primitive, inputs, value.shape, value.dtype)
-    new |= {x: tensor.read(x) for x, tensor in stand_ins.items()}
+    new |= {x: now(x) for x in stand_ins}
     for tensor in tensors:
-        if tensor.parts is None:
+        if not tensor.appending:
             with within_layer(tensor.present.layer):
                 tensor.write(copy(new[tensor.present]))
     return new

@@ -79,10 +79,13 @@ class Pooling:
     """For each group, whether the state keeps its rows. If not, the fresh ones replace them."""
     fresh: Shape
     """How many rows each group has had written by the end of the stage."""
+    dropped: Shape
+    """How many rows each group that keeps its rows has lost from its front by then, as a sliding window does."""
 
     @cached_property
-    def fresh_counts(self) -> Callable[[Mapping[Symbol, int]], tuple[tuple[int, ...], ...]]:
-        return compile_shapes([self.fresh])
+    def counts(self) -> Callable[[Mapping[Symbol, int]], tuple[tuple[int, ...], ...]]:
+        """From one run's free sizes to `fresh` and `dropped`."""
+        return compile_shapes([self.fresh, self.dropped])
 
 
 @dataclass(frozen=True, eq=False)

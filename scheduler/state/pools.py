@@ -211,16 +211,15 @@ class RowWriter:
         self.blocks: Mapping[BlockName, Block] = {}
         self._fresh: dict[tuple[int, Pool], Rows] = {}
         self.after: dict[int, list[Rows]] = {}
-        self.appended: dict[int, tuple[bool, ...]] = {}
-        """For each member and group, whether its old rows are kept."""
+        self.appended: dict[int, list[bool]] = {}
+        """For each member and group, whether all its old rows are kept."""
 
     def supply(self, pooling: Pooling, sizes: Mapping[int, Sizes]) -> dict[int, dict[str, Array]]:
-        counts = {member: pooling.fresh_counts(own.values)[0] for member, own in sizes.items()}
+        counts = {member: pooling.counts(own.values) for member, own in sizes.items()}
         for group, pool in enumerate(self._pools.groups):
-            self._take(
-                pool, {x: own[group] for x, own in counts.items() if own[group] and (x, pool) not in self._fresh}
-            )
-        return {member: self._supply(member, pooling) for member in sizes}
+            wanted = {x: fresh[group] for x, (fresh, _) in counts.items() if (x, pool) not in self._fresh}
+            self._take(pool, {x: count for x, count in wanted.items() if count})
+        return {member: self._supply(member, pooling.appends, dropped) for member, (_, dropped) in counts.items()}
 
     def release(self) -> None:
         for rows in self._fresh.values():
@@ -235,13 +234,16 @@ class RowWriter:
             rows = self._fresh[member, pool] = pool.next_free(count)
             book(pool.hold, rows)
 
-    def _supply(self, member: int, pooling: Pooling) -> dict[str, Array]:
-        supplied, after = {}, []
-        for names, old, appends in zip(self._pools.names, self._before[member], pooling.appends, strict=True):
+    def _supply(self, member: int, appending: Sequence[bool], dropping: Sequence[int]) -> dict[str, Array]:
+        supplied, after, kept = {}, [], []
+        groups = zip(self._pools.names, self._before[member], appending, dropping, strict=True)
+        for names, old, appends, dropped in groups:
             fresh = taken.numbers if (taken := self._fresh.get((member, old.pool))) else NO_ROWS
-            after.append(Rows(old.pool, np.concatenate([old.numbers, fresh]) if appends else fresh))
-            supplied[names.rows], supplied[names.fresh] = after[-1].numbers if appends else old.numbers, fresh
-        self.after[member], self.appended[member] = after, pooling.appends
+            read = np.concatenate([old.numbers, fresh]) if appends else old.numbers
+            supplied[names.rows], supplied[names.fresh] = read, fresh
+            after.append(Rows(old.pool, read[dropped:] if appends else fresh))
+            kept.append(appends and not dropped)
+        self.after[member], self.appended[member] = after, kept
         return supplied
 
 

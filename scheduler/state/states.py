@@ -137,6 +137,12 @@ class States:
             raise InputError(f"input {name!r} must be {dtype}, but is carried from {made.dtype}")
         if shape is not None and len(shape) != len(made.shape):
             raise InputError(f"input {name!r} must have {len(shape)} axes, but is carried from a shape of {made.shape}")
+        for axis, (wanted, size) in enumerate(zip(shape or (), made.shape, strict=False)):
+            if isinstance(wanted, int) and wanted != size:
+                raise InputError(
+                    f"input {name!r} must have a size of {wanted} on axis {axis}, "
+                    f"but is carried from output {output!r}, of shape {made.shape}"
+                )
         return made
 
     async def _leave_pools(self, turn: Turn, *, for_good: bool) -> None:

@@ -164,6 +164,41 @@ def group_query_attention():
     yield gqa(2, 3, 4)
 
 
+def sliding(batch, new, capacity, before, **options):
+    """With a window of 4, whose buffer has `capacity` rows, after so many tokens."""
+    return gqa(batch, new, capacity, total=before + new, local_window_size=4, sliding_window_cache=1, **options)
+
+
+def quantized_cache(layer, bits, kind):
+    """The same GroupQueryAttention with a cache of codes. Its scales are powers of two, so that no code is in doubt."""
+    inputs, shape = [*layer.inputs], layer.inputs[3].shape[:3]
+    inputs[3:5] = codes(2, *shape, 2 * bits).view(np.int8 if bits == 8 else np.uint8)
+    inputs += list(2 ** np.float32(2 - bits - codes(2, *((1,) if kind == "PER_TENSOR" else (1, 2, 1, 16))) % 2.0))
+    attributes = {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": bits}
+    return layer._replace(inputs=inputs, attributes=layer.attributes | attributes)
+
+
+def quantized_caches():
+    steps = [gqa(2, 4, 0), gqa(2, 1, 5, lengths=[6, 3]), gqa(1, 3, 4, do_rotary=1, sink=normal(4)), sliding(1, 3, 4, 9)]
+    for layer, bits, kind in product([*steps, gqa(2, 1, 5, keys=0)], (8, 4), ("PER_TENSOR", "PER_CHANNEL")):
+        yield quantized_cache(layer, bits, kind)
+
+
+def multimodal_rotary(x=(2, 3, 32), section=(4, 2, 2), **options):
+    tables = [table[:, : sum(section)].copy() for table in ROTATION]
+    inputs = normal(*x), np.int64(codes(3, x[0], x[-2]) % 24), *tables
+    return case("MRotaryEmbedding", *inputs, mrope_section=section, **{"num_heads": 2} | options)
+
+
+def multimodal_rotary_embedding():
+    for x, layout, interleaved in product([(2, 3, 32), (1, 2, 1, 16)], (0, 1), (0, 1)):
+        options = {"mrope_layout": layout, "interleaved": interleaved}
+        for section in [(4, 2, 2), (8, 0, 0), (3, 3, 2), (0, 1, 7), (1, 6, 1)]:
+            yield multimodal_rotary(x, section, **options)
+        yield multimodal_rotary(x, (2, 1, 1), rotary_embedding_dim=8, scale=1.5, **options)
+        yield multimodal_rotary(x, **options).in_float16()
+
+
 def _masks(queries, keys):
     yield None
     yield np.int32([keys, 2])
@@ -311,6 +346,8 @@ def block_quantization():
 
 SWEEPS = [
     group_query_attention,
+    quantized_caches,
+    multimodal_rotary_embedding,
     multi_head_attention,
     self_attention,
     rotary_embedding,

@@ -209,8 +209,7 @@ def test_every_operator_has_a_signature_that_takes_the_types_of_its_schema():
                     check_types(Layer("", op, ("x",) * len(inputs), (), domain=domain), inputs)
                 except lahar.GraphError:
                     refused.add((op, entry.name))
-    quantised_cache = {("GroupQueryAttention", "past_key"), ("GroupQueryAttention", "past_value")}
-    assert refused == {*quantised_cache, ("QLinearConcat", "inputs"), ("Col2Im", "input")}
+    assert refused == {("QLinearConcat", "inputs"), ("Col2Im", "input")}
 
 
 SCAN = """g (float[2] s, float[n, 2] a, float[m, 2] b) => (float[2] y) {{

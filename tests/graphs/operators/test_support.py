@@ -48,9 +48,9 @@ def test_operators_attributes_and_types_are_listed_together(load):
 
 @only_on("host")
 def test_unsupported_options_and_optional_inputs_are_listed(load):
-    message = refusal(load, gqa(1, 1, 4, sliding_window_cache=1, later=[None, None, normal(16)]).model)
-    assert "GroupQueryAttention with sliding_window_cache=1" in message
-    assert "GroupQueryAttention with the input 'q_norm_weight'" in message
+    message = refusal(load, gqa(1, 1, 4, k_quant_type="PER_TOKEN", later=[*[None] * 4, np.int32([1])]).model)
+    assert "GroupQueryAttention with k_quant_type='PER_TOKEN'" in message
+    assert "GroupQueryAttention with the input 'query_seqlens'" in message
 
 
 def test_every_attribute_in_a_schema_is_known():

@@ -1,12 +1,26 @@
 """onnxruntime's own operators, beside onnxruntime."""
 
+import math
+from itertools import product
+
 import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 import lahar
-from tests.answers import normal, onnxruntime_outputs
-from tests.graphs.operators.microsoft_cases import LOWEST, SWEEPS, attention, case, flags, gqa, mha
+from tests.answers import assert_close, normal, onnxruntime_outputs
+from tests.graphs.operators.microsoft_cases import (
+    LOWEST,
+    SWEEPS,
+    attention,
+    case,
+    flags,
+    gqa,
+    mha,
+    multimodal_rotary,
+    quantized_cache,
+    sliding,
+)
 from tests.graphs.samples import agrees, graph_of, only_on
 
 everywhere = only_on("vulkan", "discrete", "host")
@@ -67,6 +81,10 @@ LARGE = np.full((1, 2, 16), 40000, "f4") + 900 * normal(1, 2, 16)
 CORNERS = {
     "no new keys": gqa(2, 1, 5, keys=0, lengths=[5, 3], do_rotary=1),
     "a first prompt's position ids": gqa(1, 4, 0, do_rotary=1, ids=[[0, 0, 1, 2]], qk_output=0, causal=1),
+    "a sliding cache of 8 bits": quantized_cache(sliding(1, 3, 4, 9, do_rotary=1), 8, "PER_CHANNEL"),
+    "a cache of 4 bits": quantized_cache(gqa(2, 1, 5, lengths=[6, 3]), 4, "PER_TENSOR"),
+    "three positions in turns": multimodal_rotary(section=(2, 1, 1), mrope_layout=1, rotary_embedding_dim=8, scale=2.0),
+    "three positions in runs": multimodal_rotary((1, 2, 3, 16), (1, 4, 3), interleaved=1),
     "an infinite filter": mha(mask=flags(2, 3), mask_filter_value=-np.inf),
     "more keys than causal queries": mha(2, 5, unidirectional=1),
     "every key masked": attention(mask=np.zeros((2, 5), "i4"), mask_filter_value=LOWEST, unidirectional=1),
@@ -123,6 +141,54 @@ def test_group_query_attention_agrees(load, batch, new, past, packed, options):
     feeds = {"q": normal(batch, new, 64), "k": normal(batch, new, 32), "v": normal(batch, new, 32, seed=1)}
     feeds |= {"keys": normal(batch, 2, past, 16), "values": normal(batch, 2, past, 16, seed=1)}
     agrees(load, layers, **feeds, lengths=np.full(batch, past + new - 1, "i4"), total=np.array(past + new, "i4"))
+
+
+def resident(tokens, capacity, window=4):
+    """How many rows of a sliding cache hold anything, by the formula in onnxruntime's schema."""
+    step = capacity - window + 1
+    return tokens if tokens <= capacity else tokens - step * math.ceil((tokens - capacity) / step)
+
+
+@on_gpu_kernels
+@pytest.mark.parametrize("options", [{"do_rotary": 1, "sink": normal(4)}, {"bias": (1, 4), "softcap": 2.0}])
+def test_a_sliding_cache_agrees_and_ignores_its_spare_rows(load, options):
+    steps = list(product((4, 5, 7), (1, 3, 9), (0, 1, 3, 4, 5, 7, 8, 13)))
+    runner = load(sliding(1, 1, 4, 0, **options).model)
+    for capacity, new, before in steps if load.kind == "host" else [(7, 3, 7)]:
+        layer = sliding(1, new, capacity, before, **options)
+        expected = onnxruntime_outputs(layer.model, layer.feeds)
+        for past, present in zip(layer.inputs[3:5], "kv", strict=True):
+            past[:, :, resident(before, capacity) :] = np.nan
+            expected[present][:, :, resident(before + new, capacity) :] = 0
+        assert_elements_agree(runner, layer, expected)
+
+
+@only_on("host")
+def test_each_sequence_of_a_batch_slides_by_its_own_length(load):
+    layer = sliding(3, 1, 4, 11, lengths=[4, 12, 5], do_rotary=1, bias=(3, 1))
+    assert_elements_agree(load(layer.model), layer, onnxruntime_outputs(layer.model, layer.feeds))
+
+
+@only_on("host")
+def test_a_past_shorter_than_its_window_must_hold_every_token(load):
+    runner = load(
+        (whole := gqa(1, 3, 2, local_window_size=4))._replace(attributes=sliding(1, 3, 2, 2).attributes).model
+    )
+    y, k, v = onnxruntime_outputs(whole.model, whole.feeds).values()
+    assert_close(runner.run(whole.feeds), {"y": y, "k": k[:, :, 1:], "v": v[:, :, 1:]})
+    with pytest.raises(lahar.InputError, match="length is out of range"):
+        runner.run(sliding(1, 3, 2, 3).feeds)
+
+
+@on_gpu_kernels
+def test_queries_and_keys_are_normalised_before_they_are_rotated(load):
+    """onnxruntime has these norms only on GPUs, so it is given queries and keys that NumPy has normalised."""
+    weights, plain = normal(2, 16), gqa(1, 3, 4, do_rotary=1)
+    layer = gqa(1, 3, 4, do_rotary=1, later=[None, None, *weights], qk_norm_epsilon=0.5, k_norm_epsilon=2.0)
+    for x, weight, epsilon in zip(plain.inputs, weights, (0.5, 2.0), strict=False):
+        heads = x.reshape(-1, 16)
+        heads *= weight / np.sqrt((heads**2).mean(1, keepdims=True) + epsilon)
+    assert_elements_agree(load(layer.model), layer, onnxruntime_outputs(plain.model, plain.feeds))
 
 
 @everywhere

@@ -17,7 +17,6 @@ from lahar.graphs.ir.arrays import (
     move_axis,
     narrow,
     pad,
-    reduce,
     reshape,
     softmax,
     split_axis,
@@ -58,11 +57,11 @@ def attend(
     softcap: float = 0,
     biases: Sequence[Value | None] = (),
     visible: Sequence[Value] = (),
-    sink: Operand | None = None,
+    hidden: Operand = -math.inf,
 ) -> list[Value]:
     """The result, by head, and the scores after each step: scaled, capped, masked and normalised.
 
-    A query with no `visible` key gives zeros. `sink` is one more score in the softmax, which has no value.
+    A key that is not `visible` has the score `hidden`. A query whose scores are all minus infinity gives zeros.
     """
     expect("queries", q, [None] * 4)
     expect("keys", k, (q.shape[0], None, None, q.shape[3]))
@@ -75,14 +74,8 @@ def attend(
     for bias in present(biases):
         masked += cast(bias, scaled.dtype)
     for condition in visible:
-        masked = where(condition, masked, -math.inf)
-    if sink is None:
-        shares = softmax(masked, [3], forgiving=True)
-    else:
-        top = apply("maximum", reduce("maximum", masked, [3]), sink)
-        powers = apply("exp", masked - top)
-        shares = powers * (1 / (reduce("add", powers, [3]) + apply("exp", sink - top)))
-        shares = where(apply("equal", top, -math.inf), 0, shares)
+        masked = where(condition, masked, hidden)
+    shares = softmax(masked, [3], forgiving=True)
     return [cast(x, q.dtype) for x in (_grouped(shares, cast(v, shares.dtype)), scaled, capped, masked, shares)]
 
 

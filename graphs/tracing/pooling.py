@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lahar.graphs.ir.arrays import concat, copy, insert_axis, move_axis, narrow, pick, reshape
+from lahar.graphs.ir.arrays import concat, copy, gather, insert_axis, move_axis, narrow, pick, reshape
 from lahar.graphs.ir.layers import TensorType
-from lahar.graphs.ir.primitives import Concat, Input, PoolRows, Scatter, View, Walk
+from lahar.graphs.ir.primitives import Concat, Gather, Input, PoolRows, Scatter, View, Walk
 from lahar.graphs.ir.sizes import Shape, Size, Symbol, equal, replaced, symbols
 from lahar.graphs.ir.values import Value, broadcast, make, size_data, toposort, within_layer
 from lahar.graphs.tracing.carry import Carried, Carry, GroupInputs, NotPooled
@@ -211,7 +211,8 @@ class _Tensor:
                 found = None
             if (found and found.parts) or not cut:
                 self.present, self.appending, self.is_settled = present, found, True
-                self.starts |= {found.kept: self.group.length - self._rows(found.kept)} if found else {}
+                if found:
+                    self.starts |= dict.fromkeys([found.kept, found.joined], self.group.length - self._rows(found.kept))
 
     def change(self) -> _Change:
         shape, length = self.present.shape, self._rows(self.present)
@@ -225,9 +226,12 @@ class _Tensor:
         count = self._rows(*self.appending.parts)
         return _Change(True, count, self.group.length + count - length)
 
-    def read(self, like: Value, start: Size) -> Value:
-        axis = self.carried.axis
-        rows = make(PoolRows(0), [self.pool, narrow(self.group.rows, 0, start, self._rows(like))])
+    def numbers(self, x: Value) -> Value:
+        """The numbers of the rows that one of `starts` is made of."""
+        return narrow(self.group.rows, 0, self.starts[x], self._rows(x))
+
+    def read(self, like: Value, numbers: Value) -> Value:
+        rows, axis = make(PoolRows(0), [self.pool, numbers]), self.carried.axis
         return reshape(pick(rows, 0, 0) if axis is None else move_axis(rows, 0, axis), like.shape)
 
     def write(self, value: Value) -> None:
@@ -245,24 +249,27 @@ class _Tensor:
 
 def _rewrite(results: list[Value], tensors: list[_Tensor]) -> dict[Value, Value]:
     """Whatever comes after a pool's write reads that pool as written, so that the write can be done in place."""
-    stand_ins, new = {x: tensor for tensor in tensors for x in tensor.starts}, dict[Value, Value]()
-    joins = {x.appending.joined: (x, x.appending) for x in tensors if x.appending and x.grows}
-    read: set[_Tensor] = set()
+    pooled, new = {x: tensor for tensor in tensors for x in tensor.starts}, dict[Value, Value]()
+    joins = {x.appending.joined: x.appending.parts for x in tensors if x.appending and x.grows}
+    stand_ins, read = {x: tensor for x, tensor in pooled.items() if x not in joins}, set[_Tensor]()
 
     def now(x: Value) -> Value:
         if not (tensor := stand_ins.get(x)):
             return new[x]
         read.add(tensor)
-        return tensor.read(x, tensor.starts[x])
+        return tensor.read(x, tensor.numbers(x))
 
     for value in toposort(results, lambda x: x.folded):
         with within_layer(value.layer):
             if value in joins:
-                tensor, (kept, parts, _) = joins[value]
+                tensor = pooled[value]
                 assert tensor.carried.axis is not None
-                more = concat(list(map(now, parts)), tensor.carried.axis)
+                more = concat(list(map(now, joins[value])), tensor.carried.axis)
                 tensor.write(copy(more) if tensor in read else more)  # A kernel must not read what it changes.
-                new[value] = tensor.read(value, tensor.starts[kept])
+                new[value] = tensor.read(value, tensor.numbers(value))
+            elif source := _picked_rows(value, pooled):
+                read.add(source)
+                new[value] = source.read(value, gather(source.numbers(value.inputs[0]), now(value.inputs[1]), 0))
             elif value.folded or value in stand_ins or (inputs := tuple(map(now, value.inputs))) == value.inputs:
                 new[value] = value
             else:
@@ -273,6 +280,14 @@ def _rewrite(results: list[Value], tensors: list[_Tensor]) -> dict[Value, Value]
             with within_layer(tensor.present.layer):
                 tensor.write(copy(new[tensor.present]))
     return new
+
+
+def _picked_rows(value: Value, pooled: Mapping[Value, _Tensor]) -> _Tensor | None:
+    """The tensor of which `value` gathers some rows, if it does. Gathering their numbers copies no row."""
+    if isinstance(value.primitive, Gather) and value.inputs[1].rank == 1 and (tensor := pooled.get(value.inputs[0])):
+        axis = value.primitive.axis
+        return tensor if axis == tensor.carried.axis and value.inputs[0].shape[axis] > 0 else None
+    return None
 
 
 def _symbols(shapes: Iterable[Shape]) -> frozenset[Symbol]:

@@ -12,13 +12,16 @@ ANGLES = np.outer(np.arange(POSITIONS), 100 ** -np.linspace(0, 1, HEAD // 2)).as
 
 
 class _Parts:
-    def __init__(self, layers, head):
+    def __init__(self, layers, head, sliding=False):
         self.b, self._seeds = (b := lahar.GraphBuilder()), count()
         self.ids = b.input("input_ids", "int64", ("batch", "new"))
         self.mask = b.input("attention_mask", "int64", ("batch", "total"))
         self.names = [[f".{layer}.{kind}" for kind in ("key", "value")] for layer in range(layers)]
-        shape = "batch", KV_HEADS, "past", head
-        self.pasts = [[b.input(f"past_key_values{name}", "float32", shape) for name in pair] for pair in self.names]
+        shapes = [("batch", KV_HEADS, "window" if sliding and n % 2 == 0 else "past", head) for n in range(layers)]
+        self.pasts = [
+            [b.input(f"past_key_values{name}", "float32", shape) for name in pair]
+            for pair, shape in zip(self.names, shapes, strict=True)
+        ]
         self.presents = []
 
     def weight(self, *shape):
@@ -43,19 +46,24 @@ class _Parts:
         return self.b.build({"logits": logits, **dict(zip(names, self.presents, strict=True))})
 
 
-def grouped(layers=2, bits=4):
-    """As onnxruntime-genai's builder writes it: GroupQueryAttention with packed QKV, rotary caches and a free head."""
-    parts = _Parts(layers, "head")
+def grouped(layers=2, bits=4, window=None, sliding=True, sinks=False):
+    """As onnxruntime-genai's builder writes it: GroupQueryAttention with packed QKV, rotary caches and a free head.
+
+    With a `window`, the even layers see only so many tokens, and keep no more than those if they are `sliding`.
+    """
+    parts = _Parts(layers, "head", bool(window and sliding))
     b, cos, sin = parts.b, parts.b.constant(np.cos(ANGLES)), parts.b.constant(np.sin(ANGLES))
     ends = b.Cast(b.ReduceSum(parts.mask, [1], keepdims=0) - 1, to=6)
     total = b.Cast(b.Gather(b.Shape(parts.mask), 1), to=6)
     residual = b.Gather(normal(VOCABULARY, WIDTH), parts.ids)
     x = b.SimplifiedLayerNormalization(residual, parts.gain())
-    for past in parts.pasts:
+    for layer, past in enumerate(parts.pasts):
+        local = {"local_window_size": window, "sliding_window_cache": int(sliding)} if window and layer % 2 == 0 else {}
+        sink = [None, None, 2 + parts.weight(HEADS)] if sinks else []
         packed = parts.dense(x, WIDTH, (HEADS + 2 * KV_HEADS) * HEAD, bits)
         attended, *present = b.GroupQueryAttention(
-            packed, None, None, *past, ends, total, cos, sin, num_heads=HEADS, kv_num_heads=KV_HEADS, do_rotary=1,
-            outputs=3,
+            packed, None, None, *past, ends, total, cos, sin, *sink, num_heads=HEADS, kv_num_heads=KV_HEADS,
+            do_rotary=1, outputs=3, **local,
         )  # fmt: skip
         parts.presents += present
         skip = b.SkipSimplifiedLayerNormalization

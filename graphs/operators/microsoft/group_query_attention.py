@@ -1,10 +1,12 @@
 """GroupQueryAttention: a decoder's attention, with its rotary embedding and the update of its KV cache."""
 
+import math
+
 from lahar.graphs.errors import GraphError
-from lahar.graphs.ir.arrays import arange, gather, insert_axis, narrow, pad, pick, reshape, take_along
+from lahar.graphs.ir.arrays import arange, full, gather, insert_axis, narrow, pad, pick, reshape, take_along
 from lahar.graphs.ir.constants import decide, known_sizes
 from lahar.graphs.ir.sizes import Size, equal
-from lahar.graphs.ir.values import Value, apply, broadcast, cast, present, where
+from lahar.graphs.ir.values import Operand, Value, apply, broadcast, cast, present, where
 from lahar.graphs.operators.attention import attend, by_head, rotate, side_by_side
 from lahar.graphs.operators.indexing import checked
 from lahar.graphs.operators.microsoft import kv_cache
@@ -42,6 +44,24 @@ def angles_at(positions: Value, cosines: Value | None, sines: Value | None) -> t
         raise GraphError("do_rotary needs cos_cache and sin_cache")
     positions = checked(positions, cosines.shape[0], from_end=False)
     return gather(cosines, positions, 0), gather(sines, positions, 0)
+
+
+def with_spare_row(x: Value) -> Value:
+    """Keys or values with their last row repeated, for a sink. Of a state's cache, only the list of rows gets longer."""
+    return gather(x, arange(x.shape[2] + 1), 2)
+
+
+def sink_in_spare_row(values: Value, sink: Value | None) -> tuple[Value, Operand]:
+    """The values, and the scores of the keys that are not visible.
+
+    A sink is one more score in each head's softmax, which has no value. As a last key that is never visible, it leaves
+    a plain softmax, which fuses into flash attention.
+    """
+    if sink is None:
+        return values, -math.inf
+    rows = values.shape[2]
+    scores = where(arange(rows) < rows - 1, -math.inf, reshape(widened(sink), (sink.count, 1, 1)))
+    return where(arange(rows, 2) < rows - 1, values, 0), scores
 
 
 def _positions(position_ids: Value, length: Size, total: Size) -> Value:
@@ -153,22 +173,21 @@ def group_query_attention(
         cache = kv_cache.sliding_cache(pasts, news, start, end, total, local_window_size)
     else:
         cache = kv_cache.full_cache(pasts, news, start if appends else end, end, total)
-    k, v = [kv_cache.dequantized(*pair, bits) for pair in zip(cache.attended, scales, strict=False)] or cache.attended
+    sink = head_sink if head_sink is not None else full([num_heads], 0, q.dtype) if smooth_softmax == 1 else None
+    stored = cache.attended if sink is None else list(map(with_spare_row, cache.attended))
+    k, v = [kv_cache.dequantized(*pair, bits) for pair in zip(stored, scales, strict=False)] or stored
 
     if cache.evicted is not None:
         queries, end = queries - cache.evicted, end - cache.evicted
     keys = arange(k.shape[2], 4, 3)
-    visible = [keys < end, *[keys <= queries] * bool(causal)]
-    visible += [keys > queries - local_window_size] * (local_window_size >= 0)
+    visible = keys < (apply("minimum", end, queries + 1) if causal else end)
+    visible = visible & (keys > queries - local_window_size) if local_window_size >= 0 else visible
     bias = None if attention_bias is None else _bias_of_rows(attention_bias, total, k.shape[2], cache.evicted)
-    sink = (
-        reshape(widened(head_sink), (num_heads, 1, 1)) if head_sink is not None else 0 if smooth_softmax == 1 else None
-    )
+    v, hidden = sink_in_spare_row(v, sink)
     result, _, _, scores, weights = attend(
-        q, k, v, scale=scale or None, softcap=softcap, biases=[bias], visible=visible, sink=sink
+        q, k, v, scale=scale or None, softcap=softcap, biases=[bias], visible=[visible], hidden=hidden
     )
     if sliding_window_cache:
         return [side_by_side(result), *cache.present]
-    for condition in visible:
-        scores = where(condition, scores, 0)
-    return [side_by_side(result), *cache.present, narrow(weights if qk_output == 2 else scores, 3, 0, total)]
+    shown = weights if qk_output == 2 else where(visible, scores, 0)
+    return [side_by_side(result), *cache.present, narrow(shown, 3, 0, total)]

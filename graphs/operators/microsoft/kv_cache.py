@@ -54,8 +54,8 @@ def sliding_cache(
     capacity, room = (window, minimum(rows + length, window)) if rows <= window else (rows, rows)
 
     def evicted(positions: Value) -> Value:
-        at_once = capacity - window + 1
-        return (apply("maximum", positions - capacity, 0) + (at_once - 1)) / at_once * at_once
+        excess, at_once = apply("maximum", positions - capacity, 0), capacity - window + 1
+        return excess if at_once == 1 else (excess + (at_once - 1)) / at_once * at_once
 
     kept = start - (before := evicted(start))
     forbid((end < 1) | (kept > rows), "a sequence's length is out of range")

@@ -9,7 +9,6 @@ import lahar
 from benchmarks.drafting import Draft
 from lahar.graphs.ir.layers import NEWEST_OPSET, Layer
 from lahar.graphs.operators.registry import OLDEST_OPSET, OPERATORS, find_operator
-from tests.answers import normal
 from tests.graphs.operators.microsoft_cases import gqa
 from tests.graphs.samples import only_on
 

@@ -238,12 +238,14 @@ def search(holds: Callable[[Value], Value], start: Value, end: Operand, span: Si
     return start
 
 
-def scatter(data: Value, indices: Value, updates: Value, axis: int, function: str | None = None) -> Value:
+def scatter(
+    data: Value, indices: Value, updates: Value, axis: int, function: str | None = None, *, unique: bool = False
+) -> Value:
     """The reverse of `take_along`. See `Scatter` for repeated and negative indices."""
     if function and data.dtype.itemsize < 4:  # A kernel updates whole words, and neighbours would race for them.
         wide = np.float32 if data.dtype.kind == "f" else np.int32
         return cast(scatter(cast(data, wide), indices, cast(updates, wide), axis, function), data.dtype)
-    return make(Scatter(axis_of(data.rank, axis), function), [data, indices, updates], data.shape)
+    return make(Scatter(axis_of(data.rank, axis), function, unique=unique), [data, indices, updates], data.shape)
 
 
 def mean(x: Value, axes: Iterable[int]) -> Value:

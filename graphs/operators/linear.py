@@ -3,7 +3,7 @@
 import numpy as np
 
 from lahar.graphs.errors import GraphError
-from lahar.graphs.ir.arrays import gather, matmul, move_axis, pick, reduce, reshape
+from lahar.graphs.ir.arrays import gather, matmul, move_axis, pick, reshape
 from lahar.graphs.ir.constants import on_host
 from lahar.graphs.ir.values import Value, broadcast, cast, constant
 from lahar.graphs.operators.indexing import checked
@@ -47,9 +47,8 @@ def grouped_matmul(x: Value, weights: Value, indices: Value, bias: Value | None 
     expect("input", x, (None, depth))
     expect("indices", indices, (x.shape[0], None))
     groups = checked(indices, count, from_end=False)
-    chosen = gather(weights, groups, 0)
-    result = pick(reduce("add", widened(reshape(x, (x.shape[0], 1, x.shape[1], 1))) * widened(chosen), [2]), 2, 0)
-    return cast(result + widened(gather(bias, groups, 0)) if bias is not None else result, x.dtype)
+    result = pick(matmul(reshape(x, (x.shape[0], 1, 1, depth)), gather(weights, groups, 0)), 2, 0)
+    return result if bias is None else result + gather(bias, groups, 0)
 
 
 @operator("Det")

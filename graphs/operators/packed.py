@@ -40,11 +40,13 @@ def _joined(digits: Value, radix: int, dtype: str) -> Value:
     return pick(reduce("add", cast(digits, dtype) * powers, [-1]), -1, 0)
 
 
-def _codes(words: Value, bits: int, count: Size) -> Value:
+def unpacked_codes(words: Value, bits: int, count: Size) -> Value:
     """The first `count` codes packed along the last axis, lowest bits first, as uint32 or, if they need it, uint64."""
     width = 8 * words.dtype.itemsize
     if width % bits or bits == 32:
-        return _joined(split_axis(_codes(words, 1, count * bits), -1, count, bits), 2, "u4" if bits <= 32 else "u8")
+        return _joined(
+            split_axis(unpacked_codes(words, 1, count * bits), -1, count, bits), 2, "u4" if bits <= 32 else "u8"
+        )
     if words.dtype == np.uint8:
         return narrow(make(Bits(bits), [words], dtype=np.uint32), -1, 0, count)
     shifted = apply("shift_right", cast(insert_axis(words, -1), np.uint32), cast(arange(width // bits), "u4") * bits)
@@ -70,7 +72,7 @@ def unpack(x: Value, sizes: Value, *, bits: int = 0, radix: int = 0, group_size:
     (radix, size, bits), (count,) = _spelling(bits, radix, group_size), known_sizes(sizes)
     words = ceil_div(ceil_div(count, size) * bits, 8 * x.dtype.itemsize)
     expect("input", x, replaced(x.shape, axis_of(x.rank, axis), words))
-    codes = _codes(move_axis(x, axis, -1), bits, ceil_div(count, size))
+    codes = unpacked_codes(move_axis(x, axis, -1), bits, ceil_div(count, size))
     if size > 1:
         digits = apply("fmod", insert_axis(codes, -1) / constant([radix**n for n in range(size)], codes.dtype), radix)
         codes = narrow(merge_axes(digits, x.rank - 1, x.rank + 1), -1, 0, count)
@@ -90,12 +92,12 @@ def pack(
 def _zero_points(zero: Value | None, bits: int, blocks: Size) -> Value:
     if zero is None:
         return constant(1 << bits - 1, np.float32)
-    return cast(zero if zero.dtype.kind == "f" else _codes(zero, bits, blocks), np.float32)
+    return cast(zero if zero.dtype.kind == "f" else unpacked_codes(zero, bits, blocks), np.float32)
 
 
 def _unpacked(words: Value, scales: Value, zero: Value, bits: int, block: int, count: Size) -> Value:
     """Floats from codes in blocks along the last axis."""
-    blocks, codes = scales.shape[-1], cast(_codes(words, bits, count), np.float32)
+    blocks, codes = scales.shape[-1], cast(unpacked_codes(words, bits, count), np.float32)
     codes = split_axis(pad(codes, [(0, blocks * block - count)]), -1, blocks, block) - insert_axis(zero, -1)
     scaled = codes * insert_axis(cast(scales, np.float32), -1)
     return narrow(merge_axes(scaled, words.rank - 1, words.rank + 1), -1, 0, count)
@@ -141,7 +143,7 @@ def matmul_n_bits(
         weights = narrow(_unpacked(words, scales, zero, bits, block_size, blocks * block_size), 1, 0, K)
     else:
         own = checked(narrow(indices, 0, 0, K), blocks, from_end=False)
-        centred = cast(_codes(words, bits, K), np.float32) - (gather(zero, own, 1) if zero.rank else zero)
+        centred = cast(unpacked_codes(words, bits, K), np.float32) - (gather(zero, own, 1) if zero.rank else zero)
         weights = centred * cast(gather(scales, own, 1), np.float32)
     return cast(wide_sum(matmul(widened(a), transpose(weights, (1, 0))), bias), a.dtype)
 

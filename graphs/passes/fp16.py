@@ -10,7 +10,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from lahar.graphs.ir.arrays import copy, fold_barrier
-from lahar.graphs.ir.primitives import Attention, Copy, Gather, Input, Map, MatMul, Pad, PoolRows, View, slides
+from lahar.graphs.ir.primitives import (
+    Attention,
+    Copy,
+    Gather,
+    IndexedWeights,
+    Input,
+    Map,
+    MatMul,
+    Pad,
+    PoolRows,
+    View,
+    slides,
+)
 from lahar.graphs.ir.steps import is_view
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, cast, evaluate, make, toposort, within_layer
@@ -61,8 +73,8 @@ def _heavy_inputs(value: Value) -> Sequence[Value]:
 
 
 def _base(value: Value) -> Value:
-    """The stored value beneath any views and pads."""
-    while is_view(value) or (isinstance(value.primitive, Pad) and not value.folded):
+    """The stored value beneath any views and pads, or the stack behind indexed weights."""
+    while is_view(value) or (isinstance(value.primitive, Pad | IndexedWeights) and not value.folded):
         value = value.inputs[0]
     return value
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from lahar.graphs.ir.arrays import copy, move_axis, narrow, pad, reduce, reshape
 from lahar.graphs.ir.layout import fastest_axis
-from lahar.graphs.ir.primitives import Bits, FoldBarrier, Map, MatMul, Pad, Reshape, View
+from lahar.graphs.ir.primitives import Bits, FoldBarrier, IndexedWeights, Map, MatMul, Pad, Reshape, View
 from lahar.graphs.ir.sizes import ceil_div
 from lahar.graphs.ir.values import Value, broadcast, make, toposort
 from lahar.graphs.passes.rewrite import Context
@@ -19,8 +19,20 @@ DEQUANTIZING = Map | View | Reshape | Pad | Bits
 """The primitives that dequantise packed weights."""
 
 
+def matrices_of(weights: Value) -> Value:
+    """The stack that an indexed matmul chooses its weights from, or the weights of any other matmul themselves."""
+    return weights.inputs[0] if isinstance(weights.primitive, IndexedWeights) else weights
+
+
+def with_matrices(weights: Value, matrices: Value) -> Value:
+    """The same weights, with another form of `matrices_of` them."""
+    indexed = isinstance(weights.primitive, IndexedWeights)
+    return make(weights.primitive, [matrices, weights.inputs[1]]) if indexed else broadcast(matrices, weights.shape)
+
+
 def is_dequantized(value: Value) -> bool:
     """Whether it is made of packed weights and constants alone, element by element."""
+    value = matrices_of(value)
     sources = toposort([value], lambda x: x.folded or not isinstance(x.primitive, DEQUANTIZING))
     return (
         not value.folded
@@ -44,7 +56,7 @@ def prepare_matmul(value: Value, context: Context) -> Value | None:
         return None
 
     # Only one copy is kept of a right side that is repeated over the batch.
-    shape, width = b.shape, target.panel_width(b.shape[-1])
+    b, shape, width = matrices_of(b), b.shape, target.panel_width(b.shape[-1])
     for axis, walk in enumerate(b.primitive.walks[:-2] if isinstance(b.primitive, View) else ()):
         b = b if walk else narrow(b, axis, 0, 1)
     if b.folded and target.matrices and target.precision == "fp16" and not (packed or target.subgroup_is_simd):
@@ -55,17 +67,20 @@ def prepare_matmul(value: Value, context: Context) -> Value | None:
         b = _dequantized_from_panels(b, width)
     elif fastest_axis(b) != b.rank - 1 and (b.folded or target.subgroup_is_simd):
         b = copy(b)
-    return None if b is value.inputs[1] else make(MatMul(packed=packed), [a, broadcast(b, shape)], value.shape)
+    if b is matrices_of(value.inputs[1]):
+        return None
+    return make(MatMul(packed=packed), [a, with_matrices(value.inputs[1], b)], value.shape)
 
 
 def _dequantized_from_panels(weights: Value, width: int) -> Value:
     """The same matrix, with its codes and scales stored in panels too. The kernel unpacks a vector of them at a time.
 
-    Each source has a row for each column of the matrix. A lane's four neighbouring bytes stay together, as one word.
+    Each source has a row for each column of each matrix. A lane's four neighbouring bytes stay together, as one word.
     """
     new: dict[Value, Value] = {}
+    columns = weights.count // weights.shape[-2]
     for value in toposort([weights], lambda x: x.folded):
-        if isinstance(value.primitive, FoldBarrier) and value.rank == 2 and value.shape[0] == weights.shape[-1]:
+        if isinstance(value.primitive, FoldBarrier) and value.rank == 2 and value.shape[0] == columns:
             (rows, count), each = value.shape, max(4 // value.dtype.itemsize, 1)
             panels, words = ceil_div(rows, width), ceil_div(count, each)
             whole = pad(value.inputs[0], [(0, panels * width - rows), (0, words * each - count)])

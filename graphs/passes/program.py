@@ -16,6 +16,7 @@ from lahar.graphs.passes.fp16 import to_fp16
 from lahar.graphs.passes.fusion.grouping import fuse
 from lahar.graphs.passes.im2col import lower_convolution
 from lahar.graphs.passes.in_place import prepare_in_place, store_results
+from lahar.graphs.passes.indexed_matmul import index_weights
 from lahar.graphs.passes.lowering.softmax import lower_softmax
 from lahar.graphs.passes.lowering.sort import lower_sort, sort_scatter
 from lahar.graphs.passes.lowering.split_k import split_k
@@ -36,6 +37,7 @@ PASSES: list[Pass] = [
     compute_only_slices,
     rewriting(use_dot_products),
     rewriting(multiply_codes),
+    rewriting(index_weights),
     share_equal_values,
     rewriting(fold_scale),
     merge_matmuls,

@@ -20,6 +20,7 @@ from lahar.graphs.ir.primitives import (
     Copy,
     FoldBarrier,
     Gather,
+    IndexedWeights,
     Iota,
     Map,
     Pad,
@@ -38,7 +39,10 @@ from lahar.shaders.kernels.base import KernelConfig, Problem
 @dataclass(frozen=True)
 class Elementwise(KernelConfig):
     name = "elementwise"
-    primitives = Map, View, Reshape, FoldBarrier, Copy, Pad, Concat, Gather, PoolRows, Bits, Words, Iota, SizeData
+    primitives = (
+        *(Map, View, Reshape, FoldBarrier, Copy, Pad, Concat, Bits, Words, Iota, SizeData),
+        *(Gather, PoolRows, IndexedWeights),
+    )
 
     share: Spread
     """How a workgroup's stretch of the result is divided among its lanes."""

@@ -224,6 +224,15 @@ class PoolRows(Gather):
 
 
 @dataclass(frozen=True)
+class IndexedWeights(Gather):
+    """A gather of matrices from a stack (passes/indexed_matmul.py). A matmul reads them in place."""
+
+    def axis_order(self, inputs: Sequence[Node], shape: Shape) -> tuple[int, ...]:
+        batch = len(shape) - 2
+        return (*range(batch), *(axis + batch - 1 for axis in inputs[0].order if axis))
+
+
+@dataclass(frozen=True)
 class Bits(Movement):
     """Unpacks bytes along the last axis into codes of `width` bits, lowest first."""
 

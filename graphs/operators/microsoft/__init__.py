@@ -5,6 +5,7 @@ These operators have no specification but onnxruntime's CPU kernels, so they fol
 
 from lahar.graphs.operators.microsoft import (  # noqa: F401
     attention,
+    experts,
     fused,
     group_query_attention,
     norms,

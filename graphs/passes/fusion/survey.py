@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lahar.graphs.ir.primitives import (
     Custom,
     FoldBarrier,
+    IndexedWeights,
     Map,
     PoolRows,
     Reduce,
@@ -50,7 +51,7 @@ class Survey:
         self.pooled: set[Value] = set()
         """A state's rows, and those scaled or masked. Attention works them out as it loads them."""
         self.dequantized: set[Value] = set()
-        """The values that follow from packed weights alone. A matmul works them out as it loads them."""
+        """The values that follow from packed or indexed weights alone. A matmul works them out as it loads them."""
         self.indices: dict[Value, int] = {}
         """Integers that follow from sizes and positions alone, in so many operations. Each reader computes them."""
         self.scalars: dict[Value, int] = {}
@@ -79,7 +80,7 @@ class Survey:
         for value in values:
             rest = [x for x in value.inputs if not x.folded]
             follows = isinstance(value.primitive, DEQUANTIZING) and rest and self.dequantized.issuperset(rest)
-            if follows or isinstance(value.primitive, FoldBarrier):
+            if follows or isinstance(value.primitive, FoldBarrier | IndexedWeights):
                 self.dequantized.add(value)
 
     def _find_rows(self, values: Sequence[Value]) -> None:

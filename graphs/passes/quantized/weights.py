@@ -27,6 +27,7 @@ from lahar.graphs.ir.dtypes import NARROW, DType, limits, storage_type, wide_typ
 from lahar.graphs.ir.primitives import Bits, Gather, Map, MatMul
 from lahar.graphs.ir.steps import is_view
 from lahar.graphs.ir.values import Value, cast, evaluate, make, reinterpret
+from lahar.graphs.passes.matmul import matrices_of, with_matrices
 from lahar.graphs.passes.quantized.integer_matmul import interval
 from lahar.graphs.passes.rewrite import Context
 
@@ -62,23 +63,26 @@ def is_quantized(weights: Value) -> bool:
     return weights.count >= SMALL and taken_apart(weights) is not None
 
 
-def _multiplied(a: Value, b: Value) -> Value | None:
-    if not b.folded or (depth := int(b.shape[-2])) * b.shape[-1] != b.count or not is_quantized(b):
+def _multiplied(a: Value, right: Value) -> Value | None:
+    b = matrices_of(right)
+    if not b.folded or (b is right and b.shape[-2] * b.shape[-1] != b.count) or not is_quantized(b):
         return None
-    found = taken_apart(b)
+    found, (*batch, depth, columns) = taken_apart(b), b.shape
     assert found
-    codes, scales = (move_axis(reshape(x, b.shape[-2:]), 0, 1) for x in found[:2])
+    codes, scales = (reshape(move_axis(x, -1, -2), (b.count // depth, depth)) for x in found[:2])
     if not (unpacked := _unpacked(codes, scales, fold_barrier)):
         return None
     blocks, scales = unpacked
 
     def times(weights: Value) -> Value:
-        return make(MatMul(), [a, reshape(move_axis(merge_axes(weights, 1, 3), 0, 1), b.shape)])
+        matrices = move_axis(split_axis(merge_axes(weights, 1, 3), 0, *batch, columns), -1, -2)
+        return make(MatMul(), [a, with_matrices(right, matrices)])
 
     factors = evaluate(scales)
     if (factors == 1).all() and found.working == F32:
         return times(blocks)
-    if blocks.shape[2] == depth and found.working == F32 and 2.0**-40 < abs(factors).min() <= abs(factors).max() <= 1:
+    by_column = b is right and blocks.shape[2] == depth and found.working == F32
+    if by_column and 2.0**-40 < abs(factors).min() <= abs(factors).max() <= 1:
         return times(blocks) * pick(scales, 1, 0)
     return times(cast(cast(blocks * insert_axis(fold_barrier(scales), 2), found.working), np.float32))
 

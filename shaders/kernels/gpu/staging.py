@@ -21,7 +21,7 @@ from lahar.graphs.ir.primitives import Map, Pad
 from lahar.graphs.ir.sizes import Size
 from lahar.graphs.ir.steps import Step, is_free
 from lahar.graphs.ir.values import Value, toposort
-from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized
+from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized, matrices_of
 from lahar.shaders.codegen.elements import Elements, Place, unravel
 from lahar.shaders.codegen.functions import pack_fp16, unless, unpack_fp16
 from lahar.shaders.kernels.base import Problem
@@ -105,7 +105,7 @@ def is_fp16(operand: Value, step: Step) -> bool:
         widens = x.primitive == Map("cast") and x.dtype.kind == "f" and x.inputs[0].dtype.itemsize == 1
         return widens or is_free(x) or (isinstance(x.primitive, Pad) and x.primitive.fill == 0)
 
-    return all(map(is_exact, toposort([operand], step.operands.__contains__)))
+    return all(map(is_exact, toposort([matrices_of(operand)], step.operands.__contains__)))
 
 
 def is_transposed(matrix: Value) -> bool:

@@ -48,6 +48,11 @@ def _grouped(a: Value, b: Value) -> Value:
     return reshape(matmul(grouped, b), (*a.shape[:3], b.shape[3]))
 
 
+def with_spare_row(x: Value) -> Value:
+    """Keys or values with their last row repeated. Of a state's cache, only the list of rows gets longer."""
+    return gather(x, arange(x.shape[2] + 1), 2)
+
+
 def attend(
     q: Value,
     k: Value,
@@ -57,11 +62,12 @@ def attend(
     softcap: float = 0,
     biases: Sequence[Value | None] = (),
     visible: Sequence[Value] = (),
-    hidden: Operand = -math.inf,
+    sink: Value | None = None,
 ) -> list[Value]:
     """The result, by head, and the scores after each step: scaled, capped, masked and normalised.
 
-    A key that is not `visible` has the score `hidden`. A query whose scores are all minus infinity gives zeros.
+    A query with no `visible` key gives zeros. `sink` is one more score in each head's softmax, which has no value. It
+    takes the place of the last key, which `with_spare_row` adds. So the softmax stays plain, and fuses into attention.
     """
     expect("queries", q, [None] * 4)
     expect("keys", k, (q.shape[0], None, None, q.shape[3]))
@@ -74,7 +80,11 @@ def attend(
     for bias in present(biases):
         masked += cast(bias, scaled.dtype)
     for condition in visible:
-        masked = where(condition, masked, hidden)
+        masked = where(condition, masked, -math.inf)
+    if sink is not None:
+        is_key = arange(k.shape[2]) < k.shape[2] - 1
+        masked = where(is_key, masked, reshape(cast(sink, masked.dtype), (q.shape[1], 1, 1)))
+        v = where(insert_axis(is_key, 1), v, 0)
     shares = softmax(masked, [3], forgiving=True)
     return [cast(x, q.dtype) for x in (_grouped(shares, cast(v, shares.dtype)), scaled, capped, masked, shares)]
 

@@ -21,7 +21,7 @@ from lahar.graphs.ir.arrays import concat, copy, gather, insert_axis, move_axis,
 from lahar.graphs.ir.layers import TensorType
 from lahar.graphs.ir.primitives import Concat, Gather, Input, PoolRows, Scatter, View, Walk
 from lahar.graphs.ir.sizes import Shape, Size, Symbol, equal, replaced, symbols
-from lahar.graphs.ir.values import Value, broadcast, make, size_data, toposort, within_layer
+from lahar.graphs.ir.values import Value, broadcast, make, size_data, toposort, view, within_layer
 from lahar.graphs.tracing.carry import Carried, Carry, GroupInputs, NotPooled
 from lahar.graphs.tracing.stages import Cut, Stage
 from lahar.graphs.tracing.traces import Pooling, Trace
@@ -92,7 +92,7 @@ class PooledState:
             tensor.find_present(outputs, cut)
         for group in groups:
             group.settle()
-        new = _rewrite([*outputs.values(), *(flag for flag, _ in trace.checks)], tensors)
+        new = _Rewriter(tensors).rewrite([*outputs.values(), *(flag for flag, _ in trace.checks)])
 
         if cut:
             pooled = {x: name for tensor in tensors for name, x in tensor.stand_ins.items()}
@@ -118,7 +118,7 @@ class PooledState:
     def _carry_across(self, cut: Cut, stand_ins: dict[str, str]) -> Cut:
         counts = {group.names.length: group.length for group in self._groups}
         counts |= {group.names.capacity: group.capacity for group in self._groups}
-        counts |= {group.names.added: group.change.count for group in self._groups}
+        counts |= {group.names.added: group.change.written for group in self._groups}
         counts |= {group.names.dropped: group.change.dropped for group in self._groups}
         rest = replace(cut.rest, inputs={name: x for name, x in cut.rest.inputs.items() if name not in stand_ins})
         fixed = {name: size if isinstance(size, int) else None for name, size in counts.items()}
@@ -134,7 +134,7 @@ class PooledState:
         if not (lengths := _symbols((group.length,) for group in self._groups)):
             return lengths
         deciding = (trace.inputs[name].shape for name in self._stage.read_back & trace.inputs.keys())
-        counts = tuple(group.change.count for group in self._groups)
+        counts = tuple(group.change.written for group in self._groups)
         alike = _symbols([*(x.shape for values in common for x in values), *deciding, counts])
         return lengths | _symbols([*(x.shape for x in trace.inputs.values()), *trace.contents.values()]) - alike
 
@@ -151,7 +151,7 @@ class _Change(NamedTuple):
 
     appends: bool
     """Whether the written rows go after the old ones, and not in their place."""
-    count: Size
+    written: Size
     dropped: Size
 
 
@@ -169,8 +169,8 @@ class _Group:
         if not all(all(map(equal, other, change)) for other in others):
             raise NotPooled("tensors that grew alike no longer do")
         self.change = change
-        self.rows = make(Input(self.names.rows), (), [self.length + change.count * change.appends], COUNT)
-        self.fresh = make(Input(self.names.fresh), (), [change.count], COUNT)
+        self.rows = make(Input(self.names.rows), (), [self.length + change.written * change.appends], COUNT)
+        self.fresh = make(Input(self.names.fresh), (), [change.written], COUNT)
         self.supplied = {self.names.rows: self.rows, self.names.fresh: self.fresh}
 
 
@@ -180,7 +180,7 @@ class _Tensor:
     def __init__(self, carried: Carried, group: _Group, was_appended: bool) -> None:
         self.carried, self.group = carried, group
         self.pool = make(Input(carried.pool), (), (group.capacity, *carried.row), carried.dtype)
-        spans = {carried.input: (0, group.length)}
+        spans: dict[str, tuple[Size, Size]] = {carried.input: (0, group.length)}
         if was_appended:
             _, count, dropped = group.earlier
             spans[carried.appended] = dropped, group.length + count - dropped
@@ -235,7 +235,7 @@ class _Tensor:
         return reshape(pick(rows, 0, 0) if axis is None else move_axis(rows, 0, axis), like.shape)
 
     def write(self, value: Value) -> None:
-        count = self.group.change.count
+        count = self.group.change.written
         rows = insert_axis(value, 0) if self.carried.axis is None else move_axis(value, self.carried.axis, 0)
         rows = reshape(rows, (count, *self.carried.row))
         indices = broadcast(reshape(self.group.fresh, (count, *[1] * len(self.carried.row))), rows.shape)
@@ -247,47 +247,62 @@ class _Tensor:
         return sum(1 if axis is None or axis >= x.rank else x.shape[axis] for x in values)
 
 
-def _rewrite(results: list[Value], tensors: list[_Tensor]) -> dict[Value, Value]:
+class _Rewriter:
     """Whatever comes after a pool's write reads that pool as written, so that the write can be done in place."""
-    pooled, new = {x: tensor for tensor in tensors for x in tensor.starts}, dict[Value, Value]()
-    joins = {x.appending.joined: x.appending.parts for x in tensors if x.appending and x.grows}
-    stand_ins, read = {x: tensor for x, tensor in pooled.items() if x not in joins}, set[_Tensor]()
 
-    def now(x: Value) -> Value:
-        if not (tensor := stand_ins.get(x)):
-            return new[x]
-        read.add(tensor)
-        return tensor.read(x, tensor.numbers(x))
+    def __init__(self, tensors: list[_Tensor]) -> None:
+        self._tensors, self._new, self._read = tensors, dict[Value, Value](), set[_Tensor]()
+        self._pooled = {x: (tensor, tensor.numbers(x)) for tensor in tensors for x in tensor.starts}
+        """The values that are some rows of a pool, with the numbers of those rows."""
 
-    for value in toposort(results, lambda x: x.folded):
-        with within_layer(value.layer):
-            if value in joins:
-                tensor = pooled[value]
-                assert tensor.carried.axis is not None
-                more = concat(list(map(now, joins[value])), tensor.carried.axis)
-                tensor.write(copy(more) if tensor in read else more)  # A kernel must not read what it changes.
-                new[value] = tensor.read(value, tensor.numbers(value))
-            elif source := _picked_rows(value, pooled):
-                read.add(source)
-                new[value] = source.read(value, gather(source.numbers(value.inputs[0]), now(value.inputs[1]), 0))
-            elif value.folded or value in stand_ins or (inputs := tuple(map(now, value.inputs))) == value.inputs:
-                new[value] = value
-            else:
-                new[value] = make(value.primitive, inputs, value.shape, value.dtype)
-    new |= {x: now(x) for x in stand_ins}
-    for tensor in tensors:
-        if not tensor.appending:
-            with within_layer(tensor.present.layer):
-                tensor.write(copy(new[tensor.present]))
-    return new
+    def rewrite(self, results: list[Value]) -> dict[Value, Value]:
+        """Gives the new form of each result, and leaves each tensor with its pool as written."""
+        joins = {x.appending.joined: x.appending.parts for x in self._tensors if x.appending and x.grows}
+        for value in toposort(results, lambda x: x.folded):
+            with within_layer(value.layer):
+                if value in joins:
+                    self._append(self._pooled[value][0], joins[value])
+                elif value.folded or value in self._pooled or self._select_rows(value):
+                    continue
+                elif (inputs := tuple(map(self._now, value.inputs))) != value.inputs:
+                    self._new[value] = make(value.primitive, inputs, value.shape, value.dtype)
+        new = {x: self._now(x) for x in results}
+        for tensor in self._tensors:
+            if not tensor.appending:
+                with within_layer(tensor.present.layer):
+                    tensor.write(copy(new[tensor.present]))
+        return new
 
+    def _now(self, x: Value) -> Value:
+        if x not in self._pooled:
+            return self._new.get(x, x)
+        tensor, numbers = self._pooled[x]
+        self._read.add(tensor)
+        return tensor.read(x, numbers)
 
-def _picked_rows(value: Value, pooled: Mapping[Value, _Tensor]) -> _Tensor | None:
-    """The tensor of which `value` gathers some rows, if it does. Gathering their numbers copies no row."""
-    if isinstance(value.primitive, Gather) and value.inputs[1].rank == 1 and (tensor := pooled.get(value.inputs[0])):
-        axis = value.primitive.axis
-        return tensor if axis == tensor.carried.axis and value.inputs[0].shape[axis] > 0 else None
-    return None
+    def _append(self, tensor: _Tensor, parts: Iterable[Value]) -> None:
+        assert tensor.carried.axis is not None
+        more = concat(list(map(self._now, parts)), tensor.carried.axis)
+        tensor.write(copy(more) if tensor in self._read else more)  # A kernel must not read what it changes.
+
+    def _select_rows(self, x: Value) -> bool:
+        """If `x` takes some rows of a pooled value, selects among their numbers, which copies none. Returns whether."""
+        if not x.inputs or (source := x.inputs[0]) not in self._pooled:
+            return False
+        tensor, numbers = self._pooled[source]
+        if (axis := tensor.carried.axis) is None:
+            return False
+        match x.primitive:
+            case Gather(along) if along == axis and x.inputs[1].rank == 1 and source.shape[axis] > 0:
+                self._pooled[x] = tensor, gather(numbers, self._now(x.inputs[1]), 0)
+            case View(starts, walks) if starts[axis] != 0 and all(walk.step > 0 for walk in walks if walk):
+                start, rest = starts[axis], source.shape[axis] - starts[axis]
+                last_rows = x if _unsliced(x, axis) is source else narrow(source, axis, start, rest)
+                self._pooled[last_rows] = tensor, narrow(numbers, 0, start, rest)
+                self._new[x] = view(self._now(last_rows), x.shape, walks, replaced(starts, axis, 0))
+            case _:
+                return False
+        return True
 
 
 def _symbols(shapes: Iterable[Shape]) -> frozenset[Symbol]:

@@ -28,6 +28,7 @@ from lahar.graphs.ir.sizes import (
     minimum_operands,
     nonnegative,
     product,
+    replaced,
     symbols,
     terms,
 )
@@ -73,7 +74,9 @@ class RaggedSizes:
         """Puts `fill` in place of the padding along these axes."""
         for axis in axes:
             if shape[axis] in self:
-                x = where(arange(x.shape[axis + 1], x.rank, axis + 1) < self.own(shape[axis], len(shape)), x, fill)
+                room = x.shape[axis + 1]
+                inside = arange(room, 2, 1) < self.own(shape[axis], 1)  # One tensor serves all masks of this length.
+                x = where(reshape(inside, (self.runs, *replaced((1,) * len(shape), axis, room))), x, fill)
         return x
 
     def take(self, x: Value, axis: int, indices: Value) -> Value:

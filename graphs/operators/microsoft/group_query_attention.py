@@ -1,19 +1,16 @@
 """GroupQueryAttention: a decoder's attention, with its rotary embedding and the update of its KV cache."""
 
-import math
-
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.arrays import arange, full, gather, insert_axis, narrow, pad, pick, reshape, take_along
 from lahar.graphs.ir.constants import decide, known_sizes
 from lahar.graphs.ir.sizes import Size, equal
-from lahar.graphs.ir.values import Operand, Value, apply, broadcast, cast, present, where
-from lahar.graphs.operators.attention import attend, by_head, rotate, side_by_side
+from lahar.graphs.ir.values import Value, apply, broadcast, cast, present, where
+from lahar.graphs.operators.attention import attend, by_head, rotate, side_by_side, with_spare_row
 from lahar.graphs.operators.indexing import checked
 from lahar.graphs.operators.microsoft import kv_cache
 from lahar.graphs.operators.microsoft.domain import microsoft
 from lahar.graphs.operators.norms import rms_norm
 from lahar.graphs.operators.operands import expect
-from lahar.graphs.operators.reductions import widened
 
 QUANTIZATIONS = "NONE", "PER_TENSOR", "PER_CHANNEL"
 
@@ -46,24 +43,6 @@ def angles_at(positions: Value, cosines: Value | None, sines: Value | None) -> t
     return gather(cosines, positions, 0), gather(sines, positions, 0)
 
 
-def with_spare_row(x: Value) -> Value:
-    """Keys or values with their last row repeated, for a sink. Of a state's cache, only the list of rows gets longer."""
-    return gather(x, arange(x.shape[2] + 1), 2)
-
-
-def sink_in_spare_row(values: Value, sink: Value | None) -> tuple[Value, Operand]:
-    """The values, and the scores of the keys that are not visible.
-
-    A sink is one more score in each head's softmax, which has no value. As a last key that is never visible, it leaves
-    a plain softmax, which fuses into flash attention.
-    """
-    if sink is None:
-        return values, -math.inf
-    rows = values.shape[2]
-    scores = where(arange(rows) < rows - 1, -math.inf, reshape(widened(sink), (sink.count, 1, 1)))
-    return where(arange(rows, 2) < rows - 1, values, 0), scores
-
-
 def _positions(position_ids: Value, length: Size, total: Size) -> Value:
     """The position ids as (batch, 1, length). In a first prompt, every sequence counts up from the very first id."""
     if position_ids.shape[1] < length:
@@ -72,6 +51,12 @@ def _positions(position_ids: Value, length: Size, total: Size) -> Value:
         first = narrow(narrow(position_ids, 0, 0, 1), 1, 0, 1)
         return first + cast(arange(length, 3, 2), position_ids.dtype)
     return insert_axis(narrow(position_ids, 1, 0, length), 1)
+
+
+def _visible(keys: Value, queries: Value, end: Value, causal: int, window: int) -> Value:
+    """Whether the query at each position sees the key at each. As one mask, it takes one of a kernel's bindings."""
+    earlier = keys < (apply("minimum", end, queries + 1) if causal else end)
+    return earlier & (keys > queries - window) if window >= 0 else earlier
 
 
 def _bias_of_rows(bias: Value, total: Size, rows: Size, evicted: Value | None) -> Value:
@@ -112,6 +97,7 @@ def group_query_attention(
     q_norm_weight: Value | None = None,
     k_norm_weight: Value | None = None,
     *,
+    outputs: int,
     num_heads: int,
     kv_num_heads: int,
     causal: int = 1,
@@ -174,20 +160,21 @@ def group_query_attention(
     else:
         cache = kv_cache.full_cache(pasts, news, start if appends else end, end, total)
     sink = head_sink if head_sink is not None else full([num_heads], 0, q.dtype) if smooth_softmax == 1 else None
-    stored = cache.attended if sink is None else list(map(with_spare_row, cache.attended))
+    # A token that has been appended sees all the rows in its window. It needs no mask, and reads no other rows.
+    window, stored = local_window_size, cache.attended
+    if unmasked := cache.is_appended and length == 1 and window != 0 and attention_bias is None and outputs < 4:
+        stored = [kv_cache.last_rows(x, window) if window > 0 else x for x in stored]
+    stored = stored if sink is None else list(map(with_spare_row, stored))
     k, v = [kv_cache.dequantized(*pair, bits) for pair in zip(stored, scales, strict=False)] or stored
 
     if cache.evicted is not None:
         queries, end = queries - cache.evicted, end - cache.evicted
-    keys = arange(k.shape[2], 4, 3)
-    visible = keys < (apply("minimum", end, queries + 1) if causal else end)
-    visible = visible & (keys > queries - local_window_size) if local_window_size >= 0 else visible
+    visible = _visible(arange(k.shape[2], 4, 3), queries, end, causal, window)
     bias = None if attention_bias is None else _bias_of_rows(attention_bias, total, k.shape[2], cache.evicted)
-    v, hidden = sink_in_spare_row(v, sink)
     result, _, _, scores, weights = attend(
-        q, k, v, scale=scale or None, softcap=softcap, biases=[bias], visible=[visible], hidden=hidden
+        q, k, v, scale=scale or None, softcap=softcap, biases=[bias], visible=[] if unmasked else [visible], sink=sink
     )
-    if sliding_window_cache:
+    if outputs < 4 or sliding_window_cache:
         return [side_by_side(result), *cache.present]
     shown = weights if qk_output == 2 else where(visible, scores, 0)
     return [side_by_side(result), *cache.present, narrow(shown, 3, 0, total)]

@@ -5,6 +5,7 @@ shape that broadcasts over them.
 """
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,8 @@ class Cache(NamedTuple):
     """The rows that the next step starts from."""
     evicted: Value | None = None
     """How many positions of each sequence come before the first attended row, if any can."""
+    is_appended: bool = False
+    """Whether every sequence's new rows are the last ones attended, with no padding before them."""
 
 
 def full_cache(pasts: Sequence[Value], news: Sequence[Value], start: Value, end: Value, total: Size) -> Cache:
@@ -37,8 +40,8 @@ def full_cache(pasts: Sequence[Value], news: Sequence[Value], start: Value, end:
         capacity = pasts[0].shape[2] + length
         if may_assume_appending(start < pasts[0].shape[2]):  # Only a padded sequence starts before the end.
             rows = [concat(pair, 2) for pair in zip(pasts, news, strict=True)]
-            return Cache(rows, rows)
-    rows = [_inserted(past, new, start, capacity) for past, new in zip(pasts or [None, None], news, strict=True)]
+            return Cache(rows, rows, is_appended=True)
+    rows = [_inserted(past, new, start, capacity) for past, new in zip_longest(pasts, news)]
     return Cache(rows, rows)
 
 
@@ -62,10 +65,15 @@ def sliding_cache(
     is_compact = rows <= window and equal(rows, minimum(total - length, window))
     if is_compact and may_assume_appending((kept < rows) | (end < length)):
         attended = [concat(pair, 2) for pair in zip(pasts, news, strict=True)]
-        return Cache(attended, [narrow(x, 2, rows + length - room, room) for x in attended], before)
+        return Cache(attended, [last_rows(x, window) for x in attended], before, is_appended=True)
     attended = [_inserted(past, new, kept, rows + length) for past, new in zip(pasts, news, strict=True)]
     positions = evicted(end) + arange(room, 4, 2)
     return Cache(attended, [where(positions < end, _rows(x, positions - before), 0) for x in attended], before)
+
+
+def last_rows(x: Value, most: int) -> Value:
+    count = minimum(x.shape[2], most)
+    return narrow(x, 2, x.shape[2] - count, count)
 
 
 def _inserted(past: Value | None, new: Value, start: Value, capacity: Size) -> Value:

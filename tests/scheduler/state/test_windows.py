@@ -45,9 +45,7 @@ def attended(x, seen):
 
 
 def rows_written(plan):
-    return {
-        traced_value(x.result.inputs[2].shape[0]) for x in plan.steps if isinstance(x.result.primitive, Scatter)
-    }
+    return {traced_value(x.result.inputs[2].shape[0]) for x in plan.steps if isinstance(x.result.primitive, Scatter)}
 
 
 def test_prompts_shorter_and_longer_than_the_window_agree_and_so_does_the_cache(load):

@@ -108,6 +108,13 @@ _OPERATORS = {
     "Float Float Float cache cache index index float float index float float float32 float32 float float any": (
         "com.microsoft.GroupQueryAttention"
     ),
+    "Float Float Float Float index index Float": "com.microsoft.PackedMultiHeadAttention",
+    "Float Float Float Float Float index index index float float any float float float any...": (
+        "com.microsoft.PagedAttention"
+    ),
+    "Float Float Float Float Float index index index index float float": "com.microsoft.SparseAttention",
+    "Float uint8 uint8 float32 float32 Float": "com.microsoft.MatMulBlockQuantizedFp4Weight",
+    "Float float float32 float32 Float": "com.microsoft.MatMulBlockQuantizedFp8Weight",
     "float index float float": "com.microsoft.RotaryEmbedding com.microsoft.MRotaryEmbedding",
     "index index Float Float Float Float Float index index": "com.microsoft.EmbedLayerNormalization",
     "float uint8 float zero index float": "com.microsoft.MatMulNBits",

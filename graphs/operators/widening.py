@@ -12,6 +12,7 @@ AS_THEY_ARE = frozenset(
     """Concat Expand Flatten Gather GatherElements GatherND Identity MoveAxis Reshape Shape Size Slice
     Split Squeeze Tile Transpose Unsqueeze Where
     ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceConstruct SequenceInsert SplitToSequence
+    MatMulBlockQuantizedFp8Weight
     BitCast Cast CastLike DequantizeLinear GatherBlockQuantized QLinearMatMul QMoE QuantizeLinear""".split()  # noqa: SIM905
 )
 """The operators that only move elements, and those that convert them."""

@@ -5,10 +5,13 @@ These operators have no specification but onnxruntime's CPU kernels, so they fol
 
 from lahar.graphs.operators.microsoft import (  # noqa: F401
     attention,
+    block_scaled,
     experts,
     fused,
     group_query_attention,
     norms,
+    packed_attention,
     quantized,
     rotary,
+    sparse_attention,
 )

@@ -97,7 +97,7 @@ def attend_to_projections(
     return [result, concat([insert_axis(k, 0), insert_axis(v, 0)], 0)] if sizes[1] == sizes[2] else [result]
 
 
-def _split_heads(inputs: Sequence[Value], bias: Value | None, heads: int) -> list[Value]:
+def biased_heads(inputs: Sequence[Value], bias: Value | None, heads: int) -> list[Value]:
     """Queries, keys and values as (batch, heads, length, size), each with its part of the bias.
 
     An input of rank 5 has several of them packed. One of rank 4 is a KV cache, which has its bias already.
@@ -135,7 +135,7 @@ def multi_head_attention(
 ) -> list[Value]:
     if (past_key is None) != (past_value is None):
         raise GraphError("it needs both a past key and a past value, or neither")
-    dtype, (q, k, v) = q.dtype, _split_heads(present((q, k, v)), bias, num_heads)
+    dtype, (q, k, v) = q.dtype, biased_heads(present((q, k, v)), bias, num_heads)
     k, v = _appended(past_key, k), _appended(past_value, v)
     mask_bias = _mask_bias(
         q, k, mask, mask_filter_value, past_key.shape[2] if past_key is not None else 0, unidirectional

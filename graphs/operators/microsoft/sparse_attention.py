@@ -28,7 +28,7 @@ def _check_sorted(rows: Value, columns: Value) -> None:
 
 
 def _visible_blocks(rows: Value, columns: Value, heads: int, queries: Value, blocks: Size) -> Value:
-    """For each head and query, whether its layout lists each of the first blocks of keys. `queries` are their blocks."""
+    """Whether each head's layout lists each of the first blocks of keys, for the queries in these blocks."""
     layouts, wanted = apply("fmod", arange(heads, 4, 1), rows.shape[0]), arange(blocks, 4, 3)
     start, end = _look_up(rows, layouts, queries), _look_up(rows, layouts, queries + 1)
     found = search(lambda place: _look_up(columns, layouts, place) < wanted, start, end, rows.shape[1])

@@ -16,6 +16,7 @@ from lahar.shaders.kernels.gpu.flash_attention import FlashAttention
 from lahar.shaders.kernels.gpu.gemv import Gemv
 from lahar.shaders.kernels.gpu.segmented_scatter import SegmentedScatter
 from lahar.shaders.kernels.gpu.shared_tile import SharedTile
+from lahar.shaders.kernels.linear_attention import LinearAttentionKernel
 from lahar.shaders.kernels.merge import MergeByRank
 from lahar.shaders.kernels.recurrence import RecurrenceKernel
 from lahar.shaders.kernels.reduction import Reduction
@@ -30,6 +31,7 @@ KERNELS: list[type[KernelConfig]] = [
     *(Gemv, CooperativeTile, SharedTile, WideTile),
     *(FlashDecoding, CooperativeAttention, FlashAttention),
     *(Depthwise, Reduction),
+    LinearAttentionKernel,
     *(SerialScan, BlockScan),
     *(MergeByRank, BitonicSort),
     *(UniqueScatter, SegmentedScatter, SerialScatter),

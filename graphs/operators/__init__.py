@@ -13,6 +13,7 @@ from lahar.graphs.operators import (  # noqa: F401
     indexing,
     kernel,
     linear,
+    linear_attention,
     losses,
     microsoft,
     norms,

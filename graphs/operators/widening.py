@@ -27,10 +27,11 @@ _TYPED_BY = {
 }
 """For each result that does not have the type of the first float among the inputs, the input whose type it has."""
 
-_STATISTICS = frozenset(
-    {"LayerNormalization", "SimplifiedLayerNormalization", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"}
+_PARTLY_FLOAT32 = frozenset(
+    """GatedDeltaNet LayerNormalization SimplifiedLayerNormalization SkipLayerNormalization
+    SkipSimplifiedLayerNormalization""".split()  # noqa: SIM905
 )
-"""Their second and third outputs are float32, whatever the data is."""
+"""Their second and third outputs, which are statistics or states, are float32 whatever the data is."""
 
 
 def in_wide_types(layer: Layer, inputs: Sequence[Any], compute: Callable[[Sequence[Any]], list[Any]]) -> list[Any]:
@@ -45,7 +46,7 @@ def in_wide_types(layer: Layer, inputs: Sequence[Any], compute: Callable[[Sequen
     def rounded(place: int, y: Value) -> Value:
         source = _TYPED_BY.get(layer.op, {}).get(place, len(inputs))
         like = inputs[source] if source < len(inputs) and inputs[source] is not None else first
-        is_statistic = layer.op in _STATISTICS and place in (1, 2)
-        return cast(y, like.dtype) if y.dtype == wide_type(like.dtype) and not is_statistic else y
+        stays_wide = layer.op in _PARTLY_FLOAT32 and place in (1, 2)
+        return cast(y, like.dtype) if y.dtype == wide_type(like.dtype) and not stays_wide else y
 
     return [rounded(place, y) for place, y in enumerate(results)]

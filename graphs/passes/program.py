@@ -16,6 +16,7 @@ from lahar.graphs.passes.fp16 import to_fp16
 from lahar.graphs.passes.fusion.grouping import fuse
 from lahar.graphs.passes.im2col import lower_convolution
 from lahar.graphs.passes.in_place import prepare_in_place, store_results
+from lahar.graphs.passes.lowering.linear_attention import lower_linear_attention
 from lahar.graphs.passes.lowering.softmax import lower_softmax
 from lahar.graphs.passes.lowering.sort import lower_sort, sort_scatter
 from lahar.graphs.passes.lowering.split_k import split_k
@@ -48,6 +49,7 @@ PASSES: list[Pass] = [
     rewriting(prepare_matmul),
     rewriting(lower_sort),
     rewriting(sort_scatter),
+    lower_linear_attention,
     rewriting(split),
     rewriting(split_k),
     to_fp16,

@@ -4,6 +4,7 @@ from lahar.graphs.ir.primitives.base import ELEMENT_OPERATIONS, Batch, Node, Pri
 from lahar.graphs.ir.primitives.custom import Custom
 from lahar.graphs.ir.primitives.detection import RoiPool, Suppress
 from lahar.graphs.ir.primitives.elementwise import FUNCTIONS, RELABELLING, Map
+from lahar.graphs.ir.primitives.linear_attention import LinearAttention
 from lahar.graphs.ir.primitives.matmul import Attention, Convolution, MatMul
 from lahar.graphs.ir.primitives.movement import (
     Bits,
@@ -46,6 +47,7 @@ __all__ = [
     "Gather",
     "Input",
     "Iota",
+    "LinearAttention",
     "Map",
     "MatMul",
     "Merge",

@@ -7,6 +7,7 @@ from lahar.graphs.operators.microsoft import (  # noqa: F401
     attention,
     fused,
     group_query_attention,
+    linear_attention,
     norms,
     quantized,
     rotary,

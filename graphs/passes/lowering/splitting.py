@@ -26,15 +26,16 @@ def split(value: Value, context: Context) -> Value | None:
         case Scan() as scan:
             return (_scan_in_chunks if scan.may_regroup(value.dtype) else _scan_in_order)(scan, value.inputs[0], target)
         case Concat(axis) if len(value.inputs) > target.operands:
-            return _concat_in_stages(list(value.inputs), axis, target.operands)
+            return concat_in_stages(list(value.inputs), axis, target.operands)
         case Recurrence() if len(value.inputs) >= target.bindings:
             weights, state, *series = value.inputs  # Stacked, the inputs over time take one binding.
-            stack = copy(_concat_in_stages([insert_axis(x, 0) for x in series], 0, target.operands))
+            stack = copy(concat_in_stages([insert_axis(x, 0) for x in series], 0, target.operands))
             return make(value.primitive, [weights, state, *(pick(stack, 0, n) for n in range(len(series)))])
     return None
 
 
-def _concat_in_stages(parts: list[Value], axis: int, most: int) -> Value:
+def concat_in_stages(parts: list[Value], axis: int, most: int) -> Value:
+    """A concatenation in which no step reads more than `most` parts."""
     while len(parts) > most:
         parts = [copy(concat(parts[start : start + most], axis)) for start in range(0, len(parts), most)]
     return concat(parts, axis)
@@ -71,5 +72,5 @@ def _scan_in_order(scan: Scan, x: Value, target: Target) -> Value:
     while (rest := x.shape[axis] - length * len(parts)) > 0:
         terms = narrow(x, axis, length * len(parts), min(rest, length))
         parts.append(make(replace(piece, chunk=length), [terms, narrow(parts[-1], axis, length - 1, 1)]))
-    result = _concat_in_stages(parts, axis, target.operands)
+    result = concat_in_stages(parts, axis, target.operands)
     return flip(result, axis) if scan.reverse else result

@@ -1,0 +1,57 @@
+"""Fits linear attention to one kernel: a very long prompt goes in chunks, and its operands share a binding if need be.
+
+Both results of a call are rewritten together, since they are one step only while they have the same inputs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from lahar.graphs.ir.arrays import copy, narrow, pick
+from lahar.graphs.ir.primitives import LinearAttention, Primitive
+from lahar.graphs.ir.sizes import Size
+from lahar.graphs.ir.target import Target
+from lahar.graphs.ir.values import Value, make
+from lahar.graphs.passes.lowering.splitting import concat_in_stages
+from lahar.graphs.passes.rewrite import Context, rewriting
+
+LONGEST_LOOP = 16384
+"""How many tokens, times the queries of a head, one dispatch takes. That is some milliseconds on a GPU."""
+
+
+def lower_linear_attention(results: Sequence[Value], target: Target) -> list[Value]:
+    calls: dict[tuple[Primitive, tuple[Value, ...]], list[Value]] = {}
+
+    def lower(value: Value, context: Context) -> Value | None:
+        if not isinstance(primitive := value.primitive, LinearAttention) or not target.runs_kernels:
+            return None
+        if (call := (primitive.call, value.inputs)) not in calls:
+            calls[call] = _in_chunks(primitive, value.inputs, target)
+        return calls[call][primitive.output]
+
+    return rewriting(lower)(results, target)
+
+
+def _in_chunks(primitive: LinearAttention, inputs: Sequence[Value], target: Target) -> list[Value]:
+    """Each chunk starts from the last state of the one before it."""
+    state, *series = inputs
+    tokens, length = series[0].shape[1], max(LONGEST_LOOP // int(series[0].shape[3] // series[1].shape[3]), 1)
+    if len(inputs) + 2 > target.bindings:
+        whole = copy(concat_in_stages(series, 3, target.operands))
+        starts = accumulate((x.shape[3] for x in series), initial=0)
+        series = [narrow(whole, 3, start, x.shape[3]) for x, start in zip(series, starts, strict=False)]
+    if tokens <= length:
+        return [make(replace(primitive, output=output), [state, *series]) for output in range(2)]
+
+    results: list[Value] = []
+    kept: list[Value] = []
+    while (start := length * len(results)) < tokens:
+        count = min(tokens - start, length)
+        wanted: Size = primitive.keep - (tokens - start - count)  # Later chunks give the rest of the states.
+        chunk = [state, *(narrow(x, 1, start, count) for x in series)]
+        own = replace(primitive, keep=max(min(wanted, count), 1))
+        result, states = (make(replace(own, output=output), chunk) for output in range(2))
+        results.append(result)
+        kept += [states] * (wanted > 0)
+        state = pick(states, 1, states.shape[1] - 1)
+    return [concat_in_stages(parts, 1, target.operands) for parts in (results, kept)]

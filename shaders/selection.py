@@ -18,7 +18,7 @@ from lahar.shaders.kernels.gpu.segmented_scatter import SegmentedScatter
 from lahar.shaders.kernels.gpu.shared_tile import SharedTile
 from lahar.shaders.kernels.linear_attention import LinearAttentionKernel
 from lahar.shaders.kernels.merge import MergeByRank
-from lahar.shaders.kernels.recurrence import RecurrenceKernel
+from lahar.shaders.kernels.recurrence import PersistentRecurrence, SteppedRecurrence
 from lahar.shaders.kernels.reduction import Reduction
 from lahar.shaders.kernels.roi_pool import RoiPoolKernel
 from lahar.shaders.kernels.scan import SerialScan
@@ -35,7 +35,8 @@ KERNELS: list[type[KernelConfig]] = [
     *(SerialScan, BlockScan),
     *(MergeByRank, BitonicSort),
     *(UniqueScatter, SegmentedScatter, SerialScatter),
-    *(Elementwise, RecurrenceKernel, RoiPoolKernel, SuppressKernel, WinogradKernel),
+    *(SteppedRecurrence, PersistentRecurrence),
+    *(Elementwise, RoiPoolKernel, SuppressKernel, WinogradKernel),
 ]
 """Every kernel. Of two that cost the same, the earlier is taken."""
 

@@ -3,33 +3,50 @@
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from lahar.graphs.ir.arrays import copy, transpose
+from lahar.graphs.ir.arrays import narrow, transpose
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.primitives import Batch, Input, Node, Primitive
 from lahar.graphs.ir.sizes import Shape, Size, Sizes
 from lahar.graphs.ir.values import Value, broadcast, evaluate, make
 
+Sums = dict[int, Value]
+"""For each gate of a turn, what stands for the product with its weights."""
+
+
+class Turn(NamedTuple):
+    """A matmul, and the elementwise work after it. Most cells take one for each time step, and some GRUs take two."""
+
+    source: int
+    """The part whose newest value is multiplied."""
+    sums: Sums
+    parts: dict[int, Value]
+    """The new value of each part that it sets."""
+
 
 @dataclass(frozen=True, eq=False)
 class Recurrence(Primitive):
     """From weights (gates, hidden, hidden), a first state (parts, batch, hidden) and some inputs (time, batch, hidden)
-    to the state after each time step, (time, parts, batch, hidden).
+    to the parts at each time step, (time, parts, batch, hidden).
 
-    `cell` is elementwise. It gives each part of the new state from `arguments`: the old state's first part times each
-    gate's weights, then the old state's parts, then the inputs at this step.
+    The last turn sets the state, which is the first parts. Each earlier turn adds parts of its own after those. A turn
+    computes its parts from its sums, from the `parts` that have been set before it, and from the `series`.
     """
 
-    arguments: tuple[Value, ...] = field(repr=False)
-    cell: tuple[Value, ...] = field(repr=False)
+    parts: tuple[Value, ...] = field(repr=False)
+    """What stands for the newest value of each part."""
+    series: tuple[Value, ...] = field(repr=False)
+    """What stands for each input at this time step."""
+    turns: tuple[Turn, ...] = field(repr=False)
     identity: uuid.UUID = field(default_factory=uuid.uuid4)
 
     lasting_name = False
 
     def shape(self, inputs: Sequence[Node]) -> Shape:
-        return (inputs[2].shape[0], *inputs[1].shape)
+        return (inputs[2].shape[0], len(self.parts), *inputs[1].shape[1:])
 
     def operations(self, node: Node) -> Size:
         steps, _, batch, _ = node.shape
@@ -39,24 +56,38 @@ class Recurrence(Primitive):
         return None if batch.axis in (None, 2) and batch.sources[0] is None else "recurs along the batch"
 
     def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
-        weights, state, *series = inputs
-        states = np.empty(shape, state.dtype)
+        weights, first, *series = inputs
+        result, given = np.empty(shape, first.dtype), dict(zip(self.parts, first, strict=False))
         for time in range(shape[0]):
-            given = dict(zip(self.arguments, [*(state[0] @ weights), *state, *(x[time] for x in series)], strict=True))
-            for part, value in enumerate(self.cell):
-                states[time, part] = evaluate(value, sizes, given)
-            state = states[time]
-        return states
+            given.update(zip(self.series, (x[time] for x in series), strict=True))
+            for turn in self.turns:
+                given |= {total: given[self.parts[turn.source]] @ weights[gate] for gate, total in turn.sums.items()}
+                for part, value in turn.parts.items():
+                    result[time, part] = evaluate(value, sizes, given)
+                given |= {self.parts[part]: result[time, part] for part in turn.parts}
+        return result
 
 
-Cell = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], Sequence[Value]]
+Cell = Callable[[Sums, Sequence[Value], Sequence[Value]], Sequence[Value]]
+"""From the sums, the parts that have been set and the inputs at this time step, to the parts that a turn sets."""
 
 
-def recur(cell: Cell, weights: Value, state: Value, series: Sequence[Value]) -> Value:
-    """`weights` has a row for each unit of each gate, as ONNX stores them."""
-    counts = int(weights.shape[0]), int(state.shape[0]), len(series)
-    groups = [[make(Input("cell"), (), (), state.dtype) for _ in range(count)] for count in counts]
-    primitive = Recurrence(tuple(x for group in groups for x in group), tuple(cell(*groups)))
-    time = series[0].shape[0]
-    inputs = [copy(transpose(weights, (0, 2, 1))), state, *(broadcast(x, (time, *state.shape[1:])) for x in series)]
-    return make(primitive, inputs)
+def recur(cells: Sequence[tuple[range, Cell]], weights: Value, state: Value, series: Sequence[Value]) -> Value:
+    """The state after each time step. `weights` has a row for each unit of each gate, as ONNX stores them.
+
+    Each cell is a turn, and comes with its gates. Their weights multiply the first part that the turn before it set.
+    """
+
+    def argument() -> Value:
+        return make(Input("cell"), (), (), state.dtype)
+
+    parts, inputs = [argument() for _ in range(int(state.shape[0]))], [argument() for _ in series]
+    turns: list[Turn] = []
+    for number, (gates, cell) in enumerate(cells, 1):
+        sums, is_last = {gate: argument() for gate in gates}, number == len(cells)
+        values = dict(enumerate(cell(sums, parts, inputs), 0 if is_last else len(parts)))
+        turns.append(Turn(min(turns[-1].parts) if turns else 0, sums, values))
+        parts += [argument() for _ in values if not is_last]
+    shape = series[0].shape[0], *state.shape[1:]
+    operands = [transpose(weights, (0, 2, 1)), state, *(broadcast(x, shape) for x in series)]
+    return narrow(make(Recurrence(tuple(parts), tuple(inputs), tuple(turns)), operands), 1, 0, state.shape[0])

@@ -17,14 +17,13 @@ from lahar.graphs.ir.arrays import (
     move_axis,
     narrow,
     pick,
-    repeat,
     split_axis,
     transpose,
 )
 from lahar.graphs.ir.constants import forbid
-from lahar.graphs.ir.recurrence import Cell, recur
+from lahar.graphs.ir.recurrence import Cell, Sums, recur
 from lahar.graphs.ir.sizes import equal
-from lahar.graphs.ir.values import Value, apply, cast, where
+from lahar.graphs.ir.values import Value, cast, where
 from lahar.graphs.operators.activations import ACTIVATIONS, parameters_of
 from lahar.graphs.operators.arithmetic import clip as limited
 from lahar.graphs.operators.operands import expect
@@ -32,8 +31,8 @@ from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 
 Activation = Callable[[Value], Value]
-Design = tuple[Cell, list[Value], int]
-"""A cell, its inputs over time, and how many turns it takes for each time."""
+Design = tuple[list[tuple[range, Cell]], list[Value]]
+"""The gates and the cell of each turn in a time step, and the cells' inputs over time."""
 
 _SPELLINGS = {name.lower(): name for name in ACTIVATIONS}
 
@@ -73,7 +72,7 @@ def _recurrent(
     layout: int = 0,
 ) -> list[Value]:
     """`design` takes the direction's number, each gate's inputs, each gate's recurrent bias, and the activations."""
-    backwards, hidden = _BACKWARDS[direction], hidden_size or r.shape[-1]
+    backwards, hidden = _BACKWARDS[direction], hidden_size or int(r.shape[-1])
     ways = len(backwards)
     functions = list(_activations(activations or [*defaults] * ways, activation_alpha, activation_beta))
     if len(functions) not in (len(defaults) * ways, len(defaults) * 2):
@@ -107,17 +106,13 @@ def _recurrent(
         )
         inputs = [pick(flip(projected, 0) if backward else projected, 2, gate) for gate in range(gates)]
         own = [narrow(pick(biases, 0, 1), 0, gate * hidden, hidden) for gate in range(gates)]
-        cell, inputs, turns = design(way, inputs, own, functions[way * len(defaults) :][: len(defaults)])
+        turns, inputs = design(way, inputs, own, functions[way * len(defaults) :][: len(defaults)])
         if going is not None:
-            cell, inputs = (
-                _masked(cell),
-                [*inputs, repeat(cast(flip(going, 0) if backward else going, x.dtype), 0, turns)],
-            )
+            turns[-1] = turns[-1][0], _masked(turns[-1][1])
+            inputs.append(cast(flip(going, 0) if backward else going, x.dtype))
         parts = [full((batch, hidden), 0, x.dtype) if s is None else widened(pick(s, layout, way)) for s in initial]
-        parts = parts if turns == 1 else parts * 3
         first = concat([insert_axis(part, 0) for part in parts], 0)
-        states = recur(cell, split_axis(widened(pick(r, 0, way)), 0, gates, hidden), first, inputs)
-        states = narrow(states, 0, turns - 1, times, turns)
+        states = recur(turns, split_axis(widened(pick(r, 0, way)), 0, gates, hidden), first, inputs)
         outputs = pick(flip(states, 0) if backward else states, 1, 0)
         series.append(insert_axis(where(going, outputs, 0) if going is not None else outputs, 1))
         # As in onnxruntime, a sequence with no steps ends in zeros, and not in its initial state.
@@ -133,8 +128,8 @@ def _clipped(function: Activation, limit: float, x: Value) -> Value:
 
 def _masked(cell: Cell) -> Cell:
     """A sequence that has ended, as its last input says, keeps its state."""
-    return lambda sums, state, inputs: [
-        where(inputs[-1] > 0, new, old) for new, old in zip(cell(sums, state, inputs[:-1]), state, strict=True)
+    return lambda sums, parts, inputs: [
+        where(inputs[-1] > 0, new, old) for new, old in zip(cell(sums, parts, inputs), parts, strict=False)
     ]
 
 
@@ -149,7 +144,7 @@ def rnn(
     **common: Any,
 ) -> list[Value]:
     def design(way: int, inputs: list[Value], biases: list[Value], f: list[Activation]) -> Design:
-        return lambda sums, _, xs: [f[0](xs[0] + sums[0] + xs[1])], [*inputs, *biases], 1
+        return [(range(1), lambda sums, _, xs: [f[0](xs[0] + sums[0] + xs[1])])], [*inputs, *biases]
 
     return _recurrent(design, 1, ["Tanh"], x, w, r, bias, lengths, [initial_h], **common)
 
@@ -167,23 +162,25 @@ def gru(
     **common: Any,
 ) -> list[Value]:
     def design(way: int, inputs: list[Value], biases: list[Value], f: list[Activation]) -> Design:
-        def gates(sums: Sequence[Value], xs: Sequence[Value]) -> list[Value]:
+        def gates(sums: Sums, xs: Sequence[Value]) -> list[Value]:
             return [f[0](xs[gate] + sums[gate] + xs[3 + gate]) for gate in range(2)]
 
-        def at_once(sums: Sequence[Value], state: Sequence[Value], xs: Sequence[Value]) -> list[Value]:
+        def at_once(sums: Sums, state: Sequence[Value], xs: Sequence[Value]) -> list[Value]:
             update, reset = gates(sums, xs)
             return [(1 - update) * f[1](xs[2] + reset * (sums[2] + xs[5])) + update * state[0]]
 
-        def in_two_turns(sums: Sequence[Value], state: Sequence[Value], xs: Sequence[Value]) -> list[Value]:
+        def resetting(sums: Sums, state: Sequence[Value], xs: Sequence[Value]) -> list[Value]:
             """The reset state has to be known for all units before it is multiplied, so that takes a turn."""
-            (update, reset), (_, old, updated), second = gates(sums, xs), state, xs[6] > 0
-            new = (1 - updated) * f[1](xs[2] + sums[2] + xs[5]) + updated * old
-            return [where(second, new, reset * old), where(second, new, old), update]
+            update, reset = gates(sums, xs)
+            return [reset * state[0], update]
+
+        def updating(sums: Sums, parts: Sequence[Value], xs: Sequence[Value]) -> list[Value]:
+            old, _, update = parts
+            return [(1 - update) * f[1](xs[2] + sums[2] + xs[5]) + update * old]
 
         if linear_before_reset:
-            return at_once, [*inputs, *biases], 1
-        parity = cast(apply("and", arange(2 * inputs[0].shape[0], 3, 0), 1), inputs[0].dtype)
-        return in_two_turns, [*(repeat(each, 0, 2) for each in inputs), *biases, parity], 2
+            return [(range(3), at_once)], [*inputs, *biases]
+        return [(range(2), resetting), (range(2, 3), updating)], [*inputs, *biases]
 
     return _recurrent(design, 3, ["Sigmoid", "Tanh"], x, w, r, bias, lengths, [initial_h], **common)
 
@@ -203,7 +200,7 @@ def lstm(
     **common: Any,
 ) -> list[Value]:
     def design(way: int, inputs: list[Value], biases: list[Value], f: list[Activation]) -> Design:
-        def cell(sums: Sequence[Value], state: Sequence[Value], xs: Sequence[Value]) -> list[Value]:
+        def cell(sums: Sums, state: Sequence[Value], xs: Sequence[Value]) -> list[Value]:
             def gate(number: int, memory: Value) -> Value:
                 total = xs[number] + sums[number] + xs[4 + number]
                 return f[0](total + xs[8 + number] * memory if peepholes is not None else total)
@@ -215,7 +212,7 @@ def lstm(
             return [gate(1, memory) * f[2](memory), memory]
 
         peeps = split_axis(widened(pick(peepholes, 0, way)), 0, 3, r.shape[2]) if peepholes is not None else None
-        return cell, [*inputs, *biases, *(pick(peeps, 0, number) for number in range(3) if peeps is not None)], 1
+        return [(range(4), cell)], [*inputs, *biases, *(pick(peeps, 0, n) for n in range(3) if peeps is not None)]
 
     expect("peepholes", peepholes, (r.shape[0], 3 * r.shape[-1]))
     return _recurrent(design, 4, ["Sigmoid", "Tanh", "Tanh"], x, w, r, bias, lengths, [initial_h, initial_c], **common)

@@ -17,6 +17,7 @@ from lahar.graphs.passes.fusion.grouping import fuse
 from lahar.graphs.passes.im2col import lower_convolution
 from lahar.graphs.passes.in_place import prepare_in_place, store_results
 from lahar.graphs.passes.lowering.linear_attention import lower_linear_attention
+from lahar.graphs.passes.lowering.recurrence import prepare_recurrence
 from lahar.graphs.passes.lowering.softmax import lower_softmax
 from lahar.graphs.passes.lowering.sort import lower_sort, sort_scatter
 from lahar.graphs.passes.lowering.split_k import split_k
@@ -50,6 +51,7 @@ PASSES: list[Pass] = [
     rewriting(lower_sort),
     rewriting(sort_scatter),
     lower_linear_attention,
+    rewriting(prepare_recurrence),
     rewriting(split),
     rewriting(split_k),
     to_fp16,

@@ -7,8 +7,8 @@ among them, and all-reduce k @ S and q @ S. With row groups of two lanes, and tw
               +-----+-----+--
        k, q   | 0 0 | 1 1 |         Lanes 0 and 2 are a row group, and so are lanes 1 and 3.
         │     | 2 2 | 3 3 |
-        ▼     | 0 0 | 1 1 |         Where a subgroup loads as one CPU vector, a lane takes a whole column. Then k and q
-              | 2 2 | 3 3 |         are broadcast, and nothing is shuffled.
+        ▼     | 0 0 | 1 1 |         A single token's time goes into loading and storing S. So where a subgroup loads as
+              | 2 2 | 3 3 |         one CPU vector, its lanes then take neighbouring columns, each a whole one.
 
 S is loaded once and stored once, whatever the number of tokens. A pass cuts a very long prompt into chunks.
 """
@@ -49,21 +49,23 @@ class LinearAttentionKernel(KernelConfig):
     """How the rows of S are dealt to the lanes of a row group."""
     columns: Spread
     """How a workgroup's columns are dealt to its row groups."""
+    one_token: bool
+    """Whether there is never more than one, so that the kernel needs no loop."""
 
     @classmethod
     def variants(cls, problem: Problem) -> Iterator[Self]:
         target, primitive = problem.target, problem.core.primitive
         assert isinstance(primitive, LinearAttention)
-        size, subgroup = int(problem.core.inputs[2].shape[3]), target.subgroup
-        if target.uniform_pointers and not primitive.transposed and size <= LONGEST_COLUMN:
-            yield cls(Spread(1, 1), Spread(subgroup, 1))
+        (_, tokens, _, size), subgroup = problem.sizes.shape(problem.core.inputs[2].shape), target.subgroup
+        if target.uniform_pointers and tokens == 1 and size <= LONGEST_COLUMN and not primitive.transposed:
+            yield cls(Spread(1, 1), Spread(subgroup, 1), True)
         elif target.subgroup_is_simd:
-            yield cls(Spread(subgroup, 1 if target.uniform_pointers else 4), Spread(1, 4))
+            yield cls(Spread(subgroup, 1 if target.uniform_pointers else 4), Spread(1, 4), tokens == 1)
         else:  # Half of the accumulators are left for k and q. The smallest row group that allows it shuffles least.
             for width in (4, 1):
                 fitting = (n for n in (1, 2, 4, 8, 16, 32) if ceil_div(size, 4 * n) * 8 * width <= target.accumulators)
                 lanes = next(fitting, 64)
-                yield cls(Spread(lanes, 4), Spread(max(max(subgroup, 32) // lanes, 1), width))
+                yield cls(Spread(lanes, 4), Spread(max(max(subgroup, 32) // lanes, 1), width), tokens == 1)
 
     def cost(self, problem: Problem) -> float:
         """A row group that is wider than a subgroup needs barriers."""
@@ -73,7 +75,7 @@ class LinearAttentionKernel(KernelConfig):
         head = _Emitter(spec, self.rows, self.columns)
         k, keep, tokens = head.elements.k, head.primitive.keep, head.tokens
         cells = [[k.cell(x) for x in row] for row in head.load_state()]
-        with k.loop(tokens) as token:
+        with k.loop(1 if self.one_token else tokens) as token:
             state = head.update([[cell.get() for cell in row] for row in cells], token)
             head.store_result(state, token)
             if keep != 1:

@@ -87,4 +87,5 @@ class LinearAttention(Primitive):
         return None if {batch.axis, *batch.sources} <= {None, 0} else "recurs along the batch"
 
     def rereads(self, node: Node, position: int) -> bool:
-        return position != 0
+        """A head's one decay and its rate cost little beside its state, however often they are computed."""
+        return position != 0 and not (position > 3 and node.inputs[position].shape[3] == 1)

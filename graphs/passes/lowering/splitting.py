@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from lahar.graphs.ir.arrays import concat, copy, flip, insert_axis, narrow, pick, reduce, reduce_chunks, shift
+from lahar.graphs.ir.arrays import concat, copy, flip, narrow, reduce, reduce_chunks, shift
 from lahar.graphs.ir.primitives import Concat, Reduce, Scan, identity_of
-from lahar.graphs.ir.recurrence import Recurrence
 from lahar.graphs.ir.sizes import product, traced_value
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, make
@@ -27,10 +26,6 @@ def split(value: Value, context: Context) -> Value | None:
             return (_scan_in_chunks if scan.may_regroup(value.dtype) else _scan_in_order)(scan, value.inputs[0], target)
         case Concat(axis) if len(value.inputs) > target.operands:
             return concat_in_stages(list(value.inputs), axis, target.operands)
-        case Recurrence() if len(value.inputs) >= target.bindings:
-            weights, state, *series = value.inputs  # Stacked, the inputs over time take one binding.
-            stack = copy(concat_in_stages([insert_axis(x, 0) for x in series], 0, target.operands))
-            return make(value.primitive, [weights, state, *(pick(stack, 0, n) for n in range(len(series)))])
     return None
 
 

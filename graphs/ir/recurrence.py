@@ -30,10 +30,10 @@ class Turn(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Recurrence(Primitive):
     """From weights (gates, hidden, hidden), a first state (parts, batch, hidden) and some inputs (time, batch, hidden)
-    to the parts at each time step, (time, parts, batch, hidden).
+    to the parts before the first time step and after each, (1 + time, parts, batch, hidden).
 
-    The last turn sets the state, which is the first parts. Each earlier turn adds parts of its own after those. A turn
-    computes its parts from its sums, from the `parts` that have been set before it, and from the `series`.
+    The last turn sets the state, which is the first parts. Each earlier turn adds parts of its own after those, which
+    start as zeros. A turn computes its parts from its sums, the `parts` that were set before it, and the `series`.
     """
 
     parts: tuple[Value, ...] = field(repr=False)
@@ -46,10 +46,10 @@ class Recurrence(Primitive):
     lasting_name = False
 
     def shape(self, inputs: Sequence[Node]) -> Shape:
-        return (inputs[2].shape[0], len(self.parts), *inputs[1].shape[1:])
+        return (1 + inputs[2].shape[0], len(self.parts), *inputs[1].shape[1:])
 
     def operations(self, node: Node) -> Size:
-        steps, _, batch, _ = node.shape
+        steps, batch, _ = node.inputs[2].shape
         return 2 * steps * batch * node.inputs[0].count
 
     def mixes_rows(self, node: Node, batch: Batch) -> str | None:
@@ -57,9 +57,10 @@ class Recurrence(Primitive):
 
     def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
         weights, first, *series = inputs
-        result, given = np.empty(shape, first.dtype), dict(zip(self.parts, first, strict=False))
-        for time in range(shape[0]):
-            given.update(zip(self.series, (x[time] for x in series), strict=True))
+        result, given = np.zeros(shape, first.dtype), dict(zip(self.parts, first, strict=False))
+        result[0, : len(first)] = first
+        for time in range(1, shape[0]):
+            given.update(zip(self.series, (x[time - 1] for x in series), strict=True))
             for turn in self.turns:
                 given |= {total: given[self.parts[turn.source]] @ weights[gate] for gate, total in turn.sums.items()}
                 for part, value in turn.parts.items():
@@ -90,4 +91,5 @@ def recur(cells: Sequence[tuple[range, Cell]], weights: Value, state: Value, ser
         parts += [argument() for _ in values if not is_last]
     shape = series[0].shape[0], *state.shape[1:]
     operands = [transpose(weights, (0, 2, 1)), state, *(broadcast(x, shape) for x in series)]
-    return narrow(make(Recurrence(tuple(parts), tuple(inputs), tuple(turns)), operands), 1, 0, state.shape[0])
+    result = make(Recurrence(tuple(parts), tuple(inputs), tuple(turns)), operands)
+    return narrow(narrow(result, 0, 1, shape[0]), 1, 0, state.shape[0])

@@ -9,18 +9,20 @@
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Self
 
 from lahar.graphs.ir.layout import dense
 from lahar.graphs.ir.recurrence import Recurrence, Turn
-from lahar.graphs.ir.sizes import Size, ceil_div
+from lahar.graphs.ir.sizes import Size, ceil_div, divide
 from lahar.graphs.ir.target import Target
+from lahar.graphs.ir.values import Value
 from lahar.graphs.passes.lowering.recurrence import panel_width
 from lahar.shaders.codegen.elements import Elements, KernelSpec, unravel
 from lahar.shaders.kernels.base import KernelConfig, Problem
-from lahar.shaders.spirv.assembler import Glsl, Scope
+from lahar.shaders.spirv.assembler import F32, Glsl, Op, Scope
 from lahar.shaders.spirv.language import Var
 from lahar.shaders.spirv.workgroup import Shared, barrier, from_lane
 
@@ -36,8 +38,13 @@ CPU_CORES = 2
 LONGEST_LOOP = 200_000
 """The most iterations in one dispatch. That is well inside a GPU's watchdog, and some tens of milliseconds on a CPU."""
 
-Reader = Callable[[int, int, Size], Var]
-"""Gives the newest value of a part, for one of the workgroup's sequences and a unit."""
+LONGEST_SPAN = 1024
+
+ACQUIRE_RELEASE_BUFFERS = 0x48
+
+Parts = dict[tuple[int, int], Var]
+"""One unit's values, by part and by row."""
+
 
 
 @dataclass(frozen=True)
@@ -52,25 +59,25 @@ class SteppedRecurrence(KernelConfig):
         return map(cls, ROWS)
 
     def cost(self, problem: Problem) -> float:
-        (steps, _, batch, hidden), lanes = problem.shape, panel_width(problem.target)
-        groups = math.ceil(batch / self.rows) * math.ceil(hidden / lanes)
-        return _time(problem, self.rows, groups, lanes, steps * len(_recurrence(problem.core.primitive).turns))
+        (times, _, batch, hidden), lanes = problem.shape, panel_width(problem.target)
+        groups, turns = math.ceil(batch / self.rows) * math.ceil(hidden / lanes), _turns(problem.core)
+        return _time(problem, self.rows, groups, lanes, dispatches=1 + (times - 1) * len(turns))
 
     def build(self, spec: KernelSpec) -> Elements:
+        """The first wave stores the first state, and each of the others takes a turn."""
         result, lanes = spec.step.result, panel_width(spec.target)
-        turns, (steps, _, batch, _) = _recurrence(result.primitive).turns, result.shape
+        turns, (steps, batch, _) = _turns(result), result.inputs[2].shape
         grid = dense((ceil_div(result.inputs[0].shape[2], lanes), ceil_div(batch, self.rows)))
-        elements = Elements(spec, grid.count, lanes, waves=steps * len(turns))
-        k, time = elements.k, elements.k.wave // len(turns)
+        elements = Elements(spec, grid.count, lanes, waves=1 + steps * len(turns))
+        k = elements.k
         panel, tile = map(k.bounded, unravel(k.group, grid), grid.extents)
-        cells = _Emitter(spec, elements, tile, self.rows)
-
-        def newest(part: int, row: int, unit: Size) -> Var:
-            return cells.before(time, part, row, unit) if part in cells.state else cells.stored(time, part, row, unit)
-
-        for number, turn in enumerate(turns):
-            with k.when(k.inside((k.wave % len(turns) - number, 1)) if len(turns) > 1 else None):
-                cells.advance(turn, time, panel * lanes + k.lane, newest)
+        cells, unit = _Emitter(spec, elements, tile, self.rows), panel * lanes + k.lane
+        with k.when(k.index(k.wave).equals(0)):
+            cells.start(0, unit)
+        begun, number = divide(k.wave + len(turns) - 1, len(turns))
+        for turn in turns:
+            with k.when((k.index(begun) > 0) & k.index(number).equals(turns.index(turn))):
+                cells.advance(turn, k.clamp(begun - 1, steps), unit)
         return elements
 
 
@@ -90,105 +97,111 @@ class PersistentRecurrence(KernelConfig):
 
     @classmethod
     def variants(cls, problem: Problem) -> Iterator[Self]:
-        target, (_, parts, batch, hidden), size = problem.target, problem.shape, problem.core.dtype.itemsize
-        width, turns = panel_width(target), len(_recurrence(problem.core.primitive).turns)
+        target, (times, parts, batch, hidden), size = problem.target, problem.shape, problem.core.dtype.itemsize
+        if times == 1 or not batch * hidden:
+            return
+        width = panel_width(target)
         lanes = width if target.subgroup_is_simd else min(math.ceil(hidden / width) * width, BUSY_LANES, target.lanes)
-        panels = max(math.ceil(hidden / max(lanes, 1)), 1)
-        iterations = 1 + turns * panels * (1 + hidden // _unroll_factor(target))
-        spans = (
-            (target.loop_iterations or LONGEST_LOOP) // (iterations + panels),
+        panels = math.ceil(hidden / lanes)
+        iterations = 1 + panels * (2 + len(_turns(problem.core)) * (1 + hidden // _unroll_factor(target)))
+        span = min(
+            (target.loop_iterations or LONGEST_LOOP) // iterations,
             # What one dispatch touches of a tensor should fit one binding.
-            target.binding_bytes // max(2 * size * batch * hidden * max(parts, len(problem.core.inputs)), 1),
+            target.binding_bytes // (2 * size * batch * hidden * len(problem.core.inputs)),
+            LONGEST_SPAN,
         )
-        for rows in ROWS:
-            if lanes and 2 * parts * rows * panels * lanes * size <= target.shared_bytes and min(spans) > 1:
-                yield cls(rows, lanes, 1 << min(*spans, 1024).bit_length() - 1)
+        for rows in ROWS if span > 1 else ():
+            if _reads_back(target, problem.core) or 2 * parts * rows * panels * lanes * size <= target.shared_bytes:
+                yield cls(rows, lanes, 1 << span.bit_length() - 1)
 
     def cost(self, problem: Problem) -> float:
-        steps, _, batch, hidden = problem.shape
+        times, _, batch, hidden = problem.shape
         units = math.ceil(hidden / self.lanes) * self.lanes
-        return _time(problem, self.rows, math.ceil(batch / self.rows), units, math.ceil(steps / self.span))
+        return _time(problem, self.rows, math.ceil(batch / self.rows), units, math.ceil((times - 1) / self.span))
 
     def build(self, spec: KernelSpec) -> Elements:
         result = spec.step.result
-        steps, parts, batch, _ = result.shape
+        steps, batch, _ = result.inputs[2].shape
         elements = Elements(spec, ceil_div(batch, self.rows), self.lanes, waves=ceil_div(steps, self.span))
         k, start = elements.k, elements.k.wave * self.span
-        cells = _Emitter(spec, elements, k.group, self.rows)
-        panels = math.ceil(cells.hidden / self.lanes)
-        scope = Scope.Subgroup if self.lanes == k.subgroup else Scope.Workgroup
-
-        # Even and odd time steps have their own copies, so that a turn overwrites nothing that other lanes still read.
-        copies = dense((2, parts, self.rows, panels * self.lanes))
-        shared, counter = Shared(k, result.dtype, int(copies.count)), k.cell(k.index(0))
-        with k.loop(panels) as panel:
-            unit = panel * self.lanes + k.lane
-            for part in cells.state:
-                for row in range(self.rows):
-                    shared[copies.position((1, part, row, unit))] = [cells.before(start, part, row, unit)]
-
+        cells = (_Emitter if _reads_back(spec.target, result) else _SharingEmitter)(spec, elements, k.group, self.rows)
+        with k.loop(cells.panels) as panel:
+            cells.start(start, panel * self.lanes + k.lane)
+        counter = k.cell(k.index(0))
         with k.repeat(self.span) as again:
             step = k.name(counter.get(), self.span, varying=False)
             time = k.bounded(start + step, steps)
-
-            def newest(part: int, row: int, unit: Size) -> Var:
-                position = copies.position(((step + (part in cells.state)) % 2, part, row, unit))
-                return k.once((shared, position), lambda: shared[position][0])
-
-            for turn in _recurrence(result.primitive).turns:
-                barrier(k, scope)
-                with k.loop(panels) as panel:
-                    unit = panel * self.lanes + k.lane
-                    for (part, row), value in cells.advance(turn, time, unit, newest).items():
-                        shared[copies.position((step % 2, part, row, unit))] = [value]
+            for turn in _turns(result):
+                cells.wait()
+                with k.loop(cells.panels) as panel:
+                    cells.advance(turn, time, panel * self.lanes + k.lane)
             counter.set(following := k.index(step + 1))
             again((following < self.span) & (k.index(time + 1) < k.index(steps)))
         return elements
 
 
 class _Emitter:
-    """What both kernels do for the `rows` sequences of one `tile` of the batch."""
+    """What both kernels do for the `rows` sequences of one `tile` of the batch. It finds the state in the result."""
 
     def __init__(self, spec: KernelSpec, elements: Elements, tile: Size, rows: int) -> None:
         result = spec.step.result
+        assert isinstance(result.primitive, Recurrence)
         self._elements, self._k, self._layout = elements, elements.k, spec.layouts[result]
-        self._primitive, (self._weights, self._first, *self._series) = _recurrence(result.primitive), result.inputs
-        self.hidden, self.state = int(self._weights.shape[2]), self._primitive.turns[-1].parts.keys()
+        self._primitive, (self._weights, self._first, *self._series) = result.primitive, result.inputs
+        self._hidden, self._state = int(self._weights.shape[2]), self._primitive.turns[-1].parts.keys()
         self._batch, self._sequences = result.shape[2], [tile * rows + row for row in range(rows)]
         self._clamped = [self._k.clamp(sequence, self._batch) for sequence in self._sequences]
+        self.panels = math.ceil(self._hidden / self._k.lanes)
 
-    def stored(self, time: Size, part: int, row: int, unit: Size) -> Var:
-        """What an earlier dispatch left in the result."""
-        return self._elements.tensors.load(0, self._layout.position((time, part, self._clamped[row], unit)))
+    def start(self, time: Size, unit: Size) -> None:
+        """Makes ready for a dispatch that begins at `time`. At time 0, that stores the first state in the result."""
+        with self._k.when(self._k.inside((time, 1))):
+            places = product(range(len(self._primitive.parts)), range(len(self._sequences)))
+            self._store(0, unit, {(part, row): self._initial(part, row, unit) for part, row in places})
 
-    def before(self, time: Size, part: int, row: int, unit: Size) -> Var:
-        """A part of the state that a time step starts from."""
-        first = self._elements.read(self._first, (part, self._clamped[row], unit), {})
-        return first if time == 0 else self._k.index(time).equals(0).select(first, self.stored(time - 1, part, row, unit))
+    def wait(self) -> None:
+        """Orders the stores of a workgroup that is one CPU vector before its later loads."""
+        words = Scope.Subgroup, Scope.Subgroup, ACQUIRE_RELEASE_BUFFERS
+        self._k.statement(Op.ControlBarrier, *map(self._k.module.word, words))
 
-    def advance(self, turn: Turn, time: Size, unit: Size, newest: Reader) -> dict[tuple[int, int], Var]:
-        """Emits one turn of one unit, and stores it in the result. Gives the new values, by part and row."""
-        k, read, primitive = self._k, self._elements.read, self._primitive
-        sums, new = self._multiply(turn, unit, newest), {}
-        known = [*self.state, *(x for other in primitive.turns[: primitive.turns.index(turn)] for x in other.parts)]
+    def advance(self, turn: Turn, time: Size, unit: Size) -> Parts:
+        """Emits one turn of one unit, and stores it in the result."""
+        read, primitive = self._elements.read, self._primitive
+        sums, new = self._multiply(turn, time, unit), {}
+        known = [*self._state, *(x for other in primitive.turns[: primitive.turns.index(turn)] for x in other.parts)]
         for row, sequence in enumerate(self._clamped):
             given = {total: sums[gate, row] for gate, total in turn.sums.items()}
-            given |= {primitive.parts[part]: newest(part, row, unit) for part in known}
+            given |= {primitive.parts[part]: self._newest(time, part, row, unit) for part in known}
             for argument, x in zip(primitive.series, self._series, strict=True):
-                given[argument] = read(x, (time, sequence, unit), {})
+                given[argument] = read(x, (time, sequence, unit), {}, exists=True)
             new |= {(part, row): read(value, (), given) for part, value in turn.parts.items()}
-        stores = [
-            (
-                self._layout.position((time, part, self._sequences[row], unit)),
-                value,
-                k.inside((unit, self.hidden), (self._sequences[row], self._batch)),
-            )
-            for (part, row), value in new.items()
-        ]
-        self._elements.tensors.store(stores, padded=False)
+        self._store(time + 1, unit, new)
         return new
 
-    def _multiply(self, turn: Turn, unit: Size, newest: Reader) -> dict[tuple[int, int], Var]:
+    def _initial(self, part: int, row: int, unit: Size) -> Var:
+        if part not in self._state:
+            return self._k.constant(0, self._first.dtype)
+        return self._elements.read(self._first, (part, self._clamped[row], unit), {})
+
+    def _newest(self, time: Size, part: int, row: int, unit: Size) -> Var:
+        """The state as the step at `time` finds it, or another part as that step has set it."""
+        return self._load(time + (part not in self._state), part, row, unit)
+
+    def _load(self, entry: Size, part: int, row: int, unit: Size) -> Var:
+        return self._elements.tensors.load(0, self._layout.position((entry, part, self._clamped[row], unit)), exists=True)
+
+    def _store(self, entry: Size, unit: Size, parts: Parts) -> None:
+        stores = [
+            (
+                self._layout.position((entry, part, self._sequences[row], unit)),
+                value,
+                self._k.inside((unit, self._hidden), (self._sequences[row], self._batch)),
+            )
+            for (part, row), value in sorted(parts.items(), key=lambda item: item[0][::-1])
+        ]
+        self._elements.tensors.store(stores, padded=False)
+
+    def _multiply(self, turn: Turn, time: Size, unit: Size) -> dict[tuple[int, int], Var]:
         """The source times each gate's weights, by gate and row."""
         k, target, gates, rows = self._k, self._k.target, list(turn.sums), range(len(self._sequences))
         cells = {(gate, row): k.cell(k.constant(0, self._first.dtype)) for gate in gates for row in rows}
@@ -201,8 +214,8 @@ class _Emitter:
         def source(row: int, index: Size) -> Var:
             """Where a broadcast load is slow, the lanes load neighbouring elements, and shuffles broadcast those."""
             if not target.subgroup_is_simd or target.uniform_pointers or self._first.dtype.itemsize > 4:
-                return newest(turn.source, row, index)
-            return from_lane(newest(turn.source, row, index - index % k.lanes + k.lane), int(index % k.lanes))
+                return self._newest(time, turn.source, row, index)
+            return from_lane(self._newest(time, turn.source, row, index - index % k.lanes + k.lane), int(index % k.lanes))
 
         def accumulate(indices: Sequence[Size]) -> None:
             for first in range(0, len(gates), at_once):
@@ -218,10 +231,10 @@ class _Emitter:
                     cells[gate, row].set(sum(others, parts[gate, row, 0]))
 
         unroll = _unroll_factor(target)
-        if self.hidden >= unroll:
-            with k.loop(self.hidden // unroll) as iteration:
+        if self._hidden >= unroll:
+            with k.loop(self._hidden // unroll) as iteration:
                 accumulate([iteration * unroll + i for i in range(unroll)])
-        accumulate(range(self.hidden - self.hidden % unroll, self.hidden))
+        accumulate(range(self._hidden - self._hidden % unroll, self._hidden))
         return {key: cell.get() for key, cell in cells.items()}
 
     def _weight(self, gate: int, index: Size, unit: Size) -> Var:
@@ -229,9 +242,45 @@ class _Emitter:
         return self._k.once(("weight", place), lambda: self._elements.read(self._weights, place, {}, exists=True))
 
 
-def _recurrence(primitive: object) -> Recurrence:
-    assert isinstance(primitive, Recurrence)
-    return primitive
+class _SharingEmitter(_Emitter):
+    """It keeps the state in shared memory too, and finds it there.
+
+    Even and odd entries have their own copies, so that a turn overwrites nothing that other lanes still read.
+    """
+
+    def __init__(self, spec: KernelSpec, elements: Elements, tile: Size, rows: int) -> None:
+        super().__init__(spec, elements, tile, rows)
+        self._copies = dense((2, len(self._primitive.parts), rows, self.panels * self._k.lanes))
+        self._shared = Shared(self._k, self._first.dtype, int(self._copies.count))
+
+    def start(self, time: Size, unit: Size) -> None:
+        super().start(time, unit)
+        is_first = self._k.index(time).equals(0)
+        for part, row in product(self._state, range(len(self._sequences))):
+            value = is_first.select(self._initial(part, row, unit), self._load(time, part, row, unit))
+            self._shared[self._copies.position((time % 2, part, row, unit))] = [value]
+
+    def wait(self) -> None:
+        barrier(self._k, Scope.Subgroup if self._k.lanes == self._k.subgroup else Scope.Workgroup)
+
+    def advance(self, turn: Turn, time: Size, unit: Size) -> Parts:
+        for (part, row), value in (new := super().advance(turn, time, unit)).items():
+            self._shared[self._copies.position(((time + 1) % 2, part, row, unit))] = [value]
+        return new
+
+    def _newest(self, time: Size, part: int, row: int, unit: Size) -> Var:
+        position = self._copies.position(((time + (part not in self._state)) % 2, part, row, unit))
+        return self._k.once((self._shared, position), lambda: self._shared[position][0])
+
+
+def _turns(recurrence: Value) -> tuple[Turn, ...]:
+    assert isinstance(recurrence.primitive, Recurrence)
+    return recurrence.primitive.turns
+
+
+def _reads_back(target: Target, recurrence: Value) -> bool:
+    """Whether the state is better read from the result. Lavapipe checks each access to shared memory, but no address."""
+    return target.uniform_pointers and recurrence.dtype == F32
 
 
 def _unroll_factor(target: Target) -> int:
@@ -244,7 +293,7 @@ def _time(problem: Problem, rows: int, groups: int, units: int, dispatches: int)
 
     Loading a weight from the cache takes as long as several multiply-adds, and the rows share that.
     """
-    target, (steps, _, _, hidden), gates = problem.target, problem.shape, int(problem.core.inputs[0].shape[0])
+    target, (times, _, _, hidden), gates = problem.target, problem.shape, int(problem.core.inputs[0].shape[0])
     cores = CPU_CORES if target.subgroup_is_simd else target.cores
     units = max(math.ceil(groups / cores) * units, 0 if target.subgroup_is_simd else BUSY_LANES)
-    return steps * gates * hidden * units * (rows + target.balance / 4) + dispatches * target.dispatch_cost / cores
+    return (times - 1) * gates * hidden * units * (rows + target.balance / 4) + dispatches * target.dispatch_cost / cores

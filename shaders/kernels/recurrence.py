@@ -26,7 +26,7 @@ from lahar.shaders.spirv.assembler import F32, Glsl, Op, Scope
 from lahar.shaders.spirv.language import Var
 from lahar.shaders.spirv.workgroup import Shared, barrier, from_lane
 
-ROWS = 1, 2, 4
+ROWS = 1, 2, 3, 4
 """How many sequences may share each weight that is loaded."""
 
 BUSY_LANES = 256
@@ -102,17 +102,15 @@ class PersistentRecurrence(KernelConfig):
             return
         width = panel_width(target)
         lanes = width if target.subgroup_is_simd else min(math.ceil(hidden / width) * width, BUSY_LANES, target.lanes)
-        panels = math.ceil(hidden / lanes)
-        iterations = 1 + panels * (2 + len(_turns(problem.core)) * (1 + hidden // _unroll_factor(target)))
-        span = min(
-            (target.loop_iterations or LONGEST_LOOP) // iterations,
-            # What one dispatch touches of a tensor should fit one binding.
-            target.binding_bytes // (2 * size * batch * hidden * len(problem.core.inputs)),
-            LONGEST_SPAN,
-        )
-        for rows in ROWS if span > 1 else ():
-            if _reads_back(target, problem.core) or 2 * parts * rows * panels * lanes * size <= target.shared_bytes:
-                yield cls(rows, lanes, 1 << span.bit_length() - 1)
+        panels, turns = math.ceil(hidden / lanes), len(_turns(problem.core))
+        # What one dispatch touches of a tensor should fit one binding.
+        bound = target.binding_bytes // (2 * size * batch * hidden * len(problem.core.inputs))
+        for rows in ROWS if bound > 1 else ():
+            iterations = 1 + turns * panels * (1 + hidden // _unroll_factor(target, hidden, rows))
+            most = ((target.loop_iterations or LONGEST_LOOP) - panels) // iterations
+            fits = _reads_back(target, problem.core) or 2 * parts * rows * panels * lanes * size <= target.shared_bytes
+            if fits and most > 1:
+                yield cls(rows, lanes, min(most, 1 << bound.bit_length() - 1, LONGEST_SPAN))
 
     def cost(self, problem: Problem) -> float:
         times, _, batch, hidden = problem.shape
@@ -205,11 +203,10 @@ class _Emitter:
         """The source times each gate's weights, by gate and row."""
         k, target, gates, rows = self._k, self._k.target, list(turn.sums), range(len(self._sequences))
         cells = {(gate, row): k.cell(k.constant(0, self._first.dtype)) for gate in gates for row in rows}
-        # A CPU has registers for only some of the sums at once. Where they are few, each has several parts, so that a
-        # multiply-add need not wait for the one before it.
-        at_once = max(target.simd_accumulators // len(rows), 1) if target.subgroup_is_simd else len(gates)
-        at_once = math.ceil(len(gates) / math.ceil(len(gates) / at_once))
-        ways = max(8 // (at_once * len(rows)), 1) if target.subgroup_is_simd else 1
+        # A CPU has registers for only some of the sums at once, and LLVM is slow to compile many gates' loads in turn.
+        # Where the sums are few, each has several parts, so that a multiply-add need not wait for the one before it.
+        at_once = min(len(rows), 2) if target.subgroup_is_simd else len(gates)
+        ways = 8 // (at_once * len(rows)) if target.subgroup_is_simd else 1
 
         def source(row: int, index: Size) -> Var:
             """Where a broadcast load is slow, the lanes load neighbouring elements, and shuffles broadcast those."""
@@ -230,7 +227,7 @@ class _Emitter:
                     others = (parts[gate, row, way] for way in range(1, min(ways, len(indices))))
                     cells[gate, row].set(sum(others, parts[gate, row, 0]))
 
-        unroll = _unroll_factor(target)
+        unroll = _unroll_factor(target, self._hidden, len(rows))
         if self._hidden >= unroll:
             with k.loop(self._hidden // unroll) as iteration:
                 accumulate([iteration * unroll + i for i in range(unroll)])
@@ -283,9 +280,11 @@ def _reads_back(target: Target, recurrence: Value) -> bool:
     return target.uniform_pointers and recurrence.dtype == F32
 
 
-def _unroll_factor(target: Target) -> int:
-    """How many terms of each sum one iteration takes. Lavapipe spills every sum in each iteration."""
-    return 32 if target.uniform_pointers else max(target.subgroup, 8) if target.subgroup_is_simd else 8
+def _unroll_factor(target: Target, hidden: int, rows: int) -> int:
+    """How many terms of each sum one iteration takes. On lavapipe an iteration itself costs as much as dozens do."""
+    if target.uniform_pointers:
+        return max(hidden // max(math.ceil(hidden / (64 if rows == 1 else 32)), 1), 1)
+    return max(target.subgroup, 8) if target.subgroup_is_simd else 8
 
 
 def _time(problem: Problem, rows: int, groups: int, units: int, dispatches: int) -> float:

@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import replace
+from functools import reduce
 
 from lahar.graphs.errors import GraphError
-from lahar.graphs.ir.arrays import concat, full, insert_axis, merge_axes, narrow, pad, pick, repeat, reshape, split_axis
+from lahar.graphs.ir.arrays import concat, copy, full, insert_axis, merge_axes, move_axis, narrow, pad, pick, repeat, reshape, split_axis, transpose
+from lahar.graphs.ir.layout import fastest_axis
 from lahar.graphs.ir.primitives import LinearAttention
 from lahar.graphs.ir.sizes import Size, equal, minimum
 from lahar.graphs.ir.values import Value, apply, broadcast, cast, describe, make, present
@@ -16,6 +18,9 @@ from lahar.graphs.operators.windows import convolution
 
 UPDATE_RULES = {"update_rule": ("linear", "gated", "delta", "gated_delta")}
 CONVOLUTION_ACTIVATIONS = {"activation": ("none", "silu", "swish")}
+
+MOST_TAPS = 8
+"""A convolution with no more is written out as a sum. That is elementwise, so it wastes nothing on a single token."""
 
 
 def split_heads(name: str, x: Value, heads: Size) -> Value:
@@ -138,8 +143,15 @@ def convolve_causally(
     history = (filters.shape[2] - 1) * dilation
     expect("past", past, (*x.shape[:2], history))
     whole = concat([past, x], 2) if past is not None else pad(x, [(history, 0)])
-    wide = widened(whole), widened(filters), None if bias is None else widened(bias)
-    result = convolution(*wide, dilations=[dilation], group=int(x.shape[1]))
+    if fastest_axis(x) == 1:  # As a matmul leaves it. The past, which comes first, would set another order.
+        whole = move_axis(copy(move_axis(whole, 1, 2)), 2, 1)
+    if (taps := int(filters.shape[2])) > MOST_TAPS:
+        result = convolution(widened(whole), widened(filters), dilations=[dilation], group=int(x.shape[1]))
+    else:
+        weights = move_axis(copy(transpose(widened(filters), (2, 1, 0))), 2, 1)
+        terms = (widened(narrow(whole, 2, n * dilation, x.shape[2])) * narrow(weights, 0, n, 1) for n in range(taps))
+        result = reduce(Value.__add__, terms)
+    result = result if bias is None else result + insert_axis(widened(bias), 1)
     return cast(result if activation == "none" else swish(result), x.dtype), whole
 
 

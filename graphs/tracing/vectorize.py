@@ -67,8 +67,6 @@ class Vectorizer:
         """
         self._apart: dict[tuple[Value, int], Value] = {}
         """One run's part of a value. An opaque primitive's results are one step only if they share their inputs."""
-        self._merged: dict[Value, Value] = {}
-        """A value whose first axis holds all the runs' batches. It is kept for the same reason."""
 
     def each(self, x: Value) -> Value:
         """The batch's form of a value, with an axis for the runs whether or not it needs one."""
@@ -147,7 +145,7 @@ class Vectorizer:
                 merged = make(primitive, [self.new[inputs[0]], *batches])
                 return move_axis(reshape(merged, replaced(merged.shape, 2, self._runs, each[1].shape[2])), 2, 0)
             case LinearAttention() if not any(ragged.axes(x.shape) for x in inputs):
-                merged = make(primitive, [self._merged.setdefault(x, merge_axes(self.each(x), 0, 2)) for x in inputs])
+                merged = make(primitive, [merge_axes(x, 0, 2) for x in each])
                 return reshape(merged, (self._runs, *value.shape))
             case RoiPool() if not ragged.axes((*inputs[0].shape[1:], *primitive.sizes)):
                 return self._regions(value, primitive)

@@ -189,6 +189,7 @@ def test_narrow_activations_leave_the_state_in_float32(load, dtype):
         ((2, 6, 2), 4, (2, 6, 3), {"activation": "silu"}),
         ((2, 5, 3, 2), 3, (2, 4, 3, 2), {"channels_last": 1, "dilation": 2}),
         slow((2, 6, 9), 3, None, {"dilation": 3, "activation": "swish"}),
+        slow((2, 6, 9), 11, (2, 6, 10), {"activation": "silu"}),
         slow((2, 5, 6), 2, None, {"channels_last": 1}),
         slow((2, 6, 3), 1, (2, 6, 0), {}),
         slow((2, 6, 0), 4, (2, 6, 3), {}),

@@ -16,8 +16,9 @@ from lahar.shaders.kernels.gpu.flash_attention import FlashAttention
 from lahar.shaders.kernels.gpu.gemv import Gemv
 from lahar.shaders.kernels.gpu.segmented_scatter import SegmentedScatter
 from lahar.shaders.kernels.gpu.shared_tile import SharedTile
+from lahar.shaders.kernels.linear_attention import LinearAttentionKernel
 from lahar.shaders.kernels.merge import MergeByRank
-from lahar.shaders.kernels.recurrence import RecurrenceKernel
+from lahar.shaders.kernels.recurrence import PersistentRecurrence, SteppedRecurrence
 from lahar.shaders.kernels.reduction import Reduction
 from lahar.shaders.kernels.roi_pool import RoiPoolKernel
 from lahar.shaders.kernels.scan import SerialScan
@@ -30,10 +31,12 @@ KERNELS: list[type[KernelConfig]] = [
     *(Gemv, CooperativeTile, SharedTile, WideTile),
     *(FlashDecoding, CooperativeAttention, FlashAttention),
     *(Depthwise, Reduction),
+    LinearAttentionKernel,
     *(SerialScan, BlockScan),
     *(MergeByRank, BitonicSort),
     *(UniqueScatter, SegmentedScatter, SerialScatter),
-    *(Elementwise, RecurrenceKernel, RoiPoolKernel, SuppressKernel, WinogradKernel),
+    *(SteppedRecurrence, PersistentRecurrence),
+    *(Elementwise, RoiPoolKernel, SuppressKernel, WinogradKernel),
 ]
 """Every kernel. Of two that cost the same, the earlier is taken."""
 

@@ -29,6 +29,7 @@ from lahar.graphs.ir.primitives import (
     Gather,
     Input,
     Iota,
+    LinearAttention,
     Map,
     MatMul,
     Pad,
@@ -143,6 +144,9 @@ class Vectorizer:
                 batches = [merge_axes(move_axis(x, 0, 1), 1, 3) for x in each[1:]]
                 merged = make(primitive, [self.new[inputs[0]], *batches])
                 return move_axis(reshape(merged, replaced(merged.shape, 2, self._runs, each[1].shape[2])), 2, 0)
+            case LinearAttention() if not any(ragged.axes(x.shape) for x in inputs):
+                merged = make(primitive, [merge_axes(x, 0, 2) for x in each])
+                return reshape(merged, (self._runs, *value.shape))
             case RoiPool() if not ragged.axes((*inputs[0].shape[1:], *primitive.sizes)):
                 return self._regions(value, primitive)
         if any(map(ragged.axes, (primitive.sizes, value.shape, *(x.shape for x in inputs)))):

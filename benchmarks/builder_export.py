@@ -17,7 +17,8 @@ import transformers
 
 SIZES = {
     # The hidden size, a head's, the feed-forward's, an expert's, the vocabulary, and the sliding window.
-    "small": (128, 32, 256, 64, 256, 8),
+    # The builder takes any layer that is as wide as the vocabulary for the last one.
+    "small": (128, 32, 256, 64, 352, 8),
     "wide": (1024, 128, 3072, 1024, 8192, 128),
 }
 LAYERS, EXPERTS, CHOSEN, TOKENS = 4, 8, 2, 30

@@ -94,18 +94,14 @@ class Addresses:
         """
         k = self._k
         first, *others = (k.op(Op.Bitcast, U32, x) for x in values)
-        return k.op(Op.Bitcast, F32, first | reduce(Var.__or__, others) & self._hidden_zero())
+        return k.op(Op.Bitcast, F32, first | reduce(Var.__or__, others) & self._k.hidden_zero())
 
     def _own_block(self) -> Var | None:
         """A condition that always holds, for a store that would otherwise share a basic block with all the rest.
 
         LLVM's time grows faster than a block does. AVX2 has no scatter, so there a store is a branch already.
         """
-        return self._hidden_zero().equals(0) if self._k.target.has_scatter else None
-
-    def _hidden_zero(self) -> Var:
-        """The driver cannot know that a workgroup's number is not negative."""
-        return self._k.pushed("first").viewed(U32) >> 31
+        return self._k.hidden_zero().equals(0) if self._k.target.has_scatter else None
 
     def _one_each(self, values: Sequence[Var]) -> Var:
         """Gives each lane the value of its own number."""

@@ -26,11 +26,12 @@ from lahar.graphs.ir.sizes import Shape, Size, below, divide, is_symbol
 from lahar.graphs.ir.steps import Step, is_literal
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, evaluate
+from lahar.shaders.codegen import bit_fields
 from lahar.shaders.codegen.functions import compute, convert, register_type, unless
 from lahar.shaders.codegen.narrow_casts import decode, encode
 from lahar.shaders.codegen.narrow_types import pack
 from lahar.shaders.codegen.tensors import Tensors
-from lahar.shaders.spirv.assembler import I32, U64, Glsl
+from lahar.shaders.spirv.assembler import F32, I32, U64, Glsl
 from lahar.shaders.spirv.int64 import Int64Builder
 from lahar.shaders.spirv.language import Builder, Var
 
@@ -66,6 +67,14 @@ def _size_as_data(k: Builder, size: Size, dtype: DType) -> Var:
         return convert(k.index(size), dtype)
     low, high = (convert(word, U64) for word in k.wide_index(size))
     return (high << 32 | low).viewed(dtype)
+
+
+def _zero_point(difference: Value) -> int | None:
+    """What a float32 subtraction takes away, if that is one whole number that a code could be."""
+    zero = difference.inputs[1]
+    zero = zero.inputs[0] if isinstance(zero.primitive, View) else zero
+    number = evaluate(zero).item() if difference.dtype == F32 and is_literal(zero) else -1
+    return int(number) if number in range(256) else None
 
 
 class KernelSpec(NamedTuple):
@@ -138,6 +147,10 @@ class _Reading:
                 return encode(self.read(x, place), value.dtype)
             case Map(function) if function in RELABELLING:
                 return self.read(x, place)
+            case Map("cast") if value.dtype == F32 and (code := self.read(x, place)).id in k.fields:
+                return bit_fields.as_float(code)
+            case Map("subtract") if (zero := _zero_point(value)) and (code := self.read(x, place)).id in k.fields:
+                return bit_fields.as_float(code, minus=zero)
             case Map(function):
                 return compute(function, [self.read(x, place) for x in value.inputs], value.dtype)
             case Copy():
@@ -151,8 +164,8 @@ class _Reading:
                         source[walk.axis] += coordinate * walk.step
                 return self.read(x, tuple(source))
             case Bits(width):
-                byte, code = divide(place[-1], 8 // width)
-                return self.read(x, (*place[:-1], byte)) >> k.index(code * width) & (1 << width) - 1
+                byte, which = divide(place[-1], 8 // width)
+                return bit_fields.cut(self.read(x, (*place[:-1], byte)), which * width, width)
             case Words():
                 return pack(
                     [self.read(x, (*place[:-1], 4 * place[-1] + i)) for i in range(4)], np.dtype(np.int8)

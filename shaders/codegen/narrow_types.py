@@ -18,6 +18,8 @@ def extract(word: Var, part: Var | int, dtype: DType) -> Var:
     if dtype == F16:
         return unpack_fp16(word, part) if isinstance(part, int) else unpack_fp16(word >> part * bits, 0)
     number = word.viewed(U32 if dtype == BOOL else register_type(dtype)) << 32 - bits - part * bits >> 32 - bits
+    if dtype.kind == "u" and isinstance(part, int):
+        word.k.fields[number.id] = word, part * bits, bits
     return convert(number, register_type(dtype))
 
 

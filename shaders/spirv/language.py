@@ -170,6 +170,8 @@ class Builder:
         self.iterations: Size = 0
         self.halves: dict[int, tuple[Var, int]] = {}
         """For each float that was unpacked from fp16, its word and which half of that it is."""
+        self.fields: dict[int, tuple[Var, int, int]] = {}
+        """For each code that was cut from a word (bit_fields.py): that word, the bit where it starts, and its width."""
         self.prefetched: set[int] | None = None
         """While `prefetching` (prefetch.py), the results of the loads from tensors."""
         self.agreed: set[int] = set()
@@ -323,6 +325,10 @@ class Builder:
         if name not in self.parameters:
             self.parameters.append(name)
         return self._word(Storage.PushConstant, self._constants, 0, self.parameters.index(name))
+
+    def hidden_zero(self) -> Var:
+        """A zero that the driver cannot fold, since it does not know that a workgroup's number is not negative."""
+        return self.pushed("first").viewed(U32) >> 31
 
     def _uniform(self, size: Size) -> Var:
         if size not in self.sizes:

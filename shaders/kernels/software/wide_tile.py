@@ -16,18 +16,24 @@ For each k, a row of B arrives as vectors and each element of A is broadcast to 
 a convolution's im2col windows, and any number of rows wastes little. The left form is for Mesa 26, which turns a load
 from a device address that all lanes share into one instruction (`Target.uniform_pointers`).
 
-The K loop is unrolled, because lavapipe spills every accumulator in each iteration.
+The K loop is unrolled, because lavapipe spills every accumulator in each iteration. Quantised weights are unpacked in
+registers, and their scales multiply the sum of each block, not each weight.
 """
 
 import math
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from functools import reduce
+from itertools import cycle, groupby
+from typing import NamedTuple, Self
 
-from lahar.graphs.ir.primitives import MatMul, Reshape
-from lahar.graphs.ir.sizes import Size, ceil_div, product
-from lahar.graphs.ir.values import Value
-from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized
+from lahar.graphs.ir.primitives import Map, MatMul, Reshape, broadcasts
+from lahar.graphs.ir.sizes import Size, ceil_div, multiple_of, product
+from lahar.graphs.ir.steps import Step
+from lahar.graphs.ir.values import Value, toposort
+from lahar.graphs.passes.fusion.survey import beneath
+from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized, matrices_of
 from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.kernels.tiling import start_tile
@@ -37,6 +43,12 @@ from lahar.shaders.spirv.workgroup import shuffle
 
 MAX_UNROLL_BY_ADDRESS, MAX_UNROLL_BY_TEXEL = 32, 8
 """The most values of k in one iteration, with 8 lanes. More would spill less often, but take longer to compile."""
+
+UNROLLS_FOR_CODES = 128, 96, 64
+"""One row's arithmetic on a block of codes takes hardly longer than lavapipe's loop does, so it takes several."""
+
+CHAINS = 4
+"""A multiply-add takes about four cycles, so a CPU needs that many sums that do not wait for each other."""
 
 DEEP = 256
 """From this depth a tile's scatters are too small a part of its time to be worth pairing."""
@@ -85,7 +97,7 @@ class _Emitter:
     def __init__(self, spec: KernelSpec, height: int) -> None:
         target, core = spec.target, spec.step.core
         assert core is not None
-        self._core, (self._a, self._b) = core, core.inputs
+        self._step, self._core, (self._a, self._b) = spec.step, core, core.inputs
         self._lanes, self._by_address = target.subgroup, target.uniform_pointers
         self._width = target.panel_width(core.shape[-1])
         self.elements, self._batch, tile_row, tile_column = start_tile(spec, height, self._width, self._lanes)
@@ -109,10 +121,13 @@ class _Emitter:
     def loop_over_k(self, matmul: Value) -> None:
         """Emits the unrolled main loop, and then the remainder of K, which is a second loop if K is a free size."""
         k, depth, self._b = self._k, self._a.shape[-1], matmul.inputs[1]
+        self._factors = _factors(self._b, self._step)
         self._accumulators = self._sums[matmul] = [
             [k.cell(k.constant(0, F32)) for _ in self._columns] for _ in self._rows
         ]
         unroll = _unroll_factor(self._a, self._most_unrolled)
+        if self._by_address and len(self._rows) == 1 and is_dequantized(self._b):
+            unroll = next((n for n in UNROLLS_FOR_CODES if multiple_of(depth, n)), unroll)
         iterations, remainder = depth // unroll, depth % unroll
         if iterations != 0:
             with k.loop(iterations) as iteration:
@@ -155,20 +170,32 @@ class _Emitter:
         # A texel fetch is a call that spills every register, so all of them come before the arithmetic.
         for index in k_indices:
             self._load_b(index)
+            self._load_scales(index)
         for first in rows[::ROWS_AT_ONCE_BY_TEXEL]:
             self._accumulate_rows(rows[first : first + ROWS_AT_ONCE_BY_TEXEL], k_indices)
 
     def _accumulate_rows(self, rows: range, k_indices: list[Size]) -> None:
         """Only these rows' accumulators are live meanwhile, so that they fit in the CPU's registers."""
-        totals = {row: [accumulator.get() for accumulator in self._accumulators[row]] for row in rows}
+        cells = [cell for row in rows for cell in self._accumulators[row]]
+        if self._factors is None:
+            totals = self._summed(rows, k_indices, [cell.get() for cell in cells])
+            for cell, total in zip(cells, totals, strict=True):
+                cell.set(total)
+            return
+        # A load that is repeated is emitted once, so the values of k that share a scale get the same register.
+        for _, block in groupby(k_indices, lambda index: [scale.id for scale in self._load_scales(index)]):
+            sums = self._summed(rows, indices := list(block), [self._k.constant(0, F32)] * len(cells))
+            for cell, total, scale in zip(cells, sums, cycle(self._load_scales(indices[0]))):
+                cell.set(total.call(Glsl.Fma, scale, cell.get()))
+
+    def _summed(self, rows: range, k_indices: list[Size], totals: list[Var]) -> list[Var]:
+        """Adds these terms to a total for each row and column. A few totals are each summed in parts."""
+        spare = [self._k.constant(0, F32)] * len(totals)
+        chains = deque([totals, *[spare] * (min(CHAINS // len(totals), len(k_indices)) - 1)])
         for index in k_indices:
-            b_values = self._load_b(index)
-            for row in rows:
-                a = self._load_a(row, index)
-                totals[row] = [a.call(Glsl.Fma, b, total) for b, total in zip(b_values, totals[row], strict=True)]
-        for row in rows:
-            for accumulator, total in zip(self._accumulators[row], totals[row], strict=True):
-                accumulator.set(total)
+            terms = [(self._load_a(row, index), b) for row in rows for b in self._load_b(index)]
+            chains.append([a.call(Glsl.Fma, b, total) for (a, b), total in zip(terms, chains.popleft(), strict=True)])
+        return [reduce(Var.__add__, parts) for parts in zip(*chains, strict=True)]
 
     def _load_a(self, row: int, index: Size) -> Var:
         """A[row, index], the same in every lane. `row` counts from the top of the tile."""
@@ -178,11 +205,34 @@ class _Emitter:
         return self.elements.read(self._a, (*self._batch, self._rows[row], index), {}, exists=True)
 
     def _load_b(self, index: Size) -> list[Var]:
-        """B[index, column] for each of this lane's columns. It is loaded once, however many rows ask."""
+        """B[index, column] for each of this lane's columns, unscaled if it is quantised."""
+        return self._row_of_b(index, self._factors and self._factors.scales)
+
+    def _load_scales(self, index: Size) -> list[Var]:
+        return self._row_of_b(index, self._factors and self._factors.codes)
+
+    def _row_of_b(self, index: Size, left_out: Value | None) -> list[Var]:
+        """With 1 in place of one of B's factors. It is loaded once, however many rows ask."""
+        given = {} if left_out is None else {left_out: self._k.constant(1, F32)}
         return self._k.once(
-            ("row of B", self._b, index),
-            lambda: [self.elements.read(self._b, (*self._batch, index, j), {}, exists=True) for j in self._columns],
+            ("row of B", self._b, index, left_out),
+            lambda: [self.elements.read(self._b, (*self._batch, index, j), given, exists=True) for j in self._columns],
         )
+
+
+class _Factors(NamedTuple):
+    codes: Value
+    scales: Value
+
+
+def _factors(weights: Value, step: Step) -> _Factors | None:
+    """The codes and the repeated scales whose product the weights are, if the kernel has to work that out itself."""
+    product = beneath(matrices_of(weights))
+    if product.primitive != Map("multiply") or product.dtype != F32 or product not in step.members:
+        return None
+    codes, scales = product.inputs
+    apart = broadcasts(scales) and scales not in toposort([codes]) and codes not in toposort([scales])
+    return _Factors(codes, scales) if is_dequantized(weights) and apart else None
 
 
 def _unroll_factor(a: Value, limit: int) -> int:

@@ -1,0 +1,42 @@
+"""Makes floats of the codes in a packed word, in two instructions each: no shift, and no conversion.
+
+In a float between 2ⁿ and 2ⁿ⁺¹, one bit of the mantissa is worth exactly 1. If a code starts at that bit, the float is
+2ⁿ plus the code. One `and` both picks the code and sets n, from a word whose exponent bits were all set beforehand:
+
+    word | ones    s 11111111 ...dddd cccc bbbb aaaa
+    mask           0 10010010 ...0000 0000 1111 0000
+    result         0 10010010 ...0000 0000 bbbb 0000    = 2¹⁹ + b
+
+Subtracting 2ⁿ is exact, and can take a constant zero point with it.
+"""
+
+from lahar.graphs.ir.sizes import Size
+from lahar.shaders.spirv.assembler import F32, Op
+from lahar.shaders.spirv.language import Var
+
+EXPONENT, ONE = 0x7F800000, 0x3F800000
+"""The bits of a float's exponent, and those of 1.0."""
+
+
+def cut(byte: Var, start: Size, width: int) -> Var:
+    """Some bits of a byte, as an unsigned integer. It is noted in `k.fields` if its place in a word is known."""
+    k = byte.k
+    code = byte >> k.index(start) & (1 << width) - 1
+    if isinstance(start, int) and byte.id in k.fields:
+        word, first, _ = k.fields[byte.id]
+        k.fields[code.id] = word, first + start, width
+    return code
+
+
+def as_float(code: Var, minus: int = 0) -> Var:
+    """A code that is in `k.fields`, less a zero point, as a float."""
+    k = code.k
+    word, start, width = k.fields[code.id]
+    word, start = (word >> 16, start - 16) if start >= 16 else (word, start)  # A mantissa has only 23 bits.
+    # Mesa would move a constant that it can see past each mask, which takes an instruction more for each code.
+    ones, n = k.hidden_zero() | EXPONENT, 23 - start
+    biased = (word | ones) & ((1 << width) - 1 << start | ONE + (n << 23))
+    result = k.op(Op.Bitcast, F32, biased) - float((1 << n) + minus)
+    if not minus:
+        k.fields[result.id] = k.fields[code.id]
+    return result

@@ -19,8 +19,9 @@ import numpy as np
 
 from lahar.graphs.ir.arrays import concat, copy, gather, insert_axis, move_axis, narrow, pick, reshape
 from lahar.graphs.ir.layers import TensorType
-from lahar.graphs.ir.primitives import Concat, Gather, Input, PoolRows, Scatter, View, Walk
+from lahar.graphs.ir.primitives import Concat, Gather, Input, PoolRows, Role, Scatter, View, Walk
 from lahar.graphs.ir.sizes import Shape, Size, Symbol, equal, replaced, symbols
+from lahar.graphs.ir.steps import is_view
 from lahar.graphs.ir.values import Value, broadcast, make, size_data, toposort, view, within_layer
 from lahar.graphs.tracing.carry import Carried, Carry, GroupInputs, NotPooled
 from lahar.graphs.tracing.stages import Cut, Stage
@@ -270,7 +271,7 @@ class _Rewriter:
         for tensor in self._tensors:
             if not tensor.appending:
                 with within_layer(tensor.present.layer):
-                    tensor.write(copy(new[tensor.present]))
+                    tensor.write(_stored(new[tensor.present]))
         return new
 
     def _now(self, x: Value) -> Value:
@@ -283,7 +284,7 @@ class _Rewriter:
     def _append(self, tensor: _Tensor, parts: Iterable[Value]) -> None:
         assert tensor.carried.axis is not None
         more = concat(list(map(self._now, parts)), tensor.carried.axis)
-        tensor.write(copy(more) if tensor in self._read else more)  # A kernel must not read what it changes.
+        tensor.write(_stored(more) if tensor in self._read else more)
 
     def _select_rows(self, x: Value) -> bool:
         """If `x` takes some rows of a pooled value, selects among their numbers, which copies none. Returns whether."""
@@ -303,6 +304,14 @@ class _Rewriter:
             case _:
                 return False
         return True
+
+
+def _stored(rows: Value) -> Value:
+    """Rows that have memory of their own before they are written, since no kernel may read the pool it changes."""
+    source = rows
+    while is_view(source):
+        source = source.inputs[0]
+    return rows if source.primitive.role is Role.STORED else copy(rows)
 
 
 def _symbols(shapes: Iterable[Shape]) -> frozenset[Symbol]:

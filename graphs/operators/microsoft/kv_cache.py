@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lahar.graphs.errors import GraphError
+from lahar.graphs.errors import GraphError, UnsupportedError
 from lahar.graphs.ir.arrays import arange, concat, narrow, pad, pick, reshape, split_axis, take_along
 from lahar.graphs.ir.constants import forbid, may_assume_appending
 from lahar.graphs.ir.primitives import Bits
@@ -89,6 +89,8 @@ def _rows(x: Value, numbers: Value) -> Value:
 
 def check_codes(past: Value | None, quantized: bool, bits: int) -> None:
     """A quantised cache has int8 codes, or two codes of 4 bits in each uint8."""
+    if quantized and bits == 8 and past is not None and past.dtype.kind == "f":
+        raise UnsupportedError("a cache that is quantised to FP8 is not supported. Export one of int8 or int4.")
     if quantized and (past is None or past.dtype != {8: np.int8, 4: np.uint8}.get(bits)):
         raise GraphError("a quantised cache must be int8 with a kv_cache_bit_width of 8, or uint8 with one of 4")
     if not quantized and past is not None and past.dtype.kind != "f":

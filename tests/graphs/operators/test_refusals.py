@@ -209,7 +209,8 @@ def test_every_operator_has_a_signature_that_takes_the_types_of_its_schema():
                     check_types(Layer("", op, ("x",) * len(inputs), (), domain=domain), inputs)
                 except lahar.GraphError:
                     refused.add((op, entry.name))
-    assert refused == {("QLinearConcat", "inputs"), ("Col2Im", "input")}
+    quantised_pages = {("PagedAttention", "key_cache"), ("PagedAttention", "value_cache")}
+    assert refused == {*quantised_pages, ("QLinearConcat", "inputs"), ("Col2Im", "input")}
 
 
 SCAN = """g (float[2] s, float[n, 2] a, float[m, 2] b) => (float[2] y) {{

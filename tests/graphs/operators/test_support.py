@@ -1,5 +1,6 @@
 """Loading a model names all that Lahar lacks for it."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -9,7 +10,7 @@ import lahar
 from benchmarks.drafting import Draft
 from lahar.graphs.ir.layers import NEWEST_OPSET, Layer
 from lahar.graphs.operators.registry import OLDEST_OPSET, OPERATORS, find_operator
-from tests.graphs.operators.microsoft_cases import gqa
+from tests.graphs.operators.microsoft_cases import gqa, quantized_cache
 from tests.graphs.samples import only_on
 
 pytestmark = pytest.mark.no_device
@@ -50,6 +51,13 @@ def test_unsupported_options_and_optional_inputs_are_listed(load):
     message = refusal(load, gqa(1, 1, 4, k_quant_type="PER_TOKEN", later=[*[None] * 4, np.int32([1])]).model)
     assert "GroupQueryAttention with k_quant_type='PER_TOKEN'" in message
     assert "GroupQueryAttention with the input 'query_seqlens'" in message
+
+
+@only_on("host")
+def test_a_cache_of_fp8_is_refused_by_name(load):
+    layer = quantized_cache(gqa(1, 1, 4), 8, "PER_TENSOR")
+    layer.inputs[3:5] = (past.view(ml_dtypes.float8_e4m3fn) for past in layer.inputs[3:5])
+    assert "(GroupQueryAttention): a cache that is quantised to FP8" in refusal(load, layer.model)
 
 
 def test_every_attribute_in_a_schema_is_known():

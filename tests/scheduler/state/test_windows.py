@@ -2,6 +2,8 @@
 
 import random
 from copy import copy
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import lahar
 from benchmarks.scheduling import counting_runs
 from lahar.graphs.ir.primitives import Scatter
 from lahar.graphs.ir.sizes import traced_value
-from tests.answers import assert_close, normal
+from tests.answers import as_onnx, assert_close, normal, onnxruntime_outputs
 from tests.graphs.decoders import HEAD, KV_HEADS, Reference, grouped
 from tests.graphs.samples import graph_of, only_on
 from tests.scheduler.state.test_decoding import batches, decode, on_devices, plans  # noqa: F401
@@ -204,3 +206,33 @@ def test_an_output_of_the_wrong_fixed_size_is_not_carried(load, stages):
         with pytest.raises(lahar.InputError, match=r"'past' must have a size of 3 on axis 0.*'present'"):
             runner.run({"x": [1, 2]}, state=state)
         assert state.arrays() == {}
+
+
+@only_on("vulkan")
+@pytest.mark.parametrize("bits", [8, pytest.param(4, marks=pytest.mark.slow)])
+def test_a_quantised_window_stays_in_its_codes_and_is_appended_to(load, bits, plans):  # noqa: F811
+    def layers(b, qkv, mask, *pasts, sliding=1):
+        lengths, total = b.Cast(b.ReduceSum(mask, [1], keepdims=0) - 1, to=6), b.Cast(b.Gather(b.Shape(mask), 1), to=6)
+        scale = b.constant(np.float32([2.0 ** (2 - bits)]))
+        y, *presents = b.GroupQueryAttention(
+            qkv, None, None, *pasts, lengths, total, *[None] * 5, scale, scale, num_heads=2, kv_num_heads=1,
+            k_quant_type="PER_TENSOR", v_quant_type="PER_TENSOR", kv_cache_bit_width=bits, local_window_size=4,
+            sliding_window_cache=sliding, outputs=3,
+        )  # fmt: skip
+        return {"y": y, "present_0": presents[0], "present_1": presents[1]}
+
+    dtype, qkv = np.int8 if bits == 8 else np.uint8, normal(1, 7, 64)
+    cache = dict.fromkeys(("past_0", "past_1"), (dtype, "batch", 1, "window", 2 * bits))
+    shapes = {"qkv": ("batch", "new", 64), "mask": (np.int64, "batch", "total"), **cache}
+    feeds = {
+        "qkv": qkv,
+        "mask": np.ones((1, 7), np.int64),
+        **dict.fromkeys(cache, np.zeros((1, 1, 0, 2 * bits), dtype)),
+    }
+    expected = onnxruntime_outputs(as_onnx(graph_of(partial(layers, sliding=0), **shapes)), feeds)
+    with (runner := load(graph_of(layers, **shapes))).state() as state:
+        for start, end in pairwise([0, 5, 6, 7]):
+            got = runner.run({"qkv": qkv[:, start:end], "mask": np.ones((1, end), np.int64)}, state=state)
+            assert_close(got["y"], expected["y"][:, start:end], 1e-4)
+        assert rows_written(plans[-1]) == {1}
+        assert_close(state.arrays()["past_1"], expected["present_1"][:, :, -4:])

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lahar.graphs.ir.arrays import narrow, transpose
+from lahar.graphs.ir.arrays import full, narrow, transpose
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.primitives import Batch, Input, Node, Primitive
-from lahar.graphs.ir.sizes import Shape, Size, Sizes
+from lahar.graphs.ir.sizes import Shape, Size, Sizes, equal
 from lahar.graphs.ir.values import Value, broadcast, evaluate, make
 
 Sums = dict[int, Value]
@@ -30,7 +30,8 @@ class Turn(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Recurrence(Primitive):
     """From weights (gates, hidden, hidden), a first state (parts, batch, hidden) and some inputs (time, batch, hidden)
-    to the parts before the first time step and after each, (1 + time, parts, batch, hidden).
+    to the parts before the first time step and after each, (1 + time, parts, batch, hidden). There is at
+    least one time step.
 
     The last turn sets the state, which is the first parts. Each earlier turn adds parts of its own after those, which
     start as zeros. A turn computes its parts from its sums, the `parts` that were set before it, and the `series`.
@@ -90,6 +91,8 @@ def recur(cells: Sequence[tuple[range, Cell]], weights: Value, state: Value, ser
         turns.append(Turn(min(turns[-1].parts) if turns else 0, sums, values))
         parts += [argument() for _ in values if not is_last]
     shape = series[0].shape[0], *state.shape[1:]
+    if equal(shape[0], 0):
+        return full((shape[0], *state.shape), 0, state.dtype)
     operands = [transpose(weights, (0, 2, 1)), state, *(broadcast(x, shape) for x in series)]
     result = make(Recurrence(tuple(parts), tuple(inputs), tuple(turns)), operands)
     return narrow(narrow(result, 0, 1, shape[0]), 1, 0, state.shape[0])

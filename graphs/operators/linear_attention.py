@@ -5,7 +5,21 @@ from dataclasses import replace
 from functools import reduce
 
 from lahar.graphs.errors import GraphError
-from lahar.graphs.ir.arrays import concat, copy, full, insert_axis, merge_axes, move_axis, narrow, pad, pick, repeat, reshape, split_axis, transpose
+from lahar.graphs.ir.arrays import (
+    concat,
+    copy,
+    full,
+    insert_axis,
+    merge_axes,
+    move_axis,
+    narrow,
+    pad,
+    pick,
+    repeat,
+    reshape,
+    split_axis,
+    transpose,
+)
 from lahar.graphs.ir.layout import fastest_axis
 from lahar.graphs.ir.primitives import LinearAttention
 from lahar.graphs.ir.sizes import Size, equal, minimum

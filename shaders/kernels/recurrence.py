@@ -1,11 +1,15 @@
 """The kernels for a recurrence. A lane advances one unit of a few sequences, and keeps their gates' sums in registers.
 
-                      units ─▶
-                  +-----------+-----------+--       A time step needs all units of the one before it. So either one
-    each gate's   | 0 1 2 3 … | 0 1 2 3 … |         workgroup takes all panels of its sequences in turn, keeps their
-      weights     | 0 1 2 3 … | 0 1 2 3 … |         state in shared memory, and loops over time (`PersistentRecurrence`).
-                  +-----------+-----------+--       Or each panel has its own workgroup, and each turn its own dispatch
-    `rows` states     a panel                       (`SteppedRecurrence`), which is faster for a large state.
+                    units ─▶
+                   +-----------+-----------+--
+     each gate's   | 0 1 2 3 … | 0 1 2 3 … |        A workgroup's lanes take one panel at a time, for `rows` sequences.
+       weights     | 0 1 2 3 … | 0 1 2 3 … |        Each element of a state is broadcast to all of them.
+                   +-----------+-----------+--
+                      a panel
+
+A time step needs all the units of the one before it. In `PersistentRecurrence`, one workgroup therefore takes all the
+panels of its sequences, and loops over time with a barrier for each turn. In `SteppedRecurrence`, each panel has its
+own workgroup and each turn its own dispatch, which is faster for a large state.
 """
 
 import math
@@ -39,12 +43,13 @@ LONGEST_LOOP = 200_000
 """The most iterations in one dispatch. That is well inside a GPU's watchdog, and some tens of milliseconds on a CPU."""
 
 LONGEST_SPAN = 1024
+"""The most time steps in one dispatch."""
 
 ACQUIRE_RELEASE_BUFFERS = 0x48
+"""The memory semantics of a barrier that orders accesses to tensors."""
 
 Parts = dict[tuple[int, int], Var]
 """One unit's values, by part and by row."""
-
 
 
 @dataclass(frozen=True)
@@ -97,8 +102,8 @@ class PersistentRecurrence(KernelConfig):
 
     @classmethod
     def variants(cls, problem: Problem) -> Iterator[Self]:
-        target, (times, parts, batch, hidden), size = problem.target, problem.shape, problem.core.dtype.itemsize
-        if times == 1 or not batch * hidden:
+        target, (_, parts, batch, hidden), size = problem.target, problem.shape, problem.core.dtype.itemsize
+        if not batch * hidden:
             return
         width = panel_width(target)
         lanes = width if target.subgroup_is_simd else min(math.ceil(hidden / width) * width, BUSY_LANES, target.lanes)
@@ -165,7 +170,7 @@ class _Emitter:
     def advance(self, turn: Turn, time: Size, unit: Size) -> Parts:
         """Emits one turn of one unit, and stores it in the result."""
         read, primitive = self._elements.read, self._primitive
-        sums, new = self._multiply(turn, time, unit), {}
+        sums, new = self._multiply(turn, time, unit), Parts()
         known = [*self._state, *(x for other in primitive.turns[: primitive.turns.index(turn)] for x in other.parts)]
         for row, sequence in enumerate(self._clamped):
             given = {total: sums[gate, row] for gate, total in turn.sums.items()}
@@ -186,7 +191,8 @@ class _Emitter:
         return self._load(time + (part not in self._state), part, row, unit)
 
     def _load(self, entry: Size, part: int, row: int, unit: Size) -> Var:
-        return self._elements.tensors.load(0, self._layout.position((entry, part, self._clamped[row], unit)), exists=True)
+        position = self._layout.position((entry, part, self._clamped[row], unit))
+        return self._elements.tensors.load(0, position, exists=True)
 
     def _store(self, entry: Size, unit: Size, parts: Parts) -> None:
         stores = [
@@ -212,7 +218,8 @@ class _Emitter:
             """Where a broadcast load is slow, the lanes load neighbouring elements, and shuffles broadcast those."""
             if not target.subgroup_is_simd or target.uniform_pointers or self._first.dtype.itemsize > 4:
                 return self._newest(time, turn.source, row, index)
-            return from_lane(self._newest(time, turn.source, row, index - index % k.lanes + k.lane), int(index % k.lanes))
+            lane = int(index % k.lanes)
+            return from_lane(self._newest(time, turn.source, row, index - lane + k.lane), lane)
 
         def accumulate(indices: Sequence[Size]) -> None:
             for first in range(0, len(gates), at_once):
@@ -276,7 +283,7 @@ def _turns(recurrence: Value) -> tuple[Turn, ...]:
 
 
 def _reads_back(target: Target, recurrence: Value) -> bool:
-    """Whether the state is better read from the result. Lavapipe checks each access to shared memory, but no address."""
+    """Whether the state is better read from the result. Lavapipe checks bounds in shared memory, but no address."""
     return target.uniform_pointers and recurrence.dtype == F32
 
 
@@ -295,4 +302,5 @@ def _time(problem: Problem, rows: int, groups: int, units: int, dispatches: int)
     target, (times, _, _, hidden), gates = problem.target, problem.shape, int(problem.core.inputs[0].shape[0])
     cores = CPU_CORES if target.subgroup_is_simd else target.cores
     units = max(math.ceil(groups / cores) * units, 0 if target.subgroup_is_simd else BUSY_LANES)
-    return (times - 1) * gates * hidden * units * (rows + target.balance / 4) + dispatches * target.dispatch_cost / cores
+    loads = (times - 1) * gates * hidden * units
+    return loads * (rows + target.balance / 4) + dispatches * target.dispatch_cost / cores

@@ -67,7 +67,7 @@ def linear_attention(
     state_window: int = 0,
     update_rule: str = "gated_delta",
 ) -> list[Value]:
-    """Unlike ONNX's, it may have fewer heads of queries than of values, and the keys' shape tells how many they have."""
+    """Unlike ONNX's, it may have fewer heads of queries than of values. The keys' heads follow from their shape."""
     queries, values = split_heads("queries", q, q_num_heads), split_heads("values", v, kv_num_heads)
     expect("keys", k, [None] * 3)
     size = queries.shape[3]
@@ -127,8 +127,9 @@ def gated_delta_net(
         beta = insert_axis(sigmoid(widened(beta)) if beta_activation == "sigmoid" else beta, -1)
 
     tokens = _Uniform(q, past) if offsets is None else _Ragged(q, offsets)
-    gates = (None if x is None else tokens.by_sequence(x) for x in (decay, beta))
-    result, states = attend_linearly(*map(tokens.by_sequence, (q, k, v)), past, *gates, scale=scale, transposed=True)
+    q, k, v = map(tokens.by_sequence, (q, k, v))
+    decay, beta = (None if x is None else tokens.by_sequence(x) for x in (decay, beta))
+    result, states = attend_linearly(q, k, v, past, decay, beta, scale=scale, transposed=True)
     return [cast(tokens.as_given(result), dtype), pick(states, 1, 0), full((states.shape[0], 0), 0, "f4")]
 
 

@@ -133,6 +133,15 @@ def test_a_prompt_may_be_longer_than_a_drivers_longest_loop(load):
     check(load, attention(operands(batch=1, tokens=70_000, heads=heads, size=4, width=4), heads=heads), free=True)
 
 
+@pytest.mark.slow
+def test_many_queries_for_each_state_shorten_the_chunks_in_any_bucket(load):
+    heads = 64, 1, 1
+    cases = [attention(operands(batch=1, tokens=n, heads=heads, size=2, width=2), heads=heads) for n in (9, 20, 1100)]
+    runner = load(with_free_axes(cases[0][0]))
+    for model, feeds in cases:
+        assert_agrees(runner, model, feeds)
+
+
 def delta_net(axes, rule="gated_delta", *, batch=3, wide_decay=False, packed=False, offsets=None, **attributes):
     size, width, heads = 6, 5, 4
     q, k, v = normal(*axes, 2, size), normal(*axes, 2, size, seed=1) / 3, normal(*axes, heads, width)

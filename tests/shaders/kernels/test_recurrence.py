@@ -64,7 +64,9 @@ def force(monkeypatch, cache):
         slow("RNN", 4, 1, 1, {"direction": "bidirectional"}),
     ],
 )
-def test_each_kernel_carries_the_state_from_one_dispatch_to_the_next(load, force, kernel, op, rows, batch, hidden, options):
+def test_each_kernel_carries_the_state_from_one_dispatch_to_the_next(
+    load, force, kernel, op, rows, batch, hidden, options
+):
     force(kernel, rows)
     model, feeds = recurrent(op, 7, batch, hidden, **options)
     assert_agrees(runner := load(model), model, feeds, 2e-5)
@@ -91,7 +93,7 @@ def test_a_sequence_may_be_longer_than_a_drivers_longest_loop(load):
 @on_devices
 def test_a_large_state_is_spread_over_the_device(load):
     model, feeds = recurrent("RNN", 8, 1, 1536)
-    assert set(kernels_of(load(model), feeds)) & {"stepped_recurrence", "persistent_recurrence"} == {"stepped_recurrence"}
+    assert SteppedRecurrence.name in kernels_of(load(model), feeds)
 
 
 @only_on("vulkan", "discrete")

@@ -13,9 +13,11 @@ among them, and all-reduce k @ S and q @ S. With row groups of two lanes, and tw
 S is loaded once and stored once, whatever the number of tokens. A pass cuts a very long prompt into chunks.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import product
 from typing import Self
 
 from lahar.graphs.ir.layout import dense
@@ -61,15 +63,18 @@ class LinearAttentionKernel(KernelConfig):
             yield cls(Spread(1, 1), Spread(subgroup, 1), True)
         elif target.subgroup_is_simd:
             yield cls(Spread(subgroup, 1 if target.uniform_pointers else 4), Spread(1, 4), tokens == 1)
-        else:  # Half of the accumulators are left for k and q. The smallest row group that allows it shuffles least.
-            for width in (4, 1):
-                fitting = (n for n in (1, 2, 4, 8, 16, 32) if ceil_div(size, 4 * n) * 8 * width <= target.accumulators)
-                lanes = next(fitting, 64)
+        else:
+            for width, lanes in product((4, 2, 1), (1, 2, 4, 8, 16, 32, 64)):
                 yield cls(Spread(lanes, 4), Spread(max(max(subgroup, 32) // lanes, 1), width), tokens == 1)
 
     def cost(self, problem: Problem) -> float:
-        """A row group that is wider than a subgroup needs barriers."""
-        return 1 + (self.rows.lanes > problem.target.subgroup)
+        """On a GPU, a lane's part of S should leave half of its accumulators to k and q. A row group that is wider than
+        a subgroup needs barriers, which are worse than some crowding. Beyond that, wide loads and few shuffles win.
+        """
+        target, size = problem.target, int(problem.core.inputs[2].shape[3])
+        held = math.ceil(size / self.rows.width) * self.rows.each * max(self.columns.each, 2)
+        crowding = max(2 * held / target.accumulators, 1)
+        return crowding + 4 * (self.rows.lanes > target.subgroup) + 1 / self.columns.each + self.rows.lanes / 256
 
     def build(self, spec: KernelSpec) -> Elements:
         head = _Emitter(spec, self.rows, self.columns)
@@ -151,7 +156,7 @@ class _Emitter:
             self._store(0, stores)
 
     def store_state(self, state: Tile, slot: Size) -> None:
-        places = [(i, j) for i in range(len(self._rows)) for j in range(len(self._columns))]
+        places = product(range(len(self._rows)), range(len(self._columns)))
         stores = [
             (
                 (self._batch, slot, *self._in_state(self._rows[i], self._columns[j])),

@@ -14,7 +14,7 @@ own workgroup and each turn its own dispatch, which is faster for a large state.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Self
 
@@ -123,7 +123,8 @@ class PersistentRecurrence(KernelConfig):
         return _time(problem, self.rows, math.ceil(batch / self.rows), units, math.ceil((times - 1) / self.span))
 
     def build(self, spec: KernelSpec) -> Elements:
-        result = spec.step.result
+        # AMD's compiler would unroll the loop over the weights, load all before the loop over time, and spill them.
+        result, spec = spec.step.result, spec._replace(target=replace(spec.target, unrolls=False))
         steps, batch, _ = result.inputs[2].shape
         elements = Elements(spec, ceil_div(batch, self.rows), self.lanes, waves=ceil_div(steps, self.span))
         k, start = elements.k, elements.k.wave * self.span

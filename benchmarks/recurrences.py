@@ -13,7 +13,6 @@ from benchmarks.operator_cases import Fed, layer, normal, uniform, weights
 from benchmarks.peers import cpu_session
 from benchmarks.timing import check, in_turns, report
 from lahar.scheduler.runtime import compiler
-from lahar.workers.vulkan import backend
 
 KEY_HEADS, VALUE_HEADS, HEAD_SIZE = 16, 32, 128
 STEPS, FEW_DISPATCHES = 500, 20
@@ -64,13 +63,12 @@ def traces_and_recordings(lengths, device):
     with lahar.Runner(lahar.load(model), device) as runner:
         prompts = ({name: x[:, :n] if x.ndim == 3 else x for name, x in feeds.items()} for n in (7, *lengths))
         runner.run(next(prompts))
-        with (
-            patch.object(compiler, "trace", wraps=compiler.trace) as traces,
-            patch.object(backend, "record", wraps=backend.record) as recordings,
-        ):
+        recordings = runner._thread.engine._devices[0].backend._recordings
+        before = set(recordings)
+        with patch.object(compiler, "trace", wraps=compiler.trace) as traces:
             for prompt in prompts:
                 runner.run(prompt)
-        return traces.call_count, recordings.call_count
+        return traces.call_count, len(recordings.keys() - before)
 
 
 def measure(device):

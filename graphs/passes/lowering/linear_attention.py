@@ -32,10 +32,23 @@ def lower_linear_attention(results: Sequence[Value], target: Target) -> list[Val
     return rewriting(lower)(results, target)
 
 
+def _chunk_length(primitive: LinearAttention, inputs: Sequence[Value], target: Target) -> int:
+    """How many tokens one dispatch takes. A workgroup touches all of them, so they must fit one binding.
+
+    The operands may all be slices of one tensor, with padded rows. A tensor that is reached by address has no limit.
+    """
+    _, q, k, v = inputs[:4]
+    heads, queries = int(v.shape[2]), int(q.shape[3] // k.shape[3])
+    states = k.shape[3] * v.shape[3] if primitive.keep == v.shape[1] else 0
+    widest = int(max(sum(x.shape[3] for x in inputs[1:]), queries * v.shape[3], states)) + target.vector_width
+    fitting = (target.binding_bytes // v.dtype.itemsize - target.alignment) // (heads * widest)
+    return max(min(LONGEST_LOOP // queries, LONGEST_LOOP if target.uniform_pointers else fitting), 1)
+
+
 def _in_chunks(primitive: LinearAttention, inputs: Sequence[Value], target: Target) -> list[Value]:
     """Each chunk starts from the last state of the one before it."""
     state, *series = inputs
-    tokens, length = series[0].shape[1], max(LONGEST_LOOP // int(series[0].shape[3] // series[1].shape[3]), 1)
+    tokens, length = series[0].shape[1], _chunk_length(primitive, inputs, target)
     if len(inputs) + 2 > target.bindings:
         whole = copy(concat_in_stages(series, 3, target.operands))
         starts = accumulate((x.shape[3] for x in series), initial=0)

@@ -142,6 +142,16 @@ def test_many_queries_for_each_state_shorten_the_chunks_in_any_bucket(load):
         assert_agrees(runner, model, feeds)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["", "discrete", "minimal"])
+def test_a_prompt_may_pass_the_binding_limit(limit, monkeypatch, target):
+    monkeypatch.setenv("LAHAR_TARGET", target)
+    limit(binding_bytes=1 << 16)
+    model, feeds = attention(operands(batch=1, tokens=1500, size=16, width=16))
+    with lahar.Runner(lahar.load(with_free_axes(model)), "vulkan") as runner:
+        assert_agrees(runner, model, feeds)
+
+
 def delta_net(axes, rule="gated_delta", *, batch=3, wide_decay=False, packed=False, offsets=None, **attributes):
     size, width, heads = 6, 5, 4
     q, k, v = normal(*axes, 2, size), normal(*axes, 2, size, seed=1) / 3, normal(*axes, heads, width)

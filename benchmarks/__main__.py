@@ -21,6 +21,7 @@ PARTS = [
     "serving",
     "decoding",
     "exported_decoders",
+    "architectures",
     "scheduling",
     "weights",
     "overheads",

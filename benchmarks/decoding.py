@@ -4,10 +4,10 @@ from functools import partial
 from unittest.mock import patch
 
 import numpy as np
-import onnx
 
 import lahar
 from benchmarks import exports, llama_cpp, peers, smollm2
+from benchmarks.conversations import Conversation, Native
 from benchmarks.timing import Unavailable, check, in_turns, report
 from lahar.scheduler.planning.planner import Planner
 
@@ -31,32 +31,8 @@ def measure(device):
             print(f"  left out: {reason}")
 
 
-class Native:
-    """A conversation in onnxruntime on the CPU, with the KV cache as arrays."""
-
-    def __init__(self, model):
-        self._session, self._cache, self._length = peers.cpu_session(model), {}, 0
-        self._inputs, self._outputs = (
-            [x.name for x in y] for y in (self._session.get_inputs(), self._session.get_outputs())
-        )
-
-    def run(self, tokens):
-        logits, *presents = self._session.run(None, smollm2.feeds(self._inputs, tokens, self._length) | self._cache)
-        self._cache = dict(zip(map(past_of, self._outputs[1:]), presents, strict=True))
-        self._length += len(tokens)
-        return logits
-
-
 def past_of(present):
     return present.replace("present", "past_key_values")
-
-
-def exact(path):
-    """At `accuracy_level` 4 onnxruntime may round activations to 8 bits, which moves logits by about 2."""
-    model = onnx.load(path)
-    for attribute in (x for node in model.graph.node for x in node.attribute if x.name == "accuracy_level"):
-        attribute.i = 0
-    return model.SerializeToString()
 
 
 def last_plan(work):
@@ -74,7 +50,7 @@ def tokens_of(conversation):
 def agreement(device):
     for export in smollm2.EXPORTS:
         with lahar.Runner(lahar.load(path := smollm2.exported(export)), device) as runner:
-            ours, native = smollm2.Conversation(runner), Native(exact(path))
+            ours, native = Conversation(runner), Native(path, exact=True)
 
             def decode(export=export, ours=ours, native=native):
                 for tokens in (PROMPT, [284], [5646], [11173]):
@@ -87,7 +63,7 @@ def agreement(device):
 
 def token(device):
     with lahar.Runner(lahar.load(path := smollm2.exported("int4")), device) as runner:
-        contenders = {"Lahar": smollm2.Conversation(runner), "onnxruntime": Native(path)}
+        contenders = {"Lahar": Conversation(runner), "onnxruntime": Native(path)}
         for conversation in contenders.values():
             conversation.run(PROMPT)
             tokens_of(conversation)()
@@ -105,7 +81,7 @@ def token(device):
 def long_prompts(device):
     tokens = np.random.default_rng(0).integers(0, smollm2.VOCABULARY, 512).tolist()
     with lahar.Runner(lahar.load(path := smollm2.exported("int4")), device) as runner:
-        conversation, native = smollm2.Conversation(runner), Native(exact(path))
+        conversation, native = Conversation(runner), Native(path, exact=True)
 
         def prompt():
             conversation.reset()
@@ -113,7 +89,7 @@ def long_prompts(device):
 
         prompt()
         report("512 tokens, with every position's logits", taken := in_turns({"": prompt}, 3)[""], unit=" s")
-        short = smollm2.Conversation(runner)
+        short = Conversation(runner)
         short.run(PROMPT)
         native.run(tokens)
         for _ in range(3):
@@ -135,7 +111,7 @@ def long_prompts(device):
 def conversations(device):
     graph = lahar.load(smollm2.exported("int4"))
     with lahar.Runner(graph, device) as alone, alone.load(graph, max_batch=8) as batching:
-        talks = {runner: [smollm2.Conversation(runner) for _ in range(8)] for runner in (alone, batching)}
+        talks = {runner: [Conversation(runner) for _ in range(8)] for runner in (alone, batching)}
         for runner in talks:
             for number, talk in enumerate(talks[runner]):
                 talk.run(list(range(100, 110 + 17 * number)))

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 import lahar
-from benchmarks import exports, peers, smollm2
+from benchmarks import exports
+from benchmarks.conversations import Conversation, Native
 from benchmarks.timing import check, in_turns, report
 
 LENGTHS = 0, 1, 3, 7, 8, 12, 21, 40
@@ -25,28 +26,14 @@ class Step(NamedTuple):
     """The bytes that it held for a while, where any copy of a cache would be."""
 
 
-class Native:
-    """A conversation in onnxruntime, with the KV cache as arrays."""
-
-    def __init__(self, session):
-        self._session = session
-        pasts = [x for x in session.get_inputs() if "past" in x.name]
-        self.cache = {x.name: np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in pasts}
-
-    def run(self, feeds):
-        logits, *presents = self._session.run(None, feeds | self.cache)
-        self.cache = dict(zip(self.cache, presents, strict=True))
-        return logits
-
-
-def begun(runner, session, lengths=LENGTHS):
+def begun(runner, path, lengths=LENGTHS):
     """Conversations of these lengths, each with its twin in onnxruntime."""
     random, pairs = np.random.default_rng(0), []
     for length in lengths:
-        pairs.append((ours := smollm2.Conversation(runner), native := Native(session)))
+        pairs.append((ours := Conversation(runner), native := Native(path, exact=True)))
         if length:
-            feeds = ours.feeds(random.integers(1, VOCABULARY, size=length).tolist())
-            check("a prompt", runner.run(feeds, state=ours.state)["logits"], native.run(feeds), 1e-4)
+            tokens = random.integers(1, VOCABULARY, size=length).tolist()
+            check("a prompt", ours.run(tokens), native.run(tokens), 1e-4)
     return pairs
 
 
@@ -64,7 +51,7 @@ def checked_step(runner, pairs, token):
             answers = together(runner, conversations, feeds)
         events = json.loads(path.read_text())["traceEvents"]
     for logits, (_, native), own in zip(answers, pairs, feeds, strict=True):
-        check("a token", logits, native.run(own), 1e-4)
+        check("a token", logits, native.run(own["input_ids"][0].tolist()), 1e-4)
     runs = sum((x["ph"], x["name"]) == ("b", "run") and "input_ids" in x["args"]["shapes"] for x in events)
     busy = [x["args"]["busy"] for x in events if x["ph"] == "C"]
     return Step(runs, max(busy, default=0) - min(busy, default=0))
@@ -77,9 +64,9 @@ def measure(device):
 
 
 def _compare(path, device):
-    graph, session = lahar.load(path), peers.cpu_session(path)
+    graph = lahar.load(path)
     with lahar.Runner(graph, device) as alone, alone.load(graph, max_batch=len(LENGTHS), max_delay=0.1) as batching:
-        pairs = {runner: begun(runner, session) for runner in (alone, batching)}
+        pairs = {runner: begun(runner, path) for runner in (alone, batching)}
         steps = {runner: [checked_step(runner, pairs[runner], token) for token in range(4)] for runner in pairs}
 
         def step(runner):

@@ -23,6 +23,17 @@ DECODERS = {
     for opset in (20, 23)
 }
 """Small ones, with random weights."""
+_ARCHITECTURES = "qwen3", "qwen3_5", "qwen3_5_moe", "gemma3_text", "gpt_oss", "lfm2", "lfm2_moe", "granitemoehybrid"
+BUILT_DECODERS = {
+    f"builder/{architecture}-{precision}": (_BUILDER, f"benchmarks.builder_export {architecture} small {precision}")
+    for architecture in (*_ARCHITECTURES, "gemma2", "mistral", "qwen2_5_vl", "qwen3_vl")
+    for precision in ("fp32", "int4")
+}
+WIDE_DECODERS = {
+    f"builder/{architecture}-int4-wide": (_BUILDER, f"benchmarks.builder_export {architecture} wide int4")
+    for architecture in _ARCHITECTURES
+}
+"""Those of onnxruntime-genai's builder have random weights too, and a hidden size of 128 or of 1,024."""
 EXPORTS = {
     # The packages, and the command up to its output folder.
     "smollm2/int4": (_BUILDER, f"{_BUILD} int4 -o"),
@@ -30,6 +41,8 @@ EXPORTS = {
     "smollm2/optimum": (_OPTIMUM, f"{_EXPORT} {SMOLLM2} --task text-generation-with-past"),
     "whisper": (_OPTIMUM, f"{_EXPORT} {WHISPER} --task automatic-speech-recognition-with-past"),
     **DECODERS,
+    **BUILT_DECODERS,
+    **WIDE_DECODERS,
 }
 
 

@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 import lahar
 from benchmarks import llama_cpp, models, overheads, peers, smollm2, vendor_drivers
+from benchmarks.conversations import Conversation
 from benchmarks.timing import Unavailable, in_turns, report, seconds
 from lahar.scheduler.planning.planner import Planner
 from lahar.scheduler.runtime import mapped
@@ -97,7 +98,7 @@ def tokens():
         contenders = {"peer": partial(llama_cpp.seconds_a_token, TOKENS, wrap=partial(vendor_drivers.under, GPU))}
         for export in ("int4", "optimum"):
             runner = stack.enter_context(lahar.Runner(lahar.load(smollm2.exported(export)), "vulkan"))
-            contenders[export] = partial(lahars, smollm2.Conversation(runner))
+            contenders[export] = partial(lahars, Conversation(runner))
         rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(7)]
     best = {name: min(each[name] for each in rounds) for name in contenders}
     report("llama.cpp, in 4 bits", (peer := best.pop("peer")) * 1e6, unit=" µs")

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from benchmarks.architectures import DRAFTS
 from benchmarks.drafting import Draft
+from benchmarks.image_models import DRAFTS
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 SOURCES = {

@@ -57,7 +57,7 @@ def measure(device):
             except Unavailable as reason:
                 print(f"  left out: {reason}")
                 continue
-            np.savez(inputs, **smollm2.feeds(lahar.load(path).inputs, [1]))
+            np.savez(inputs, **smollm2.first_feeds(lahar.load(path).inputs, [1]))
             beside_onnxruntime(inputs, path, device)
 
 

@@ -14,6 +14,7 @@ from unittest.mock import patch
 
 import lahar
 from benchmarks import models, recurrences, smollm2
+from benchmarks.conversations import Conversation
 from benchmarks.timing import TOOLS
 from lahar._cli import sample_graphs
 from lahar.graphs.tracing.stages import Stage
@@ -72,7 +73,7 @@ def write_models(folder):
             runner.run(models.feeds(name))
     if (TOOLS / "smollm2/int4").exists():  # The decoding benchmark exports it.
         with noting_traces(folder, "smollm2"), lahar.Runner(lahar.load(smollm2.exported("int4")), "host") as runner:
-            conversation = smollm2.Conversation(runner)
+            conversation = Conversation(runner)
             for tokens in ([1] * 100, [1]):
                 conversation.run(tokens)
 

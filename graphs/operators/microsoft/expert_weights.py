@@ -1,7 +1,7 @@
 """The layouts in which MoE and QMoE keep a projection's weights for all their experts."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -44,7 +44,8 @@ class Projection(NamedTuple):
 
     def moved(self, function: Callable[[Value], Value]) -> "Projection":
         """Takes the same experts or columns from each of its tensors."""
-        return Projection._make(function(x) if isinstance(x, Value) else x for x in self)
+        moved: dict[str, Any] = {name: function(x) for name, x in self._asdict().items() if isinstance(x, Value)}
+        return self._replace(**moved)
 
     def columns(self, start: int, count: int, step: int = 1) -> "Projection":
         return self.moved(lambda x: narrow(x, 1, start, count, step))

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import lahar
-from benchmarks import exported_decoders, exports, peers, smollm2
+from benchmarks import exported_decoders, exports
+from benchmarks.conversations import Conversation
 from benchmarks.timing import Unavailable
 from tests.answers import assert_close
 from tests.graphs.samples import only_on
@@ -21,14 +22,14 @@ def folder(request):
 
 
 def test_decoding_past_the_sliding_window_agrees_with_eager_pytorch(load, folder):
-    eager, conversation = np.load(folder / "eager.npz"), smollm2.Conversation(load(lahar.load(folder / "model.onnx")))
+    eager, conversation = np.load(folder / "eager.npz"), Conversation(load(lahar.load(folder / "model.onnx")))
     pieces = np.split(eager["tokens"], range(5, len(eager["tokens"])))
     assert_close(np.concatenate([conversation.run(tokens) for tokens in pieces], 1), eager["logits"], 1e-4)
 
 
 def test_conversations_share_a_batch_and_agree_with_onnxruntime(load, folder):
     runner = load(lahar.load(path := folder / "model.onnx"), max_batch=len(exported_decoders.LENGTHS), max_delay=0.2)
-    pairs = exported_decoders.begun(runner, peers.cpu_session(path))
+    pairs = exported_decoders.begun(runner, path)
     runs = [exported_decoders.checked_step(runner, pairs, token).runs for token in range(4)]
     assert runs[1:] == [1, 1, 1]
     for ours, native in pairs:
@@ -37,7 +38,7 @@ def test_conversations_share_a_batch_and_agree_with_onnxruntime(load, folder):
 
 def test_a_batch_copies_no_cache(load, folder):
     runner = load(lahar.load(path := folder / "model.onnx"), max_batch=2, max_delay=0.2)
-    pairs = exported_decoders.begun(runner, peers.cpu_session(path), [1100, 900])
+    pairs = exported_decoders.begun(runner, path, [1100, 900])
     *_, step = (exported_decoders.checked_step(runner, pairs, token) for token in range(3))
     assert step.runs == 1
     assert 0 < step.memory < pairs[0][1].cache["past_key_values.1.key"].nbytes

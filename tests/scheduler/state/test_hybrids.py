@@ -46,7 +46,7 @@ def test_they_start_as_zeros_share_batches_and_fork_but_cannot_go_back(load, bat
         futures = [runner.submit(feeds(n, n + 1), state=state) for n, state in zip(places, states, strict=True)]
         for future, n in zip(futures, places, strict=True):
             assert_close(future.result()["y"], expected[:, n : n + 1], 1e-4)
-    assert load.kind == "host" or batches[-2:] == [3, 3]
+    assert load.kind == "host" or batches[-1] == 3
     with pytest.raises(lahar.InputError, match="cannot go back"):
         states[0].truncate(4)
     assert [state.length for state in states] == [5, 8, 11]

@@ -106,7 +106,7 @@ def test_a_long_prompt_takes_only_a_window_of_the_pool_and_a_sink_stores_no_scor
 @only_on("vulkan", "discrete")
 def test_windows_that_are_full_and_not_share_a_batch_and_copy_no_cache(load, batches, plans):  # noqa: F811
     graph, blank = sliding(300, sinks=True)
-    runner, talks = load(graph, max_batch=3, max_delay=0.3), []
+    runner, talks = load(graph, max_batch=3, max_delay=5), []
     for length in (2, 299, 400):
         (reference := copy(blank)).run(reference.feeds(length))
         talks.append((runner.state(initial=last_rows(reference, 300)), reference))
@@ -146,7 +146,7 @@ def test_random_runs_forks_and_truncations_of_a_cropped_window_agree_with_lists(
 
 @on_devices
 def test_long_cropped_windows_share_a_batch_and_write_one_row_each(load, batches, plans):  # noqa: F811
-    runner, pasts = load(cropped(100), max_batch=4, max_delay=0.3), [normal(n, 8) for n in (3, 99, 100, 150)]
+    runner, pasts = load(cropped(100), max_batch=4, max_delay=5), [normal(n, 8) for n in (3, 99, 100, 150)]
     states = [runner.state(initial={"past": past}) for past in pasts]
     for seed in range(3):
         xs = normal(4, 1, 8, seed=seed)

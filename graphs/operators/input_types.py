@@ -122,7 +122,7 @@ _OPERATORS = {
     "index index Float Float Float Float Float index index": "com.microsoft.EmbedLayerNormalization",
     "float uint8 float zero index float": "com.microsoft.MatMulNBits",
     "Float Float Float Float Float Float Float Float": "com.microsoft.MoE",
-    f"Float Float {'packed float Float ' * 3}uint8 uint8 uint8 Float float32 float32 any...": "com.microsoft.QMoE",
+    f"Float Float {'packed float Float ' * 3}packed packed packed Float float32 float32 any...": "com.microsoft.QMoE",
     "Packed index float Packed": "com.microsoft.GatherBlockQuantized",
     f"{_QUANTIZED} float32 byte": """com.microsoft.QLinearAveragePool com.microsoft.QLinearGlobalAveragePool
         com.microsoft.QLinearLeakyRelu com.microsoft.QLinearSigmoid com.microsoft.QLinearSoftmax""",

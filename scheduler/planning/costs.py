@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from lahar.graphs.ir.primitives import ELEMENT_OPERATIONS, Gather
+from lahar.graphs.ir.primitives import ELEMENT_OPERATIONS, Bits, Gather, Map, broadcasts
 from lahar.graphs.ir.sizes import Size, Sizes
 from lahar.graphs.ir.steps import Step, is_view
 
@@ -18,8 +18,12 @@ def traffic(step: Step, sizes: Sizes) -> int:
     wanted = Counter({x: sizes(x.count) for x in step.results})
     for member in reversed(step.members):
         for position, x in enumerate(member.inputs):
-            picks = is_view(member) or (isinstance(member.primitive, Gather) and position == 0)
-            wanted[x] = min(wanted[x] + (wanted[member] if picks else sizes(x.count)), sizes(x.count))
+            count = part = sizes(x.count)
+            if isinstance(member.primitive, Map | Bits) or broadcasts(member):
+                part = -(-count * wanted[member] // max(sizes(member.count), 1))
+            elif is_view(member) or (isinstance(member.primitive, Gather) and position == 0):
+                part = wanted[member]
+            wanted[x] = min(wanted[x] + part, count)
     if step.overwrites is not None:
         wanted[step.overwrites], wanted[step.result] = 0, sizes(step.result.inputs[-1].count)
     return sum(wanted[x] * x.dtype.itemsize for x in step.tensors)

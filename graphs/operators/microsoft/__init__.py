@@ -9,6 +9,7 @@ from lahar.graphs.operators.microsoft import (  # noqa: F401
     experts,
     fused,
     group_query_attention,
+    integer_blocks,
     linear_attention,
     norms,
     packed_attention,

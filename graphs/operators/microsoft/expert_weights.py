@@ -96,6 +96,8 @@ class Stored(NamedTuple):
         expect(f"{self.name} zero points", zeros, by_block, *[(experts, ceil_div(columns * bits, 8))] * (blocks == 1))
         scales, words = reshape(scales, (experts, columns, blocks)), self._rows(bits, np.uint8)
         if zeros is not None:
+            if zeros.dtype != np.uint8:
+                raise GraphError(f"its {self.name} zero points must be uint8, as its weights are")
             zeros = cast(unpacked_codes(zeros, bits, blocks if zeros.rank == 3 else columns), np.float32)
             zeros = reshape(zeros, scales.shape)
         if bits == 3:  # Codes that straddle bytes are slow to unpack, so each gets four bits.

@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import lahar
-from benchmarks import models, recurrences, smollm2
+from benchmarks import experts, models, recurrences, smollm2
 from benchmarks.conversations import Conversation
 from benchmarks.timing import TOOLS
 from lahar._cli import sample_graphs
@@ -34,7 +34,7 @@ def write_sample(folder, name, sample):
 
 
 def write_samples(folder):
-    """Those of `lahar bench --report`, the same at the sizes that get the largest kernels, and recurrences."""
+    """Those of `lahar bench --report`, the same at the sizes that get the largest kernels, recurrences and experts."""
     large = {
         "large matmul": sample_graphs.matmul(2048, 2048),
         "large 4-bit GEMV": sample_graphs.four_bits(1, 2048),
@@ -43,14 +43,18 @@ def write_samples(folder):
     }
     for name, sample in [*sample_graphs.samples(), *large.items()]:
         write_sample(folder, name, sample)
-    recurrent = {
+    layers = {
         "linear attention of a token": recurrences.linear_attention(1),
         "linear attention of a prompt": recurrences.linear_attention(64),
         "LSTM": recurrences.recurrent("LSTM", 256, 1),
         "GRU of many sequences": recurrences.recurrent("GRU", 128, 512, steps=20),
         "large LSTM of many sequences": recurrences.recurrent("LSTM", 640, 512, steps=2),
+        **{
+            f"{tokens} tokens through experts": (experts.mixture(4, quantized=True), experts.feeds_of(tokens, 4))
+            for tokens in (1, 8, 512)
+        },
     }
-    for name, (model, feeds) in recurrent.items():
+    for name, (model, feeds) in layers.items():
         write(folder, name, Stage.of(lahar.load(model)), {name: x.shape for name, x in feeds.items()})
 
 

@@ -33,6 +33,7 @@ from lahar.graphs.ir.sizes import Size
 from lahar.graphs.ir.steps import rearranges
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, apply, cast, make, where
+from lahar.graphs.passes.matmul import is_dequantized
 from lahar.graphs.passes.rewrite import Context
 
 MOST_GROUPED = 1024
@@ -70,7 +71,7 @@ def _stack_and_indices(matrices: Value) -> tuple[Value, Value] | None:
 
 def _multiplied(a: Value, stack: Value, indices: Value, target: Target) -> Value:
     count, depth, columns = stack.shape
-    height = _tile_height(indices.count, count, target) if a.shape[-2] == 1 else 1
+    height = _tile_height(indices.count, stack, target) if a.shape[-2] == 1 else 1
     if height == 1:
         return matmul(a, make(IndexedWeights(0), [stack, indices]))
     rows = indices.count
@@ -79,12 +80,13 @@ def _multiplied(a: Value, stack: Value, indices: Value, target: Target) -> Value
     return reshape(gather(reshape(tiles, (sources.count, columns)), places, 0), (*a.shape[:-1], columns))
 
 
-def _tile_height(rows: Size, count: Size, target: Target) -> int:
+def _tile_height(rows: Size, stack: Value, target: Target) -> int:
     """A tall tile reads each weight for more rows, but leaves larger gaps. A height of 1 needs no grouping."""
-    if not isinstance(count, int) or count > MOST_GROUPED:
+    if not isinstance(count := stack.shape[0], int) or count > MOST_GROUPED:
         return 1
-    # Each height with the rows that an average matrix must have for it. A CPU's registers hold a tile of 6 rows.
-    heights = {6: 2} if target.subgroup_is_simd else {64: 48, 16: 8, 4: 2}
+    # Each height with the rows that an average matrix must have for it. A CPU's registers hold 6 rows, and it
+    # gains less from them where the weights are small to read.
+    heights = {6: 5 if is_dequantized(stack) else 2} if target.subgroup_is_simd else {64: 48, 16: 8, 4: 2}
     return next((height for height, least in heights.items() if rows > least * count), 1)
 
 

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 import lahar
+from benchmarks import experts
 from benchmarks.operator_cases import Fed, layer
-from tests.answers import assert_close, normal, onnxruntime_outputs
+from tests.answers import assert_agrees, assert_close, normal, onnxruntime_outputs
 from tests.graphs.operators.one_layer import check, with_free_axes
+from tests.graphs.samples import only_on
 
 EXPERTS, HIDDEN, INNER = 4, 64, 32
 SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1}
@@ -244,3 +246,13 @@ def test_what_does_not_fit_is_refused_at_load(change, error, message):
     model, _ = moe("QMoE", *fed(1), fc1, scales1, None, fc2, scales2, **SWIGLU | change)
     with pytest.raises(error, match=message):
         lahar.Runner(lahar.load(model), "host")
+
+
+@pytest.mark.slow
+@pytest.mark.no_device
+@only_on("vulkan")
+@pytest.mark.parametrize(("count", "hidden", "inner"), [(128, 2048, 768), (32, 2880, 2880)], ids=["Qwen3", "gpt-oss"])
+def test_a_layer_of_a_real_models_size(load, count, hidden, inner):
+    runner = load(model := experts.mixture(count, True, hidden, inner))
+    for tokens in (1, 3 * count):
+        assert_agrees(runner, model, experts.feeds_of(tokens, count, hidden=hidden), 1e-4)

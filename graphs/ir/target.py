@@ -164,6 +164,16 @@ class Target:
         """How many tensors a step with one result may read. More than 8 addresses would crowd the push constants."""
         return min(self.bindings - 1, 8)
 
+    @property
+    def tensor_bytes(self) -> int:
+        """The largest tensor that any step can reach all over, through the bindings that fusion leaves spare."""
+        return min(self.allocation_bytes, (self.bindings - self.operands) * self.binding_bytes)
+
+    @property
+    def shard_bytes(self) -> int:
+        """The largest shard of a larger tensor. It takes one binding, and fits an allocation with its rows aligned."""
+        return min(self.binding_bytes, self.allocation_bytes // 2)
+
     def room_for(self, size: int) -> int:
         """The bytes to set aside for a tensor, so that a vector load of its last element stays inside them."""
         return max(-(-size // self.alignment), 1) * self.alignment

@@ -1,11 +1,12 @@
 """A program: a trace made into steps for one target. Its sizes are still symbolic."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from lahar.graphs.ir.layout import Layout, aligned, dense
 from lahar.graphs.ir.primitives import Copy, Custom
-from lahar.graphs.ir.sizes import recording_guards
+from lahar.graphs.ir.sizes import Size, nonnegative, recording_guards, traced_value
 from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
@@ -16,6 +17,7 @@ from lahar.graphs.passes.fp16 import to_fp16
 from lahar.graphs.passes.fusion.grouping import fuse
 from lahar.graphs.passes.im2col import lower_convolution
 from lahar.graphs.passes.in_place import prepare_in_place, store_results
+from lahar.graphs.passes.lowering.sharding import shard
 from lahar.graphs.passes.lowering.softmax import lower_softmax
 from lahar.graphs.passes.lowering.sort import lower_sort, sort_scatter
 from lahar.graphs.passes.lowering.split_k import split_k
@@ -41,6 +43,7 @@ PASSES: list[Pass] = [
     merge_matmuls,
     rewriting(fuse_attention),
     rewriting(lower_softmax),
+    shard,
     rewriting(use_winograd),
     rewriting(lower_convolution),
     multiply_in_floats,
@@ -64,25 +67,56 @@ class Program:
     trace: Trace
     steps: tuple[Step, ...]
     results: tuple[Value, ...]
-    """The stored values that hold, in row-major order, the trace's outputs, its checks, and what nobody reads."""
+    """The stored values that hold, in row-major order, the trace's outputs, its checks, and any further shards."""
     layouts: dict[Value, Layout]
     """Of every stored value."""
     guarded: Trace
     """The trace with the passes' guards too. Its `bind` tells which feeds the program serves."""
+    oversized: bool = False
+    """Whether a tensor was found too large for the device. It has been sharded, unless it is past the budget too."""
 
     @property
     def weights(self) -> list[Value]:
         return [value for value in self.layouts if value.folded]
 
 
-def compile_program(trace: Trace, target: Target) -> Program:
-    results = [*trace.outputs.values(), *(flag for flag, _ in trace.checks)]
+def compile_program(trace: Trace, target: Target, budget: float = math.inf) -> Program:
+    """Only fusion tells which values are stored, so sharding waits until a first attempt has stored too large a one.
+
+    One that is past the `budget` is left whole, for the run to refuse without compiling all its shards first.
+    """
     with recording_guards() as guards:
-        for apply_pass in PASSES:
-            results = apply_pass(results, target)
-        steps = fuse(results, target)
-    guarded = replace(trace, guards=trace.guards.union(guards))
-    return Program(trace, tuple(steps), tuple(results), _layouts(steps, results, target), guarded)
+        program = _compile(trace, target, [x for x in PASSES if x is not shard])
+        sizes = _stored_bytes(program) if target.runs_kernels else {}
+        oversized = _any_above(sizes.values(), target.tensor_bytes)
+        passing = [size for x, size in sizes.items() if not x.folded]  # Weights may be streamed.
+        if oversized and not (budget < math.inf and _any_above(passing, int(budget))):
+            program = _compile(trace, target, PASSES)
+    return replace(program, guarded=replace(trace, guards=trace.guards.union(guards)), oversized=oversized)
+
+
+def _compile(trace: Trace, target: Target, passes: Sequence[Pass]) -> Program:
+    results = [*trace.outputs.values(), *(flag for flag, _ in trace.checks)]
+    for apply_pass in passes:
+        results = apply_pass(results, target)
+    steps = fuse(results, target)
+    return Program(trace, tuple(steps), tuple(results), _layouts(steps, results, target), trace)
+
+
+def _stored_bytes(program: Program) -> dict[Value, Size]:
+    """Of all tensors but a state's pools, whose size is the state's to bound."""
+    pools = program.trace.pooling.pools.values() if program.trace.pooling else ()
+    shapes = {x.shape for x in pools}
+    return {x: layout.count * x.dtype.itemsize for x, layout in program.layouts.items() if x.shape not in shapes}
+
+
+def _any_above(sizes: Iterable[Size], limit: int) -> bool:
+    """Each run checks the guards, so a size is not compared if its form shows that it is no more than another."""
+    largest: list[Size] = []
+    for size in sorted(dict.fromkeys(sizes), key=traced_value, reverse=True):
+        if not any(nonnegative(other - size) for other in largest):
+            largest.append(size)
+    return any(size > limit for size in largest)
 
 
 def _layouts(steps: Sequence[Step], results: Sequence[Value], target: Target) -> dict[Value, Layout]:

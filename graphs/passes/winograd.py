@@ -62,8 +62,8 @@ def _fits_bindings(convolution: Value, tile: int, target: Target) -> bool:
     """A transform reaches all over the patches or the products, so those may take every binding that fusion spares."""
     (batch, outputs, height, width), filters = convolution.shape, convolution.inputs[1]
     rows = (tile + 2) ** 2 * batch * ceil_div(height, tile) * ceil_div(width, tile)
-    room, widest = target.binding_bytes // 4, ceil_div(max(outputs, filters.shape[1]), 16) * 16
-    return filters.count <= room and rows * widest <= (target.bindings - target.operands) * room
+    widest = ceil_div(max(outputs, filters.shape[1]), 16) * 16
+    return 4 * filters.count <= target.binding_bytes and 4 * rows * widest <= target.tensor_bytes
 
 
 def _cost(tile: int, height: Size, width: Size, channels: int, outputs: int, target: Target) -> Size:

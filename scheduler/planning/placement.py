@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from lahar.graphs.errors import InputError
-from lahar.graphs.ir.primitives import Input
+from lahar.graphs.errors import InputError, OutOfMemoryError
+from lahar.graphs.ir.primitives import Input, OutputShard
 from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.target import Target
@@ -14,6 +14,10 @@ from lahar.scheduler.planning import costs
 from lahar.scheduler.planning.arena import Lifetime, Packer, peak_bytes
 from lahar.scheduler.planning.schedule import Schedule
 from lahar.workers.commands import Region
+
+
+class TensorTooLargeError(OutOfMemoryError):
+    """One tensor is past the largest allocation that the device makes, and has to be whole."""
 
 
 class DeviceBindings(NamedTuple):
@@ -87,6 +91,11 @@ class Placer:
         if listed := [name for name in (*kept, *dict(bindings.into)) if name in trace.passed]:
             raise InputError(f"output {listed[0]!r} is a sequence or an optional, so it cannot stay on the device")
         into = {} if trace.cut else {name: number for name, number in bindings.into if name in own}
+        if sharded := [name for name in (*kept, *into) if isinstance(self.holders[name].primitive, OutputShard)]:
+            raise TensorTooLargeError(
+                f"{sharded[0]!r} would have to stay on the device, as a device tensor or between two stages, but "
+                f"those can have at most {self._target.allocation_bytes:,} bytes. Use smaller inputs."
+            )
         return into | {name: -number for number, name in enumerate(kept, 1)}
 
     def _share(self, fed: dict[Value, int], wanted: dict[Value, int]) -> tuple[dict[Value, int], dict[Value, Value]]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from lahar.graphs.ir.dtypes import Array, DType
 from lahar.graphs.ir.formulas import compile_shapes
+from lahar.graphs.ir.primitives import Corner
 from lahar.graphs.ir.sizes import Shape, Symbol
 from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.values import Value
@@ -34,6 +35,12 @@ class Port(NamedTuple):
     region: Region
     shape: Shape
     dtype: DType
+    shards: Mapping[Corner, "Port"] = {}
+    """If the array is past one allocation, the ports that stand in for this one."""
+
+    @property
+    def size(self) -> int:
+        return sum(port.size for port in self.shards.values()) or self.region.size
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,12 +119,12 @@ class ExecutionPlan:
 
     @cached_property
     def feed_bytes(self) -> int:
-        return sum(port.region.size for port in self.feeds.values())
+        return sum(port.size for port in self.feeds.values())
 
     @cached_property
     def output_bytes(self) -> int:
         """Of the outputs that the host reads."""
-        return sum(port.region.size for name, port in self.outputs.items() if name not in self.staying)
+        return sum(port.size for name, port in self.outputs.items() if name not in self.staying)
 
 
 def in_sequence(plans: Sequence[Plan], host_layers: Sequence[str]) -> Plan:

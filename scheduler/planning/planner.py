@@ -29,7 +29,6 @@ from dataclasses import replace
 from itertools import chain, pairwise
 
 from lahar.graphs.collector import collecting_seldom
-from lahar.graphs.errors import OutOfMemoryError
 from lahar.graphs.ir.bucket import Bucket
 from lahar.graphs.ir.primitives import Copy, Custom, Input
 from lahar.graphs.ir.sizes import Sizes
@@ -42,7 +41,7 @@ from lahar.scheduler.planning import costs
 from lahar.scheduler.planning.arena import peak_bytes
 from lahar.scheduler.planning.buckets import Buckets
 from lahar.scheduler.planning.hazards import MOST_COMMANDS, Work, synchronize
-from lahar.scheduler.planning.placement import DeviceBindings, Placement, Placer
+from lahar.scheduler.planning.placement import DeviceBindings, Placement, Placer, TensorTooLargeError
 from lahar.scheduler.planning.plan import ExecutionPlan, Phase, Plan, PlanStep, Port
 from lahar.scheduler.planning.ports import Ports
 from lahar.scheduler.planning.schedule import Schedule
@@ -57,10 +56,6 @@ SEGMENT_OPERATIONS = 4e9
 
 SERIAL_ITERATIONS = 250_000
 """How many may follow one another in a submission. At a microsecond each, that is an eighth of a watchdog's time."""
-
-
-class TensorTooLargeError(OutOfMemoryError):
-    """One tensor is past the largest allocation that the device makes, whatever the budget."""
 
 
 class Planner:
@@ -137,7 +132,8 @@ class Planner:
             if room > self.target.allocation_bytes:
                 raise TensorTooLargeError(
                     f"tensor {self.names[x]!r} needs {room:,} bytes, but the device allocates at most "
-                    f"{self.target.allocation_bytes:,} in one piece. Use smaller inputs."
+                    f"{self.target.allocation_bytes:,} in one piece. It is not sharded, since it is past the memory "
+                    f"limit or layer {x.layer!r} or one that reads it needs it whole. Use smaller inputs."
                 )
         return rooms
 
@@ -147,7 +143,7 @@ class Planner:
         """The ports of the feeds that are arrays and that some step reads, of the outputs, and of the checks."""
         trace, holders, on_device = self.program.trace, self._placer.holders, dict(bindings.feeds)
         inputs = trace.inputs | trace.supplied
-        feeds = {name: ports.feed(x) for name, x in inputs.items() if x in self._bytes and name not in on_device}
+        feeds = {name: ports.feed(x) for name, x in inputs.items() if ports.has_feed(x) and name not in on_device}
         outputs = {
             name: ports.output(x, holders[name], placement.written.get(name)) for name, x in trace.outputs.items()
         }

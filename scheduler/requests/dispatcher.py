@@ -11,11 +11,10 @@ from copy import copy
 from functools import partial
 from operator import attrgetter
 
-from lahar.graphs.errors import DeviceError
+from lahar.graphs.errors import DeviceError, OutOfMemoryError
 from lahar.graphs.tracing.batching_proof import batch_axes
 from lahar.graphs.tracing.ragged import NotStackable
 from lahar.scheduler.memory.lease import Lease
-from lahar.scheduler.planning.planner import TensorTooLargeError
 from lahar.scheduler.requests import concatenating
 from lahar.scheduler.requests.joining import Classifier, Kind
 from lahar.scheduler.requests.request import Request
@@ -114,13 +113,17 @@ class Dispatcher:
             for place in range(0, len(requests), size):
                 if part := [request for request in requests[place : place + size] if not request.withdrawn]:
                     await self.perform(part, kind)
-        elif isinstance(error, TensorTooLargeError) and first.is_plain and not first.turn:
+        elif isinstance(error, OutOfMemoryError) and first.is_plain and not first.turn and self._is_oversized(first):
             self.end(first, await self._in_halves(first, error))
         else:
             for request in requests:
                 self.end(request, error if request is first else copy(error))
 
-    async def _in_halves(self, request: Request, too_large: TensorTooLargeError) -> Outputs | Exception:
+    def _is_oversized(self, request: Request) -> bool:
+        executables = (replica.executable for replica in self.replicas.each)
+        return any(x.executor.compiler.is_oversized(x.stage, request.feeds) for x in executables)
+
+    async def _in_halves(self, request: Request, too_large: OutOfMemoryError) -> Outputs | Exception:
         await in_task()
         feeds, trace = request.feeds, await self.replicas.first.trace(request.feeds)
         if isinstance(axes := batch_axes(trace), str) or (total := concatenating.row_count(feeds, axes)) < 2:

@@ -14,18 +14,19 @@ from lahar.graphs.ir.bucket import Bucket
 from lahar.graphs.ir.dtypes import DType
 from lahar.graphs.ir.layers import LayerGraph
 from lahar.graphs.ir.primitives import recording_reads
-from lahar.graphs.ir.sizes import Sizes
+from lahar.graphs.ir.sizes import Sizes, traced_value
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
-from lahar.graphs.passes.program import compile_program
+from lahar.graphs.passes.program import Program, compile_program
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.tracer import trace
 from lahar.graphs.tracing.traces import Trace
+from lahar.scheduler.memory.budget import Budget
 from lahar.scheduler.memory.weights import Bundle, Claim, ModelWeights
 from lahar.scheduler.planning.buckets import Ranges, exactly
-from lahar.scheduler.planning.placement import DeviceBindings
+from lahar.scheduler.planning.placement import DeviceBindings, TensorTooLargeError
 from lahar.scheduler.planning.plan import ExecutionPlan
-from lahar.scheduler.planning.planner import Planner, TensorTooLargeError
+from lahar.scheduler.planning.planner import Planner
 from lahar.scheduler.planning.streaming import with_streamed
 from lahar.scheduler.progress import Progress
 from lahar.scheduler.runtime.feeds import Feeds
@@ -90,9 +91,10 @@ class Compiler:
         weights: ModelWeights,
         queues: int,
         progress: Progress,
+        budget: Budget,
     ) -> None:
         self._backend, self.target, self._weights = backend, target, weights
-        self._queues, self._progress = queues, progress
+        self._queues, self._progress, self._budget = queues, progress, budget
         self.on_disk = ProgramCache(graph, (target, queues))
         self._programs: list[_Compiled] = []
         self._plans: dict[tuple[_Compiled, Ranges, DeviceBindings], ExecutionPlan | None] = {}
@@ -136,6 +138,10 @@ class Compiler:
             async with self._lock:
                 found = await self._program(stage, feeds)
         return found[0].planner.program.trace, found[1]
+
+    def is_oversized(self, stage: Stage, feeds: Feeds) -> bool:
+        """Whether the program for these feeds, if there is one, has a tensor that is too large to be whole."""
+        return bool((found := self._find_program(stage, feeds)) and found[0].planner.program.oversized)
 
     def clear(self) -> None:
         """For a closed model, whose last run has ended."""
@@ -221,9 +227,9 @@ class Compiler:
 
             with recording_reads() as read:
                 traced = trace(stage, feeds.shapes, arrays, dtypes, self.target, known.varying)
-                program = compile_program(traced, self.target)
+                program = compile_program(traced, self.target, self._budget.limit)
             found = program, schedule(program, self._queues)
-            if key:
+            if key and not (program.oversized and self._is_past_the_budget(program)):
                 self.on_disk.keep(key, *found, read)
         program, order = found
         if cut := program.trace.cut:
@@ -232,6 +238,11 @@ class Compiler:
         sizes = program.guarded.bind(feeds.shapes, feeds.arrays)
         assert sizes, "a program holds for the feeds that it was traced with"
         return Planner(stage, program, order, self.target), sizes
+
+    def _is_past_the_budget(self, program: Program) -> bool:
+        """Then it may have been left unsharded, and is of no use to a process with a larger budget."""
+        sizes = (traced_value(layout.count) * x.dtype.itemsize for x, layout in program.layouts.items())
+        return max(sizes) > self._budget.limit
 
     def _find_varying(self, stage: Stage, known: _Known, feeds: Feeds) -> None:
         """Gives up on the inputs that keep bringing new contents. What was itself read back has no other way in."""

@@ -60,7 +60,7 @@ class Executor:
         self.name, self.backend, self.memory, self.traces = name, backend, memory, traces
         self.progress = Progress(name, traces)
         self.weights = ModelWeights(weights, self.progress, name, stream_weights)
-        self.compiler = Compiler(graph, backend, target, self.weights, queues, self.progress)
+        self.compiler = Compiler(graph, backend, target, self.weights, queues, self.progress, memory.budget)
         self._executed: WeakSet[ExecutionPlan] = WeakSet()
 
     def has_room(self, prepared: Prepared) -> bool:
@@ -91,7 +91,7 @@ class Executor:
                 # An observer is never preempted, since it has seen the stages so far.
                 with nullcontext() if observer else self.memory.preemptible(lease):
                     staging = await self._reserve(lease, prepared, blocks)
-            await off_thread_if_large(plan.feed_bytes, write_feeds, plan, arrays, blocks)
+            await off_thread_if_large(plan.feed_bytes, write_feeds, plan, prepared.sizes, arrays, blocks)
             compute = partial(self._stream, lease, staging) if plan.streams else self._perform
             if plan in self._executed or observer or not self.backend.target.runs_kernels:
                 await compute(prepared, blocks, iterations, observer)

@@ -30,8 +30,7 @@ from lahar.graphs.tracing.tracer import evaluate_layer
 from lahar.graphs.tracing.traces import Pooling, Trace
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.tensors import DeviceArray
-from lahar.scheduler.planning.placement import DeviceBindings
-from lahar.scheduler.planning.planner import TensorTooLargeError
+from lahar.scheduler.planning.placement import DeviceBindings, TensorTooLargeError
 from lahar.scheduler.runtime.compiler import Prepared
 from lahar.scheduler.runtime.copies import concat_stage, gather_stage
 from lahar.scheduler.runtime.executor import Executor, Observer, bind_tensors, misfit

@@ -22,6 +22,7 @@ from lahar.graphs.ir.primitives import (
     Gather,
     Iota,
     Map,
+    OutputShard,
     Pad,
     PoolRows,
     Reshape,
@@ -38,7 +39,10 @@ from lahar.shaders.kernels.base import KernelConfig, Problem
 @dataclass(frozen=True)
 class Elementwise(KernelConfig):
     name = "elementwise"
-    primitives = Map, View, Reshape, FoldBarrier, Copy, Pad, Concat, Gather, PoolRows, Bits, Words, Iota, SizeData
+    primitives = (
+        *(Map, Bits, Words, Iota, SizeData),
+        *(View, Reshape, FoldBarrier, Copy, OutputShard, Pad, Concat, Gather, PoolRows),
+    )
 
     share: Spread
     """How a workgroup's stretch of the result is divided among its lanes."""

@@ -9,9 +9,11 @@ from lahar.graphs.ir.primitives.movement import (
     Bits,
     Concat,
     Copy,
+    Corner,
     FoldBarrier,
     Gather,
     Movement,
+    OutputShard,
     Pad,
     PoolRows,
     Reshape,
@@ -26,7 +28,7 @@ from lahar.graphs.ir.primitives.parameter import Parameter, ParameterRead, Snaps
 from lahar.graphs.ir.primitives.reductions import Reduce, Scan, Softmax, identity_of
 from lahar.graphs.ir.primitives.scatter import Scatter
 from lahar.graphs.ir.primitives.sort import ArgSort, Merge
-from lahar.graphs.ir.primitives.sources import Constant, Input, Iota, SizeData, recording_reads
+from lahar.graphs.ir.primitives.sources import Constant, Input, InputShard, Iota, SizeData, recording_reads
 from lahar.graphs.ir.primitives.winograd import Winograd, WinogradInput, WinogradOutput
 
 __all__ = [
@@ -41,16 +43,19 @@ __all__ = [
     "Constant",
     "Convolution",
     "Copy",
+    "Corner",
     "Custom",
     "FoldBarrier",
     "Gather",
     "Input",
+    "InputShard",
     "Iota",
     "Map",
     "MatMul",
     "Merge",
     "Movement",
     "Node",
+    "OutputShard",
     "Pad",
     "Parameter",
     "ParameterRead",

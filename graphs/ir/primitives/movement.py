@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -10,6 +10,9 @@ from numpy.lib.stride_tricks import as_strided
 from lahar.graphs.ir.dtypes import Array, Scalar, storage_type
 from lahar.graphs.ir.primitives.base import Batch, Node, Primitive, Role
 from lahar.graphs.ir.sizes import Shape, Size, Sizes, product, replaced
+
+Corner: TypeAlias = tuple[int, ...]
+"""The coordinates of a shard's first element in its tensor."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,16 @@ class Copy(Movement):
 
     def rereads(self, node: Node, position: int) -> bool:
         return False
+
+
+@dataclass(frozen=True)
+class OutputShard(Copy):
+    """The part of a program's output that starts at `corner`, where the whole is past one allocation."""
+
+    output: int
+    corner: Corner
+
+    foldable = False
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.primitives.base import Batch, Node, Role
-from lahar.graphs.ir.primitives.movement import Movement
+from lahar.graphs.ir.primitives.movement import Corner, Movement
 from lahar.graphs.ir.primitives.parameter import Parameter, ParameterRead
 from lahar.graphs.ir.sizes import Shape, Sizes
 
@@ -43,6 +43,13 @@ class Input(Movement):
 
     def mixes_rows(self, node: Node, batch: Batch) -> str | None:
         return None
+
+
+@dataclass(frozen=True)
+class InputShard(Input):
+    """The part of a feed that starts at `corner`, where the whole is past one allocation."""
+
+    corner: Corner
 
 
 @dataclass(frozen=True, eq=False)

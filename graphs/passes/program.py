@@ -92,6 +92,7 @@ def compile_program(trace: Trace, target: Target, budget: float = math.inf) -> P
         passing = [size for x, size in sizes.items() if not x.folded]  # Weights may be streamed.
         if oversized and not (budget < math.inf and _any_above(passing, int(budget))):
             program = _compile(trace, target, PASSES)
+            _any_above(_stored_bytes(program).values(), target.tensor_bytes)  # It holds only while its shards fit.
     return replace(program, guarded=replace(trace, guards=trace.guards.union(guards)), oversized=oversized)
 
 
@@ -111,12 +112,16 @@ def _stored_bytes(program: Program) -> dict[Value, Size]:
 
 
 def _any_above(sizes: Iterable[Size], limit: int) -> bool:
-    """Each run checks the guards, so a size is not compared if its form shows that it is no more than another."""
-    largest: list[Size] = []
+    """Guards the answer for every size. Each run checks that, so a size is skipped if it is below one that fits."""
+    fitting, above = list[Size](), False
     for size in sorted(dict.fromkeys(sizes), key=traced_value, reverse=True):
-        if not any(nonnegative(other - size) for other in largest):
-            largest.append(size)
-    return any(size > limit for size in largest)
+        if any(nonnegative(other - size) for other in fitting):
+            continue
+        if size > limit:
+            above = True
+        else:
+            fitting.append(size)
+    return above
 
 
 def _layouts(steps: Sequence[Step], results: Sequence[Value], target: Target) -> dict[Value, Layout]:

@@ -34,7 +34,7 @@ from lahar.graphs.ir.primitives import (
     broadcasts,
     slides,
 )
-from lahar.graphs.ir.sizes import LARGEST_SIZE, Size, equal, recording_guards, traced_value
+from lahar.graphs.ir.sizes import LARGEST_SIZE, equal, recording_guards, traced_value
 from lahar.graphs.ir.steps import is_free, is_view
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, make, present, toposort, within_layer
@@ -70,8 +70,9 @@ def shard(results: Sequence[Value], target: Target) -> list[Value]:
     return share_equal_values([*(own[0] for own in outputs), *(x for own in outputs for x in own[1:])], target)
 
 
-def _bytes(value: Value) -> Size:
-    return value.count * value.dtype.itemsize
+def _bytes(value: Value) -> int:
+    """In this trace, with no guard. Any sharding is right, and the program guards the sizes of what it stores."""
+    return traced_value(value.count) * value.dtype.itemsize
 
 
 class _Sharder:
@@ -82,6 +83,7 @@ class _Sharder:
         self._pools = {x.inputs[0] for x in order if isinstance(x.primitive, PoolRows)}
         self._pools.update(x.inputs[place] for x in order if (place := x.primitive.overwrites) is not None)
         """A state's pools, and all else that is changed in place."""
+        self._largest: dict[Value, int] = {}
 
     def rewrite(self, old: Value, inputs: tuple[Value, ...]) -> Value:
         _check_indices(old)
@@ -184,10 +186,6 @@ class _Sharder:
         moves = is_free(value) or isinstance(value.primitive, Concat | Pad | Iota)
         return moves or value in self._weights or value in self._logits
 
-    def _tensors(self, values: Sequence[Value]) -> list[Value]:
-        """The values, and what lies behind the lazy ones."""
-        return toposort(values, lambda x: not self._is_lazy(x))
-
     def _is_large(self, value: Value) -> bool:
         """Whether it might be stored, and would then be too large."""
         source = beneath(value)
@@ -196,16 +194,19 @@ class _Sharder:
         return _bytes(value) > self._target.shard_bytes
 
     def _excess(self, *values: Value) -> int:
-        """The bytes of the largest tensor behind each value, for those behind which one is too large."""
-        large = ([traced_value(_bytes(x)) for x in self._tensors([value]) if self._is_large(x)] for value in values)
-        return sum(max(sizes, default=0) for sizes in large)
+        """The bytes of the largest tensor behind each value, through lazy ones, if that tensor is too large."""
+        for x in toposort(values, lambda x: x in self._largest or not self._is_lazy(x)):
+            if x not in self._largest:
+                behind = [self._largest[source] for source in x.inputs] if self._is_lazy(x) else []
+                self._largest[x] = max([_bytes(x) * self._is_large(x), *behind])
+        return sum(self._largest[x] for x in values)
 
     def _traffic(self, value: Value) -> int:
         """The bytes that computing a value writes and reads. Each tensor also counts whole, however little is read."""
-        total = traced_value(_bytes(value))
-        for reader in [value, *filter(self._is_lazy, self._tensors(value.inputs))]:
-            for size in (traced_value(_bytes(x)) for x in reader.inputs if not self._is_lazy(x)):
-                total += size + (min(size, traced_value(_bytes(reader))) if is_view(reader) else size)
+        total, behind = _bytes(value), toposort(value.inputs, lambda x: not self._is_lazy(x))
+        for reader in [value, *filter(self._is_lazy, behind)]:
+            for size in (_bytes(x) for x in reader.inputs if not self._is_lazy(x)):
+                total += size + (min(size, _bytes(reader)) if is_view(reader) else size)
         return total
 
 

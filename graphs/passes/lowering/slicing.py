@@ -144,9 +144,12 @@ def cropped(value: Value, cut: Slice) -> Value:
     for walk, size in zip(primitive.walks, value.shape, strict=True):
         if walk:
             (lasts if walk.step > 0 else firsts)[walk.axis] += walk.step * (size - 1)
+    starts = list(primitive.starts)
     for axis, (first, last) in enumerate(zip(firsts, lasts, strict=True)):
-        x = cut(x, Span(axis, first, last + 1 - first))
-    return view(x, value.shape, primitive.walks, (a - b for a, b in zip(primitive.starts, firsts, strict=True)))
+        part = cut(x, Span(axis, first, last + 1 - first))
+        if not (isinstance(part.primitive, View) and part.inputs[0] is x):  # That would be no smaller.
+            x, starts[axis] = part, starts[axis] - first
+    return view(x, value.shape, primitive.walks, starts)
 
 
 def joined_along(parts: list[Value], axis: int) -> Value:

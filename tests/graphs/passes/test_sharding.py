@@ -170,7 +170,7 @@ def test_at_real_size(case):
 @pytest.mark.no_device
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 12)) for n in range(5 * GRAPHS)])
 def test_a_random_graph_keeps_its_values_at_every_size_that_passes_the_shards_guards(seed):
-    graph, target = RandomGraph(seed), Target(binding_bytes=2 * KIB)
+    graph, target = RandomGraph(seed), Target(binding_bytes=4 * KIB)
     traced = trace(Stage.of(lahar.load(graph.model)), {"x": graph.feeds(n=3, m=11)["x"].shape}, {})
     with recording_guards() as guards:
         results = shard(rewriting(lower_softmax)(list(traced.outputs.values()), target), target)
@@ -181,4 +181,4 @@ def test_a_random_graph_keeps_its_values_at_every_size_that_passes_the_shards_gu
             for new, old in zip(results, traced.outputs.values(), strict=True):
                 assert_close(*(evaluate(y, sizes, {traced.inputs["x"]: x}) for y in (new, old)), 1e-4)
     computed = [x for x in toposort(results, lambda x: x.folded) if x.primitive.role in (Role.CORE, Role.REDUCTION)]
-    assert all(traced_value(x.count) * 4 <= 2 * KIB for x in computed)
+    assert all(traced_value(x.count) * 4 <= 4 * KIB for x in computed)

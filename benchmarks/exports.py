@@ -23,6 +23,11 @@ DECODERS = {
     for opset in (20, 23)
 }
 """Small ones, with random weights."""
+ENCODERS = {
+    f"dynamo/{architecture}": ((*_DYNAMO, "diffusers"), f"benchmarks.dynamo_encoders {architecture}")
+    for architecture in ("modernbert", "convnextv2", "unet", "vae")
+}
+"""Small ones too, which have no cache."""
 EXPORTS = {
     # The packages, and the command up to its output folder.
     "smollm2/int4": (_BUILDER, f"{_BUILD} int4 -o"),
@@ -30,6 +35,7 @@ EXPORTS = {
     "smollm2/optimum": (_OPTIMUM, f"{_EXPORT} {SMOLLM2} --task text-generation-with-past"),
     "whisper": (_OPTIMUM, f"{_EXPORT} {WHISPER} --task automatic-speech-recognition-with-past"),
     **DECODERS,
+    **ENCODERS,
 }
 
 

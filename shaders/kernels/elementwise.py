@@ -20,6 +20,7 @@ from lahar.graphs.ir.primitives import (
     Copy,
     FoldBarrier,
     Gather,
+    IndexedWeights,
     Iota,
     Map,
     OutputShard,
@@ -40,8 +41,8 @@ from lahar.shaders.kernels.base import KernelConfig, Problem
 class Elementwise(KernelConfig):
     name = "elementwise"
     primitives = (
-        *(Map, Bits, Words, Iota, SizeData),
-        *(View, Reshape, FoldBarrier, Copy, OutputShard, Pad, Concat, Gather, PoolRows),
+        *(Map, View, Reshape, FoldBarrier, Copy, OutputShard, Pad, Concat, Bits, Words, Iota, SizeData),
+        *(Gather, PoolRows, IndexedWeights),
     )
 
     share: Spread

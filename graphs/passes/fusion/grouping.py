@@ -211,6 +211,9 @@ class _Fusion:
         path = tuple((x.primitive, x.shape) for x in group.path)
         if others or any(use.costly for use in uses) or own != (path if value is twin else path[: len(own)]):
             return False
+        operands = group.operands - {value} | self._operands(value) | self._operands(twin)
+        if len(self._unpacked(operands - {twin})) > target.operands:
+            return False
         return target.subgroup_is_simd or (target.runs_kernels and twin.shape[-2] <= GEMV_ROWS)
 
     def _shares_rows(self, rows: Rows, uses: list[_Use]) -> bool:
@@ -228,6 +231,11 @@ class _Fusion:
             )
             for use in uses
         )
+
+    def _unpacked(self, operands: set[Value]) -> set[Value]:
+        """The same, with the codes, scales and zero points in place of the weights that a matmul makes of them."""
+        dequantized = self._survey.dequantized
+        return set[Value]().union(*(self._unpacked(self._operands(x)) if x in dequantized else {x} for x in operands))
 
     def _bindings(self, value: Value) -> int:
         """A gather may reach all over a weight, so one past the binding limit takes several."""

@@ -21,6 +21,7 @@ from lahar.graphs.ir.primitives import (
     Concat,
     Corner,
     Gather,
+    IndexedWeights,
     Input,
     InputShard,
     Iota,
@@ -243,8 +244,8 @@ def _unpacked_weights(order: Sequence[Value]) -> set[Value]:
     """The right sides of matmuls that are weights, dequantised or picked from a stack, and the values on the way."""
     unpacked: set[Value] = set()
     for value in order:
-        sources = value.inputs[:1] if value.primitive == Gather(0) else value.inputs
-        unpacks = isinstance(value.primitive, DEQUANTIZING | Words) or value.primitive == Gather(0)
+        sources = value.inputs[:1] if isinstance(value.primitive, IndexedWeights) else value.inputs
+        unpacks = isinstance(value.primitive, DEQUANTIZING | Words | IndexedWeights)
         if unpacks and all(x.folded or x in unpacked for x in sources):
             unpacked.add(value)
     sides = [x.inputs[1] for x in order if isinstance(x.primitive, MatMul)]

@@ -22,13 +22,14 @@ from lahar.shaders.kernels.reduction import Reduction
 from lahar.shaders.kernels.roi_pool import RoiPoolKernel
 from lahar.shaders.kernels.scan import SerialScan
 from lahar.shaders.kernels.scatter import SerialScatter, UniqueScatter
+from lahar.shaders.kernels.software.wide_attention import WideAttention
 from lahar.shaders.kernels.software.wide_tile import WideTile
 from lahar.shaders.kernels.suppress import SuppressKernel
 from lahar.shaders.kernels.winograd import WinogradKernel
 
 KERNELS: list[type[KernelConfig]] = [
     *(Gemv, CooperativeTile, SharedTile, WideTile),
-    *(FlashDecoding, CooperativeAttention, FlashAttention),
+    *(FlashDecoding, WideAttention, CooperativeAttention, FlashAttention),
     *(Depthwise, Reduction),
     *(SerialScan, BlockScan),
     *(MergeByRank, BitonicSort),

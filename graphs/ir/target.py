@@ -93,10 +93,12 @@ class Target:
         """Whether a matmul loads each element once, into shared memory. Padding or dequantising it there is cheap."""
         return self.family == "gpu"
 
-    @property
-    def tiles_attention(self) -> bool:
-        """Whether attention in one kernel beats two matmuls for any number of queries."""
-        return self.family == "gpu"
+    def tiles_attention(self, head: int) -> bool:
+        """Whether attention in one kernel beats two matmuls for any number of queries.
+
+        A software driver unrolls the head, and would take seconds to compile a wider one for little gain.
+        """
+        return self.family == "gpu" or (self.uniform_pointers and head <= 128)
 
     @property
     def needs_many_workgroups(self) -> bool:

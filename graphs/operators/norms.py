@@ -1,11 +1,12 @@
-"""Softmax and the normalisations. Fusion makes each of them one kernel."""
+"""Softmax and the normalisations. Fusion makes one kernel of each, but for the group norm."""
 
 from collections.abc import Iterable, Sequence
 
 from lahar.graphs.ir import arrays
-from lahar.graphs.ir.arrays import axis_of, mean, move_axis, pad, pick, reduce, repeat, reshape, slide, split_axis
+from lahar.graphs.ir.arrays import axis_of, mean, move_axis, pad, pick, reduce, repeat, reshape, slide
+from lahar.graphs.ir.primitives import Reshape
 from lahar.graphs.ir.sizes import Shape
-from lahar.graphs.ir.values import Value, apply, cast, where
+from lahar.graphs.ir.values import Value, apply, broadcast, cast, where
 from lahar.graphs.operators.arithmetic import onnx_dtype
 from lahar.graphs.operators.operands import expect, expect_broadcast
 from lahar.graphs.operators.reductions import widened
@@ -99,7 +100,18 @@ def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, s
 @operator("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     _expect_alike(x.shape[1:2], scale=scale, bias=bias)
+    if (image := _ungrouped(x)) is not None:
+        result = group_norm_scaled_by_group(image, scale, bias, num_groups=int(x.shape[1]), epsilon=epsilon)
+        return reshape(result, x.shape)
     return cast(scale_bias(_standardize(x, range(2, x.rank), epsilon)[0], scale, bias), x.dtype)
+
+
+def _ungrouped(x: Value) -> Value | None:
+    """The image that was reshaped to (batch, groups, rest), which is how PyTorch exports a group norm."""
+    if x.primitive != Reshape() or x.rank != 3 or (image := x.inputs[0]).rank < 3 or image.shape[0] != x.shape[0]:
+        return None
+    channels, groups = image.shape[1], x.shape[1]
+    return image if isinstance(channels, int) and isinstance(groups, int) and groups and not channels % groups else None
 
 
 @operator("BatchNormalization")
@@ -134,9 +146,20 @@ def group_norm(
     x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
     _expect_alike(x.shape[1:2], scale=scale, bias=bias)
-    groups = split_axis(x, 1, num_groups, x.shape[1] // num_groups)
-    result = reshape(_standardize(groups, range(2, groups.rank), epsilon)[0], x.shape)
-    return cast(scale_bias(result, scale, bias), x.dtype)
+    # Each channel's moments come first, so the image is read in the order that it is stored, with its channels last.
+    wide, space = widened(x), range(2, x.rank)
+    means = mean(wide, space)
+    centred = wide - means
+    channels = x.shape[0], num_groups, x.shape[1] // num_groups
+
+    def group_mean(moments: Value) -> Value:
+        """For each channel, that of its group."""
+        return broadcast(reduce("add", reshape(moments, channels), [2]), channels) / channels[2]
+
+    centres = reshape(group_mean(means), means.shape)
+    apart = means - centres
+    inverses = 1 / apply("sqrt", group_mean(mean(centred * centred, space) + apart * apart) + epsilon)
+    return cast(scale_bias((wide - centres) * reshape(inverses, means.shape), scale, bias), x.dtype)
 
 
 @operator("GroupNormalization", since=18)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lahar.graphs.errors import GraphError
-from lahar.graphs.ir.arrays import arange, full, gather, insert_axis, pick, reduce, reshape
+from lahar.graphs.ir.arrays import arange, full, gather, insert_axis, pick, reduce, repeat, reshape
 from lahar.graphs.ir.constants import known
 from lahar.graphs.ir.dtypes import DType
 from lahar.graphs.ir.sizes import Size, ceil_div, equal, replaced
@@ -130,6 +130,15 @@ def _cropped_positions(axis: _Axis, start: Value, end: Value) -> tuple[_Position
     return _Positions(cast(floor, np.int32), position - floor, 1), inside
 
 
+def _repeats(transformation: str, mode: str, axis: _Axis) -> int | None:
+    """How many times each element is repeated, if that is all that taking the nearest does."""
+    times, down = axis.scale
+    if not isinstance(times, int) or down != 1 or axis.wanted != times * axis.size:
+        return None
+    from_corner = transformation == "asymmetric" and mode in ("floor", "opset_10")
+    return times if from_corner or (transformation == "half_pixel" and mode.startswith("round")) else None
+
+
 def _nearest(x: Value, axis: _Axis, positions: _Positions, mode: str) -> Value:
     floor, rest, unit = positions
     if mode == "opset_10":
@@ -221,6 +230,9 @@ def resize(
                 continue
             positions, within = _cropped_positions(axis, *map(widened, corners))
             inside.append(reshape(within, replaced((1,) * x.rank, axis.number, axis.wanted)))
+        elif mode == "nearest" and (times := _repeats(coordinate_transformation_mode, nearest_mode, axis)):
+            result = repeat(result, axis.number, times)
+            continue
         else:
             positions = _exact_positions(coordinate_transformation_mode, axis)
         if mode == "nearest":

@@ -47,7 +47,7 @@ def fuse_attention(value: Value, context: Context) -> Value | None:
     along_rows = softmax.axes == (source.rank - 1,) and source.shape[-1] == keys
     if not along_rows or not isinstance(features, int) or not 0 < features <= WIDEST_HEAD:
         return None
-    if not (target.tiles_attention or is_few(queries) or queries * keys > MOST_SCORES):
+    if not (target.tiles_attention(features) or is_few(queries) or queries * keys > MOST_SCORES):
         return None
     logits = _with_scores_marked(source.inputs[0], context, LONGEST_CHAIN)
     inputs = [reshape(source.inputs[0] if logits is None else logits, shares.shape), values]

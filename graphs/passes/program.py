@@ -18,6 +18,7 @@ from lahar.graphs.passes.fusion.grouping import fuse
 from lahar.graphs.passes.im2col import lower_convolution
 from lahar.graphs.passes.in_place import prepare_in_place, store_results
 from lahar.graphs.passes.indexed_matmul import index_weights
+from lahar.graphs.passes.lowering.pictures import reduce_rows_first
 from lahar.graphs.passes.lowering.sharding import shard
 from lahar.graphs.passes.lowering.softmax import lower_softmax
 from lahar.graphs.passes.lowering.sort import lower_sort, sort_scatter
@@ -53,6 +54,7 @@ PASSES: list[Pass] = [
     rewriting(prepare_matmul),
     rewriting(lower_sort),
     rewriting(sort_scatter),
+    rewriting(reduce_rows_first),
     rewriting(split),
     rewriting(split_k),
     to_fp16,

@@ -11,7 +11,7 @@ import numpy as np
 from lahar.graphs.ir.arrays import copy, matmul, move_axis, reshape, transpose
 from lahar.graphs.ir.primitives import Convolution, Pad, WinogradInput, WinogradOutput
 from lahar.graphs.ir.primitives.winograd import matrices
-from lahar.graphs.ir.sizes import Size, ceil_div, product
+from lahar.graphs.ir.sizes import Size, ceil_div, product, traced_value
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, constant, evaluate, make
 from lahar.graphs.passes.im2col import channels_last
@@ -26,6 +26,9 @@ MOST_CHANNELS = 2048
 
 LARGEST_WEIGHT = 2.0**40
 
+TOLERATED = 2
+"""A picture of a new size is compiled anew if a convolution would cost this many times as much as it need."""
+
 
 def use_winograd(value: Value, context: Context) -> Value | None:
     target = context.target
@@ -37,7 +40,7 @@ def use_winograd(value: Value, context: Context) -> Value | None:
     channels = int(filters.shape[1])
     if min(channels, outputs) < FEWEST_CHANNELS or channels > MOST_CHANNELS:
         return None
-    tile = min((1, 2, 4), key=lambda tile: _cost(tile, height, width, channels, int(outputs), target))
+    tile = _cheapest({tile: _cost(tile, height, width, channels, int(outputs), target) for tile in (1, 2, 4)})
     if tile == 1 or not _fits_bindings(value, tile, target) or not abs(evaluate(filters)).max() < LARGEST_WEIGHT:
         return None
 
@@ -64,6 +67,12 @@ def _fits_bindings(convolution: Value, tile: int, target: Target) -> bool:
     rows = (tile + 2) ** 2 * batch * ceil_div(height, tile) * ceil_div(width, tile)
     widest = ceil_div(max(outputs, filters.shape[1]), 16) * 16
     return 4 * filters.count <= target.binding_bytes and 4 * rows * widest <= target.tensor_bytes
+
+
+def _cheapest(costs: dict[int, Size]) -> int:
+    """The best tile for this picture. Others keep it, with its kernels and weights, unless they would lose much."""
+    likeliest = sorted(costs, key=lambda tile: traced_value(costs[tile]))
+    return next(tile for tile in likeliest if all(costs[tile] <= TOLERATED * cost for cost in costs.values()))
 
 
 def _cost(tile: int, height: Size, width: Size, channels: int, outputs: int, target: Target) -> Size:

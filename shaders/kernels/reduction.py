@@ -28,6 +28,7 @@ from lahar.graphs.ir.layout import Layout, fastest_axis
 from lahar.graphs.ir.primitives import Map, Reduce
 from lahar.graphs.ir.sizes import Shape, Size, ceil_div, divide, product
 from lahar.graphs.ir.steps import Step
+from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
 from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
 from lahar.shaders.codegen.functions import compute, register_type, unless
@@ -63,7 +64,7 @@ class Reduction(KernelConfig):
         elif fastest_axis(core.inputs[0]) not in core.primitive.axes:
             options = _for_strided_rows(problem)
         elif target.uniform_pointers:
-            options = [(Spread(1, 2 if math.prod(problem.shape) > 2 else 1), spread(target, 4))]
+            options = [(Spread(1, 2 if math.prod(problem.shape) > 2 else 1), spread(target, _vectors(length, target)))]
         elif target.subgroup_is_simd:
             options = [(Spread(target.subgroup, 1), Spread(1, 4))]
         else:
@@ -86,6 +87,13 @@ class Reduction(KernelConfig):
         return kernel.elements
 
 
+def _vectors(length: Size, target: Target) -> int:
+    """How many vectors of a row one iteration takes: about four, and so that the last iteration wastes few."""
+    if not isinstance(vectors := ceil_div(length, target.subgroup), int):
+        return 4
+    return min((4, 5, 6, 3, 2), key=lambda each: -vectors % each)
+
+
 def _for_short_rows(problem: Problem, length: int) -> list[tuple[Spread, Spread]]:
     """A lane takes whole rows, and unrolls them if that fits its registers."""
     share, unrolled = problem.spread(2), Spread(1, length)
@@ -100,6 +108,8 @@ def _for_short_rows(problem: Problem, length: int) -> list[tuple[Spread, Spread]
 def _for_strided_rows(problem: Problem) -> list[tuple[Spread, Spread]]:
     """Neighbours in memory are in neighbouring rows. On a GPU, lanes share a row if there are too few to fill it."""
     target, whole_rows = problem.target, (problem.spread(2), ONE_LANE)
+    if target.uniform_pointers and not problem.is_tiny:  # Lavapipe spills every accumulator in each iteration.
+        return [(problem.spread(2), Spread(1, 4)), whole_rows]
     if target.subgroup_is_simd:
         return [whole_rows]
     options = [whole_rows, (Spread(8, target.vector_width), Spread(16, 1))]

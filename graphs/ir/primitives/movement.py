@@ -106,10 +106,15 @@ class Reshape(Movement):
         return False
 
     def axis_order(self, inputs: Sequence[Node], shape: Shape) -> tuple[int, ...]:
-        """Channels stay last if only the pixels are reshaped, as when an image's patches become tokens."""
+        """Channels stay last if only the pixels are reshaped, as when an image's patches become tokens.
+
+        Matrices stay transposed if only their batch is reshaped, as PyTorch does to attention's keys.
+        """
         (x,) = inputs
         if min(x.rank, len(shape)) > 2 and x.order[-1] == 1 and x.shape[:2] == shape[:2] and not x.folded:
             return (0, *range(2, len(shape)), 1)
+        if x.rank > 2 and x.order[-1] == x.rank - 2 and x.shape[-2:] == shape[-2:] and not x.folded:
+            return (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2)
         return tuple(range(len(shape)))
 
 

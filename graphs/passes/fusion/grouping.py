@@ -197,7 +197,7 @@ class _Fusion:
     def _follows_stored(self, value: Value) -> bool:
         """Whether it could only be an epilogue of what others read too, as a norm's square of a residual sum."""
         sources = [x for x in value.inputs if x in self._survey.epilogues]
-        return isinstance(value.primitive, Map) and all(x in self._uses for x in sources)
+        return isinstance(value.primitive, Map) and all(x in self._uses or self._follows_stored(x) for x in sources)
 
     def _leads_to_twin(self, value: Value, uses: list[_Use]) -> bool:
         """Whether it is a twin of the step's matmul, or that twin's share of the epilogue."""

@@ -1,0 +1,169 @@
+"""Flash attention for software drivers that broadcast a load, as wide_tile.py is their matmul. Lanes are queries.
+
+Each element of a key or a value is broadcast to all lanes, so those may lie in any order, or in a state's pool. A lane
+has its queries to itself, so the online softmax needs no shuffle. With 4 lanes and 2 vectors, a score belongs to lane:
+
+                         queries
+                  +---------+---------+
+    a block       | 0 1 2 3 | 0 1 2 3 |      scores = K @ Qᵀ, in registers
+    of keys       | 0 1 2 3 | 0 1 2 3 |      their exponentials, in the same registers
+                  | 0 1 2 3 | 0 1 2 3 |      outputs += Vᵀ @ those, a feature at a time
+                  +---------+---------+
+
+The queries and the outputs do not fit in registers, and stay on the CPU's stack. The scores are never stored.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from lahar.graphs.ir.layout import dense
+from lahar.graphs.ir.primitives import Attention
+from lahar.graphs.ir.sizes import Size, ceil_div
+from lahar.graphs.ir.values import Value
+from lahar.graphs.passes.attention import is_few
+from lahar.shaders.codegen.elements import Elements, KernelSpec, unravel
+from lahar.shaders.kernels.base import KernelConfig, Problem
+from lahar.shaders.kernels.gpu.online_softmax import OnlineSoftmax
+from lahar.shaders.spirv.assembler import F32, Glsl
+from lahar.shaders.spirv.language import Cell, Var
+from lahar.shaders.spirv.workgroup import exchanged
+
+VECTORS, TILE_ROWS = 2, 6
+"""The queries of a lane, and how many keys or features it takes at once. Their product is AVX2's spare registers."""
+
+
+@dataclass(frozen=True)
+class WideAttention(KernelConfig):
+    """A workgroup is one subgroup, which takes `block` keys at a time."""
+
+    name = "wide_attention"
+    primitives = (Attention,)
+    families = ("software",)
+
+    block: int
+
+    @classmethod
+    def applies(cls, problem: Problem) -> bool:
+        return problem.target.uniform_pointers and not is_few(problem.core.shape[-2])
+
+    @classmethod
+    def variants(cls, problem: Problem) -> Iterator[Self]:
+        """A longer block rescales the outputs less often, but takes longer to compile."""
+        return map(cls, (TILE_ROWS, 2 * TILE_ROWS))
+
+    def cost(self, problem: Problem) -> float:
+        """In flash_decoding.py's unit. It takes about a third as long for a query, but only whole tiles of them."""
+        width = VECTORS * problem.target.subgroup
+        return problem.sizes(ceil_div(problem.core.shape[-2], width)) * width / 3
+
+    def build(self, spec: KernelSpec) -> Elements:
+        kernel = _Emitter(spec)
+        k, (blocks, rest) = kernel.elements.k, (kernel.keys // self.block, kernel.keys % self.block)
+        if blocks != 0:
+            with k.loop(blocks) as block:
+                kernel.attend([k.bounded(block * self.block + i, kernel.keys) for i in range(self.block)])
+        if rest != 0:
+            with k.loop(rest) as key:
+                kernel.attend([k.bounded(blocks * self.block + key, kernel.keys)])
+        kernel.write()
+        return kernel.elements
+
+
+class _Emitter:
+    """The kernel under construction. Making one loads the queries, and each public method emits one stage."""
+
+    def __init__(self, spec: KernelSpec) -> None:
+        core, self._lanes = spec.step.core, spec.target.subgroup
+        assert core is not None
+        self._core, (logits, self._values), self._qk = core, core.inputs, spec.step.matmuls
+        *batch, queries, self.keys = logits.shape
+
+        grid = dense((*batch, ceil_div(queries, VECTORS * self._lanes)))
+        self.elements = Elements(spec, grid.count, self._lanes)
+        self._k = k = self.elements.k
+        *place, tile = (k.bounded(i, n) for i, n in zip(unravel(k.group, grid), grid.extents, strict=True))
+        self._batch, firsts = tuple(place), [(tile * VECTORS + i) * self._lanes for i in range(VECTORS)]
+        # A tile that hangs over the end computes the last query again.
+        self._rows = [[k.clamp(first + i, queries) for i in range(self._lanes)] for first in firsts]
+        own = [k.clamp(first + k.lane, queries) for first in firsts]
+
+        self._q = list(zip(*(self._load(qk.inputs[0], rows) for qk in self._qk for rows in self._rows), strict=True))
+        self._softmax = OnlineSoftmax(self.elements, spec.step, self._batch, own, 1)
+        self._outputs = self._zeros(int(core.shape[-1]))
+
+    def attend(self, keys: Sequence[Size]) -> None:
+        """Emits the work for a block of keys."""
+        scores = self._zeros(len(keys))
+        if self._qk:
+            self._multiply(scores, lambda n, i: self._read(self._qk[0].inputs[1], i, keys[n]), self._q)
+        shares = self._softmax.update(keys, [[x.get() for x in own] for own in zip(*scores, strict=True)])
+        weights, rescales = zip(*shares, strict=True)
+        for key in keys:  # Their addresses are then known in all the tiles.
+            self._read(self._values, key, 0)
+        by_key = list(zip(*weights, strict=True))
+        self._multiply(self._outputs, lambda i, n: self._read(self._values, keys[n], i), by_key, rescales)
+
+    def write(self) -> None:
+        """Emits the division by each query's sum, the fused epilogue and the stores, with lanes along the features."""
+        k, features = self._k, len(self._outputs)
+        for number, (rows, factor) in enumerate(zip(self._rows, self._softmax.normalizers(), strict=True)):
+            stores = []
+            for first in range(0, features, self._lanes):
+                own = [self._outputs[min(first + i, features - 1)][number].get() * factor for i in range(self._lanes)]
+                for row, x in zip(rows, self._transposed(own), strict=True):
+                    place = (*self._batch, row, first + k.lane)
+                    stores.append((place, {self._core: x}, k.inside((place[-1], features))))
+            self.elements.write(stores)
+
+    def _multiply(
+        self,
+        sums: list[list[Cell]],
+        left: Callable[[int, int], Var],
+        right: Sequence[Sequence[Var]],
+        rescales: Sequence[Var] = (),
+    ) -> None:
+        """Emits sums = sums * rescales + left @ right, where each element of `left` is the same in all lanes.
+
+        Each tile is a basic block, behind a test that always passes. LLVM would mix the tiles, and spill their sums.
+        """
+        k = self._k
+        for top in range(0, len(sums), TILE_ROWS):
+            with k.when(k.pushed("first") > -1 - top if len(right) > 1 < len(sums) else None):
+                tile = sums[top : top + TILE_ROWS]
+                totals = [
+                    [x.get() * by for x, by in zip(row, rescales, strict=False)] or [k.constant(0, F32)] * VECTORS
+                    for row in tile
+                ]
+                for i, vectors in enumerate(right):
+                    for number, own in enumerate(totals, top):
+                        own[:] = [
+                            left(number, i).call(Glsl.Fma, x, total) for x, total in zip(vectors, own, strict=True)
+                        ]
+                for row, own in zip(tile, totals, strict=True):
+                    for cell, total in zip(row, own, strict=True):
+                        cell.set(total)
+
+    def _load(self, queries: Value, rows: Sequence[Size]) -> list[Var]:
+        """Each element of this lane's query. Whole vectors are loaded along the rows, which is faster than a gather."""
+        depth, elements = int(queries.shape[-1]), list[Var]()
+        for first in range(0, depth, self._lanes):
+            elements += self._transposed([self._read(queries, row, first + self._k.lane) for row in rows])
+        return elements[:depth]
+
+    def _transposed(self, vectors: list[Var]) -> list[Var]:
+        """Transposes a square with a column in each lane. Each round swaps the off-diagonal corners of its blocks."""
+        vectors, half = list(vectors), self._lanes
+        while half := half // 2:
+            upper = ~(self._k.index(self._k.lane) & half).equals(0)
+            for i in (i for i in range(self._lanes) if not i & half):
+                a, b = vectors[i], vectors[i + half]
+                other = exchanged(upper.select(a, b), half)
+                vectors[i], vectors[i + half] = upper.select(other, a), upper.select(b, other)
+        return vectors
+
+    def _read(self, matrix: Value, row: Size, column: Size) -> Var:
+        return self.elements.read(matrix, (*self._batch, row, column), {})
+
+    def _zeros(self, rows: int) -> list[list[Cell]]:
+        return [[self._k.cell(self._k.constant(0, F32)) for _ in range(VECTORS)] for _ in range(rows)]

@@ -38,6 +38,7 @@ _CLASSES: dict[str, tuple[set[DType], str]] = {
     "word": (_named("uint8", "uint32"), "uint8 or uint32"),
     "code": (CODES, "an integer of at most 16 bits, or a float of at most 8"),
     "packed": (CODES & NARROW.keys() | _named("uint8"), "uint8, an integer of 2 or 4 bits, or a float of at most 8"),
+    "cache": (_FLOATS | _named("int8", "uint8"), "a float, int8 or uint8"),
     "zero": (_FLOATS | _named("uint8"), "uint8 or a float"),
     **{name: (_named(name), name) for name in ("bool", "uint8", "float32")},
 }
@@ -92,7 +93,10 @@ _OPERATORS = {
     "size size size number number": "MelWeightMatrix",
     "Float Float Float Float index Float...": "GRU LSTM RNN",
     "Float Float float any Float float index": "Attention",
-    "Float Float Float float Float Float": "LinearAttention",
+    "Float Float Float float Float Float": "LinearAttention com.microsoft.LinearAttention",
+    "Float Float Float index float float float32 float32 float32 index index": "com.microsoft.GatedDeltaNet",
+    "Float float32 float32 Float": "com.microsoft.LinearAttentionGate",
+    "Float Float Float Float": "com.microsoft.CausalConvWithState com.microsoft.GatedAdd com.microsoft.GatedRMSNorm",
     "float float float index": "RotaryEmbedding",
     "number number code": "QuantizeLinear com.microsoft.QuantizeLinear",
     "number float number": "DequantizeLinear com.microsoft.DequantizeLinear",
@@ -104,10 +108,17 @@ _OPERATORS = {
     "word size": "Unpack",
     "Float Float Float index Float Float index": "com.microsoft.Attention",
     "Float Float Float Float index Float Float Float index index": "com.microsoft.MultiHeadAttention",
-    "Float Float Float Float Float index index float float index float float any...": (
+    "Float Float Float cache cache index index float float index float float float32 float32 float float any": (
         "com.microsoft.GroupQueryAttention"
     ),
-    "float index float float": "com.microsoft.RotaryEmbedding",
+    "Float Float Float Float index index Float": "com.microsoft.PackedMultiHeadAttention",
+    "Float Float Float Float Float index index index float float any float float float any...": (
+        "com.microsoft.PagedAttention"
+    ),
+    "Float Float Float Float Float index index index index float float": "com.microsoft.SparseAttention",
+    "Float uint8 uint8 float32 float32 Float": "com.microsoft.MatMulBlockQuantizedFp4Weight",
+    "Float float float32 float32 Float": "com.microsoft.MatMulBlockQuantizedFp8Weight",
+    "float index float float": "com.microsoft.RotaryEmbedding com.microsoft.MRotaryEmbedding",
     "index index Float Float Float Float Float index index": "com.microsoft.EmbedLayerNormalization",
     "float uint8 float zero index float": "com.microsoft.MatMulNBits",
     "Float Float Float Float Float Float Float Float": "com.microsoft.MoE",

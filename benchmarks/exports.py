@@ -34,6 +34,11 @@ WIDE_DECODERS = {
     for architecture in _ARCHITECTURES
 }
 """Those of onnxruntime-genai's builder have random weights too, and a hidden size of 128 or of 1,024."""
+ENCODERS = {
+    f"dynamo/{architecture}": ((*_DYNAMO, "diffusers"), f"benchmarks.dynamo_encoders {architecture}")
+    for architecture in ("modernbert", "convnextv2", "unet", "vae")
+}
+"""Small ones too, which have no cache."""
 EXPORTS = {
     # The packages, and the command up to its output folder.
     "smollm2/int4": (_BUILDER, f"{_BUILD} int4 -o"),
@@ -43,6 +48,7 @@ EXPORTS = {
     **DECODERS,
     **BUILT_DECODERS,
     **WIDE_DECODERS,
+    **ENCODERS,
 }
 
 

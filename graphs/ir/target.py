@@ -93,10 +93,12 @@ class Target:
         """Whether a matmul loads each element once, into shared memory. Padding or dequantising it there is cheap."""
         return self.family == "gpu"
 
-    @property
-    def tiles_attention(self) -> bool:
-        """Whether attention in one kernel beats two matmuls for any number of queries."""
-        return self.family == "gpu"
+    def tiles_attention(self, head: int) -> bool:
+        """Whether attention in one kernel beats two matmuls for any number of queries.
+
+        A software driver unrolls the head, and would take seconds to compile a wider one for little gain.
+        """
+        return self.family == "gpu" or (self.uniform_pointers and head <= 128)
 
     @property
     def needs_many_workgroups(self) -> bool:
@@ -163,6 +165,16 @@ class Target:
     def operands(self) -> int:
         """How many tensors a step with one result may read. More than 8 addresses would crowd the push constants."""
         return min(self.bindings - 1, 8)
+
+    @property
+    def tensor_bytes(self) -> int:
+        """The largest tensor that any step can reach all over, through the bindings that fusion leaves spare."""
+        return min(self.allocation_bytes, (self.bindings - self.operands) * self.binding_bytes)
+
+    @property
+    def shard_bytes(self) -> int:
+        """The largest shard of a larger tensor. It takes one binding, and fits an allocation with its rows aligned."""
+        return min(self.binding_bytes, self.allocation_bytes // 2)
 
     def room_for(self, size: int) -> int:
         """The bytes to set aside for a tensor, so that a vector load of its last element stays inside them."""

@@ -23,6 +23,7 @@ from lahar.graphs.ir.primitives import (
     IndexedWeights,
     Iota,
     Map,
+    OutputShard,
     Pad,
     PoolRows,
     Reshape,
@@ -40,7 +41,7 @@ from lahar.shaders.kernels.base import KernelConfig, Problem
 class Elementwise(KernelConfig):
     name = "elementwise"
     primitives = (
-        *(Map, View, Reshape, FoldBarrier, Copy, Pad, Concat, Bits, Words, Iota, SizeData),
+        *(Map, View, Reshape, FoldBarrier, Copy, OutputShard, Pad, Concat, Bits, Words, Iota, SizeData),
         *(Gather, PoolRows, IndexedWeights),
     )
 

@@ -10,10 +10,12 @@ from lahar.graphs.ir.primitives.movement import (
     Bits,
     Concat,
     Copy,
+    Corner,
     FoldBarrier,
     Gather,
     IndexedWeights,
     Movement,
+    OutputShard,
     Pad,
     PoolRows,
     Reshape,
@@ -28,7 +30,7 @@ from lahar.graphs.ir.primitives.parameter import Parameter, ParameterRead, Snaps
 from lahar.graphs.ir.primitives.reductions import Reduce, Scan, Softmax, identity_of
 from lahar.graphs.ir.primitives.scatter import Scatter
 from lahar.graphs.ir.primitives.sort import ArgSort, Merge
-from lahar.graphs.ir.primitives.sources import Constant, Input, Iota, SizeData, recording_reads
+from lahar.graphs.ir.primitives.sources import Constant, Input, InputShard, Iota, SizeData, recording_reads
 from lahar.graphs.ir.primitives.winograd import Winograd, WinogradInput, WinogradOutput
 
 __all__ = [
@@ -43,11 +45,13 @@ __all__ = [
     "Constant",
     "Convolution",
     "Copy",
+    "Corner",
     "Custom",
     "FoldBarrier",
     "Gather",
     "IndexedWeights",
     "Input",
+    "InputShard",
     "Iota",
     "LinearAttention",
     "Map",
@@ -55,6 +59,7 @@ __all__ = [
     "Merge",
     "Movement",
     "Node",
+    "OutputShard",
     "Pad",
     "Parameter",
     "ParameterRead",

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -10,6 +10,9 @@ from numpy.lib.stride_tricks import as_strided
 from lahar.graphs.ir.dtypes import Array, Scalar, storage_type
 from lahar.graphs.ir.primitives.base import Batch, Node, Primitive, Role
 from lahar.graphs.ir.sizes import Shape, Size, Sizes, product, replaced
+
+Corner: TypeAlias = tuple[int, ...]
+"""The coordinates of a shard's first element in its tensor."""
 
 
 @dataclass(frozen=True)
@@ -103,10 +106,15 @@ class Reshape(Movement):
         return False
 
     def axis_order(self, inputs: Sequence[Node], shape: Shape) -> tuple[int, ...]:
-        """Channels stay last if only the pixels are reshaped, as when an image's patches become tokens."""
+        """Channels stay last if only the pixels are reshaped, as when an image's patches become tokens.
+
+        Matrices stay transposed if only their batch is reshaped, as PyTorch does to attention's keys.
+        """
         (x,) = inputs
         if min(x.rank, len(shape)) > 2 and x.order[-1] == 1 and x.shape[:2] == shape[:2] and not x.folded:
             return (0, *range(2, len(shape)), 1)
+        if x.rank > 2 and x.order[-1] == x.rank - 2 and x.shape[-2:] == shape[-2:] and not x.folded:
+            return (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2)
         return tuple(range(len(shape)))
 
 
@@ -132,6 +140,16 @@ class Copy(Movement):
 
     def rereads(self, node: Node, position: int) -> bool:
         return False
+
+
+@dataclass(frozen=True)
+class OutputShard(Copy):
+    """The part of a program's output that starts at `corner`, where the whole is past one allocation."""
+
+    output: int
+    corner: Corner
+
+    foldable = False
 
 
 @dataclass(frozen=True)

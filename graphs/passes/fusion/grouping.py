@@ -197,7 +197,7 @@ class _Fusion:
     def _follows_stored(self, value: Value) -> bool:
         """Whether it could only be an epilogue of what others read too, as a norm's square of a residual sum."""
         sources = [x for x in value.inputs if x in self._survey.epilogues]
-        return isinstance(value.primitive, Map) and all(x in self._uses for x in sources)
+        return isinstance(value.primitive, Map) and all(x in self._uses or self._follows_stored(x) for x in sources)
 
     def _leads_to_twin(self, value: Value, uses: list[_Use]) -> bool:
         """Whether it is a twin of the step's matmul, or that twin's share of the epilogue."""
@@ -210,6 +210,9 @@ class _Fusion:
         own, *others = {tuple((x.primitive, x.shape) for x in use.path) for use in uses}
         path = tuple((x.primitive, x.shape) for x in group.path)
         if others or any(use.costly for use in uses) or own != (path if value is twin else path[: len(own)]):
+            return False
+        operands = group.operands - {value} | self._operands(value) | self._operands(twin)
+        if len(self._unpacked(operands - {twin})) > target.operands:
             return False
         return target.subgroup_is_simd or (target.runs_kernels and twin.shape[-2] <= GEMV_ROWS)
 
@@ -228,6 +231,11 @@ class _Fusion:
             )
             for use in uses
         )
+
+    def _unpacked(self, operands: set[Value]) -> set[Value]:
+        """The same, with the codes, scales and zero points in place of the weights that a matmul makes of them."""
+        dequantized = self._survey.dequantized
+        return set[Value]().union(*(self._unpacked(self._operands(x)) if x in dequantized else {x} for x in operands))
 
     def _bindings(self, value: Value) -> int:
         """A gather may reach all over a weight, so one past the binding limit takes several."""

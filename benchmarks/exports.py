@@ -23,6 +23,11 @@ DECODERS = {
     for opset in (20, 23)
 }
 """Small ones, with random weights."""
+PROMPT_DECODERS = {
+    f"dynamo/{architecture}": (_DYNAMO, f"benchmarks.dynamo_prompts {architecture}")
+    for architecture in ("gpt_oss", "lfm2_moe", "granitemoehybrid_mamba", "qwen3_5_moe")
+}
+"""The same, with no cache."""
 _ARCHITECTURES = "qwen3", "qwen3_5", "qwen3_5_moe", "gemma3_text", "gpt_oss", "lfm2", "lfm2_moe", "granitemoehybrid"
 BUILT_DECODERS = {
     f"builder/{architecture}-{precision}": (_BUILDER, f"benchmarks.builder_export {architecture} small {precision}")
@@ -46,6 +51,7 @@ EXPORTS = {
     "smollm2/optimum": (_OPTIMUM, f"{_EXPORT} {SMOLLM2} --task text-generation-with-past"),
     "whisper": (_OPTIMUM, f"{_EXPORT} {WHISPER} --task automatic-speech-recognition-with-past"),
     **DECODERS,
+    **PROMPT_DECODERS,
     **BUILT_DECODERS,
     **WIDE_DECODERS,
     **ENCODERS,

@@ -1,4 +1,4 @@
-"""Qwen3, Gemma 3 and Qwen3-MoE as `torch.onnx.export(dynamo=True)` writes them."""
+"""Recent decoders as `torch.onnx.export(dynamo=True)` writes them."""
 
 import numpy as np
 import pytest
@@ -25,6 +25,14 @@ def test_decoding_past_the_sliding_window_agrees_with_eager_pytorch(load, folder
     eager, conversation = np.load(folder / "eager.npz"), Conversation(load(lahar.load(folder / "model.onnx")))
     pieces = np.split(eager["tokens"], range(5, len(eager["tokens"])))
     assert_close(np.concatenate([conversation.run(tokens) for tokens in pieces], 1), eager["logits"], 1e-4)
+
+
+@pytest.mark.parametrize("folder", exports.PROMPT_DECODERS, indirect=True)
+def test_prompts_through_experts_and_recurrent_layers_agree_with_eager_pytorch(load, folder):
+    eager, runner = np.load(folder / "eager.npz"), load(lahar.load(folder / "model.onnx"))
+    for length in (len(eager["tokens"]), 5):
+        logits = runner.run({"input_ids": eager["tokens"][None, :length]})["logits"]
+        assert_close(logits, eager["logits"][:, :length], 1e-4)
 
 
 def test_conversations_share_a_batch_and_agree_with_onnxruntime(load, folder):

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from lahar.graphs.ir.layout import Layout, aligned, dense
-from lahar.graphs.ir.primitives import Copy, Custom
+from lahar.graphs.ir.primitives import Concat, Copy, Custom, Input
 from lahar.graphs.ir.sizes import Size, nonnegative, recording_guards, traced_value
 from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.target import Target
@@ -69,6 +70,8 @@ PASSES: list[Pass] = [
 ]
 """In their order. Each decides for itself whether it applies to the target. Fusion comes after them all."""
 
+MOST_SHRINKING = 64
+
 
 @dataclass(frozen=True, eq=False)
 class Program:
@@ -99,9 +102,24 @@ def compile_program(trace: Trace, target: Target, budget: float = math.inf) -> P
         oversized = _any_above(sizes.values(), target.tensor_bytes)
         passing = [size for x, size in sizes.items() if not x.folded]  # Weights may be streamed.
         if oversized and not (budget < math.inf and _any_above(passing, int(budget))):
-            program = _compile(trace, target, PASSES)
-            _any_above(_stored_bytes(program).values(), target.tensor_bytes)  # It holds only while its shards fit.
+            program = _sharded(trace, target)
     return replace(program, guarded=replace(trace, guards=trace.guards.union(guards)), oversized=oversized)
+
+
+def _sharded(trace: Trace, target: Target) -> Program:
+    """Later passes may pad or unpack a shard. If one is then too large, the shards are made smaller, once."""
+    program = _compile(trace, target, PASSES)
+    if (overrun := max(_overrun(x, size, target) for x, size in _stored_bytes(program).items())) > 1:
+        smaller = partial(shard, shrink=min(math.ceil(overrun), MOST_SHRINKING))
+        program = _compile(trace, target, [smaller if x is shard else x for x in PASSES])
+    _any_above(_stored_bytes(program).values(), target.tensor_bytes)  # The program holds only while its shards fit.
+    return program
+
+
+def _overrun(value: Value, size: Size, target: Target) -> float:
+    """How many times too large a tensor is. A feed or a concatenation of shards is only ever read straight through."""
+    is_streamed = isinstance(value.primitive, Input | Concat | Copy) and not value.folded
+    return traced_value(size) / (target.allocation_bytes if is_streamed else target.tensor_bytes)
 
 
 def _compile(trace: Trace, target: Target, passes: Sequence[Pass]) -> Program:

@@ -57,10 +57,10 @@ MOST_SHARDS = 4096
 """A value that would need more is left whole. It can then run only if it is never stored."""
 
 
-def shard(results: Sequence[Value], target: Target) -> list[Value]:
+def shard(results: Sequence[Value], target: Target, shrink: int = 1) -> list[Value]:
     """The results, and then the other shards of those that are past one allocation."""
     order = [x for x in toposort(results, lambda x: x.folded) if not x.folded]
-    sharder, new = _Sharder(order, target), dict[Value, Value]()
+    sharder, new = _Sharder(order, target, target.shard_bytes // shrink), dict[Value, Value]()
     for old in order:
         with within_layer(old.layer):
             new[old] = sharder.rewrite(old, tuple(new.get(x, x) for x in old.inputs))
@@ -77,8 +77,8 @@ def _bytes(value: Value) -> int:
 
 
 class _Sharder:
-    def __init__(self, order: Sequence[Value], target: Target) -> None:
-        self._target = target
+    def __init__(self, order: Sequence[Value], target: Target, shard_bytes: int) -> None:
+        self._target, self._shard_bytes = target, shard_bytes
         self._weights, self._logits = _unpacked_weights(order), _logits(order)
         """What a matmul and attention compute for themselves. Those are sliced with their readers, and not before."""
         self._pools = {x.inputs[0] for x in order if isinstance(x.primitive, PoolRows)}
@@ -128,7 +128,7 @@ class _Sharder:
     ) -> Value:
         """Halves a value along its first axes, so that each shard is one range of its elements in row-major order."""
         corner = corner or (0,) * value.rank
-        if _bytes(value) <= self._target.shard_bytes:
+        if _bytes(value) <= self._shard_bytes:
             return finish(value, corner)
         axis = next(axis for axis, size in enumerate(value.shape) if size > 1)
         halves = [self._by_rows(cut(value, span), cut, finish, _moved(corner, span)) for span in _halved(value, axis)]
@@ -139,7 +139,7 @@ class _Sharder:
 
     def _fit(self, value: Value) -> Value:
         """The same value, computed from and into tensors that are small enough, as far as the rules allow."""
-        if not 0 < (excess := self._excess(*_step(value))) <= MOST_SHARDS * self._target.shard_bytes:
+        if not 0 < (excess := self._excess(*_step(value))) <= MOST_SHARDS * self._shard_bytes:
             return value
         costs = {}
         with recording_guards():  # They are dropped, since any choice is right.
@@ -192,7 +192,7 @@ class _Sharder:
         source = beneath(value)
         if broadcasts(value) or slides(value) or source in self._weights or isinstance(source.primitive, PoolRows):
             return False
-        return _bytes(value) > self._target.shard_bytes
+        return _bytes(value) > self._shard_bytes
 
     def _excess(self, *values: Value) -> int:
         """The bytes of the largest tensor behind each value, through lazy ones, if that tensor is too large."""

@@ -16,6 +16,8 @@ from lahar.graphs.passes.rewrite import rewriting
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.tracer import trace
 from tests.answers import as_onnx, assert_agrees, assert_close, normal, printed_by, segments_of
+from tests.graphs.operators.test_experts import codes_of
+from tests.graphs.passes.test_pictures import group_norm
 from tests.graphs.samples import graph_of
 from tests.graphs.test_differential import GRAPHS, RandomGraph
 
@@ -37,16 +39,17 @@ def four_bits(b, ids):
     return b.MatMulNBits(rows, NIBBLES, BLOCK_SCALES, K=128, N=4200, **options)
 
 
-def group_norm(b, x):
-    """As PyTorch exports it."""
-    groups = b.InstanceNormalization(b.Reshape(x, [0, 4, -1]), np.ones(4, "f4"), np.zeros(4, "f4"))
-    return b.Reshape(groups, b.Shape(x)) * normal(16, 1, 1)
-
-
 def decoder(b, x):
-    x = group_norm(b, b.Conv(x, normal(16, 4, 3, 3) / 6, pads=[1] * 4))
+    x = group_norm(b, b.Conv(x, normal(16, 4, 3, 3) / 6, pads=[1] * 4), 4)
     x = b.Resize(x * b.Sigmoid(x), None, np.float32([1, 1, 2, 2]))
     return b.Conv(x, normal(3, 16, 3, 3) / 12, normal(3), pads=[0, 0, 1, 1], strides=[2, 2])
+
+
+def quantized_experts(b, x):
+    """Its 40 rows are grouped by expert."""
+    fc1, fc2 = ([codes_of(8, 6, n, k // 2), normal(6, n, k // 32) / 40, None] for n, k in [(768, 128), (128, 768)])
+    options = {"k": 2, "expert_weight_bits": 4, "block_size": 32, "activation_type": "silu"}
+    return b.QMoE(x, x @ normal(128, 6), *fc1, *fc2, **options, domain="com.microsoft")
 
 
 def attention(b, x):
@@ -59,6 +62,7 @@ CASES = {
     "a vocabulary in four bits": (four_bits, IDS),
     "a table with one column": (lambda b, ids: b.Gather(TABLE.ravel(), ids * 90), IDS),
     "a stack of experts": (lambda b, ids: normal(7, 1, 96) @ b.Gather(TABLE.reshape(11, 96, 100), ids), IDS[0] % 11),
+    "experts in four bits": (quantized_experts, normal(40, 128)),
     "a deep matmul": (lambda b, x: b.Reshape(x, [1, -1]) @ TABLE.reshape(-1, 1), normal(1100, 96) / 8),
     "a decoder of pictures": (decoder, normal(1, 4, 37, 30)),
     "a head that is 512 wide": (attention, normal(150, 512)),
@@ -71,14 +75,19 @@ DEVICES = {
     "four small bindings": ("minimal", {"binding_bytes": 64 * KIB}),
     "both, with staging": ("discrete", {"allocation_bytes": 256 * KIB, "binding_bytes": 64 * KIB, "bindings": 4}),
 }
+QUICK = {
+    "a small allocation": ("a vocabulary in four bits", "a deep matmul", "a decoder of pictures"),
+    "four small bindings": ("a tied vocabulary", "a stack of experts"),
+    "both, with staging": ("a table with one column", "a transposed feed and output"),
+}
 
 
 @pytest.mark.parametrize(
     ("case", "kind"),
     [
-        pytest.param(case, kind, marks=[pytest.mark.slow] * (row % 3 != column))
-        for row, case in enumerate(CASES)
-        for column, kind in enumerate(DEVICES)
+        pytest.param(case, kind, marks=[pytest.mark.slow] * (case not in QUICK[kind]))
+        for case in CASES
+        for kind in DEVICES
     ],
 )
 def test_tensors_past_the_devices_limits_agree_with_onnxruntime(case, kind, limit, monkeypatch):
@@ -108,6 +117,28 @@ def test_each_shard_of_a_weight_is_held_once_and_read_once(limit):
         assert_close(runner.run({"x": x})["y"], x @ TABLE.T)
         reads = [x for own in segments_of(runner, {"x": x}) for command in own.commands for x in command.reads]
     assert sum(x.size for x in reads if x.block[0] == "weights") < 1.05 * TABLE.nbytes
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "fp16"}, {"stream_weights": True, "memory_limit": 600 * KIB}])
+def test_a_sharded_vocabulary_serves_a_state(limit, options):
+    def layers(b, ids, past):
+        table = b.constant(TABLE)
+        present = b.Concat(past, b.Gather(table, ids), axis=0)
+        return {"y": b.ReduceMax(present, [0]) @ b.Transpose(table), "present": present}
+
+    limit(allocation_bytes=128 * KIB)
+    with lahar.Runner(graph_of(layers, ids=(np.int64, "n"), past=("p", 96)), "vulkan", **options) as runner:
+        state = runner.state({"present": "past"})
+        for start, end in [(0, 4), (4, 5), (5, 6)]:
+            got = runner.run({"ids": IDS[0, start:end]}, state=state)["y"]
+            assert_close(got, TABLE[IDS[:, :end]].max(1) @ TABLE.T, 2e-3 if "precision" in options else 1e-5)
+
+
+def test_a_device_tensor_past_the_bindings_is_read_and_written_whole(limit):
+    limit(binding_bytes=64 * KIB, bindings=4, uniform_pointers=False)
+    x = normal(400, 128)
+    with lahar.Runner(graph_of(lambda b, x: b.Transpose(x), x=x.shape), "vulkan") as runner:
+        assert np.array_equal(runner.run({"x": runner.upload(x)}, keep=["y"])["y"], x.T)
 
 
 def test_a_batch_whose_shards_would_pass_the_budget_still_runs_in_parts(limit):
@@ -168,7 +199,7 @@ def test_at_real_size(case):
 
 
 @pytest.mark.no_device
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 12)) for n in range(5 * GRAPHS)])
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 8)) for n in range(5 * GRAPHS)])
 def test_a_random_graph_keeps_its_values_at_every_size_that_passes_the_shards_guards(seed):
     graph, target = RandomGraph(seed), Target(binding_bytes=4 * KIB)
     traced = trace(Stage.of(lahar.load(graph.model)), {"x": graph.feeds(n=3, m=11)["x"].shape}, {})

@@ -28,6 +28,17 @@ ENCODERS = {
     for architecture in ("modernbert", "convnextv2", "unet", "vae")
 }
 """Small ones too, which have no cache."""
+_ARCHITECTURES = "qwen3", "qwen3_5", "qwen3_5_moe", "gemma3_text", "gpt_oss", "lfm2", "lfm2_moe", "granitemoehybrid"
+BUILT_DECODERS = {
+    f"builder/{architecture}-{precision}": (_BUILDER, f"benchmarks.builder_export {architecture} small {precision}")
+    for architecture in (*_ARCHITECTURES, "gemma2", "mistral", "qwen2_5_vl", "qwen3_vl")
+    for precision in ("fp32", "int4")
+}
+WIDE_DECODERS = {
+    f"builder/{architecture}-int4-wide": (_BUILDER, f"benchmarks.builder_export {architecture} wide int4")
+    for architecture in _ARCHITECTURES
+}
+"""Those of onnxruntime-genai's builder have random weights too, and a hidden size of 128 or of 1,024."""
 EXPORTS = {
     # The packages, and the command up to its output folder.
     "smollm2/int4": (_BUILDER, f"{_BUILD} int4 -o"),
@@ -36,6 +47,8 @@ EXPORTS = {
     "whisper": (_OPTIMUM, f"{_EXPORT} {WHISPER} --task automatic-speech-recognition-with-past"),
     **DECODERS,
     **ENCODERS,
+    **BUILT_DECODERS,
+    **WIDE_DECODERS,
 }
 
 

@@ -1,7 +1,7 @@
 """The layouts in which MoE and QMoE keep a projection's weights for all their experts."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -44,7 +44,8 @@ class Projection(NamedTuple):
 
     def moved(self, function: Callable[[Value], Value]) -> "Projection":
         """Takes the same experts or columns from each of its tensors."""
-        return Projection._make(function(x) if isinstance(x, Value) else x for x in self)
+        moved: dict[str, Any] = {name: function(x) for name, x in self._asdict().items() if isinstance(x, Value)}
+        return self._replace(**moved)
 
     def columns(self, start: int, count: int, step: int = 1) -> "Projection":
         return self.moved(lambda x: narrow(x, 1, start, count, step))
@@ -95,6 +96,8 @@ class Stored(NamedTuple):
         expect(f"{self.name} zero points", zeros, by_block, *[(experts, ceil_div(columns * bits, 8))] * (blocks == 1))
         scales, words = reshape(scales, (experts, columns, blocks)), self._rows(bits, np.uint8)
         if zeros is not None:
+            if zeros.dtype != np.uint8:
+                raise GraphError(f"its {self.name} zero points must be uint8, as its weights are")
             zeros = cast(unpacked_codes(zeros, bits, blocks if zeros.rank == 3 else columns), np.float32)
             zeros = reshape(zeros, scales.shape)
         if bits == 3:  # Codes that straddle bytes are slow to unpack, so each gets four bits.

@@ -56,6 +56,9 @@ from lahar.graphs.passes.sharing import share_equal_values
 MOST_SHARDS = 4096
 """A value that would need more is left whole. It can then run only if it is never stored."""
 
+UNPACKING_OPERANDS = 5
+"""A matmul's left side, indices, codes, scales and zero points. With fewer bindings, weights may be stored unpacked."""
+
 
 def shard(results: Sequence[Value], target: Target, shrink: int = 1) -> list[Value]:
     """The results, and then the other shards of those that are past one allocation."""
@@ -190,7 +193,9 @@ class _Sharder:
     def _is_large(self, value: Value) -> bool:
         """Whether it might be stored, and would then be too large."""
         source = beneath(value)
-        if broadcasts(value) or slides(value) or source in self._weights or isinstance(source.primitive, PoolRows):
+        if broadcasts(value) or slides(value) or isinstance(source.primitive, PoolRows | IndexedWeights):
+            return False
+        if source in self._weights and self._target.operands >= UNPACKING_OPERANDS:
             return False
         return _bytes(value) > self._shard_bytes
 

@@ -13,7 +13,7 @@ A primitive that has no rule reads its operands whole, and the planner refuses a
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.ir.arrays import copy, narrow
@@ -56,6 +56,9 @@ from lahar.graphs.passes.sharing import share_equal_values
 MOST_SHARDS = 4096
 """A value that would need more is left whole. It can then run only if it is never stored."""
 
+PROGRESS = 0.9
+"""A halving must leave less than this part of what is too large. Smaller gains would take too many shards."""
+
 UNPACKING_OPERANDS = 5
 """A matmul's left side, indices, codes, scales and zero points. With fewer bindings, weights may be stored unpacked."""
 
@@ -82,8 +85,7 @@ def _bytes(value: Value) -> int:
 class _Sharder:
     def __init__(self, order: Sequence[Value], target: Target, shard_bytes: int) -> None:
         self._target, self._shard_bytes = target, shard_bytes
-        self._weights, self._logits = _unpacked_weights(order), _logits(order)
-        """What a matmul and attention compute for themselves. Those are sliced with their readers, and not before."""
+        self._is_weights, self._is_logits = cache(self._follows_weights), cache(self._follows_scores)
         self._pools = {x.inputs[0] for x in order if isinstance(x.primitive, PoolRows)}
         self._pools.update(x.inputs[place] for x in order if (place := x.primitive.overwrites) is not None)
         """A state's pools, and all else that is changed in place."""
@@ -91,11 +93,11 @@ class _Sharder:
 
     def rewrite(self, old: Value, inputs: tuple[Value, ...]) -> Value:
         _check_indices(old)
-        value = old if inputs == old.inputs else self._like(old, make(old.primitive, inputs, old.shape, old.dtype))
+        value = old if inputs == old.inputs else make(old.primitive, inputs, old.shape, old.dtype)
         if isinstance(value.primitive, Input):
             return self._input(value) if value not in self._pools and self._is_large(value) else value
         if isinstance(value.primitive, View) and self._excess(value):
-            return self._like(value, cropped(value, self._cut))
+            return cropped(value, self._cut)
         return value if self._is_lazy(value) or isinstance(value.primitive, PoolRows) else self._fit(value)
 
     def output(self, value: Value, number: int) -> list[Value]:
@@ -148,7 +150,8 @@ class _Sharder:
         with recording_guards():  # They are dropped, since any choice is right.
             for way in [*((n, False) for n in range(value.rank)), *((n, True) for n in contracted_axes(value))]:
                 halves = self._halves(value, *way)
-                if halves and all(self._excess(*_step(x)) < excess for x in halves):
+                left = [self._excess(*_step(x)) for x in halves]
+                if halves and max(left) < excess and min(left) < PROGRESS * excess:
                     costs[way] = sum(map(self._traffic, halves))
         if not costs:
             return value
@@ -174,28 +177,35 @@ class _Sharder:
         if not self._excess(value):
             return narrow(value, *span)
         if (found := slice_of(value, span, self._cut)) is not None:
-            return self._like(value, found)
+            return found
         return copy(narrow(value, *span)) if value.folded else narrow(value, *span)
 
-    def _like(self, old: Value, new: Value) -> Value:
-        for kind in (self._weights, self._logits):
-            if old in kind:
-                kind.add(new)
-        return new
+    def _follows_weights(self, value: Value) -> bool:
+        """Whether it is packed or indexed weights, or follows from them alone. A matmul works those out for itself."""
+        if value.folded or not isinstance(value.primitive, DEQUANTIZING | Words):
+            return isinstance(value.primitive, IndexedWeights)
+        return all(x.folded or self._is_weights(x) for x in value.inputs)
+
+    def _follows_scores(self, value: Value) -> bool:
+        """Whether it is on the way to attention's logits, which its kernel works out for itself."""
+        if isinstance(value.primitive, MatMul):
+            return value.primitive.scores
+        moves = isinstance(value.primitive, Map) or is_view(value)
+        return moves and not value.folded and any(map(self._is_logits, value.inputs))
 
     def _is_lazy(self, value: Value) -> bool:
         """Whether it is left as it is until a reader slices it."""
         if value.folded:
             return is_view(value)
         moves = is_free(value) or isinstance(value.primitive, Concat | Pad | Iota)
-        return moves or value in self._weights or value in self._logits
+        return self._is_weights(value) | self._is_logits(value) | moves
 
     def _is_large(self, value: Value) -> bool:
         """Whether it might be stored, and would then be too large."""
         source = beneath(value)
         if broadcasts(value) or slides(value) or isinstance(source.primitive, PoolRows | IndexedWeights):
             return False
-        if source in self._weights and self._target.operands >= UNPACKING_OPERANDS:
+        if self._is_weights(value) and self._target.operands >= UNPACKING_OPERANDS:
             return False
         return _bytes(value) > self._shard_bytes
 
@@ -243,24 +253,3 @@ def _check_indices(value: Value) -> None:
     raise UnsupportedError(
         f"layer {value.layer!r} numbers {traced_value(count):,} elements, but an index can reach only {LARGEST_SIZE:,}"
     )
-
-
-def _unpacked_weights(order: Sequence[Value]) -> set[Value]:
-    """The right sides of matmuls that are weights, dequantised or picked from a stack, and the values on the way."""
-    unpacked: set[Value] = set()
-    for value in order:
-        sources = value.inputs[:1] if isinstance(value.primitive, IndexedWeights) else value.inputs
-        unpacks = isinstance(value.primitive, DEQUANTIZING | Words | IndexedWeights)
-        if unpacks and all(x.folded or x in unpacked for x in sources):
-            unpacked.add(value)
-    sides = [x.inputs[1] for x in order if isinstance(x.primitive, MatMul)]
-    return unpacked.intersection(toposort(sides, lambda x: x not in unpacked))
-
-
-def _logits(order: Sequence[Value]) -> set[Value]:
-    found: set[Value] = set()
-    for value in order:
-        follows = (isinstance(value.primitive, Map) or is_view(value)) and not found.isdisjoint(value.inputs)
-        if follows or (isinstance(value.primitive, MatMul) and value.primitive.scores):
-            found.add(value)
-    return found

@@ -23,10 +23,11 @@ from lahar.graphs.ir.primitives import (
     Reshape,
     Scan,
     View,
+    Walk,
     Words,
 )
 from lahar.graphs.ir.sizes import Size, equal, product, replaced, traced_value
-from lahar.graphs.ir.values import Value, apply, cast, make, view, where
+from lahar.graphs.ir.values import Value, apply, cast, make, present, view, where
 
 
 class Span(NamedTuple):
@@ -57,7 +58,8 @@ def slice_of(value: Value, span: Span, cut: Slice) -> Value | None:
         case Map() | Copy() | FoldBarrier():
             return remade(*[span] * len(inputs))
         case View():
-            return cropped(narrow(value, *span), cut)
+            stack = _columns_of_stack(value, span, cut)
+            return cropped(narrow(value, *span), cut) if stack is None else stack
         case Reshape():
             return _reshaped(value, span, cut)
         case Iota():
@@ -155,6 +157,36 @@ def cropped(value: Value, cut: Slice) -> Value:
 def joined_along(parts: list[Value], axis: int) -> Value:
     """One concatenation, however many of the parts are themselves concatenations along that axis."""
     return concat([x for part in parts for x in (part.inputs if part.primitive == Concat(axis) else [part])], axis)
+
+
+def _columns_of_stack(stack: Value, span: Span, cut: Slice) -> Value | None:
+    """For a view that splits packed weights' first axis into matrices and their columns, a span of those columns."""
+    assert isinstance(stack.primitive, View)
+    (rows,), walks, (matrices, *_), columns = stack.inputs, stack.primitive.walks, stack.shape, stack.shape[span.axis]
+    splits = [(axis, walk.step) for axis, walk in enumerate(walks) if walk and walk.axis == 0]
+    if splits != [(0, columns), (span.axis, 1)] or rows.shape[0] != matrices * columns:
+        return None
+
+    def chosen(x: Value) -> Value | None:
+        shape, primitive = replaced(x.shape, 0, matrices * span.length), x.primitive
+        if isinstance(primitive, View) and primitive.walks[0] is None:
+            return make(primitive, x.inputs, shape)
+        if x.folded:
+            source = x.inputs[0] if primitive == Copy() else x
+            return copy(reshape(cut(reshape(source, replaced(x.shape, 0, matrices, columns)), span.along(1)), shape))
+        keeps_rows = all(source.shape[:1] == x.shape[:1] for source in x.inputs) and x.rank > 1
+        if isinstance(primitive, View):
+            first, *others = primitive.walks
+            keeps_rows &= first == Walk(0) and not any(walk and walk.axis == 0 for walk in others)
+        inputs = (
+            present(map(chosen, x.inputs)) if keeps_rows and isinstance(primitive, Map | View | Reshape | Bits) else []
+        )
+        return make(primitive, inputs, shape, x.dtype) if inputs and len(inputs) == len(x.inputs) else None
+
+    if (fewer := chosen(rows)) is None:
+        return None
+    shape = replaced(stack.shape, span.axis, span.length)
+    return view(fewer, shape, (Walk(0, int(span.length)), *walks[1:]), stack.primitive.starts)
 
 
 def _overlap(span: Span, offset: Size, size: Size) -> Span | None:

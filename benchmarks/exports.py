@@ -23,11 +23,11 @@ DECODERS = {
     for opset in (20, 23)
 }
 """Small ones, with random weights."""
-ENCODERS = {
-    f"dynamo/{architecture}": ((*_DYNAMO, "diffusers"), f"benchmarks.dynamo_encoders {architecture}")
-    for architecture in ("modernbert", "convnextv2", "unet", "vae")
+PROMPT_DECODERS = {
+    f"dynamo/{architecture}": (_DYNAMO, f"benchmarks.dynamo_prompts {architecture}")
+    for architecture in ("gpt_oss", "lfm2_moe", "granitemoehybrid_mamba", "qwen3_5_moe")
 }
-"""Small ones too, which have no cache."""
+"""The same, with no cache."""
 _ARCHITECTURES = "qwen3", "qwen3_5", "qwen3_5_moe", "gemma3_text", "gpt_oss", "lfm2", "lfm2_moe", "granitemoehybrid"
 BUILT_DECODERS = {
     f"builder/{architecture}-{precision}": (_BUILDER, f"benchmarks.builder_export {architecture} small {precision}")
@@ -39,6 +39,11 @@ WIDE_DECODERS = {
     for architecture in _ARCHITECTURES
 }
 """Those of onnxruntime-genai's builder have random weights too, and a hidden size of 128 or of 1,024."""
+ENCODERS = {
+    f"dynamo/{architecture}": ((*_DYNAMO, "diffusers"), f"benchmarks.dynamo_encoders {architecture}")
+    for architecture in ("modernbert", "convnextv2", "unet", "vae")
+}
+"""Small ones too, which have no cache."""
 EXPORTS = {
     # The packages, and the command up to its output folder.
     "smollm2/int4": (_BUILDER, f"{_BUILD} int4 -o"),
@@ -46,9 +51,10 @@ EXPORTS = {
     "smollm2/optimum": (_OPTIMUM, f"{_EXPORT} {SMOLLM2} --task text-generation-with-past"),
     "whisper": (_OPTIMUM, f"{_EXPORT} {WHISPER} --task automatic-speech-recognition-with-past"),
     **DECODERS,
-    **ENCODERS,
+    **PROMPT_DECODERS,
     **BUILT_DECODERS,
     **WIDE_DECODERS,
+    **ENCODERS,
 }
 
 

@@ -60,14 +60,3 @@ def test_every_kind_of_kernel_splits_under_low_limits(layers, truth, target, lim
             assert dispatch.groups <= 50
             bound = zip(dispatch.kernel.slots, dispatch.bindings, strict=True)
             assert all(region.size <= 1 << 18 for slot, region in bound if slot.access.name != "ADDRESS")
-
-
-def test_a_batch_past_the_largest_allocation_runs_in_parts_if_its_rows_are_independent(limit):
-    limit(allocation_bytes=1 << 20)
-    x = normal(9000, 64)
-    with lahar.Runner(graph_of(lambda b, x: x @ W, x=("n", 64)), "vulkan") as runner:
-        assert_close(runner.run({"x": x})["y"], x @ W)
-        with runner.load(graph_of(lambda b, x: b.Softmax(x, axis=0), x=("n", 64))) as dependent:
-            with pytest.raises(lahar.OutOfMemoryError, match="at most 1,048,576 in one piece"):
-                dependent.run({"x": x})
-            assert_close(dependent.run({"x": x[:4000]})["y"], softmax(x[:4000].T).T)

@@ -171,11 +171,17 @@ class _Sharder:
         return [partial_result(value, span, self._cut) for span in _halved(value.inputs[0], axis)]
 
     def _cut(self, value: Value, span: Span) -> Value:
-        """A slice. Of what fits, it is a view. A slice of a large weight becomes a weight of its own."""
-        if equal(span.length, value.shape[span.axis]):
+        """A slice. Of what fits, it is a view. Of a weight, it is a weight of its own, so that shards look alike."""
+        axis, start, length = span
+        if equal(length, value.shape[axis]):
             return value
-        if not self._excess(value):
+        is_fixed = isinstance(start, int) and isinstance(length, int)
+        if not (self._excess(value) or (is_fixed and (value.folded or self._is_weights(value)))):
             return narrow(value, *span)
+        if value.folded and not is_fixed:  # A weight has a fixed size, so it is cut for all lengths in an octave.
+            start, octave = int(start), 1 << (traced_value(length) - 1).bit_length()
+            covering = self._cut(value, Span(axis, start, min(max(octave, length), value.shape[axis] - start)))
+            return narrow(covering, axis, 0, length)
         if (found := slice_of(value, span, self._cut)) is not None:
             return found
         return copy(narrow(value, *span)) if value.folded else narrow(value, *span)

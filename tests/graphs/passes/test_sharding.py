@@ -15,6 +15,7 @@ from lahar.graphs.passes.lowering.softmax import lower_softmax
 from lahar.graphs.passes.rewrite import rewriting
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.tracer import trace
+from lahar.scheduler.runtime import program_cache
 from tests.answers import as_onnx, assert_agrees, assert_close, normal, printed_by, segments_of
 from tests.graphs.operators.test_experts import codes_of
 from tests.graphs.passes.test_pictures import group_norm
@@ -132,6 +133,24 @@ def test_a_sharded_vocabulary_serves_a_state(limit, options):
         for start, end in [(0, 4), (4, 5), (5, 6)]:
             got = runner.run({"ids": IDS[0, start:end]}, state=state)["y"]
             assert_close(got, TABLE[IDS[:, :end]].max(1) @ TABLE.T, 2e-3 if "precision" in options else 1e-5)
+
+
+def test_a_large_weight_may_be_sliced_to_a_free_length(limit):
+    limit(allocation_bytes=256 * KIB)
+    graph = graph_of(lambda b, x: x + b.Slice(TABLE, [0], b.Shape(x, end=1)), x=("n", 96))
+    with lahar.Runner(graph, "vulkan") as runner:
+        for rows in (9, 13, 1090):
+            assert_close(runner.run({"x": normal(rows, 96)})["y"], normal(rows, 96) + TABLE[:rows])
+
+
+def test_a_later_engine_finds_the_shards_on_disk(limit, cache, traces, monkeypatch):
+    monkeypatch.setattr(program_cache, "FEWEST_LAYERS", 0)
+    limit(allocation_bytes=256 * KIB)
+    model, x = as_onnx(graph_of(lambda b, x: x - b.ReduceMax(x, [0]), x=("n", 64))), normal(1500, 64)
+    for _ in range(2):
+        with lahar.Runner(lahar.load(model), "vulkan") as runner:
+            assert_close(runner.run({"x": x})["y"], x - x.max(0))
+    assert len(traces) == 1
 
 
 def test_a_device_tensor_past_the_bindings_is_read_and_written_whole(limit):

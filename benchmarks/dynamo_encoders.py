@@ -61,7 +61,7 @@ def vae():
         down_block_types=("DownEncoderBlock2D",) * 3,
         up_block_types=("UpDecoderBlock2D",) * 3,
     )
-    feeds = [{"sample": torch.randn(n, 3, h, w)} for n, h, w in [(1, 64, 64), (2, 24, 40), (1, 52, 36)]]
+    feeds = [{"sample": torch.randn(n, 3, h, w)} for n, h, w in [(1, 64, 64), (2, 24, 40), (1, 100, 132)]]
     return model, feeds, {"sample": PICTURE}
 
 

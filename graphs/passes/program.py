@@ -70,7 +70,7 @@ PASSES: list[Pass] = [
 ]
 """In their order. Each decides for itself whether it applies to the target. Fusion comes after them all."""
 
-MOST_SHRINKING = 64
+MOST_PAST_BUDGET, MOST_SHRINKING = 1024, 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +84,7 @@ class Program:
     guarded: Trace
     """The trace with the passes' guards too. Its `bind` tells which feeds the program serves."""
     oversized: bool = False
-    """Whether a tensor was found too large for the device. It has been sharded, unless it is past the budget too."""
+    """Whether a tensor was found too large for the device. It has been sharded, unless it is far past the budget."""
 
     @property
     def weights(self) -> list[Value]:
@@ -94,15 +94,16 @@ class Program:
 def compile_program(trace: Trace, target: Target, budget: float = math.inf) -> Program:
     """Only fusion tells which values are stored, so sharding waits until a first attempt has stored too large a one.
 
-    One that is past the `budget` is left whole, for the run to refuse without compiling all its shards first.
+    Shards need not all be alive at once, so a tensor past the `budget` may yet fit, as attention's scores do. But a
+    program with very many such shards is left whole, for the run to refuse without compiling them all first.
     """
     with recording_guards() as guards:
         program = _compile(trace, target, [x for x in PASSES if x is not shard])
         sizes = _stored_bytes(program) if target.runs_kernels else {}
-        oversized = _any_above(sizes.values(), target.tensor_bytes)
-        passing = [size for x, size in sizes.items() if not x.folded]  # Weights may be streamed.
-        if oversized and not (budget < math.inf and _any_above(passing, int(budget))):
-            program = _sharded(trace, target)
+        if oversized := _any_above(sizes.values(), target.tensor_bytes):
+            past = [size for x, size in sizes.items() if not x.folded and traced_value(size) > budget]
+            if sum(past) <= MOST_PAST_BUDGET * target.shard_bytes:
+                program = _sharded(trace, target)
     return replace(program, guarded=replace(trace, guards=trace.guards.union(guards)), oversized=oversized)
 
 

@@ -30,6 +30,7 @@ from lahar.graphs.ir.primitives import (
     OutputShard,
     Pad,
     PoolRows,
+    Reduce,
     View,
     Words,
     broadcasts,
@@ -176,7 +177,8 @@ class _Sharder:
         if equal(length, value.shape[axis]):
             return value
         is_fixed = isinstance(start, int) and isinstance(length, int)
-        if not (self._excess(value) or (is_fixed and (value.folded or self._is_weights(value)))):
+        is_weights = is_fixed and (value.folded or self._is_weights(value))
+        if not (self._excess(value) or is_weights or _follows_reductions(value)):
             return narrow(value, *span)
         if value.folded and not is_fixed:  # A weight has a fixed size, so it is cut for all lengths in an octave.
             start, octave = int(start), 1 << (traced_value(length) - 1).bit_length()
@@ -235,6 +237,17 @@ class _Sharder:
 def _step(value: Value) -> tuple[Value, ...]:
     """What the device holds to compute a value."""
     return (value,) if value.folded else (value, *value.inputs)
+
+
+def _follows_reductions(value: Value, depth: int = 6) -> bool:
+    """Whether it is shards' own maxima or sums, or little more. Taken whole, it would keep all those shards alive."""
+    if isinstance(value.primitive, Concat):
+        first = value.inputs[0]
+        while isinstance(first.primitive, Map):
+            first = first.inputs[0]  # Partial results, combined.
+        return isinstance(first.primitive, Reduce)
+    is_light = isinstance(value.primitive, Map) or is_view(value)
+    return is_light and depth > 0 and any(_follows_reductions(x, depth - 1) for x in value.inputs)
 
 
 def _halved(value: Value, axis: int) -> list[Span]:

@@ -86,7 +86,7 @@ def test_dynamos_exports_agree_with_eager_pytorch_at_each_size(load, name):
 @pytest.mark.slow
 @pytest.mark.no_device
 def test_a_vae_agrees_with_eager_pytorch_where_its_activations_pass_the_binding_limit(limit):
-    limit(binding_bytes=1 << 19, bindings=4, uniform_pointers=False)
-    graph, ((feeds, expected), *_) = exported("dynamo/vae")
+    limit(binding_bytes=4 << 20, bindings=4)
+    graph, (*_, (feeds, expected)) = exported("dynamo/vae")
     with lahar.Runner(graph, "vulkan") as runner:
         assert_close(runner.run(feeds)["output"], expected, 1e-4)

@@ -160,6 +160,14 @@ def test_a_device_tensor_past_the_bindings_is_read_and_written_whole(limit):
         assert np.array_equal(runner.run({"x": runner.upload(x)}, keep=["y"])["y"], x.T)
 
 
+def test_scores_past_the_budget_pass_through_it_a_shard_at_a_time(limit):
+    limit(allocation_bytes=2 * MIB)
+    x = normal(2048, 260)  # The head is too wide for flash attention, and the scores take 16 MiB.
+    graph = graph_of(attention, x=x.shape)
+    with lahar.Runner(graph, "vulkan") as runner:
+        assert runner.plan({"x": x}).peak_live_bytes < 12 * MIB
+
+
 def test_a_batch_whose_shards_would_pass_the_budget_still_runs_in_parts(limit):
     limit(allocation_bytes=MIB)
     x, weights = normal(12_000, 64), normal(64, 64)
@@ -194,6 +202,12 @@ REAL_SIZES = {
         ids, weights = b.input("x", "int64", ("n",)), b.constant(table)
         y, x = b.Gather(weights, ids) @ b.Transpose(weights), np.array([0, 262_143, 209_716])
         is_right = lambda got: np.allclose(got, table[x] @ table.T, 1e-4)
+    """,
+    "a stack of experts of 2.5 GiB": """
+        stack, row = np.random.default_rng(0).random((20, 4096, 8192), np.float32), np.ones((2, 1, 4096), "f4")
+        stack.flags.writeable = False
+        y, x = row @ b.Gather(stack, b.input("x", "int64", (2,))), np.array([19, 3])
+        is_right = lambda got: np.allclose(got, row @ stack[x], 1e-4)
     """,
     "a feed and an output of over 2^31 elements": """
         x = np.resize(np.arange(251, dtype=np.uint8), 2**31 + 1000)

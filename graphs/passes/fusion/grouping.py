@@ -19,7 +19,7 @@ value's readers have been placed when it decides on that value. Its state is:
 
 It keeps these invariants:
 
-1. Every value that is neither free nor a mask is computed by exactly one step.
+1. Every value that is not free, a mask or a packed weight is computed by exactly one step.
 2. Beside those two cases, a step has at most one core, or reductions that all fold the same rows. Only rearrangements
    and elementwise functions lie between that and the result, so the kernel can store each element where it computes it.
 3. No value is inlined where its elements would be computed many times over, unless that costs less than a dispatch.
@@ -119,7 +119,8 @@ class _Fusion:
         if is_literal(value) or _is_supplied(value):
             return
         free = is_free(value) or role is Role.FREE or value in self._survey.indices or value in self._survey.scalars
-        if value in self._survey.stored or not (free or self._is_mask(value, uses) or self._joins(value, uses)):
+        repeated = self._is_mask(value, uses) or self._is_shared_weight(value, uses)
+        if value in self._survey.stored or not (free or repeated or self._joins(value, uses)):
             uses = [_Use(self._store(value), ())]
         elif not free:
             for group in {use.group for use in uses}:
@@ -162,6 +163,12 @@ class _Fusion:
     def _is_mask(self, value: Value, uses: list[_Use]) -> bool:
         return value in self._survey.masks and all(
             (_in_attention(use) or _takes_one_row(use)) and self._has_room(use.group, value) for use in uses
+        )
+
+    def _is_shared_weight(self, value: Value, uses: list[_Use]) -> bool:
+        """Whether only matmuls read these packed weights, as a sharded one's parts do. Each unpacks them for itself."""
+        return value in self._survey.dequantized and all(
+            any(isinstance(x.primitive, MatMul) for x in use.path) and self._has_room(use.group, value) for use in uses
         )
 
     def _joins(self, value: Value, uses: list[_Use]) -> bool:

@@ -15,7 +15,10 @@ from lahar.graphs.passes.lowering.softmax import lower_softmax
 from lahar.graphs.passes.rewrite import rewriting
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.tracer import trace
+from lahar.scheduler.runtime import program_cache
 from tests.answers import as_onnx, assert_agrees, assert_close, normal, printed_by, segments_of
+from tests.graphs.operators.test_experts import codes_of
+from tests.graphs.passes.test_pictures import group_norm
 from tests.graphs.samples import graph_of
 from tests.graphs.test_differential import GRAPHS, RandomGraph
 
@@ -37,16 +40,17 @@ def four_bits(b, ids):
     return b.MatMulNBits(rows, NIBBLES, BLOCK_SCALES, K=128, N=4200, **options)
 
 
-def group_norm(b, x):
-    """As PyTorch exports it."""
-    groups = b.InstanceNormalization(b.Reshape(x, [0, 4, -1]), np.ones(4, "f4"), np.zeros(4, "f4"))
-    return b.Reshape(groups, b.Shape(x)) * normal(16, 1, 1)
-
-
 def decoder(b, x):
-    x = group_norm(b, b.Conv(x, normal(16, 4, 3, 3) / 6, pads=[1] * 4))
+    x = group_norm(b, b.Conv(x, normal(16, 4, 3, 3) / 6, pads=[1] * 4), 4)
     x = b.Resize(x * b.Sigmoid(x), None, np.float32([1, 1, 2, 2]))
     return b.Conv(x, normal(3, 16, 3, 3) / 12, normal(3), pads=[0, 0, 1, 1], strides=[2, 2])
+
+
+def quantized_experts(b, x):
+    """Its 40 rows are grouped by expert."""
+    fc1, fc2 = ([codes_of(8, 6, n, k // 2), normal(6, n, k // 32) / 40, None] for n, k in [(768, 128), (128, 768)])
+    options = {"k": 2, "expert_weight_bits": 4, "block_size": 32, "activation_type": "silu"}
+    return b.QMoE(x, x @ normal(128, 6), *fc1, *fc2, **options, domain="com.microsoft")
 
 
 def attention(b, x):
@@ -59,6 +63,7 @@ CASES = {
     "a vocabulary in four bits": (four_bits, IDS),
     "a table with one column": (lambda b, ids: b.Gather(TABLE.ravel(), ids * 90), IDS),
     "a stack of experts": (lambda b, ids: normal(7, 1, 96) @ b.Gather(TABLE.reshape(11, 96, 100), ids), IDS[0] % 11),
+    "experts in four bits": (quantized_experts, normal(40, 128)),
     "a deep matmul": (lambda b, x: b.Reshape(x, [1, -1]) @ TABLE.reshape(-1, 1), normal(1100, 96) / 8),
     "a decoder of pictures": (decoder, normal(1, 4, 37, 30)),
     "a head that is 512 wide": (attention, normal(150, 512)),
@@ -71,14 +76,19 @@ DEVICES = {
     "four small bindings": ("minimal", {"binding_bytes": 64 * KIB}),
     "both, with staging": ("discrete", {"allocation_bytes": 256 * KIB, "binding_bytes": 64 * KIB, "bindings": 4}),
 }
+QUICK = {
+    "a small allocation": ("a vocabulary in four bits", "a deep matmul", "a decoder of pictures"),
+    "four small bindings": ("a tied vocabulary", "a stack of experts"),
+    "both, with staging": ("a table with one column", "a transposed feed and output"),
+}
 
 
 @pytest.mark.parametrize(
     ("case", "kind"),
     [
-        pytest.param(case, kind, marks=[pytest.mark.slow] * (row % 3 != column))
-        for row, case in enumerate(CASES)
-        for column, kind in enumerate(DEVICES)
+        pytest.param(case, kind, marks=[pytest.mark.slow] * (case not in QUICK[kind]))
+        for case in CASES
+        for kind in DEVICES
     ],
 )
 def test_tensors_past_the_devices_limits_agree_with_onnxruntime(case, kind, limit, monkeypatch):
@@ -108,6 +118,54 @@ def test_each_shard_of_a_weight_is_held_once_and_read_once(limit):
         assert_close(runner.run({"x": x})["y"], x @ TABLE.T)
         reads = [x for own in segments_of(runner, {"x": x}) for command in own.commands for x in command.reads]
     assert sum(x.size for x in reads if x.block[0] == "weights") < 1.05 * TABLE.nbytes
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "fp16"}, {"stream_weights": True, "memory_limit": 600 * KIB}])
+def test_a_sharded_vocabulary_serves_a_state(limit, options):
+    def layers(b, ids, past):
+        table = b.constant(TABLE)
+        present = b.Concat(past, b.Gather(table, ids), axis=0)
+        return {"y": b.ReduceMax(present, [0]) @ b.Transpose(table), "present": present}
+
+    limit(allocation_bytes=128 * KIB)
+    with lahar.Runner(graph_of(layers, ids=(np.int64, "n"), past=("p", 96)), "vulkan", **options) as runner:
+        state = runner.state({"present": "past"})
+        for start, end in [(0, 4), (4, 5), (5, 6)]:
+            got = runner.run({"ids": IDS[0, start:end]}, state=state)["y"]
+            assert_close(got, TABLE[IDS[:, :end]].max(1) @ TABLE.T, 2e-3 if "precision" in options else 1e-5)
+
+
+def test_a_large_weight_may_be_sliced_to_a_free_length(limit):
+    limit(allocation_bytes=256 * KIB)
+    graph = graph_of(lambda b, x: x + b.Slice(TABLE, [0], b.Shape(x, end=1)), x=("n", 96))
+    with lahar.Runner(graph, "vulkan") as runner:
+        for rows in (9, 13, 1090):
+            assert_close(runner.run({"x": normal(rows, 96)})["y"], normal(rows, 96) + TABLE[:rows])
+
+
+def test_a_later_engine_finds_the_shards_on_disk(limit, cache, traces, monkeypatch):
+    monkeypatch.setattr(program_cache, "FEWEST_LAYERS", 0)
+    limit(allocation_bytes=256 * KIB)
+    model, x = as_onnx(graph_of(lambda b, x: x - b.ReduceMax(x, [0]), x=("n", 64))), normal(1500, 64)
+    for _ in range(2):
+        with lahar.Runner(lahar.load(model), "vulkan") as runner:
+            assert_close(runner.run({"x": x})["y"], x - x.max(0))
+    assert len(traces) == 1
+
+
+def test_a_device_tensor_past_the_bindings_is_read_and_written_whole(limit):
+    limit(binding_bytes=64 * KIB, bindings=4, uniform_pointers=False)
+    x = normal(400, 128)
+    with lahar.Runner(graph_of(lambda b, x: b.Transpose(x), x=x.shape), "vulkan") as runner:
+        assert np.array_equal(runner.run({"x": runner.upload(x)}, keep=["y"])["y"], x.T)
+
+
+def test_scores_past_the_budget_pass_through_it_a_shard_at_a_time(limit):
+    limit(allocation_bytes=2 * MIB)
+    x = normal(2048, 260)  # The head is too wide for flash attention, and the scores take 16 MiB.
+    graph = graph_of(attention, x=x.shape)
+    with lahar.Runner(graph, "vulkan") as runner:
+        assert runner.plan({"x": x}).peak_live_bytes < 12 * MIB
 
 
 def test_a_batch_whose_shards_would_pass_the_budget_still_runs_in_parts(limit):
@@ -145,6 +203,12 @@ REAL_SIZES = {
         y, x = b.Gather(weights, ids) @ b.Transpose(weights), np.array([0, 262_143, 209_716])
         is_right = lambda got: np.allclose(got, table[x] @ table.T, 1e-4)
     """,
+    "a stack of experts of 2.5 GiB": """
+        stack, row = np.random.default_rng(0).random((20, 4096, 8192), np.float32), np.ones((2, 1, 4096), "f4")
+        stack.flags.writeable = False
+        y, x = row @ b.Gather(stack, b.input("x", "int64", (2,))), np.array([19, 3])
+        is_right = lambda got: np.allclose(got, row @ stack[x], 1e-4)
+    """,
     "a feed and an output of over 2^31 elements": """
         x = np.resize(np.arange(251, dtype=np.uint8), 2**31 + 1000)
         fed = b.input("x", "uint8", ("n",))
@@ -168,7 +232,7 @@ def test_at_real_size(case):
 
 
 @pytest.mark.no_device
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 12)) for n in range(5 * GRAPHS)])
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 8)) for n in range(5 * GRAPHS)])
 def test_a_random_graph_keeps_its_values_at_every_size_that_passes_the_shards_guards(seed):
     graph, target = RandomGraph(seed), Target(binding_bytes=4 * KIB)
     traced = trace(Stage.of(lahar.load(graph.model)), {"x": graph.feeds(n=3, m=11)["x"].shape}, {})

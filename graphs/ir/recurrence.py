@@ -11,7 +11,7 @@ from lahar.graphs.ir.arrays import full, narrow, transpose
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.primitives import Batch, Input, Node, Primitive
 from lahar.graphs.ir.sizes import Shape, Size, Sizes, equal
-from lahar.graphs.ir.values import Value, broadcast, evaluate, make
+from lahar.graphs.ir.values import Value, broadcast, evaluate, make, toposort
 
 Sums = dict[int, Value]
 """For each gate of a turn, what stands for the product with its weights."""
@@ -45,6 +45,11 @@ class Recurrence(Primitive):
     identity: uuid.UUID = field(default_factory=uuid.uuid4)
 
     lasting_name = False
+
+    @property
+    def transcendental(self) -> bool:
+        cells = toposort([value for turn in self.turns for value in turn.parts.values()])
+        return any(value.primitive.transcendental for value in cells)
 
     def shape(self, inputs: Sequence[Node]) -> Shape:
         return (1 + inputs[2].shape[0], len(self.parts), *inputs[1].shape[1:])

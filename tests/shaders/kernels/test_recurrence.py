@@ -116,3 +116,13 @@ def test_the_states_and_the_weights_may_pass_the_binding_limit(device, limit, st
     model, feeds = recurrent("LSTM", steps, batch, hidden)
     with lahar.Runner(lahar.load(model), device) as runner:
         assert_close(runner.run(feeds), onnxruntime_outputs(model, feeds), 1e-4)
+
+
+@on_devices
+def test_float64_is_exact_although_no_device_has_its_tanh(load):
+    x, w, r = (np.float64(normal(*shape)) / 2 for shape in [(4, 2, 3), (1, 5, 3), (1, 5, 5)])
+    model, feeds = layer("RNN", Fed(x), w, r, hidden_size=5, outputs=2)
+    state = np.zeros((2, 5))
+    for step in x:
+        state = np.tanh(step @ w[0].T + state @ r[0].T)
+    assert_close(load(model).run(feeds)["y1"][0], state, 1e-12)

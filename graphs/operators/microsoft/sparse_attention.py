@@ -63,6 +63,8 @@ def sparse_attention(
     """
     expect("block_row_indices", rows, (None, None))
     expect("block_col_indices", columns, (rows.shape[0], None))
+    if rows.shape[1] < 2 or columns.count < 1:
+        raise GraphError("its block_row_indices and block_col_indices must list at least one block")
     if sparse_block_size < 1 or num_heads % rows.shape[0]:
         raise GraphError("its sparse_block_size must be positive, and its layouts must divide its heads")
     _check_sorted(rows := cast(rows, np.int32), columns := cast(columns, np.int32))

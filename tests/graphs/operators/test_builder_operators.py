@@ -186,3 +186,13 @@ def test_sparse_attention_decodes_as_onnxruntime_reads_a_prompt(load):
 def test_a_sparse_layout_whose_rows_are_out_of_order_is_refused():
     with pytest.raises(lahar.GraphError, match="must be in order"):
         graph_of(lambda *inputs: sparse_layers(*inputs, order=-1), **SPARSE)
+
+
+@only_on("host")
+@pytest.mark.parametrize(("rows", "columns"), [([[0, 0]], (1, 0)), (np.zeros((0, 2)), (0, 1))])
+def test_a_sparse_layout_with_no_blocks_is_refused(load, rows, columns):
+    layout, lengths = [np.int32(rows), np.zeros(columns, np.int32)], np.int32([[3], [3]])
+    inputs = [normal(1, 3, 48), None, None, *normal(2, 1, 1, 16, 16), *layout, *lengths]
+    layer = case("SparseAttention", *inputs, outputs="ykv", num_heads=1, kv_num_heads=1, sparse_block_size=16)
+    with pytest.raises(lahar.LaharError, match="at least one block"):
+        load(layer.model).run(layer.feeds)

@@ -132,8 +132,8 @@ class Planner:
             if room > self.target.allocation_bytes:
                 raise TensorTooLargeError(
                     f"tensor {self.names[x]!r} needs {room:,} bytes, but the device allocates at most "
-                    f"{self.target.allocation_bytes:,} in one piece. It is not sharded, since it is far past the memory "
-                    f"limit or layer {x.layer!r} or one that reads it needs it whole. Use smaller inputs."
+                    f"{self.target.allocation_bytes:,} in one piece. It is not sharded, since a layer needs it whole "
+                    "or it is far past the memory limit. Use smaller inputs."
                 )
         return rooms
 

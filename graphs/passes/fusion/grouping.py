@@ -15,6 +15,7 @@ value's readers have been placed when it decides on that value. Its state is:
 
     groups      for each value that is stored, the step that is growing behind it
     _uses       for each value not yet placed, the steps that read it, and by which path of views
+    _reduced    the values that a reduction reads, whether or not it has been placed
     _calls      the steps of primitives with several results, so that those results share one
 
 It keeps these invariants:
@@ -111,6 +112,7 @@ class _Fusion:
         self.groups: dict[Value, _Group] = {}
         self._survey, self._target = survey, target
         self._uses: defaultdict[Value, dict[_Use, None]] = defaultdict(dict)
+        self._reduced = {x.inputs[0] for x in survey.rows if isinstance(x.primitive, Reduce)}
         self._calls: dict[tuple[Primitive, tuple[Value, ...]], _Group] = {}
 
     def place(self, value: Value) -> None:
@@ -204,7 +206,9 @@ class _Fusion:
     def _follows_stored(self, value: Value) -> bool:
         """Whether it could only be an epilogue of what others read too, as a norm's square of a residual sum."""
         sources = [x for x in value.inputs if x in self._survey.epilogues]
-        return isinstance(value.primitive, Map) and all(x in self._uses or self._follows_stored(x) for x in sources)
+        return isinstance(value.primitive, Map) and all(
+            x in self._uses or x in self._reduced or self._follows_stored(x) for x in sources
+        )
 
     def _leads_to_twin(self, value: Value, uses: list[_Use]) -> bool:
         """Whether it is a twin of the step's matmul, or that twin's share of the epilogue."""

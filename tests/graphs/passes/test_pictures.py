@@ -44,10 +44,10 @@ def test_a_group_norm_as_pytorch_exports_it_keeps_its_digits_far_from_zero(load,
 
 @only_on("vulkan")
 def test_a_group_norm_stores_no_picture_of_its_own(load):
-    """There are three: the convolution's, the result, and that in row-major order."""
+    """There are two, the convolution's and the result."""
     graph = graph_of(lambda b, x: group_norm(b, b.Conv(x, normal(32, 4, 1, 1)), 8), x=(1, 4, "height", "width"))
     plan = load(graph).plan({"x": (1, 4, 128, 128)})
-    assert plan.unshared_bytes < 3.3 * 32 * 128 * 128 * 4
+    assert plan.unshared_bytes < 2.5 * 32 * 128 * 128 * 4
 
 
 @pytest.mark.parametrize("transformation", ["asymmetric", "half_pixel"])

@@ -44,6 +44,8 @@ class Contents:
     """The least length that it can go back to. A run that rewrites some tensor sets it."""
     has_run: bool = True
     """If not, it has only the arrays that the caller gave as `initial`."""
+    knows_axes: bool = True
+    """If not, one of those arrays could grow on any of several axes, and its first run will show which."""
     _lease: Lease | None = field(default=None, init=False)
 
     @property
@@ -79,9 +81,8 @@ class Contents:
     def copy(self) -> Contents:
         """The same, to be held and released in its own time."""
         lists = [Rows(rows.pool, rows.numbers) for rows in self.lists]
-        return Contents(
-            self.executable, self.pools, lists, self.whole, self.axes, self.growing, self.shortest, self.has_run
-        )
+        history = self.growing, self.shortest, self.has_run, self.knows_axes
+        return Contents(self.executable, self.pools, lists, self.whole, self.axes, *history)
 
     def with_feeds(self, given: Feeds) -> tuple[Stage, Feeds]:
         """The first stage of a run that starts from them, and all its feeds."""
@@ -116,6 +117,11 @@ class Contents:
         return after
 
     def truncated(self, length: int) -> Contents:
+        if not self.knows_axes:
+            raise InputError(
+                "the state cannot be truncated before its first run, since the graph does not declare which axis "
+                "of its tensors grows. Slice its `initial` arrays instead."
+            )
         if length == self.length:
             return self.copy()
         if length > self.length:

@@ -43,6 +43,7 @@ class States:
         found = growing_axes(self.executable.graph, pairs, {name: x.shape for name, x in arrays.items()})
         axes = {name: own[0] for name, own in found.items() if len(own) == 1}
         contents = Contents(self.executable, self._no_pools, (), arrays, axes, has_run=False)
+        contents.knows_axes = all(len(own) < 2 for own in found.values())
         if len(axes) < len(arrays):  # Only a run can show whether the others would stay as they are.
             contents.shortest = contents.length
         return contents

@@ -136,3 +136,14 @@ def test_before_its_first_run_a_states_length_is_not_that_of_its_cross_attention
     own, cross = {"past_0": normal(3)}, {"past_1": normal(50)}
     with lahar.Runner(lahar.load(model), "host") as runner:
         assert [runner.state(initial=x).length for x in (own | cross, cross, own)] == [3, 0, 3]
+
+
+@pytest.mark.no_device
+def test_a_state_whose_growing_axis_only_a_run_can_tell_refuses_to_be_emptied_before_it():
+    graph = graph_of(lambda b, x, past: {"present": b.Concat(past, x, axis=0)}, x=("new", 4), past=("length", "width"))
+    with lahar.Runner(graph, "host") as runner, runner.state(initial={"past": normal(3, 4)}) as state:
+        with pytest.raises(lahar.InputError, match="before its first run"):
+            state.truncate(0)
+        runner.run({"x": normal(1, 4)}, state=state)
+        state.truncate(0)
+        assert state.arrays()["past"].shape == (0, 4)

@@ -1,4 +1,4 @@
-"""Matmuls by weights of FP4 or FP8, with a scale for each block of a row.
+"""Weights with a scale for each block of a row, and the matmuls by such weights of FP4 or FP8.
 
 The weights keep their own bits on the device, as MatMulNBits's do, and the matmul unpacks them in its registers.
 """
@@ -19,14 +19,28 @@ from lahar.graphs.ir.arrays import (
     split_axis,
     transpose,
 )
-from lahar.graphs.ir.primitives import Bits
-from lahar.graphs.ir.sizes import ceil_div
-from lahar.graphs.ir.values import Value, cast, make, reinterpret
+from lahar.graphs.ir.sizes import Size, ceil_div
+from lahar.graphs.ir.values import Value, cast, reinterpret
 from lahar.graphs.operators.microsoft.domain import microsoft
 from lahar.graphs.operators.operands import expect, expect_single
+from lahar.graphs.operators.packed import unpacked_codes
 from lahar.graphs.operators.quantization import saturated
 
 FP4, FP8 = np.dtype(ml_dtypes.float4_e2m1fn), np.dtype(ml_dtypes.float8_e4m3fn)
+
+
+def fp4_codes(words: Value) -> Value:
+    """The two codes in each byte of the last axis, the one in its low bits first."""
+    return reinterpret(cast(unpacked_codes(words, 4, 2 * words.shape[-1]), np.uint8), FP4)
+
+
+def scaled_by_block(codes: Value, scales: Value, block_size: Size, zeros: Value | None = None) -> Value:
+    """Codes as float32, less their block's zero point and times its scale. The last block of a row may be short."""
+    blocks, count = scales.shape[-1], codes.shape[-1]
+    floats = split_axis(pad(cast(codes, np.float32), [(0, blocks * block_size - count)]), -1, blocks, block_size)
+    centred = floats if zeros is None else floats - insert_axis(zeros, -1)
+    scaled = centred * insert_axis(cast(scales, np.float32), -1)
+    return narrow(merge_axes(scaled, codes.rank - 1, codes.rank + 1), -1, 0, count)
 
 
 def _check(weights: Value, per_byte: int, scales: Value, bias: Value | None, block_size: int) -> None:
@@ -39,13 +53,10 @@ def _check(weights: Value, per_byte: int, scales: Value, bias: Value | None, blo
 
 def _product(a: Value, codes: Value, scales: Value, block_size: int) -> Value:
     """`a` times the transpose of the scaled codes, in float32. A scale for a whole row is applied once, to the sum."""
-    (_, depth), (_, blocks), codes = codes.shape, scales.shape, cast(codes, np.float32)
-    expect("input", a, (*a.shape[:-1], depth))
-    if blocks == 1:
-        return matmul(a, transpose(codes, (1, 0))) * pick(cast(scales, np.float32), 1, 0)
-    whole = split_axis(pad(codes, [(0, blocks * block_size - depth)]), 1, blocks, block_size)
-    weights = merge_axes(whole * insert_axis(cast(scales, np.float32), 2), 1, 3)
-    return matmul(a, transpose(narrow(weights, 1, 0, depth), (1, 0)))
+    expect("input", a, (*a.shape[:-1], codes.shape[1]))
+    if scales.shape[1] == 1:
+        return matmul(a, transpose(cast(codes, np.float32), (1, 0))) * pick(cast(scales, np.float32), 1, 0)
+    return matmul(a, transpose(scaled_by_block(codes, scales, block_size), (1, 0)))
 
 
 def _with_bias(sums: Value, bias: Value | None, like: Value) -> Value:
@@ -69,7 +80,7 @@ def matmul_fp4(
     """
     _check(packed, 2, scales, bias, block_size)
     expect_single("weight_scale_2", global_scale)
-    codes = reinterpret(cast(make(Bits(4), [fold_barrier(packed)], dtype=np.uint32), np.uint8), FP4)
+    codes = fp4_codes(fold_barrier(packed))
     sums = _product(cast(a, np.float32), codes, reinterpret(fold_barrier(scales), FP8), block_size)
     return _with_bias(sums * reshape(global_scale, ()), bias, a)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from lahar.graphs.errors import GraphError
@@ -21,10 +20,9 @@ from lahar.graphs.ir.arrays import (
 )
 from lahar.graphs.ir.sizes import ceil_div
 from lahar.graphs.ir.values import Value, apply, cast, constant, present, reinterpret
+from lahar.graphs.operators.microsoft.block_scaled import FP4, FP8, fp4_codes, scaled_by_block
 from lahar.graphs.operators.operands import expect
 from lahar.graphs.operators.packed import unpacked_codes
-
-FP4, FP8 = np.dtype(ml_dtypes.float4_e2m1fn), np.dtype(ml_dtypes.float8_e4m3fn)
 
 
 class Projection(NamedTuple):
@@ -60,13 +58,11 @@ class Projection(NamedTuple):
         )
         if isinstance(self.code, int):
             codes = unpacked_codes(words, self.code, words.shape[1] * 8 // self.code)
-            centre = insert_axis(zeros[0], 2) if zeros else 1 << self.code - 1
+            zeros = zeros or [constant(1 << self.code - 1, np.float32)]
         else:
-            codes, centre = unpacked_codes(words, 4, depth) if self.code == FP4 else words, None
-            codes = reinterpret(cast(codes, np.uint8), self.code)
-        floats = split_axis(cast(codes, np.float32), 1, blocks, codes.shape[1] // blocks)
-        floats = (floats if centre is None else floats - centre) * insert_axis(cast(scales, np.float32), 2)
-        return move_axis(split_axis(narrow(merge_axes(floats, 1, 3), 1, 0, depth), 0, experts, columns), 1, 2)
+            codes = fp4_codes(words) if self.code == FP4 else reinterpret(words, self.code)
+        floats = scaled_by_block(codes, scales, codes.shape[1] // blocks, *zeros)
+        return move_axis(split_axis(narrow(floats, 1, 0, depth), 0, experts, columns), 1, 2)
 
 
 class Stored(NamedTuple):

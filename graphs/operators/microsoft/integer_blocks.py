@@ -7,21 +7,17 @@ from lahar.graphs.ir.arrays import (
     axis_of,
     fold_barrier,
     gather,
-    insert_axis,
     matmul,
-    merge_axes,
     move_axis,
     narrow,
-    pad,
-    repeat,
     reshape,
-    split_axis,
     transpose,
 )
 from lahar.graphs.ir.dtypes import NARROW, limits, wide_type
 from lahar.graphs.ir.sizes import Size, ceil_div, product, replaced
 from lahar.graphs.ir.values import Value, cast, constant, where
 from lahar.graphs.operators.indexing import checked
+from lahar.graphs.operators.microsoft.block_scaled import scaled_by_block
 from lahar.graphs.operators.microsoft.domain import microsoft, wide_sum
 from lahar.graphs.operators.operands import expect, expect_broadcast
 from lahar.graphs.operators.packed import in_groups, joined_digits, unpacked_codes
@@ -36,10 +32,7 @@ def _zero_points(zero: Value | None, bits: int, blocks: Size) -> Value:
 
 def _unpacked(words: Value, scales: Value, zero: Value, bits: int, block: int, count: Size) -> Value:
     """Floats from codes in blocks along the last axis."""
-    blocks, codes = scales.shape[-1], cast(unpacked_codes(words, bits, count), np.float32)
-    codes = split_axis(pad(codes, [(0, blocks * block - count)]), -1, blocks, block) - insert_axis(zero, -1)
-    scaled = codes * insert_axis(cast(scales, np.float32), -1)
-    return narrow(merge_axes(scaled, words.rank - 1, words.rank + 1), -1, 0, count)
+    return scaled_by_block(unpacked_codes(words, bits, count), scales, block, zero)
 
 
 def _expect_rows(name: str, x: Value, rows: int, *row: Size) -> None:
@@ -132,8 +125,7 @@ def gather_block_quantized(
         return gather(move_axis(x, along, -1), rows, axis - (along < axis))
 
     if is_float:
-        factors = narrow(repeat(cast(picked(scales), np.float32), data.rank + indices.rank - 2, block), -1, 0, count)
-        floats = cast(picked(data), np.float32) * factors
+        floats = scaled_by_block(picked(data), picked(scales), block)
     elif is_packed:
         centres = _zero_points(None if zero is None else picked(zero), bits, blocks)
         floats = _unpacked(picked(data), picked(scales), centres, bits, block, count)

@@ -13,7 +13,7 @@ A primitive that has no rule reads its operands whole, and the planner refuses a
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.ir.arrays import copy, narrow
@@ -30,6 +30,7 @@ from lahar.graphs.ir.primitives import (
     OutputShard,
     Pad,
     PoolRows,
+    Reduce,
     View,
     Words,
     broadcasts,
@@ -56,11 +57,17 @@ from lahar.graphs.passes.sharing import share_equal_values
 MOST_SHARDS = 4096
 """A value that would need more is left whole. It can then run only if it is never stored."""
 
+PROGRESS = 0.9
+"""A halving must leave less than this part of what is too large. Smaller gains would take too many shards."""
 
-def shard(results: Sequence[Value], target: Target) -> list[Value]:
+UNPACKING_OPERANDS = 5
+"""A matmul's left side, indices, codes, scales and zero points. With fewer bindings, weights may be stored unpacked."""
+
+
+def shard(results: Sequence[Value], target: Target, shrink: int = 1) -> list[Value]:
     """The results, and then the other shards of those that are past one allocation."""
     order = [x for x in toposort(results, lambda x: x.folded) if not x.folded]
-    sharder, new = _Sharder(order, target), dict[Value, Value]()
+    sharder, new = _Sharder(order, target, target.shard_bytes // shrink), dict[Value, Value]()
     for old in order:
         with within_layer(old.layer):
             new[old] = sharder.rewrite(old, tuple(new.get(x, x) for x in old.inputs))
@@ -77,10 +84,9 @@ def _bytes(value: Value) -> int:
 
 
 class _Sharder:
-    def __init__(self, order: Sequence[Value], target: Target) -> None:
-        self._target = target
-        self._weights, self._logits = _unpacked_weights(order), _logits(order)
-        """What a matmul and attention compute for themselves. Those are sliced with their readers, and not before."""
+    def __init__(self, order: Sequence[Value], target: Target, shard_bytes: int) -> None:
+        self._target, self._shard_bytes = target, shard_bytes
+        self._is_weights, self._is_logits = cache(self._follows_weights), cache(self._follows_scores)
         self._pools = {x.inputs[0] for x in order if isinstance(x.primitive, PoolRows)}
         self._pools.update(x.inputs[place] for x in order if (place := x.primitive.overwrites) is not None)
         """A state's pools, and all else that is changed in place."""
@@ -88,11 +94,11 @@ class _Sharder:
 
     def rewrite(self, old: Value, inputs: tuple[Value, ...]) -> Value:
         _check_indices(old)
-        value = old if inputs == old.inputs else self._like(old, make(old.primitive, inputs, old.shape, old.dtype))
+        value = old if inputs == old.inputs else make(old.primitive, inputs, old.shape, old.dtype)
         if isinstance(value.primitive, Input):
             return self._input(value) if value not in self._pools and self._is_large(value) else value
         if isinstance(value.primitive, View) and self._excess(value):
-            return self._like(value, cropped(value, self._cut))
+            return cropped(value, self._cut)
         return value if self._is_lazy(value) or isinstance(value.primitive, PoolRows) else self._fit(value)
 
     def output(self, value: Value, number: int) -> list[Value]:
@@ -128,7 +134,7 @@ class _Sharder:
     ) -> Value:
         """Halves a value along its first axes, so that each shard is one range of its elements in row-major order."""
         corner = corner or (0,) * value.rank
-        if _bytes(value) <= self._target.shard_bytes:
+        if _bytes(value) <= self._shard_bytes:
             return finish(value, corner)
         axis = next(axis for axis, size in enumerate(value.shape) if size > 1)
         halves = [self._by_rows(cut(value, span), cut, finish, _moved(corner, span)) for span in _halved(value, axis)]
@@ -139,13 +145,14 @@ class _Sharder:
 
     def _fit(self, value: Value) -> Value:
         """The same value, computed from and into tensors that are small enough, as far as the rules allow."""
-        if not 0 < (excess := self._excess(*_step(value))) <= MOST_SHARDS * self._target.shard_bytes:
+        if not 0 < (excess := self._excess(*_step(value))) <= MOST_SHARDS * self._shard_bytes:
             return value
         costs = {}
         with recording_guards():  # They are dropped, since any choice is right.
             for way in [*((n, False) for n in range(value.rank)), *((n, True) for n in contracted_axes(value))]:
                 halves = self._halves(value, *way)
-                if halves and all(self._excess(*_step(x)) < excess for x in halves):
+                left = [self._excess(*_step(x)) for x in halves]
+                if halves and max(left) < excess and min(left) < PROGRESS * excess:
                     costs[way] = sum(map(self._traffic, halves))
         if not costs:
             return value
@@ -165,34 +172,50 @@ class _Sharder:
         return [partial_result(value, span, self._cut) for span in _halved(value.inputs[0], axis)]
 
     def _cut(self, value: Value, span: Span) -> Value:
-        """A slice. Of what fits, it is a view. A slice of a large weight becomes a weight of its own."""
-        if equal(span.length, value.shape[span.axis]):
+        """A slice. Of what fits, it is a view. Of a weight, it is a weight of its own, so that shards look alike."""
+        axis, start, length = span
+        if equal(length, value.shape[axis]):
             return value
-        if not self._excess(value):
+        is_fixed = isinstance(start, int) and isinstance(length, int)
+        is_weights = is_fixed and (value.folded or self._is_weights(value))
+        if not (self._excess(value) or is_weights or _follows_reductions(value)):
             return narrow(value, *span)
+        if value.folded and not is_fixed:  # A weight has a fixed size, so it is cut for all lengths in an octave.
+            start, octave = int(start), 1 << (traced_value(length) - 1).bit_length()
+            covering = self._cut(value, Span(axis, start, min(max(octave, length), value.shape[axis] - start)))
+            return narrow(covering, axis, 0, length)
         if (found := slice_of(value, span, self._cut)) is not None:
-            return self._like(value, found)
+            return found
         return copy(narrow(value, *span)) if value.folded else narrow(value, *span)
 
-    def _like(self, old: Value, new: Value) -> Value:
-        for kind in (self._weights, self._logits):
-            if old in kind:
-                kind.add(new)
-        return new
+    def _follows_weights(self, value: Value) -> bool:
+        """Whether it is packed or indexed weights, or follows from them alone. A matmul works those out for itself."""
+        if value.folded or not isinstance(value.primitive, DEQUANTIZING | Words):
+            return isinstance(value.primitive, IndexedWeights)
+        return all(x.folded or self._is_weights(x) for x in value.inputs)
+
+    def _follows_scores(self, value: Value) -> bool:
+        """Whether it is on the way to attention's logits, which its kernel works out for itself."""
+        if isinstance(value.primitive, MatMul):
+            return value.primitive.scores
+        moves = isinstance(value.primitive, Map) or is_view(value)
+        return moves and not value.folded and any(map(self._is_logits, value.inputs))
 
     def _is_lazy(self, value: Value) -> bool:
         """Whether it is left as it is until a reader slices it."""
         if value.folded:
             return is_view(value)
         moves = is_free(value) or isinstance(value.primitive, Concat | Pad | Iota)
-        return moves or value in self._weights or value in self._logits
+        return self._is_weights(value) | self._is_logits(value) | moves
 
     def _is_large(self, value: Value) -> bool:
         """Whether it might be stored, and would then be too large."""
         source = beneath(value)
-        if broadcasts(value) or slides(value) or source in self._weights or isinstance(source.primitive, PoolRows):
+        if broadcasts(value) or slides(value) or isinstance(source.primitive, PoolRows | IndexedWeights):
             return False
-        return _bytes(value) > self._target.shard_bytes
+        if self._is_weights(value) and self._target.operands >= UNPACKING_OPERANDS:
+            return False
+        return _bytes(value) > self._shard_bytes
 
     def _excess(self, *values: Value) -> int:
         """The bytes of the largest tensor behind each value, through lazy ones, if that tensor is too large."""
@@ -214,6 +237,17 @@ class _Sharder:
 def _step(value: Value) -> tuple[Value, ...]:
     """What the device holds to compute a value."""
     return (value,) if value.folded else (value, *value.inputs)
+
+
+def _follows_reductions(value: Value, depth: int = 6) -> bool:
+    """Whether it is shards' own maxima or sums, or little more. Taken whole, it would keep all those shards alive."""
+    if isinstance(value.primitive, Concat):
+        first = value.inputs[0]
+        while isinstance(first.primitive, Map):
+            first = first.inputs[0]  # Partial results, combined.
+        return isinstance(first.primitive, Reduce)
+    is_light = isinstance(value.primitive, Map) or is_view(value)
+    return is_light and depth > 0 and any(_follows_reductions(x, depth - 1) for x in value.inputs)
 
 
 def _halved(value: Value, axis: int) -> list[Span]:
@@ -238,24 +272,3 @@ def _check_indices(value: Value) -> None:
     raise UnsupportedError(
         f"layer {value.layer!r} numbers {traced_value(count):,} elements, but an index can reach only {LARGEST_SIZE:,}"
     )
-
-
-def _unpacked_weights(order: Sequence[Value]) -> set[Value]:
-    """The right sides of matmuls that are weights, dequantised or picked from a stack, and the values on the way."""
-    unpacked: set[Value] = set()
-    for value in order:
-        sources = value.inputs[:1] if isinstance(value.primitive, IndexedWeights) else value.inputs
-        unpacks = isinstance(value.primitive, DEQUANTIZING | Words | IndexedWeights)
-        if unpacks and all(x.folded or x in unpacked for x in sources):
-            unpacked.add(value)
-    sides = [x.inputs[1] for x in order if isinstance(x.primitive, MatMul)]
-    return unpacked.intersection(toposort(sides, lambda x: x not in unpacked))
-
-
-def _logits(order: Sequence[Value]) -> set[Value]:
-    found: set[Value] = set()
-    for value in order:
-        follows = (isinstance(value.primitive, Map) or is_view(value)) and not found.isdisjoint(value.inputs)
-        if follows or (isinstance(value.primitive, MatMul) and value.primitive.scores):
-            found.add(value)
-    return found

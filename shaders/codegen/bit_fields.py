@@ -10,9 +10,11 @@ In a float between 2ⁿ and 2ⁿ⁺¹, one bit of the mantissa is worth exactly 
 Subtracting 2ⁿ is exact, and can take a constant zero point with it.
 """
 
+import math
+
 from lahar.graphs.ir.sizes import Size
 from lahar.shaders.spirv.assembler import F32, Op
-from lahar.shaders.spirv.language import Var
+from lahar.shaders.spirv.language import BitField, Var
 
 EXPONENT, ONE = 0x7F800000, 0x3F800000
 """The bits of a float's exponent, and those of 1.0."""
@@ -22,21 +24,28 @@ def cut(byte: Var, start: Size, width: int) -> Var:
     """Some bits of a byte, as an unsigned integer. It is noted in `k.fields` if its place in a word is known."""
     k = byte.k
     code = byte >> k.index(start) & (1 << width) - 1
-    if isinstance(start, int) and byte.id in k.fields:
-        word, first, _ = k.fields[byte.id]
-        k.fields[code.id] = word, first + start, width
+    if isinstance(start, int) and (field := k.fields.get(byte.id)):
+        k.fields[code.id] = field._replace(start=field.start + start, width=width)
     return code
 
 
 def as_float(code: Var, minus: int = 0) -> Var:
     """A code that is in `k.fields`, less a zero point, as a float."""
-    k = code.k
-    word, start, width = k.fields[code.id]
+    field = code.k.fields[code.id]
+    result = _emit(field := field._replace(zero=field.zero + minus), 0)
+    code.k.fields[result.id] = field
+    return result
+
+
+def times_power_of_two(x: Var, power: int) -> Var:
+    """It costs nothing if x came from `as_float`."""
+    return _emit(field, power) if (field := x.k.fields.get(x.id)) else x * 2.0**power
+
+
+def _emit(field: BitField, power: int) -> Var:
+    word, start, width, zero = field
     word, start = (word >> 16, start - 16) if start >= 16 else (word, start)  # A mantissa has only 23 bits.
     # Mesa would move a constant that it can see past each mask, which takes an instruction more for each code.
-    ones, n = k.hidden_zero() | EXPONENT, 23 - start
-    biased = (word | ones) & ((1 << width) - 1 << start | ONE + (n << 23))
-    result = k.op(Op.Bitcast, F32, biased) - float((1 << n) + minus)
-    if not minus:
-        k.fields[result.id] = k.fields[code.id]
-    return result
+    ones, n = word.k.hidden_zero() | EXPONENT, 23 - start
+    biased = (word | ones) & ((1 << width) - 1 << start | ONE + (n + power << 23))
+    return word.k.op(Op.Bitcast, F32, biased) - math.ldexp((1 << n) + zero, power)

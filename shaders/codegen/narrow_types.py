@@ -9,7 +9,7 @@ from functools import reduce
 from lahar.graphs.ir.dtypes import DType
 from lahar.shaders.codegen.functions import convert, pack_fp16, register_type, round_to_fp16, unpack_fp16
 from lahar.shaders.spirv.assembler import BOOL, F16, U32
-from lahar.shaders.spirv.language import Var
+from lahar.shaders.spirv.language import BitField, Var
 
 
 def extract(word: Var, part: Var | int, dtype: DType) -> Var:
@@ -19,7 +19,7 @@ def extract(word: Var, part: Var | int, dtype: DType) -> Var:
         return unpack_fp16(word, part) if isinstance(part, int) else unpack_fp16(word >> part * bits, 0)
     number = word.viewed(U32 if dtype == BOOL else register_type(dtype)) << 32 - bits - part * bits >> 32 - bits
     if dtype.kind == "u" and isinstance(part, int):
-        word.k.fields[number.id] = word, part * bits, bits
+        word.k.fields[number.id] = BitField(word, part * bits, bits)
     return convert(number, register_type(dtype))
 
 

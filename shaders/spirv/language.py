@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from lahar.graphs.ir.dtypes import DType, Scalar
 from lahar.graphs.ir.sizes import Atom, Division, Size, Symbol, below, multiple_of, product, symbols, terms
@@ -123,6 +123,15 @@ class Var:
 Number: TypeAlias = Var | Scalar
 
 
+class BitField(NamedTuple):
+    """The number in `width` bits of a word, from bit `start` up, less a zero point."""
+
+    word: Var
+    start: int
+    width: int
+    zero: int = 0
+
+
 class Alias(Symbol):
     """A symbol that equals `index` as long as that is below its extent."""
 
@@ -170,8 +179,8 @@ class Builder:
         self.iterations: Size = 0
         self.halves: dict[int, tuple[Var, int]] = {}
         """For each float that was unpacked from fp16, its word and which half of that it is."""
-        self.fields: dict[int, tuple[Var, int, int]] = {}
-        """For each code that was cut from a word (bit_fields.py): that word, the bit where it starts, and its width."""
+        self.fields: dict[int, BitField] = {}
+        """The codes that were cut from words, and the floats that were made of those (codegen/bit_fields.py)."""
         self.prefetched: set[int] | None = None
         """While `prefetching` (prefetch.py), the results of the loads from tensors."""
         self.agreed: set[int] = set()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lahar.graphs.errors import GraphError
+from lahar.graphs.errors import GraphError, UnsupportedError
 from lahar.graphs.ir.arrays import (
     concat,
     fold_barrier,
@@ -79,7 +79,10 @@ class Stored(NamedTuple):
     global_scales: Value | None = None
 
     def floats(self) -> Projection:
-        return Projection(self._rows(8), self._bias())
+        """Older exporters wrote the same bytes with the last two sizes exchanged."""
+        experts, columns, depth = shape = self[1:4]
+        expect(f"{self.name} weights", self.weights, shape, (experts, depth, columns))
+        return Projection(reshape(self.weights, shape), self._bias())
 
     def integers(self, bits: int, block_size: int) -> Projection:
         """Without a `block_size`, the scales' shape tells the blocks."""
@@ -122,14 +125,16 @@ class Stored(NamedTuple):
         scales = narrow(repeat(cast(scales, np.float32), 1, block_size), 1, 0, columns)
         return Projection(pad(words, [(0, -depth % block_size)]), self._bias(), scales, code=FP8)
 
-    def _rows(self, bits: int, dtype: type | np.dtype | None = None) -> Value:
-        """Older exporters wrote the same bytes with the last two sizes exchanged."""
+    def _rows(self, bits: int, dtype: type | np.dtype) -> Value:
         experts, columns, depth = self[1:4]
-        if depth * bits % 8 or self.weights.dtype != (dtype or self.weights.dtype):
+        if depth * bits % 8 or self.weights.dtype != dtype:
             raise GraphError(f"its {self.name} weights must be {np.dtype(dtype)}, and a row must fill whole bytes")
-        shape, older = (experts, columns, depth * bits // 8), (experts, depth, columns * bits // 8)
-        expect(f"{self.name} weights", self.weights, shape, older)
-        return reshape(self.weights, shape)
+        if depth != columns and self.weights.shape == (experts, depth, columns * bits // 8):
+            raise UnsupportedError(
+                f"its {self.name} weights have the shape of those that are prepacked for CUDA. Export it for the CPU"
+            )
+        expect(f"{self.name} weights", self.weights, (experts, columns, depth * bits // 8))
+        return self.weights
 
     def _bias(self) -> Value | None:
         expect(f"{self.name} bias", self.bias, (self.experts, self.columns))

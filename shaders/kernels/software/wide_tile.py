@@ -34,6 +34,7 @@ from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.values import Value, toposort
 from lahar.graphs.passes.fusion.survey import beneath
 from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized, matrices_of
+from lahar.shaders.codegen.bit_fields import times_power_of_two
 from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.kernels.tiling import start_tile
@@ -49,6 +50,9 @@ UNROLLS_FOR_CODES = 128, 96, 64
 
 CHAINS = 4
 """A multiply-add takes about four cycles, so a CPU needs that many sums that do not wait for each other."""
+
+HEADROOM = 12
+"""Codes are divided by 2 to this power and scales multiplied, so that a block's sum cannot overflow early."""
 
 DEEP = 256
 """From this depth a tile's scatters are too small a part of its time to be worth pairing."""
@@ -205,11 +209,14 @@ class _Emitter:
         return self.elements.read(self._a, (*self._batch, self._rows[row], index), {}, exists=True)
 
     def _load_b(self, index: Size) -> list[Var]:
-        """B[index, column] for each of this lane's columns, unscaled if it is quantised."""
-        return self._row_of_b(index, self._factors and self._factors.scales)
+        """B[index, column] for each of this lane's columns, less the factor that `_load_scales` gives."""
+        if self._factors is None:
+            return self._row_of_b(index, None)
+        return [times_power_of_two(code, -HEADROOM) for code in self._row_of_b(index, self._factors.scales)]
 
     def _load_scales(self, index: Size) -> list[Var]:
-        return self._row_of_b(index, self._factors and self._factors.codes)
+        scales = self._row_of_b(index, self._factors.codes) if self._factors else []
+        return [scale * 2.0**HEADROOM for scale in scales]
 
     def _row_of_b(self, index: Size, left_out: Value | None) -> list[Var]:
         """With 1 in place of one of B's factors. It is loaded once, however many rows ask."""

@@ -137,6 +137,14 @@ def test_weights_with_the_older_shapes_mean_the_same_bytes(load):
     check(load, moe("MoE", *fed(2), fc1, None, fc2), 2e-5)
 
 
+@only_on("host")
+def test_codes_with_those_shapes_are_refused_as_prepacked(load):
+    (fc1, scales1, *_), (fc2, scales2, *_) = (integers(*n, 4, 0, False) for n in [(INNER, HIDDEN), (HIDDEN, INNER)])
+    operands = *fed(1), fc1.reshape(EXPERTS, HIDDEN, -1), scales1, None, fc2.reshape(EXPERTS, INNER, -1), scales2
+    with pytest.raises(lahar.UnsupportedError, match="prepacked for CUDA"):
+        load(moe("QMoE", *operands)[0])
+
+
 @pytest.mark.parametrize(
     ("attributes", "activated"),
     [

@@ -123,3 +123,15 @@ def test_a_dynamic_quantizer_finds_both_ends_of_the_range_together(load, x):
     runner = load(graph := graph_of(layers, x=("n", x.shape[1])))
     assert_agrees(runner, as_onnx(graph), {"x": x})
     assert len(kernels_of(runner, {"x": x})) <= 4 + (x.size > 100)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_blocks_sum_is_right_at_both_ends_of_the_range(load, bits):
+    def layers(b, x):
+        sizes = {"K": 256, "N": 32, "block_size": 32, "bits": bits}
+        return b.MatMulNBits(x, octets(32, 8, 4 * bits), normal(32, 8) / 2**bits / 999, **sizes)
+
+    graph = graph_of(layers, x=(1, 256))
+    runner = load(graph)
+    for size in (3e37, 1e-25):
+        assert_agrees(runner, as_onnx(graph), {"x": normal(1, 256) * np.float32(size)})

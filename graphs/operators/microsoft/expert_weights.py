@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from lahar.graphs.errors import GraphError
+from lahar.graphs.errors import GraphError, UnsupportedError
 from lahar.graphs.ir.arrays import (
     concat,
     fold_barrier,
@@ -21,10 +20,9 @@ from lahar.graphs.ir.arrays import (
 )
 from lahar.graphs.ir.sizes import ceil_div
 from lahar.graphs.ir.values import Value, apply, cast, constant, present, reinterpret
+from lahar.graphs.operators.microsoft.block_scaled import FP4, FP8, fp4_codes, scaled_by_block
 from lahar.graphs.operators.operands import expect
 from lahar.graphs.operators.packed import unpacked_codes
-
-FP4, FP8 = np.dtype(ml_dtypes.float4_e2m1fn), np.dtype(ml_dtypes.float8_e4m3fn)
 
 
 class Projection(NamedTuple):
@@ -60,13 +58,11 @@ class Projection(NamedTuple):
         )
         if isinstance(self.code, int):
             codes = unpacked_codes(words, self.code, words.shape[1] * 8 // self.code)
-            centre = insert_axis(zeros[0], 2) if zeros else 1 << self.code - 1
+            zeros = zeros or [constant(1 << self.code - 1, np.float32)]
         else:
-            codes, centre = unpacked_codes(words, 4, depth) if self.code == FP4 else words, None
-            codes = reinterpret(cast(codes, np.uint8), self.code)
-        floats = split_axis(cast(codes, np.float32), 1, blocks, codes.shape[1] // blocks)
-        floats = (floats if centre is None else floats - centre) * insert_axis(cast(scales, np.float32), 2)
-        return move_axis(split_axis(narrow(merge_axes(floats, 1, 3), 1, 0, depth), 0, experts, columns), 1, 2)
+            codes = fp4_codes(words) if self.code == FP4 else reinterpret(words, self.code)
+        floats = scaled_by_block(codes, scales, codes.shape[1] // blocks, *zeros)
+        return move_axis(split_axis(narrow(floats, 1, 0, depth), 0, experts, columns), 1, 2)
 
 
 class Stored(NamedTuple):
@@ -83,7 +79,10 @@ class Stored(NamedTuple):
     global_scales: Value | None = None
 
     def floats(self) -> Projection:
-        return Projection(self._rows(8), self._bias())
+        """Older exporters wrote the same bytes with the last two sizes exchanged."""
+        experts, columns, depth = shape = self[1:4]
+        expect(f"{self.name} weights", self.weights, shape, (experts, depth, columns))
+        return Projection(reshape(self.weights, shape), self._bias())
 
     def integers(self, bits: int, block_size: int) -> Projection:
         """Without a `block_size`, the scales' shape tells the blocks."""
@@ -126,14 +125,16 @@ class Stored(NamedTuple):
         scales = narrow(repeat(cast(scales, np.float32), 1, block_size), 1, 0, columns)
         return Projection(pad(words, [(0, -depth % block_size)]), self._bias(), scales, code=FP8)
 
-    def _rows(self, bits: int, dtype: type | np.dtype | None = None) -> Value:
-        """Older exporters wrote the same bytes with the last two sizes exchanged."""
+    def _rows(self, bits: int, dtype: type | np.dtype) -> Value:
         experts, columns, depth = self[1:4]
-        if depth * bits % 8 or self.weights.dtype != (dtype or self.weights.dtype):
+        if depth * bits % 8 or self.weights.dtype != dtype:
             raise GraphError(f"its {self.name} weights must be {np.dtype(dtype)}, and a row must fill whole bytes")
-        shape, older = (experts, columns, depth * bits // 8), (experts, depth, columns * bits // 8)
-        expect(f"{self.name} weights", self.weights, shape, older)
-        return reshape(self.weights, shape)
+        if depth != columns and self.weights.shape == (experts, depth, columns * bits // 8):
+            raise UnsupportedError(
+                f"its {self.name} weights have the shape of those that are prepacked for CUDA. Export it for the CPU"
+            )
+        expect(f"{self.name} weights", self.weights, (experts, columns, depth * bits // 8))
+        return self.weights
 
     def _bias(self) -> Value | None:
         expect(f"{self.name} bias", self.bias, (self.experts, self.columns))

@@ -25,6 +25,7 @@ from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import CONTAINERS, Layer, LayerGraph, TensorType
 from lahar.graphs.ir.layout import Layout
 from lahar.graphs.ir.primitives import Primitive, Walk
+from lahar.graphs.ir.recurrence import Turn
 from lahar.graphs.ir.sizes import Guard
 from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.values import Value
@@ -48,7 +49,7 @@ SOURCE = GENERATOR + disk.source_digest(scheduler) + np.__version__
 
 _CLASSES = (
     *(Body, Carried, Cut, Guard, Layer, Layout, Lifetime, Pooling, Program),
-    *(Schedule, Stacking, Stage, Step, TensorType, Trace, Value, Walk, *CONTAINERS.values()),
+    *(Schedule, Stacking, Stage, Step, TensorType, Trace, Turn, Value, Walk, *CONTAINERS.values()),
 )
 
 

@@ -137,7 +137,9 @@ class PersistentRecurrence(KernelConfig):
             time = k.bounded(start + step, steps)
             for turn in _turns(result):
                 cells.wait()
-                with k.loop(cells.panels) as panel:
+                with k.loop(cells.panels) as number:
+                    # Odd steps go backwards, and so begin with the weights that are still in the cache.
+                    panel = k.bounded(number + step % 2 * (cells.panels - 1 - 2 * number), cells.panels)
                     cells.advance(turn, time, panel * self.lanes + k.lane)
             counter.set(following := k.index(step + 1))
             again((following < self.span) & (k.index(time + 1) < k.index(steps)))

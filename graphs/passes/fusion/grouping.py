@@ -203,11 +203,11 @@ class _Fusion:
             return len(uses) == 1 and path == _rearrangements(path)
         return _by_one_route(uses) or _is_cheaper_than_a_step(value, uses)
 
-    def _follows_stored(self, value: Value) -> bool:
+    def _follows_stored(self, value: Value, depth: int = LONGEST_PATH) -> bool:
         """Whether it could only be an epilogue of what others read too, as a norm's square of a residual sum."""
         sources = [x for x in value.inputs if x in self._survey.epilogues]
         return isinstance(value.primitive, Map) and all(
-            x in self._uses or x in self._reduced or self._follows_stored(x) for x in sources
+            x in self._uses or x in self._reduced or (depth > 0 and self._follows_stored(x, depth - 1)) for x in sources
         )
 
     def _leads_to_twin(self, value: Value, uses: list[_Use]) -> bool:

@@ -9,7 +9,7 @@ from lahar.graphs.passes.program import compile_program
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.tracer import trace
 from tests.answers import assert_close, normal
-from tests.graphs.samples import graph_of
+from tests.graphs.samples import agrees, graph_of, only_on
 
 
 def spelled_out_layer_norm(b, x):
@@ -79,3 +79,14 @@ def test_long_chains_of_views_and_functions_compile(load):
 def test_one_row_of_an_empty_matmul_is_empty(load):
     graph = graph_of(lambda b, x: b.Gather(x @ normal(4, 5), -1, axis=1), x=(0, 3, 4))
     assert load(graph).run({"x": normal(0, 3, 4)})["y"].shape == (0, 5)
+
+
+@only_on("host")
+def test_a_long_chain_of_gates_between_a_matmul_and_a_reduction_is_fused(load):
+    def layers(b, x):
+        y = product = x @ np.eye(8, dtype=np.float32)
+        for _ in range(600):
+            y = y * b.Sigmoid(y + 9)
+        return b.ReduceSum(y, [1]), b.ReduceMax(product, [1])
+
+    agrees(load, layers, 1e-4, x=normal(2, 8))

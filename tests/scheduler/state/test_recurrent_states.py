@@ -72,7 +72,8 @@ def test_conversations_start_as_zeros_and_share_one_batch_with_their_forks(load,
             assert_close(future.result()["y"], reference.run(x))
     if load.kind != "host":
         assert runs == 1
-        assert {sum(isinstance(step.result.primitive, LinearAttention) for step in x.steps) for x in plans} == {1}
+        # A pool that grows or shrinks has a plan too, which only copies rows.
+        assert max(sum(isinstance(step.result.primitive, LinearAttention) for step in x.steps) for x in plans) == 1
 
     with pytest.raises(lahar.InputError, match="cannot go back to a length of 3"):
         states[0].truncate(3)

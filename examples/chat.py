@@ -1,9 +1,7 @@
 """Chats with a language model, and streams its replies. The KV cache is a state, so each token is computed once.
 
-pip install ".[hub]" jinja2 "tokenizers>=1"
-python -m venv exporter    # of its own, since transformers needs an older tokenizers
-exporter/bin/pip install onnxruntime-genai onnx-ir torch "transformers>=5"
-exporter/bin/python -m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct \\
+pip install ".[hub]" jinja2 onnxruntime-genai onnx-ir torch "transformers>=5"
+python -m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct \\
     -o smollm2 -p int4 -e cpu --extra_options hf_token=false
 python examples/chat.py smollm2
 
@@ -19,6 +17,7 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from jinja2.sandbox import SandboxedEnvironment
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 import lahar
 
@@ -63,7 +62,7 @@ def main(source):
     config = json.loads((folder / "tokenizer_config.json").read_bytes())
     template = config.get("chat_template") or (folder / "chat_template.jinja").read_text(encoding="utf-8")
     template = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(template, config)
-    tokenizer, messages = Tokenizer.from_file(str(folder / "tokenizer.json")).compile(), []
+    tokenizer, messages = Tokenizer.from_file(str(folder / "tokenizer.json")), []
     model = folder / "onnx/model.onnx" if (folder / "onnx").is_dir() else folder / "model.onnx"
 
     with lahar.Runner(next_token_model(lahar.load(model))) as runner:
@@ -74,9 +73,9 @@ def main(source):
             prompt = tokenizer.encode(
                 template.render(messages=messages, add_generation_prompt=True), add_special_tokens=False
             )
-            tokens, text, reply = conversation.continuation(list(prompt.ids)), tokenizer.decode_stream(), ""
+            tokens, text, reply = conversation.continuation(prompt.ids), DecodeStream(skip_special_tokens=True), ""
             for token in islice(iter(tokens.__next__, end), LONGEST_REPLY):
-                print(piece := text.step(token) or "", end="", flush=True)
+                print(piece := text.step(tokenizer, token) or "", end="", flush=True)
                 reply += piece
             messages.append({"role": "assistant", "content": reply})
             print("\n> ", end="", flush=True)

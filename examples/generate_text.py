@@ -1,6 +1,6 @@
 """Builds distilgpt2 from its safetensors and continues a text, with the KV cache in a state.
 
-pip install ".[hub]" safetensors "tokenizers>=1"
+pip install ".[hub]" safetensors "tokenizers<1"
 python examples/generate_text.py "The volcano had been quiet for"
 """
 
@@ -65,8 +65,8 @@ def generate(runner, prompt):
 def main(text="The volcano had been quiet for"):
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
-    prompt = list(tokenizer.encode(text).ids)
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    prompt = tokenizer.encode(text).ids
     with lahar.Runner(decoder(load_file(hf_hub_download(REPOSITORY, "model.safetensors")))) as runner:
         print(tokenizer.decode(prompt + list(islice(generate(runner, prompt), 30))))
 

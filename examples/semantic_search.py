@@ -1,6 +1,6 @@
 """Finds the lines of a text file that are nearest in meaning to a query, with MiniLM.
 
-pip install ".[hub]" "tokenizers>=1"
+pip install ".[hub]" "tokenizers<1"
 python examples/semantic_search.py notes.txt "how do I pay?"
 """
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 import lahar
 
@@ -28,10 +28,11 @@ def embedder(encoder):
 
 def embed(sentences):
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.padding, tokenizer.truncation = None, Truncation(max_length=512)
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(512)
     items = (
         {"input_ids": [tokens.ids], "attention_mask": [tokens.attention_mask], "token_type_ids": [tokens.type_ids]}
-        for tokens in map(tokenizer.compile().encode, sentences)
+        for tokens in map(tokenizer.encode, sentences)
     )
     with lahar.Runner(embedder(lahar.load(f"hf://{REPOSITORY}/onnx/model.onnx"))) as runner:
         # The mask is padded with zeros too, so padding changes no embedding.

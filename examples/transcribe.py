@@ -1,7 +1,7 @@
 """Turns a WAV file into text with Whisper, 30 seconds at a time. The decoder's KV cache is a state.
 
-pip install . soundfile soxr "tokenizers>=1"
-python -m venv exporter    # of its own, since transformers needs an older tokenizers
+pip install . soundfile soxr "tokenizers<1"
+python -m venv exporter    # of its own, since optimum needs an older transformers
 exporter/bin/pip install "optimum[onnxruntime]" "transformers<5"
 exporter/bin/optimum-cli export onnx -m openai/whisper-tiny --task automatic-speech-recognition-with-past whisper
 python examples/transcribe.py whisper speech.wav [LANGUAGE]
@@ -51,7 +51,7 @@ def decode(decoder, heard, prompt, end):
 
 def transcribe(folder, samples, language="en"):
     """Yields each chunk's text."""
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     words = "endoftext", "startoftranscript", language, "transcribe", "notimestamps"
     end, *prompt = (tokenizer.token_to_id(f"<|{word}|>") for word in words)
     if None in prompt:

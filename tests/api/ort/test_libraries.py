@@ -47,7 +47,6 @@ def test_fastembed_embeds_as_it_does_through_onnxruntime():
     files = ["onnx/model.onnx", "config.json", "tokenizer_config.json", "special_tokens_map.json", "tokenizer.json"]
     *_, last = (Path(from_hub("Xenova/all-MiniLM-L6-v2", file)) for file in files)
     script = """
-        sys.path.insert(0, f"{sys.prefix}/fastembed")  # Where ./dev puts it.
         from fastembed import TextEmbedding
         from fastembed.common.model_description import ModelSource, PoolingType
         name = "Xenova/all-MiniLM-L6-v2"

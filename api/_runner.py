@@ -90,11 +90,8 @@ class Runner:
         stream_weights: bool = False,
     ) -> Runner:
         """A runner for another graph, on the same engine and budget. Close it too."""
-        runner, batching = object.__new__(Runner), {"max_batch": max_batch, "max_delay": max_delay}
-        runner._attach(
-            self._open(), graph, precision=precision, queues=queues, stream_weights=stream_weights, **batching
-        )
-        return runner
+        options = {"max_batch": max_batch, "max_delay": max_delay, "stream_weights": stream_weights}
+        return runner_on(self._open(), graph, precision=precision, queues=queues, **options)
 
     def run(
         self,
@@ -317,6 +314,20 @@ def _asyncio_running(method: str, instead: str) -> ModuleType:
     if trio.lowlevel.in_trio_task():
         raise InputError(f"{method} is for asyncio. Under trio, use lahar.open_engine and {instead}.")
     return asyncio
+
+
+def runner_on(thread: EngineThread, graph: Graph, **options: Any) -> Runner:
+    """Returns a runner on an engine that is open. `options` are those of `engine.load`."""
+    runner = object.__new__(Runner)
+    runner._attach(thread, graph, **options)
+    return runner
+
+
+def release(runner: Runner) -> None:
+    """Frees a runner's model, and returns the memory to the driver. It never blocks, so a finalizer may call it."""
+    if not runner._thread.inherited:
+        runner._model.close()
+        runner._thread.trim_soon()
 
 
 def shares_engine(one: Runner, other: Runner) -> bool:

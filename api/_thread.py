@@ -181,6 +181,9 @@ class EngineThread:
         if not self._users:
             self._mailbox.call(self._stopped.set)
 
+    def trim_soon(self) -> None:
+        self._mailbox.call(self.engine.trim)
+
     def stop(self) -> None:
         self._users.clear()
         self._mailbox.call(self._stopped.set)

@@ -281,6 +281,11 @@ class GraphBuilder:
         return next(name for number in self._numbers if (name := f"{stem}_{number}") not in self._names)
 
 
+def assume_type(result: Result, dtype: DType, shape: tuple[int | str, ...]) -> None:
+    """Tells a builder the type of a result that it could not infer. It is no method, since those are all public."""
+    result._builder._inference.assume(result.name, dtype, shape)
+
+
 def _as_constant(operand: Any, dtype: DType | None) -> Array:
     """Converts an operand to an array, and casts it to `dtype` where that is safe.
 

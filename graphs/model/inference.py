@@ -69,6 +69,11 @@ class Inference:
             with suppress(LaharError):
                 self.add(layer)
 
+    def assume(self, name: str, dtype: DType, shape: Iterable[int | str | None]) -> None:
+        """Takes a value to have this type, as if it were an input."""
+        sizes = [n if isinstance(n, int) else self._symbol(n or (name, axis)) for axis, n in enumerate(shape)]
+        self._values[name] = make(Input(name), (), sizes, dtype)
+
     def dtype(self, name: str) -> DType | None:
         value = self._values.get(name)
         value = next(iter(value.elements), None) if isinstance(value, Items) else value
@@ -84,10 +89,7 @@ class Inference:
     def _add_input(self, layer: Layer) -> None:
         (name,), shape = layer.outputs, layer.attributes["shape"]
         if shape is not None and layer.attributes["dtype"] and "container" not in layer.attributes:
-            sizes = [
-                size if isinstance(size, int) else self._symbol(size or (name, axis)) for axis, size in enumerate(shape)
-            ]
-            self._values[name] = make(Input(name), (), sizes, layer.attributes["dtype"])
+            self.assume(name, layer.attributes["dtype"], shape)
 
     def _symbol(self, key: str | tuple[str, int]) -> Size:
         return self._symbols.setdefault(key, Symbol(f"n{len(self._symbols)}", value=_PLACEHOLDER).size)

@@ -1,6 +1,6 @@
 """Puts parameters, the weights whose contents may be replaced, into graphs. It is for Lahar's own front ends."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from lahar.graphs.errors import GraphError
@@ -27,3 +27,13 @@ def with_parameters(graph: Graph, names: Collection[str]) -> tuple[Graph, dict[s
         return replace(layer, attributes={"value": parameter}) if parameter else layer
 
     return Graph(map(changed, layers_of(graph)), graph.outputs, graph.metadata), parameters
+
+
+def with_inputs_bound(graph: Graph, parameters: Mapping[str, Parameter]) -> Graph:
+    """Returns the graph with these parameters in place of the inputs that have their names."""
+
+    def bound(layer: Layer) -> Layer:
+        parameter = parameters.get(layer.outputs[0]) if layer.is_a("Input") else None
+        return replace(layer, op="Constant", attributes={"value": parameter}) if parameter else layer
+
+    return Graph(map(bound, layers_of(graph)), graph.outputs, graph.metadata)

@@ -1,0 +1,165 @@
+"""What Dynamo calls: turns each graph that it has captured into a function that runs on the device."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch._dynamo.exc import TorchDynamoException
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import CompileContext, TracingContext
+from torch.fx import GraphModule
+
+from lahar._torch.gradients import refusing_backward
+from lahar._torch.options import Options
+from lahar._torch.overlap import overlap
+from lahar._torch.partition import Partition, reads_storage
+from lahar.graphs.collector import collecting_seldom
+from lahar.graphs.errors import GraphError, InputError, LaharError, UnsupportedError
+from lahar.graphs.formats.aten.decompositions import decompositions
+
+
+class Backend:
+    __name__ = "lahar"
+
+    def __init__(self) -> None:
+        self._warned: set[tuple[int, str]] = set()
+
+    def __call__(
+        self, module: GraphModule, examples: Sequence[Any], options: Mapping[str, Any] = {}, mode: str | None = None
+    ) -> Callable[..., Any]:
+        """`mode` chooses among Inductor's settings, and means nothing here."""
+        frame = getattr(CompileContext.current_compile_id(), "frame_id", 0)
+
+        def warn(reason: str) -> None:
+            if (frame, reason) not in self._warned:
+                self._warned.add((frame, reason))
+                warnings.warn(f"Lahar leaves this to PyTorch: {reason}", stacklevel=2)
+
+        try:
+            return _Compiled(module, examples, Options(options), warn)
+        except LaharError as error:
+            return _raising(type(error), str(error))
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset`."""
+        self._warned.clear()
+
+
+backend = Backend()
+
+
+def _raising(kind: type[LaharError], message: str) -> Callable[..., NoReturn]:
+    """Dynamo would wrap an error of the back end's in its own, so that is raised by the call instead."""
+
+    def fail(*arguments: Any) -> NoReturn:
+        raise kind(message)
+
+    return fail
+
+
+class _Compiled:
+    """One of Dynamo's graphs. Where the device cannot take a call at all, that graph itself runs in PyTorch."""
+
+    def __init__(
+        self, module: GraphModule, examples: Sequence[Any], options: Options, warn: Callable[[str], None]
+    ) -> None:
+        self._eager, self._options, self._warn = module.forward, options, warn
+        self._written: set[int] = set()
+        self._reads_storage = False
+        (results,) = module.graph.output_node().args
+        fakes = [getattr(x, "meta", {}).get("example_value") for x in results]
+        self._differentiable = [place for place, x in enumerate(fakes) if getattr(x, "requires_grad", False)]
+        self._function: Callable[..., Any] | None = None
+        reasons: list[str] = []
+        try:
+            self._function = self._compile(module, examples, reasons)
+        except TorchDynamoException:
+            raise
+        except Exception as error:  # Tracing a decomposition can raise anything.
+            reasons.append(str(error) if isinstance(error, LaharError) else f"a graph that fails to trace: {error!r}")
+        if reasons:
+            self._fall_back("; ".join(dict.fromkeys(reasons)))
+
+    def __call__(self, *arguments: Any) -> Any:
+        if not self._function:
+            return self._eager(*arguments)
+        if reason := self._unfit(arguments):
+            self._fall_back(reason)
+            return self._eager(*arguments)
+        try:
+            results = self._function(*arguments)
+        except (UnsupportedError, GraphError, InputError) as error:
+            if not self._options.fallback:
+                raise
+            failure = error
+        else:
+            return refusing_backward(results, self._differentiable, arguments) if self._differentiable else results
+        # No input has been written yet. If the call is at fault, as with an index out of range, PyTorch says so itself.
+        results = self._eager(*arguments)
+        self._function = self._function if isinstance(failure, InputError) else None
+        self._warn(f"a graph that fails on the device: {failure}")
+        return results
+
+    def _unfit(self, arguments: Sequence[Any]) -> str | None:
+        if self._written and overlap(arguments, self._written):
+            return "a call that writes to an input which shares memory with another"
+        if self._reads_storage and any(torch.is_tensor(x) and x.storage_offset() for x in arguments):
+            return "as_strided, in a call with an input that is a view into the middle of another tensor"
+        return None
+
+    def _fall_back(self, reason: str) -> None:
+        if not self._options.fallback:
+            raise UnsupportedError(f"with fallback off, Lahar cannot run {reason}")
+        self._warn(reason)
+
+    @collecting_seldom()
+    def _compile(self, module: GraphModule, examples: Sequence[Any], reasons: list[str]) -> Callable[..., Any]:
+        """Adds to `reasons` why each operator that falls back does."""
+        context, inputs = TracingContext.get(), len(examples)
+        is_parameter = [isinstance(x, torch.nn.Parameter) for x in examples]
+
+        def partition(aten_graph: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+            facts, nodes = context.fw_metadata, aten_graph.graph.find_nodes(op="placeholder")
+            self._written = {place for place, x in enumerate(facts.input_info) if x.mutates_data}
+            self._reads_storage = any(map(reads_storage, aten_graph.graph.nodes))
+            # A tensor subclass arrives as several inputs, so their places then differ from the examples'.
+            static = {
+                nodes[place]: len(nodes) == inputs and is_parameter[place] for place in facts.static_input_indices
+            }
+            parameters = {node for node in static if static[node]}
+            parts = Partition(aten_graph, self._options, parameters, static.keys() - parameters)
+            reasons.extend(parts.fallbacks)
+            return _boxed(parts.function)
+
+        fakes = [_apart(x, context.fake_mode) for x in examples]
+        table = decompositions(keep_random=True)
+        compiled: Callable[..., Any] = aot_module_simplified(
+            module, fakes, partition, decompositions=table, keep_inference_input_mutations=True
+        )
+        return compiled
+
+
+def _boxed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """AOTAutograd passes the arguments as one list."""
+
+    def call(arguments: list[Any]) -> Any:
+        return function(*arguments)
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call
+
+
+def _apart(example: Any, fake_mode: Any) -> Any:
+    """A stand-in that needs no gradient and shares no memory, so that the graph is for inference and for any offset."""
+    if not torch.is_tensor(example):
+        return example
+    fake = fake_mode.from_tensor(example)
+    with fake_mode:
+        if (
+            type(example) in (torch.Tensor, torch.nn.Parameter)
+            and fake.layout == torch.strided
+            and not fake.is_complex()
+        ):
+            return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
+        return fake.detach()

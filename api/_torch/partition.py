@@ -1,0 +1,183 @@
+"""Cuts an ATen graph into segments for the device, and what PyTorch does before, between and after them.
+
+PyTorch keeps what is no arithmetic: numbers, assertions, random draws, the writes to inputs, and the views that are
+returned. So results share memory, and are laid out, as in eager mode. Any other operator that is left to it *falls back*.
+"""
+
+import operator
+from collections.abc import Set
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from lahar._torch.mirrors import PARTIAL_WRITES, Mirror
+from lahar._torch.options import Options
+from lahar._torch.segment import Segment
+from lahar.graphs.errors import UnsupportedError
+from lahar.graphs.formats.aten.decompositions import is_random
+from lahar.graphs.formats.aten.reader import Reader, is_assertion, is_number
+from lahar.graphs.formats.aten.registry import aten
+from lahar.graphs.formats.aten.types import is_symbolic, number_of
+
+
+def reads_storage(node: Node) -> bool:
+    """Whether a node's result depends on where in memory its argument's elements are."""
+    return "as_strided" in str(node.target)
+
+
+class Partition:
+    """`parameters` and `buffers` are those of the graph's inputs that belong to a module."""
+
+    def __init__(self, source: GraphModule, options: Options, parameters: Set[Node], buffers: Set[Node]) -> None:
+        self._source, self._options, self._graph = source, options, torch.fx.Graph()
+        self._updates = {
+            x.args[0]: x.args[1] for x in source.graph.find_nodes(op="call_function", target=aten.copy_.default)
+        }
+        self._parameters, self._buffers = ({x for x in group if self._may_pack(x)} for group in (parameters, buffers))
+        self._on_host: dict[Node, Node] = {}
+        """For each node of the source that PyTorch has so far, its node in the new graph."""
+        self._mirrors: dict[Node, Node] = {}
+        """For each partial write that has been made on the device, the node that gives its mirror."""
+        self._open_segment()
+        self.fallbacks: list[str] = []
+        """Why each operator that falls back does."""
+        for node in source.graph.nodes:
+            self._add(node)
+        self.function = GraphModule(source, self._graph).forward
+
+    def _may_pack(self, node: Node) -> bool:
+        fake = node.meta["val"]
+        return node not in self._updates and not any(map(is_symbolic, map(number_of, (*fake.shape, *fake.stride()))))
+
+    def _open_segment(self) -> None:
+        self._reader, self._members = Reader(self._source.graph), dict[Node, None]()
+
+    def _add(self, node: Node) -> None:
+        follows_segment = any(x in self._members for x in node.all_input_nodes)
+        if node.op == "call_function" and self._joins_segment(node, follows_segment):
+            self._members[node] = None
+            return
+        if follows_segment or node.op == "output" or _writes(node):
+            self._close_segment()
+        if _writes(node) and (write := node.args[-1]) in self._mirrors:
+            arguments = map_arg((write.args, write.kwargs), self._on_host.__getitem__)
+            self._graph.call_function(_catch_up(write.target), (self._mirrors[write], *arguments[0]), arguments[1])
+        else:
+            self._copy(node)
+
+    def _joins_segment(self, node: Node, follows_segment: bool) -> bool:
+        if is_assertion(node):
+            return follows_segment
+        if not follows_segment and (is_number(node) or node.target is operator.getitem):
+            return False
+        if (_writes(node) and node.target is aten.copy_.default) or is_random(node.target):
+            return False
+        try:
+            self._reader.lower(node)
+        except UnsupportedError as error:
+            if reads_storage(node):  # PyTorch would need the very memory that the segment does not keep.
+                raise
+            if not (is_number(node) or _is_view(node)):
+                self.fallbacks.append(str(error))
+            return False
+        return True
+
+    def _copy(self, node: Node) -> Node:
+        """Has PyTorch compute a node, and any views and numbers between that and the segments' outputs."""
+        if node not in self._on_host:
+            self._on_host[node] = self._graph.node_copy(node, self._copy)
+        return self._on_host[node]
+
+    def _close_segment(self) -> None:
+        members = self._members
+        writes = {x: x.args[0] for x in members if self._stays_on_device(x)}
+        wanted = [x for x in members if x not in writes and (_must_be_on_host(x) or x.users.keys() - members.keys())]
+        wanted += [x for write in writes for x in write.all_input_nodes if x in members]
+        sources = {x: self._sources(x) for x in wanted}
+        for view in [x for x in wanted if _is_small_part(x, sources)]:
+            sources[view] = [view]
+        if outputs := dict.fromkeys([*(x for found in sources.values() for x in found), *writes]):
+            self._call_segment(list(outputs), writes)
+        for node in wanted:
+            self._copy(node)
+        self._open_segment()
+
+    def _stays_on_device(self, node: Node) -> bool:
+        """Whether a node writes a part of an input, and PyTorch has no other use for its result."""
+        if node.target not in PARTIAL_WRITES or self._updates.get(target := node.args[0]) is not node:
+            return False
+        readers = [x for x in node.users if not _writes(x)]
+        for reader in readers:
+            readers += reader.users if _is_view(reader) else ()
+        arguments = [_base(x) for x in node.all_input_nodes[1:]]
+        is_read_back = any(x not in self._members for x in readers) or sum(map(_writes, node.users)) > 1
+        return not is_read_back and target.op == "placeholder" and self._updates.keys().isdisjoint(arguments)
+
+    def _sources(self, node: Node) -> list[Node]:
+        """The tensors that the device must give, so that PyTorch has a node's value."""
+        if node not in self._members:
+            return []
+        is_device_view = reads_storage(node) and _base(node).op != "placeholder"
+        if is_number(node) or is_assertion(node) or (_is_view(node) and not is_device_view):
+            return [source for x in node.all_input_nodes for source in self._sources(x)]
+        return [node]
+
+    def _call_segment(self, outputs: list[Node], writes: dict[Node, Node]) -> None:
+        names = {node: f"{node.name}:result" for node in outputs}
+        graph = self._reader.build({name: node for node, name in names.items()})
+        inputs = {name: self._reader.inputs[name] for name in graph.inputs}
+        segment = Segment(
+            graph,
+            self._options,
+            parameters={name for name, node in inputs.items() if node in self._parameters},
+            buffers={name for name, node in inputs.items() if node in self._buffers},
+            orders={name: _axis_order(node.meta["val"]) for node, name in names.items()},
+            writes={names[write]: target.name for write, target in writes.items()},
+        )
+        call = self._graph.call_function(segment, tuple(map(self._copy, inputs.values())))
+        for place, node in enumerate(outputs):
+            found = self._graph.call_function(operator.getitem, (call, place))
+            (self._mirrors if node in writes else self._on_host)[node] = found
+
+
+def _catch_up(write: Any) -> Any:
+    def catch_up(mirror: Mirror, *arguments: Any, **keywords: Any) -> None:
+        mirror.catch_up(write, *arguments, **keywords)
+
+    return catch_up
+
+
+def _writes(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _is_view(node: Node) -> bool:
+    return _is_view(node.args[0]) if node.target is operator.getitem else getattr(node.target, "is_view", False)
+
+
+def _base(node: Node) -> Node:
+    return _base(node.args[0]) if _is_view(node) else node
+
+
+def _must_be_on_host(node: Node) -> bool:
+    """A later segment may ask for a symbol that only this node has."""
+    return is_assertion(node) or (is_number(node) and getattr(number_of(node.meta["val"]), "is_Symbol", False))
+
+
+def _is_small_part(node: Node, sources: dict[Node, list[Node]]) -> bool:
+    """Whether a node is a returned view, such as the last token's logits, whose base is not worth fetching."""
+    base = _base(node)
+    if base is node or sources[node] != [base] or not torch.is_tensor(node.meta["val"]):
+        return False
+    is_only_use = all(x.op == "output" for x in node.users) and sum(base in x for x in sources.values()) == 1
+    return is_only_use and statically_known_true(2 * node.meta["val"].numel() <= base.meta["val"].numel())
+
+
+def _axis_order(fake: torch.Tensor) -> list[int]:
+    """A tensor's axes by falling stride. Any size above 1 may stand for a symbol."""
+    strides = [
+        x.subs(dict.fromkeys(x.free_symbols, 1009)) if is_symbolic(x) else x for x in map(number_of, fake.stride())
+    ]
+    return sorted(range(fake.ndim), key=lambda axis: -strides[axis])

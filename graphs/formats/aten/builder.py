@@ -1,0 +1,167 @@
+"""The builder that ATen operators are written with. It adds PyTorch's view of types and sizes to a `GraphBuilder`."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+from numpy.typing import DTypeLike
+
+from lahar.graphs.errors import UnsupportedError
+from lahar.graphs.formats.aten.types import Number, is_symbolic, number_of, numpy_dtype
+from lahar.graphs.ir.dtypes import DType, wide_type
+from lahar.graphs.model.builder import GraphBuilder, Result
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor(Result):
+    """A value of the ATen graph. Its type and shape are always known, since PyTorch has worked them out."""
+
+    fake: torch.Tensor
+
+    @property
+    def dtype(self) -> DType:
+        return numpy_dtype(self.fake.dtype)
+
+    @property
+    def shape(self) -> tuple[Number, ...]:
+        return tuple(map(number_of, self.fake.shape))
+
+    @property
+    def rank(self) -> int:
+        return int(self.fake.ndim)
+
+
+class AtenBuilder(GraphBuilder):
+    """`fetch` is asked for each symbol that no tensor so far has as a size. It must `note` that, or return its value."""
+
+    node: torch.fx.Node
+    """The node that is being lowered."""
+
+    def __init__(self, fetch: Callable[[sympy.Symbol], Result | None]) -> None:
+        super().__init__()
+        self._fetch = fetch
+        self._axes: dict[Number, tuple[Result, int]] = {}
+        self._scalars: dict[Number, Result] = {}
+
+    @property
+    def result(self) -> Tensor:
+        """The type and shape of the node's result, or of its first. It is no operand."""
+        fake = self.node.meta["val"]
+        return Tensor(self, "", fake[0] if isinstance(fake, list | tuple) else fake)
+
+    def is_used(self, output: int) -> bool:
+        """Whether anything reads this one of the node's several results."""
+        return any(user.args[1:] == (output,) and user.users for user in self.node.users)
+
+    def cast(self, x: Result | Number, dtype: DTypeLike) -> Result:
+        """Converts a tensor, or makes a scalar of a number. An integer wraps around, as it does in PyTorch."""
+        if is_symbolic(x):
+            x = self.scalar(x)
+        if isinstance(x, Result):
+            return x if x.dtype is not None and x.dtype == dtype else self.Cast(x, to=np.dtype(dtype))
+        if isinstance(x, complex):
+            raise UnsupportedError("it has a complex number")
+        with np.errstate(all="ignore"):
+            return self.constant(np.array(_plain(x)).astype(dtype))
+
+    def widened(self, x: Result | Number, dtype: DType | None = None) -> Result:
+        """Casts to the type in which PyTorch computes a `dtype`, by default the result's: float32 for a shorter float."""
+        dtype = wide_type(self.result.dtype if dtype is None else dtype)
+        return self.cast(x, np.float32 if dtype == np.float16 else dtype)
+
+    def sizes(self, sizes: Iterable[Result | Number]) -> Result:
+        """A list of int64, for an input such as Reshape's shape."""
+        sizes = list(sizes)
+        if not any(isinstance(size, Result) or is_symbolic(size) for size in sizes):
+            return self.constant(np.array([int(size) for size in sizes], np.int64))  # type: ignore[arg-type]
+        joined: Result = self.Concat(*(self.Unsqueeze(self.cast(size, np.int64), [0]) for size in sizes), axis=0)
+        return joined
+
+    def reshape(self, x: Result, shape: Iterable[Result | Number]) -> Result:
+        reshaped: Result = self.Reshape(x, self.sizes(shape), allowzero=1)
+        return reshaped
+
+    def expand(self, x: Result, shape: Iterable[Result | Number]) -> Result:
+        expanded: Result = self.Expand(x, self.sizes(shape))
+        return expanded
+
+    # Symbolic numbers
+
+    def note(self, tensor: Tensor) -> None:
+        """Remembers which sizes can be read off this tensor."""
+        for axis, size in enumerate(tensor.shape):
+            if is_symbolic(size):
+                self._axes.setdefault(size, (tensor, axis))
+
+    def define(self, symbol: Number, value: Result) -> None:
+        self._scalars[symbol] = value
+
+    def scalar(self, expression: Result | Number) -> Result:
+        """Computes an expression of sizes, as an int64, a float64 or a bool. The tracer folds such arithmetic away."""
+        if isinstance(expression, Result):
+            return expression
+        if not is_symbolic(expression):
+            return self.constant(_plain(expression))
+        if expression not in self._scalars:
+            is_new = expression.is_Symbol and expression not in self._axes
+            if is_new and (given := self._fetch(expression)) is not None:
+                self._scalars[expression] = given
+            elif expression in self._axes:
+                tensor, axis = self._axes[expression]
+                self._scalars[expression] = self.Gather(self.Shape(tensor), axis)
+            else:
+                self._scalars[expression] = self._applied(expression)
+        return self._scalars[expression]
+
+    def _applied(self, expression: Number) -> Any:
+        name, terms = type(expression).__name__, expression.args
+        if name in ("floor", "FloorDiv", "CleanDiv"):
+            up, down = terms if name != "floor" else sympy.fraction(sympy.together(terms[0]))
+            if up.is_integer and down.is_integer:
+                a, b = self.scalar(up), self.scalar(down)
+                return (a if up.is_nonnegative and down.is_positive else a - self.Mod(a, b)) / b
+        if name in ("Pow", "PowByNatural") and terms[1].is_Integer and terms[1] > 0:
+            return reduce(self.Mul, [self.scalar(terms[0])] * int(terms[1]))
+        if name not in _FUNCTIONS:
+            raise UnsupportedError(f"it has the size {expression}")
+        in_floats = name in _IN_FLOATS or not all(x.is_integer or x.is_Boolean or x.is_Relational for x in terms)
+        operands = [self.cast(x, np.float64) if in_floats else self.scalar(x) for x in terms]
+        function = getattr(self, _FUNCTIONS[name])
+        result = function(*operands) if len(operands) == 1 else reduce(function, operands)
+        return ~result if name == "Unequality" else self.cast(result, np.int64) if name in _TO_INTEGERS else result
+
+
+def _plain(x: Number) -> Any:
+    if not isinstance(x, sympy.Basic):
+        return x
+    return int(x) if x.is_Integer else float(x) if x.is_Number else bool(x)
+
+
+_IN_FLOATS = {
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), "Div"),
+    **dict.fromkeys(("Pow", "FloatPow"), "Pow"),
+    **{f"OpaqueUnaryFn_{name.lower()}": name for name in ("Sqrt", "Exp", "Log", "Sin", "Cos", "Tanh")},
+    "ToFloat": "Identity",
+}
+_TO_INTEGERS = {
+    **dict.fromkeys(("floor", "FloorToInt"), "Floor"),
+    **dict.fromkeys(("ceiling", "CeilToInt"), "Ceil"),
+    "RoundToInt": "Round",
+    "TruncToInt": "Identity",
+}
+_FUNCTIONS = {
+    **{name: name for name in ("Add", "Mul", "Mod", "Max", "Min", "Abs", "And", "Or", "Not", "Identity")},
+    **dict.fromkeys(("Equality", "Unequality"), "Equal"),
+    **_IN_FLOATS,
+    **_TO_INTEGERS,
+    "PythonMod": "Mod",
+    "LessThan": "LessOrEqual",
+    "GreaterThan": "GreaterOrEqual",
+    "StrictLessThan": "Less",
+    "StrictGreaterThan": "Greater",
+}
+"""ONNX's operator for each function of sympy's or of PyTorch's, by the name of its class."""

@@ -1,0 +1,140 @@
+"""Lowers the nodes of a functional ATen graph into a `Graph`, one at a time."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+from torch.fx import Node, map_arg
+
+from lahar.graphs.errors import GraphError, UnsupportedError
+from lahar.graphs.formats.aten import operators  # noqa: F401, since importing them registers them.
+from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor
+from lahar.graphs.formats.aten.registry import LOWERINGS
+from lahar.graphs.formats.aten.types import SYMBOLIC, as_array, check_plain, is_symbolic, number_of, numpy_dtype
+from lahar.graphs.ir.layers import needed_layers
+from lahar.graphs.ir.mapped_file import immutable
+from lahar.graphs.model.builder import Result, assume_type
+from lahar.graphs.model.graph import Graph
+
+_SCALAR_TYPES = {torch.SymInt: np.int64, torch.SymFloat: np.float64, torch.SymBool: np.bool_}
+
+
+def is_number(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
+
+
+def is_assertion(node: Node) -> bool:
+    return str(node.target).startswith(("aten._assert", "aten.sym_constrain_range"))
+
+
+class Reader:
+    """Builds one graph. Any node whose value it needs, but which it was not asked to lower, becomes an input."""
+
+    def __init__(self, source: torch.fx.Graph) -> None:
+        self.builder, self._source = AtenBuilder(self._fetch), source
+        self.inputs: dict[str, Node] = {}
+        self._values: dict[Node, Any] = {}
+
+    def lower(self, node: Node) -> None:
+        """Adds a node's layers. If it raises `UnsupportedError`, the reader is still of use."""
+        if node.target is operator.getitem:
+            self._values[node] = self.value(node.args[0])[node.args[1]]
+        elif not is_number(node) or node.target in LOWERINGS or node.meta.get("unbacked_bindings"):
+            try:
+                self._values[node] = self._lowered(node)
+            except (UnsupportedError, GraphError) as error:
+                raise UnsupportedError(f"{node.target}: {error}") from None
+
+    def value(self, node: Node) -> Any:
+        """A `Tensor`, a `Number`, a list of those, or the module of a subgraph."""
+        if is_number(node):
+            return number_of(node.meta["val"])
+        if node not in self._values and node.op == "get_attr":
+            found = operator.attrgetter(node.target)(node.graph.owning_module)
+            self._values[node] = self.add_constant(node, found) if isinstance(found, torch.Tensor) else found
+        return self._values[node] if node in self._values else self.add_input(node, node.name)
+
+    def add_input(self, node: Node, name: str) -> Result:
+        """Makes a node, which is a tensor or a symbol, an input of the graph."""
+        fake = node.meta.get("val")
+        if isinstance(fake, SYMBOLIC):
+            result = self.builder.input(name, _SCALAR_TYPES[type(fake)], ())
+            self.builder.define(number_of(fake), result)
+        elif isinstance(fake, torch.Tensor):
+            check_plain(fake)
+            result = self.builder.input(name, numpy_dtype(fake.dtype), _declared(fake))
+            result = self._values[node] = self._as_tensor(result, fake)
+        else:
+            raise UnsupportedError(f"it takes a {type(fake).__name__}")
+        self.inputs[name] = node
+        return result
+
+    def add_constant(self, node: Node, tensor: torch.Tensor, name: str | None = None) -> Tensor:
+        """Gives a node a copy of a tensor as its value."""
+        check_plain(tensor)
+        result = self._values[node] = Tensor(
+            self.builder, self.builder.constant(immutable(as_array(tensor)), name).name, tensor
+        )
+        return result
+
+    def build(self, outputs: Mapping[str, Any], *, all_inputs: bool = False) -> Graph:
+        """Returns a graph of some nodes or numbers, by name. It has only the inputs that they need, unless told."""
+        values = map_arg(dict(outputs), self.value)
+        graph = self.builder.build({name: self.builder.scalar(x) for name, x in values.items()})
+        return graph if all_inputs else Graph(needed_layers(graph), graph.outputs)
+
+    def _lowered(self, node: Node) -> Any:
+        if node.target not in LOWERINGS:
+            raise UnsupportedError("Lahar lacks this operator")
+        fakes = node.meta.get("val")
+        if isinstance(fakes, torch.Tensor):
+            check_plain(fakes)
+        arguments, keywords = map_arg((node.args, node.kwargs), self.value)
+        self.builder.node = node
+        results = LOWERINGS[node.target](self.builder, *arguments, **keywords)
+        if not isinstance(fakes, list | tuple):
+            return self._checked(results, fakes)
+        pairs = enumerate(zip(results, fakes, strict=True))
+        return [self._checked(*pair) if self.builder.is_used(place) else None for place, pair in pairs]
+
+    def _checked(self, result: Result | None, fake: Any) -> Any:
+        """Gives a result the type that PyTorch says it has, and refuses one of another shape."""
+        if fake is None:
+            return None
+        if result is None:
+            raise UnsupportedError("one of its results cannot be computed")
+        if not isinstance(fake, torch.Tensor):
+            if is_symbolic(number := number_of(fake)):
+                self.builder.define(number, self.builder.cast(result, _SCALAR_TYPES[type(fake)]))
+            return number
+        check_plain(fake)
+        result, wanted = self.builder.cast(result, numpy_dtype(fake.dtype)), _declared(fake)
+        if (shape := Result(self.builder, result.name).shape) is None:
+            assume_type(result, numpy_dtype(fake.dtype), wanted)
+        elif len(shape) != len(wanted) or any(
+            isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(shape, wanted, strict=True)
+        ):
+            raise UnsupportedError(f"its result would have the shape {shape} and not {wanted}")
+        return self._as_tensor(result, fake)
+
+    def _as_tensor(self, result: Result, fake: torch.Tensor) -> Tensor:
+        self.builder.note(tensor := Tensor(self.builder, result.name, fake))
+        return tensor
+
+    def _fetch(self, symbol: sympy.Symbol) -> Result | None:
+        """Adds an input that has this symbol: a tensor with such an axis if there is one, or else the number."""
+        for node in self._source.find_nodes(op="placeholder"):
+            if isinstance(fake := node.meta.get("val"), torch.Tensor) and symbol in map(number_of, fake.shape):
+                self.value(node)
+                return None
+        for node in self._source.nodes:
+            if is_number(node) and number_of(node.meta["val"]) == symbol:
+                return self.add_input(node, node.name)
+        raise UnsupportedError(f"it has the size {symbol}, which no input gives")
+
+
+def _declared(fake: torch.Tensor) -> tuple[int | str, ...]:
+    return tuple(str(size) if is_symbolic(size) else size for size in map(number_of, fake.shape))

@@ -1,7 +1,7 @@
 """Cuts an ATen graph into segments for the device, and what PyTorch does before, between and after them.
 
 PyTorch keeps what is no arithmetic: numbers, assertions, random draws, the writes to inputs, and the views that are
-returned. So results share memory, and are laid out, as in eager mode. Any other operator that is left to it *falls back*.
+returned. So results share memory, and are laid out, as in eager mode. Any other operator left to it *falls back*.
 """
 
 import operator

@@ -2,7 +2,7 @@
 
 PyTorch's version counter misses writes through `.data` and NumPy. Copy-on-write misses none: a *snapshot* shares a
 tensor's memory, and PyTorch moves the tensor elsewhere before it lets anything write there. So a tensor that is still
-at its snapshot's address is unchanged. That needs memory which PyTorch owns, and to which no pointer has been given out.
+at its snapshot's address is unchanged. That needs memory which PyTorch owns, and has given out no pointer to.
 """
 
 import re

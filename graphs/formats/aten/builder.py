@@ -36,7 +36,7 @@ class Tensor(Result):
 
 
 class AtenBuilder(GraphBuilder):
-    """`fetch` is asked for each symbol that no tensor so far has as a size. It must `note` that, or return its value."""
+    """`fetch` is asked for each symbol that is no size of a tensor so far. It must `note` one, or return the value."""
 
     node: torch.fx.Node
     """The node that is being lowered."""
@@ -69,7 +69,7 @@ class AtenBuilder(GraphBuilder):
             return self.constant(np.array(_plain(x)).astype(dtype))
 
     def widened(self, x: Result | Number, dtype: DType | None = None) -> Result:
-        """Casts to the type in which PyTorch computes a `dtype`, by default the result's: float32 for a shorter float."""
+        """Casts to the type that PyTorch computes a `dtype` in, by default the result's. Short floats take float32."""
         dtype = wide_type(self.result.dtype if dtype is None else dtype)
         return self.cast(x, np.float32 if dtype == np.float16 else dtype)
 

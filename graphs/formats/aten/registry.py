@@ -24,7 +24,7 @@ def lowers(*operators: Any) -> Callable[[Function], Function]:
 
 
 def decomposes(*operators: Any) -> Callable[[Function], Function]:
-    """Registers a function of PyTorch's tensors, which is traced in the operators' place unless it is NotImplemented."""
+    """Registers a function of PyTorch's tensors, to be traced in the operators' place. It may return NotImplemented."""
     return _entering(DECOMPOSITIONS, operators)
 
 

@@ -36,7 +36,7 @@ class Verdict(NamedTuple):
 
 
 SEVERITY = ("no answer", "right", "drawn", "untraced", "refused", "wrong")
-"""Eager mode fails; Lahar agrees; it agrees, with random numbers that PyTorch drew; Dynamo fails; Lahar does; it differs."""
+"""Eager mode fails; Lahar agrees; it agrees, but PyTorch drew random numbers; Dynamo fails; Lahar fails; it differs."""
 
 
 class _Draws(TorchDispatchMode):

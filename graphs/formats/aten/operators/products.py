@@ -1,0 +1,53 @@
+"""Matrix products and convolutions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lahar.graphs.errors import UnsupportedError
+from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor
+from lahar.graphs.formats.aten.registry import aten, lowers
+from lahar.graphs.formats.aten.types import Number, is_symbolic
+
+
+@lowers(aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default, aten.vdot.default, aten._int_mm.default)
+def matmul(b: AtenBuilder, x: Tensor, y: Tensor) -> Any:
+    return b.cast(x, b.result.dtype) @ b.cast(y, b.result.dtype)
+
+
+@lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
+def add_matmul(b: AtenBuilder, bias: Tensor, x: Tensor, y: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Any:
+    """With a `beta` of 0 the bias is not read, so a NaN in it does not spread."""
+    if alpha == beta == 1 and y.rank == 2:
+        return b.Gemm(x, y, bias)
+    product = b.widened(x) @ b.widened(y)
+    product = product if alpha == 1 else product * b.widened(alpha)
+    return product if beta == 0 else product + (b.widened(bias) if beta == 1 else b.widened(bias) * b.widened(beta))
+
+
+@lowers(aten.convolution.default)
+def convolution(
+    b: AtenBuilder,
+    x: Tensor,
+    filters: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[Number],
+    padding: Sequence[Number],
+    dilation: Sequence[Number],
+    transposed: bool,
+    output_padding: Sequence[Number],
+    groups: Number,
+) -> Any:
+    if any(map(is_symbolic, (*stride, *padding, *dilation, *output_padding, groups))):
+        raise UnsupportedError("its stride, padding, dilation or groups depend on a size")
+
+    def for_each_axis(numbers: Sequence[int]) -> list[int]:
+        return list(numbers) * (x.rank - 2 if len(numbers) == 1 else 1)
+
+    window = {
+        "strides": for_each_axis(stride),
+        "dilations": for_each_axis(dilation),
+        "pads": 2 * for_each_axis(padding),
+    }
+    if transposed:
+        return b.ConvTranspose(x, filters, bias, group=groups, output_padding=for_each_axis(output_padding), **window)
+    return b.Conv(x, filters, bias, group=groups, **window)

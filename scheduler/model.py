@@ -12,6 +12,7 @@ import trio
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import TensorType
+from lahar.graphs.ir.primitives import Epoch
 from lahar.graphs.model.graph import Graph
 from lahar.scheduler.diagnostics.planning import PlanCollector
 from lahar.scheduler.diagnostics.profile import Profile
@@ -230,7 +231,8 @@ async def plans_of(model: Model, feeds: Mapping[str, Any]) -> tuple[list[Executi
     executable = model._nearest(feeds)
     executable.check_open()
     checked = executable.check(feeds, shapes_only=True)
-    prepare = partial(executable.executor.compiler.prepare, executable.stage, checked, DeviceBindings(), exact=True)
+    compiler = executable.executor.compiler
+    prepare = partial(compiler.prepare, executable.stage, checked, DeviceBindings(), Epoch.current, exact=True)
     prepared = await executable.jobs.start(prepare).wait()
     executable.save_programs()
     if not prepared.trace.cut:

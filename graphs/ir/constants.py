@@ -2,6 +2,8 @@
 
 Constants and shape arithmetic are folded here. A small feed is read and guarded or, if it keeps changing, becomes
 symbolic sizes. Anything else ends the stage, so that the value can be computed and read back.
+
+Operators and passes ask about a weight's contents through an `assumable` function, which serves parameters too.
 """
 
 import operator
@@ -9,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,9 +19,22 @@ from lahar.graphs.errors import GraphError
 from lahar.graphs.ir import arrays
 from lahar.graphs.ir.dtypes import Array, DType
 from lahar.graphs.ir.layers import OWN
-from lahar.graphs.ir.primitives import Concat, Gather, Input, Map, Reduce, Reshape, SizeData, View
+from lahar.graphs.ir.primitives import Concat, Epoch, Gather, Input, Map, Reduce, Reshape, SizeData, View
 from lahar.graphs.ir.sizes import LARGEST_SIZE, Expression, Shape, Size, Sizes, Symbol, equal, is_symbol, symbols, terms
-from lahar.graphs.ir.values import Value, apply, cast, constant, evaluate, is_cheap_on_host, make, size_data, toposort
+from lahar.graphs.ir.values import (
+    Value,
+    apply,
+    cast,
+    constant,
+    evaluate,
+    is_cheap_on_host,
+    make,
+    parameter_contents,
+    size_data,
+    toposort,
+)
+
+T = TypeVar("T")
 
 SMALL = 256
 """The most elements that count as shape arithmetic, and the most that an input may have if it is to set a shape."""
@@ -84,6 +99,55 @@ def tracing(feeds: Mapping[str, Array]) -> Iterator[TraceState]:
         yield _state.get()
     finally:
         _state.reset(token)
+
+
+@dataclass(frozen=True, eq=False)
+class Assumption:
+    """The answer that a question about some parameters had when a program was compiled. It is the guard of contents."""
+
+    question: str
+    weights: tuple[Value, ...]
+    answer: object
+
+    def holds(self, epoch: Epoch) -> bool:
+        return bool(_ask(self.question, self.weights, epoch) == self.answer)
+
+
+_questions: dict[str, Callable[..., Any]] = {}
+_assuming: ContextVar[tuple[Epoch, list[Assumption]]] = ContextVar("assuming")
+
+
+@contextmanager
+def recording_assumptions(epoch: Epoch) -> Iterator[list[Assumption]]:
+    """Inside this block, `assumable` functions see parameters as they are in `epoch`, and add to the list."""
+    token = _assuming.set((epoch, assumptions := list[Assumption]()))
+    try:
+        yield assumptions
+    finally:
+        _assuming.reset(token)
+
+
+def assumable(function: Callable[..., T]) -> Callable[..., T]:
+    """Turns a function of arrays into one of folded values, whose answer is recorded if they come from parameters.
+
+    A replacement that changes the answer compiles the program again, so most weights should give the same one.
+    """
+    _questions[question := f"{function.__module__}.{function.__name__}"] = function
+
+    def ask(*weights: Value) -> T:
+        if not ((assuming := _assuming.get(None)) and any(x.replaceable for x in weights)):
+            return function(*map(evaluate, weights))
+        epoch, assumptions = assuming
+        answer: T = _ask(question, weights, epoch)
+        assumptions.append(Assumption(question, weights, answer))
+        return answer
+
+    return ask
+
+
+def _ask(question: str, weights: Sequence[Value], epoch: Epoch) -> Any:
+    given = parameter_contents(weights, epoch)
+    return _questions[question](*(evaluate(x, given=given) for x in weights))
 
 
 def forbid(fault: Value, message: str | None) -> Value:

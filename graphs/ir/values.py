@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.dtypes import NARROW, Array, DType, Scalar, tag, wide_type
 from lahar.graphs.ir.mapped_file import in_memory
-from lahar.graphs.ir.primitives import Constant, Map, Parameter, Primitive, Reshape, SizeData, View, Walk
+from lahar.graphs.ir.primitives import Constant, Epoch, Map, Parameter, Primitive, Reshape, SizeData, View, Walk
 from lahar.graphs.ir.sizes import Expression, Shape, Size, Sizes, equal, product, traced_value
 
 FOLDED_ELEMENTS, FOLDED_GROWTH, FOLDED_OPERATIONS = 1 << 22, 8, 256
@@ -59,7 +59,7 @@ class Value:
     """If it is folded, the number of elements in the largest constant that it comes from."""
     folded: bool = field(init=False)
     replaceable: bool = field(init=False)
-    """Whether it is folded from a parameter, so that no program may depend on its contents."""
+    """Whether it is folded from a parameter, so that a program may know its contents only through an `Assumption`."""
     rank: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -310,6 +310,11 @@ def sources_of(weights: Iterable[Value]) -> dict[Value, Array | Parameter]:
 def parameters_of(weights: Iterable[Value]) -> dict[Value, Parameter]:
     found = sources_of(x for x in weights if x.replaceable)
     return {x: source for x, source in found.items() if isinstance(source, Parameter)}
+
+
+def parameter_contents(weights: Iterable[Value], epoch: Epoch) -> dict[Value, Array]:
+    """What `evaluate` must be given, to compute these weights as they are in an epoch."""
+    return {x: epoch[parameter].contents for x, parameter in parameters_of(weights).items()}
 
 
 def evaluate(result: Value, sizes: Sizes | None = None, given: Mapping[Value, Array] | None = None) -> Array:

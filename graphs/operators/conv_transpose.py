@@ -20,9 +20,10 @@ from lahar.graphs.ir.arrays import (
     split_axis,
     transpose,
 )
-from lahar.graphs.ir.constants import known_integers
+from lahar.graphs.ir.constants import assumable, known_integers
+from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.sizes import Size, ceil_div, equal, product, replaced
-from lahar.graphs.ir.values import Value, apply, cast, describe, evaluate, size_data, where
+from lahar.graphs.ir.values import Value, apply, cast, describe, size_data, where
 from lahar.graphs.operators.blocks import pad as pad_or_crop
 from lahar.graphs.operators.float_sizes import symbolic_sizes
 from lahar.graphs.operators.indexing import checked, scatter_elements
@@ -87,7 +88,7 @@ def _phases(x: Value, filters: Value, strides: Sequence[int], dilations: Sequenc
     Otherwise each tap is a phase of its own.
     """
     rank, share = x.rank - 2, filters.shape[1]
-    is_finite = filters.folded and np.isfinite(evaluate(filters)).all()
+    is_finite = filters.folded and _is_finite(filters)
     steps: list[int] = []
     for number in reversed(range(rank)):
         axis, size, common = 2 + number, filters.shape[2 + number], math.gcd(strides[number], dilations[number])
@@ -103,6 +104,11 @@ def _phases(x: Value, filters: Value, strides: Sequence[int], dilations: Sequenc
     widths = [((taps - 1) * step,) * 2 for taps, step in zip(filters.shape[2:], steps, strict=True)]
     result = convolution(pad(x, widths), filters, group=group, dilations=steps)
     return split_axis(move_axis(result, 1, -1), -1, group, *counts, share)
+
+
+@assumable
+def _is_finite(filters: Array) -> bool:
+    return bool(np.isfinite(filters).all())
 
 
 def _interleaved(phases: Value, overlaps: Sequence[_Overlap]) -> Value:

@@ -9,9 +9,10 @@ order, at next to no cost.
 import numpy as np
 
 from lahar.graphs.ir.arrays import copy, narrow, reshape
+from lahar.graphs.ir.constants import assumable
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.primitives import Convolution, Map, MatMul, View
-from lahar.graphs.ir.values import Value, evaluate, make, within_layer
+from lahar.graphs.ir.values import Value, make, within_layer
 from lahar.graphs.passes.rewrite import Context
 
 LARGEST = 2.0**16
@@ -27,13 +28,14 @@ def fold_scale(value: Value, context: Context) -> Value | None:
     source, weights = x.inputs
     is_convolution = isinstance(x.primitive, Convolution)
     factors = channel_vector(scale, 1 if is_convolution else x.rank - 1)
-    if factors is None or not copy(weights).folded or not _stays_normal(evaluate(weights), evaluate(factors)):
+    if factors is None or not copy(weights).folded or not _stays_normal(weights, factors):
         return None
     with within_layer(x.layer):
         scaled = weights * reshape(factors, (factors.count,) + (1,) * (x.rank - 1) * is_convolution)
         return make(x.primitive, [source, scaled], x.shape)
 
 
+@assumable
 def _stays_normal(weights: Array, factors: Array) -> bool:
     """Whether every product of one of each is finite, and normal unless the weight is zero."""
     sizes, scales, limits = abs(weights), abs(factors).astype(np.float64), np.finfo(weights.dtype)

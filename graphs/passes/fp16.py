@@ -10,6 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from lahar.graphs.ir.arrays import copy, fold_barrier
+from lahar.graphs.ir.constants import assumable
+from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.primitives import (
     Attention,
     Copy,
@@ -25,7 +27,7 @@ from lahar.graphs.ir.primitives import (
 )
 from lahar.graphs.ir.steps import is_view
 from lahar.graphs.ir.target import Target
-from lahar.graphs.ir.values import Value, cast, evaluate, make, toposort, within_layer
+from lahar.graphs.ir.values import Value, cast, make, toposort, within_layer
 from lahar.graphs.passes.matmul import is_dequantized
 
 SHALLOW = 4
@@ -100,11 +102,11 @@ def _shows_all(value: Value) -> bool:
 def fits_fp16(value: Value) -> bool:
     if value.dtype != np.float32 or value.count == 1 or is_dequantized(value):
         return False
-    if value.replaceable:  # Its later contents may be out of range.
-        return False
-    if not value.folded:
-        return True
-    weights = evaluate(value)
+    return not value.folded or _is_in_range(value)
+
+
+@assumable
+def _is_in_range(weights: Array) -> bool:
     return bool(2.0**-10 <= max(weights.max(initial=0), -weights.min(initial=0)) <= np.finfo(np.float16).max)
 
 

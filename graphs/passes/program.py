@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from lahar.graphs.ir.constants import Assumption
 from lahar.graphs.ir.layout import Layout, aligned, dense
 from lahar.graphs.ir.primitives import Concat, Copy, Custom, Input
 from lahar.graphs.ir.sizes import Size, nonnegative, recording_guards, traced_value
@@ -85,6 +86,8 @@ class Program:
     """The trace with the passes' guards too. Its `bind` tells which feeds the program serves."""
     oversized: bool = False
     """Whether a tensor was found too large for the device. It has been sharded, unless it is far past the budget."""
+    assumptions: tuple[Assumption, ...] = ()
+    """What the operators and the passes have relied on about its parameters' contents."""
 
     @property
     def weights(self) -> list[Value]:

@@ -22,7 +22,7 @@ class Context(NamedTuple):
 Rule: TypeAlias = Callable[[Value, Context], Value | None]
 """From a value whose inputs have been rewritten to its replacement, or None to leave it.
 
-A rule that asks for a parameter's contents leaves the value too. So one that a kernel relies on must not ask.
+A rule that evaluates a parameter leaves the value too, unless it does so through an `assumable` function.
 """
 
 Pass: TypeAlias = Callable[[Sequence[Value], Target], list[Value]]

@@ -9,11 +9,13 @@ The plain filters are kept too. The output transform sums directly whatever a Na
 import numpy as np
 
 from lahar.graphs.ir.arrays import copy, matmul, move_axis, reshape, transpose
+from lahar.graphs.ir.constants import assumable
+from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.primitives import Convolution, Pad, WinogradInput, WinogradOutput
 from lahar.graphs.ir.primitives.winograd import matrices
 from lahar.graphs.ir.sizes import Size, ceil_div, product, traced_value
 from lahar.graphs.ir.target import Target
-from lahar.graphs.ir.values import Value, constant, evaluate, make
+from lahar.graphs.ir.values import Value, constant, make
 from lahar.graphs.passes.im2col import channels_last
 from lahar.graphs.passes.quantized.weights import is_quantized
 from lahar.graphs.passes.rewrite import Context
@@ -41,7 +43,7 @@ def use_winograd(value: Value, context: Context) -> Value | None:
     if min(channels, outputs) < FEWEST_CHANNELS or channels > MOST_CHANNELS:
         return None
     tile = _cheapest({tile: _cost(tile, height, width, channels, int(outputs), target) for tile in (1, 2, 4)})
-    if tile == 1 or not _fits_bindings(value, tile, target) or not abs(evaluate(filters)).max() < LARGEST_WEIGHT:
+    if tile == 1 or not _fits_bindings(value, tile, target) or not _is_moderate(filters):
         return None
 
     whole = (batch, channels, ceil_div(height, tile) * tile + 2, ceil_div(width, tile) * tile + 2)
@@ -59,6 +61,11 @@ def use_winograd(value: Value, context: Context) -> Value | None:
     products = reshape(matmul(reshape(patches, (points, product(tiles), channels)), weights), (points, *tiles, outputs))
     inputs = [products, same_image, copy(move_axis(filters, 0, -1))]
     return move_axis(make(WinogradOutput(tile), inputs, (batch, height, width, outputs)), -1, 1)
+
+
+@assumable
+def _is_moderate(filters: Array) -> bool:
+    return bool(abs(filters).max() < LARGEST_WEIGHT)
 
 
 def _fits_bindings(convolution: Value, tile: int, target: Target) -> bool:

@@ -10,12 +10,13 @@ Invariants:
 2. To change what is resident, a bundle is *retired*: the claims on it let go and become out of date. Their programs
    are placed and planned again at their next run, but not compiled again.
 3. A plan can always run. If its bundles have gone meanwhile, they are uploaded again, for that run alone.
-4. `Bundle.block` is None unless the block has every parameter's present contents. Those are repacked in place, and only
-   while every run that holds the bundle is waiting for an upload itself.
+4. A run gets a bundle's block only with the parameters' contents of its own epoch. For another epoch those are repacked
+   in place, and only while every run that holds the bundle is waiting for an upload itself.
+5. One run at a time repacks, and it does all its bundles. So runs of two epochs cannot keep undoing each other's work.
 """
 
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -23,7 +24,7 @@ from typing import Protocol
 
 import trio
 
-from lahar.graphs.ir.primitives import Parameter
+from lahar.graphs.ir.primitives import Epoch, Parameter
 from lahar.graphs.ir.target import MIB
 from lahar.graphs.ir.values import Value, parameters_of
 from lahar.scheduler.memory import copying
@@ -54,21 +55,22 @@ class Bundle:
     """Of the parameters' contents in `memory`."""
     uploading: trio.Lock = field(default_factory=trio.Lock)
     dropped: trio.Event = field(default_factory=trio.Event)
-    _checked: object = None
-    """What `Parameter.latest` was when all the versions were last found to be current."""
+    is_repacking: bool = False
+    """While a run waits to repack it, and then does, no other run may begin to read it."""
+    _checked: int | None = None
+    """The number of the last epoch that was found to have these versions."""
 
-    @property
-    def block(self) -> Block | None:
-        """None until a run may read it."""
-        if self._checked is not (latest := Parameter.latest):
-            if self.stale():
+    def block(self, epoch: Epoch) -> Block | None:
+        """None until a run of this epoch may read it."""
+        if self._checked != epoch.number:
+            if self.stale(epoch):
                 return None
-            self._checked = latest
-        return self.memory
+            self._checked = epoch.number
+        return None if self.is_repacking else self.memory
 
-    def stale(self) -> set[bytes]:
-        """The weights that come from a parameter which has been replaced since they were packed."""
-        return {key for x, version in self.versions.items() if x.now.version is not version for key in self.derived[x]}
+    def stale(self, epoch: Epoch) -> list[Parameter]:
+        """The parameters that have other contents in this epoch than in `memory`."""
+        return [x for x in self.derived if epoch[x].version is not self.versions.get(x)]
 
     def add(self, key: bytes, value: Value, size: int) -> None:
         self.regions[key], self.values[key] = Region(self.name, self.size, size), value
@@ -79,8 +81,9 @@ class Bundle:
     def bytes_of(self, keys: Iterable[bytes]) -> int:
         return sum(self.regions[key].size for key in keys)
 
-    def mark_packed(self, block: Block, versions: dict[Parameter, object]) -> None:
-        self.memory, self.versions, self._checked = block, versions, None
+    def set_versions(self, versions: Mapping[Parameter, object]) -> None:
+        self.versions.update(versions)
+        self._checked = None
 
 
 class Owner(Protocol):
@@ -114,7 +117,7 @@ class Bundles:
         self.store: TensorStore[Bundle] = TensorStore(self._drop)
         self._waiting: set[Lease] = set()
         """The runs that hold bundles, but will not read them before all are up to date."""
-        self._repackers = trio.lowlevel.ParkingLot()
+        self._repacking, self._repackers = trio.Lock(), trio.lowlevel.ParkingLot()
 
     def new(self) -> Bundle:
         bundle = Bundle(("weights", next(self._numbers)), Lease("weights"))
@@ -145,36 +148,47 @@ class Bundles:
         if self._repackers:
             self._repackers.unpark_all()
 
-    @contextmanager
-    def waiting(self, run: Lease) -> Iterator[None]:
-        """Inside this block the run reads no weights, so they may be repacked though it holds them."""
-        self._waiting.add(run)
-        self._repackers.unpark_all()
-        try:
-            yield
-        finally:
-            self._waiting.remove(run)
-
     async def fill(
-        self, bundle: Bundle, run: Lease, own: Mapping[bytes, Value], window: int, progress: Progress
+        self,
+        bundles: Sequence[Bundle],
+        run: Lease,
+        epoch: Epoch,
+        own: Mapping[bytes, Value],
+        window: int,
+        progress: Progress,
     ) -> None:
-        """Uploads a bundle, or repacks its stale weights. Once begun, that is finished for the sake of other runs.
+        """Uploads a run's bundles, or repacks their stale weights. A bundle that is begun is finished, for other runs.
 
         The run's `own` values are preferred, since the file behind another model's may have changed.
         """
-        self._memory.stall(run)
-        async with bundle.uploading:
-            while bundle.block is None:
-                if self._waiting.issuperset(self.runs(bundle)) or not bundle.memory:
-                    await self._pack(bundle, run, own, window, progress)
-                    return
+        self._waiting.add(run)
+        self._repackers.unpark_all()
+        try:
+            self._memory.stall(run)
+            async with self._repacking if any(x.derived for x in bundles) else nullcontext():
+                for bundle in bundles:
+                    async with bundle.uploading:
+                        if not bundle.block(epoch):
+                            async with self._without_readers(bundle):
+                                await self._pack(bundle, run, epoch, own, window, progress)
+        finally:
+            self._waiting.remove(run)
+
+    @asynccontextmanager
+    async def _without_readers(self, bundle: Bundle) -> AsyncIterator[None]:
+        bundle.is_repacking = True
+        try:
+            while bundle.memory and not self._waiting.issuperset(self.runs(bundle)):
                 await self._repackers.park()
+            yield
+        finally:
+            bundle.is_repacking = False
 
     async def _pack(
-        self, bundle: Bundle, run: Lease, own: Mapping[bytes, Value], window: int, progress: Progress
+        self, bundle: Bundle, run: Lease, epoch: Epoch, own: Mapping[bytes, Value], window: int, progress: Progress
     ) -> None:
-        versions = {x: x.now.version for x in bundle.derived}  # They are read first, so that no change is missed.
-        keys = bundle.stale() if bundle.memory else bundle.regions.keys()
+        stale = bundle.stale(epoch)
+        keys = {key for x in stale for key in bundle.derived[x]} if bundle.memory else bundle.regions.keys()
         weights = {own.get(key, bundle.values[key]): at for key, at in bundle.regions.items() if key in keys}
         size, uploader = bundle.bytes_of(keys), Lease(bundle.lease.name)
         uploader.resuming, uploader.arrival = run.resuming, run.arrival
@@ -183,11 +197,13 @@ class Bundles:
         try:
             reserved = await self._memory.reserve(uploader, needs) if needs else []
             block, *staging = [bundle.memory, *reserved] if bundle.memory else reserved
+            bundle.set_versions(dict.fromkeys(stale))  # If packing fails, it leaves neither the old nor the new.
             with trio.CancelScope(shield=True), progress.during("uploading weights", f"{size / MIB:,.0f} MiB"):
-                await pack_into(self._backend, weights, block, *staging)
+                await pack_into(self._backend, weights, epoch, block, *staging)
             self._memory.store.hold(bundle.lease, [block])
             self._memory.mark_written(block)
-            bundle.mark_packed(block, versions)
+            bundle.memory = block
+            bundle.set_versions({x: epoch[x].version for x in stale})
         finally:
             self._memory.release(uploader)
 

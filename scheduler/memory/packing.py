@@ -10,10 +10,10 @@ import trio
 from lahar.graphs.formats.fingerprints import digest, sample
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.mapped_file import copy_into
-from lahar.graphs.ir.primitives import Constant, Copy
+from lahar.graphs.ir.primitives import Constant, Copy, Epoch
 from lahar.graphs.ir.sizes import NO_SIZES
 from lahar.graphs.ir.target import MIB
-from lahar.graphs.ir.values import Value, evaluate_lazily, toposort
+from lahar.graphs.ir.values import Value, evaluate_lazily, parameter_contents, toposort
 from lahar.scheduler.memory import copying
 from lahar.shaders import disk
 from lahar.shaders.cache import GENERATOR
@@ -27,10 +27,10 @@ SLOW_PACKING = 300 * MIB
 """Bytes a second. An entry is read and checked at about twice this rate, so it would gain little on faster packing."""
 
 
-def pack(weight: Value, packed: Array, given: Mapping[Value, Array] | None = None) -> None:
-    """Fills a contiguous array of the weight's shape and type. A parameter has its present contents, unless `given`."""
+def pack(weight: Value, packed: Array, epoch: Epoch) -> None:
+    """Fills a contiguous array of the weight's shape and type, from the parameters as they are in `epoch`."""
     if weight.replaceable:
-        _compute(weight, packed, given)
+        _compute(weight, packed, parameter_contents([weight], epoch))
     elif packed.nbytes < SMALL_WEIGHT:
         _compute(weight, packed)
     else:
@@ -38,19 +38,20 @@ def pack(weight: Value, packed: Array, given: Mapping[Value, Array] | None = Non
 
 
 async def pack_into(
-    backend: Backend, weights: Mapping[Value, Region], block: Block, staging: Block | None = None
+    backend: Backend, weights: Mapping[Value, Region], epoch: Epoch, block: Block, staging: Block | None = None
 ) -> None:
     """Packs weights into their regions of a block. Through staging, neighbours that fit there share one transfer."""
     if staging is None:
-        await _pack_all(weights, block, 0)
+        await _pack_all(weights, epoch, block, 0)
         return
     for batch in _batches(weights, staging.size):
         (first, (_, start, _)), size = next(iter(batch.items())), sum(region.size for region in batch.values())
         if size <= staging.size:
-            await _pack_all(batch, staging, start)
+            await _pack_all(batch, epoch, staging, start)
             await copying.transfer(backend, staging, 0, block, start, size)
         else:
-            await trio.to_thread.run_sync(pack, first, array := np.empty(NO_SIZES.shape(first.shape), first.dtype))
+            array = np.empty(NO_SIZES.shape(first.shape), first.dtype)
+            await trio.to_thread.run_sync(pack, first, array, epoch)
             await copying.write(backend, array, block, start, staging)
 
 
@@ -67,14 +68,14 @@ def _batches(weights: Mapping[Value, Region], most: int) -> Iterator[dict[Value,
     yield batch
 
 
-async def _pack_all(weights: Mapping[Value, Region], block: Block, start: int) -> None:
+async def _pack_all(weights: Mapping[Value, Region], epoch: Epoch, block: Block, start: int) -> None:
     """Packs into a mapped block that stands for the regions from `start` on. NumPy lets two threads share the work."""
     pending, errors = iter(list(weights.items())), []
 
     def pack_pending() -> None:
         try:
             for value, region in pending:
-                pack(value, block.array(region.offset - start, NO_SIZES.shape(value.shape), value.dtype))
+                pack(value, block.array(region.offset - start, NO_SIZES.shape(value.shape), value.dtype), epoch)
         except Exception as error:  # A nursery would wrap it in a group.
             errors.append(error)
 

@@ -10,7 +10,7 @@ import trio
 
 from lahar.graphs.errors import OutOfMemoryError
 from lahar.graphs.ir.dtypes import Array
-from lahar.graphs.ir.primitives import Parameter, Snapshot
+from lahar.graphs.ir.primitives import Epoch
 from lahar.graphs.ir.sizes import NO_SIZES
 from lahar.graphs.ir.values import Value, parameters_of
 from lahar.scheduler.memory import copying
@@ -33,17 +33,13 @@ class Spill:
         """By a weight's recipe, its offset and the versions of its parameters."""
 
     async def load(
-        self,
-        loads: Mapping[Value, Region],
-        parameters: Mapping[Parameter, Snapshot],
-        blocks: Mapping[BlockName, Block],
-        *staging: Block,
+        self, loads: Mapping[Value, Region], epoch: Epoch, blocks: Mapping[BlockName, Block], *staging: Block
     ) -> None:
         """Copies weights to their regions, through staging if there is any."""
 
         def read_all() -> None:
             for x, (block, offset, _) in loads.items():
-                self._read(x, parameters, 0, blocks[block].array(offset, (_bytes(x),), copying.BYTE))
+                self._read(x, epoch, 0, blocks[block].array(offset, (_bytes(x),), copying.BYTE))
 
         if not staging:
             await trio.to_thread.run_sync(read_all)
@@ -51,7 +47,7 @@ class Spill:
         for x, (block, offset, _) in loads.items():
             for start in range(0, _bytes(x), staging[0].size):
                 piece = staging[0].array(0, (min(staging[0].size, _bytes(x) - start),), copying.BYTE)
-                await trio.to_thread.run_sync(self._read, x, parameters, start, piece)
+                await trio.to_thread.run_sync(self._read, x, epoch, start, piece)
                 await copying.transfer(self._backend, staging[0], 0, blocks[block], offset + start, piece.size)
 
     def close(self) -> None:
@@ -60,9 +56,8 @@ class Spill:
             self._file.raw.close()
         self._file, self._entries = None, {}
 
-    def _read(self, weight: Value, parameters: Mapping[Parameter, Snapshot], start: int, target: Array) -> None:
-        snapshots = {x: parameters[parameter] for x, parameter in parameters_of([weight]).items()}
-        versions = [snapshot.version for snapshot in snapshots.values()]
+    def _read(self, weight: Value, epoch: Epoch, start: int, target: Array) -> None:
+        versions = [epoch[x].version for x in parameters_of([weight]).values()]
         with self._lock:
             try:
                 if self._file is None:
@@ -70,7 +65,7 @@ class Spill:
                 offset, written = self._entries.get(weight.recipe) or (self._file.seek(0, io.SEEK_END), None)
                 if written != versions:
                     packed = np.empty(NO_SIZES.shape(weight.shape), weight.dtype)
-                    pack(weight, packed, {x: snapshot.contents for x, snapshot in snapshots.items()})
+                    pack(weight, packed, epoch)
                     if weight.recipe in self._entries:  # A write that fails leaves neither the old nor the new.
                         self._entries[weight.recipe] = offset, None
                     self._file.seek(offset)

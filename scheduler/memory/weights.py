@@ -13,9 +13,9 @@ import trio
 
 from lahar.graphs.errors import OutOfMemoryError
 from lahar.graphs.ir.mapped_file import is_readable
-from lahar.graphs.ir.primitives import Parameter, Snapshot
+from lahar.graphs.ir.primitives import Epoch, Parameter
 from lahar.graphs.ir.target import MIB
-from lahar.graphs.ir.values import Value, parameters_of, sources_of
+from lahar.graphs.ir.values import Value, sources_of
 from lahar.scheduler.memory import copying
 from lahar.scheduler.memory.bundles import Bundle, Bundles, Claim
 from lahar.scheduler.memory.lease import Lease
@@ -98,9 +98,6 @@ class ModelWeights:
         self._sources, self._spill = Sources(store.identifying), Spill(store.backend)
         self._most = math.inf
         """A bound on the bytes that stay, once something has found that more would leave it no room."""
-        self._streamed_parameters: set[Parameter] = set()
-        self._held: dict[Lease, tuple[Sequence[Bundle], Mapping[Parameter, Snapshot]]] = {}
-        """Each run's bundles, and the contents that it streams for each parameter."""
         store.models[self] = None
 
     @property
@@ -116,29 +113,23 @@ class ModelWeights:
 
     def hold(self, run: Lease, bundles: Sequence[Bundle]) -> None:
         """Until `release`, the bundles stay, and the run sees no parameter change once it has got their blocks."""
-        self._held[run] = bundles, {x: x.now for x in self._streamed_parameters} if self._streamed_parameters else {}
         self._bundles.store.hold(run, bundles)
 
     def release(self, run: Lease) -> None:
-        self._held.pop(run, None)
         self._bundles.release_run(run)
 
-    async def upload(self, bundle: Bundle, run: Lease) -> Block:
-        """Returns a bundle's block, at a moment when all the bundles that the run holds are up to date."""
-        held, _ = self._held[run]
-        with self._bundles.waiting(run):
-            while unusable := next((x for x in held if x.block is None), None):
-                own = {key: x for claim in self._claims if unusable in claim.bundles for key, x in claim.values.items()}
-                await self._bundles.fill(unusable, run, own, self.window, self._progress)
-                self.hold(run, held)
-        assert bundle.memory
-        return bundle.memory
+    async def upload(self, bundles: Sequence[Bundle], run: Lease, epoch: Epoch) -> dict[BlockName, Block]:
+        """Returns the blocks of the bundles that a run holds, once they all have the contents of its epoch."""
+        if not all(x.block(epoch) for x in bundles):
+            own = {key: x for claim in self._claims for key, x in claim.values.items()}
+            await self._bundles.fill(bundles, run, epoch, own, self.window, self._progress)
+        return {x.name: x.memory for x in bundles if x.memory}
 
     async def load(
-        self, run: Lease, loads: Mapping[Value, Region], blocks: Mapping[BlockName, Block], *staging: Block
+        self, epoch: Epoch, loads: Mapping[Value, Region], blocks: Mapping[BlockName, Block], *staging: Block
     ) -> None:
         """Copies one phase's streamed weights to their regions."""
-        await self._spill.load(loads, self._held[run][1], blocks, *staging)
+        await self._spill.load(loads, epoch, blocks, *staging)
 
     def advise(self, error: OutOfMemoryError) -> None:
         """Adds to a run's error that streaming would help, if it might."""
@@ -170,7 +161,6 @@ class ModelWeights:
             bundles=tuple(dict.fromkeys(homes.values())),
             streamed={x: streamed[key] for x, key in keys.items() if key in streamed},
         )
-        self._streamed_parameters.update(parameters_of(claim.streamed).values())
         if self.last_runs is None or self.last_runs:  # Otherwise `clear` has been, and will not come again.
             self._claims[claim] = None
             self._bundles.hold(claim)

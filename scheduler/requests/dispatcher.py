@@ -12,6 +12,7 @@ from functools import partial
 from operator import attrgetter
 
 from lahar.graphs.errors import DeviceError, OutOfMemoryError
+from lahar.graphs.ir.primitives import Epoch
 from lahar.graphs.tracing.batching_proof import batch_axes
 from lahar.graphs.tracing.ragged import NotStackable
 from lahar.scheduler.memory.lease import Lease
@@ -88,7 +89,7 @@ class Dispatcher:
         first, start = requests[0], time.perf_counter()
         if executable.traces.files or first.observer:
             await in_task()
-        run = Run(executable.executor, lease, list(map(_SEED, requests)), first.borrowed, first.observer)
+        run = Run(executable.executor, lease, list(map(_SEED, requests)), first.borrowed, first.observer, first.epoch)
         try:
             if first.turn:
                 turns = [request.turn for request in requests if request.turn]
@@ -134,7 +135,9 @@ class Dispatcher:
         if not all(trace.bind(half.shapes, half.arrays) for half in halves):
             return too_large
         parts = [Request(request.lease.name, half, None, request.seed) for half in halves]
+        epoch = request.epoch or Epoch.current
         for part in parts:
+            part.epoch = epoch
             await self.perform([part])
             if part.error:
                 return part.error

@@ -6,6 +6,7 @@ from contextvars import Context, copy_context
 
 from lahar.graphs.errors import DisposedError, InputError
 from lahar.graphs.ir.formulas import Shapes
+from lahar.graphs.ir.primitives import Epoch
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.tensors import DeviceArray, Tensor
 from lahar.scheduler.requests.padding import trim
@@ -37,6 +38,8 @@ class Request(Outcome[Outputs]):
     """Whether it goes from arrays to arrays, so that it may share a batch."""
     turn: Turn | None = None
     observer: Observer | None = None
+    epoch: Epoch | None = None
+    """Set for the parts of one request, which must all see the same parameters."""
 
     max_batch = 1
     max_delay = 0.0

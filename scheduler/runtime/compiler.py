@@ -11,9 +11,10 @@ import trio
 from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.ir.bucket import Bucket
+from lahar.graphs.ir.constants import recording_assumptions
 from lahar.graphs.ir.dtypes import DType
 from lahar.graphs.ir.layers import LayerGraph
-from lahar.graphs.ir.primitives import recording_reads
+from lahar.graphs.ir.primitives import Epoch, recording_reads
 from lahar.graphs.ir.sizes import Sizes, traced_value
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
@@ -29,6 +30,7 @@ from lahar.scheduler.planning.plan import ExecutionPlan
 from lahar.scheduler.planning.planner import Planner
 from lahar.scheduler.planning.streaming import with_streamed
 from lahar.scheduler.progress import Progress
+from lahar.scheduler.runtime.assumptions import CheckedAssumptions
 from lahar.scheduler.runtime.feeds import Feeds
 from lahar.scheduler.runtime.program_cache import ProgramCache
 from lahar.shaders.kernel import Kernel, NeedsExactSizes
@@ -55,6 +57,7 @@ class _Compiled:
     """The one in use, which differs if weights are streamed."""
     keys: dict[Value, bytes]
     """What the device's store knows each weight by."""
+    assumptions: CheckedAssumptions
     claim: Claim | None = None
     """Where the weights are placed, as all its plans assume."""
 
@@ -104,24 +107,28 @@ class Compiler:
         """One of each kind of later stage, so that the programs which lead to it share its programs."""
         self._depth, self._lock = 0, trio.Lock()
 
-    def find(self, stage: Stage, feeds: Feeds, bindings: DeviceBindings, *, exact: bool = False) -> Prepared | None:
-        """As `prepare`, if there is nothing to compile or plan."""
+    def find(
+        self, stage: Stage, feeds: Feeds, bindings: DeviceBindings, epoch: Epoch, *, exact: bool = False
+    ) -> Prepared | None:
+        """As `prepare`, if there is nothing to check, compile or plan."""
         if not (found := self._find_program(stage, feeds)):
             return None
         compiled, sizes = found
-        if not ((claim := compiled.claim) and claim.current):
+        if not ((claim := compiled.claim) and claim.current and compiled.assumptions.are_known_to_hold(epoch)):
             return None
         key = compiled, exactly(sizes) if exact else compiled.planner.buckets.around(sizes), bindings
         if plan := self._plans.get(key):
             return Prepared(plan, compiled.planner.program.trace, sizes, claim.bundles, compiled.planner)
-        return self.find(stage, feeds, bindings, exact=True) if key in self._plans else None
+        return self.find(stage, feeds, bindings, epoch, exact=True) if key in self._plans else None
 
-    async def prepare(self, stage: Stage, feeds: Feeds, bindings: DeviceBindings, *, exact: bool) -> Prepared:
+    async def prepare(
+        self, stage: Stage, feeds: Feeds, bindings: DeviceBindings, epoch: Epoch, *, exact: bool
+    ) -> Prepared:
         """The plan for the feeds' bucket or, with `exact`, for their very sizes."""
-        while not (prepared := self.find(stage, feeds, bindings, exact=exact)):
+        while not (prepared := self.find(stage, feeds, bindings, epoch, exact=exact)):
             await in_task()
             async with self._lock:
-                compiled, sizes = await self._program(stage, feeds)
+                compiled, sizes = await self._program(stage, feeds, epoch)
                 self._place(compiled, sizes)
                 ranges = exactly(sizes) if exact else compiled.planner.buckets.around(sizes)
                 if not await self._plan(compiled, sizes, ranges, bindings):
@@ -136,7 +143,7 @@ class Compiler:
             found = self._find_program(stage, feeds)  # Another request may have had it compiled meanwhile.
         if not found:
             async with self._lock:
-                found = await self._program(stage, feeds)
+                found = await self._program(stage, feeds, Epoch.current)
         return found[0].planner.program.trace, found[1]
 
     def is_oversized(self, stage: Stage, feeds: Feeds) -> bool:
@@ -200,16 +207,19 @@ class Compiler:
                 return compiled, sizes
         return None
 
-    async def _program(self, stage: Stage, feeds: Feeds) -> tuple[_Compiled, Sizes]:
-        if found := self._find_program(stage, feeds):
-            return found
+    async def _program(self, stage: Stage, feeds: Feeds, epoch: Epoch) -> tuple[_Compiled, Sizes]:
+        while found := self._find_program(stage, feeds):
+            if await found[0].assumptions.hold(epoch):
+                return found
+            self._forget([x for x in self._programs if x is found[0]])  # Closing the model may have forgotten it.
         known = self._known.setdefault(stage, _Known())
         self._find_varying(stage, known, feeds)
         with self._progress.during("compiling", f"{len(stage.layers):,} layers"):
-            planner, sizes = await trio.to_thread.run_sync(self._compile, stage, known, feeds)
+            planner, sizes = await trio.to_thread.run_sync(self._compile, stage, known, feeds, epoch)
             with trio.CancelScope(shield=True):  # A cancelled run still leaves its program to the next.
                 keys = await self._weights.keys(planner.program.weights)
-        compiled = _Compiled(stage, _undeclared_types(stage, feeds), planner, planner, keys)
+        assumptions = CheckedAssumptions(planner.program.assumptions, epoch)
+        compiled = _Compiled(stage, _undeclared_types(stage, feeds), planner, planner, keys, assumptions)
         self._note(compiled, known)
         self._programs.append(compiled)
         known.programs.append(compiled)
@@ -218,16 +228,17 @@ class Compiler:
         return compiled, sizes
 
     @collecting_seldom()
-    def _compile(self, stage: Stage, known: _Known, feeds: Feeds) -> tuple[Planner, Sizes]:
+    def _compile(self, stage: Stage, known: _Known, feeds: Feeds, epoch: Epoch) -> tuple[Planner, Sizes]:
         dtypes = _undeclared_types(stage, feeds)
         arrays = {name: array for name, array in feeds.arrays.items() if name in stage.inputs}
         key = self.on_disk.key(stage, (list(dtypes.values()), list(arrays), sorted(known.varying)))
-        if not (found := key and self.on_disk.find(key, feeds)):
+        if not (found := key and self.on_disk.find(key, feeds, epoch)):
             from lahar.scheduler.planning.order import schedule  # It imports networkx, which takes long.
 
-            with recording_reads() as read:
+            with recording_reads() as read, recording_assumptions(epoch) as assumptions:
                 traced = trace(stage, feeds.shapes, arrays, dtypes, self.target, known.varying)
                 program = compile_program(traced, self.target, self._budget.limit)
+            program = replace(program, assumptions=tuple(assumptions))
             found = program, schedule(program, self._queues)
             if key and not (program.oversized and self._is_past_the_budget(program)):
                 self.on_disk.keep(key, *found, read)

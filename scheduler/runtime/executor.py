@@ -9,6 +9,7 @@ from weakref import WeakSet
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import Layer, LayerGraph
+from lahar.graphs.ir.primitives import Epoch
 from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.target import Target
 from lahar.scheduler.chrome_trace import TraceRecorder
@@ -73,26 +74,27 @@ class Executor:
     async def execute(
         self,
         lease: Lease,
+        epoch: Epoch,
         prepared: Prepared,
         arrays: Mapping[str, Array],
         tensors: Mapping[BlockName, Block],
         iterations: Sequence[Sizes],
         observer: Observer | None,
     ) -> dict[str, Data]:
-        """Executes a plan once for each of `iterations`.
+        """Executes a plan once for each of `iterations`, with the parameters as they are in `epoch`.
 
         The lease is left holding all that was reserved, the outputs that stay on the device included.
         """
         plan, blocks, staging = prepared.plan, dict(tensors), NO_STAGING
         book(self.weights.hold, lease, prepared.bundles)
         try:
-            if not (eager.current() and self._claim(lease, prepared, blocks)):
+            if not (eager.current() and self._claim(lease, epoch, prepared, blocks)):
                 await in_task()
                 # An observer is never preempted, since it has seen the stages so far.
                 with nullcontext() if observer else self.memory.preemptible(lease):
-                    staging = await self._reserve(lease, prepared, blocks)
+                    staging = await self._reserve(lease, epoch, prepared, blocks)
             await off_thread_if_large(plan.feed_bytes, write_feeds, plan, prepared.sizes, arrays, blocks)
-            compute = partial(self._stream, lease, staging) if plan.streams else self._perform
+            compute = partial(self._stream, epoch, staging) if plan.streams else self._perform
             if plan in self._executed or observer or not self.backend.target.runs_kernels:
                 await compute(prepared, blocks, iterations, observer)
             else:  # A driver compiles a kernel when it is first recorded or, as lavapipe does, first run.
@@ -104,10 +106,10 @@ class Executor:
             book(self.weights.release, lease)
         return await off_thread_if_large(plan.output_bytes, read_outputs, plan, prepared.sizes, blocks)
 
-    def _claim(self, lease: Lease, prepared: Prepared, blocks: dict[BlockName, Block]) -> bool:
+    def _claim(self, lease: Lease, epoch: Epoch, prepared: Prepared, blocks: dict[BlockName, Block]) -> bool:
         """As `_reserve`, if the weights are on the device and the other blocks are free. Returns whether they are."""
         for bundle in prepared.bundles:
-            if (block := bundle.block) is None:
+            if (block := bundle.block(epoch)) is None:
                 return False
             blocks[bundle.name] = block
         if prepared.plan.streams or (claimed := self.memory.claim(lease, prepared.plan.needs.values())) is None:
@@ -115,10 +117,11 @@ class Executor:
         blocks.update(zip(prepared.plan.needs, claimed, strict=True))
         return True
 
-    async def _reserve(self, lease: Lease, prepared: Prepared, blocks: dict[BlockName, Block]) -> list[Block]:
+    async def _reserve(
+        self, lease: Lease, epoch: Epoch, prepared: Prepared, blocks: dict[BlockName, Block]
+    ) -> list[Block]:
         """Adds the weights' blocks and the plan's own to `blocks`, and returns the staging for streamed weights."""
-        for bundle in prepared.bundles:
-            blocks[bundle.name] = bundle.block or await self.weights.upload(bundle, lease)
+        blocks |= await self.weights.upload(prepared.bundles, lease, epoch)
         needs = prepared.plan.needs
         staging = staging_for(self.weights.window, self.backend.target) if prepared.plan.streams else []
         reserved = await self.memory.reserve(lease, [*needs.values(), *staging])
@@ -127,7 +130,7 @@ class Executor:
 
     async def _stream(
         self,
-        lease: Lease,
+        epoch: Epoch,
         staging: Sequence[Block],
         prepared: Prepared,
         blocks: Mapping[BlockName, Block],
@@ -138,7 +141,7 @@ class Executor:
 
         async def load(phase: Phase) -> None:
             with self.traces.during("copying weights in", model=self.name, weights=len(phase.loads)):
-                await self.weights.load(lease, phase.loads, blocks, *staging)
+                await self.weights.load(epoch, phase.loads, blocks, *staging)
 
         phases = prepared.plan.phases
         for sizes in iterations:

@@ -5,6 +5,8 @@ stage, the target and Lahar's source. An entry has two parts, and the second is 
 
     the inputs' shapes, the guards and the pinned inputs; the digest of each weight that the compiler looked into
     the program and its schedule, in which layers and weights are references to the graph's own
+
+A parameter counts only by its type and shape, so the program's assumptions are checked against the reader's parameters.
 """
 
 import secrets
@@ -21,10 +23,11 @@ from lahar import scheduler
 from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.formats.fingerprints import SAMPLED, Fingerprint, digest
 from lahar.graphs.formats.objects import Reader, Writer
+from lahar.graphs.ir.constants import Assumption
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import CONTAINERS, Layer, LayerGraph, TensorType
 from lahar.graphs.ir.layout import Layout
-from lahar.graphs.ir.primitives import Primitive, Walk
+from lahar.graphs.ir.primitives import Epoch, Primitive, Walk
 from lahar.graphs.ir.recurrence import Turn
 from lahar.graphs.ir.sizes import Guard
 from lahar.graphs.ir.steps import Step
@@ -48,7 +51,7 @@ ENTRIES = 8
 SOURCE = GENERATOR + disk.source_digest(scheduler) + np.__version__
 
 _CLASSES = (
-    *(Body, Carried, Cut, Guard, Layer, Layout, Lifetime, Pooling, Program),
+    *(Assumption, Body, Carried, Cut, Guard, Layer, Layout, Lifetime, Pooling, Program),
     *(Schedule, Stacking, Stage, Step, TensorType, Trace, Turn, Value, Walk, *CONTAINERS.values()),
 )
 
@@ -69,7 +72,7 @@ class ProgramCache:
         writer.add(stage)
         return repr([SOURCE, self._fingerprint.key, self._settings, details, disk.digest(msgpack.packb(writer.rows))])
 
-    def find(self, key: str, feeds: Feeds) -> tuple[Program, Schedule] | None:
+    def find(self, key: str, feeds: Feeds, epoch: Epoch) -> tuple[Program, Schedule] | None:
         parts: list[Any] = self._fingerprint.parts
         for digests, head_rows, head, body_rows, body in self._entries(key):
             reader = Reader(parts, [*_CLASSES, *_subclasses(Primitive)])
@@ -77,7 +80,8 @@ class ProgramCache:
             if reader.objects[head].bind(feeds.shapes, feeds.arrays) and all(digest(parts[n]) == x for n, x in digests):
                 reader.read(msgpack.unpackb(body_rows, use_list=False))
                 found: tuple[Program, Schedule] = reader.objects[body]
-                return found
+                if all(x.holds(epoch) for x in found[0].assumptions):
+                    return found
         return None
 
     def keep(self, key: str, program: Program, schedule: Schedule, read: dict[int, Array]) -> None:

@@ -22,8 +22,9 @@ from lahar.graphs.errors import OutOfMemoryError
 from lahar.graphs.ir.constants import RANDOM
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import Layer, TensorType
+from lahar.graphs.ir.primitives import Epoch
 from lahar.graphs.ir.sizes import Sizes
-from lahar.graphs.ir.values import evaluate
+from lahar.graphs.ir.values import evaluate, parameter_contents
 from lahar.graphs.tracing.ragged import RUN_SIZES
 from lahar.graphs.tracing.stages import Cut, Stage
 from lahar.graphs.tracing.tracer import evaluate_layer
@@ -72,9 +73,12 @@ class Run:
         seeds: Sequence[tuple[int, int]] = (),
         borrowed: Collection[Block] = (),
         observer: Observer | None = None,
+        epoch: Epoch | None = None,
     ) -> None:
         self._executor, self.lease, self._seeds = executor, lease, seeds
         self._borrowed, self._observer = borrowed, observer
+        self._epoch = epoch or Epoch.current
+        """Every stage sees the parameters as they are in it."""
         self.exact = observer is not None
         """Whether it must take no more memory than it needs, and so have plans for its very sizes."""
 
@@ -152,7 +156,7 @@ class Run:
         bindings, tensors = bind_tensors(
             feeds, keep, into, self._row_source.blocks if stage.carry and self._row_source else {}
         )
-        prepared = self._executor.compiler.find(stage, feeds, bindings, exact=self.exact)
+        prepared = self._executor.compiler.find(stage, feeds, bindings, self._epoch, exact=self.exact)
         if not (prepared and self._may_use(prepared)):
             if (
                 stage.carry and self._row_source
@@ -166,15 +170,17 @@ class Run:
         arrays = feeds.arrays | self._supplied(trace, sizes, own) if trace.supplied else feeds.arrays
         if into and not trace.cut and (error := misfit(prepared, into)):
             raise error
-        outputs = await self._executor.execute(self.lease, prepared, arrays, tensors, [prepared.sizes], self._observer)
+        outputs = await self._executor.execute(
+            self.lease, self._epoch, prepared, arrays, tensors, [prepared.sizes], self._observer
+        )
         self.lease.resuming = True
         self._may_restart &= not self._observer
         return trace, own, outputs
 
     async def _prepare(self, stage: Stage, feeds: Feeds, bindings: DeviceBindings) -> Prepared:
-        prepared = await self._executor.compiler.prepare(stage, feeds, bindings, exact=self.exact)
+        prepared = await self._executor.compiler.prepare(stage, feeds, bindings, self._epoch, exact=self.exact)
         if not self._may_use(prepared):
-            prepared = await self._executor.compiler.prepare(stage, feeds, bindings, exact=True)
+            prepared = await self._executor.compiler.prepare(stage, feeds, bindings, self._epoch, exact=True)
         return prepared
 
     def _may_use(self, prepared: Prepared) -> bool:
@@ -236,7 +242,10 @@ class Run:
         """Carries out a Loop, or computes with NumPy a layer that the device cannot."""
         await in_task()
         constants = {name: cut.constants[name] for name in layer.inputs if name in cut.constants}
-        arrays = await trio.to_thread.run_sync(lambda: {name: np.array(evaluate(x)) for name, x in constants.items()})
+        given = parameter_contents(constants.values(), self._epoch)
+        arrays = await trio.to_thread.run_sync(
+            lambda: {name: np.array(evaluate(x, given=given)) for name, x in constants.items()}
+        )
         values = {**values, **arrays}
         inputs: list[Any] = [values[name] if name else None for name in layer.inputs]
         if cut.body:
@@ -307,7 +316,8 @@ class Run:
 
         async def execute() -> None:
             self._release_the_last_stage(feeds)
-            await self._executor.execute(self.lease, pending[0], {}, tensors, [x.sizes for x in pending], None)
+            iterations = [x.sizes for x in pending]
+            await self._executor.execute(self.lease, self._epoch, pending[0], {}, tensors, iterations, None)
             pending.clear()
 
         self._release_the_last_stage(feeds)

@@ -26,7 +26,7 @@ from lahar.graphs.ir.primitives.movement import (
     row_major,
     slides,
 )
-from lahar.graphs.ir.primitives.parameter import Parameter, ParameterRead, Snapshot
+from lahar.graphs.ir.primitives.parameter import Epoch, Parameter, ParameterRead
 from lahar.graphs.ir.primitives.reductions import Reduce, Scan, Softmax, identity_of
 from lahar.graphs.ir.primitives.scatter import Scatter
 from lahar.graphs.ir.primitives.sort import ArgSort, Merge
@@ -47,6 +47,7 @@ __all__ = [
     "Copy",
     "Corner",
     "Custom",
+    "Epoch",
     "FoldBarrier",
     "Gather",
     "IndexedWeights",
@@ -72,7 +73,6 @@ __all__ = [
     "Scan",
     "Scatter",
     "SizeData",
-    "Snapshot",
     "Softmax",
     "Suppress",
     "View",

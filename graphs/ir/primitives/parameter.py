@@ -4,10 +4,12 @@
     y = x @ builder.constant(weight)        any number of graphs may use it, and a device holds it once
     weight.replace(other)                   from any thread; the next run of each repacks what derives from it
 
-A run that is under way keeps the old contents until the end of its present stage.
+A run sees every parameter as it was in the epoch in which the run began, through all its stages and loops.
 """
 
+import threading
 from typing import ClassVar, NamedTuple
+from weakref import WeakSet
 
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import DTYPES, Array
@@ -19,11 +21,34 @@ class Snapshot(NamedTuple):
     contents: Array
 
 
-class Parameter:
-    """It copies an array that is writeable. Whoever changes a read-only one by other means must call `replace`."""
+class Epoch:
+    """The time between two replacements of any parameter, and all parameters' contents in that time.
 
-    latest: ClassVar[object] = object()
-    """The newest version of any parameter. While it stays the same, nothing has been replaced."""
+    An epoch keeps the contents that have been replaced since it ended. So a run holds one, and a cache only its number.
+    """
+
+    current: ClassVar["Epoch"]
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self._replaced: dict[Parameter, Snapshot] = {}
+        _epochs.add(self)
+
+    def __getitem__(self, parameter: "Parameter") -> Snapshot:
+        now = parameter.now  # It is read first, in case another thread is replacing it.
+        return self._replaced.get(parameter, now)
+
+
+_epochs: WeakSet[Epoch] = WeakSet()
+_replacing = threading.Lock()
+Epoch.current = Epoch(0)
+
+
+class Parameter:
+    """A weight that can be replaced. It copies a writeable array, and keeps a read-only one as it is.
+
+    Whoever changes a read-only array by other means must do so between runs, and then call `replace`.
+    """
 
     def __init__(self, contents: Array) -> None:
         if contents.dtype.name not in DTYPES or not contents.dtype.isnative:
@@ -36,8 +61,11 @@ class Parameter:
             raise InputError(
                 f"the parameter is {self.dtype} {self.shape}, so it cannot become {contents.dtype} {contents.shape}"
             )
-        self.now = Snapshot(version := object(), frozen(contents))
-        Parameter.latest = version
+        new = Snapshot(object(), frozen(contents))
+        with _replacing:
+            for epoch in _epochs:
+                epoch._replaced.setdefault(self, self.now)
+            self.now, Epoch.current = new, Epoch(Epoch.current.number + 1)
 
 
 class ParameterRead(Exception):

@@ -23,10 +23,11 @@ from lahar.graphs.ir.arrays import (
     reshape,
     split_axis,
 )
-from lahar.graphs.ir.dtypes import NARROW, DType, limits, storage_type, wide_type
+from lahar.graphs.ir.constants import assumable
+from lahar.graphs.ir.dtypes import NARROW, Array, DType, limits, storage_type, wide_type
 from lahar.graphs.ir.primitives import Bits, Gather, Map, MatMul
 from lahar.graphs.ir.steps import is_view
-from lahar.graphs.ir.values import Value, cast, evaluate, make, reinterpret
+from lahar.graphs.ir.values import Value, cast, make, reinterpret
 from lahar.graphs.passes.matmul import matrices_of, with_matrices
 from lahar.graphs.passes.quantized.integer_matmul import interval
 from lahar.graphs.passes.rewrite import Context
@@ -78,13 +79,22 @@ def _multiplied(a: Value, right: Value) -> Value | None:
         matrices = move_axis(split_axis(merge_axes(weights, 1, 3), 0, *batch, columns), -1, -2)
         return make(MatMul(), [a, with_matrices(right, matrices)])
 
-    factors = evaluate(scales)
-    if (factors == 1).all() and found.working == F32:
+    if found.working == F32 and _are_ones(scales):
         return times(blocks)
     by_column = b is right and blocks.shape[2] == depth and found.working == F32
-    if by_column and 2.0**-40 < abs(factors).min() <= abs(factors).max() <= 1:
+    if by_column and _may_scale_the_sum(scales):
         return times(blocks) * pick(scales, 1, 0)
     return times(cast(cast(blocks * insert_axis(fold_barrier(scales), 2), found.working), np.float32))
+
+
+@assumable
+def _are_ones(scales: Array) -> bool:
+    return bool((scales == 1).all())
+
+
+@assumable
+def _may_scale_the_sum(scales: Array) -> bool:
+    return bool(2.0**-40 < abs(scales).min() <= abs(scales).max() <= 1)
 
 
 def _gathered(table: Value, indices: Value) -> Value | None:
@@ -126,12 +136,18 @@ def taken_apart(x: Value, depth: int = 12) -> Quantized | None:
 
 def _unpacked(codes: Value, scales: Value, load: Load) -> tuple[Value, Value] | None:
     """The codes as float32 of shape (rows, blocks, block), from as few bits as hold them; and each block's scale."""
-    array, depth = evaluate(scales), int(scales.shape[1])
-    by_size = ((size, array.reshape(-1, size)) for size in (depth, *BLOCKS) if depth % size == 0)
-    if depth % 4 or not (block := next((size for size, each in by_size if (each == each[:, :1]).all()), 0)):
+    if scales.shape[1] % 4 or not (block := _block_size(scales)):
         return None
     floats = _from_floats(codes, block, load) if codes.dtype in NARROW else _from_integers(codes, block, load)
     return None if floats is None else (floats, copy(pick(_in_blocks(scales, block), 2, 0)))
+
+
+@assumable
+def _block_size(scales: Array) -> int:
+    """The most neighbours in a row that always share a scale, or 0 if no size of block suits."""
+    depth = scales.shape[1]
+    by_size = ((size, scales.reshape(-1, size)) for size in (depth, *BLOCKS) if depth % size == 0)
+    return next((size for size, each in by_size if (each == each[:, :1]).all()), 0)
 
 
 def _in_blocks(rows: Value, block: int) -> Value:
@@ -151,14 +167,23 @@ def _from_floats(codes: Value, block: int, load: Load) -> Value:
     return _in_blocks(cast(reinterpret(cast(bits, storage_type(codes.dtype)), codes.dtype), np.float32), block)
 
 
+@assumable
+def _encoding(blocks: Array) -> tuple[int, int | None]:
+    """The fewest bits that hold each block's codes, or 0; and an offset that suits all blocks, if there is one.
+
+    One offset for all blocks, as signed or unsigned codes have, needs no tensor of zero points.
+    """
+    low, high = blocks.min(2), blocks.max(2)
+    if not (bits := next((n for n in (2, 4, 8) if (high - low).max() < 1 << n and blocks.shape[2] * n % 32 == 0), 0)):
+        return 0, None
+    return bits, next((x for x in (1 << bits - 1, 0) if -x <= low.min() and high.max() + x < 1 << bits), None)
+
+
 def _from_integers(codes: Value, block: int, load: Load) -> Value | None:
     blocks = split_axis(codes, 1, codes.shape[1] // block, block)
-    lows, highs = (reduce(function, blocks, [2]) for function in ("minimum", "maximum"))
-    low, high = evaluate(lows), evaluate(highs)
-    if not (bits := next((n for n in (2, 4, 8) if (high - low).max() < 1 << n and block * n % 32 == 0), 0)):
+    (bits, offset), lows = _encoding(blocks), reduce("minimum", blocks, [2])
+    if not bits:
         return None
-    # One offset for all blocks, as signed or unsigned codes have, needs no tensor of zero points.
-    offset = next((x for x in (1 << bits - 1, 0) if -x <= low.min() and high.max() + x < 1 << bits), None)
     if offset == 128:
         return cast(_in_blocks(load(cast(codes, np.int8)), block), np.float32)
     unpacked = _through_bytes(merge_axes(blocks - lows if offset is None else blocks + offset, 1, 3), bits, load)

@@ -14,6 +14,7 @@ crosses a cut. They stay in their pool, and the next stage has stand-ins for the
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
+from weakref import proxy
 
 import numpy as np
 
@@ -162,7 +163,7 @@ class _Group:
         self.earlier = _Change(True, *(inputs[x].shape[0] if x in inputs else 0 for x in (names.added, names.dropped)))
         """What the stages before this one have done."""
         standing = set(stage.stand_ins.values())
-        self.tensors = [_Tensor(x, self, x.appended in standing) for x in group]
+        self.tensors = [_Tensor(x, proxy(self), x.appended in standing) for x in group]  # A cycle would keep weights.
 
     def settle(self) -> None:
         """Finds the change that its tensors have in common, and makes the inputs that list the rows."""

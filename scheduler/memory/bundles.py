@@ -120,9 +120,7 @@ class Bundles:
         self._repacking, self._repackers = trio.Lock(), trio.lowlevel.ParkingLot()
 
     def new(self) -> Bundle:
-        bundle = Bundle(("weights", next(self._numbers)), Lease("weights"))
-        bundle.lease.users = partial(self._users, bundle)
-        return bundle
+        return Bundle(("weights", next(self._numbers)), Lease("weights"))
 
     def claims(self, bundle: Bundle) -> list[Claim]:
         return [x for x in self.store.alive.get(bundle, ()) if isinstance(x, Claim)]
@@ -200,6 +198,7 @@ class Bundles:
             bundle.set_versions(dict.fromkeys(stale))  # If packing fails, it leaves neither the old nor the new.
             with trio.CancelScope(shield=True), progress.during("uploading weights", f"{size / MIB:,.0f} MiB"):
                 await pack_into(self._backend, weights, epoch, block, *staging)
+            bundle.lease.users = partial(self._users, bundle)
             self._memory.store.hold(bundle.lease, [block])
             self._memory.mark_written(block)
             bundle.memory = block
@@ -219,6 +218,6 @@ class Bundles:
             yield from [holder] if last_runs is None else last_runs
 
     def _drop(self, bundle: Bundle) -> None:
-        bundle.memory = None
+        bundle.memory = bundle.lease.users = None
         bundle.dropped.set()
         self._memory.release(bundle.lease)

@@ -58,7 +58,7 @@ def _memory_saving_order(dag: "nx.DiGraph[Step]", program: Program) -> list[Step
     for step in steps:
         for x in readers.keys() & step.operands:
             readers[x].add(step)
-    blocked = dict(dag.in_degree)
+    blocked = {step: len(dag.pred[step]) for step in steps}  # `in_degree` would leave the graph in a cycle.
     ready: list[tuple[bool, bool, int]] = []
     order: dict[Step, None] = {}
 

@@ -63,8 +63,6 @@ class Queue:
         self._running: set[_Batch] = set()
         self._wake: trio.Event | None = None
         """Set while the `_serve` task exists, which is only while a batch waits."""
-        for states in dispatcher.states.values():
-            states.on_close = self._look_again
 
     # The doors
 
@@ -203,6 +201,8 @@ class Queue:
             self._wake.set()
 
     async def _serve(self) -> None:
+        for states in self.dispatcher.states.values():
+            states.on_close = self._look_again
         try:
             while self._filling or self._full:
                 self._wake = trio.Event()
@@ -212,6 +212,8 @@ class Queue:
                         await self._wake.wait()
         finally:
             self._wake = None
+            for states in self.dispatcher.states.values():
+                states.on_close = None  # The cycle would keep a closed model's weights in the host's memory.
             self._abandon([request for batch in self._waiting() for request in batch.requests])
 
     def _launch(self) -> float:

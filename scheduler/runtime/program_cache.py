@@ -27,7 +27,7 @@ from lahar.graphs.ir.constants import Assumption
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import CONTAINERS, Layer, LayerGraph, TensorType
 from lahar.graphs.ir.layout import Layout
-from lahar.graphs.ir.primitives import Epoch, Primitive, Walk
+from lahar.graphs.ir.primitives import Epoch, Parameter, Primitive, Walk
 from lahar.graphs.ir.recurrence import Turn
 from lahar.graphs.ir.sizes import Guard
 from lahar.graphs.ir.steps import Step
@@ -44,6 +44,9 @@ from lahar.shaders.cache import GENERATOR
 
 FEWEST_LAYERS = 64
 """A smaller stage compiles in a few milliseconds, and is not worth a file."""
+
+FEWEST_WITH_PARAMETERS = 16
+"""A stage with parameters serves other weights too, as when each block of a transformer is a graph of its own."""
 
 ENTRIES = 8
 """For one stage."""
@@ -66,7 +69,7 @@ class ProgramCache:
 
     def key(self, stage: Stage, details: object) -> str | None:
         """None for a stage that is not cached."""
-        if len(stage.layers) < FEWEST_LAYERS:
+        if not _is_worth_a_file(stage):
             return None
         writer = Writer(self._fingerprint.parts)
         writer.add(stage)
@@ -108,6 +111,11 @@ class ProgramCache:
         for number in range(ENTRIES):
             if data := disk.read("programs", f"{key} {number}"):
                 yield msgpack.unpackb(data, use_list=False)
+
+
+def _is_worth_a_file(stage: Stage) -> bool:
+    has_parameters = (isinstance(x.attributes.get("value"), Parameter) for x in stage.layers)
+    return len(stage.layers) >= FEWEST_LAYERS or (len(stage.layers) >= FEWEST_WITH_PARAMETERS and any(has_parameters))
 
 
 def _subclasses(kind: type[Primitive]) -> Iterable[type]:

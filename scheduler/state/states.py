@@ -31,8 +31,8 @@ class States:
         self.executable = executable
         self.tracks: set[Track] = set()
         """Those that are open. Any thread may change it."""
-        self.on_close: Callable[[], None] = lambda: None
-        """Tells the queue that a batch has one state fewer to wait for."""
+        self.on_close: Callable[[], None] | None = None
+        """Tells the queue that a waiting batch has one state fewer to wait for."""
         self._firsts: list[tuple[Pairs, FirstState]] = []
         self._pools: dict[Carry, Pools] = {}
         self._no_pools = Pools((), executable)
@@ -58,7 +58,8 @@ class States:
 
         self.tracks.discard(track)
         track.ask(close)
-        self.on_close()
+        if on_close := self.on_close:
+            on_close()
 
     def tidy(self) -> None:
         for pools in self._pools.values():

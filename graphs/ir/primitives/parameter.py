@@ -9,7 +9,7 @@ A run sees every parameter as it was in the epoch in which the run began, throug
 
 import threading
 from typing import ClassVar, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import DTYPES, Array
@@ -31,7 +31,7 @@ class Epoch:
 
     def __init__(self, number: int) -> None:
         self.number = number
-        self._replaced: dict[Parameter, Snapshot] = {}
+        self._replaced: WeakKeyDictionary[Parameter, Snapshot] = WeakKeyDictionary()
         _epochs.add(self)
 
     def __getitem__(self, parameter: "Parameter") -> Snapshot:

@@ -1,7 +1,9 @@
 """Parameters: weights that are replaced without compiling, and whose old contents are never served."""
 
 import contextlib
+import gc
 import random
+import weakref
 
 import numpy as np
 import onnx
@@ -138,7 +140,7 @@ LOOKED_INTO = {
 
 
 @pytest.mark.parametrize("name", LOOKED_INTO)
-def test_no_program_depends_on_the_contents(load, name):
+def test_a_program_that_suited_the_old_contents_is_right_for_the_new(load, name):
     function, x, *contents = LOOKED_INTO[name]
 
     def graph_with(add, weights):
@@ -154,7 +156,7 @@ def test_no_program_depends_on_the_contents(load, name):
 
 
 @only_on("vulkan")
-def test_fp16_does_not_narrow_what_may_grow_out_of_its_range(load):
+def test_fp16_no_longer_narrows_what_has_grown_out_of_its_range(load):
     if "float16" not in load.target.widths:
         pytest.skip("this device has no fp16 storage")
     weight = Parameter(matrix(0))
@@ -280,6 +282,112 @@ async def test_a_run_in_flight_keeps_the_old_contents_and_the_next_waits_for_the
         await until(lambda: len(results) == 2)
     assert_close(results["old"], expected(*map(matrix, range(12))), 1e-3)
     assert_close(results["new"], expected(*map(matrix, range(20, 32))), 1e-3)
+
+
+STAGED = """<ir_version: 10, opset_import: ["": 18]>
+    g (float[2, 256] x, int64 n) => (float[] y) <float[1] w = {0}, float[1] v = {0}, bool on = {1}> {
+    h = MatMul(x, w)
+    z = Loop(n, on, h) <body = step (int64 i, bool go, float[2, 256] a) => (bool more, float[2, 256] b) {
+        more = Identity(on) c = MatMul(a, v) b = Tanh(c) }>
+    y = MatMul(z, w) }"""
+
+
+def staged_graph():
+    model = onnx.parser.parse_model(STAGED)
+    for seed, name in enumerate("wv"):
+        model.graph.initializer[seed].CopyFrom(onnx.numpy_helper.from_array(matrix(seed), name))
+    graph, parameters = with_parameters(lahar.load(model), "wv")
+    return graph, parameters["w"], parameters["v"]
+
+
+def staged_answer(w, v, count):
+    h = X @ w
+    for _ in range(count):
+        h = np.tanh(h @ v)
+    return {"y": h @ w}
+
+
+@pytest.mark.parametrize("count", [2, 6], ids=["one at a time", "repeated"])
+async def test_each_run_sees_the_contents_that_it_began_with_in_all_its_stages(device, count, monkeypatch):
+    """Every submission of the first run is followed by a replacement, and by a rival run."""
+    (graph, w, v), seeds, results = staged_graph(), [0], {}
+
+    async def run(seed):
+        w.replace(matrix(seed)), v.replace(matrix(seed + 1))
+        results[seed] = await model.run({"x": X, "n": count})
+
+    async with lahar.open_engine(device) as engine, trio.open_nursery() as nursery:
+        model, backend = await engine.load(graph), devices_of(engine)[0].backend
+        await model.run({"x": X, "n": count})
+        execute = backend.execute
+
+        async def with_a_rival(*arguments):
+            await in_task()
+            if len(seeds) < 5:
+                seeds.append(2 * len(seeds))
+                nursery.start_soon(run, seeds[-1])
+                await trio.testing.wait_all_tasks_blocked()
+            return await execute(*arguments)
+
+        monkeypatch.setattr(backend, "execute", with_a_rival)
+        await run(0)
+    assert len(results) == 5
+    for seed, outputs in results.items():
+        assert_close(outputs, staged_answer(matrix(seed), matrix(seed + 1), count), 1e-3)
+
+
+def test_a_repack_that_fails_halfway_leaves_nothing_stale(load, monkeypatch):
+    first, last, pack = Parameter(matrix(0)), Parameter(matrix(1)), packing.pack
+    (runner := load(layers_of(first, last))).run({"x": X})
+    first.replace(matrix(2)), last.replace(matrix(3))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(packing, "pack", lambda *arguments: pack(*arguments) or 1 / 0)
+        runner.run({"x": X})
+    assert_close(runner.run({"x": X}), expected(matrix(2), matrix(3)), 1e-4)
+
+
+@pytest.fixture
+def no_collector():
+    gc.collect()  # The traceback of an earlier test's failed run holds an epoch.
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_collector")
+async def test_graphs_of_the_same_parameters_hold_one_copy_and_let_go_of_all_when_closed(device):
+    def graph(rows):
+        return graph_of(
+            lambda b, x: b.Tanh(x @ b.Transpose(b.constant(weights[0]))) @ b.constant(weights[1]), x=(rows, 256)
+        )
+
+    arrays = [matrix(seed) for seed in range(3)]
+    for array in arrays:
+        array.flags.writeable = False
+    weights = [Parameter(arrays[0].T), Parameter(arrays[1])]
+    assert weights[0].now.contents.base is arrays[0]
+    *kept, replaced = map(weakref.ref, [*weights, arrays[2], *arrays[:2]])
+    async with lahar.open_engine(device) as engine:
+        models = {rows: await engine.load(graph(rows)) for rows in (1, 40, "n")}
+        for rows in models:
+            await models[rows].run({"x": normal(3 if rows == "n" else rows, 256)})
+        assert engine.memory().used == 2 * weights[0].nbytes
+        weights[1].replace(arrays[2])
+        del arrays, array
+        assert replaced() is None, "idle models keep no old contents"
+        weights.clear()
+        while models:
+            models.popitem()[1].close()
+        await until(lambda: not any(reference() is not None for reference in kept))
+        assert engine.memory().used == 0
+
+
+def test_a_block_with_other_parameters_is_not_traced_again(cache, traces):
+    for first in (0, 5):
+        matrices = [matrix(seed) for seed in range(first, first + 5)]
+        with lahar.Runner(layers_of(*map(Parameter, matrices)), "vulkan") as runner:
+            assert_close(runner.run({"x": X}), expected(*matrices), 1e-3)
+    assert len(traces) == 1
 
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 20))])

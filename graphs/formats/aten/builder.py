@@ -21,6 +21,8 @@ class Tensor(Result):
     """A value of the ATen graph. Its type and shape are always known, since PyTorch has worked them out."""
 
     fake: torch.Tensor
+    base: "Tensor | None" = None
+    """Of a view: the tensor whose memory it shares, as far back as this graph knows."""
 
     @property
     def dtype(self) -> DType:
@@ -46,6 +48,7 @@ class AtenBuilder(GraphBuilder):
         self._fetch = fetch
         self._axes: dict[Number, tuple[Result, int]] = {}
         self._scalars: dict[Number, Result] = {}
+        self._lists: dict[tuple[Number, ...], Result] = {}
 
     @property
     def result(self) -> Tensor:
@@ -75,7 +78,14 @@ class AtenBuilder(GraphBuilder):
 
     def sizes(self, sizes: Iterable[Result | Number]) -> Result:
         """A list of int64, for an input such as Reshape's shape."""
-        sizes = list(sizes)
+        sizes = tuple(sizes)
+        if any(isinstance(size, Result) for size in sizes):
+            return self._joined(sizes)
+        if sizes not in self._lists:
+            self._lists[sizes] = self._joined(sizes)
+        return self._lists[sizes]
+
+    def _joined(self, sizes: tuple[Result | Number, ...]) -> Result:
         if not any(isinstance(size, Result) or is_symbolic(size) for size in sizes):
             return self.constant(np.array([int(size) for size in sizes], np.int64))  # type: ignore[arg-type]
         joined: Result = self.Concat(*(self.Unsqueeze(self.cast(size, np.int64), [0]) for size in sizes), axis=0)
@@ -88,6 +98,18 @@ class AtenBuilder(GraphBuilder):
     def expand(self, x: Result, shape: Iterable[Result | Number]) -> Result:
         expanded: Result = self.Expand(x, self.sizes(shape))
         return expanded
+
+    def full(self, shape: Iterable[Result | Number], value: Result | Number, dtype: DTypeLike) -> Result:
+        return self.expand(self.cast(value, dtype), shape)
+
+    def permute(self, x: Result, axes: Iterable[int]) -> Result:
+        axes = list(axes)
+        return x if axes == sorted(axes) else self.Transpose(x, perm=axes)
+
+    def arange(self, count: Result | Number, trailing: int = 0) -> Result:
+        """0, 1, 2 and so on as int64, along an axis that has `trailing` axes of size 1 after it."""
+        numbers: Result = self.Range(0, self.cast(count, np.int64), 1)
+        return self.Unsqueeze(numbers, list(range(1, 1 + trailing))) if trailing else numbers
 
     # Symbolic numbers
 

@@ -95,12 +95,13 @@ class Reader:
         arguments, keywords = map_arg((node.args, node.kwargs), self.value)
         self.builder.node = node
         results = LOWERINGS[node.target](self.builder, *arguments, **keywords)
+        base = _base(arguments[0]) if getattr(node.target, "is_view", False) else None
         if not isinstance(fakes, list | tuple):
-            return self._checked(results, fakes)
+            return self._checked(results, fakes, base)
         pairs = enumerate(zip(results, fakes, strict=True))
-        return [self._checked(*pair) if self.builder.is_used(place) else None for place, pair in pairs]
+        return [self._checked(*pair, base) if self.builder.is_used(place) else None for place, pair in pairs]
 
-    def _checked(self, result: Result | None, fake: Any) -> Any:
+    def _checked(self, result: Result | None, fake: Any, base: Tensor | None) -> Any:
         """Gives a result the type that PyTorch says it has, and refuses one of another shape."""
         if fake is None:
             return None
@@ -118,10 +119,10 @@ class Reader:
             isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(shape, wanted, strict=True)
         ):
             raise UnsupportedError(f"its result would have the shape {shape} and not {wanted}")
-        return self._as_tensor(result, fake)
+        return self._as_tensor(result, fake, base)
 
-    def _as_tensor(self, result: Result, fake: torch.Tensor) -> Tensor:
-        self.builder.note(tensor := Tensor(self.builder, result.name, fake))
+    def _as_tensor(self, result: Result, fake: torch.Tensor, base: Tensor | None = None) -> Tensor:
+        self.builder.note(tensor := Tensor(self.builder, result.name, fake, base))
         return tensor
 
     def _fetch(self, symbol: sympy.Symbol) -> Result | None:
@@ -134,6 +135,10 @@ class Reader:
             if is_number(node) and number_of(node.meta["val"]) == symbol:
                 return self.add_input(node, node.name)
         raise UnsupportedError(f"it has the size {symbol}, which no input gives")
+
+
+def _base(tensor: Tensor) -> Tensor:
+    return tensor if tensor.base is None else tensor.base
 
 
 def _declared(fake: torch.Tensor) -> tuple[int | str, ...]:

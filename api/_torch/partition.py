@@ -106,7 +106,11 @@ class Partition:
 
     def _stays_on_device(self, node: Node) -> bool:
         """Whether a node writes a part of an input, and PyTorch has no other use for its result."""
-        if node.target not in PARTIAL_WRITES or self._updates.get(target := node.args[0]) is not node:
+        if (
+            node.target not in PARTIAL_WRITES
+            or (target := node.args[0]) not in self._updates
+            or self._updates[target] != node
+        ):
             return False
         readers = [x for x in node.users if not _writes(x)]
         for reader in readers:

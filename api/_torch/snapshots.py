@@ -27,8 +27,8 @@ def snapshot(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def _has_sole_use(tensor: torch.Tensor) -> bool:
     """An array from `numpy()` or DLPack holds the tensor or its storage, and writes without asking PyTorch."""
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) == 2 and (tensor.requires_grad or tensor._use_count() == 1)
+    holders: int = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1  # Less the one made for asking.
+    return holders == 1 and (tensor.requires_grad or tensor._use_count() == 1)
 
 
 class Checkpoints:

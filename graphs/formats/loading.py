@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Container
 from dataclasses import replace
 from functools import partial
@@ -24,6 +25,9 @@ from lahar.graphs.model.graph import Graph
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+    from torch.export import ExportedProgram
+
+    Source = str | os.PathLike[str] | bytes | ModelProto | ExportedProgram
 
 LARGEST_ONNX = 1 << 31
 
@@ -31,7 +35,8 @@ _MISTAKES = {
     rb"\Z": "it is empty",
     rb"version https://git-lfs": "it is a Git LFS pointer, not the model. Run `git lfs pull`",
     rb"(\xef\xbb\xbf)?\s*<(?!\w+\s*:)[!?a-zA-Z]": "it is an HTML page, not the model. Download the raw file",
-    rb"PK\x03\x04|\x80[\x02-\x05]": "it is a zip archive or a pickle, such as a PyTorch checkpoint. Export it to ONNX",
+    rb"PK\x03\x04|\x80[\x02-\x05]": "it is a zip archive or a pickle, such as a PyTorch checkpoint. Export it to ONNX "
+    "or, for a .pt2 file that you trust, give torch.export.load(path)",
     rb'.{4}\0{4}\{"': "it is a safetensors file, which has weights but no graph",
     rb"GGUF|\x89HDF|.{4}TFL3": "it is a GGUF, Keras or TensorFlow Lite model. Convert it to ONNX",
     rb".{4}ORTM": "it is in onnxruntime's own .ort format. Use the .onnx file that it was converted from or, to save "
@@ -41,13 +46,14 @@ _MISTAKES = {
 
 
 def load(
-    source: str | os.PathLike[str] | bytes | ModelProto,
+    source: Source,
     *,
     operators: Operators | None = None,
     allow_kernels: bool = False,
 ) -> Graph:
     """A graph from an ONNX or `.lahar` model: a path, its bytes, an `onnx.ModelProto`, or `hf://owner/repo/file`.
 
+    It also takes what `torch.export.export` returns.
     `operators` maps names such as "com.example.Rotate" to functions that build those layers with a `GraphBuilder`.
     A SPIR-V kernel is code, so a file that holds one loads only with `allow_kernels`.
     """
@@ -55,9 +61,7 @@ def load(
 
 
 @collecting_seldom()
-def read_model(
-    source: str | os.PathLike[str] | bytes | ModelProto, operators: Operators | None = None, allow_kernels: bool = False
-) -> ModelFile:
+def read_model(source: Source, operators: Operators | None = None, allow_kernels: bool = False) -> ModelFile:
     """As `load`, with what else the file says."""
     operators = {} if operators is None else checked_operators(operators)
     model = _from_source(source, operators)
@@ -69,7 +73,7 @@ def read_model(
     return replace(model, graph=expand(model.graph, operators)) if operators else model
 
 
-def _from_source(source: str | os.PathLike[str] | bytes | ModelProto, replaced: Container[str]) -> ModelFile:
+def _from_source(source: Source, replaced: Container[str]) -> ModelFile:
     label = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the model"
     try:
         if isinstance(source, bytes | bytearray | memoryview):
@@ -80,12 +84,20 @@ def _from_source(source: str | os.PathLike[str] | bytes | ModelProto, replaced: 
             raise FormatError("download it first or, if it is on Hugging Face, give it as hf://owner/repo/file")
         if isinstance(source, str | os.PathLike):
             return _from_file(Path(source), partial(beside, Path(source)), replaced)
+        if (torch := sys.modules.get("torch")) and isinstance(source, torch.nn.Module):
+            raise FormatError("it is a PyTorch module. Give torch.export.export(module, example_inputs) instead")
+        if torch and isinstance(source, torch.export.ExportedProgram):
+            from lahar.graphs.formats.aten.exported import read_exported
+
+            return ModelFile(graph := read_exported(source), tuple(graph.outputs))
         from onnx import ModelProto
 
         from lahar.graphs.formats.onnx_reader import read_onnx
 
         if not isinstance(source, ModelProto):
-            raise FormatError(f"a {type(source).__name__} is not a path, bytes or an onnx.ModelProto")
+            raise FormatError(
+                f"a {type(source).__name__} is not a path, bytes, an onnx.ModelProto or an ExportedProgram"
+            )
         return read_onnx(source, {}, None, replaced)
     except (FormatError, OSError, ValueError) as error:
         raise FormatError(f"cannot load {label}: {error}") from error.__cause__

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from lahar.graphs.errors import GraphError
-from lahar.graphs.ir.dtypes import DType
+from lahar.graphs.ir.dtypes import Array, DType
 from lahar.graphs.ir.mapped_file import file_of, immutable, in_memory
 from lahar.graphs.ir.primitives import Parameter
 
@@ -26,6 +26,9 @@ SMALLEST_MAPPED_WEIGHT = 4096
 
 OWN = "<lahar>"
 """Marks the name of every value that tracing makes up. A model's names may not contain it, so the two never collide."""
+
+INITIAL = ".initial"
+"""A constant that has an input's name and then this is what a state of that input starts as."""
 
 
 class TensorType(NamedTuple):
@@ -236,6 +239,11 @@ def needed_layers(graph: LayerGraph, names: Iterable[str] | None = None) -> list
 
 def computes(graph: LayerGraph, name: str) -> bool:
     return name in graph._producers
+
+
+def constant_named(graph: LayerGraph, name: str) -> Array | None:
+    layer = graph._producers.get(name)
+    return layer.attributes["value"] if layer and layer.is_a("Constant") else None
 
 
 def captures(graph: LayerGraph) -> tuple[str, ...]:

@@ -1,7 +1,9 @@
-"""Layers with subgraphs are listed here and carried out elsewhere, by the tracer or by the run."""
+"""Control flow. Layers with subgraphs are listed here and carried out elsewhere, by the tracer or by the run."""
 
 from lahar.graphs.errors import GraphError
-from lahar.graphs.ir.values import Value
+from lahar.graphs.ir.arrays import fold_barrier
+from lahar.graphs.ir.constants import forbid
+from lahar.graphs.ir.values import Value, apply, evaluate
 from lahar.graphs.operators.registry import operator
 
 
@@ -14,3 +16,11 @@ from lahar.graphs.operators.registry import operator
 def control_flow(*inputs: Value, **attributes: object) -> Value:
     """Only a malformed If comes this far."""
     raise GraphError("it takes one condition, of one element")
+
+
+@operator("Assert", domain="lahar", since=1)
+def asserting(x: Value, condition: Value, *, message: str) -> Value:
+    """Gives x, and fails the run with the message unless all of the condition is true."""
+    if not (condition.folded and not condition.replaceable and evaluate(condition).all()):
+        forbid(fold_barrier(apply("equal", condition, False)), message)
+    return x

@@ -9,7 +9,7 @@ from lahar.graphs.ir.values import Value, cast
 from lahar.graphs.operators.operands import is_known_tensor
 
 AS_THEY_ARE = frozenset(
-    """Concat Expand Flatten Gather GatherElements GatherND Identity MoveAxis Reshape Shape Size Slice
+    """Assert Concat Expand Flatten Gather GatherElements GatherND Identity MoveAxis Reshape Shape Size Slice
     Split Squeeze Tile Transpose Unsqueeze Where
     ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceConstruct SequenceInsert SplitToSequence
     MatMulBlockQuantizedFp8Weight

@@ -4,7 +4,9 @@ import re
 from collections.abc import Mapping
 
 from lahar.graphs.errors import InputError
-from lahar.graphs.ir.layers import LayerGraph
+from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.ir.layers import INITIAL, LayerGraph, constant_named
+from lahar.graphs.ir.mapped_file import in_memory
 from lahar.graphs.tracing.first_state import Pairs
 
 
@@ -33,3 +35,9 @@ def carried_pairs(graph: LayerGraph, carry: Mapping[str, str] | None) -> Pairs:
     if len(set(carry.values())) < len(carry):
         raise InputError("two outputs cannot be carried to the same input")
     return tuple(carry.items())
+
+
+def default_initial(graph: LayerGraph, pairs: Pairs) -> dict[str, Array]:
+    """The first contents that the graph itself has for some carried inputs, as for a module's buffers."""
+    found = {name: constant_named(graph, name + INITIAL) for _, name in pairs}
+    return {name: in_memory(x) for name, x in found.items() if x is not None}

@@ -15,7 +15,7 @@ from lahar.scheduler.mailbox import Finalizer
 from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.feeds import check_feeds
 from lahar.scheduler.runtime.jobs import Job, Outcome
-from lahar.scheduler.state.pairs import carried_pairs
+from lahar.scheduler.state.pairs import carried_pairs, default_initial
 from lahar.scheduler.state.states import States
 from lahar.scheduler.state.track import Track, Turn
 
@@ -121,6 +121,7 @@ def open_state(
     carried = [name for _, name in pairs]
     if not isinstance(initial, Mapping) or not set(initial) <= set(carried):
         raise InputError(f"initial must be a dict of arrays for some of the carried inputs, which are {carried}")
+    initial = default_initial(executable.graph, pairs) | dict(initial)
     checked = check_feeds(
         {name: executable.stage.inputs[name] for name in initial}, executable.tensors, initial, copy=True
     )

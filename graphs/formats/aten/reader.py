@@ -13,7 +13,7 @@ from lahar.graphs.errors import GraphError, UnsupportedError
 from lahar.graphs.formats.aten import operators  # noqa: F401, since importing them registers them.
 from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor
 from lahar.graphs.formats.aten.registry import LOWERINGS
-from lahar.graphs.formats.aten.types import SYMBOLIC, as_array, check_plain, is_symbolic, number_of, numpy_dtype
+from lahar.graphs.formats.aten.types import SYMBOLIC, Number, as_array, check_plain, is_symbolic, number_of, numpy_dtype
 from lahar.graphs.ir.layers import needed_layers
 from lahar.graphs.ir.mapped_file import immutable
 from lahar.graphs.model.builder import Result, assume_type
@@ -80,11 +80,14 @@ class Reader:
         )
         return result
 
-    def build(self, outputs: Mapping[str, Any], *, all_inputs: bool = False) -> Graph:
-        """Returns a graph of some nodes or numbers, by name. It has only the inputs that they need, unless told."""
-        values = map_arg(dict(outputs), self.value)
-        graph = self.builder.build({name: self.builder.scalar(x) for name, x in values.items()})
-        return graph if all_inputs else Graph(needed_layers(graph), graph.outputs)
+    def result(self, x: Node | Number) -> Result:
+        """The graph's value for a node or a number."""
+        return self.builder.scalar(map_arg(x, self.value))
+
+    def build(self, outputs: Mapping[str, Node]) -> Graph:
+        """Returns a graph of some nodes, by name, with only the inputs that they need."""
+        graph = self.builder.build({name: self.result(node) for name, node in outputs.items()})
+        return Graph(needed_layers(graph), graph.outputs)
 
     def _lowered(self, node: Node) -> Any:
         if node.target not in LOWERINGS:

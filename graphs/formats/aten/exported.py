@@ -1,0 +1,178 @@
+"""Reads what `torch.export.export` gives into an ordinary graph, which has its own copy of the weights."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+
+from lahar.graphs.errors import UnsupportedError
+from lahar.graphs.formats.aten.builder import AtenBuilder
+from lahar.graphs.formats.aten.decompositions import decompositions
+from lahar.graphs.formats.aten.reader import Reader, is_assertion
+from lahar.graphs.formats.aten.registry import aten
+from lahar.graphs.formats.aten.types import SYMBOLIC, Number, as_array, is_symbolic, number_of
+from lahar.graphs.ir.layers import INITIAL, Layer, layers_of
+from lahar.graphs.ir.mapped_file import immutable
+from lahar.graphs.model.builder import Result
+from lahar.graphs.model.graph import Graph
+
+
+def read_exported(program: ExportedProgram) -> Graph:
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # PyTorch warns of its own code.
+        _replay_guards(program)
+        program = program.run_decompositions(dict(decompositions(keep_random=False)))
+    reader = Reader(program.graph)
+    initial = _add_inputs(reader, program)
+    conditions = {f"the export requires {text}": x for text, x in _size_conditions(reader, program)}
+    conditions |= _lower_nodes(reader, program.graph)
+    outputs = {}
+    for name, node in _outputs(program).items():
+        result = reader.result(node)
+        for message, condition in conditions.items() if not outputs else ():
+            result = reader.builder.Assert(result, condition, message=message)
+        outputs[f"{name}.output" if name in reader.inputs else name] = result
+    graph = reader.builder.build(outputs)
+    return Graph([*layers_of(graph), *initial], graph.outputs)
+
+
+def _add_inputs(reader: Reader, program: ExportedProgram) -> list[Layer]:
+    """Gives each placeholder its value. Returns the constants that a state of the updated buffers starts from."""
+    signature, initial = program.graph_signature, []
+    weights, updated = {**program.state_dict, **program.constants}, set(_updated_weights(program).values())
+    names, numbers = iter(_input_names(program)), []
+    for node, spec in zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+        if spec.kind == InputKind.USER_INPUT:
+            name, fake = next(names), node.meta.get("val")
+            if isinstance(fake, (torch.Tensor, *SYMBOLIC)):  # Any other argument is fixed at its value in the export.
+                reader.add_input(node, name)
+                numbers += map(number_of, getattr(fake, "shape", ()))
+        elif not isinstance(weight := weights.get(spec.target), torch.Tensor):
+            raise UnsupportedError(f"the program has a {spec.kind.name.lower().replace('_', ' ')} among its inputs")
+        elif weight.is_meta or torch._subclasses.fake_tensor.is_fake(weight):
+            raise UnsupportedError(f"the weight {spec.target!r} has no contents. Load the weights before exporting.")
+        elif spec.target in updated:
+            reader.add_input(node, name := f"past.{spec.target}")
+            if weight.any():
+                value = {"value": immutable(as_array(weight.cpu()))}
+                initial.append(Layer(name + INITIAL, "Constant", (), (name + INITIAL,), value))
+        else:
+            reader.add_constant(node, weight.cpu(), f"self.{spec.target}")
+    _solve_derived_sizes(reader.builder, numbers)
+    return initial
+
+
+def _step(size: Number) -> int:
+    """For an axis that is declared as `2 * n + 1`, the 2. For any other, 0."""
+    is_derived = is_symbolic(size) and not size.is_Symbol and len(size.free_symbols) == 1 and size.is_polynomial()
+    return int(size.coeff(*size.free_symbols)) if is_derived else 0
+
+
+def _solve_derived_sizes(b: AtenBuilder, sizes: list[Number]) -> None:
+    """An axis that is declared as `2 * n + 1` may be the only one to tell what n is."""
+    for size in filter(_step, sizes):
+        if (symbol := next(iter(size.free_symbols))) not in sizes:
+            b.define(symbol, (b.scalar(size) - int(size.subs(symbol, 0))) / _step(size))
+
+
+def _lower_nodes(reader: Reader, graph: torch.fx.Graph) -> dict[str, Result]:
+    """Returns the program's assertions, by their messages. Raises with every operator that Lahar lacks."""
+    conditions, lacking = {}, list[str]()
+    for node in graph.nodes:
+        try:
+            if node.target in (aten._assert_scalar.default, aten._assert_async.msg):
+                conditions[f"{node.args[1]} ({node.name})"] = reader.builder.cast(reader.result(node.args[0]), bool)
+            elif node.op == "call_function" and not is_assertion(node):
+                reader.lower(node)
+        except UnsupportedError as error:
+            is_consequence = lacking and not isinstance(node.target, torch._ops.OperatorBase)
+            lacking += [] if is_consequence else [str(error)]
+    if lacking:
+        raise UnsupportedError(f"Lahar cannot run {'; '.join(dict.fromkeys(lacking))}")
+    return conditions
+
+
+# Names
+
+
+def _leaf_names(structure: Any) -> list[list[Any]]:
+    """For each leaf of a nest of tuples and dicts, the indices and keys that lead to it."""
+    if structure.is_leaf():
+        return [[]]
+    children, context = structure.children(), structure.context
+    keys = context._fields if hasattr(context, "_fields") else context
+    keys = keys[0] if isinstance(keys, list) and keys and isinstance(keys[0], list) else keys  # A dataclass's.
+    has_keys = isinstance(keys, list | tuple) and len(keys) == len(children)
+    pairs = zip(keys if has_keys else range(len(children)), children, strict=True)
+    return [[key, *rest] for key, child in pairs for rest in _leaf_names(child)]
+
+
+def _input_names(program: ExportedProgram) -> Iterator[str]:
+    """Those of `forward`'s parameters. An element of a list or a dict adds its index or key, after a dot."""
+    parameters = program.module_call_graph[0].signature.forward_arg_names or ()
+    for is_keyword, key, *rest in _leaf_names(program.call_spec.in_spec):
+        name = key if is_keyword else parameters[key] if key < len(parameters) else f"input_{key}"
+        yield ".".join(map(str, [name, *rest]))
+
+
+def _updated_weights(program: ExportedProgram) -> dict[int, str]:
+    kinds = OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION
+    return {place: x.target for place, x in enumerate(program.graph_signature.output_specs) if x.kind in kinds}
+
+
+def _outputs(program: ExportedProgram) -> dict[str, Any]:
+    """What the program returns, then the buffers and the inputs that it updates."""
+    (values,), specs = program.graph.output_node().args, program.graph_signature.output_specs
+    returned = [x for x, spec in zip(values, specs, strict=True) if spec.kind == OutputKind.USER_OUTPUT]
+    outputs = {}
+    for place, (path, x) in enumerate(zip(_leaf_names(program.call_spec.out_spec), returned, strict=True)):
+        if isinstance(x, Node | int | float):
+            outputs[".".join(map(str, path)) if path and isinstance(path[0], str) else f"output_{place}"] = x
+    outputs |= {f"present.{name}": values[place] for place, name in _updated_weights(program).items()}
+    given = [x.arg.name for x in program.graph_signature.input_specs if x.kind == InputKind.USER_INPUT]
+    names = dict(zip(given, _input_names(program), strict=True))
+    written = ((spec, x) for spec, x in zip(specs, values, strict=True) if spec.kind == OutputKind.USER_INPUT_MUTATION)
+    return outputs | {f"{names[spec.target]}.updated": x for spec, x in written}
+
+
+# What the program assumes of sizes
+
+
+def _placeholders(program: ExportedProgram) -> list[Any]:
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return [node.meta.get("val") for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+
+
+def _replay_guards(program: ExportedProgram) -> None:
+    """A program that was saved has its guards only as code. Running that on its symbolic inputs records them anew."""
+    if program._guards_code and (check := getattr(program.module(), "_guards_fn", None)):
+        check(*_placeholders(program))
+
+
+def _size_conditions(reader: Reader, program: ExportedProgram) -> Iterator[tuple[str, Result]]:
+    """The export may have left out a branch that other sizes take. As in PyTorch, a lower bound of 2 admits 0 and 1."""
+    b, labels, conditions = reader.builder, dict[Number, sympy.Symbol](), list[Number]()
+    for name, node in reader.inputs.items():
+        for axis, size in enumerate(getattr(fake := node.meta["val"], "shape", [fake])):
+            if not is_symbolic(expression := number_of(size)):
+                continue
+            label = name if size is fake else f"{name}.shape[{axis}]"
+            actual = b.scalar(expression) if size is fake else b.Gather(b.Shape(reader.value(node)), axis)
+            if expression in labels:
+                yield f"{label} == {labels[expression]}", actual == b.scalar(expression)
+            elif step := _step(expression):
+                first = int(expression.subs(*expression.free_symbols, 0))
+                yield f"{label} % {step} == {first % step}", b.Mod(actual - first, step) == 0
+            labels.setdefault(expression, sympy.Symbol(label))
+            low, high = (bounds := size.node.shape_env.bound_sympy(expression)).lower, bounds.upper
+            conditions += [sympy.Ge(expression, low, evaluate=False)] * bool(low > 2 and not _step(expression))
+            conditions += [sympy.Le(expression, high, evaluate=False)] * bool(high < 2**31)
+            conditions += size.node.shape_env.get_nontrivial_guards() if len(labels) == 1 else []
+    known = {symbol for expression in labels for symbol in expression.free_symbols}
+    for condition in conditions:
+        if is_symbolic(condition) and condition.free_symbols <= known:
+            yield str(condition.xreplace(labels)), b.scalar(condition)

@@ -9,7 +9,7 @@ from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
     from torch.export import ExportedProgram
 
-    Source = str | os.PathLike[str] | bytes | ModelProto | ExportedProgram
+    Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto | ExportedProgram
 
 LARGEST_ONNX = 1 << 31
 

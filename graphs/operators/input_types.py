@@ -50,6 +50,7 @@ _OPERATORS = {
     "Any...": """ArgMax ArgMin BitCast BlocksToDepth Cast Concat DepthToBlocks DepthToSpace Equal EyeLike Flatten
         Identity Max Min MoveAxis NonZero Optional OptionalGetElement OptionalHasElement RandomNormalLike
         RandomUniformLike SequenceConstruct Shape Size SpaceToDepth Transpose Unique""",
+    "any bool": "Assert",
     "any...": "CastLike ConcatFromSequence Kernel RandomNormal RandomUniform SequenceEmpty SequenceLength",
     "Number...": """Abs Add Clip Div Einsum Gemm GlobalMaxPool Greater GreaterOrEqual Hardmax IsNaN Less LessOrEqual
         MatMul MaxPool Mod Mul PRelu Range Relu Shrink Sign Sub Sum com.microsoft.FusedGemm""",

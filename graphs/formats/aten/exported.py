@@ -25,12 +25,15 @@ from lahar.graphs.model.graph import Graph
 def read_exported(program: ExportedProgram) -> Graph:
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # PyTorch warns of its own code.
         _replay_guards(program)
-        program = program.run_decompositions(dict(decompositions(keep_random=False)))
+        try:
+            program = program.run_decompositions(dict(decompositions(keep_random=False)))
+        except Exception as error:  # Tracing a decomposition can raise anything.
+            raise UnsupportedError(f"PyTorch fails to decompose the program: {error!r}") from error
     reader = Reader(program.graph)
     initial = _add_inputs(reader, program)
     conditions = {f"the export requires {text}": x for text, x in _size_conditions(reader, program)}
     conditions |= _lower_nodes(reader, program.graph)
-    outputs = {}
+    outputs: dict[str, Result] = {}
     for name, node in _outputs(program).items():
         result = reader.result(node)
         for message, condition in conditions.items() if not outputs else ():
@@ -44,7 +47,7 @@ def _add_inputs(reader: Reader, program: ExportedProgram) -> list[Layer]:
     """Gives each placeholder its value. Returns the constants that a state of the updated buffers starts from."""
     signature, initial = program.graph_signature, []
     weights, updated = {**program.state_dict, **program.constants}, set(_updated_weights(program).values())
-    names, numbers = iter(_input_names(program)), []
+    names, numbers = iter(_input_names(program)), list[Number]()
     for node, spec in zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
         if spec.kind == InputKind.USER_INPUT:
             name, fake = next(names), node.meta.get("val")

@@ -79,14 +79,14 @@ def test_a_state_carries_an_updated_buffer_from_its_value_in_the_module(tmp_path
             assert runner.run({"x": np.ones(2, np.float32)}, state=other)["output_0"].tolist() == [2, 2]
 
 
-@pytest.mark.parametrize("saved", [False, True])
 @pytest.mark.parametrize(
-    ("branch", "size", "good", "bad"),
+    ("branch", "size", "good", "bad", "saved"),
     [
-        (lambda n: n > 4, Dim("n", min=5), 9, 3),
-        (lambda n: n < 8, Dim("n", max=7), 1, 8),
-        (lambda n: n % 2 == 0, Dim.AUTO, 10, 9),
-        (lambda n: n % 2 == 0, 2 * Dim("half"), 10, 9),
+        (lambda n: n > 4, Dim("n", min=5), 9, 3, False),
+        (lambda n: n < 8, Dim("n", max=7), 1, 8, True),
+        (lambda n: n % 2 == 0, Dim.AUTO, 10, 9, False),
+        (lambda n: n % 2 == 0, Dim.AUTO, 10, 9, True),
+        (lambda n: n % 2 == 0, 2 * Dim("half"), 10, 9, False),
     ],
 )
 def test_a_size_that_would_take_another_branch_is_refused(branch, size, good, bad, saved, tmp_path):

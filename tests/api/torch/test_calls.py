@@ -1,0 +1,222 @@
+"""A compiled function does what eager mode does: to its results, to its inputs, and when it cannot run on the device."""
+
+import signal
+import subprocess
+import sys
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import lahar
+from lahar._torch import mirrors
+from tests.api.torch.compiling import assert_as_eager, compiled
+
+pytestmark = pytest.mark.no_device
+
+
+@torch.library.custom_op("tests::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+twice.register_fake(torch.empty_like)
+
+
+def iota(*shape):
+    return torch.arange(float(torch.Size(shape).numel())).reshape(shape).clone()
+
+
+def test_strides_and_offsets_of_inputs_are_honoured_and_results_have_eagers():
+    t, image = iota(10) / 10, torch.randn(2, 3, 4, 5)
+    layouts = image, image.to(memory_format=torch.channels_last), image.transpose(1, 3)
+    assert_as_eager(torch.exp, t[0:4], t[5:9], t[::2], t[:1].expand(4), *layouts)
+
+
+def test_a_negated_view_is_read_as_negated():
+    x = torch.tensor([1 + 2j, 3 - 4j]).conj().imag
+    assert compiled(lambda x: x + 1)(x).tolist() == [-1, 5]
+
+
+def test_a_write_to_a_view_shows_in_its_base():
+    def function(x, y):
+        x[1] = y.sum()
+        y.mul_(2)
+        return x + 1
+
+    assert_as_eager(function, (iota(10)[3:8], iota(2)), (iota(10)[1:6], iota(2)))
+
+
+def test_inputs_may_be_swapped_in_place():
+    def swap(a, b):
+        old = a.clone()
+        a[1:], b[1:] = b[1:], old[1:]
+        return a * b
+
+    assert_as_eager(swap, (iota(4), iota(4) + 10))
+
+
+def test_inputs_that_overlap_see_each_others_writes():
+    def function(a, b):
+        a.add_(1)
+        return a * b
+
+    t = iota(10)
+    assert_as_eager(function, (iota(5), iota(5)), (t[:5], t[5:]), (t[::2], t[1::2]))
+    with pytest.warns(match="shares memory"):
+        assert_as_eager(function, (t[:5], t[3:8]), (iota(5), iota(5)), (t[3:8], t[:5]), fallback=True)
+    array = t.numpy()
+    with pytest.raises(lahar.UnsupportedError, match="shares memory"):
+        compiled(function)(torch.from_numpy(array[:5]), torch.from_numpy(array[3:8]))
+    assert t.tolist() == list(range(10))
+
+
+def test_results_share_memory_exactly_where_eagers_do():
+    def function(x):
+        y = x + 1
+        return y, y[1], y.clone(), x[0]
+
+    fast, x = compiled(function), iota(2, 2)
+    whole, row, clone, of_input = fast(x)
+    fast(x + 100)
+    row.zero_()
+    of_input.fill_(7)
+    assert [t.tolist() for t in (whole, clone, x)] == [[[1, 2], [0, 0]], [[1, 2], [3, 4]], [[7, 7], [2, 3]]]
+    assert whole.resize_(9).shape == (9,)
+
+
+def test_a_number_never_goes_stale():
+    x = iota(4)
+    assert_as_eager(lambda x, top: x.clamp(max=top) * top, *((x, top) for top in (0.5, 1.5, 2.5, 0.5, 2, 3, 4, 5, 6)))
+    assert_as_eager(lambda x, n: x[:n] + n, *((iota(12), n) for n in (2, 3, 4, 5, 6, 7, 20, -3, 0)))
+
+
+def test_random_numbers_are_eagers():
+    def function(x):
+        return x + torch.rand(3), torch.randn_like(x) * x, torch.nn.functional.dropout(x + 1, 0.5)
+
+    def draws(function):
+        torch.manual_seed(3)
+        return [function(iota(3)) for _ in range(2)]
+
+    assert_close(draws(compiled(function)), draws(function))
+
+
+def test_a_new_length_takes_no_new_trace_once_the_graph_is_dynamic(traces, cache):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    fast = compiled(layer)
+    for length in (10, 11, 12, 30, 47, 13):
+        x = torch.randn(2, length, 16)
+        assert_close(fast(x), layer(x))
+    assert len(traces) == 2
+
+
+def test_an_operator_that_lahar_lacks_runs_in_pytorch_with_one_warning():
+    def function(x):
+        y = x.sin()
+        return twice(twice(y.t()) + 1).cos() + y.t()[: x.shape[1]]
+
+    with pytest.warns(match=r"tests\.twice") as caught:
+        assert_as_eager(function, iota(2, 3), iota(4, 5), iota(6, 7), fallback=True)
+    assert sum("Lahar" in str(x.message) for x in caught) == 1
+    with pytest.raises(lahar.UnsupportedError, match=r"tests\.twice"):
+        compiled(function)(iota(2, 3))
+
+
+def test_sizes_that_depend_on_data_cross_between_the_device_and_pytorch():
+    def function(x):
+        found = twice(x[x > 2] + 1)
+        return found.sum() + torch.arange(found.shape[0]), int((x > 0).sum()) * x
+
+    with warnings.catch_warnings(action="ignore"):
+        assert_as_eager(function, iota(6), iota(6) - 9, iota(8), fallback=True)
+
+
+def test_a_bad_index_raises_as_in_eager_mode_and_writes_nothing():
+    def function(table, rows, count):
+        count.add_(1)
+        return table[rows] + 1
+
+    count = torch.zeros(1)
+    with pytest.raises(IndexError):
+        compiled(lambda x, rows: x[rows] + 1, fallback=True)(iota(3), torch.tensor([3]))
+    with pytest.raises(lahar.InputError, match="out of range"):
+        compiled(function)(iota(3), torch.tensor([3]), count)
+    assert count == 0
+
+
+def test_a_bad_option_is_named():
+    with pytest.raises(lahar.InputError, match="no option 'precission'"):
+        compiled(torch.exp, precission="fp16")(iota(2))
+    with pytest.raises(lahar.InputError, match="precision must be"):
+        compiled(torch.exp, precision="fp8", fallback=True)(iota(2))
+
+
+def test_with_gradients_on_the_forward_pass_runs_and_the_backward_pass_raises():
+    layer, x = torch.nn.Linear(3, 2), iota(4, 3)
+    with torch.enable_grad():
+        y = compiled(layer)(x)
+        assert_close(y, layer(x))
+        with pytest.raises(lahar.UnsupportedError, match="is for inference"):
+            (y.mul_(2).sum() + layer.bias.sum()).backward()
+        assert not compiled(torch.exp)(x).requires_grad
+    with torch.inference_mode():
+        made_here = torch.nn.Linear(3, 2)
+        assert_close(compiled(made_here)(x * 2), made_here(x * 2))
+
+
+@pytest.mark.parametrize("write", ["index_copy", "index_put", "slice"])
+def test_a_cache_that_is_written_in_part_is_uploaded_only_when_somebody_else_writes_it(write, monkeypatch):
+    def step(cache, place, row):
+        if write == "index_copy":
+            cache.index_copy_(1, place, row * 2)
+        else:
+            cache[:, place if write == "index_put" else slice(2, 3)] = row * 2
+        return cache.sum(1)
+
+    uploads, upload = [], mirrors.Mirror.__init__
+    monkeypatch.setattr(mirrors.Mirror, "__init__", lambda *given: uploads.append(1) or upload(*given))
+    fast, ours, theirs = compiled(step), torch.zeros(2, 6, 3), torch.zeros(2, 6, 3)
+    for place in range(6):
+        if place == 3:
+            ours.data[0, 0] = theirs[0, 0] = 100
+        arguments = torch.tensor([place]), torch.randn(2, 1, 3)
+        assert_close((fast(ours, *arguments), ours), (step(theirs, *arguments), theirs))
+    assert len(uploads) == 2
+
+
+def test_threads_share_a_compiled_module():
+    layer = torch.nn.Linear(8, 8).requires_grad_(False)
+    fast, inputs = compiled(layer), torch.randn(64, 2, 8)
+    with torch.enable_grad(), ThreadPoolExecutor(4) as pool:
+        fast(inputs[0])
+        assert_close(torch.stack(list(pool.map(fast, inputs))), layer(inputs))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends a signal")
+def test_ctrl_c_interrupts_a_call_and_the_process_then_ends_in_silence():
+    script = """if True:
+        import torch
+        def long(x):
+            for _ in range(100):
+                x = (x @ x).tanh()
+            return x
+        fast = torch.compile(long, backend="lahar", dynamic=True, options={"device": "vulkan"})
+        small, large = torch.eye(64), torch.eye(2000)
+        fast(small)
+        print(flush=True)
+        try:
+            fast(large)
+        except KeyboardInterrupt:
+            print("interrupted", flush=True)
+        print(torch.allclose(fast(small), long(small)))
+    """
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as process:
+        process.stdout.readline()
+        time.sleep(1)
+        process.send_signal(signal.SIGINT)
+        assert (*process.communicate(timeout=120), process.returncode) == ("interrupted\nTrue\n", "", 0)

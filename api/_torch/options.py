@@ -8,6 +8,7 @@ from typing import Any
 from lahar._runner import Runner, runner_on
 from lahar._thread import EngineThread
 from lahar.graphs.errors import InputError
+from lahar.graphs.model.builder import GraphBuilder
 from lahar.graphs.model.graph import Graph
 
 _OF_THE_ENGINE = ("device", "workers", "memory_limit", "resident_limit")
@@ -34,6 +35,8 @@ class Options:
                 ENGINES[key] = EngineThread(**of_the_engine, queues=self._of_the_model["queues"])
                 ENGINES[key].add_user(key)
         self.engine = ENGINES[key]
+        b = GraphBuilder()  # Loading any graph checks the model's options, whose errors must not look like a graph's.
+        self.load(b.build({"y": b.input("x", "float32", ())})).close()
 
     def load(self, graph: Graph) -> Runner:
         return runner_on(self.engine, graph, **self._of_the_model)

@@ -50,7 +50,6 @@ _OPERATORS = {
     "Any...": """ArgMax ArgMin BitCast BlocksToDepth Cast Concat DepthToBlocks DepthToSpace Equal EyeLike Flatten
         Identity Max Min MoveAxis NonZero Optional OptionalGetElement OptionalHasElement RandomNormalLike
         RandomUniformLike SequenceConstruct Shape Size SpaceToDepth Transpose Unique""",
-    "any bool": "Assert",
     "any...": "CastLike ConcatFromSequence Kernel RandomNormal RandomUniform SequenceEmpty SequenceLength",
     "Number...": """Abs Add Clip Div Einsum Gemm GlobalMaxPool Greater GreaterOrEqual Hardmax IsNaN Less LessOrEqual
         MatMul MaxPool Mod Mul PRelu Range Relu Shrink Sign Sub Sum com.microsoft.FusedGemm""",
@@ -78,7 +77,7 @@ _OPERATORS = {
     "Any Any index": "TensorScatter",
     "Any size Any size": "Pad",
     "any any size": "SequenceInsert",
-    "any bool": "Compress",
+    "any bool": "Assert Compress",
     "bool Any Any": "Where",
     "number number any": "OneHot",
     "pixel number": "Upsample",

@@ -12,7 +12,7 @@ def compiled(function, *, dynamic=None, fullgraph=True, **options):
 
 
 def assert_as_eager(function, *calls, **options):
-    """Each call's results, and its arguments afterwards, must be eager mode's. Views stay views of their copied base."""
+    """Each call's results, and its arguments afterwards, must be eager mode's. Views are copied with their base."""
     fast = compiled(function, **options)
     for arguments in calls:
         arguments = arguments if isinstance(arguments, tuple) else (arguments,)

@@ -1,4 +1,4 @@
-"""A compiled function does what eager mode does: to its results, to its inputs, and when it cannot run on the device."""
+"""A compiled function does what eager mode does: to its results, to its inputs, and where the device cannot run it."""
 
 import signal
 import subprocess

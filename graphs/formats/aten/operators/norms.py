@@ -112,5 +112,9 @@ def updating_batch_norm(*arguments: Any) -> Any:
     return *aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, momentum, eps), mean, variance
 
 
-for _operator in (aten._native_batch_norm_legit.default, aten._native_batch_norm_legit.no_stats):
+for _operator in (
+    aten._native_batch_norm_legit.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten._weight_norm_interface.default,
+):
     decomposes(_operator)(torch._decomp.decomposition_table[_operator])

@@ -5,7 +5,7 @@ from typing import Any
 
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor
-from lahar.graphs.formats.aten.registry import aten, lowers
+from lahar.graphs.formats.aten.registry import aten, decomposes, lowers
 from lahar.graphs.formats.aten.types import Number, is_symbolic
 
 
@@ -51,3 +51,16 @@ def convolution(
     if transposed:
         return b.ConvTranspose(x, filters, bias, group=groups, output_padding=for_each_axis(output_padding), **window)
     return b.Conv(x, filters, bias, group=groups, **window)
+
+
+@decomposes(aten.addbmm.default)
+def add_sum_of_matmuls(bias: Any, x: Any, y: Any, *, beta: Number = 1, alpha: Number = 1) -> Any:
+    return aten.addmm(bias, x.transpose(0, 1).flatten(1), y.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@decomposes(aten._trilinear.default)
+def trilinear(x: Any, weight: Any, y: Any, *axes: Any) -> Any:
+    """Of all its uses, only `nn.Bilinear`'s."""
+    if [list(each) for each in axes[:4]] != [[1, 3], [0], [1, 2], [2, 3]]:
+        return NotImplemented
+    return (x @ weight * y).sum(2).t().contiguous()

@@ -90,7 +90,7 @@ def error(got, expected):
     ],
 )
 def test_a_model_agrees_with_eager_mode_at_changing_sizes(name, dtype):
-    """In bfloat16 every order of summing gives other numbers, so Lahar must be about as near float32 as eager mode is."""
+    """In bfloat16 each order of summing gives other numbers, so Lahar must be about as near float32 as eager is."""
     (make, inputs), dtype = MODELS[name], getattr(torch, dtype)
     model = make().to(dtype)
     fast, exact = compiled(model), copy.deepcopy(model).float()

@@ -12,7 +12,7 @@ import trio
 import trio.testing
 
 import lahar
-from lahar.graphs.ir.primitives import Parameter
+from lahar.graphs.ir.primitives import Epoch, Parameter
 from lahar.graphs.model.parameters import add_parameter, with_parameters
 from lahar.scheduler.engine import devices_of
 from lahar.scheduler.memory import packing, spill
@@ -336,13 +336,17 @@ async def test_each_run_sees_the_contents_that_it_began_with_in_all_its_stages(d
         assert_close(outputs, staged_answer(matrix(seed), matrix(seed + 1), count), 1e-3)
 
 
-def test_a_repack_that_fails_halfway_leaves_nothing_stale(load, monkeypatch):
+def test_a_repack_that_fails_halfway_leaves_nothing_mixed_for_an_older_run(load, monkeypatch):
     first, last, pack = Parameter(matrix(0)), Parameter(matrix(1)), packing.pack
     (runner := load(layers_of(first, last))).run({"x": X})
+    older = Epoch.current
     first.replace(matrix(2)), last.replace(matrix(3))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(packing, "pack", lambda *arguments: pack(*arguments) or 1 / 0)
         runner.run({"x": X})
+    with monkeypatch.context() as patch:
+        patch.setattr(Epoch, "current", older)
+        assert_close(runner.run({"x": X}), expected(matrix(0), matrix(1)), 1e-4)
     assert_close(runner.run({"x": X}), expected(matrix(2), matrix(3)), 1e-4)
 
 

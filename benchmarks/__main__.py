@@ -14,6 +14,7 @@ from lahar.workers.vulkan import discovery
 PARTS = [
     "latency",
     "host",
+    "torch",
     "pytorch",
     "planning",
     "streaming",
@@ -29,6 +30,8 @@ PARTS = [
     "startup",
     "drivers",
 ]
+MODULES = {"torch": "torch_compile"}
+"""A file named `torch.py` would hide PyTorch from the scripts beside it."""
 
 parser = argparse.ArgumentParser("./dev bench")
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}")
@@ -51,7 +54,7 @@ with open(arguments.report, "w", buffering=1, encoding="utf-8") as report:
         )
         for name in arguments.parts or PARTS:
             try:
-                part = import_module(f"benchmarks.{name}")
+                part = import_module(f"benchmarks.{MODULES.get(name, name)}")
                 figures = part.measure("vulkan", arguments.only) if name == "operators" else part.measure("vulkan")
                 if name == "latency" and arguments.plot:
                     part.plot(figures, f"{best.driver}, fp32, batch 1", arguments.plot)

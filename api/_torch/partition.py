@@ -70,7 +70,7 @@ class Partition:
     def _joins_segment(self, node: Node, follows_segment: bool) -> bool:
         if is_assertion(node):
             return follows_segment
-        if not follows_segment and (is_number(node) or node.target is operator.getitem):
+        if not follows_segment and (is_number(node) or node.target is operator.getitem or _is_on_python_floats(node)):
             return False
         if (_writes(node) and node.target is aten.copy_.default) or is_random(node.target):
             return False
@@ -155,6 +155,12 @@ def _catch_up(write: Any) -> Any:
 
 def _writes(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _is_on_python_floats(node: Node) -> bool:
+    """Dynamo passes a float that changes as a float64 of no axes, and many GPUs cannot even convert one."""
+    fakes = [x.meta.get("val") for x in (node, *node.all_input_nodes)]
+    return all(getattr(x, "ndim", None) == 0 for x in fakes) and any(x.dtype == torch.float64 for x in fakes[1:])
 
 
 def _is_view(node: Node) -> bool:

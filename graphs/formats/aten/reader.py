@@ -8,10 +8,12 @@ import numpy as np
 import sympy
 import torch
 from torch.fx import Node, map_arg
+from torch.utils._pytree import tree_leaves
 
 from lahar.graphs.errors import GraphError, UnsupportedError
 from lahar.graphs.formats.aten import operators  # noqa: F401, since importing them registers them.
 from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor
+from lahar.graphs.formats.aten.decompositions import is_random
 from lahar.graphs.formats.aten.registry import LOWERINGS
 from lahar.graphs.formats.aten.types import SYMBOLIC, Number, as_array, check_plain, is_symbolic, number_of, numpy_dtype
 from lahar.graphs.ir.layers import needed_layers
@@ -19,7 +21,7 @@ from lahar.graphs.ir.mapped_file import immutable
 from lahar.graphs.model.builder import Result, assume_type
 from lahar.graphs.model.graph import Graph
 
-_SCALAR_TYPES = {torch.SymInt: np.int64, torch.SymFloat: np.float64, torch.SymBool: np.bool_}
+_SCALAR_TYPES = {torch.SymInt: np.int64, torch.SymFloat: np.float64, torch.SymBool: np.bool_, int: np.int64}
 
 
 def is_number(node: Node) -> bool:
@@ -49,18 +51,19 @@ class Reader:
                 raise UnsupportedError(f"{node.target}: {error}") from None
 
     def value(self, node: Node) -> Any:
-        """A `Tensor`, a `Number`, a list of those, or the module of a subgraph."""
+        """A `Tensor`, a `Number`, a list of those, or the `Graph` of a function that control flow calls."""
         if is_number(node):
             return number_of(node.meta["val"])
         if node not in self._values and node.op == "get_attr":
             found = operator.attrgetter(node.target)(node.graph.owning_module)
+            found = _read_function(found.graph) if isinstance(found, torch.fx.GraphModule) else found
             self._values[node] = self.add_constant(node, found) if isinstance(found, torch.Tensor) else found
         return self._values[node] if node in self._values else self.add_input(node, node.name)
 
     def add_input(self, node: Node, name: str) -> Result:
         """Makes a node, which is a tensor or a symbol, an input of the graph."""
         fake = node.meta.get("val")
-        if isinstance(fake, SYMBOLIC):
+        if type(fake) in _SCALAR_TYPES:
             result = self.builder.input(name, _SCALAR_TYPES[type(fake)], ())
             self.builder.define(number_of(fake), result)
         elif isinstance(fake, torch.Tensor):
@@ -138,6 +141,25 @@ class Reader:
             if is_number(node) and number_of(node.meta["val"]) == symbol:
                 return self.add_input(node, node.name)
         raise UnsupportedError(f"it has the size {symbol}, which no input gives")
+
+
+def _read_function(source: torch.fx.Graph) -> Graph:
+    """Reads a branch or a loop's body. PyTorch cannot step in there to draw random numbers or to check assertions."""
+    reader, conditions = Reader(source), []
+    for node in source.nodes:
+        if node.op == "placeholder":
+            reader.add_input(node, node.name)
+        elif is_random(node.target):
+            raise UnsupportedError(f"it draws random numbers inside, with {node.target}")
+        elif str(node.target).startswith(("aten._assert_scalar", "aten._assert_async")):
+            conditions.append(node.args)
+        elif node.op == "call_function" and not is_assertion(node):
+            reader.lower(node)
+    b, results = reader.builder, list(map(reader.result, tree_leaves(source.output_node().args)))
+    for condition, *message in conditions if results else ():
+        holds = b.cast(reader.result(condition), bool)
+        results[0] = b.Assert(results[0], holds, message="".join(message) or "an assertion fails")
+    return b.build({f"result:{number}": result for number, result in enumerate(results)})
 
 
 def _base(tensor: Tensor) -> Tensor:

@@ -167,9 +167,19 @@ def _maxima(b: AtenBuilder, x: Tensor, places: Sequence[Result]) -> Any:
 
 @lowers(aten.max_unpool2d, aten.max_unpool3d)
 def max_unpool(b: AtenBuilder, x: Tensor, indices: Tensor, sizes: Sequence[Number], *window: Any) -> Any:
-    planes = x.shape[: -len(sizes)]
-    rows = (b.reshape(each, (*planes, prod(x.shape[len(planes) :]))) for each in (from_start(b, indices), x))
-    return b.reshape(b.ScatterElements(b.full((*planes, prod(sizes)), 0, x.dtype), *rows, axis=-1), b.result.shape)
+    return _unpooled(b, x, indices, len(sizes), "none")
+
+
+@lowers(aten.max_pool2d_with_indices_backward)
+def max_pool_gradient(b: AtenBuilder, gradient: Tensor, x: Tensor, *window_and_indices: Any) -> Any:
+    return _unpooled(b, gradient, window_and_indices[-1], 2, "add")
+
+
+def _unpooled(b: AtenBuilder, x: Tensor, indices: Tensor, rank: int, reduction: str) -> Any:
+    planes, shape = x.shape[:-rank], b.result.shape
+    rows = (b.reshape(each, (*planes, prod(x.shape[-rank:]))) for each in (from_start(b, indices), x))
+    zeros = b.full((*planes, prod(shape[-rank:])), 0, x.dtype)
+    return b.reshape(b.ScatterElements(zeros, *rows, axis=-1, reduction=reduction), shape)
 
 
 lowers(aten.max_pool2d_with_indices)(partial(_max_pool, 2))

@@ -8,11 +8,6 @@ from lahar.graphs.formats.aten.operators.indexing.places import Places, from_sta
 from lahar.graphs.formats.aten.registry import aten, lowers
 
 
-@lowers(aten.embedding)
-def embedding(b: AtenBuilder, table: Tensor, indices: Tensor, *for_training: Any) -> Any:
-    return b.Gather(table, from_start(b, indices))
-
-
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(b: AtenBuilder, x: Tensor, indices: Sequence[Tensor | None]) -> Any:
     return Places.indexed(b, x, indices).read()

@@ -1,4 +1,4 @@
-"""Operators that write elements at indices. Each is a Scatter, which works in place on a tensor that nothing else needs."""
+"""Operators that write elements at indices. Each is a Scatter, which works in place where it may."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

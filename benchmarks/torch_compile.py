@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from functools import cache, partial
+from itertools import pairwise
 from unittest.mock import patch
 
 import torch
@@ -141,7 +142,7 @@ def static_cache(length=512, tokens=32):
 
         with patch.object(model, "forward", timed):
             text = model.generate(prompt, past_key_values=cache, min_new_tokens=tokens, max_new_tokens=tokens)
-        return text.tolist(), statistics.median(b - a for a, b in zip(times, times[1:], strict=False)), cache
+        return text.tolist(), statistics.median(b - a for a, b in pairwise(times)), cache
 
     def counting(function, size):
         return lambda *given: moved.append(size(*given)) or function(*given)

@@ -13,8 +13,11 @@ from tests.answers import ROOT
 pytestmark = pytest.mark.no_device
 
 SOURCE = [path for top in ("api", "graphs", "scheduler", "shaders", "workers") for path in (ROOT / top).rglob("*.py")]
-STANDARD = {"_asdict", "_replace", "_exit"}
+STANDARD = {"_asdict", "_fields", "_replace", "_exit"}
 """Public names of the standard library that look private."""
+OVER_PYTORCH = {"aten", "_torch"}
+"""The folders that work with PyTorch, where most of what a back end needs has a private name."""
+PYTORCHS = ("aten.", "prims.", "torch.")
 
 
 def is_private(name):
@@ -33,8 +36,10 @@ def trespasses(sources):
                     defined[path.parent].add(name)
                 case ast.Attribute(ast.Name("self"), name, ast.Store()):
                     defined[path.parent].add(name)
-                case ast.Attribute(attr=name) if is_private(name):
+                case ast.Attribute(attr=name) if is_private(name) and not ast.unparse(node).startswith(PYTORCHS):
                     used.append((path, name))
+    ours = set().union(*defined.values())
+    used = [(path, name) for path, name in used if name in ours or OVER_PYTORCH.isdisjoint(path.parts)]
     return found + [f"{path.name}: {name}" for path, name in used if name not in defined[path.parent]]
 
 

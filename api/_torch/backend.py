@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
+import torch._inductor.config
 from torch._dynamo.exc import TorchDynamoException
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import CompileContext, TracingContext
@@ -134,9 +135,10 @@ class _Compiled:
 
         fakes = [_apart(x, context.fake_mode) for x in examples]
         table = decompositions(keep_random=True)
-        compiled: Callable[..., Any] = aot_module_simplified(
-            module, fakes, partition, decompositions=table, keep_inference_input_mutations=True
-        )
+        with torch._inductor.config.patch(fallback_random=True):  # A draw that nothing reads still moves the generator.
+            compiled: Callable[..., Any] = aot_module_simplified(
+                module, fakes, partition, decompositions=table, keep_inference_input_mutations=True
+            )
         return compiled
 
 

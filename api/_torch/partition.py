@@ -70,7 +70,7 @@ class Partition:
     def _joins_segment(self, node: Node, follows_segment: bool) -> bool:
         if is_assertion(node):
             return follows_segment
-        if not follows_segment and (is_number(node) or node.target is operator.getitem or _is_on_python_floats(node)):
+        if not follows_segment and (_is_on_numbers(node) or node.target is operator.getitem or _is_on_python_floats(node)):
             return False
         if (_writes(node) and node.target is aten.copy_.default) or is_random(node.target):
             return False
@@ -79,7 +79,7 @@ class Partition:
         except UnsupportedError as error:
             if reads_storage(node):  # PyTorch would need the very memory that the segment does not keep.
                 raise
-            if not (is_number(node) or _is_view(node)):
+            if not (_is_on_numbers(node) or _is_view(node)):
                 self.fallbacks.append(str(error))
             return False
         return True
@@ -155,6 +155,12 @@ def _catch_up(write: Any) -> Any:
 
 def _writes(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _is_on_numbers(node: Node) -> bool:
+    """Whether a node gives a Python number, and does no more with a tensor than read its size or its one element."""
+    name = str(node.target)
+    return is_number(node) and (name.startswith(("aten.sym_", "aten._local_scalar_dense")) or not name.startswith("aten."))
 
 
 def _is_on_python_floats(node: Node) -> bool:

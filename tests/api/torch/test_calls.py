@@ -96,6 +96,7 @@ def test_a_number_never_goes_stale():
 
 def test_random_numbers_are_eagers():
     def function(x):
+        torch.rand(2)
         return x + torch.rand(3), torch.randn_like(x) * x, torch.nn.functional.dropout(x + 1, 0.5)
 
     def draws(function):

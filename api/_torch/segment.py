@@ -89,8 +89,8 @@ class Segment:
         instance, tensors = self._instances.get(key, (None, {}))
         if instance and all(tensor() is given[name] for name, tensor in tensors.items()):
             for name, weight in instance.weights.items():
-                if given[name].const_data_ptr() != weight.address:
-                    weight_of(given[name], Checkpoints())
+                if not weight.is_current(given[name]):
+                    weight.refresh(given[name])
             if runner := instance.runner:
                 return runner
         if all(tensors[name]() is given[name] for name in self._parameters if name in tensors):

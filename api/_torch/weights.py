@@ -1,6 +1,7 @@
 """Keeps a `Parameter` equal to each of PyTorch's weights, for all the graphs that read that weight."""
 
 import weakref
+from ctypes import string_at
 from typing import Protocol
 
 import numpy as np
@@ -12,6 +13,10 @@ from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.mapped_file import immutable
 from lahar.graphs.ir.primitives import Parameter
 
+SMALL_BYTES = 8192
+"""A weight of up to this size is simply compared at each call. PyTorch 2.13 cannot resize a storage that has a snapshot,
+and the buffers that modules resize are small."""
+
 
 class User(Protocol):
     def close(self) -> None:
@@ -21,34 +26,35 @@ class User(Protocol):
 class Weight:
     """It holds no reference to its tensor, and is closed when that goes or changes its type or shape."""
 
-    address: int | None
-    """Where the tensor is for as long as it is unchanged. If None, only its contents can tell."""
-
     def __init__(self, tensor: torch.Tensor) -> None:
         self.layout = _layout(tensor)
         self.users: weakref.WeakSet[User] = weakref.WeakSet()
-        self.parameter = Parameter(self._watch(tensor, snapshot(tensor)))
+        self.parameter = Parameter(contents := _contents(tensor, kept := _snapshot(tensor)))
+        self._watch(tensor, kept, contents)
         self.close = weakref.finalize(tensor, self._close, id(tensor))
         self.close.atexit = False
 
+    def is_current(self, tensor: torch.Tensor) -> bool:
+        """A quick test, for a tensor of this layout. If it fails, `refresh` finds out whether anything has changed."""
+        address = tensor.const_data_ptr()
+        return address == self._address or bool(self._bytes and string_at(address, len(self._bytes)) == self._bytes)
+
     def refresh(self, tensor: torch.Tensor) -> None:
         """Replaces the parameter if the tensor differs from it in any bit."""
-        if tensor.const_data_ptr() == self.address:
-            return
-        self.address, kept, old = None, snapshot(tensor), self.parameter.now
-        bits = f"u{tensor.element_size()}"
+        self._address, self._bytes = None, b""
+        kept, old, bits = _snapshot(tensor), self.parameter.now, f"u{tensor.element_size()}"
         if not np.array_equal(as_array(tensor).view(bits), old.contents.view(bits)):
             self.parameter.replace(_contents(tensor, kept))
         elif kept is not None:  # Nothing is repacked, but the old snapshot's memory can go.
             self.parameter.now = old._replace(contents=as_array(kept))
-        self.address = None if kept is None else kept.const_data_ptr()
+        self._watch(tensor, kept, self.parameter.now.contents)
 
-    def _watch(self, tensor: torch.Tensor, kept: torch.Tensor | None) -> Array:
-        self.address = None if kept is None else kept.const_data_ptr()
-        return _contents(tensor, kept)
+    def _watch(self, tensor: torch.Tensor, kept: torch.Tensor | None, contents: Array) -> None:
+        self._address = None if kept is None else kept.const_data_ptr()
+        self._bytes = contents.tobytes() if _is_small(tensor) else b""
 
     def _close(self, key: int) -> None:
-        del _weights[key]
+        _weights.pop(key, None)
         for user in list(self.users):
             user.close()
 
@@ -62,10 +68,20 @@ def weight_of(tensor: torch.Tensor, checkpoints: Checkpoints) -> Weight:
     if (weight := _weights.get(id(tensor))) and weight.layout != _layout(tensor):
         weight.close()
     if weight := _weights.get(id(tensor)):
-        weight.refresh(tensor)
+        if not weight.is_current(tensor):
+            weight.refresh(tensor)
         return weight
-    checkpoints.move_out(tensor)
+    if not _is_small(tensor):
+        checkpoints.move_out(tensor)
     return _weights.setdefault(id(tensor), Weight(tensor))
+
+
+def _is_small(tensor: torch.Tensor) -> bool:
+    return bool(0 < tensor.nbytes <= SMALL_BYTES and tensor.is_contiguous() and not tensor.is_neg())
+
+
+def _snapshot(tensor: torch.Tensor) -> torch.Tensor | None:
+    return None if _is_small(tensor) else snapshot(tensor)
 
 
 def _layout(tensor: torch.Tensor) -> object:

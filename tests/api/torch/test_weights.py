@@ -15,27 +15,29 @@ from tests.api.torch.compiling import compiled
 
 pytestmark = pytest.mark.no_device
 
-X = torch.linspace(-1, 1, 48).reshape(3, 16)
+N = 48
+"""A matrix of this size has a snapshot, and its bias is compared."""
+X = torch.linspace(-0.1, 0.1, 3 * N).reshape(3, N)
 
 
 def owned(folder):
-    return nn.Linear(16, 16)
+    return nn.Linear(N, N)
 
 
 def from_numpy(folder):
-    layer = nn.Linear(16, 16)
+    layer = nn.Linear(N, N)
     layer.weight = nn.Parameter(torch.from_numpy(layer.weight.detach().numpy().copy()))
     return layer
 
 
 def from_safetensors(folder):
-    safetensors.torch.save_model(layer := nn.Linear(16, 16), folder / "layer.safetensors")
+    safetensors.torch.save_model(layer := nn.Linear(N, N), folder / "layer.safetensors")
     layer.load_state_dict(safetensors.torch.load_file(folder / "layer.safetensors"), assign=True)
     return layer
 
 
 def shared(folder):
-    return nn.Linear(16, 16).share_memory()
+    return nn.Linear(N, N).share_memory()
 
 
 def write_and_mark_again(layer):
@@ -50,11 +52,12 @@ WRITES = [
     lambda layer: layer.weight.detach().numpy().__setitem__((5, 7), 9),
     lambda layer: np.from_dlpack(layer.weight.detach()).__setitem__((5, 8), -9),
     lambda layer: ctypes.memset(layer.weight.data_ptr(), 0, 4),
-    lambda layer: layer.load_state_dict(nn.Linear(16, 16).state_dict()),
+    lambda layer: layer.load_state_dict(nn.Linear(N, N).state_dict()),
     lambda layer: setattr(layer.weight, "data", layer.weight.data.t()),
-    lambda layer: setattr(layer.weight, "data", torch.randn(16, 16)),
+    lambda layer: setattr(layer.weight, "data", torch.randn(N, N)),
     write_and_mark_again,
-    lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(16, 16))),
+    lambda layer: layer.bias.data[-1].add_(1),
+    lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(N, N))),
     lambda layer: layer.weight.data[0].fill_(torch.nan),
 ]
 
@@ -64,6 +67,7 @@ def test_every_kind_of_write_is_seen_and_nothing_else_is_uploaded(make, tmp_path
     fast = compiled(layer := make(tmp_path))
     fast(X)
     for write in WRITES:
+        packed.clear()
         write(layer)
         assert_close(fast(X), layer(X), equal_nan=True)
         assert packed
@@ -87,9 +91,9 @@ def test_a_write_through_an_array_from_before_the_first_call_is_seen(make, expor
 
 
 def test_a_write_to_the_array_that_a_weight_was_made_from_is_seen(tmp_path):
-    np.save(tmp_path / "weight.npy", np.eye(16, dtype=np.float32))
-    for array in np.eye(16, dtype=np.float32), np.load(tmp_path / "weight.npy", mmap_mode="c"):
-        layer = nn.Linear(16, 16, bias=False)
+    np.save(tmp_path / "weight.npy", np.eye(N, dtype=np.float32))
+    for array in np.eye(N, dtype=np.float32), np.load(tmp_path / "weight.npy", mmap_mode="c"):
+        layer = nn.Linear(N, N, bias=False)
         layer.weight = nn.Parameter(torch.from_numpy(array))
         assert_close(compiled(layer)(X), X)
         array *= 2
@@ -105,7 +109,7 @@ def test_a_warm_call_reads_no_weight(make, tmp_path, monkeypatch):
 
 
 def test_modules_of_one_class_keep_their_own_weights_on_the_device(packed):
-    first, second = nn.Linear(16, 16), nn.Linear(16, 16)
+    first, second = nn.Linear(N, N), nn.Linear(N, N)
     for _ in range(2):
         packed.clear()
         assert_close([compiled(x)(X) for x in (first, second)], [first(X), second(X)])
@@ -116,7 +120,7 @@ class Counter(nn.Module):
     def __init__(self, in_place):
         super().__init__()
         self.in_place, self.scale = in_place, nn.Parameter(torch.tensor(2.0))
-        self.register_buffer("total", torch.zeros(16))
+        self.register_buffer("total", torch.zeros(N))
 
     def forward(self, x):
         self.total = self.total.add_(x) if self.in_place else self.total + x
@@ -129,13 +133,22 @@ def test_a_buffer_is_updated_and_can_be_bound_anew_without_compiling_each_time(i
     fast = compiled(ours)
     for turn in range(8):
         if turn == 5:
-            ours.total, theirs.total = torch.zeros(16), torch.zeros(16)
+            ours.total, theirs.total = torch.zeros(N), torch.zeros(N)
         assert_close((fast(X[0]), ours.total), (theirs(X[0]), theirs.total))
     assert len(traces) <= 2
 
 
+def test_a_small_buffer_can_be_resized_after_a_call():
+    layer = nn.Identity()
+    layer.register_buffer("table", torch.ones(2))
+    fast = compiled(lambda x: x + layer.table.sum())
+    assert fast(X[0, 0]) == X[0, 0] + 2
+    layer.table.resize_(100).fill_(3)
+    assert fast(X[0, 0]) == X[0, 0] + 300
+
+
 def test_a_batch_norm_in_training_updates_the_statistics_that_it_then_uses():
-    ours = nn.BatchNorm1d(16)
+    ours = nn.BatchNorm1d(N)
     theirs, fast = copy.deepcopy(ours), compiled(ours)
     for training in (False, True, False, True, False):
         ours.train(training), theirs.train(training)

@@ -12,18 +12,27 @@ from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor
 from lahar.graphs.formats.aten.numerics import (
     bits,
+    checked,
     choose,
     common_type,
     copy_sign,
     elementwise,
     is_float,
+    iterate,
     like,
+    ordered,
+    power_of_two,
     promoted,
     sign_bit,
     truncated,
 )
 from lahar.graphs.formats.aten.registry import aten, lowers, prims
 from lahar.graphs.formats.aten.types import Number, is_symbolic
+from lahar.graphs.model.builder import GraphBuilder
+
+
+_EXACT_BITS = 6
+"""A float is raised to a whole power of so many bits by multiplying, so that 10 ** 2 is not 100.00001."""
 
 
 def _layer(op: str, b: AtenBuilder, *operands: Any) -> Any:
@@ -64,7 +73,7 @@ def subtract_from(b: AtenBuilder, x: Any, y: Any, alpha: Number = 1) -> Any:
 
 @lowers(aten.mul.Tensor, aten.mul.Scalar, prims.mul)
 def multiply(b: AtenBuilder, x: Tensor, y: Tensor | Number) -> Any:
-    if b.result.dtype == bool:
+    if b.result.dtype == np.bool_:
         return _in_result_type("And", b, x, y)
     return x if isinstance(y, int | float) and y == 1 else promoted(b, x) * promoted(b, y)
 
@@ -112,22 +121,39 @@ def _signs_differ(b: AtenBuilder, rest: Any, divisor: Any) -> Any:
 
 
 def _divisor(b: AtenBuilder, y: Any) -> Any:
-    return y
+    given = b.node.args[1]
+    is_safe = is_float(y) or (isinstance(given, int) and np.array(given).astype(y.dtype) != 0)
+    return y if is_safe else checked(b, y, y == 0, "an integer is divided by zero")
+
+
+@elementwise(aten.gcd.default, prims.gcd, operands=2)
+def gcd(b: AtenBuilder, x: Any, y: Any) -> Any:
+    def euclid(b: GraphBuilder, count: Any, going: Any, x: Any, y: Any) -> Any:
+        rest = b.Where(going, b.Mod(y, x, fmod=1), 0)
+        return rest != 0, rest, b.Where(going, x, y)
+
+    return iterate(b, euclid, x != 0, abs(x), abs(y))[2]
+
+
+@elementwise(aten.lcm.default, operands=2)
+def lcm(b: AtenBuilder, x: Any, y: Any) -> Any:
+    divisor = gcd(b, x, y)
+    return abs(x / b.Where(divisor == 0, 1, divisor) * y)
 
 
 @lowers(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar, prims.pow)
 def power(b: AtenBuilder, base: Tensor | Number, exponent: Tensor | Number) -> Any:
     x = promoted(b, base)
     if isinstance(exponent, Tensor) or is_symbolic(exponent):
-        return (b.Pow if is_float(x) else partial(_integer_power, b))(x, promoted(b, exponent))
+        return (_float_power if is_float(x) else _integer_power)(b, x, promoted(b, exponent))
     if exponent == 0:
-        return b.expand(like(b, 1, x), b.result.shape)
-    if exponent in (-0.5, -1, -2) and is_float(x):
-        return 1 / power(b, base, -exponent)
-    if exponent in (1, 2, 3, 4) or (not is_float(x) and exponent > 0):
-        return _repeated_product(x, int(exponent))
-    if not is_float(x):
+        return b.full(b.result.shape, 1, x.dtype)
+    if not is_float(x) and exponent < 0:
         raise UnsupportedError("an integer cannot be raised to a negative power")
+    if not is_float(x) or exponent in range(1 << _EXACT_BITS):
+        return _repeated_product(x, int(exponent))
+    if exponent in (-0.5, -1, -2):
+        return 1 / power(b, base, -exponent)
     return b.Sqrt(x) if exponent == 0.5 else b.Pow(x, like(b, exponent, x))
 
 
@@ -138,17 +164,26 @@ def _repeated_product(x: Any, times: int) -> Any:
     return even * x if times % 2 else even
 
 
+def _by_squaring(b: AtenBuilder, x: Any, times: Any, bit_count: int) -> Any:
+    result = like(b, 1, x)
+    for bit in range(bit_count):
+        result, x = b.Where(b.BitwiseAnd(times, 1 << bit) == 0, result, result * x), x * x
+    return result
+
+
 def _integer_power(b: AtenBuilder, x: Any, y: Any) -> Any:
-    """By squaring, for every bit of the exponent, so that it wraps around as eager's does."""
-    result, square = like(b, 1, x), x
-    for bit in range(int(np.iinfo(y.dtype).max).bit_length()):
-        result, square = b.Where(b.BitwiseAnd(y, 1 << bit) == 0, result, result * square), square * square
-    return b.Where((y < 0) & (abs(x) != 1), 0, result)
+    return b.Where((y < 0) & (abs(x) != 1), 0, _by_squaring(b, x, y, int(np.iinfo(y.dtype).max).bit_length()))
 
 
-for (
-    _name
-) in "Exp Expm1 Log Log1p Sqrt Reciprocal Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh".split():  # noqa: SIM905
+def _float_power(b: AtenBuilder, x: Any, y: Any) -> Any:
+    times = b.cast(abs(y), np.int32)
+    product = _by_squaring(b, x, times, _EXACT_BITS)
+    is_whole = (abs(y) < 1 << _EXACT_BITS) & (b.Floor(y) == y)
+    return b.Where(is_whole, b.Where(y < 0, 1 / product, product), b.Pow(x, y))
+
+
+_UNARY = "Exp Expm1 Log Log1p Sqrt Reciprocal Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh"
+for _name in _UNARY.split():
     elementwise(getattr(aten, _name.lower()).default, getattr(prims, _name.lower()))(partial(_layer, _name))
 
 
@@ -168,14 +203,67 @@ def log10(b: AtenBuilder, x: Any) -> Any:
 
 
 def _logarithm(b: AtenBuilder, x: Any, base: int) -> Any:
-    return b.Log(x) / math.log(base)
+    """It is whole at each power of the base, and on the right side of that number nearby, for a floor's sake."""
+    rough, limits = b.Log(x) / math.log(base), np.finfo(x.dtype)
+    lowest, highest = (int(math.log(limit, base) - 1e-9) for limit in (limits.tiny, limits.max))
+    whole = b.Where(b.IsNaN(rough), 0, b.Clip(b.Round(rough), lowest, highest))
+    powers = np.array([float(base) ** n for n in range(lowest, highest + 1)], x.dtype)
+    nearest = b.Gather(powers, b.cast(whole, np.int32) - lowest)
+    return choose(b, (x > nearest, b.Max(rough, whole)), (x == nearest, whole), otherwise=b.Min(rough, whole))
+
+
+@elementwise(aten.exp2.default, prims.exp2)
+def exp2(b: AtenBuilder, x: Any) -> Any:
+    whole = b.Round(x := b.Clip(x, -4096, 4096))
+    return _times_power_of_two(b, b.Exp((x - whole) * math.log(2)), whole)
+
+
+@lowers(aten.ldexp.Tensor)
+def ldexp(b: AtenBuilder, x: Tensor, exponent: Tensor) -> Any:
+    if is_float(x) and not is_float(exponent):
+        return _times_power_of_two(b, promoted(b, x), b.widened(exponent))
+    return promoted(b, x) * exp2(b, promoted(b, exponent))
+
+
+def _times_power_of_two(b: AtenBuilder, x: Any, exponent: Any) -> Any:
+    """In three steps, since the power alone may be out of range."""
+    most = np.finfo(x.dtype).maxexp - 2
+    for _ in range(3):
+        part = b.Clip(exponent, -most, most)
+        x, exponent = x * power_of_two(b, part, x.dtype), exponent - part
+    return x
+
+
+@elementwise(aten.frexp.Tensor, prims.frexp)
+def frexp(b: AtenBuilder, x: Any) -> Any:
+    """A denormal's bits, read as an integer and converted, are the same number with a higher exponent."""
+    limits, word = np.finfo(x.dtype), bits(b, x)
+    unit, size = 1 << limits.nmant, b.BitwiseAnd(word, np.iinfo(word.dtype).max)
+    normal = b.Where(size < unit, bits(b, like(b, size, x)), size)
+    exponent = normal / unit + limits.minexp - b.Where(size < unit, like(b, limits.nmant - limits.minexp, size), 0)
+    fraction = b.BitCast(b.BitwiseAnd(normal, unit - 1) - limits.minexp * unit, to=x.dtype)
+    is_ordinary = (size != 0) & (abs(x) < math.inf)
+    return b.Where(is_ordinary, copy_sign(b, fraction, x), x), b.Where(is_ordinary, exponent, 0)
+
+
+@elementwise(aten.hypot.default, prims.hypot, operands=2)
+def hypot(b: AtenBuilder, x: Any, y: Any) -> Any:
+    """A power of two keeps the squares in range, and rounds nothing."""
+    size, far = b.Max(abs(x), abs(y)), 2.0 ** (np.finfo(x.dtype).maxexp // 3)
+    scale = choose(b, (size > far, far**-2), (size < 1 / far, far**2), otherwise=like(b, 1, x))
+    u, v = x * scale, y * scale
+    return b.Where(b.IsInf(x) | b.IsInf(y), math.inf, b.Sqrt(u * u + v * v) / scale)
 
 
 @elementwise(aten.atan2.default, prims.atan2, operands=2)
 def atan2(b: AtenBuilder, y: Any, x: Any) -> Any:
-    angle = b.Atan(choose(b, (y == 0, x * 0), (abs(x) == abs(y), 1), otherwise=abs(y / x)))
-    angle = b.Where((y == 0) & b.IsInf(x), 0, angle)
+    angle = b.Atan(choose(b, ((y == 0) & (x == 0), 0), (abs(x) == abs(y), 1), otherwise=abs(y / x)))
     return copy_sign(b, b.Where(sign_bit(b, x), math.pi - angle, angle), y)
+
+
+@elementwise(aten.angle)
+def phase(b: AtenBuilder, x: Any) -> Any:
+    return b.Where(b.IsNaN(x), x, like(b, x < 0, x) * math.pi)
 
 
 # Signs and roundings
@@ -231,8 +319,7 @@ def next_after(b: AtenBuilder, start: Tensor, goal: Tensor) -> Any:
 def _compare(relation: Any, b: AtenBuilder, x: Tensor | Number, y: Tensor | Number) -> Any:
     dtype = common_type(x, y)
     operands = [b.cast(each, dtype) for each in (x, y)]
-    is_ordering = relation not in (operator.eq, operator.ne)
-    return relation(*(b.cast(each, np.int32) if dtype == bool and is_ordering else each for each in operands))
+    return relation(*(each if relation in (operator.eq, operator.ne) else ordered(b, each) for each in operands))
 
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
@@ -257,7 +344,7 @@ def where(b: AtenBuilder, condition: Tensor, x: Tensor | Number, y: Tensor | Num
 
 @lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 def masked_fill(b: AtenBuilder, x: Tensor, mask: Tensor, value: Tensor | Number) -> Any:
-    if isinstance(value, int | float) and math.isfinite(value) and x.dtype != bool:
+    if isinstance(value, int | float) and math.isfinite(value) and x.dtype != np.bool_:
         limits = (torch.finfo if is_float(x) else torch.iinfo)(x.fake.dtype)
         if not (limits.min or -limits.max) <= value <= limits.max:
             raise UnsupportedError(f"{value} does not fit in {x.dtype}")
@@ -290,7 +377,7 @@ lowers(aten.clamp_max.default, aten.clamp_max.Tensor)(partial(_in_result_type, "
 
 def _bitwise(op: str, b: AtenBuilder, *operands: Tensor | Number) -> Any:
     """Logical operators too, whose result is always bool."""
-    return _in_result_type(op if b.result.dtype == bool else f"Bitwise{op}", b, *operands)
+    return _in_result_type(op if b.result.dtype == np.bool_ else f"Bitwise{op}", b, *operands)
 
 
 for _name in ("And", "Or", "Xor", "Not"):

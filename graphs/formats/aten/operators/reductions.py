@@ -1,15 +1,19 @@
 """Reductions and running reductions along axes."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor
-from lahar.graphs.formats.aten.numerics import like
-from lahar.graphs.formats.aten.registry import aten, lowers, prims
+from lahar.graphs.formats.aten.numerics import bits, doublings, is_float, like, ordered
+from lahar.graphs.formats.aten.registry import aten, decomposes, lowers, prims
 from lahar.graphs.formats.aten.types import Number
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -28,7 +32,7 @@ def _count(x: Tensor, dim: Axes) -> Number:
 def _terms(b: AtenBuilder, x: Tensor) -> Any:
     """PyTorch converts the terms to the result's type, and then accumulates in a wider one."""
     dtype = b.result.dtype
-    return b.widened(b.cast(x, dtype), np.dtype(np.int64) if dtype == bool else dtype)
+    return b.widened(b.cast(x, dtype), np.dtype(np.int64) if dtype == np.bool_ else dtype)
 
 
 @lowers(aten.sum.default, aten.sum.dim_IntList, prims.sum)
@@ -72,6 +76,50 @@ def deviation(b: AtenBuilder, *arguments: Any, **keywords: Any) -> Any:
     return b.Sqrt(variance(b, *arguments, **keywords))
 
 
+@lowers(aten.logsumexp.default)
+def log_sum_exp(b: AtenBuilder, x: Tensor, dim: Axes, keepdim: bool = False) -> Any:
+    return b.ReduceLogSumExp(b.widened(x), axes_of(x, dim), keepdims=int(keepdim))
+
+
+@decomposes(aten.linalg_vector_norm)
+def vector_norm(x: Any, ord: Number = 2, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    x = x.abs() if x.is_complex() else x
+    dtype = (dtype or x.dtype).to_real()
+    if ord == 0:
+        result = (x != 0).sum(dim, keepdim)
+    elif ord in (math.inf, -math.inf):
+        result = (torch.amax if ord > 0 else torch.amin)(x.abs(), [] if dim is None else dim, keepdim)
+    elif all(statically_known_true(x.shape[axis] == 1) for axis in (dim or range(x.ndim)) if x.ndim):
+        result = x.abs().sum(dim, keepdim)
+    else:
+        result = power_sum(x, ord, dim, keepdim, dtype=torch.promote_types(dtype, torch.float32)) ** (1 / ord)
+    return result.to(dtype)
+
+
+@decomposes(aten.linalg__powsum)
+def power_sum(x: Any, ord: Number = 2, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    sizes = x if ord == 2 and not x.is_complex() else x.abs()
+    dtype = (dtype or x.dtype).to_real()
+    return (sizes.to(torch.promote_types(dtype, torch.float32)) ** ord).sum(dim, keepdim).to(dtype)
+
+
+@decomposes(aten.dist)
+def distance(x: Any, y: Any, p: Number = 2) -> Any:
+    return vector_norm(x - y, p)
+
+
+@lowers(aten.hash_tensor)
+def xor_sum(b: AtenBuilder, x: Tensor, dim: Axes = None, *, keepdim: bool = False, mode: int = 0) -> Any:
+    """Each bit of the result is the parity of a sum."""
+    if mode:
+        raise UnsupportedError(f"it has no mode {mode}")
+    words = b.cast(bits(b, b.cast(x, np.float64)) if is_float(x) else b.cast(x, np.int64), np.uint64)
+    places = np.arange(64, dtype=np.uint64)
+    sums = b.BitShift(b.Unsqueeze(words, [-1]), places, direction="RIGHT")
+    sums = b.ReduceSum(sums, axes_of(x, dim), keepdims=int(keepdim), noop_with_empty_axes=1)
+    return b.ReduceSum(b.BitShift(b.BitwiseAnd(sums, 1), places, direction="LEFT"), [-1], keepdims=0)
+
+
 def _extreme(op: str, b: AtenBuilder, x: Tensor, dim: Axes = None, keepdim: bool = False) -> Any:
     return getattr(b, f"Reduce{op}")(x, axes_of(x, dim), keepdims=int(keepdim))
 
@@ -110,3 +158,30 @@ def _running(op: str, b: AtenBuilder, x: Tensor, dim: int, **dtype: Any) -> Any:
 
 lowers(aten.cumsum.default)(partial(_running, "CumSum"))
 lowers(aten.cumprod.default)(partial(_running, "CumProd"))
+
+
+@lowers(aten.logcumsumexp.default, aten._logcumsumexp)
+def running_log_sum_exp(b: AtenBuilder, x: Tensor, dim: int) -> Any:
+    return b.LogCumSumExp(b.widened(x), axis=dim) if x.rank else x
+
+
+def running_extreme(b: AtenBuilder, beats: Callable[[Any, Any], Any], x: Any, size: Number) -> tuple[Any, Any]:
+    """The last of the best elements so far along the last axis, and its place. It is Hillis and Steele's scan."""
+    own = b.arange(size)
+    places = b.Expand(own, b.Shape(x))
+    for distance in doublings(size):
+        earlier, its_place = (b.Gather(each, b.Max(own - distance, 0), axis=-1) for each in (x, places))
+        wins = beats(earlier, x) | ((earlier != earlier) & (x == x))
+        x, places = b.Where(wins, earlier, x), b.Where(wins, its_place, places)
+    return x, places
+
+
+def _running_extreme(beats: Callable[[Any, Any], Any], b: AtenBuilder, x: Tensor, dim: int) -> Any:
+    if not x.rank:
+        return x, b.constant(0)
+    last = b.MoveAxis(ordered(b, x), source=dim, destination=-1)
+    return [b.MoveAxis(y, source=-1, destination=dim) for y in running_extreme(b, beats, last, x.shape[dim])]
+
+
+lowers(aten.cummax.default)(partial(_running_extreme, operator.gt))
+lowers(aten.cummin.default)(partial(_running_extreme, operator.lt))

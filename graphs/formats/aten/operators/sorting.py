@@ -1,0 +1,274 @@
+"""Operators that sort, search sorted rows, or count elements. None compares all pairs."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor
+from lahar.graphs.formats.aten.numerics import checked, common_type, doublings, like, ordered
+from lahar.graphs.formats.aten.operators.reductions import running_extreme
+from lahar.graphs.formats.aten.registry import aten, lowers
+from lahar.graphs.formats.aten.types import Number, is_symbolic, number_of
+
+_FEW = 32
+"""So many candidates are tried one by one, and not sorted."""
+
+
+def _rows(b: AtenBuilder, x: Tensor, dim: int | None) -> tuple[Any, Number]:
+    """Moves an axis to the end, or with None flattens the tensor. Also gives that axis's size."""
+    if dim is None or not x.rank:
+        return b.reshape(ordered(b, x), [size := math.prod(x.shape)]), size
+    return b.MoveAxis(ordered(b, x), source=dim, destination=-1), x.shape[dim]
+
+
+def _sorted(b: AtenBuilder, rows: Any, count: Number) -> Any:
+    """The lowest elements of each row, and their places. Equal ones keep their order, and NaN comes last."""
+    return b.TopK(rows, b.sizes([count]), largest=0, outputs=2)
+
+
+def _picked(b: AtenBuilder, rows: Sequence[Any], places: Any) -> list[Any]:
+    return [b.reshape(b.GatherElements(x, places, axis=-1), b.result.shape) for x in rows]
+
+
+@lowers(aten.topk.default)
+def top_k(b: AtenBuilder, x: Tensor, k: Number, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    if not x.rank:
+        return x, b.constant(0)
+    return b.TopK(ordered(b, x), b.sizes([k]), axis=dim, largest=int(largest), outputs=2)
+
+
+@lowers(aten.sort.default, aten.sort.stable)
+def sort(b: AtenBuilder, x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
+    return top_k(b, x, x.shape[dim] if x.rank else 1, dim, descending)
+
+
+@lowers(aten.kthvalue.default)
+def kth_value(b: AtenBuilder, x: Tensor, k: Number, dim: int = -1, keepdim: bool = False) -> Any:
+    lowest = _sorted(b, _rows(b, x, dim)[0], k)
+    return [b.reshape(b.Gather(each, np.int64(-1), axis=-1), b.result.shape) for each in lowest]
+
+
+def _median(skips_nan: bool, b: AtenBuilder, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower of the two middle elements. Unless NaN is skipped, the first NaN."""
+    rows, size = _rows(b, x, dim)
+    if size == 0:
+        return b.cast(math.nan, x.dtype)
+    numbers = b.ReduceSum(b.cast(rows == rows, np.int32), [-1])
+    middle = b.Relu(numbers - 1) / 2
+    places = middle if skips_nan else b.Where(numbers < like(b, size, numbers), numbers, middle)
+    results = _picked(b, _sorted(b, rows, size), places)
+    return results[0] if dim is None else results
+
+
+lowers(aten.median.default, aten.median.dim)(partial(_median, False))
+lowers(aten.nanmedian.default, aten.nanmedian.dim)(partial(_median, True))
+
+
+def _starts_run(b: AtenBuilder, rows: Any, size: Number) -> Any:
+    """Whether each element differs from the one before it in its row."""
+    places = b.arange(size)
+    return (rows != b.Gather(rows, b.Relu(places - 1), axis=-1)) | (places == 0)
+
+
+@lowers(aten.mode.default)
+def mode(b: AtenBuilder, x: Tensor, dim: int = -1, keepdim: bool = False) -> Any:
+    """The lowest of the most frequent values, and the last place that has it."""
+    rows, size = _rows(b, x, dim)
+    values, order = _sorted(b, rows, size)
+    places = b.arange(size)
+    starts, _ = running_extreme(b, operator.gt, b.Where(_starts_run(b, values, size), places, 0), size)
+    return _picked(b, (values, order), b.ArgMax(places - starts, axis=-1))
+
+
+# Searches
+
+
+def _bisect(b: AtenBuilder, is_before: Callable[[Any], Any], size: Number) -> Any:
+    """The first place below `size` for which `is_before` is false, or else `size`. It probes as `std::lower_bound` does."""
+    low, high = b.cast(0, np.int32), b.cast(size, np.int32)
+    last = b.Relu(high - 1)
+    for _ in doublings(size + 1):
+        middle = low + (high - low) / 2
+        rises = is_before(b.Min(middle, last)) & (low < high)
+        low, high = b.Where(rises, middle + 1, low), b.Where(rises, high, middle)
+    return low
+
+
+def _bin_of(b: AtenBuilder, edges: Any, size: Number, x: Any, *, right: bool) -> Any:
+    """How many edges are below x, or with `right` not above it. Either each row of x has its own edges, or all share them."""
+
+    def is_before(place: Any) -> Any:
+        if len(edges.shape) == 1:
+            edge = b.Gather(edges, place)
+        else:
+            edge = b.GatherElements(edges, b.Expand(place, b.Shape(x)), axis=-1)
+        return ~(edge > x if right else edge >= x)
+
+    return b.Expand(_bisect(b, is_before, size), b.Shape(x))
+
+
+@lowers(aten.searchsorted)
+def search_sorted(
+    b: AtenBuilder,
+    rows: Tensor,
+    x: Tensor | Number,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Any:
+    edges, wanted = (ordered(b, b.cast(each, common_type(rows, x))) for each in (rows, x))
+    if sorter is not None:
+        edges = b.GatherElements(edges, checked(b, sorter, sorter < 0, "a sorter's index is negative"), axis=-1)
+    return _bin_of(b, edges, rows.shape[-1], wanted, right=right or side == "right")
+
+
+@lowers(aten.bucketize)
+def bucketize(b: AtenBuilder, x: Tensor | Number, boundaries: Tensor, **options: Any) -> Any:
+    return search_sorted(b, boundaries, x, **options)
+
+
+@lowers(aten.isin)
+def is_in(
+    b: AtenBuilder, x: Tensor | Number, among: Tensor | Number, *, assume_unique: bool = False, invert: bool = False
+) -> Any:
+    size, dtype = math.prod(getattr(among, "shape", ())), common_type(x, among)
+    wanted, candidates = b.cast(x, dtype), b.reshape(b.cast(among, dtype), [size])
+    if not is_symbolic(size) and size <= _FEW:
+        found = b.ReduceMax(b.Unsqueeze(wanted, [-1]) == candidates, [-1], keepdims=0)
+    else:
+        candidates, _ = _sorted(b, candidates, size)
+        place = _bisect(b, lambda place: b.Gather(candidates, place) < wanted, size - 1)
+        found = b.Gather(candidates, place) == wanted
+    return ~found if invert else found
+
+
+# Distinct elements
+
+
+def _runs(b: AtenBuilder, starts: Any, size: Number) -> tuple[Any, Any, Any]:
+    """From a vector that is true where a run starts: each run's first place, each element's run, and each run's length."""
+    firsts = b.Compress(b.arange(size), starts)
+    ends = b.Slice(b.Concat(firsts, b.sizes([size]), axis=0), [1], [np.iinfo(np.int64).max])
+    return firsts, b.CumSum(b.cast(starts, np.int64), np.int64(0)) - 1, b.Sub(ends, firsts)
+
+
+@lowers(aten._unique2, aten._unique)
+def unique(b: AtenBuilder, x: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False) -> Any:
+    flat, size = _rows(b, x, None)
+    values, order = _sorted(b, flat, size)
+    firsts, runs, counts = _runs(b, _starts_run(b, values, size), size)
+    inverse = b.reshape(b.ScatterElements(runs, order, runs), x.shape)
+    return _asked_for(b, b.Gather(values, firsts), inverse, counts)
+
+
+@lowers(aten.unique_consecutive)
+def unique_consecutive(
+    b: AtenBuilder, x: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    rows, size = _rows(b, x, dim)
+    starts, is_flat = _starts_run(b, rows, size), dim is None or x.rank < 2
+    firsts, runs, counts = _runs(b, starts if is_flat else b.ReduceMax(starts, range(x.rank - 1), keepdims=0), size)
+    values = b.Gather(rows, firsts) if is_flat else b.Gather(x, firsts, axis=dim)
+    return _asked_for(b, values, b.reshape(runs, x.shape) if is_flat else runs, counts)
+
+
+@lowers(aten.unique_dim)
+def unique_slices(b: AtenBuilder, x: Tensor, dim: int, *options: bool) -> Any:
+    values, _, inverse, counts = b.Unique(x, axis=dim % x.rank, outputs=4)
+    return _asked_for(b, values, inverse, counts)
+
+
+def _asked_for(b: AtenBuilder, *results: Any) -> list[Any]:
+    """Each result that the caller did not ask for is empty."""
+    shapes = [tuple(map(number_of, fake.shape)) for fake in b.node.meta["val"]]
+    return [b.full([0], 0, np.int64) if shape == (0,) else x for x, shape in zip(results, shapes, strict=False)]
+
+
+# Histograms
+
+
+def _tally(b: AtenBuilder, bins: Any, count: Any, weights: Any) -> Any:
+    """Adds up each bin's weights. The bin `count`, which is one past the last, is dropped."""
+    totals = b.ScatterElements(b.full([count + 1], 0, weights.dtype), bins, weights, reduction="add")
+    return b.Slice(totals, [0], [-1])
+
+
+@lowers(aten.bincount)
+def bin_count(b: AtenBuilder, x: Tensor, weights: Tensor | None = None, minlength: Number = 0) -> Any:
+    bins = checked(b, b.cast(x, np.int64), x < 0, "bincount is given a negative number")
+    count = b.Max(b.ReduceMax(bins, keepdims=0) + 1, b.scalar(minlength))
+    return _tally(b, bins, count, b.full(x.shape, 1, np.int64) if weights is None else b.cast(weights, b.result.dtype))
+
+
+def _limits(b: AtenBuilder, x: Any, given: Sequence[Number] | None, margin: float) -> tuple[Any, Any]:
+    """The range of a histogram of a vector. It is that of the data if none is given, and is widened if it is empty."""
+    if given is None and x.shape == (0,):
+        given = (0, 1) if margin < 1 else (0, 0)
+    low, high = [like(b, n, x) for n in given] if given else (b.ReduceMin(x, keepdims=0), b.ReduceMax(x, keepdims=0))
+    fault = ~((low <= high) & (low > -math.inf) & (high < math.inf))
+    spare = checked(b, like(b, low == high, x) * margin, fault, "a histogram's range is not finite or is reversed")
+    return low - spare, high + spare
+
+
+@lowers(aten.histc.default)
+def even_histogram(b: AtenBuilder, x: Tensor, bins: int = 100, min: Number = 0, max: Number = 0) -> Any:
+    flat = b.widened(_rows(b, x, None)[0])
+    low, high = _limits(b, flat, None if min == max else (min, max), 1)
+    places = b.Min(b.cast((flat - low) * bins / (high - low), np.int32), bins - 1)
+    ones = b.full([math.prod(x.shape)], 1, np.int32)
+    return _tally(b, b.Where((low <= flat) & (flat <= high), places, bins), bins, ones)
+
+
+def _even_edges(b: AtenBuilder, x: Any, bins: int, limits: Sequence[Number] | None) -> Any:
+    """As `linspace`, which counts from the nearer end."""
+    low, high = _limits(b, x, limits, 0.5)
+    step, places = (high - low) / bins, np.arange(bins + 1, dtype=x.dtype)
+    return b.Where(places < (bins + 1) // 2, low + step * places, high - step * (bins - places))
+
+
+def _histogram(b: AtenBuilder, columns: Sequence[Any], edges: Sequence[Any], weight: Any, density: bool) -> Any:
+    """Of points that have a coordinate in each of the columns."""
+    shape, dtype = b.result.shape, b.result.dtype
+    bins, inside, volumes = b.cast(0, np.int32), b.cast(True, bool), b.cast(1, dtype)
+    for x, own, count in zip(columns, edges, shape, strict=True):
+        size = like(b, count, bins)
+        bins = bins * size + b.Min(_bin_of(b, own, count + 1, x, right=True), size) - 1
+        inside = inside & (b.Gather(own, 0) <= x) & (x <= b.Gather(own, -1))
+        volumes = b.Unsqueeze(volumes, [-1]) * (b.Slice(own, [1], b.sizes([count + 1])) - b.Slice(own, [0], [-1]))
+    weights = b.Expand(b.cast(1, np.int32), b.Shape(bins)) if weight is None else _rows(b, weight, None)[0]
+    totals = _tally(b, b.Where(inside, bins, like(b, math.prod(shape), bins)), math.prod(shape), weights)
+    totals = b.reshape(b.cast(totals, dtype), shape)
+    return totals / b.ReduceSum(totals, keepdims=0) / volumes if density else totals
+
+
+@lowers(aten.histogram.bin_ct, aten.histogram.bins_tensor)
+def histogram(
+    b: AtenBuilder, x: Tensor, bins: Tensor | int = 100, *, range: Any = None, weight: Any = None, density: bool = False
+) -> Any:
+    flat, _ = _rows(b, x, None)
+    edges = bins if isinstance(bins, Tensor) else _even_edges(b, flat, bins, range)
+    return _histogram(b, [flat], [edges], weight, density), edges
+
+
+def _columns(b: AtenBuilder, x: Tensor, count: int) -> list[Any]:
+    return [b.reshape(b.Gather(x, column, axis=-1), [math.prod(x.shape[:-1])]) for column in range(count)]
+
+
+@lowers(aten._histogramdd_bin_edges)
+def grid_edges(b: AtenBuilder, x: Tensor, bins: Sequence[int], *, range: Any = None, **unused: Any) -> Any:
+    columns = enumerate(_columns(b, x, len(bins)))
+    return [_even_edges(b, column, bins[n], range and range[2 * n : 2 * n + 2]) for n, column in columns]
+
+
+@lowers(aten._histogramdd_from_bin_cts, aten._histogramdd_from_bin_tensors)
+def grid_histogram(
+    b: AtenBuilder, x: Tensor, bins: Sequence[Any], *, range: Any = None, weight: Any = None, density: bool = False
+) -> Any:
+    edges = bins if isinstance(bins[0], Tensor) else grid_edges(b, x, bins, range=range)
+    return _histogram(b, _columns(b, x, len(bins)), edges, weight, density)

@@ -28,6 +28,9 @@ SAMPLES = 6
 UNSET = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 """Their results have no set contents, so only types and shapes are compared."""
 
+TIED = {"sort": 0, "argsort": 0, "topk": 1, "kthvalue": 1, "mode": 0}
+"""Unless stable, they may give the place of any of several equal elements. Each has `dim` as this argument."""
+
 
 class Verdict(NamedTuple):
     kind: str
@@ -120,10 +123,21 @@ def _judge_sample(op, sample, options, dynamic):
     except Exception as error:
         return Verdict("wrong", repr(error)[:600])
     try:
+        if op.name in TIED and sample.input.ndim and not sample.kwargs.get("stable"):
+            actual, expected = (_untied(op, sample, *x) for x in (actual, expected))
         _compare(op, actual, expected)
     except AssertionError as error:
         return Verdict("wrong", str(error))
     return Verdict("drawn" if draws.seen else "right")
+
+
+def _untied(op, sample, results, inputs):
+    """Replaces the places among the results by the elements there, after checking that no place is given twice."""
+    *values, places = pytree.tree_leaves(results)
+    dim = sample.kwargs.get("dim", (*sample.args[TIED[op.name] :], -1)[0])
+    kept = places if places.ndim == sample.input.ndim else places.unsqueeze(dim)
+    assert kept.sort(dim).values.diff(dim=dim).all(), "a place is given twice"
+    return values, torch.zeros_like(places), sample.input.gather(dim, kept), inputs
 
 
 def _compare(op, actual, expected):

@@ -30,7 +30,6 @@ from lahar.graphs.formats.aten.registry import aten, lowers, prims
 from lahar.graphs.formats.aten.types import Number, is_symbolic
 from lahar.graphs.model.builder import GraphBuilder
 
-
 _EXACT_BITS = 6
 """A float is raised to a whole power of so many bits by multiplying, so that 10 ** 2 is not 100.00001."""
 

@@ -11,7 +11,7 @@ import numpy as np
 from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor
 from lahar.graphs.formats.aten.numerics import checked, common_type, doublings, like, ordered
 from lahar.graphs.formats.aten.operators.reductions import running_extreme
-from lahar.graphs.formats.aten.registry import aten, lowers
+from lahar.graphs.formats.aten.registry import aten, decomposes, lowers
 from lahar.graphs.formats.aten.types import Number, is_symbolic, number_of
 
 _FEW = 32
@@ -88,7 +88,7 @@ def mode(b: AtenBuilder, x: Tensor, dim: int = -1, keepdim: bool = False) -> Any
 
 
 def _bisect(b: AtenBuilder, is_before: Callable[[Any], Any], size: Number) -> Any:
-    """The first place below `size` for which `is_before` is false, or else `size`. It probes as `std::lower_bound` does."""
+    """The first place below `size` for which `is_before` is false, or else `size`. It probes where PyTorch does."""
     low, high = b.cast(0, np.int32), b.cast(size, np.int32)
     last = b.Relu(high - 1)
     for _ in doublings(size + 1):
@@ -99,7 +99,7 @@ def _bisect(b: AtenBuilder, is_before: Callable[[Any], Any], size: Number) -> An
 
 
 def _bin_of(b: AtenBuilder, edges: Any, size: Number, x: Any, *, right: bool) -> Any:
-    """How many edges are below x, or with `right` not above it. Either each row of x has its own edges, or all share them."""
+    """How many edges are below x, or with `right` not above it. The edges are one vector, or a row for each of x's."""
 
     def is_before(place: Any) -> Any:
         if len(edges.shape) == 1:
@@ -152,14 +152,16 @@ def is_in(
 
 
 def _runs(b: AtenBuilder, starts: Any, size: Number) -> tuple[Any, Any, Any]:
-    """From a vector that is true where a run starts: each run's first place, each element's run, and each run's length."""
+    """`starts` marks where runs start. Gives each run's first place, each element's run, and each run's length."""
     firsts = b.Compress(b.arange(size), starts)
     ends = b.Slice(b.Concat(firsts, b.sizes([size]), axis=0), [1], [np.iinfo(np.int64).max])
     return firsts, b.CumSum(b.cast(starts, np.int64), np.int64(0)) - 1, b.Sub(ends, firsts)
 
 
 @lowers(aten._unique2, aten._unique)
-def unique(b: AtenBuilder, x: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False) -> Any:
+def unique(
+    b: AtenBuilder, x: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
+) -> Any:
     flat, size = _rows(b, x, None)
     values, order = _sorted(b, flat, size)
     firsts, runs, counts = _runs(b, _starts_run(b, values, size), size)
@@ -182,6 +184,17 @@ def unique_consecutive(
 def unique_slices(b: AtenBuilder, x: Tensor, dim: int, *options: bool) -> Any:
     values, _, inverse, counts = b.Unique(x, axis=dim % x.rank, outputs=4)
     return _asked_for(b, values, inverse, counts)
+
+
+@decomposes(aten.unique_consecutive)
+def _consecutive_from_start(x: Any, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Any:
+    """PyTorch works out a wrong shape for the axis -1, here and below."""
+    return aten.unique_consecutive(x, inverse, counts, x.ndim - 1) if dim == -1 and x.ndim else NotImplemented
+
+
+@decomposes(aten.unique_dim)
+def _slices_from_start(x: Any, dim: int, *options: bool) -> Any:
+    return aten.unique_dim(x, x.ndim - 1, *options) if dim == -1 and x.ndim else NotImplemented
 
 
 def _asked_for(b: AtenBuilder, *results: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Bessel's functions of orders 0 and 1, and Airy's. Each is a series near 0, and a series in 1 / x times its asymptote."""
+"""Bessel's functions of orders 0 and 1, and Airy's. Each is a series near 0, and further out a series in 1 / x."""
 
 import math
 from collections.abc import Callable

@@ -31,7 +31,9 @@ class Series:
     @cached_property
     def coefficients(self) -> Array:
         angles = [mp.pi * (n + 0.5) / _NODES for n in range(_NODES)]
-        values = [self.function(self.low + (1 + mp.cos(angle)) / 2 * (mp.mpf(self.high) - self.low)) for angle in angles]
+        values = [
+            self.function(self.low + (1 + mp.cos(angle)) / 2 * (mp.mpf(self.high) - self.low)) for angle in angles
+        ]
         sums = [mp.fdot(values, [mp.cos(degree * angle) for angle in angles]) for degree in range(_NODES)]
         return np.array([float(total * (2 if degree else 1) / _NODES) for degree, total in enumerate(sums)])
 

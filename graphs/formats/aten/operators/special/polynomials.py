@@ -1,4 +1,4 @@
-"""The classical orthogonal polynomials. Their degree is data, so their recurrences are loops, as they are in PyTorch."""
+"""The classical orthogonal polynomials. Their degree is data, so their recurrences are loops."""
 
 import math
 from collections.abc import Callable

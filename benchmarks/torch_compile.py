@@ -141,7 +141,7 @@ def static_cache(length=512, tokens=32):
             return forward(**given)
 
         with patch.object(model, "forward", timed):
-            text = model.generate(prompt, past_key_values=cache, min_new_tokens=tokens, max_new_tokens=tokens)
+            text = model.generate(prompt, cache=cache, min_new_tokens=tokens, max_new_tokens=tokens)
         return text.tolist(), statistics.median(b - a for a, b in pairwise(times)), cache
 
     def counting(function, size):

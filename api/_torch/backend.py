@@ -18,6 +18,7 @@ from lahar._torch.partition import Partition, reads_storage
 from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.errors import GraphError, InputError, LaharError, UnsupportedError
 from lahar.graphs.formats.aten.decompositions import decompositions
+from lahar.graphs.formats.aten.operators.images.upsampling import upsamplings_kept_whole
 
 
 class Backend:
@@ -135,7 +136,8 @@ class _Compiled:
 
         fakes = [_apart(x, context.fake_mode) for x in examples]
         table = decompositions(keep_random=True)
-        with torch._inductor.config.patch(fallback_random=True):  # A draw that nothing reads still moves the generator.
+        # Without `fallback_random`, a draw that nothing reads is dropped, and those after it differ from eager's.
+        with upsamplings_kept_whole(), torch._inductor.config.patch(fallback_random=True):
             compiled: Callable[..., Any] = aot_module_simplified(
                 module, fakes, partition, decompositions=table, keep_inference_input_mutations=True
             )

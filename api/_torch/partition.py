@@ -70,7 +70,9 @@ class Partition:
     def _joins_segment(self, node: Node, follows_segment: bool) -> bool:
         if is_assertion(node):
             return follows_segment
-        if not follows_segment and (_is_on_numbers(node) or node.target is operator.getitem or _is_on_python_floats(node)):
+        if not follows_segment and (
+            _is_on_numbers(node) or node.target is operator.getitem or _is_on_python_floats(node)
+        ):
             return False
         if (_writes(node) and node.target is aten.copy_.default) or is_random(node.target):
             return False
@@ -124,7 +126,8 @@ class Partition:
         if node not in self._members:
             return []
         is_device_view = reads_storage(node) and _base(node).op != "placeholder"
-        if is_number(node) or is_assertion(node) or (_is_view(node) and not is_device_view):
+        is_derived = _is_on_numbers(node) and node.target is not operator.getitem
+        if is_derived or is_assertion(node) or (_is_view(node) and not is_device_view):
             return [source for x in node.all_input_nodes for source in self._sources(x)]
         return [node]
 
@@ -137,7 +140,7 @@ class Partition:
             self._options,
             parameters={name for name, node in inputs.items() if node in self._parameters},
             buffers={name for name, node in inputs.items() if node in self._buffers},
-            orders={name: _axis_order(node.meta["val"]) for node, name in names.items()},
+            orders={name: _axis_order(node.meta["val"]) for node, name in names.items() if not is_number(node)},
             writes={names[write]: target.name for write, target in writes.items()},
         )
         call = self._graph.call_function(segment, tuple(map(self._copy, inputs.values())))
@@ -160,7 +163,9 @@ def _writes(node: Node) -> bool:
 def _is_on_numbers(node: Node) -> bool:
     """Whether a node gives a Python number, and does no more with a tensor than read its size or its one element."""
     name = str(node.target)
-    return is_number(node) and (name.startswith(("aten.sym_", "aten._local_scalar_dense")) or not name.startswith("aten."))
+    return is_number(node) and (
+        name.startswith(("aten.sym_", "aten._local_scalar_dense")) or not name.startswith("aten.")
+    )
 
 
 def _is_on_python_floats(node: Node) -> bool:

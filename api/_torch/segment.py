@@ -44,9 +44,9 @@ class _Instance:
 class Segment:
     """It takes the graph's inputs in order, and returns its outputs in order.
 
-    The inputs that are `parameters` tell modules apart. They and the `buffers` are packed once. `orders` has each
-    output's axes as PyTorch lays them out, slowest first. An output in `writes` is the new contents of that input: it
-    stays on the device, and its `Mirror` is returned.
+    The inputs that are `parameters` tell modules apart. They and the `buffers` are packed once. `orders` has the axes
+    of each output that is no Python number, as PyTorch lays them out, slowest first. An output in `writes` is the new
+    contents of that input: it stays on the device, and its `Mirror` is returned.
     """
 
     __name__ = "on_the_device"
@@ -81,7 +81,7 @@ class Segment:
         for mirror in written.values():
             mirror.diverge()
         outputs = runner.run(feeds, into={name: x.on_device for name, x in written.items()} or None)
-        return [written.get(name) or _laid_out(outputs[name], self._orders[name]) for name in self.graph.outputs]
+        return [written.get(name) or _laid_out(outputs[name], self._orders.get(name)) for name in self.graph.outputs]
 
     def _runner(self, given: Mapping[str, Any]) -> Runner:
         """Returns the runner of the module whose weights these are, after bringing its parameters up to date."""
@@ -108,8 +108,10 @@ class Segment:
         return runner
 
 
-def _laid_out(array: Any, order: Sequence[int]) -> torch.Tensor:
+def _laid_out(array: Any, order: Sequence[int] | None) -> Any:
     """Copies an output into PyTorch's own memory. NumPy does the copying, so PyTorch's threads stay asleep."""
+    if order is None:
+        return array.item()
     tensor = torch.empty_permuted(array.shape, order, dtype=TORCH_DTYPES[array.dtype], device="cpu")
     np.copyto(as_array(tensor, writeable=True), array)
     return tensor

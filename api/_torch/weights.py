@@ -14,8 +14,8 @@ from lahar.graphs.ir.mapped_file import immutable
 from lahar.graphs.ir.primitives import Parameter
 
 SMALL_BYTES = 8192
-"""A weight of up to this size is simply compared at each call. PyTorch 2.13 cannot resize a storage that has a snapshot,
-and the buffers that modules resize are small."""
+"""A weight of up to this size is simply compared at each call. PyTorch 2.13 cannot resize a storage that has a
+snapshot, and the buffers that modules resize are small."""
 
 
 class User(Protocol):

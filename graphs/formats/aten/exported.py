@@ -13,6 +13,7 @@ from torch.fx import Node
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.formats.aten.builder import AtenBuilder
 from lahar.graphs.formats.aten.decompositions import decompositions
+from lahar.graphs.formats.aten.operators.images.upsampling import upsamplings_kept_whole
 from lahar.graphs.formats.aten.reader import Reader, is_assertion
 from lahar.graphs.formats.aten.registry import aten
 from lahar.graphs.formats.aten.types import SYMBOLIC, Number, as_array, is_symbolic, number_of
@@ -26,7 +27,8 @@ def read_exported(program: ExportedProgram) -> Graph:
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # PyTorch warns of its own code.
         _replay_guards(program)
         try:
-            program = program.run_decompositions(dict(decompositions(keep_random=False)))
+            with upsamplings_kept_whole():
+                program = program.run_decompositions(dict(decompositions(keep_random=False)))
         except Exception as error:  # Tracing a decomposition can raise anything.
             raise UnsupportedError(f"PyTorch fails to decompose the program: {error!r}") from error
     reader = Reader(program.graph)

@@ -104,6 +104,15 @@ def _judge_sample(op, sample, options, dynamic):
         with torch.no_grad():
             return function(*tensors), tensors
 
+    def fails_without_lahar(failure):
+        """Dynamo's own graph may hold an assertion that is false."""
+        torch.compiler.reset()
+        try:
+            outcome(torch.compile(function, backend="eager", fullgraph=True, dynamic=dynamic))
+        except Exception as error:
+            return failure.partition("(")[0] == type(error).__name__
+        return False
+
     try:
         expected = outcome(function)
         with _Draws() as draws:
@@ -121,7 +130,7 @@ def _judge_sample(op, sample, options, dynamic):
     except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.Unsupported) as error:
         return Verdict("untraced", str(error)[:100])
     except Exception as error:
-        return Verdict("wrong", repr(error)[:600])
+        return Verdict("untraced" if fails_without_lahar(repr(error)) else "wrong", repr(error)[:600])
     try:
         if op.name in TIED and sample.input.ndim and not sample.kwargs.get("stable"):
             actual, expected = (_untied(op, sample, *x) for x in (actual, expected))

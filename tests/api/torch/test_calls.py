@@ -136,6 +136,14 @@ def test_sizes_that_depend_on_data_cross_between_the_device_and_pytorch():
         assert_as_eager(function, iota(6), iota(6) - 9, iota(8), fallback=True)
 
 
+def test_a_loop_on_the_device_gives_back_a_python_number():
+    def function(x):
+        count, y = torch.while_loop(lambda n, y: y.sum() < 50, lambda n, y: (n + 1, y * 2), (0, x))
+        return y + count, count
+
+    assert_as_eager(function, iota(3), iota(3) + 5)
+
+
 def test_a_bad_index_raises_as_in_eager_mode_and_writes_nothing():
     def function(table, rows, count):
         count.add_(1)

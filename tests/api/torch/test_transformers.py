@@ -148,7 +148,7 @@ def test_sentence_transformers_and_pipeline_take_a_module_that_is_compiled_in_pl
     )
     encoder = SentenceTransformer(MINILM, device="cpu")
     expected = encoder.encode(texts, batch_size=2)
-    encoder[0].auto_model.compile(backend="lahar", fullgraph=True, options=options)
+    encoder.compile(backend="lahar", fullgraph=True, options=options)
     counted = torch._dynamo.utils.counters["stats"]
     counted.clear()
     assert_close(encoder.encode(texts, batch_size=2), expected, atol=1e-5, rtol=0)

@@ -159,6 +159,8 @@ def _apart(example: Any, fake_mode: Any) -> Any:
     if not torch.is_tensor(example):
         return example
     fake = fake_mode.from_tensor(example)
+    if getattr(fake, "item_memo", None) is not None:  # It stands for a Python float, and knows that float's symbol.
+        return fake
     with fake_mode:
         if (
             type(example) in (torch.Tensor, torch.nn.Parameter)

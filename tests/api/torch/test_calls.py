@@ -88,10 +88,15 @@ def test_results_share_memory_exactly_where_eagers_do():
     assert whole.resize_(9).shape == (9,)
 
 
-def test_a_number_never_goes_stale():
-    x = iota(4)
-    assert_as_eager(lambda x, top: x.clamp(max=top) * top, *((x, top) for top in (0.5, 1.5, 2.5, 0.5, 2, 3, 4, 5, 6)))
-    assert_as_eager(lambda x, n: x[:n] + n, *((iota(12), n) for n in (2, 3, 4, 5, 6, 7, 20, -3, 0)))
+@pytest.mark.parametrize(("fullgraph", "dynamic"), [(True, None), (False, None), (False, True)])
+def test_a_number_never_goes_stale(fullgraph, dynamic):
+    def function(x, top):
+        return x.clamp(max=top) * top, torch.nn.functional.layer_norm(x, [4], eps=top), x / (top + 1)
+
+    options, x = {"fullgraph": fullgraph, "dynamic": dynamic}, iota(4)
+    assert_as_eager(function, *((x, top) for top in (0.5, 1.5, 2.5, 0.5, 2, 3)), **options)
+    assert_as_eager(lambda x, top: x * top + 1, *((x, top) for top in (0.5, 1.5, 2.5, 0.5, -1e30)), **options)
+    assert_as_eager(lambda x, n: x[:n] + n, *((iota(12), n) for n in (2, 3, 4, 5, 6, 7, 20, -3, 0)), **options)
 
 
 def test_random_numbers_are_eagers():

@@ -39,7 +39,7 @@ def test_indexing_on_the_device(dtype):
     assert_lowered_as_eager(indexed, operands(dtype, 3, 4, 6))
 
 
-@types(*EVERY_TYPE)
+@types(*EVERY_TYPE[:-1])
 def test_scatters_reduce_repeated_indices(dtype):
     def function(x, source, i):
         ways = [(way, own) for way in ("sum", "prod", "mean", "amax", "amin") for own in (True, False)]

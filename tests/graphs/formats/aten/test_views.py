@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lahar
-from tests.api.torch.compiling import assert_as_eager, compiled
+from tests.api.torch.compiling import compiled
 from tests.graphs.formats.aten.moving import EVERY_TYPE, assert_lowered_as_eager, sample, types
 
 
@@ -123,5 +123,4 @@ def test_random_chains_of_views_and_writes(seed):
             seen.append(view)
         return [bases[1], *(view + 1 for view in seen)]
 
-    torch.compiler.reset()
-    assert_as_eager(lambda x: [y.flatten() for y in function(x)], x, dynamic=False, device="host")
+    assert_lowered_as_eager(function, x, device="host")

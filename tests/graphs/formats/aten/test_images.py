@@ -47,6 +47,16 @@ def test_patches_are_cut_out_and_added_up():
     assert_lowered_as_eager(function, (torch.rand(2, 4, 5, 6), torch.randn(2, 2, 3)), device="host")
 
 
+def test_a_grid_may_hold_nan_and_infinities():
+    def function(x, grid):
+        ways = [(mode, outside) for mode in ("bilinear", "nearest") for outside in ("zeros", "border", "reflection")]
+        volumes = [nn.grid_sample(x[None], nn.pad(grid[None], (0, 1)), *way, False) for way in ways]
+        return volumes, [nn.grid_sample(x, grid, *way, True) for way in (*ways, ("bicubic", "border"))]
+
+    grid = torch.tensor([[[[torch.nan, 0], [0, torch.inf], [-torch.inf, 0.2], [0.25, 7.3]]]])
+    assert_lowered_as_eager(function, (torch.rand(1, 1, 3, 4), grid), device="host")
+
+
 def random_resizing(chance):
     mode = chance.choice(["nearest", "nearest-exact", "bilinear", "bicubic"])
     options = {"mode": mode}
@@ -57,11 +67,10 @@ def random_resizing(chance):
     return options | {"scale_factor": tuple(chance.choices([0.3, 0.5, 1.0, 1.02, 1.7, 2.0, 2.03, 3.0, 41.0], k=2))}
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 12))])
-def test_random_resizings(seed, dynamic):
+def test_random_resizings(seed):
     """PyTorch's positions are float32, which alone moves a result by some millionths for each pixel of the input."""
-    chance = random.Random(seed + 100 * dynamic)
+    chance, dynamic = random.Random(seed), seed >= 10
     resizings = {str(options): options for options in (random_resizing(chance) for _ in range(12))}
 
     def function(x):

@@ -10,10 +10,17 @@ from lahar.graphs.formats.aten.registry import aten, lowers
 from lahar.graphs.formats.aten.types import Number
 
 
-@lowers(aten.grid_sampler_2d, aten.grid_sampler_3d, aten._grid_sampler_2d_cpu_fallback)
+@lowers(aten.grid_sampler_2d, aten.grid_sampler_3d)
 def grid_sample(b: AtenBuilder, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Any:
-    mode_name, padding_name = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
-    return b.GridSample(x, grid, mode=mode_name, padding_mode=padding_name, align_corners=align_corners)
+    """A coordinate that is not finite gives NaN, zero or a pixel at the edge, as in PyTorch's kernels for the CPU."""
+    kind, outside = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
+    places, nan_unless_finite = grid, grid * 0
+    if outside != "zeros":
+        places = b.Where(b.IsNaN(grid if outside == "border" else nan_unless_finite), -1 if x.rank == 4 else 1, grid)
+    result = b.GridSample(x, places, mode=kind, padding_mode=outside, align_corners=align_corners)
+    if kind == "cubic" or (x.rank, kind, outside) == (4, "linear", "zeros"):
+        return result + b.Unsqueeze(b.ReduceSum(nan_unless_finite, [-1], keepdims=0), [1])
+    return result
 
 
 @lowers(aten.col2im)

@@ -24,7 +24,7 @@ def _call(b: GraphBuilder, function: Graph, operands: Sequence[Result]) -> list[
 def _body(
     b: AtenBuilder,
     label: str,
-    types: Sequence[TensorType],
+    types: Sequence[Any],
     captured: Sequence[Any],
     compute: Callable[[GraphBuilder, list[Result]], Sequence[Result]],
 ) -> LayerGraph:

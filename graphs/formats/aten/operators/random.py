@@ -1,4 +1,4 @@
-"""Random numbers, for exported graphs. They have PyTorch's distributions, but are not the numbers that it would draw."""
+"""Random numbers, for exported graphs. They have PyTorch's distributions, but not its numbers."""
 
 from typing import Any
 

@@ -33,7 +33,7 @@ def view_as_type(b: AtenBuilder, x: Tensor, dtype: torch.dtype) -> Any:
     old, new = (np.dtype(f"u{each.dtype.itemsize}") for each in (x, b.result))
     bits = b.cast(x, old) if x.dtype == bool else b.BitCast(x, to=old)
     narrow, wide = sorted((old.itemsize, new.itemsize))
-    shifts = np.arange(0, 8 * wide, 8 * narrow, f"u{wide}")
+    shifts = np.arange(0, 8 * wide, 8 * narrow, dtype=f"u{wide}")
     if new.itemsize < old.itemsize:
         parts = b.BitShift(b.Unsqueeze(bits, [-1]), shifts, direction="RIGHT")
         bits = b.reshape(b.cast(parts, new), b.result.shape)

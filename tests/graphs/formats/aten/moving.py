@@ -13,6 +13,8 @@ def types(quick, *others):
     return pytest.mark.parametrize("dtype", listed, ids=str)
 
 
+devices = pytest.mark.parametrize("device", ["host", pytest.param("vulkan", marks=pytest.mark.slow)])
+
 EVERY_TYPE = torch.float32, torch.float16, torch.bfloat16, torch.uint8, torch.int32, torch.int64, torch.bool
 
 

@@ -6,10 +6,11 @@ from torch._higher_order_ops import scan
 
 import lahar
 from tests.api.torch.compiling import compiled
-from tests.graphs.formats.aten.moving import assert_lowered_as_eager
+from tests.graphs.formats.aten.moving import assert_lowered_as_eager, devices
 
 
-def test_branches_and_loops_nest_and_see_what_is_around_them():
+@devices
+def test_branches_and_loops_nest_and_see_what_is_around_them(device):
     def function(x, w):
         def step(count, y):
             return count + 1, torch.cond(y.sum() > 0, lambda y: y - w, lambda y: y * -0.5 + y.shape[0], (y,))
@@ -20,7 +21,7 @@ def test_branches_and_loops_nest_and_see_what_is_around_them():
         return looped, scanned, chosen, map_rows(lambda row, w: row.flip(0) + w, x, w)
 
     calls = [(torch.randn(rows, 5), torch.full((5,), float(trips))) for rows, trips in ((2, 3), (4, 0), (6, 5))]
-    assert_lowered_as_eager(function, *calls, dynamic=True)
+    assert_lowered_as_eager(function, *calls, dynamic=True, device=device)
 
 
 class Doubling(torch.nn.Module):

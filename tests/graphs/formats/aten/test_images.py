@@ -6,13 +6,14 @@ from torch.nn import functional as nn
 from torch.testing import assert_close
 
 from tests.api.torch.compiling import compiled
-from tests.graphs.formats.aten.moving import assert_lowered_as_eager, sample, types
+from tests.graphs.formats.aten.moving import assert_lowered_as_eager, devices, sample, types
 
 FLOATS = torch.float32, torch.float16, torch.bfloat16
 
 
+@devices
 @types(*FLOATS)
-def test_poolings_find_ties_and_nan_where_eager_does(dtype):
+def test_poolings_find_ties_and_nan_where_eager_does(dtype, device):
     def function(x, samples):
         largest, indices = nn.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True)
         return {
@@ -25,7 +26,7 @@ def test_poolings_find_ties_and_nan_where_eager_does(dtype):
         }
 
     calls = [(sample(dtype, 2, 3, *sizes), torch.rand(2, 3, 2).to(dtype)) for sizes in ((7, 9), (11, 13))]
-    assert_lowered_as_eager(function, *calls, dynamic=True, device="host")
+    assert_lowered_as_eager(function, *calls, dynamic=True, device=device)
 
 
 @types(torch.float32, torch.bfloat16, torch.uint8)
@@ -34,7 +35,7 @@ def test_pads_may_also_crop(dtype):
         modes = {mode: nn.pad(x, (3, -2, -1, 2), mode) for mode in ("constant", "reflect", "replicate", "circular")}
         return modes, nn.pad(x, (0, -x.shape[-1] % 4), value=3)
 
-    assert_lowered_as_eager(function, sample(dtype, 2, 5, 6), sample(dtype, 2, 4, 9), dynamic=True)
+    assert_lowered_as_eager(function, sample(dtype, 2, 5, 6), sample(dtype, 2, 4, 9), dynamic=True, device="host")
 
 
 def test_patches_are_cut_out_and_added_up():

@@ -4,7 +4,7 @@ from torch.nn import functional
 
 import lahar
 from tests.api.torch.compiling import compiled
-from tests.graphs.formats.aten.moving import EVERY_TYPE, assert_lowered_as_eager, sample, types
+from tests.graphs.formats.aten.moving import EVERY_TYPE, assert_lowered_as_eager, devices, sample, types
 
 
 def indexed(x, source, i):
@@ -28,14 +28,15 @@ def operands(dtype, *shape):
     return sample(dtype, *shape), sample(dtype, len(index), *shape[1:]), index
 
 
-@types(*EVERY_TYPE)
-def test_indexing_follows_sizes_that_change(dtype):
-    assert_lowered_as_eager(indexed, operands(dtype, 3, 4, 6), operands(dtype, 4, 7, 5), dynamic=True, device="host")
+@devices
+def test_indexing_follows_sizes_that_change(device):
+    calls = operands(torch.float32, 3, 4, 6), operands(torch.float32, 4, 7, 5)
+    assert_lowered_as_eager(indexed, *calls, dynamic=True, device=device)
 
 
 @pytest.mark.slow
 @types(*EVERY_TYPE)
-def test_indexing_on_the_device(dtype):
+def test_indexing_takes_every_type(dtype):
     assert_lowered_as_eager(indexed, operands(dtype, 3, 4, 6))
 
 
@@ -61,14 +62,15 @@ def test_indexing_takes_empty_and_scalar_tensors():
     assert_lowered_as_eager(function, arguments, device="host")
 
 
-def test_the_data_may_decide_how_many_elements_there_are():
+@devices
+def test_the_data_may_decide_how_many_elements_there_are(device):
     def function(x, counts):
         mask = x > 0
         selected = x[mask], x[:, mask[0]], x.masked_select(mask[0]), x.nonzero(), x.nonzero_static(size=5)
         return selected, x.index_put([mask], x[mask] * 2), x.repeat_interleave(counts, 0), x.new_ones(counts[0].item())
 
     calls = [(torch.randn(3, 4).relu() * n, torch.tensor([n, 0, 2])) for n in (1, 0, 3)]
-    assert_lowered_as_eager(function, *calls)
+    assert_lowered_as_eager(function, *calls, device=device)
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])

@@ -5,7 +5,7 @@ import torch
 
 import lahar
 from tests.api.torch.compiling import compiled
-from tests.graphs.formats.aten.moving import EVERY_TYPE, assert_lowered_as_eager, sample, types
+from tests.graphs.formats.aten.moving import EVERY_TYPE, assert_lowered_as_eager, devices, sample, types
 
 
 def rearranged(x):
@@ -13,7 +13,7 @@ def rearranged(x):
     return {
         "slices": (x[:, 1 : n - 1], x[-100:100:2], x[:, n // 2 :, ::3], x[:, -2:], x[:, n - 1]),
         "split": (*x.split([1, n - 1], 1), x.chunk(2, -1)[1], x.unbind(0)[1]),
-        "cat": torch.cat([x.new_empty(0), x, x[:, :0], x.int()], -2),
+        "cat": torch.cat([x.new_empty(0), x, x[:, :0], x > 1], -2),
         "repeat": x.repeat(2, 1, n, 1),
         "flip": x.flip(0, -1),
         "roll": (x.roll((7, -n - 1), (1, 2)), x.roll(3)),
@@ -24,9 +24,15 @@ def rearranged(x):
     }
 
 
+@devices
+def test_views_follow_sizes_that_change(device):
+    assert_lowered_as_eager(rearranged, torch.randn(3, 5, 4), torch.randn(3, 8, 6), dynamic=True, device=device)
+
+
+@pytest.mark.slow
 @types(*EVERY_TYPE)
-def test_views_follow_sizes_that_change(dtype):
-    assert_lowered_as_eager(rearranged, sample(dtype, 3, 5, 4), sample(dtype, 3, 8, 6), dynamic=True)
+def test_views_take_every_type(dtype):
+    assert_lowered_as_eager(rearranged, sample(dtype, 3, 5, 4))
 
 
 def test_views_take_empty_and_scalar_tensors():

@@ -28,7 +28,7 @@ def _each(rank: int, numbers: int | Sequence[int]) -> list[int]:
     return [int(number) for number in np.broadcast_to(numbers, rank)]
 
 
-def _regular(rank: int, kernel: Any, stride: Any = (), padding: Any = 0) -> dict[str, list[int]]:
+def _regular(rank: int, kernel: Any, stride: Any = (), padding: Any = 0) -> dict[str, Any]:
     return {
         "kernel_shape": _each(rank, kernel),
         "strides": _each(rank, stride or kernel),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from math import pi
 from typing import Any, NamedTuple
@@ -85,7 +86,8 @@ def _lanczos(b: AtenBuilder, distance: Any) -> Any:
     return b.Where(distance == 0, 1, b.Where(distance < 3, 3 * b.Sin(angle) * b.Sin(angle / 3) / (angle * angle), 0))
 
 
-class _Filter(NamedTuple):
+@dataclass(frozen=True)
+class _Filter:
     weight: Callable[[AtenBuilder, Any], Any]
     """Of a tap at some distance."""
     reach: int
@@ -148,7 +150,7 @@ _UPSAMPLINGS: dict[str, Callable[..., Any]] = {
     **{f"_upsample_nearest_exact{rank}d": partial(_nearest, True) for rank in (1, 2, 3)},
     **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), _LINEAR),
     "upsample_bicubic2d": _Filter(partial(_cubic, -0.75), 2, {"mode": "cubic"}),
-    "_upsample_bilinear2d_aa": _LINEAR._replace(antialias=True),
+    "_upsample_bilinear2d_aa": replace(_LINEAR, antialias=True),
     "_upsample_bicubic2d_aa": _Filter(partial(_cubic, -0.5), 2, {"mode": "cubic", "cubic_coeff_a": -0.5}, True),
     "_upsample_lanczos2d_aa": _Filter(_lanczos, 3, None, True),
 }

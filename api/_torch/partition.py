@@ -19,7 +19,7 @@ from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.formats.aten.decompositions import is_random
 from lahar.graphs.formats.aten.reader import Reader, is_assertion, is_number
 from lahar.graphs.formats.aten.registry import aten
-from lahar.graphs.formats.aten.types import is_symbolic, number_of
+from lahar.graphs.formats.aten.types import as_pairs, has_complex, is_symbolic, number_of
 
 
 def reads_storage(node: Node) -> bool:
@@ -49,7 +49,8 @@ class Partition:
 
     def _may_pack(self, node: Node) -> bool:
         fake = node.meta["val"]
-        return node not in self._updates and not any(map(is_symbolic, map(number_of, (*fake.shape, *fake.stride()))))
+        is_fixed = not any(map(is_symbolic, map(number_of, (*fake.shape, *fake.stride()))))
+        return node not in self._updates and is_fixed and not fake.is_complex()
 
     def _open_segment(self) -> None:
         self._reader, self._members = Reader(self._source.graph), dict[Node, None]()
@@ -110,6 +111,7 @@ class Partition:
         """Whether a node writes a part of an input, and PyTorch has no other use for its result."""
         if (
             node.target not in PARTIAL_WRITES
+            or _is_complex(node)
             or (target := node.args[0]) not in self._updates
             or self._updates[target] != node
         ):
@@ -143,9 +145,14 @@ class Partition:
             orders={name: _axis_order(node.meta["val"]) for node, name in names.items() if not is_number(node)},
             writes={names[write]: target.name for write, target in writes.items()},
         )
-        call = self._graph.call_function(segment, tuple(map(self._copy, inputs.values())))
+        feeds = [
+            self._graph.call_function(as_pairs, (self._copy(x),)) if _is_complex(x) else self._copy(x)
+            for x in inputs.values()
+        ]
+        call = self._graph.call_function(segment, tuple(feeds))
         for place, node in enumerate(outputs):
             found = self._graph.call_function(operator.getitem, (call, place))
+            found = self._graph.call_function(torch.view_as_complex, (found,)) if _is_complex(node) else found
             (self._mirrors if node in writes else self._on_host)[node] = found
 
 
@@ -174,6 +181,10 @@ def _is_on_python_floats(node: Node) -> bool:
     return all(getattr(x, "ndim", None) == 0 for x in fakes) and any(x.dtype == torch.float64 for x in fakes[1:])
 
 
+def _is_complex(node: Node) -> bool:
+    return has_complex(node.meta.get("val"))
+
+
 def _is_view(node: Node) -> bool:
     return _is_view(node.args[0]) if node.target is operator.getitem else getattr(node.target, "is_view", False)
 
@@ -197,8 +208,8 @@ def _is_small_part(node: Node, sources: dict[Node, list[Node]]) -> bool:
 
 
 def _axis_order(fake: torch.Tensor) -> list[int]:
-    """A tensor's axes by falling stride. Any size above 1 may stand for a symbol."""
+    """A tensor's axes by falling stride, then that of a complex one's parts. Any large size may stand for a symbol."""
     strides = [
         x.subs(dict.fromkeys(x.free_symbols, 1009)) if is_symbolic(x) else x for x in map(number_of, fake.stride())
     ]
-    return sorted(range(fake.ndim), key=lambda axis: -strides[axis])
+    return sorted(range(fake.ndim), key=lambda axis: -strides[axis]) + [fake.ndim] * fake.is_complex()

@@ -1,9 +1,9 @@
 """The builder that ATen operators are written with. It adds PyTorch's view of types and sizes to a `GraphBuilder`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import sympy
@@ -13,7 +13,14 @@ from numpy.typing import DTypeLike
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.formats.aten.types import Number, is_symbolic, number_of, numpy_dtype
 from lahar.graphs.ir.dtypes import DType, wide_type
-from lahar.graphs.model.builder import GraphBuilder, Result
+from lahar.graphs.ir.layers import LayerGraph
+from lahar.graphs.model.builder import GraphBuilder, Result, assume_type
+
+Carried: TypeAlias = tuple[Any, DTypeLike, Sequence[Number]]
+"""What a loop carries: its first value, and the type and the shape that this is broadcast to."""
+
+LONGEST_UNROLLED = 4
+"""A loop of up to this many steps is written out, since a Loop would cut the graph into stages."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,7 +33,8 @@ class Tensor(Result):
 
     @property
     def dtype(self) -> DType:
-        return numpy_dtype(self.fake.dtype)
+        """The fake may be complex, if this tensor is one of its parts."""
+        return numpy_dtype(self.fake.dtype.to_real())
 
     @property
     def shape(self) -> tuple[Number, ...]:
@@ -35,6 +43,14 @@ class Tensor(Result):
     @property
     def rank(self) -> int:
         return int(self.fake.ndim)
+
+
+@dataclass(frozen=True, eq=False)
+class Complex:
+    """A complex value as its two parts, since Lahar has no complex type. Those of an operand are each a `Tensor`."""
+
+    real: Any
+    imag: Any
 
 
 class AtenBuilder(GraphBuilder):
@@ -110,6 +126,46 @@ class AtenBuilder(GraphBuilder):
         """0, 1, 2 and so on as int64, along an axis that has `trailing` axes of size 1 after it."""
         numbers: Result = self.Range(0, self.cast(count, np.int64), 1)
         return self.Unsqueeze(numbers, list(range(1, 1 + trailing))) if trailing else numbers
+
+    def pairs(self, z: Complex) -> Result:
+        """Joins the parts along a new last axis."""
+        joined: Result = self.Concat(self.Unsqueeze(z.real, [-1]), self.Unsqueeze(z.imag, [-1]), axis=-1)
+        return joined
+
+    def from_pairs(self, x: Result) -> Complex:
+        return Complex(self.Gather(x, 0, axis=-1), self.Gather(x, 1, axis=-1))
+
+    def loop(
+        self, count: Result | Number, step: Callable[..., Sequence[Any]], *carried: Carried, until: int | None = None
+    ) -> list[Any]:
+        """Replaces tensors by `step(number, *tensors)` `count` times, or until the one at the place `until` is true.
+
+        The step may read any other value, and must keep each tensor's type and shape.
+        """
+        state: Sequence[Any] = [self.full(shape, initial, dtype) for initial, dtype, shape in carried]
+        if isinstance(count, int) and count <= LONGEST_UNROLLED and until is None:
+            for number in range(count):
+                state = step(self.scalar(number), *state)
+            return list(state)
+        types = [
+            (np.dtype(dtype), tuple(str(n) if is_symbolic(n) else int(n) for n in shape)) for _, dtype, shape in carried
+        ]
+        first = len(self._layers)
+        counter, going = self.input(self._fresh("number"), np.int64, ()), self.input(self._fresh("going"), bool, ())
+        inputs = [self.input(self._fresh("carried"), *declared) for declared in types]
+        results = step(counter, *inputs)
+        outputs = [self.Identity(x) for x in (going if until is None else ~results[until], *results)]
+        # The layers that depend on no input of the body stay outside it.
+        inner, added = {x.name for x in (counter, going, *inputs, *outputs)}, self._layers[first:]
+        for layer in added:
+            inner.update(() if inner.isdisjoint(layer.reads) else layer.outputs)
+        self._layers[first:] = [layer for layer in added if inner.isdisjoint(layer.outputs)]
+        layers = [layer for layer in added if not inner.isdisjoint(layer.outputs)]
+        body = LayerGraph(layers, {x.name: self._inference.type_of(x.name) for x in outputs}, nested=True)
+        finals = self.Loop(self.scalar(count), None if until is None else True, *state, body=body, outputs=len(state))
+        for final, declared in zip(finals, types, strict=True):
+            assume_type(final, *declared)
+        return list(finals)
 
     # Symbolic numbers
 

@@ -15,7 +15,6 @@ from lahar.graphs.formats.aten.builder import AtenBuilder
 from lahar.graphs.formats.aten.decompositions import decompositions
 from lahar.graphs.formats.aten.operators.images.upsampling import upsamplings_kept_whole
 from lahar.graphs.formats.aten.reader import Reader, is_assertion
-from lahar.graphs.formats.aten.registry import aten
 from lahar.graphs.formats.aten.types import SYMBOLIC, Number, as_array, is_symbolic, number_of
 from lahar.graphs.ir.layers import INITIAL, Layer, layers_of
 from lahar.graphs.ir.mapped_file import immutable
@@ -56,6 +55,8 @@ def _add_inputs(reader: Reader, program: ExportedProgram) -> list[Layer]:
             if isinstance(fake, (torch.Tensor, *SYMBOLIC)):  # Any other argument is fixed at its value in the export.
                 reader.add_input(node, name)
                 numbers += map(number_of, getattr(fake, "shape", ()))
+        elif spec.kind == InputKind.TOKEN:  # It only orders effects, and an operator that has any is refused.
+            continue
         elif not isinstance(weight := weights.get(spec.target), torch.Tensor):
             raise UnsupportedError(f"the program has a {spec.kind.name.lower().replace('_', ' ')} among its inputs")
         elif weight.is_meta or torch._subclasses.fake_tensor.is_fake(weight):
@@ -86,12 +87,12 @@ def _solve_derived_sizes(b: AtenBuilder, sizes: list[Number]) -> None:
 
 def _lower_nodes(reader: Reader, graph: torch.fx.Graph) -> dict[str, Result]:
     """Returns the program's assertions, by their messages. Raises with every operator that Lahar lacks."""
-    conditions, lacking = {}, list[str]()
+    conditions, lacking = dict[str, Result](), list[str]()
     for node in graph.nodes:
         try:
-            if node.target in (aten._assert_scalar.default, aten._assert_async.msg):
-                conditions[f"{node.args[1]} ({node.name})"] = reader.builder.cast(reader.result(node.args[0]), bool)
-            elif node.op == "call_function" and not is_assertion(node):
+            if is_assertion(node):
+                conditions |= reader.conditions(node)
+            elif node.op == "call_function":
                 reader.lower(node)
         except UnsupportedError as error:
             is_consequence = lacking and not isinstance(node.target, torch._ops.OperatorBase)
@@ -166,7 +167,7 @@ def _size_conditions(reader: Reader, program: ExportedProgram) -> Iterator[tuple
             if not is_symbolic(expression := number_of(size)):
                 continue
             label = name if size is fake else f"{name}.shape[{axis}]"
-            actual = b.scalar(expression) if size is fake else b.Gather(b.Shape(reader.value(node)), axis)
+            actual = b.scalar(expression) if size is fake else b.Gather(b.Shape(reader.result(node)), axis)
             if expression in labels:
                 yield f"{label} == {labels[expression]}", actual == b.scalar(expression)
             elif step := _step(expression):

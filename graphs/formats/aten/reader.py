@@ -12,15 +12,26 @@ from torch.utils._pytree import tree_leaves
 
 from lahar.graphs.errors import GraphError, UnsupportedError
 from lahar.graphs.formats.aten import operators  # noqa: F401, since importing them registers them.
-from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor
+from lahar.graphs.formats.aten.builder import AtenBuilder, Complex, Tensor
 from lahar.graphs.formats.aten.decompositions import is_random
-from lahar.graphs.formats.aten.registry import LOWERINGS
-from lahar.graphs.formats.aten.types import SYMBOLIC, Number, as_array, check_plain, is_symbolic, number_of, numpy_dtype
+from lahar.graphs.formats.aten.registry import COMPLEX_LOWERINGS, LOWERINGS
+from lahar.graphs.formats.aten.types import (
+    SYMBOLIC,
+    Number,
+    as_array,
+    as_pairs,
+    check_plain,
+    has_complex,
+    is_symbolic,
+    number_of,
+    numpy_dtype,
+)
 from lahar.graphs.ir.layers import needed_layers
 from lahar.graphs.ir.mapped_file import immutable
 from lahar.graphs.model.builder import Result, assume_type
 from lahar.graphs.model.graph import Graph
 
+_WITH_EFFECTS = torch.ops.higher_order.with_effects
 _SCALAR_TYPES = {torch.SymInt: np.int64, torch.SymFloat: np.float64, torch.SymBool: np.bool_, int: np.int64}
 
 
@@ -29,7 +40,10 @@ def is_number(node: Node) -> bool:
 
 
 def is_assertion(node: Node) -> bool:
-    return str(node.target).startswith(("aten._assert", "aten.sym_constrain_range"))
+    if node.target is operator.getitem:
+        return is_assertion(node.args[0])
+    target = node.args[1] if node.target is _WITH_EFFECTS else node.target
+    return str(target).startswith(("aten._assert", "aten.sym_constrain_range", "aten._linalg_check_errors"))
 
 
 class Reader:
@@ -51,14 +65,16 @@ class Reader:
                 raise UnsupportedError(f"{node.target}: {error}") from None
 
     def value(self, node: Node) -> Any:
-        """A `Tensor`, a `Number`, a list of those, or the `Graph` of a function that control flow calls."""
+        """A `Tensor`, a `Complex`, a `Number`, a list of those, or the `Graph` of a function that control flow calls."""
         if is_number(node):
             return number_of(node.meta["val"])
         if node not in self._values and node.op == "get_attr":
             found = operator.attrgetter(node.target)(node.graph.owning_module)
             found = _read_function(found.graph) if isinstance(found, torch.fx.GraphModule) else found
             self._values[node] = self.add_constant(node, found) if isinstance(found, torch.Tensor) else found
-        return self._values[node] if node in self._values else self.add_input(node, node.name)
+        if node not in self._values:
+            self.add_input(node, node.name)
+        return self._values[node]
 
     def add_input(self, node: Node, name: str) -> Result:
         """Makes a node, which is a tensor or a symbol, an input of the graph."""
@@ -68,24 +84,36 @@ class Reader:
             self.builder.define(number_of(fake), result)
         elif isinstance(fake, torch.Tensor):
             check_plain(fake)
-            result = self.builder.input(name, numpy_dtype(fake.dtype), _declared(fake))
-            result = self._values[node] = self._as_tensor(result, fake)
+            shape = (*_declared(fake), 2) if fake.is_complex() else _declared(fake)
+            result = self.builder.input(name, numpy_dtype(fake.dtype.to_real()), shape)
+            self._values[node] = self._entered(result, fake)
         else:
             raise UnsupportedError(f"it takes a {type(fake).__name__}")
         self.inputs[name] = node
         return result
 
-    def add_constant(self, node: Node, tensor: torch.Tensor, name: str | None = None) -> Tensor:
+    def add_constant(self, node: Node, tensor: torch.Tensor, name: str | None = None) -> Tensor | Complex:
         """Gives a node a copy of a tensor as its value."""
         check_plain(tensor)
-        result = self._values[node] = Tensor(
-            self.builder, self.builder.constant(immutable(as_array(tensor)), name).name, tensor
-        )
+        array = immutable(as_array(as_pairs(tensor) if tensor.is_complex() else tensor))
+        result = self._values[node] = self._entered(self.builder.constant(array, name), tensor)
         return result
 
     def result(self, x: Node | Number) -> Result:
         """The graph's value for a node or a number."""
-        return self.builder.scalar(map_arg(x, self.value))
+        value = map_arg(x, self.value)
+        return self.builder.pairs(value) if isinstance(value, Complex) else self.builder.scalar(value)
+
+    def conditions(self, node: Node) -> dict[str, Result]:
+        """What an assertion requires of the data, by its message, for a graph that runs without PyTorch."""
+        target, *arguments = node.args[1:] if node.target is _WITH_EFFECTS else (node.target, *node.args)
+        if str(target).startswith("aten._linalg_check_errors"):
+            message = f"{arguments[1]}: a matrix is singular, or not positive-definite"
+            return {f"{message} ({node.name})": self.result(arguments[0]) == 0}
+        if str(target).startswith(("aten._assert_scalar", "aten._assert_async")):
+            message = "".join(arguments[1:]) or "an assertion fails"
+            return {f"{message} ({node.name})": self.builder.cast(self.result(arguments[0]), bool)}
+        return {}
 
     def build(self, outputs: Mapping[str, Node]) -> Graph:
         """Returns a graph of some nodes, by name, with only the inputs that they need."""
@@ -93,39 +121,50 @@ class Reader:
         return Graph(needed_layers(graph), graph.outputs)
 
     def _lowered(self, node: Node) -> Any:
-        if node.target not in LOWERINGS:
-            raise UnsupportedError("Lahar lacks this operator")
         fakes = node.meta.get("val")
+        is_complex = has_complex((fakes, map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))))
+        if not (lowering := (COMPLEX_LOWERINGS if is_complex else LOWERINGS).get(node.target)):
+            raise UnsupportedError("Lahar lacks this operator" + " for complex numbers" * is_complex)
         if isinstance(fakes, torch.Tensor):
             check_plain(fakes)
         arguments, keywords = map_arg((node.args, node.kwargs), self.value)
         self.builder.node = node
-        results = LOWERINGS[node.target](self.builder, *arguments, **keywords)
-        base = _base(arguments[0]) if getattr(node.target, "is_view", False) else None
+        results = lowering(self.builder, *arguments, **keywords)
+        base = _base(arguments[0]) if getattr(node.target, "is_view", False) and not is_complex else None
         if not isinstance(fakes, list | tuple):
             return self._checked(results, fakes, base)
         pairs = enumerate(zip(results, fakes, strict=True))
         return [self._checked(*pair, base) if self.builder.is_used(place) else None for place, pair in pairs]
 
-    def _checked(self, result: Result | None, fake: Any, base: Tensor | None) -> Any:
+    def _checked(self, result: Result | Complex | None, fake: Any, base: Tensor | None) -> Any:
         """Gives a result the type that PyTorch says it has, and refuses one of another shape."""
         if fake is None:
             return None
         if result is None:
             raise UnsupportedError("one of its results cannot be computed")
+        if isinstance(result, Complex):
+            return Complex(self._checked(result.real, fake, base), self._checked(result.imag, fake, base))
         if not isinstance(fake, torch.Tensor):
             if is_symbolic(number := number_of(fake)):
                 self.builder.define(number, self.builder.cast(result, _SCALAR_TYPES[type(fake)]))
             return number
         check_plain(fake)
-        result, wanted = self.builder.cast(result, numpy_dtype(fake.dtype)), _declared(fake)
+        dtype, wanted = numpy_dtype(fake.dtype.to_real()), _declared(fake)
+        result = self.builder.cast(result, dtype)
         if (shape := Result(self.builder, result.name).shape) is None:
-            assume_type(result, numpy_dtype(fake.dtype), wanted)
+            assume_type(result, dtype, wanted)
         elif len(shape) != len(wanted) or any(
             isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(shape, wanted, strict=True)
         ):
             raise UnsupportedError(f"its result would have the shape {shape} and not {wanted}")
         return self._as_tensor(result, fake, base)
+
+    def _entered(self, result: Result, fake: torch.Tensor) -> Tensor | Complex:
+        """The value of an input or a constant."""
+        if not fake.is_complex():
+            return self._as_tensor(result, fake)
+        z = self.builder.from_pairs(result)
+        return Complex(self._as_tensor(z.real, fake), self._as_tensor(z.imag, fake))
 
     def _as_tensor(self, result: Result, fake: torch.Tensor, base: Tensor | None = None) -> Tensor:
         self.builder.note(tensor := Tensor(self.builder, result.name, fake, base))
@@ -145,20 +184,19 @@ class Reader:
 
 def _read_function(source: torch.fx.Graph) -> Graph:
     """Reads a branch or a loop's body. PyTorch cannot step in there to draw random numbers or to check assertions."""
-    reader, conditions = Reader(source), []
+    reader, conditions = Reader(source), dict[str, Result]()
     for node in source.nodes:
         if node.op == "placeholder":
             reader.add_input(node, node.name)
         elif is_random(node.target):
             raise UnsupportedError(f"it draws random numbers inside, with {node.target}")
-        elif str(node.target).startswith(("aten._assert_scalar", "aten._assert_async")):
-            conditions.append(node.args)
-        elif node.op == "call_function" and not is_assertion(node):
+        elif is_assertion(node):
+            conditions |= reader.conditions(node)
+        elif node.op == "call_function":
             reader.lower(node)
     b, results = reader.builder, list(map(reader.result, tree_leaves(source.output_node().args)))
-    for condition, *message in conditions if results else ():
-        holds = b.cast(reader.result(condition), bool)
-        results[0] = b.Assert(results[0], holds, message="".join(message) or "an assertion fails")
+    for message, condition in conditions.items() if results else ():
+        results[0] = b.Assert(results[0], condition, message=message)
     return b.build({f"result:{number}": result for number, result in enumerate(results)})
 
 

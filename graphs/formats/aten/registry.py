@@ -10,6 +10,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 aten, prims = torch.ops.aten, torch.ops.prims
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
+COMPLEX_LOWERINGS: dict[Any, Callable[..., Any]] = {}
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -21,6 +22,11 @@ def lowers(*operators: Any) -> Callable[[Function], Function]:
     `UnsupportedError` for what it cannot do.
     """
     return _entering(LOWERINGS, operators)
+
+
+def lowers_complex(*operators: Any) -> Callable[[Function], Function]:
+    """As `lowers`, for a complex operand or result, which is a `Complex`. No other function gets those."""
+    return _entering(COMPLEX_LOWERINGS, operators)
 
 
 def decomposes(*operators: Any) -> Callable[[Function], Function]:

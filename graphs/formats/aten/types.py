@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import sympy
 import torch
+from torch.utils._pytree import tree_leaves
 
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.ir.dtypes import BFLOAT16, PLAIN_DTYPES, Array, DType
@@ -38,9 +39,19 @@ def is_symbolic(x: object) -> bool:
     return isinstance(x, sympy.Basic) and bool(x.free_symbols)
 
 
+def has_complex(nest: Any) -> bool:
+    """Whether there is a complex tensor or number in a nest of lists, tuples and dicts."""
+    return any(x.is_complex() if isinstance(x, torch.Tensor) else isinstance(x, complex) for x in tree_leaves(nest))
+
+
+def as_pairs(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor enters and leaves a graph as a real one, with a last axis for its two parts."""
+    return torch.view_as_real(tensor.resolve_conj())
+
+
 def check_plain(tensor: torch.Tensor) -> None:
-    """Raises unless the tensor is a strided array in the host's memory, of a type that Lahar has."""
-    numpy_dtype(tensor.dtype)
+    """Raises unless the tensor is a strided array in the host's memory, whose parts have a type of Lahar's."""
+    numpy_dtype(tensor.dtype.to_real())
     if tensor.layout != torch.strided or tensor.is_nested:
         raise UnsupportedError("it has a sparse or nested tensor")
     if tensor.device.type != "cpu":

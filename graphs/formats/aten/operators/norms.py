@@ -115,6 +115,7 @@ def updating_batch_norm(*arguments: Any) -> Any:
 for _operator in (
     aten._native_batch_norm_legit.default,
     aten._native_batch_norm_legit.no_stats,
+    aten._batch_norm_with_update_functional.default,
     aten._weight_norm_interface.default,
 ):
     decomposes(_operator)(torch._decomp.decomposition_table[_operator])

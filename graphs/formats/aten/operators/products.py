@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch.nn import functional
+
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor
 from lahar.graphs.formats.aten.registry import aten, decomposes, lowers
@@ -64,3 +66,26 @@ def trilinear(x: Any, weight: Any, y: Any, *axes: Any) -> Any:
     if [list(each) for each in axes[:4]] != [[1, 3], [0], [1, 2], [2, 3]]:
         return NotImplemented
     return (x @ weight * y).sum(2).t().contiguous()
+
+
+@decomposes(aten.convolution.default)
+def integer_convolution(x: Any, filters: Any, bias: Any, *options: Any) -> Any:
+    """ONNX convolves only floats, so integers take a matmul of their windows."""
+    if x.is_floating_point():
+        return NotImplemented
+    *window, transposed, output_padding, groups = options
+    axes = range(2, x.ndim)
+    window = [list(numbers) * (len(axes) // len(numbers)) for numbers in (*window, output_padding)]
+    if transposed:
+        filters = filters.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(axes))
+    for axis, stride, padding, dilation, extra in zip(axes, *window, strict=True):
+        reach, x = (filters.shape[axis] - 1) * dilation, x.movedim(axis, -1)
+        if transposed:  # It is the plain convolution of an input that has zeros between its elements.
+            x = functional.pad(x[..., None], (0, stride - 1)).flatten(-2)
+            x = functional.pad(x, (reach - padding, reach - padding + extra + 1 - stride))
+        else:
+            x = functional.pad(x, (padding, padding))
+        x = x.movedim(-1, axis).unfold(axis, reach + 1, 1 if transposed else stride)[..., ::dilation]
+    windows = x.unflatten(1, (groups, -1)).flatten(-len(axes)).movedim(2, -2).flatten(-2).flatten(2, -2)
+    y = (filters.flatten(1).unflatten(0, (groups, -1)) @ windows.mT).flatten(1, 2)
+    return (y if bias is None else y + bias[:, None]).unflatten(2, x.shape[2 : 2 + len(axes)])

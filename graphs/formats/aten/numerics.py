@@ -32,8 +32,6 @@ def common_type(x: Tensor | Number, y: Tensor | Number) -> DType:
 def promoted(b: AtenBuilder, x: Tensor | Number) -> Any:
     """An operand in the type that the result is computed in: float32 for a shorter float, and int32 for bool."""
     dtype = b.result.dtype
-    if is_float(b.result) and not (isinstance(x, Tensor) and x.rank):  # PyTorch does not round a scalar first.
-        return b.widened(x)
     return b.widened(b.cast(x, dtype), np.dtype(np.int32) if dtype == np.bool_ else dtype)
 
 

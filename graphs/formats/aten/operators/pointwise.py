@@ -70,11 +70,16 @@ def subtract_from(b: AtenBuilder, x: Any, y: Any, alpha: Number = 1) -> Any:
     return y - _scaled(b, x, alpha)
 
 
+def _factor(b: AtenBuilder, y: Tensor | Number) -> Any:
+    """As `promoted`, except that PyTorch does not round a single factor or divisor to a short float."""
+    return b.widened(y) if is_float(b.result) and math.prod(getattr(y, "shape", ())) == 1 else promoted(b, y)
+
+
 @lowers(aten.mul.Tensor, aten.mul.Scalar, prims.mul)
 def multiply(b: AtenBuilder, x: Tensor, y: Tensor | Number) -> Any:
     if b.result.dtype == np.bool_:
         return _in_result_type("And", b, x, y)
-    return x if isinstance(y, int | float) and y == 1 else promoted(b, x) * promoted(b, y)
+    return x if isinstance(y, int | float) and y == 1 else promoted(b, x) * _factor(b, y)
 
 
 @elementwise(aten.neg.default, prims.neg)
@@ -82,19 +87,19 @@ def negate(b: AtenBuilder, x: Any) -> Any:
     return 0 - x if x.dtype.kind == "u" else -x
 
 
-@elementwise(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode, prims.div, operands=2)
-def divide(b: AtenBuilder, x: Any, y: Any, rounding_mode: str | None = None) -> Any:
+@elementwise(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode, prims.div)
+def divide(b: AtenBuilder, x: Any, divisor: Tensor | Number, rounding_mode: str | None = None) -> Any:
     if rounding_mode == "floor":
-        return floor_divide(b, x, y)
-    if not is_float(x):
-        return x / _divisor(b, y)
-    return x / y if rounding_mode is None else truncated(b, b.widened(b.cast(x / y, b.result.dtype)))
+        return floor_divide(b, x, divisor)
+    quotient = x / _nonzero(b, _factor(b, divisor))
+    return truncated(b, promoted(b, quotient)) if rounding_mode and is_float(x) else quotient
 
 
-@elementwise(aten.floor_divide, operands=2)
-def floor_divide(b: AtenBuilder, x: Any, y: Any) -> Any:
+@elementwise(aten.floor_divide)
+def floor_divide(b: AtenBuilder, x: Any, divisor: Tensor | Number) -> Any:
     """As Python's `//`, which for floats is the floor of the exact quotient and not of the rounded one."""
-    rest = b.Mod(x, y := _divisor(b, y), fmod=1)
+    y = _nonzero(b, _factor(b, divisor))
+    rest = b.Mod(x, y, fmod=1)
     borrow = like(b, _signs_differ(b, rest, y), x)
     if not is_float(x):
         return x / y - borrow
@@ -106,7 +111,7 @@ def floor_divide(b: AtenBuilder, x: Any, y: Any) -> Any:
 
 @elementwise(aten.fmod.Tensor, aten.fmod.Scalar, prims.fmod, operands=2)
 def fmod(b: AtenBuilder, x: Any, y: Any) -> Any:
-    return b.Mod(x, _divisor(b, y), fmod=1)
+    return b.Mod(x, _nonzero(b, y), fmod=1)
 
 
 @elementwise(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor, prims.remainder, operands=2)
@@ -119,7 +124,8 @@ def _signs_differ(b: AtenBuilder, rest: Any, divisor: Any) -> Any:
     return (rest != 0) & b.Xor(rest < 0, divisor < 0)
 
 
-def _divisor(b: AtenBuilder, y: Any) -> Any:
+def _nonzero(b: AtenBuilder, y: Any) -> Any:
+    """Checks a divisor of integers, unless it is a constant."""
     given = b.node.args[1]
     is_safe = is_float(y) or (isinstance(given, int) and np.array(given).astype(y.dtype) != 0)
     return y if is_safe else checked(b, y, y == 0, "an integer is divided by zero")

@@ -62,7 +62,7 @@ def zeta(b: AtenBuilder, s: Any, q: Any) -> Any:
     sums = _hurwitz(b, b.Unsqueeze(s, [-1]), b.Concat(*(b.Unsqueeze(x, [-1]) for x in starts), axis=-1))
     after, before, beyond = (b.Gather(sums, n, axis=-1) for n in range(3))
     across = b.Where(b.Mod(s, 2, fmod=1) == 0, after + before - beyond, after - before + beyond)
-    cases = (s == 1, math.inf), (s < 1, math.nan), (q > 0, after), (q == b.Floor(q), math.inf)
+    cases = (s == 1, math.inf), ((s < 1) | (q == math.inf), math.nan), (q > 0, after), (q == b.Floor(q), math.inf)
     return choose(b, *cases, (s != b.Floor(s), math.nan), otherwise=across)
 
 
@@ -115,7 +115,7 @@ def _incomplete(upper: bool, b: AtenBuilder, a: Any, x: Any) -> Any:
     smaller = _smaller_part(b, a, x, log_lead)
     return choose(
         b,
-        (~((a >= 0) & (x >= 0)) | ((a == x) & ((a == 0) | b.IsInf(a))), math.nan),
+        ((a < 0) | (x < 0) | ((a == 0) & ~(x > 0)) | (b.IsInf(a) & b.IsInf(x)), math.nan),
         ((a == 0) | b.IsInf(x), float(not upper)),
         ((x == 0) | b.IsInf(a), float(upper)),
         (x < 1, _near_zero(b, a, x, log_lead)[upper]),

@@ -26,7 +26,7 @@ from lahar.graphs.formats.aten.numerics import (
     sign_bit,
     truncated,
 )
-from lahar.graphs.formats.aten.registry import aten, lowers, prims
+from lahar.graphs.formats.aten.registry import aten, decomposes, lowers, prims
 from lahar.graphs.formats.aten.types import Number, is_symbolic
 from lahar.graphs.model.builder import GraphBuilder
 
@@ -51,8 +51,12 @@ def convert(b: AtenBuilder, x: Tensor, *dtype: Any, **options: Any) -> Any:
 # Arithmetic
 
 
+def _is_one(x: Tensor | Number) -> bool:
+    return isinstance(x, int | float) and x == 1
+
+
 def _scaled(b: AtenBuilder, x: Any, alpha: Number) -> Any:
-    return x if alpha == 1 else x * like(b, alpha, x)
+    return x if _is_one(alpha) else x * promoted(b, _fitting(b, alpha))
 
 
 @elementwise(aten.add.Tensor, aten.add.Scalar, prims.add, operands=2)
@@ -79,7 +83,7 @@ def _factor(b: AtenBuilder, y: Tensor | Number) -> Any:
 def multiply(b: AtenBuilder, x: Tensor, y: Tensor | Number) -> Any:
     if b.result.dtype == np.bool_:
         return _in_result_type("And", b, x, y)
-    return x if isinstance(y, int | float) and y == 1 else promoted(b, x) * _factor(b, y)
+    return x if _is_one(y) else promoted(b, x) * _factor(b, y)
 
 
 @elementwise(aten.neg.default, prims.neg)
@@ -91,7 +95,7 @@ def negate(b: AtenBuilder, x: Any) -> Any:
 def divide(b: AtenBuilder, x: Any, divisor: Tensor | Number, rounding_mode: str | None = None) -> Any:
     if rounding_mode == "floor":
         return floor_divide(b, x, divisor)
-    quotient = x / _nonzero(b, _factor(b, divisor))
+    quotient = x if _is_one(divisor) else x / _nonzero(b, _factor(b, divisor))
     return truncated(b, promoted(b, quotient)) if rounding_mode and is_float(x) else quotient
 
 
@@ -159,7 +163,15 @@ def power(b: AtenBuilder, base: Tensor | Number, exponent: Tensor | Number) -> A
         return _repeated_product(x, int(exponent))
     if exponent in (-0.5, -1, -2):
         return 1 / power(b, base, -exponent)
-    return b.Sqrt(x) if exponent == 0.5 else b.Pow(x, like(b, exponent, x))
+    if exponent == 0.5 and b.result.dtype == np.float16:  # Here PyTorch calls pow, which differs at -0 and -inf.
+        return abs(b.Sqrt(b.Where(x == -math.inf, math.inf, x)))
+    return b.Sqrt(x) if exponent == 0.5 else b.Pow(x, promoted(b, exponent))
+
+
+@decomposes(aten.pow.Tensor_Scalar)
+def _power_of_bools(x: Any, exponent: Number) -> Any:
+    """PyTorch's tracing takes this for int64, though it is bool."""
+    return x | (not exponent) if x.dtype == torch.bool and isinstance(exponent, bool) else NotImplemented
 
 
 def _repeated_product(x: Any, times: int) -> Any:
@@ -347,13 +359,18 @@ def where(b: AtenBuilder, condition: Tensor, x: Tensor | Number, y: Tensor | Num
     return b.Where(b.cast(condition, bool), b.cast(x, b.result.dtype), b.cast(y, b.result.dtype))
 
 
+def _fitting(b: AtenBuilder, x: Tensor | Number) -> Tensor | Number:
+    """Refuses a number that is out of the result's range, for the operators in which PyTorch does."""
+    if isinstance(x, int | float) and math.isfinite(x) and b.result.dtype != np.bool_:
+        limits = (torch.finfo if is_float(b.result) else torch.iinfo)(b.result.fake.dtype)
+        if not (limits.min or -limits.max) <= x <= limits.max:
+            raise UnsupportedError(f"{x} does not fit in {b.result.dtype}")
+    return x
+
+
 @lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 def masked_fill(b: AtenBuilder, x: Tensor, mask: Tensor, value: Tensor | Number) -> Any:
-    if isinstance(value, int | float) and math.isfinite(value) and x.dtype != np.bool_:
-        limits = (torch.finfo if is_float(x) else torch.iinfo)(x.fake.dtype)
-        if not (limits.min or -limits.max) <= value <= limits.max:
-            raise UnsupportedError(f"{value} does not fit in {x.dtype}")
-    return where(b, mask, value, x)
+    return where(b, mask, _fitting(b, value), x)
 
 
 lowers(aten.maximum.default, prims.maximum)(partial(_in_result_type, "Max"))
@@ -370,11 +387,13 @@ elementwise(aten.fmin.default, prims.fmin, operands=2)(partial(_ignoring_nan, "M
 
 @lowers(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
 def clamp(b: AtenBuilder, x: Any, min: Tensor | Number = None, max: Tensor | Number = None) -> Any:
-    x = x if min is None else _in_result_type("Max", b, x, min)
-    return x if max is None else _in_result_type("Min", b, x, max)
+    x = x if min is None else _in_result_type("Max", b, x, _fitting(b, min))
+    return x if max is None else _in_result_type("Min", b, x, _fitting(b, max))
 
 
-lowers(aten.clamp_max.default, aten.clamp_max.Tensor)(partial(_in_result_type, "Min"))
+@lowers(aten.clamp_max.default, aten.clamp_max.Tensor)
+def clamp_max(b: AtenBuilder, x: Tensor, max: Tensor | Number) -> Any:
+    return clamp(b, x, max=max)
 
 
 # Logic and bits

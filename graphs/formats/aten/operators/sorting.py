@@ -151,11 +151,16 @@ def is_in(
 # Distinct elements
 
 
+def _steps(b: AtenBuilder, rows: Any) -> Any:
+    """Each element less the one before it."""
+    return b.Slice(rows, [1], [np.iinfo(np.int64).max], [-1]) - b.Slice(rows, [0], [-1], [-1])
+
+
 def _runs(b: AtenBuilder, starts: Any, size: Number) -> tuple[Any, Any, Any]:
     """`starts` marks where runs start. Gives each run's first place, each element's run, and each run's length."""
     firsts = b.Compress(b.arange(size), starts)
-    ends = b.Slice(b.Concat(firsts, b.sizes([size]), axis=0), [1], [np.iinfo(np.int64).max])
-    return firsts, b.CumSum(b.cast(starts, np.int64), np.int64(0)) - 1, b.Sub(ends, firsts)
+    lengths = _steps(b, b.Concat(firsts, b.sizes([size]), axis=0))
+    return firsts, b.CumSum(b.cast(starts, np.int64), np.int64(0)) - 1, lengths
 
 
 @lowers(aten._unique2, aten._unique)
@@ -203,7 +208,7 @@ def _asked_for(b: AtenBuilder, *results: Any) -> list[Any]:
     return [b.full([0], 0, np.int64) if shape == (0,) else x for x, shape in zip(results, shapes, strict=False)]
 
 
-# Histograms
+# Histograms and segments
 
 
 def _tally(b: AtenBuilder, bins: Any, count: Any, weights: Any) -> Any:
@@ -253,7 +258,7 @@ def _histogram(b: AtenBuilder, columns: Sequence[Any], edges: Sequence[Any], wei
         size = like(b, count, bins)
         bins = bins * size + b.Min(_bin_of(b, own, count + 1, x, right=True), size) - 1
         inside = inside & (b.Gather(own, 0) <= x) & (x <= b.Gather(own, -1))
-        volumes = b.Unsqueeze(volumes, [-1]) * (b.Slice(own, [1], b.sizes([count + 1])) - b.Slice(own, [0], [-1]))
+        volumes = b.Unsqueeze(volumes, [-1]) * _steps(b, own)
     weights = b.Expand(b.cast(1, np.int32), b.Shape(bins)) if weight is None else _rows(b, weight, None)[0]
     totals = _tally(b, b.Where(inside, bins, like(b, math.prod(shape), bins)), math.prod(shape), weights)
     totals = b.reshape(b.cast(totals, dtype), shape)
@@ -285,3 +290,49 @@ def grid_histogram(
 ) -> Any:
     edges = bins if isinstance(bins[0], Tensor) else grid_edges(b, x, bins, range=range)
     return _histogram(b, _columns(b, x, len(bins)), edges, weight, density)
+
+
+_SEGMENT_REDUCTIONS = {
+    "sum": ("add", 0),
+    "mean": ("add", 0),
+    "prod": ("mul", 1),
+    "max": ("max", -math.inf),
+    "min": ("min", math.inf),
+}
+
+
+@lowers(aten.segment_reduce)
+def reduce_segments(
+    b: AtenBuilder,
+    x: Tensor,
+    reduce: str,
+    *,
+    lengths: Any = None,
+    offsets: Any = None,
+    axis: int = 0,
+    unsafe: bool = False,
+    initial: Number = None,
+    **unused: Any,
+) -> Any:
+    """Each element finds its segment among the offsets. One that is in none goes to a spare segment at the end."""
+    axis %= x.rank
+    size, count, trailing = x.shape[axis], b.result.shape[axis], (1,) * (x.rank - 1 - axis)
+    if offsets is None:
+        lengths = b.cast(lengths, np.int64)
+        if not unsafe:
+            fault = (lengths < 0) | (b.ReduceSum(lengths, [-1]) != b.scalar(size))
+            lengths = checked(b, lengths, fault, "the lengths of the segments do not add up")
+        offsets = b.Pad(b.CumSum(lengths, np.int64(-1)), [1, 0], None, [-1])
+    offsets = b.cast(offsets, np.int64)
+    found = _bin_of(b, offsets, count + 1, b.expand(b.arange(size), x.shape[: axis + 1]), right=True)
+    segments = b.reshape(b.Where(found > 0, found - 1, like(b, count, found)), (*x.shape[: axis + 1], *trailing))
+    reduction, identity = _SEGMENT_REDUCTIONS[reduce.removeprefix("a")]
+    start = b.expand(
+        b.widened(identity if initial is None else initial), (*x.shape[:axis], count + 1, *x.shape[axis + 1 :])
+    )
+    totals = b.ScatterElements(start, b.expand(segments, x.shape), b.widened(x), axis=axis, reduction=reduction)
+    totals = b.Slice(totals, [0], [-1], [axis])
+    if reduce != "mean":
+        return totals
+    sizes = b.widened(b.reshape(_steps(b, offsets), (*b.result.shape[: axis + 1], *trailing)))
+    return totals / (sizes if initial is None else b.Max(sizes, 1))

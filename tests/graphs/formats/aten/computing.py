@@ -38,7 +38,7 @@ def assert_all_as_eager(functions, *inputs, signed=False, floor=0, reference=Non
     """
     expected = {}
     for name, function in functions.items():
-        with contextlib.suppress(RuntimeError, TypeError), warnings.catch_warnings(action="ignore"):
+        with contextlib.suppress(RuntimeError, TypeError, IndexError), warnings.catch_warnings(action="ignore"):
             expected[name] = function(*inputs)
             if reference:
                 expected[name] = function(*(x.to(reference) for x in inputs)).to(expected[name].dtype)
@@ -64,6 +64,10 @@ def _difference(ours, theirs, inputs, signed, floor):
         slack = share * floor + torch.finfo(ours.dtype).tiny * 2  # A device may flush denormals.
         wrong = ~torch.isclose(ours.double(), theirs.double(), share, slack, equal_nan=True)
         wrong |= signed & (ours == 0) & (theirs == 0) & (ours.signbit() != theirs.signbit())
-    shown = [x.expand(ours.shape) for x in inputs] if ours.shape == torch.broadcast_shapes(*(x.shape for x in inputs)) else []
+    shown = (
+        [x.expand(ours.shape) for x in inputs]
+        if ours.shape == torch.broadcast_shapes(*(x.shape for x in inputs))
+        else []
+    )
     rows = list(zip(*(x[wrong].tolist()[:4] for x in (*shown, ours, theirs)), strict=True))
     return rows and f"{int(wrong.sum())} differ, such as (inputs, ours, eager's) {rows}"

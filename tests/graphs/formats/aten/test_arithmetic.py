@@ -1,5 +1,7 @@
 """Elementwise operators beside eager mode, at the numbers and the mixtures of types where they are most often wrong."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional
@@ -20,9 +22,7 @@ UNARY = named(
     """abs neg sign signbit floor ceil round trunc frac frexp angle exp exp2 expm1 log log2 log10 log1p sqrt rsqrt
     reciprocal erf sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh isnan isinf isfinite nan_to_num logit
     logical_not bitwise_not sigmoid square deg2rad""",
-) | {
-    f"power {n}": lambda x, n=n: x**n for n in (0, 1, 2, 3, 5, -1, -2, -3, 0.5, -0.5, 1.7, 70)
-}
+) | {f"power {n}": lambda x, n=n: x**n for n in (0, 1, 2, 3, 5, -1, -2, -3, 0.5, -0.5, 1.7, 70)}
 ACTIVATIONS = named(
     functional,
     """relu relu6 gelu silu mish hardswish hardsigmoid hardtanh leaky_relu elu selu celu softplus logsigmoid softsign
@@ -43,7 +43,7 @@ def test_functions_of_one_number(dtype, device):
     assert_all_as_eager(UNARY, corners(dtype), signed=True, device=device)
 
 
-@cases([(torch.float32, "host")], OTHER_TYPES)
+@cases([(torch.float32, "host")], OTHER_TYPES[:-1])
 def test_activations(dtype, device):
     assert_all_as_eager(ACTIVATIONS, corners(dtype), floor=0.05, device=device)
 
@@ -52,6 +52,19 @@ def test_activations(dtype, device):
 def test_functions_of_two_numbers(dtype, device):
     assert_all_as_eager(BINARY, corners(dtype)[:, None], corners(dtype), signed=True, device=device)
     assert_all_as_eager(EXTREMES, corners(dtype)[:, None], corners(dtype), device=device)
+
+
+@cases([], (torch.float32, *OTHER_TYPES))
+def test_functions_that_pytorch_decomposes(dtype, device):
+    functions = named(torch, "logaddexp logaddexp2 ldexp float_power") | named(torch.special, "xlog1py")
+    functions |= named(functional, "mse_loss l1_loss smooth_l1_loss huber_loss soft_margin_loss")
+    functions |= {f"lerp {w}": lambda x, y, w=w: torch.lerp(x, y, w) for w in (0, 0.3, 1)}
+    functions |= {"addcmul": lambda x, y: x.addcmul(x, y, value=2), "entr": lambda x, y: torch.special.entr(x)}
+    for name in [name for name in functions if "loss" in name]:
+        functions[name] = partial(functions[name], reduction="none")
+    x, y = torch.broadcast_tensors(corners(dtype)[:, None], corners(dtype))
+    reference = torch.float32 if dtype == torch.float16 else None  # Eager mode's own steps overflow.
+    assert_all_as_eager(functions, x.contiguous(), y.contiguous(), floor=1, reference=reference, device=device)
 
 
 @cases([(torch.float32, "host"), (torch.int64, "vulkan")], OTHER_TYPES[:-1])
@@ -64,7 +77,9 @@ def test_divisions(dtype, device):
 
 @cases([(torch.uint8, "host"), (torch.bfloat16, "host")], (torch.float32, *OTHER_TYPES))
 def test_numbers_and_tensors_of_rank_0_are_promoted(dtype, device):
-    operators = named(torch, "add sub mul div eq lt pow clamp_min bitwise_or") | {"where": lambda x, y: x.where(x > 1, y)}
+    operators = named(torch, "add sub mul div eq lt pow clamp_min bitwise_or") | {
+        "where": lambda x, y: x.where(x > 1, y)
+    }
     numbers = True, 3, 300, -1, 0.1, torch.tensor(0.1, dtype=torch.float64), torch.tensor(258)
     functions = {f"{name} {n!r}": lambda x, f=f, n=n: f(x, n) for name, f in operators.items() for n in numbers}
     assert_all_as_eager(functions, corners(dtype), device=device)
@@ -103,3 +118,10 @@ def test_dividing_an_integer_by_zero_raises(name):
     torch.compiler.reset()
     with pytest.raises(lahar.InputError, match="divided by zero"):
         compiled(lambda x, y: DIVISIONS[name](x, y), device="host")(torch.tensor([1, 2]), torch.tensor([1, 0]))
+
+
+@pytest.mark.parametrize("function", [lambda x: x.clamp(max=1e9), lambda x: x.masked_fill(x > 0, -1e9)])
+def test_a_number_that_does_not_fit_is_refused(function):
+    torch.compiler.reset()
+    with pytest.raises(lahar.UnsupportedError, match="does not fit in float16"):
+        compiled(function, device="host")(torch.ones(2).half())

@@ -2,10 +2,12 @@
 
 import math
 
+import mpmath
 import pytest
 import torch
 from torch import special
 
+from tests.api.torch.compiling import compiled
 from tests.graphs.formats.aten.computing import assert_all_as_eager, cases, corners
 
 WIDE = cases([(torch.float32, "host")], [torch.float64])
@@ -31,7 +33,11 @@ def test_functions_that_keep_their_digits_however_small_they_get(dtype, device):
     assert_all_as_eager(functions, x, reference=torch.float64, device=device)
 
 
-@WIDE
+NARROW = cases([(torch.float32, "host")], [])
+"""For functions that eager mode gets right to fewer digits than float64 has. mpmath judges that type."""
+
+
+@NARROW
 def test_functions_with_zeros(dtype, device):
     functions = named("gammaln digamma bessel_j0 bessel_j1 bessel_y0 bessel_y1 spherical_bessel_j0 airy_ai sinc")
     functions |= {f"polygamma {n}": lambda x, n=n: special.polygamma(n, x) for n in (2, 3, 7)}
@@ -39,11 +45,32 @@ def test_functions_with_zeros(dtype, device):
     assert_all_as_eager(functions, x, floor=0.5, reference=torch.float64, device=device)
 
 
-@WIDE
+@NARROW
 def test_incomplete_gamma_functions(dtype, device):
     a = torch.cat([torch.logspace(-6, 7, 40), torch.tensor([0, -1, math.inf, math.nan])]).to(dtype)[:, None]
     x = torch.cat([a.T.expand(len(a), -1), a + a.sqrt() * torch.linspace(-4, 4, 17)], 1)
     assert_all_as_eager(named("gammainc gammaincc"), a, x, floor=1e-3, reference=torch.float64, device=device)
+
+
+@pytest.mark.slow
+def test_float64_has_its_own_precision():
+    exact = {
+        special.gammaln: lambda x: mpmath.loggamma(x).real,
+        special.digamma: mpmath.digamma,
+        special.airy_ai: mpmath.airyai,
+        special.bessel_j0: mpmath.j0,
+        special.bessel_j1: mpmath.j1,
+        lambda x: special.bessel_y0(x.abs()): lambda x: mpmath.bessely(0, abs(x)),
+        lambda x: special.bessel_y1(x.abs()): lambda x: mpmath.bessely(1, abs(x)),
+        lambda x: special.gammainc(x * x, x * x + x / 2 + 1): lambda x: mpmath.gammainc(
+            x * x, 0, x * x + x / 2 + 1, True
+        ),
+        lambda x: special.gammaincc(x * x, x.abs()): lambda x: mpmath.gammainc(x * x, abs(x), regularized=True),
+    }
+    x, functions = spread(torch.float64, -3, 1.45, 40)[:-8], list(exact)
+    actual = compiled(lambda x: [function(x) for function in functions], device="host")(x)
+    expected = [x.new_tensor([float(function(each)) for each in x.tolist()]) for function in exact.values()]
+    torch.testing.assert_close(actual, expected, rtol=1e-12, atol=1e-13)
 
 
 @WIDE

@@ -21,7 +21,7 @@ def is_float(x: Any) -> bool:
 def common_type(x: Tensor | Number, y: Tensor | Number) -> DType:
     """The type in which PyTorch compares two operands."""
 
-    def example(operand: Tensor | Number) -> Any:
+    def example(operand: Any) -> Any:
         if is_symbolic(operand):
             return True if operand.is_Boolean or operand.is_Relational else 1 if operand.is_integer else 1.0
         return operand.fake if isinstance(operand, Tensor) else operand

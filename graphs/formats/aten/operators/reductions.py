@@ -82,7 +82,7 @@ def log_sum_exp(b: AtenBuilder, x: Tensor, dim: Axes, keepdim: bool = False) -> 
 
 
 @decomposes(aten.linalg_vector_norm)
-def vector_norm(x: Any, ord: Number = 2, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+def vector_norm(x: Any, ord: Number = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     x = x.abs() if x.is_complex() else x
     dtype = (dtype or x.dtype).to_real()
     if ord == 0:

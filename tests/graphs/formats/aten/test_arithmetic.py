@@ -38,7 +38,7 @@ EXTREMES = named(torch, "maximum minimum fmax fmin clamp_min clamp_max")
 DIVISIONS = named(torch, "floor_divide fmod remainder") | {"trunc": lambda x, y: x.div(y, rounding_mode="trunc")}
 
 
-@cases([(torch.float32, "vulkan")], OTHER_TYPES)
+@cases([(torch.float32, "host")], OTHER_TYPES)
 def test_functions_of_one_number(dtype, device):
     assert_all_as_eager(UNARY, corners(dtype), signed=True, device=device)
 
@@ -67,7 +67,7 @@ def test_functions_that_pytorch_decomposes(dtype, device):
     assert_all_as_eager(functions, x.contiguous(), y.contiguous(), floor=1, reference=reference, device=device)
 
 
-@cases([(torch.float32, "host"), (torch.int64, "vulkan")], OTHER_TYPES[:-1])
+@cases([(torch.float32, "host"), (torch.int64, "host")], OTHER_TYPES[:-1])
 def test_divisions(dtype, device):
     x = y = corners(dtype)
     if not dtype.is_floating_point:  # The lowest integer over -1 kills eager mode.
@@ -75,7 +75,7 @@ def test_divisions(dtype, device):
     assert_all_as_eager(DIVISIONS | named(torch, "gcd lcm"), x[:, None], y, signed=True, device=device)
 
 
-@cases([(torch.uint8, "host"), (torch.bfloat16, "host")], (torch.float32, *OTHER_TYPES))
+@cases([(torch.bfloat16, "host")], (torch.float32, *OTHER_TYPES))
 def test_numbers_and_tensors_of_rank_0_are_promoted(dtype, device):
     operators = named(torch, "add sub mul div eq lt pow clamp_min bitwise_or") | {
         "where": lambda x, y: x.where(x > 1, y)

@@ -8,13 +8,13 @@ from torch.nn import functional
 
 import lahar
 from tests.api.torch.compiling import compiled
-from tests.graphs.formats.aten.computing import assert_all_as_eager, cases, corners
+from tests.graphs.formats.aten.computing import assert_all_as_eager, cases
 
 TYPES = torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.uint8, torch.int32, torch.int64, torch.bool
 
 ALONG_AN_AXIS = """sum nansum prod mean nanmean var std amax amin max min argmax argmin any all count_nonzero logsumexp
-    cumsum cumprod cummax cummin logcumsumexp median""".split()
-REDUCTIONS = {name: lambda x, name=name: getattr(torch, name)(x, -1) for name in ALONG_AN_AXIS}
+    cumsum cumprod cummax cummin logcumsumexp median"""
+REDUCTIONS = {name: lambda x, name=name: getattr(torch, name)(x, -1) for name in ALONG_AN_AXIS.split()}
 REDUCTIONS |= {f"all of {name}": getattr(torch, name) for name in ["sum", "mean", "max", "argmin", "any", "nanmedian"]}
 REDUCTIONS |= {f"norm {p}": lambda x, p=p: torch.linalg.vector_norm(x, p, -1) for p in (0, 1, 2, 3, -1, math.inf)}
 REDUCTIONS |= {
@@ -36,7 +36,7 @@ def rows(dtype):
     return x
 
 
-@cases([(torch.float32, "host"), (torch.uint8, "host")], TYPES)
+@cases([(torch.float32, "host")], TYPES)
 def test_reductions_of_awkward_rows(dtype, device):
     assert_all_as_eager(REDUCTIONS, rows(dtype), floor=1, device=device)
 

@@ -80,7 +80,7 @@ def test_zeta(dtype, device):
     assert_all_as_eager(named("zeta"), s, q, reference=torch.float64, device=device)
 
 
-@WIDE
+@cases([], [torch.float32, torch.float64])
 def test_orthogonal_polynomials(dtype, device):
     names = " ".join(name for name in dir(special) if "_polynomial_" in name)
     x = torch.tensor([0, 1, -1, 0.3, -0.8, 0.55, 1.25, -3, math.inf, math.nan], dtype=dtype)[:, None]

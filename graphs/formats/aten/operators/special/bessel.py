@@ -83,15 +83,12 @@ class _Order:
 
 for _n in (0, 1):
     _order = _Order(_n)
-    for _function, _names in {
-        _order.j: f"special_bessel_j{_n}",
-        _order.y: f"special_bessel_y{_n}",
-        _order.i: f"special_modified_bessel_i{_n} {'special_i1' if _n else 'i0'}",
-        _order.scaled_i: f"special_i{_n}e",
-        _order.k: f"special_modified_bessel_k{_n}",
-        partial(_order.k, scaled=True): f"special_scaled_modified_bessel_k{_n}",
-    }.items():
-        elementwise(*(getattr(aten, name) for name in _names.split()))(_function)
+    elementwise(getattr(aten, f"special_bessel_j{_n}"))(_order.j)
+    elementwise(getattr(aten, f"special_bessel_y{_n}"))(_order.y)
+    elementwise(getattr(aten, f"special_modified_bessel_i{_n}"), aten.special_i1 if _n else aten.i0)(_order.i)
+    elementwise(getattr(aten, f"special_i{_n}e"))(_order.scaled_i)
+    elementwise(getattr(aten, f"special_modified_bessel_k{_n}"))(_order.k)
+    elementwise(getattr(aten, f"special_scaled_modified_bessel_k{_n}"))(partial(_order.k, scaled=True))
 
 
 @elementwise(aten.special_spherical_bessel_j0, prims.spherical_bessel_j0)

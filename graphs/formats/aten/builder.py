@@ -147,13 +147,12 @@ class AtenBuilder(GraphBuilder):
             for number in range(count):
                 state = step(self.scalar(number), *state)
             return list(state)
-        types = [
-            (np.dtype(dtype), tuple(str(n) if is_symbolic(n) else int(n) for n in shape)) for _, dtype, shape in carried
-        ]
-        first = len(self._layers)
+        # The step's number is carried as data. The Loop's own is a size, and each mask made from that is a guard.
+        state, first = [*state, self.scalar(0)], len(self._layers)
+        types = [(np.dtype(dtype), declared_shape(shape)) for _, dtype, shape in (*carried, (0, np.int64, ()))]
         counter, going = self.input(self._fresh("number"), np.int64, ()), self.input(self._fresh("going"), bool, ())
         inputs = [self.input(self._fresh("carried"), *declared) for declared in types]
-        results = step(counter, *inputs)
+        results = [*step(inputs[-1], *inputs[:-1]), inputs[-1] + 1]
         outputs = [self.Identity(x) for x in (going if until is None else ~results[until], *results)]
         # The layers that depend on no input of the body stay outside it.
         inner, added = {x.name for x in (counter, going, *inputs, *outputs)}, self._layers[first:]
@@ -165,7 +164,7 @@ class AtenBuilder(GraphBuilder):
         finals = self.Loop(self.scalar(count), None if until is None else True, *state, body=body, outputs=len(state))
         for final, declared in zip(finals, types, strict=True):
             assume_type(final, *declared)
-        return list(finals)
+        return list(finals[:-1])
 
     # Symbolic numbers
 
@@ -211,6 +210,11 @@ class AtenBuilder(GraphBuilder):
         function = getattr(self, _FUNCTIONS[name])
         result = function(*operands) if len(operands) == 1 else reduce(function, operands)
         return ~result if name == "Unequality" else self.cast(result, np.int64) if name in _TO_INTEGERS else result
+
+
+def declared_shape(shape: Iterable[Number]) -> tuple[int | str, ...]:
+    """A shape as a graph's input declares it, with a name for each symbolic size."""
+    return tuple(str(size) if is_symbolic(size) else int(size) for size in shape)
 
 
 def _plain(x: Number) -> Any:

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_leaves
 
 from lahar.graphs.errors import GraphError, UnsupportedError
 from lahar.graphs.formats.aten import operators  # noqa: F401, since importing them registers them.
-from lahar.graphs.formats.aten.builder import AtenBuilder, Complex, Tensor
+from lahar.graphs.formats.aten.builder import AtenBuilder, Complex, Tensor, declared_shape
 from lahar.graphs.formats.aten.decompositions import is_random
 from lahar.graphs.formats.aten.registry import COMPLEX_LOWERINGS, LOWERINGS
 from lahar.graphs.formats.aten.types import (
@@ -95,7 +96,8 @@ class Reader:
     def add_constant(self, node: Node, tensor: torch.Tensor, name: str | None = None) -> Tensor | Complex:
         """Gives a node a copy of a tensor as its value."""
         check_plain(tensor)
-        array = immutable(as_array(as_pairs(tensor) if tensor.is_complex() else tensor))
+        with unset_fake_temporarily():
+            array = immutable(as_array(as_pairs(tensor) if tensor.is_complex() else tensor))
         result = self._values[node] = self._entered(self.builder.constant(array, name), tensor)
         return result
 
@@ -205,4 +207,4 @@ def _base(tensor: Tensor) -> Tensor:
 
 
 def _declared(fake: torch.Tensor) -> tuple[int | str, ...]:
-    return tuple(str(size) if is_symbolic(size) else size for size in map(number_of, fake.shape))
+    return declared_shape(map(number_of, fake.shape))

@@ -7,7 +7,17 @@ import numpy as np
 
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor
-from lahar.graphs.formats.aten.operators.linalg.matrices import admitted, column, indices, row, shorter_side, transposed
+from lahar.graphs.formats.aten.operators.linalg.matrices import (
+    admitted,
+    column,
+    indices,
+    noted,
+    reported,
+    row,
+    shorter_side,
+    swapped,
+    transposed,
+)
 from lahar.graphs.formats.aten.registry import aten, lowers
 
 
@@ -31,15 +41,6 @@ def solve_triangular(
     return x if left else transposed(b, x)
 
 
-def _reported(b: AtenBuilder, a: Tensor, factors: Any, info: Any, message: str | None) -> tuple[Any, Any]:
-    """The factors, and LAPACK's `info`: the number from 1 of the first step that failed. A message fails the run."""
-    return b.Assert(factors, info == 0, message=message) if message else factors, b.reshape(info, a.shape[:-2])
-
-
-def _noted(b: AtenBuilder, info: Any, fails: Any, k: Any) -> Any:
-    return b.Where((info == 0) & fails, b.cast(k, np.int32) + 1, info)
-
-
 @lowers(aten.linalg_cholesky_ex.default)
 def cholesky(b: AtenBuilder, a: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
     """It reads one triangle only. A matrix that is not positive-definite stays as the failing step found it."""
@@ -47,7 +48,7 @@ def cholesky(b: AtenBuilder, a: Tensor, *, upper: bool = False, check_errors: bo
 
     def eliminate(k: Any, x: Any, info: Any) -> list[Any]:
         pivot = row(b, below := column(b, x, k), k)
-        root, info = b.Sqrt(pivot), _noted(b, info, ~(pivot > 0), k)
+        root, info = b.Sqrt(pivot), noted(b, info, ~(pivot > 0), k)
         factors = b.Where(i == k, root, below / root)
         following = b.Where(j == k, factors, x - factors * transposed(b, factors))
         return [b.Where((j >= k) & (info == 0), following, x), info]
@@ -56,11 +57,7 @@ def cholesky(b: AtenBuilder, a: Tensor, *, upper: bool = False, check_errors: bo
     x, info = b.loop(a.shape[-1], eliminate, (first, a.dtype, a.shape), (0, np.int32, (*a.shape[:-2], 1, 1)))
     lower = b.Where(i >= j, x, 0)
     message = "a matrix is not positive-definite" if check_errors else None
-    return _reported(b, a, transposed(b, lower) if upper else lower, info, message)
-
-
-def _swapped(b: AtenBuilder, numbers: Any, first: Any, second: Any) -> Any:
-    return b.Where(numbers == first, second, b.Where(numbers == second, first, numbers))
+    return reported(b, a, transposed(b, lower) if upper else lower, info, message)
 
 
 @lowers(aten.linalg_lu_factor_ex.default)
@@ -72,16 +69,16 @@ def lu_factor(b: AtenBuilder, a: Tensor, *, pivot: bool = True, check_errors: bo
     def eliminate(k: Any, x: Any, pivots: Any, info: Any) -> list[Any]:
         sizes = abs(column(b, x, k))
         best = b.ArgMax(b.Where(i < k, -1, b.Where(b.IsNaN(sizes), math.inf, sizes)), axis=-2)
-        x = b.GatherElements(x, b.expand(_swapped(b, i, k, best), a.shape), axis=-2)
+        x = b.GatherElements(x, b.expand(swapped(b, i, k, best), a.shape), axis=-2)
         below, top = column(b, x, k), row(b, x, k)
         corner = column(b, top, k)
         factors = b.Where(corner == 0, below, below / corner)
         x = b.Where((i > k) & (j >= k), b.Where(j == k, factors, x - factors * top), x)
-        return [x, b.Where(b.arange(steps) == k, b.cast(best, np.int32) + 1, pivots), _noted(b, info, corner == 0, k)]
+        return [x, b.Where(b.arange(steps) == k, b.cast(best, np.int32) + 1, pivots), noted(b, info, corner == 0, k)]
 
     carried = (0, np.int32, (*batch, 1, steps)), (0, np.int32, (*batch, 1, 1))
     x, pivots, info = b.loop(steps, eliminate, (admitted(b, a, steps), a.dtype, a.shape), *carried)
-    x, info = _reported(b, a, x, info, "a matrix is singular" if check_errors else None)
+    x, info = reported(b, a, x, info, "a matrix is singular" if check_errors else None)
     return x, b.Squeeze(pivots, [-2]), info
 
 
@@ -97,6 +94,6 @@ def lu_unpack(b: AtenBuilder, lu: Tensor, pivots: Tensor, unpack_data: bool = Tr
         swaps = b.cast(pivots, np.int64) - 1
         swaps = b.Assert(swaps, (swaps >= 0) & (swaps < b.scalar(rows)), message="a pivot is no row's number")
         first = b.arange(rows), np.int64, (*pivots.shape[:-1], rows)
-        (places,) = b.loop(steps, lambda k, places: [_swapped(b, places, k, column(b, swaps, k))], first)
+        (places,) = b.loop(steps, lambda k, places: [swapped(b, places, k, column(b, swaps, k))], first)
         permutation = b.Unsqueeze(places, [-1]) == b.arange(rows)
     return permutation, lower, upper

@@ -54,6 +54,19 @@ def magnitude(b: AtenBuilder, a: Any, axes: list[int]) -> Any:
     return b.Where(largest > 0, largest, 1)
 
 
+def reported(b: AtenBuilder, a: Tensor, factors: Any, info: Any, message: str | None) -> tuple[Any, Any]:
+    """The factors, and LAPACK's `info`: the number from 1 of the first step that failed. A message fails the run."""
+    return b.Assert(factors, info == 0, message=message) if message else factors, b.reshape(info, a.shape[:-2])
+
+
+def noted(b: AtenBuilder, info: Any, fails: Any, k: Any) -> Any:
+    return b.Where((info == 0) & fails, b.cast(k, np.int32) + 1, info)
+
+
+def swapped(b: AtenBuilder, numbers: Any, first: Any, second: Any) -> Any:
+    return b.Where(numbers == first, second, b.Where(numbers == second, first, numbers))
+
+
 def by_columns(a: torch.Tensor) -> torch.Tensor:
     """Lays matrices out as LAPACK does, and so as eager mode returns them."""
     return a.mT.contiguous().mT

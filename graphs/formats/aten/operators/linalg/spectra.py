@@ -1,4 +1,4 @@
-"""Singular values, symmetric eigenvalues and the pseudo-inverse by Jacobi's method, and the matrix exponential.
+"""Singular values, symmetric eigenvalues and the pseudo-inverse by Jacobi's method.
 
 Singular vectors and eigenvectors are refused: their signs are arbitrary, and a program may rely on LAPACK's.
 """
@@ -144,23 +144,3 @@ def symmetric_eigenvalues(b: AtenBuilder, a: Tensor, triangle: str = "L", comput
 
     (x,) = _jacobi(b, size, measure, lambda rotate, x: [rotate(transposed(b, rotate(x)))], (x, a.dtype, a.shape))
     return _sorted(b, a, picked(x, b.arange(size)) * scale, descending=False), None
-
-
-@lowers(aten.linalg_matrix_exp.default)
-def exponential(b: AtenBuilder, a: Tensor) -> Any:
-    """Halves each matrix until 20 terms of its Taylor series are exact, and squares their sum as often."""
-    x: Any = b.widened(a)
-    i, j = indices(b, a)
-    if 0 in a.shape or a.shape[-1] == 1:
-        return b.Exp(x)
-    norm = b.ReduceMax(b.ReduceL1(x, [-2]), [-1]) / (1 if x.dtype == np.float64 else 3)
-    halvings = b.Where((norm > 1) & (norm < math.inf), b.Ceil(b.Log(norm) / math.log(2)), 0)
-    powers = [b.cast(i == j, x.dtype), x * b.Pow(b.widened(0.5), halvings)]
-    for _ in range(3):
-        powers.append(powers[-1] @ powers[1])
-    series = None
-    for first in range(16, -1, -4):  # Horner's rule in the fourth power.
-        terms = sum(power * (1 / math.factorial(first + n)) for n, power in enumerate(powers[:4]))
-        series = terms if series is None else terms + powers[4] @ series
-    count = b.cast(b.ReduceMax(halvings, keepdims=0), np.int64)
-    return b.loop(count, lambda k, y: [b.Where(b.cast(k, x.dtype) < halvings, y @ y, y)], (series, x.dtype, a.shape))[0]

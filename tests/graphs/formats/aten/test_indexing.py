@@ -80,7 +80,9 @@ def test_embedding_bags_may_be_empty_or_padded(mode):
         return bags, functional.embedding_bag(indices.view(2, 3), table, mode=mode)
 
     indices, offsets = torch.tensor([3, 1, 0, 1, 2, 2]), torch.tensor([0, 0, 3, 4, 6])
-    assert_lowered_as_eager(function, (torch.randn(4, 3), indices, offsets), device="host")
+    table = torch.randn(4, 3)
+    table[3, 0] = table[0, 1] = torch.nan
+    assert_lowered_as_eager(function, (table, indices, offsets), device="host")
 
 
 REFUSALS = {
@@ -92,6 +94,7 @@ REFUSALS = {
     "one of two axes": (lambda x, i: x[i * 0, i], 3),
     "beyond int32": (lambda x, i: x.index_put([i], x[0]), 2**32),
     "short source": (lambda x, i: x.masked_scatter(torch.arange(3) < i, x[0]), 2),
+    "offsets": (lambda x, i: functional.embedding_bag(torch.arange(3), x, i - 1), 2),
     "output_size": (lambda x, i: x[:1].repeat_interleave(i, 0, output_size=1), 0),
 }
 

@@ -7,8 +7,8 @@ import torch
 
 from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor
 from lahar.graphs.formats.aten.operators.indexing.masks import how_many_up_to
-from lahar.graphs.formats.aten.operators.indexing.places import from_start
-from lahar.graphs.formats.aten.operators.views import sliced
+from lahar.graphs.formats.aten.operators.indexing.places import OUT_OF_RANGE, from_start
+from lahar.graphs.formats.aten.operators.views import END, sliced
 from lahar.graphs.formats.aten.registry import aten, decomposes, lowers
 
 _SUM, _MEAN, _MAX = range(3)
@@ -40,13 +40,17 @@ def embedding_bag(
 ) -> Any:
     """The other three results serve only the gradient. Padding goes into one more bag, which is then dropped."""
     (count,), (bags, width) = indices.shape, b.result.shape
+    if bags == 0:
+        return b.full((0, width), 0, table.dtype), None, None, None
     bag = how_many_up_to(b, from_start(b, offsets), count) - 1
+    bag = b.Where((bag >= 0) & (bag < b.scalar(bags)), bag, OUT_OF_RANGE)  # The offsets must cover every index.
     bag = b.Unsqueeze(b.Where(indices == padding, b.scalar(bags), bag), [1])
     rows, places = b.widened(embedding(b, table, indices)), b.expand(bag, (count, width))
     rows = rows if weights is None else rows * b.Unsqueeze(b.widened(weights), [1])
     result = b.expand(b.widened(0), (bags + 1, width))
-    if mode == _MAX:
-        result = b.ScatterElements(result, places, rows)
+    if mode == _MAX:  # A bag starts from its first row, and PyTorch passes over NaN in any other.
+        result = b.ScatterElements(result, *(sliced(b, x, 0, -1, -END, -1) for x in (places, rows)))
+        rows = b.Where(b.IsNaN(rows), -np.inf, rows)
     result = b.ScatterElements(result, places, rows, reduction="max" if mode == _MAX else "add")
     if mode == _MEAN:
         ones = b.full((count, 1), 1, np.int32)

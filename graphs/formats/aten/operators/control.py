@@ -9,7 +9,7 @@ import torch
 
 from lahar.graphs.formats.aten.builder import AtenBuilder
 from lahar.graphs.formats.aten.registry import lowers
-from lahar.graphs.ir.layers import LayerGraph, TensorType, layers_of
+from lahar.graphs.ir.layers import TensorType, layers_of
 from lahar.graphs.model.builder import GraphBuilder, Result
 from lahar.graphs.model.graph import Graph
 from lahar.graphs.tracing.subgraphs import renamed
@@ -27,7 +27,7 @@ def _body(
     types: Sequence[Any],
     captured: Sequence[Any],
     compute: Callable[[GraphBuilder, list[Result]], Sequence[Result]],
-) -> LayerGraph:
+) -> Graph:
     """A subgraph, which `compute` builds from operands of some types. The last of those are `captured` from outside."""
     inner = GraphBuilder()
     operands = [inner.input(f"operand{number}", *declared) for number, declared in enumerate(types)]
@@ -38,10 +38,10 @@ def _body(
         return outside.get(name, f"{b.node.name}/{label}/{name}")
 
     layers = [replace(renamed(x, rename), name=rename(x.name)) for x in layers_of(graph) if x.name not in outside]
-    return LayerGraph(layers, {rename(name): declared for name, declared in graph.outputs.items()}, nested=True)
+    return Graph(layers, {rename(name): declared for name, declared in graph.outputs.items()}, nested=True)
 
 
-def _as_body(b: AtenBuilder, label: str, function: Graph, captured: Sequence[Any]) -> LayerGraph:
+def _as_body(b: AtenBuilder, label: str, function: Graph, captured: Sequence[Any]) -> Graph:
     return _body(b, label, list(function.inputs.values()), captured, lambda inner, x: _call(inner, function, x))
 
 

@@ -24,14 +24,23 @@ def test_branches_and_loops_nest_and_see_what_is_around_them(device):
     assert_lowered_as_eager(function, *calls, dynamic=True, device=device)
 
 
+def test_a_region_is_inlined_at_each_call():
+    @torch.compiler.nested_compile_region
+    def region(x, y):
+        return (x + y).flip(0)
+
+    assert_lowered_as_eager(lambda x, y: region(region(x, y), x), tuple(torch.rand(2, 3) for _ in "xy"), device="host")
+
+
 class Doubling(torch.nn.Module):
     def forward(self, x):
         count, y = torch.while_loop(lambda count, y: y.sum() < 50, lambda count, y: (count + 1, y * 2), (0, x))
         return y + count
 
 
-def test_an_exported_loop_may_count_in_a_python_integer():
-    with lahar.Runner(lahar.load(torch.export.export(Doubling(), (torch.ones(3),))), device="host") as runner:
+def test_a_saved_loop_may_count_in_a_python_integer(tmp_path):
+    lahar.save(lahar.load(torch.export.export(Doubling(), (torch.ones(3),))), path := tmp_path / "loop.lahar")
+    with lahar.Runner(lahar.load(path), device="host") as runner:
         for x in torch.ones(3), torch.full((3,), 9.0), torch.full((3,), 50.0):
             np.testing.assert_array_equal(runner.run({"x": x.numpy()})["output_0"], Doubling()(x))
 

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional as nn
 from torch.testing import assert_close
 
+import lahar
 from tests.api.torch.compiling import compiled
 from tests.graphs.formats.aten.moving import assert_lowered_as_eager, devices, sample, types
 
@@ -56,6 +57,13 @@ def test_a_grid_may_hold_nan_and_infinities():
 
     grid = torch.tensor([[[[torch.nan, 0], [0, torch.inf], [-torch.inf, 0.2], [0.25, 7.3]]]])
     assert_lowered_as_eager(function, (torch.rand(1, 1, 3, 4), grid), device="host")
+
+
+def test_a_usual_upsampling_is_one_layer():
+    modes = "nearest", "bilinear", "bicubic"
+    model = torch.nn.Sequential(*(torch.nn.Upsample(scale_factor=2, mode=mode) for mode in modes))
+    graph = lahar.load(torch.export.export(model, (torch.ones(1, 2, 3, 4),)))
+    assert [op for _, op in graph.dag.nodes(data="op") if op not in ("Input", "Constant", "Identity")] == ["Resize"] * 3
 
 
 def random_resizing(chance):

@@ -36,7 +36,7 @@ def _regular(rank: int, kernel: Any, stride: Any = (), padding: Any = 0) -> dict
     }
 
 
-def _pooled(b: AtenBuilder, op: str, x: Result, rank: int, outputs: int = 1, **attributes: Any) -> list[Any]:
+def _pooled(b: AtenBuilder, op: str, rank: int, x: Result, *, outputs: int = 1, **attributes: Any) -> list[Any]:
     """ONNX's poolings need a batch axis, and PyTorch's do not."""
     if b.result.rank == rank + 2:
         return list(getattr(b, op)(x, outputs=outputs, **attributes))
@@ -54,12 +54,13 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> Any:
     """An index counts within its plane. It is that of the first maximum, or of the last NaN."""
-    window = _regular(rank, kernel, stride, padding)
-    pool = partial(_pooled, b, "MaxPool", rank=rank, dilations=_each(rank, dilation), ceil_mode=ceil_mode, **window)
+    window = _regular(rank, kernel, stride, padding) | {"dilations": _each(rank, dilation), "ceil_mode": ceil_mode}
+    pool = partial(_pooled, b, "MaxPool", rank)
     if not b.is_used(1):
-        return *pool(x), None
-    (largest, first), plane = pool(x, outputs=2), x.shape[-rank:]
-    (last_nan,) = pool(b.Where(b.IsNaN(x), b.reshape(b.cast(b.arange(prod(plane)), np.int32), plane), -1))
+        return *pool(x, **window), None
+    (largest, first), plane = pool(x, outputs=2, **window), x.shape[-rank:]
+    numbers = b.reshape(b.cast(b.arange(prod(plane)), np.int32), plane)
+    (last_nan,) = pool(b.Where(b.IsNaN(x), numbers, -1), **window)
     return largest, b.Where(last_nan >= 0, b.cast(last_nan, np.int64), b.Mod(first, b.scalar(prod(plane))))
 
 
@@ -76,7 +77,7 @@ def _average_pool(
 ) -> Any:
     window = _regular(rank, kernel, stride, padding)
     if x.fake.is_floating_point() and not divisor:
-        return _pooled(b, "AveragePool", x, rank, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **window)[0]
+        return _pooled(b, "AveragePool", rank, x, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **window)[0]
     padded, inside = [], []
     for size, count, taps, step, pad in zip(x.shape[-rank:], b.result.shape[-rank:], *window.values(), strict=False):
         starts = b.arange(count, 1) * step - pad

@@ -95,7 +95,8 @@ def test_random_resizings(seed):
 
 def test_the_device_picks_eagers_nearest_pixel_at_every_size():
     def function(x, like):
-        return nn.interpolate(x, like.shape), nn.interpolate(x, like.shape, mode="nearest-exact")
+        centred = nn.interpolate(x, like.shape, mode="nearest-exact")
+        return nn.interpolate(x, like.shape), centred, nn.interpolate(x, scale_factor=41)
 
     pairs = (2, 82), (14, 46), (26, 22), (1000, 3), (49, 98), (6, 74)
     calls = [(torch.arange(float(size)).view(1, 1, -1), torch.empty(count)) for size, count in pairs]

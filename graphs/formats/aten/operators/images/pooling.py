@@ -54,7 +54,8 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> Any:
     """An index counts within its plane. It is that of the first maximum, or of the last NaN."""
-    window = _regular(rank, kernel, stride, padding) | {"dilations": _each(rank, dilation), "ceil_mode": ceil_mode}
+    window = _regular(rank, kernel, stride, padding)
+    window.update(dilations=_each(rank, dilation), ceil_mode=ceil_mode)
     pool = partial(_pooled, b, "MaxPool", rank)
     if not b.is_used(1):
         return *pool(x, **window), None

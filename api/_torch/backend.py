@@ -14,11 +14,12 @@ from torch.fx import GraphModule
 from lahar._torch.gradients import refusing_backward
 from lahar._torch.options import Options
 from lahar._torch.overlap import overlap
-from lahar._torch.partition import Partition, reads_storage
+from lahar._torch.partition import Partition
 from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.errors import GraphError, InputError, LaharError, UnsupportedError
 from lahar.graphs.formats.aten.decompositions import decompositions
 from lahar.graphs.formats.aten.operators.images.upsampling import upsamplings_kept_whole
+from lahar.graphs.formats.aten.operators.indexing.strides import check_functionalizable, reads_storage
 
 
 class Backend:
@@ -118,6 +119,7 @@ class _Compiled:
     @collecting_seldom()
     def _compile(self, module: GraphModule, examples: Sequence[Any], reasons: list[str]) -> Callable[..., Any]:
         """Adds to `reasons` why each operator that falls back does."""
+        check_functionalizable(module.graph.nodes)
         context, inputs = TracingContext.get(), len(examples)
         is_parameter = [isinstance(x, torch.nn.Parameter) for x in examples]
 

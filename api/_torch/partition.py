@@ -17,14 +17,10 @@ from lahar._torch.options import Options
 from lahar._torch.segment import Segment
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.formats.aten.decompositions import is_random
+from lahar.graphs.formats.aten.operators.indexing.strides import reads_storage
 from lahar.graphs.formats.aten.reader import Reader, is_assertion, is_number
 from lahar.graphs.formats.aten.registry import aten
 from lahar.graphs.formats.aten.types import as_pairs, has_complex, is_symbolic, number_of
-
-
-def reads_storage(node: Node) -> bool:
-    """Whether a node's result depends on where in memory its argument's elements are."""
-    return "as_strided" in str(node.target)
 
 
 class Partition:

@@ -325,7 +325,7 @@ def fold_sizes(result: Value, given: Mapping[Value, Sequence[Size]] = {}) -> Val
         return result
     held: dict[Value, Array] = {}
     for value in toposort([result], settled):
-        if not isinstance(value.count, int) or value.count > SMALL or value.dtype.kind == "f":
+        if Expression in map(type, value.shape) or value.count > SMALL or value.dtype.kind == "f":
             return result
         elements = given.get(value) or _on_sizes(value, [] if settled(value) else [held[x] for x in value.inputs])
         if elements is None:

@@ -286,6 +286,26 @@ def assume_type(result: Result, dtype: DType, shape: tuple[int | str, ...]) -> N
     result._builder._inference.assume(result.name, dtype, shape)
 
 
+def subgraph(
+    builder: GraphBuilder,
+    types: Iterable[tuple[DType, tuple[int | str, ...]]],
+    compute: Callable[..., Sequence[Result]],
+) -> Graph:
+    """Returns the body that `compute` builds from new inputs of these types. It may read the builder's other values.
+
+    The layers that depend on none of those inputs stay in the builder, outside the body.
+    """
+    first = len(builder._layers)
+    inputs = [builder.input(builder._fresh("operand"), *declared) for declared in types]
+    outputs = [builder.Identity(x) for x in compute(*inputs)]
+    inner, added = {x.name for x in (*inputs, *outputs)}, builder._layers[first:]
+    for layer in added:
+        inner.update(() if inner.isdisjoint(layer.reads) else layer.outputs)
+    builder._layers[first:] = [layer for layer in added if inner.isdisjoint(layer.outputs)]
+    layers = [layer for layer in added if not inner.isdisjoint(layer.outputs)]
+    return Graph(layers, {x.name: builder._inference.type_of(x.name) for x in outputs}, nested=True)
+
+
 def _as_constant(operand: Any, dtype: DType | None) -> Array:
     """Converts an operand to an array, and casts it to `dtype` where that is safe.
 

@@ -13,7 +13,7 @@ import numpy as np
 from lahar.graphs.ir.constants import SMALL, fold_sizes, known_sizes
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.primitives import Concat, Gather, Map, Reshape, SizeData, View
-from lahar.graphs.ir.sizes import Size, Sizes, equal
+from lahar.graphs.ir.sizes import Expression, Size, Sizes, equal
 from lahar.graphs.ir.values import Value, evaluate, make, size_data, toposort
 
 PRECISION = {"float32": 24, "float64": 53}
@@ -99,7 +99,7 @@ def symbolic_ratios(value: Value) -> list[Ratio] | None:
 def _follow(result: Value) -> Value | list[Ratio] | None:
     """Floats become lists of ratios, and any other value becomes one that is constant or holds sizes."""
     order = toposort([result], _is_settled)
-    if result.folded or not all(isinstance(x.count, int) and x.count <= SMALL for x in order):
+    if result.folded or not all(Expression not in map(type, x.shape) and x.count <= SMALL for x in order):
         return None
     if not all(x.inputs or _is_settled(x) for x in order) or not any(x.dtype.kind == "f" for x in order):
         return None

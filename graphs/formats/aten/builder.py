@@ -13,8 +13,7 @@ from numpy.typing import DTypeLike
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.formats.aten.types import Number, is_symbolic, number_of, numpy_dtype
 from lahar.graphs.ir.dtypes import DType, wide_type
-from lahar.graphs.ir.layers import LayerGraph
-from lahar.graphs.model.builder import GraphBuilder, Result, assume_type
+from lahar.graphs.model.builder import GraphBuilder, Result, assume_type, subgraph
 
 Carried: TypeAlias = tuple[Any, DTypeLike, Sequence[Number]]
 """What a loop carries: its first value, and the type and the shape that this is broadcast to."""
@@ -148,19 +147,14 @@ class AtenBuilder(GraphBuilder):
                 state = step(self.scalar(number), *state)
             return list(state)
         # The step's number is carried as data. The Loop's own is a size, and each mask made from that is a guard.
-        state, first = [*state, self.scalar(0)], len(self._layers)
+        state = [*state, self.scalar(0)]
         types = [(np.dtype(dtype), declared_shape(shape)) for _, dtype, shape in (*carried, (0, np.int64, ()))]
-        counter, going = self.input(self._fresh("number"), np.int64, ()), self.input(self._fresh("going"), bool, ())
-        inputs = [self.input(self._fresh("carried"), *declared) for declared in types]
-        results = [*step(inputs[-1], *inputs[:-1]), inputs[-1] + 1]
-        outputs = [self.Identity(x) for x in (going if until is None else ~results[until], *results)]
-        # The layers that depend on no input of the body stay outside it.
-        inner, added = {x.name for x in (counter, going, *inputs, *outputs)}, self._layers[first:]
-        for layer in added:
-            inner.update(() if inner.isdisjoint(layer.reads) else layer.outputs)
-        self._layers[first:] = [layer for layer in added if inner.isdisjoint(layer.outputs)]
-        layers = [layer for layer in added if not inner.isdisjoint(layer.outputs)]
-        body = LayerGraph(layers, {x.name: self._inference.type_of(x.name) for x in outputs}, nested=True)
+
+        def iteration(counter: Result, going: Result, *inputs: Result) -> list[Any]:
+            results = [*step(inputs[-1], *inputs[:-1]), inputs[-1] + 1]
+            return [going if until is None else ~results[until], *results]
+
+        body = subgraph(self, [(np.dtype(np.int64), ()), (np.dtype(bool), ()), *types], iteration)
         finals = self.Loop(self.scalar(count), None if until is None else True, *state, body=body, outputs=len(state))
         for final, declared in zip(finals, types, strict=True):
             assume_type(final, *declared)

@@ -14,6 +14,7 @@ from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.formats.aten.builder import AtenBuilder
 from lahar.graphs.formats.aten.decompositions import decompositions
 from lahar.graphs.formats.aten.operators.images.upsampling import upsamplings_kept_whole
+from lahar.graphs.formats.aten.operators.indexing.strides import check_functionalizable
 from lahar.graphs.formats.aten.reader import Reader, is_assertion
 from lahar.graphs.formats.aten.types import SYMBOLIC, Number, as_array, is_symbolic, number_of
 from lahar.graphs.ir.layers import INITIAL, Layer, layers_of
@@ -23,6 +24,7 @@ from lahar.graphs.model.graph import Graph
 
 
 def read_exported(program: ExportedProgram) -> Graph:
+    check_functionalizable(program.graph.nodes)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # PyTorch warns of its own code.
         _replay_guards(program)
         try:

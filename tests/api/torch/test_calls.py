@@ -74,6 +74,18 @@ def test_inputs_that_overlap_see_each_others_writes():
     assert t.tolist() == list(range(10))
 
 
+def test_as_strided_reads_the_elements_that_it_does_in_eager_mode():
+    def after_a_write(x):
+        y = x * 2
+        y.transpose(0, 2).masked_fill_(x.transpose(0, 2) > 20, 1)
+        return y.as_strided((5,), (2,)) + 1
+
+    with pytest.warns(match="as_strided after a write"):
+        assert_as_eager(after_a_write, iota(3, 4, 5), fallback=True)
+    with pytest.warns(match="as_strided, in a call"):
+        assert_as_eager(lambda x: x.as_strided((2,), (1,), 1) + 1, iota(9)[:4], iota(9)[1:5], fallback=True)
+
+
 def test_results_share_memory_exactly_where_eagers_do():
     def function(x):
         y = x + 1

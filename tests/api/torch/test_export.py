@@ -115,3 +115,12 @@ def test_what_cannot_be_loaded_is_named():
 def test_importing_lahar_does_not_import_torch():
     script = "import lahar, sys; lahar.load('examples/digits/digits.lahar'); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_graph_with_loops_and_branches_saves(tmp_path):
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (torch.linalg.inv(x),))
+
+    x = torch.eye(6) + torch.rand(6, 6) / 10
+    lahar.save(lahar.load(export(module_of(forward), (x,))), tmp_path / "loops.lahar")
+    np.testing.assert_allclose(run(tmp_path / "loops.lahar", x=x)["output_0"], x.inverse().sin(), atol=1e-5)

@@ -3,11 +3,13 @@
 A graph's tensors have no layout. So a position in memory is translated into the element that PyTorch would keep there.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import Any
 
 import sympy
+from torch.fx import Node
 
 from lahar.graphs.errors import GraphError, UnsupportedError
 from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor
@@ -15,6 +17,9 @@ from lahar.graphs.formats.aten.operators.indexing.places import OUT_OF_RANGE, Pl
 from lahar.graphs.formats.aten.registry import aten, lowers, prims
 from lahar.graphs.formats.aten.types import Number, number_of
 from lahar.graphs.model.builder import Result
+
+_IN_PLACE = re.compile(r".*_|setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift|matmul)")
+"""The names of PyTorch's and of Python's operators that write to their first argument."""
 
 
 def _strides(x: Tensor) -> list[Number]:
@@ -107,3 +112,20 @@ def diagonal_scatter(
     b: AtenBuilder, x: Tensor, source: Tensor, offset: Number = 0, dim1: int = 0, dim2: int = 1
 ) -> Any:
     return _diagonal(b, x, source.shape[-1], offset, dim1, dim2).write(b.cast(source, x.dtype))
+
+
+def reads_storage(node: Node) -> bool:
+    """Whether a node's result depends on where in memory its argument's elements are."""
+    return "as_strided" in str(node.target)
+
+
+def check_functionalizable(nodes: Iterable[Node]) -> None:
+    """Once PyTorch has taken the writes out of a graph, a tensor that was written through a view has other strides."""
+    is_written = False
+    for node in nodes:
+        if is_written and reads_storage(node):
+            raise UnsupportedError("as_strided after a write in place")
+        name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+        is_written |= node.op.startswith("call") and bool(
+            _IN_PLACE.fullmatch(name) or node.kwargs.keys() & {"out", "inplace"}
+        )

@@ -30,8 +30,8 @@ ACTIVATIONS = named(
 )
 BINARY = named(
     torch,
-    """add sub mul div atan2 hypot copysign nextafter eq ne lt le gt ge
-    logical_and logical_xor bitwise_and bitwise_or bitwise_left_shift bitwise_right_shift pow xlogy heaviside isclose""",
+    """add sub mul div atan2 hypot copysign nextafter eq ne lt le gt ge isclose
+    logical_and logical_xor bitwise_and bitwise_or bitwise_left_shift bitwise_right_shift pow xlogy heaviside""",
 )
 EXTREMES = named(torch, "maximum minimum fmax fmin clamp_min clamp_max")
 """Which of two zeros eager mode picks depends on their place in the tensor."""

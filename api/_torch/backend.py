@@ -132,9 +132,9 @@ class _Compiled:
                 nodes[place]: len(nodes) == inputs and is_parameter[place] for place in facts.static_input_indices
             }
             parameters = {node for node in static if static[node]}
-            parts = Partition(aten_graph, self._options, parameters, static.keys() - parameters)
-            reasons.extend(parts.fallbacks)
-            return _boxed(parts.function)
+            cut = Partition(aten_graph, self._options, parameters, static.keys() - parameters)
+            reasons.extend(cut.fallbacks)
+            return _boxed(cut.function)
 
         fakes = [_apart(x, context.fake_mode) for x in examples]
         table = decompositions(keep_random=True)

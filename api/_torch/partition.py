@@ -1,4 +1,4 @@
-"""Cuts an ATen graph into segments for the device, and what PyTorch does before, between and after them.
+"""Cuts an ATen graph into parts for the device, and what PyTorch does before, between and after them.
 
 PyTorch keeps what is no arithmetic: numbers, assertions, random draws, the writes to inputs, and the views that are
 returned. So results share memory, and are laid out, as in eager mode. Any other operator left to it *falls back*.
@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lahar._torch.mirrors import PARTIAL_WRITES, Mirror
 from lahar._torch.options import Options
-from lahar._torch.segment import Segment
+from lahar._torch.parts import Part
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.formats.aten.decompositions import is_random
 from lahar.graphs.formats.aten.operators.indexing.strides import reads_storage
@@ -36,7 +36,7 @@ class Partition:
         """For each node of the source that PyTorch has so far, its node in the new graph."""
         self._mirrors: dict[Node, Node] = {}
         """For each partial write that has been made on the device, the node that gives its mirror."""
-        self._open_segment()
+        self._open_part()
         self.fallbacks: list[str] = []
         """Why each operator that falls back does."""
         for node in source.graph.nodes:
@@ -48,35 +48,33 @@ class Partition:
         is_fixed = not any(map(is_symbolic, map(number_of, (*fake.shape, *fake.stride()))))
         return node not in self._updates and is_fixed and not fake.is_complex()
 
-    def _open_segment(self) -> None:
+    def _open_part(self) -> None:
         self._reader, self._members = Reader(self._source.graph), dict[Node, None]()
 
     def _add(self, node: Node) -> None:
-        follows_segment = any(x in self._members for x in node.all_input_nodes)
-        if node.op == "call_function" and self._joins_segment(node, follows_segment):
+        follows_part = any(x in self._members for x in node.all_input_nodes)
+        if node.op == "call_function" and self._joins_part(node, follows_part):
             self._members[node] = None
             return
-        if follows_segment or node.op == "output" or _writes(node):
-            self._close_segment()
+        if follows_part or node.op == "output" or _writes(node):
+            self._close_part()
         if _writes(node) and (write := node.args[-1]) in self._mirrors:
             arguments = map_arg((write.args, write.kwargs), self._on_host.__getitem__)
             self._graph.call_function(_catch_up(write.target), (self._mirrors[write], *arguments[0]), arguments[1])
         else:
             self._copy(node)
 
-    def _joins_segment(self, node: Node, follows_segment: bool) -> bool:
+    def _joins_part(self, node: Node, follows_part: bool) -> bool:
         if is_assertion(node):
-            return follows_segment
-        if not follows_segment and (
-            _is_on_numbers(node) or node.target is operator.getitem or _is_on_python_floats(node)
-        ):
+            return follows_part
+        if not follows_part and (_is_on_numbers(node) or node.target is operator.getitem or _is_on_python_floats(node)):
             return False
         if (_writes(node) and node.target is aten.copy_.default) or is_random(node.target):
             return False
         try:
             self._reader.lower(node)
         except UnsupportedError as error:
-            if reads_storage(node):  # PyTorch would need the very memory that the segment does not keep.
+            if reads_storage(node):  # PyTorch would need the very memory that the part does not keep.
                 raise
             if not (_is_on_numbers(node) or _is_view(node)):
                 self.fallbacks.append(str(error))
@@ -84,27 +82,27 @@ class Partition:
         return True
 
     def _copy(self, node: Node) -> Node:
-        """Has PyTorch compute a node, and any views and numbers between that and the segments' outputs."""
+        """Has PyTorch compute a node, and any views and numbers between that and the parts' outputs."""
         if node not in self._on_host:
             self._on_host[node] = self._graph.node_copy(node, self._copy)
         return self._on_host[node]
 
-    def _close_segment(self) -> None:
+    def _close_part(self) -> None:
         members = self._members
         writes = {x: x.args[0] for x in members if self._stays_on_device(x)}
         wanted = [x for x in members if x not in writes and (_must_be_on_host(x) or x.users.keys() - members.keys())]
         wanted += [x for write in writes for x in write.all_input_nodes if x in members]
         sources = {x: self._sources(x) for x in wanted}
-        for view in [x for x in wanted if _is_small_part(x, sources)]:
+        for view in [x for x in wanted if _is_small_view(x, sources)]:
             sources[view] = [view]
         if outputs := dict.fromkeys([*(x for found in sources.values() for x in found), *writes]):
-            self._call_segment(list(outputs), writes)
+            self._call_part(list(outputs), writes)
         for node in wanted:
             self._copy(node)
-        self._open_segment()
+        self._open_part()
 
     def _stays_on_device(self, node: Node) -> bool:
-        """Whether a node writes a part of an input, and PyTorch has no other use for its result."""
+        """Whether a node writes some elements of an input, and PyTorch has no other use for its result."""
         if (
             node.target not in PARTIAL_WRITES
             or _is_complex(node)
@@ -129,11 +127,11 @@ class Partition:
             return [source for x in node.all_input_nodes for source in self._sources(x)]
         return [node]
 
-    def _call_segment(self, outputs: list[Node], writes: dict[Node, Node]) -> None:
+    def _call_part(self, outputs: list[Node], writes: dict[Node, Node]) -> None:
         names = {node: f"{node.name}:result" for node in outputs}
         graph = self._reader.build({name: node for node, name in names.items()})
         inputs = {name: self._reader.inputs[name] for name in graph.inputs}
-        segment = Segment(
+        part = Part(
             graph,
             self._options,
             parameters={name for name, node in inputs.items() if node in self._parameters},
@@ -145,7 +143,7 @@ class Partition:
             self._graph.call_function(as_pairs, (self._copy(x),)) if _is_complex(x) else self._copy(x)
             for x in inputs.values()
         ]
-        call = self._graph.call_function(segment, tuple(feeds))
+        call = self._graph.call_function(part, tuple(feeds))
         for place, node in enumerate(outputs):
             found = self._graph.call_function(operator.getitem, (call, place))
             found = self._graph.call_function(torch.view_as_complex, (found,)) if _is_complex(node) else found
@@ -190,11 +188,11 @@ def _base(node: Node) -> Node:
 
 
 def _must_be_on_host(node: Node) -> bool:
-    """A later segment may ask for a symbol that only this node has."""
+    """A later part may ask for a symbol that only this node has."""
     return is_assertion(node) or (is_number(node) and getattr(number_of(node.meta["val"]), "is_Symbol", False))
 
 
-def _is_small_part(node: Node, sources: dict[Node, list[Node]]) -> bool:
+def _is_small_view(node: Node, sources: dict[Node, list[Node]]) -> bool:
     """Whether a node is a returned view, such as the last token's logits, whose base is not worth fetching."""
     base = _base(node)
     if base is node or sources[node] != [base] or not torch.is_tensor(node.meta["val"]):

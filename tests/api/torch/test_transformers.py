@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from lahar._torch import mirrors, segment
+from lahar._torch import mirrors, parts
 from tests.answers import from_hub
 from tests.api.torch.compiling import compiled
 
@@ -125,7 +125,7 @@ def test_generate_gives_eagers_tokens(make, cache):
 
 def test_a_token_moves_no_whole_static_cache(monkeypatch):
     model, moved = small_llama(), []
-    for module in mirrors, segment:
+    for module in mirrors, parts:
         monkeypatch.setattr(
             module, "as_array", lambda x, view=module.as_array, **k: moved[-1].append(x.shape) or view(x, **k)
         )

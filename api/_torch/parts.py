@@ -1,6 +1,6 @@
-"""A segment: the part of an ATen graph that runs on the device in one go, as a function of PyTorch's tensors.
+"""A part: the nodes of an ATen graph that run on the device in one go, as a function of PyTorch's tensors.
 
-Dynamo uses one graph for every module of a class, and passes the weights in each call. So a segment loads its `Graph`
+Dynamo uses one graph for every module of a class, and passes the weights in each call. So a part loads its `Graph`
 once for each module that it meets, with that module's weights as its parameters.
 """
 
@@ -41,7 +41,7 @@ class _Instance:
     __del__ = close
 
 
-class Segment:
+class Part:
     """It takes the graph's inputs in order, and returns its outputs in order.
 
     The inputs that are `parameters` tell modules apart. They and the `buffers` are packed once. `orders` has the axes

@@ -1,5 +1,6 @@
 """What lowerings of arithmetic share: PyTorch's type promotion, the parts of a float, checks and loops."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor
+from lahar.graphs.errors import UnsupportedError
+from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor, declared_shape
 from lahar.graphs.formats.aten.registry import Function, lowers
 from lahar.graphs.formats.aten.types import Number, is_symbolic, numpy_dtype
 from lahar.graphs.ir.dtypes import DType, wide_type
-from lahar.graphs.model.builder import GraphBuilder, assume_type
+from lahar.graphs.model.builder import GraphBuilder, assume_type, subgraph
 
 
 def is_float(x: Any) -> bool:
@@ -59,6 +61,24 @@ def ordered(b: AtenBuilder, x: Any) -> Any:
     return b.cast(x, np.int32) if x.dtype == np.bool_ else x
 
 
+def one_layer(op: str, b: AtenBuilder, *operands: Any) -> Any:
+    return getattr(b, op)(*operands)
+
+
+def in_result_type(op: str, b: AtenBuilder, *operands: Tensor | Number) -> Any:
+    """For an operator that rounds nothing, and so needs no wider type."""
+    return one_layer(op, b, *(b.cast(x, b.result.dtype) for x in operands))
+
+
+def fitting(b: AtenBuilder, x: Tensor | Number) -> Tensor | Number:
+    """Refuses a number that is out of the result's range, for the operators in which PyTorch does."""
+    if isinstance(x, int | float) and math.isfinite(x) and b.result.dtype != np.bool_:
+        limits = (torch.finfo if is_float(b.result) else torch.iinfo)(b.result.fake.dtype)
+        if not (limits.min or -limits.max) <= x <= limits.max:
+            raise UnsupportedError(f"{x} does not fit in {b.result.dtype}")
+    return x
+
+
 def bits(b: AtenBuilder, x: Any) -> Any:
     """A float's bits, as a signed integer."""
     return b.BitCast(x, to=np.dtype(f"i{x.dtype.itemsize}"))
@@ -92,12 +112,8 @@ def power_of_two(b: AtenBuilder, exponent: Any, dtype: DType) -> Any:
 
 
 def checked(b: AtenBuilder, x: Any, fault: Any, message: str) -> Any:
-    """Gives x, but fails any run in which an element of `fault` is true.
-
-    ONNX has no assertion, so a fault is an index out of range, in a layer that has the message as its name.
-    """
-    index = b.cast(b.ReduceMax(fault, keepdims=0), np.int32)
-    return x + b.Gather(np.zeros(1, x.dtype), index, name=f"{message}, in {b.node.name} ({index.name})")
+    """Gives x, but fails any run in which an element of `fault` is true."""
+    return b.Assert(x, ~fault, message=message)
 
 
 def doublings(size: Number) -> list[int]:
@@ -106,16 +122,19 @@ def doublings(size: Number) -> list[int]:
 
 
 def iterate(b: AtenBuilder, step: Callable[..., Sequence[Any]], *state: Any) -> list[Any]:
-    """Replaces tensors by `step(builder, count, *tensors)` for as long as the first has a true element.
+    """Replaces tensors by `step(count, *tensors)` for as long as the first has a true element.
 
     They are broadcast to the result's shape first. `count` is an int64 that starts at 0.
     """
-    body, shape = GraphBuilder(), [f"size{axis}" for axis in range(b.result.rank)]
-    count, _ = body.input("count", np.int64, ()), body.input("going", bool, ())
-    following = step(body, count, *(body.input(f"state{n}", x.dtype, shape) for n, x in enumerate(state)))
-    outputs = {f"next{n}": x for n, x in enumerate([body.ReduceMax(following[0], keepdims=0), *following])}
+    types = [(x.dtype, declared_shape(b.result.shape)) for x in state]
+
+    def iteration(count: Any, going: Any, *tensors: Any) -> list[Any]:
+        following = step(count, *tensors)
+        return [b.ReduceMax(following[0], keepdims=0), *following]
+
+    body = subgraph(b, [(np.dtype(np.int64), ()), (np.dtype(bool), ()), *types], iteration)
     first = [b.expand(x, b.result.shape) for x in state]
-    last = b.Loop(None, b.ReduceMax(first[0], keepdims=0), *first, body=body.build(outputs), outputs=len(state))
-    for result, x in zip(last, state, strict=True):
-        assume_type(result, x.dtype, tuple(str(n) if is_symbolic(n) else n for n in b.result.shape))
+    last = b.Loop(None, b.ReduceMax(first[0], keepdims=0), *first, body=body, outputs=len(state))
+    for result, declared in zip(last, types, strict=True):
+        assume_type(result, *declared)
     return list(last)

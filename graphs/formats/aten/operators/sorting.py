@@ -1,4 +1,4 @@
-"""Operators that sort, search sorted rows, or count elements. None compares all pairs."""
+"""Operators that sort, search sorted rows, or find distinct elements. None compares all pairs."""
 
 import math
 import operator
@@ -18,7 +18,7 @@ _FEW = 32
 """So many candidates are tried one by one, and not sorted."""
 
 
-def _rows(b: AtenBuilder, x: Tensor, dim: int | None) -> tuple[Any, Number]:
+def as_rows(b: AtenBuilder, x: Tensor, dim: int | None) -> tuple[Any, Number]:
     """Moves an axis to the end, or with None flattens the tensor. Also gives that axis's size."""
     if dim is None or not x.rank:
         return b.reshape(ordered(b, x), [size := math.prod(x.shape)]), size
@@ -48,13 +48,13 @@ def sort(b: AtenBuilder, x: Tensor, dim: int = -1, descending: bool = False, sta
 
 @lowers(aten.kthvalue.default)
 def kth_value(b: AtenBuilder, x: Tensor, k: Number, dim: int = -1, keepdim: bool = False) -> Any:
-    lowest = _sorted(b, _rows(b, x, dim)[0], k)
+    lowest = _sorted(b, as_rows(b, x, dim)[0], k)
     return [b.reshape(b.Gather(each, np.int64(-1), axis=-1), b.result.shape) for each in lowest]
 
 
 def _median(skips_nan: bool, b: AtenBuilder, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """The lower of the two middle elements. Unless NaN is skipped, the first NaN."""
-    rows, size = _rows(b, x, dim)
+    rows, size = as_rows(b, x, dim)
     if size == 0:
         return b.cast(math.nan, x.dtype)
     numbers = b.ReduceSum(b.cast(rows == rows, np.int32), [-1])
@@ -77,7 +77,7 @@ def _starts_run(b: AtenBuilder, rows: Any, size: Number) -> Any:
 @lowers(aten.mode.default)
 def mode(b: AtenBuilder, x: Tensor, dim: int = -1, keepdim: bool = False) -> Any:
     """The lowest of the most frequent values, and the last place that has it."""
-    rows, size = _rows(b, x, dim)
+    rows, size = as_rows(b, x, dim)
     values, order = _sorted(b, rows, size)
     places = b.arange(size)
     starts, _ = running_extreme(b, operator.gt, b.Where(_starts_run(b, values, size), places, 0), size)
@@ -98,7 +98,7 @@ def _bisect(b: AtenBuilder, is_before: Callable[[Any], Any], size: Number) -> An
     return low
 
 
-def _bin_of(b: AtenBuilder, edges: Any, size: Number, x: Any, *, right: bool) -> Any:
+def bin_of(b: AtenBuilder, edges: Any, size: Number, x: Any, *, right: bool) -> Any:
     """How many edges are below x, or with `right` not above it. The edges are one vector, or a row for each of x's."""
 
     def is_before(place: Any) -> Any:
@@ -125,7 +125,7 @@ def search_sorted(
     edges, wanted = (ordered(b, b.cast(each, common_type(rows, x))) for each in (rows, x))
     if sorter is not None:
         edges = b.GatherElements(edges, checked(b, sorter, sorter < 0, "a sorter's index is negative"), axis=-1)
-    return _bin_of(b, edges, rows.shape[-1], wanted, right=right or side == "right")
+    return bin_of(b, edges, rows.shape[-1], wanted, right=right or side == "right")
 
 
 @lowers(aten.bucketize)
@@ -151,7 +151,7 @@ def is_in(
 # Distinct elements
 
 
-def _steps(b: AtenBuilder, rows: Any) -> Any:
+def differences(b: AtenBuilder, rows: Any) -> Any:
     """Each element less the one before it."""
     return b.Slice(rows, [1], [np.iinfo(np.int64).max], [-1]) - b.Slice(rows, [0], [-1], [-1])
 
@@ -159,7 +159,7 @@ def _steps(b: AtenBuilder, rows: Any) -> Any:
 def _runs(b: AtenBuilder, starts: Any, size: Number) -> tuple[Any, Any, Any]:
     """`starts` marks where runs start. Gives each run's first place, each element's run, and each run's length."""
     firsts = b.Compress(b.arange(size), starts)
-    lengths = _steps(b, b.Concat(firsts, b.sizes([size]), axis=0))
+    lengths = differences(b, b.Concat(firsts, b.sizes([size]), axis=0))
     return firsts, b.CumSum(b.cast(starts, np.int64), np.int64(0)) - 1, lengths
 
 
@@ -167,7 +167,7 @@ def _runs(b: AtenBuilder, starts: Any, size: Number) -> tuple[Any, Any, Any]:
 def unique(
     b: AtenBuilder, x: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
 ) -> Any:
-    flat, size = _rows(b, x, None)
+    flat, size = as_rows(b, x, None)
     values, order = _sorted(b, flat, size)
     firsts, runs, counts = _runs(b, _starts_run(b, values, size), size)
     inverse = b.reshape(b.ScatterElements(runs, order, runs), x.shape)
@@ -178,7 +178,7 @@ def unique(
 def unique_consecutive(
     b: AtenBuilder, x: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> Any:
-    rows, size = _rows(b, x, dim)
+    rows, size = as_rows(b, x, dim)
     starts, is_flat = _starts_run(b, rows, size), dim is None or x.rank < 2
     firsts, runs, counts = _runs(b, starts if is_flat else b.ReduceMax(starts, range(x.rank - 1), keepdims=0), size)
     values = b.Gather(rows, firsts) if is_flat else b.Gather(x, firsts, axis=dim)
@@ -206,133 +206,3 @@ def _asked_for(b: AtenBuilder, *results: Any) -> list[Any]:
     """Each result that the caller did not ask for is empty."""
     shapes = [tuple(map(number_of, fake.shape)) for fake in b.node.meta["val"]]
     return [b.full([0], 0, np.int64) if shape == (0,) else x for x, shape in zip(results, shapes, strict=False)]
-
-
-# Histograms and segments
-
-
-def _tally(b: AtenBuilder, bins: Any, count: Any, weights: Any) -> Any:
-    """Adds up each bin's weights. The bin `count`, which is one past the last, is dropped."""
-    totals = b.ScatterElements(b.full([count + 1], 0, weights.dtype), bins, weights, reduction="add")
-    return b.Slice(totals, [0], [-1])
-
-
-@lowers(aten.bincount)
-def bin_count(b: AtenBuilder, x: Tensor, weights: Tensor | None = None, minlength: Number = 0) -> Any:
-    bins = checked(b, b.cast(x, np.int64), x < 0, "bincount is given a negative number")
-    count = b.Max(b.ReduceMax(bins, keepdims=0) + 1, b.scalar(minlength))
-    return _tally(b, bins, count, b.full(x.shape, 1, np.int64) if weights is None else b.cast(weights, b.result.dtype))
-
-
-def _limits(b: AtenBuilder, x: Any, given: Sequence[Number] | None, margin: float) -> tuple[Any, Any]:
-    """The range of a histogram of a vector. It is that of the data if none is given, and is widened if it is empty."""
-    if given is None and x.shape == (0,):
-        given = (0, 1) if margin < 1 else (0, 0)
-    low, high = [like(b, n, x) for n in given] if given else (b.ReduceMin(x, keepdims=0), b.ReduceMax(x, keepdims=0))
-    fault = ~((low <= high) & (low > -math.inf) & (high < math.inf))
-    spare = checked(b, like(b, low == high, x) * margin, fault, "a histogram's range is not finite or is reversed")
-    return low - spare, high + spare
-
-
-@lowers(aten.histc.default)
-def even_histogram(b: AtenBuilder, x: Tensor, bins: int = 100, min: Number = 0, max: Number = 0) -> Any:
-    flat = b.widened(_rows(b, x, None)[0])
-    low, high = _limits(b, flat, None if min == max else (min, max), 1)
-    places = b.Min(b.cast((flat - low) * bins / (high - low), np.int32), bins - 1)
-    ones = b.full([math.prod(x.shape)], 1, np.int32)
-    return _tally(b, b.Where((low <= flat) & (flat <= high), places, bins), bins, ones)
-
-
-def _even_edges(b: AtenBuilder, x: Any, bins: int, limits: Sequence[Number] | None) -> Any:
-    """As `linspace`, which counts from the nearer end."""
-    low, high = _limits(b, x, limits, 0.5)
-    step, places = (high - low) / bins, np.arange(bins + 1, dtype=x.dtype)
-    return b.Where(places < (bins + 1) // 2, low + step * places, high - step * (bins - places))
-
-
-def _histogram(b: AtenBuilder, columns: Sequence[Any], edges: Sequence[Any], weight: Any, density: bool) -> Any:
-    """Of points that have a coordinate in each of the columns."""
-    shape, dtype = b.result.shape, b.result.dtype
-    bins, inside, volumes = b.cast(0, np.int32), b.cast(True, bool), b.cast(1, dtype)
-    for x, own, count in zip(columns, edges, shape, strict=True):
-        size = like(b, count, bins)
-        bins = bins * size + b.Min(_bin_of(b, own, count + 1, x, right=True), size) - 1
-        inside = inside & (b.Gather(own, 0) <= x) & (x <= b.Gather(own, -1))
-        volumes = b.Unsqueeze(volumes, [-1]) * _steps(b, own)
-    weights = b.Expand(b.cast(1, np.int32), b.Shape(bins)) if weight is None else _rows(b, weight, None)[0]
-    totals = _tally(b, b.Where(inside, bins, like(b, math.prod(shape), bins)), math.prod(shape), weights)
-    totals = b.reshape(b.cast(totals, dtype), shape)
-    return totals / b.ReduceSum(totals, keepdims=0) / volumes if density else totals
-
-
-@lowers(aten.histogram.bin_ct, aten.histogram.bins_tensor)
-def histogram(
-    b: AtenBuilder, x: Tensor, bins: Tensor | int = 100, *, range: Any = None, weight: Any = None, density: bool = False
-) -> Any:
-    flat, _ = _rows(b, x, None)
-    edges = bins if isinstance(bins, Tensor) else _even_edges(b, flat, bins, range)
-    return _histogram(b, [flat], [edges], weight, density), edges
-
-
-def _columns(b: AtenBuilder, x: Tensor, count: int) -> list[Any]:
-    return [b.reshape(b.Gather(x, column, axis=-1), [math.prod(x.shape[:-1])]) for column in range(count)]
-
-
-@lowers(aten._histogramdd_bin_edges)
-def grid_edges(b: AtenBuilder, x: Tensor, bins: Sequence[int], *, range: Any = None, **unused: Any) -> Any:
-    columns = enumerate(_columns(b, x, len(bins)))
-    return [_even_edges(b, column, bins[n], range and range[2 * n : 2 * n + 2]) for n, column in columns]
-
-
-@lowers(aten._histogramdd_from_bin_cts, aten._histogramdd_from_bin_tensors)
-def grid_histogram(
-    b: AtenBuilder, x: Tensor, bins: Sequence[Any], *, range: Any = None, weight: Any = None, density: bool = False
-) -> Any:
-    edges = bins if isinstance(bins[0], Tensor) else grid_edges(b, x, bins, range=range)
-    return _histogram(b, _columns(b, x, len(bins)), edges, weight, density)
-
-
-_SEGMENT_REDUCTIONS = {
-    "sum": ("add", 0),
-    "mean": ("add", 0),
-    "prod": ("mul", 1),
-    "max": ("max", -math.inf),
-    "min": ("min", math.inf),
-}
-
-
-@lowers(aten.segment_reduce)
-def reduce_segments(
-    b: AtenBuilder,
-    x: Tensor,
-    reduce: str,
-    *,
-    lengths: Any = None,
-    offsets: Any = None,
-    axis: int = 0,
-    unsafe: bool = False,
-    initial: Number = None,
-    **unused: Any,
-) -> Any:
-    """Each element finds its segment among the offsets. One that is in none goes to a spare segment at the end."""
-    axis %= x.rank
-    size, count, trailing = x.shape[axis], b.result.shape[axis], (1,) * (x.rank - 1 - axis)
-    if offsets is None:
-        lengths = b.cast(lengths, np.int64)
-        if not unsafe:
-            fault = (lengths < 0) | (b.ReduceSum(lengths, [-1]) != b.scalar(size))
-            lengths = checked(b, lengths, fault, "the lengths of the segments do not add up")
-        offsets = b.Pad(b.CumSum(lengths, np.int64(-1)), [1, 0], None, [-1])
-    offsets = b.cast(offsets, np.int64)
-    found = _bin_of(b, offsets, count + 1, b.expand(b.arange(size), x.shape[: axis + 1]), right=True)
-    segments = b.reshape(b.Where(found > 0, found - 1, like(b, count, found)), (*x.shape[: axis + 1], *trailing))
-    reduction, identity = _SEGMENT_REDUCTIONS[reduce.removeprefix("a")]
-    start = b.expand(
-        b.widened(identity if initial is None else initial), (*x.shape[:axis], count + 1, *x.shape[axis + 1 :])
-    )
-    totals = b.ScatterElements(start, b.expand(segments, x.shape), b.widened(x), axis=axis, reduction=reduction)
-    totals = b.Slice(totals, [0], [-1], [axis])
-    if reduce != "mean":
-        return totals
-    sizes = b.widened(b.reshape(_steps(b, offsets), (*b.result.shape[: axis + 1], *trailing)))
-    return totals / (sizes if initial is None else b.Max(sizes, 1))

@@ -9,7 +9,7 @@ import torch
 
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.formats.aten.builder import AtenBuilder, Complex, Tensor
-from lahar.graphs.formats.aten.operators.pointwise import atan2, hypot
+from lahar.graphs.formats.aten.operators.pointwise.powers import atan2, hypot
 from lahar.graphs.formats.aten.registry import aten, lowers_complex, prims
 from lahar.graphs.formats.aten.types import Number
 

@@ -10,7 +10,6 @@ import numpy as np
 from lahar.graphs.formats.aten.builder import AtenBuilder
 from lahar.graphs.formats.aten.numerics import choose, elementwise, iterate, like
 from lahar.graphs.formats.aten.registry import aten
-from lahar.graphs.model.builder import GraphBuilder
 
 
 def _degree(b: AtenBuilder, n: Any) -> Any:
@@ -24,7 +23,7 @@ def _recurrence(b: AtenBuilder, x: Any, n: Any, linear: Any, following: Callable
     The loop does not wait for an element where `unless` is true, or one that has become NaN.
     """
 
-    def step(b: GraphBuilder, count: Any, going: Any, x: Any, n: Any, p: Any, q: Any) -> Any:
+    def step(count: Any, going: Any, x: Any, n: Any, p: Any, q: Any) -> Any:
         r = b.Where(going, following(b.Cast(count + 1, to=x.dtype), x, p, q), q)
         return going & (count + 2 < n) & ~b.IsNaN(r), x, n, q, r
 

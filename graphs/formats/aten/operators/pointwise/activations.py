@@ -5,7 +5,7 @@ from typing import Any
 
 from lahar.graphs.formats.aten.builder import AtenBuilder
 from lahar.graphs.formats.aten.numerics import elementwise, like
-from lahar.graphs.formats.aten.operators.pointwise import clamp
+from lahar.graphs.formats.aten.operators.pointwise.logic import clamp
 from lahar.graphs.formats.aten.registry import aten, lowers
 from lahar.graphs.formats.aten.types import Number
 

@@ -12,6 +12,7 @@ import warnings
 from collections import Counter
 from functools import cache
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch.utils import _pytree as pytree
@@ -38,8 +39,15 @@ class Verdict(NamedTuple):
     detail: str = ""
 
 
-SEVERITY = ("no answer", "right", "drawn", "untraced", "refused", "wrong")
-"""Eager mode fails; Lahar agrees; it agrees, but PyTorch drew random numbers; Dynamo fails; Lahar fails; it differs."""
+SEVERITY = {
+    "no answer": "eager mode fails, or the table has no sample",
+    "right with no device": "PyTorch gives the answer, since it is only a view or a number",
+    "right": "Lahar agrees with eager mode",
+    "drawn": "Lahar agrees, but PyTorch has drawn the random numbers",
+    "untraced": "Dynamo fails, whatever the back end",
+    "refused": "Lahar raises UnsupportedError",
+    "wrong": "Lahar gives another answer, or another error",
+}
 
 
 class _Draws(TorchDispatchMode):
@@ -70,7 +78,7 @@ def judge(name, options, samples=SAMPLES, dynamic=False):
         for number in chosen:
             kind, detail = _judge_sample(op, every[number], options, dynamic)
             verdicts.append(Verdict(kind, f"sample {number}: {detail}\n    {every[number].summary()}"))
-    return max(verdicts, key=lambda verdict: SEVERITY.index(verdict.kind))
+    return max(verdicts, key=lambda verdict: list(SEVERITY).index(verdict.kind))
 
 
 def _unseeded(op):
@@ -122,7 +130,8 @@ def _judge_sample(op, sample, options, dynamic):
     torch.compiler.reset()
     options = options | {"fallback": False}
     try:
-        actual = outcome(torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic, options=options))
+        with patch.object(lahar.Runner, "run", autospec=True, side_effect=lahar.Runner.run) as run:
+            actual = outcome(torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic, options=options))
     except lahar.UnsupportedError as error:
         return Verdict("refused", str(error)[:300])
     except torch._dynamo.exc.BackendCompilerFailed as error:
@@ -137,7 +146,7 @@ def _judge_sample(op, sample, options, dynamic):
         _compare(op, actual, expected)
     except AssertionError as error:
         return Verdict("wrong", str(error))
-    return Verdict("drawn" if draws.seen else "right")
+    return Verdict("drawn" if draws.seen else "right" if run.called else "right with no device")
 
 
 def _untied(op, sample, results, inputs):

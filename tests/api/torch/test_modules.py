@@ -55,3 +55,9 @@ def test_an_exported_recurrent_layer_takes_any_batch(layer):
         outputs = runner.run({"input": x.numpy()})
     for got, expected in zip(outputs.values(), torch.utils._pytree.tree_leaves(layer(x)), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def test_each_run_of_rows_is_multiplied_by_its_own_expert():
+    x, experts = torch.randint(-3, 4, (7, 16)).bfloat16(), torch.randint(-3, 4, (3, 16, 8)).bfloat16()
+    calls = [(x, experts, torch.tensor(ends, dtype=torch.int32)) for ends in ([2, 2, 7], [0, 7, 7])]
+    assert_as_eager(lambda x, experts, ends: functional.grouped_mm(x, experts, offs=ends), *calls)

@@ -89,3 +89,14 @@ def integer_convolution(x: Any, filters: Any, bias: Any, *options: Any) -> Any:
     windows = x.unflatten(1, (groups, -1)).flatten(-len(axes)).movedim(2, -2).flatten(-2).flatten(2, -2)
     y = (filters.flatten(1).unflatten(0, (groups, -1)) @ windows.mT).flatten(1, 2)
     return (y if bias is None else y + bias[:, None]).unflatten(2, x.shape[2 : 2 + len(axes)])
+
+
+@lowers(aten._grouped_mm.default)
+def grouped_matmul(
+    b: AtenBuilder, x: Tensor, matrices: Tensor, ends: Tensor | None = None, bias: None = None, dtype: Any = None
+) -> Any:
+    """A mixture of experts: each run of rows has a matrix of its own. Rows after the last run have no set result."""
+    if ends is None or (x.rank, matrices.rank, bias) != (2, 3, None):
+        raise UnsupportedError("only the rows of its first operand can be grouped")
+    earlier = b.Unsqueeze(b.arange(x.shape[0]), [1]) >= b.cast(b.Slice(ends, [0], [-1]), "int64")
+    return b.Squeeze(b.GroupedMatMul(x, matrices, b.ReduceSum(b.cast(earlier, "int64"), [1])), [1])

@@ -66,6 +66,10 @@ def test_magnitudes_and_quotients_stay_in_range():
     assert_close(actual, (z.abs(), z.angle(), z[:1] / 1e25 / z), equal_nan=True, atol=0, rtol=1e-5)
 
 
+def test_the_exponential_of_a_real_number_stays_real_when_it_overflows():
+    assert_as_eager(lambda z: z.exp(), torch.tensor([100 + 0j, -math.inf, 1j]), device="host")
+
+
 def test_a_conjugated_input_is_read_and_a_complex_input_is_written():
     z = randn(4, 3)
     assert_close(compiled(lambda z: z * 1j)(z.conj()), z.conj() * 1j)
@@ -105,6 +109,7 @@ def test_transforms_take_changing_lengths_and_long_prime_ones():
         assert_close(fast(x), torch.fft.irfft(torch.fft.rfft(x, norm="ortho") * 1j, x.shape[-1]))
 
 
+@pytest.mark.slow
 def test_a_spectrogram_is_filtered_and_inverted():
     def function(audio, window):
         spectrum = torch.stft(audio, 400, 160, window=window, return_complex=True)

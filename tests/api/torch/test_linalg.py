@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import lahar
+from lahar.graphs.ir import constants
 from tests.api.torch.compiling import assert_as_eager, compiled
 
 pytestmark = pytest.mark.no_device
@@ -113,6 +114,25 @@ def test_singular_values_of_a_nan_raise_as_in_eager_mode():
 def test_large_matrices_and_vectors_of_arbitrary_sign_are_refused(function, size, reason):
     with pytest.raises(lahar.UnsupportedError, match=reason):
         compiled(lambda a: function(a))(torch.eye(size))
+
+
+def test_a_free_size_that_grows_too_large_is_left_to_pytorch():
+    fast = compiled(lambda a: linalg.svdvals(a), dynamic=True, device="host", fallback=True)
+    assert_close(fast(a := conditioned(6, 6)), linalg.svdvals(a))
+    with pytest.warns(UserWarning, match="128 rows"):
+        assert_close(fast(a := conditioned(129, 129)), linalg.svdvals(a))
+
+
+def test_a_loop_is_traced_once_and_not_for_each_step(monkeypatch):
+    def count_traces(size):
+        traces = []
+        with monkeypatch.context() as patch:
+            patch.setattr(constants, "TraceState", lambda *given: traces.append(given) or state(*given))
+            compiled(lambda a: linalg.lu_factor_ex(a), dynamic=False, device="host")(conditioned(size, size))
+        return len(traces)
+
+    state = constants.TraceState
+    assert count_traces(21) == count_traces(7) > 0
 
 
 def test_integers_are_convolved_exactly():

@@ -130,7 +130,7 @@ def polar(b: AtenBuilder, size: Tensor, angle: Tensor) -> Any:
 def exponential(b: AtenBuilder, z: Complex) -> Any:
     z = widened(b, z)
     size = b.Exp(z.real)
-    return Complex(size * b.Cos(z.imag), size * b.Sin(z.imag))
+    return Complex(size * b.Cos(z.imag), b.Where(z.imag == 0, z.imag, size * b.Sin(z.imag)))
 
 
 @lowers_complex(aten.log.default)

@@ -1,12 +1,14 @@
-"""The three transforms behind `torch.fft`. Each takes its axes one after another."""
+"""The three transforms behind `torch.fft`, which take their axes one after another, and the sum that ends `istft`."""
 
 from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+import torch
+
 from lahar.graphs.formats.aten.builder import AtenBuilder, Complex, Tensor
 from lahar.graphs.formats.aten.operators.complex.arithmetic import widened
-from lahar.graphs.formats.aten.registry import aten, lowers_complex
+from lahar.graphs.formats.aten.registry import aten, decomposes, lowers_complex
 from lahar.graphs.formats.aten.types import Number
 
 
@@ -42,3 +44,11 @@ def complex_to_real(b: AtenBuilder, z: Complex, dim: Sequence[int], normalizatio
     pairs = _transformed(b, b.pairs(widened(b, z)), others, inverse=True)
     x = b.Squeeze(b.DFT(pairs, b.scalar(length), last, inverse=1, onesided=1), [-1])
     return _normalized(b, x, [b.result.shape[axis] for axis in dim], normalization, inverse=True)
+
+
+@decomposes(aten.unfold_backward.default)
+def overlap_add(frames: torch.Tensor, shape: Sequence[int], dim: int, size: int, step: int) -> Any:
+    """Frames that must be broadcast, as the window of `istft` is, would take PyTorch a scatter for each place."""
+    if shape and frames.ndim == len(shape) + 1:
+        frames = frames.expand(*(-1 if axis == dim % len(shape) else n for axis, n in enumerate(shape)), -1)
+    return torch._decomp.decomposition_table[aten.unfold_backward.default](frames, shape, dim, size, step)

@@ -69,13 +69,12 @@ def _for_each_part(places: tuple[int, ...], b: AtenBuilder, *arguments: Any, **k
 
 
 _LINEAR = {
-    (): "empty empty_strided empty_permuted zeros",
     (0,): """alias clone detach lift_fresh lift_fresh_copy _unsafe_view squeeze unsqueeze permute transpose t expand
-        repeat slice narrow_copy select split split_with_sizes unbind cat flip roll unfold unfold_backward diagonal
-        diag_embed tril triu index index_select gather embedding reflection_pad1d reflection_pad2d replication_pad1d
-        replication_pad2d neg sum mean cumsum zeros_like empty_like new_zeros new_empty scalar_tensor""",
+        repeat slice narrow_copy select split unsafe_split split_with_sizes unbind cat flip roll unfold diagonal tril
+        triu index _unsafe_index index_select gather take embedding reflection_pad1d reflection_pad2d
+        replication_pad1d replication_pad2d neg sum mean cumsum scalar_tensor""",
     (0, 1): "copy slice_scatter select_scatter diagonal_scatter full_like fill",
-    (0, 2): "constant_pad_nd index_put masked_fill",
+    (0, 2): "constant_pad_nd index_put _unsafe_index_put masked_fill new_full",
     (0, 3): "index_add index_copy scatter_add",
     (1,): "full",
     (1, 2): "where",
@@ -87,7 +86,9 @@ for _places, _names in _LINEAR.items():
 lowers_complex(aten.view.default)(partial(_for_each_part, (0,)))
 
 
-@lowers_complex(aten.ones.default, aten.ones_like, aten.new_ones, aten.eye)
+@lowers_complex(aten.zeros.default, aten.zeros_like, aten.new_zeros, aten.zero, aten.ones.default, aten.ones_like)
+@lowers_complex(aten.new_ones, aten.eye, aten.empty.memory_format, aten.empty_like, aten.empty_strided, aten.new_empty)
 def real_factory(b: AtenBuilder, *arguments: Any, **options: Any) -> Any:
+    """These read no operand's contents."""
     real = LOWERINGS[b.node.target](b, *arguments, **options)
     return Complex(real, b.full(b.result.shape, 0, b.result.dtype)) if b.result.fake.is_complex() else real

@@ -66,7 +66,7 @@ class Reader:
                 raise UnsupportedError(f"{node.target}: {error}") from None
 
     def value(self, node: Node) -> Any:
-        """A `Tensor`, a `Complex`, a `Number`, a list of those, or the `Graph` of a branch or of a loop's body."""
+        """A `Tensor`, a `Complex`, a `Number`, a list of those, or the `Graph` of a branch or a loop's body."""
         if is_number(node):
             return number_of(node.meta["val"])
         if node not in self._values and node.op == "get_attr":

@@ -11,13 +11,13 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import CompileContext, TracingContext
 from torch.fx import GraphModule
 
-from lahar._torch.gradients import refusing_backward
+from lahar._torch.gradients import Gradients
 from lahar._torch.options import Options
 from lahar._torch.overlap import overlap
 from lahar._torch.partition import Partition
 from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.errors import GraphError, InputError, LaharError, UnsupportedError
-from lahar.graphs.formats.aten.decompositions import decompositions
+from lahar.graphs.formats.aten.decompositions import decompositions, is_random
 from lahar.graphs.formats.aten.operators.images.upsampling import upsamplings_kept_whole
 from lahar.graphs.formats.aten.operators.indexing.strides import check_functionalizable, reads_storage
 
@@ -69,10 +69,8 @@ class _Compiled:
     ) -> None:
         self._eager, self._options, self._warn = module.forward, options, warn
         self._written: set[int] = set()
-        self._reads_storage = False
-        (results,) = module.graph.output_node().args
-        fakes = [getattr(x, "meta", {}).get("example_value") for x in results]
-        self._differentiable = [place for place, x in enumerate(fakes) if getattr(x, "requires_grad", False)]
+        self._reads_storage = self._draws = False
+        self._gradients = Gradients(module.graph)
         self._function: Callable[..., Any] | None = None
         reasons: list[str] = []
         try:
@@ -85,19 +83,22 @@ class _Compiled:
             self._fall_back("; ".join(dict.fromkeys(reasons)))
 
     def __call__(self, *arguments: Any) -> Any:
-        if not self._function:
+        if not (function := self._function):
             return self._eager(*arguments)
         if reason := self._unfit(arguments):
             self._fall_back(reason)
             return self._eager(*arguments)
+        generator = torch.get_rng_state() if self._draws else None
         try:
-            results = self._function(*arguments)
+            results = function(*arguments)
         except (UnsupportedError, GraphError, InputError) as error:
             if not self._options.fallback:
                 raise
             failure = error
         else:
-            return refusing_backward(results, self._differentiable, arguments) if self._differentiable else results
+            return self._gradients.refuse(results, arguments, self._written)
+        if generator is not None:
+            torch.set_rng_state(generator)
         # No input has been written yet. If the call is at fault, as with an index out of range, PyTorch says so itself.
         results = self._eager(*arguments)
         self._function = self._function if isinstance(failure, InputError) else None
@@ -105,6 +106,10 @@ class _Compiled:
         return results
 
     def _unfit(self, arguments: Sequence[Any]) -> str | None:
+        if self._options.engine.inherited:
+            return "a call in a forked process. Start processes with the 'spawn' method to use the device in them"
+        if torch.autograd.forward_ad._current_level >= 0:
+            return "a call under forward-mode differentiation"
         if self._written and overlap(arguments, self._written):
             return "a call that writes to an input which shares memory with another"
         if self._reads_storage and any(torch.is_tensor(x) and x.storage_offset() for x in arguments):
@@ -127,6 +132,7 @@ class _Compiled:
             facts, nodes = context.fw_metadata, aten_graph.graph.find_nodes(op="placeholder")
             self._written = {place for place, x in enumerate(facts.input_info) if x.mutates_data}
             self._reads_storage = any(map(reads_storage, aten_graph.graph.nodes))
+            self._draws = any(is_random(node.target) for node in aten_graph.graph.nodes)
             # A tensor subclass arrives as several inputs, so their places then differ from the examples'.
             static = {
                 nodes[place]: len(nodes) == inputs and is_parameter[place] for place in facts.static_input_indices

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lahar._runner import Runner
 from lahar._thread import EngineThread
-from lahar._torch.snapshots import snapshot
+from lahar._torch.snapshots import is_small, snapshot
 from lahar.graphs.formats.aten.registry import aten
 from lahar.graphs.formats.aten.types import as_array
 from lahar.scheduler.memory.tensors import Tensor
@@ -27,22 +27,28 @@ PARTIAL_WRITES: dict[Any, Callable[..., object]] = {
 
 
 class Mirror:
+    _identity: object
+    """None while the tensor may differ from the copy on the device."""
+
     def __init__(self, tensor: torch.Tensor, runner: Runner) -> None:
-        self._snapshot = snapshot(tensor)
+        self._watch(tensor)
         self.on_device: Tensor = runner.upload(as_array(tensor))
 
     def equals(self, tensor: torch.Tensor) -> bool:
-        kept = self._snapshot
-        return kept is not None and kept.dtype == tensor.dtype and _place(kept) == _place(tensor)
+        return self._identity == _identity(tensor)
 
     def diverge(self) -> None:
         """Call this before the device writes. It also lets PyTorch's tensor be written without being copied."""
-        self._snapshot = None
+        self._snapshot = self._identity = None
 
     def catch_up(self, operator: Any, tensor: torch.Tensor, *arguments: Any, **keywords: Any) -> None:
         """Repeats in PyTorch's tensor the write that the device has made."""
         PARTIAL_WRITES[operator](tensor, *arguments, **keywords)
+        self._watch(tensor)
+
+    def _watch(self, tensor: torch.Tensor) -> None:
         self._snapshot = snapshot(tensor)
+        self._identity = _identity(tensor) if self._snapshot is not None or is_small(tensor) else None
 
 
 _mirrors: dict[EngineThread, WeakIdKeyDictionary] = {}
@@ -58,5 +64,7 @@ def mirror_of(tensor: torch.Tensor, engine: EngineThread, runner: Runner) -> Mir
     return found
 
 
-def _place(tensor: torch.Tensor) -> object:
-    return tensor.const_data_ptr(), tensor.shape, tensor.stride()
+def _identity(tensor: torch.Tensor) -> object:
+    """What a write changes: the bytes of a small tensor, or the address of one that has a snapshot."""
+    contents = as_array(tensor).tobytes() if is_small(tensor) else tensor.const_data_ptr()
+    return contents, tensor.dtype, tensor.shape, tensor.stride()

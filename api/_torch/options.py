@@ -35,8 +35,9 @@ class Options:
                 ENGINES[key] = EngineThread(**of_the_engine, queues=self._of_the_model["queues"])
                 ENGINES[key].add_user(key)
         self.engine = ENGINES[key]
-        b = GraphBuilder()  # Loading any graph checks the model's options, whose errors must not look like a graph's.
-        self.load(b.build({"y": b.input("x", "float32", ())})).close()
+        if not self.engine.inherited:
+            b = GraphBuilder()  # Loading any graph checks the options, whose errors must not look like a graph's.
+            self.load(b.build({"y": b.input("x", "float32", ())})).close()
 
     def load(self, graph: Graph) -> Runner:
         return runner_on(self.engine, graph, **self._of_the_model)

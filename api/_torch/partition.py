@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 
 from lahar._torch.mirrors import PARTIAL_WRITES, Mirror
 from lahar._torch.options import Options
@@ -32,6 +33,9 @@ class Partition:
             x.args[0]: x.args[1] for x in source.graph.find_nodes(op="call_function", target=aten.copy_.default)
         }
         self._parameters, self._buffers = ({x for x in group if self._may_pack(x)} for group in (parameters, buffers))
+        tensors = filter(torch.is_tensor, tree_leaves([x.meta.get("val") for x in source.graph.nodes]))
+        self._sizes = {x for tensor in tensors for size in tensor.shape for x in _symbols(size)}
+        """The symbols that some tensor's shape depends on."""
         self._on_host: dict[Node, Node] = {}
         """For each node of the source that PyTorch has so far, its node in the new graph."""
         self._mirrors: dict[Node, Node] = {}
@@ -71,6 +75,9 @@ class Partition:
             return False
         if (_writes(node) and node.target is aten.copy_.default) or is_random(node.target):
             return False
+        for x in node.all_input_nodes:
+            if x in self._on_host and x.name not in self._reader.inputs and self._may_overflow(x):
+                self._reader.add_input(x, x.name)
         try:
             self._reader.lower(node)
         except UnsupportedError as error:
@@ -80,6 +87,12 @@ class Partition:
                 self.fallbacks.append(str(error))
             return False
         return True
+
+    def _may_overflow(self, node: Node) -> bool:
+        """Whether a node is an integer such as `seed * 2**62 % 7`, which Python must compute, as int64 might wrap."""
+        symbols = _symbols(fake := node.meta.get("val"))
+        is_integer = isinstance(fake, torch.SymInt) and bool(symbols)
+        return is_integer and symbols.isdisjoint(self._sizes) and not number_of(fake).is_polynomial()
 
     def _copy(self, node: Node) -> Node:
         """Has PyTorch compute a node, and any views and numbers between that and the parts' outputs."""
@@ -173,6 +186,10 @@ def _is_on_python_floats(node: Node) -> bool:
     """Dynamo passes a float that changes as a float64 of no axes, and many GPUs cannot even convert one."""
     fakes = [x.meta.get("val") for x in (node, *node.all_input_nodes)]
     return all(getattr(x, "ndim", None) == 0 for x in fakes) and any(x.dtype == torch.float64 for x in fakes[1:])
+
+
+def _symbols(number: Any) -> Set[Any]:
+    return getattr(number_of(number), "free_symbols", frozenset())
 
 
 def _is_complex(node: Node) -> bool:

@@ -16,10 +16,18 @@ import torch
 _CHECKPOINT = re.compile(rb'.{4}\0{4}\{"|PK\x03\x04', re.DOTALL)
 """How a file of safetensors or of `torch.save` begins."""
 
+SMALL_BYTES = 8192
+"""A tensor of up to this size is simply compared at each call. PyTorch 2.13 cannot resize a storage that has a
+snapshot, and the buffers that modules resize are small."""
+
+
+def is_small(tensor: torch.Tensor) -> bool:
+    return bool(0 < tensor.nbytes <= SMALL_BYTES and tensor.is_contiguous() and not tensor.is_neg())
+
 
 def snapshot(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Returns a tensor of the same memory that will never change, or None if a write could reach that memory unseen."""
-    if _has_sole_use(tensor):
+    """Returns a tensor of the same memory that will never change, unless it is small or could be written unseen."""
+    if not is_small(tensor) and _has_sole_use(tensor):
         with suppress(RuntimeError):  # The memory is not PyTorch's, or is shared with other processes.
             return torch._lazy_clone(tensor.detach())
     return None
@@ -39,7 +47,9 @@ class Checkpoints:
     """
 
     def move_out(self, tensor: torch.Tensor) -> None:
-        if tensor.untyped_storage().resizable() or not (_has_sole_use(tensor) and tensor.is_contiguous()):
+        if is_small(tensor) or tensor.untyped_storage().resizable():
+            return
+        if not (_has_sole_use(tensor) and tensor.is_contiguous()):
             return
         if any(tensor.const_data_ptr() in mapping for mapping in self._mappings):
             with torch.inference_mode(tensor.is_inference()):

@@ -7,15 +7,11 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from lahar._torch.snapshots import Checkpoints, snapshot
+from lahar._torch.snapshots import Checkpoints, is_small, snapshot
 from lahar.graphs.formats.aten.types import as_array
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.mapped_file import immutable
 from lahar.graphs.ir.primitives import Parameter
-
-SMALL_BYTES = 8192
-"""A weight of up to this size is simply compared at each call. PyTorch 2.13 cannot resize a storage that has a
-snapshot, and the buffers that modules resize are small."""
 
 
 class User(Protocol):
@@ -29,10 +25,9 @@ class Weight:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.layout = _layout(tensor)
         self.users: weakref.WeakSet[User] = weakref.WeakSet()
-        self.parameter = Parameter(contents := _contents(tensor, kept := _snapshot(tensor)))
+        self.parameter = Parameter(contents := _contents(tensor, kept := snapshot(tensor)))
         self._watch(tensor, kept, contents)
-        self.close = weakref.finalize(tensor, self._close, id(tensor))
-        self.close.atexit = False
+        self._key, self._tensor = id(tensor), weakref.ref(tensor, lambda _: self.close())
 
     def is_current(self, tensor: torch.Tensor) -> bool:
         """A quick test, for a tensor of this layout. If it fails, `refresh` finds out whether anything has changed."""
@@ -42,7 +37,7 @@ class Weight:
     def refresh(self, tensor: torch.Tensor) -> None:
         """Replaces the parameter if the tensor differs from it in any bit."""
         self._address, self._bytes = None, b""
-        kept, old, bits = _snapshot(tensor), self.parameter.now, f"u{tensor.element_size()}"
+        kept, old, bits = snapshot(tensor), self.parameter.now, f"u{tensor.element_size()}"
         if not np.array_equal(as_array(tensor).view(bits), old.contents.view(bits)):
             self.parameter.replace(_contents(tensor, kept))
         elif kept is not None:  # Nothing is repacked, but the old snapshot's memory can go.
@@ -51,16 +46,17 @@ class Weight:
 
     def _watch(self, tensor: torch.Tensor, kept: torch.Tensor | None, contents: Array) -> None:
         self._address = None if kept is None else kept.const_data_ptr()
-        self._bytes = contents.tobytes() if _is_small(tensor) else b""
+        self._bytes = contents.tobytes() if is_small(tensor) else b""
 
-    def _close(self, key: int) -> None:
-        _weights.pop(key, None)
+    def close(self) -> None:
+        del self._tensor  # Its callback goes with it, so this happens once.
+        _weights.pop(self._key, None)
         for user in list(self.users):
             user.close()
 
 
-_weights: dict[int, Weight] = {}
-"""By the `id` of the tensor."""
+_weights = weakref.WeakValueDictionary[int, Weight]()
+"""By the `id` of the tensor. A weight that no graph uses is dropped, with its copy of the contents."""
 
 
 def weight_of(tensor: torch.Tensor, checkpoints: Checkpoints) -> Weight:
@@ -71,17 +67,8 @@ def weight_of(tensor: torch.Tensor, checkpoints: Checkpoints) -> Weight:
         if not weight.is_current(tensor):
             weight.refresh(tensor)
         return weight
-    if not _is_small(tensor):
-        checkpoints.move_out(tensor)
+    checkpoints.move_out(tensor)
     return _weights.setdefault(id(tensor), Weight(tensor))
-
-
-def _is_small(tensor: torch.Tensor) -> bool:
-    return bool(0 < tensor.nbytes <= SMALL_BYTES and tensor.is_contiguous() and not tensor.is_neg())
-
-
-def _snapshot(tensor: torch.Tensor) -> torch.Tensor | None:
-    return None if _is_small(tensor) else snapshot(tensor)
 
 
 def _layout(tensor: torch.Tensor) -> object:

@@ -1,7 +1,8 @@
 """Reads what `torch.export.export` gives into an ordinary graph, which has its own copy of the weights."""
 
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import sympy
@@ -16,7 +17,7 @@ from lahar.graphs.formats.aten.decompositions import decompositions
 from lahar.graphs.formats.aten.operators.images.upsampling import upsamplings_kept_whole
 from lahar.graphs.formats.aten.operators.indexing.strides import check_functionalizable
 from lahar.graphs.formats.aten.reader import Reader, is_assertion
-from lahar.graphs.formats.aten.types import SYMBOLIC, Number, as_array, is_symbolic, number_of
+from lahar.graphs.formats.aten.types import SYMBOLIC, Number, as_array, as_pairs, is_symbolic, number_of
 from lahar.graphs.ir.layers import INITIAL, Layer, layers_of
 from lahar.graphs.ir.mapped_file import immutable
 from lahar.graphs.model.builder import Result
@@ -37,11 +38,15 @@ def read_exported(program: ExportedProgram) -> Graph:
     conditions = {f"the export requires {text}": x for text, x in _size_conditions(reader, program)}
     conditions |= _lower_nodes(reader, program.graph)
     outputs: dict[str, Result] = {}
-    for name, node in _outputs(program).items():
+    named = [(f"{name}.output" if name in reader.inputs else name, x) for name, x in _outputs(program)]
+    _check_distinct("outputs", (name for name, _ in named))
+    if not named:
+        raise UnsupportedError("the program returns no tensor or number, and updates none")
+    for name, node in named:
         result = reader.result(node)
         for message, condition in conditions.items() if not outputs else ():
             result = reader.builder.Assert(result, condition, message=message)
-        outputs[f"{name}.output" if name in reader.inputs else name] = result
+        outputs[name] = result
     graph = reader.builder.build(outputs)
     return Graph([*layers_of(graph), *initial], graph.outputs)
 
@@ -50,6 +55,7 @@ def _add_inputs(reader: Reader, program: ExportedProgram) -> list[Layer]:
     """Gives each placeholder its value. Returns the constants that a state of the updated buffers starts from."""
     signature, initial = program.graph_signature, []
     weights, updated = {**program.state_dict, **program.constants}, set(_updated_weights(program).values())
+    _check_distinct("inputs", [*_input_names(program), *(f"past.{name}" for name in updated)])
     names, numbers = iter(_input_names(program)), list[Number]()
     for node, spec in zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
         if spec.kind == InputKind.USER_INPUT:
@@ -66,7 +72,7 @@ def _add_inputs(reader: Reader, program: ExportedProgram) -> list[Layer]:
         elif spec.target in updated:
             reader.add_input(node, name := f"past.{spec.target}")
             if weight.any():
-                value = {"value": immutable(as_array(weight.cpu()))}
+                value = {"value": immutable(as_array((as_pairs(weight) if weight.is_complex() else weight).cpu()))}
                 initial.append(Layer(name + INITIAL, "Constant", (), (name + INITIAL,), value))
         else:
             reader.add_constant(node, weight.cpu(), f"self.{spec.target}")
@@ -107,6 +113,11 @@ def _lower_nodes(reader: Reader, graph: torch.fx.Graph) -> dict[str, Result]:
 # Names
 
 
+def _check_distinct(kind: str, names: Iterable[str]) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise UnsupportedError(f"two of the program's {kind} would be named {repeated[0]!r}. Rename a key.")
+
+
 def _leaf_names(structure: Any) -> list[list[Any]]:
     """For each leaf of a nest of tuples and dicts, the indices and keys that lead to it."""
     if structure.is_leaf():
@@ -132,19 +143,18 @@ def _updated_weights(program: ExportedProgram) -> dict[int, str]:
     return {place: x.target for place, x in enumerate(program.graph_signature.output_specs) if x.kind in kinds}
 
 
-def _outputs(program: ExportedProgram) -> dict[str, Any]:
+def _outputs(program: ExportedProgram) -> Iterator[tuple[str, Any]]:
     """What the program returns, then the buffers and the inputs that it updates."""
     (values,), specs = program.graph.output_node().args, program.graph_signature.output_specs
     returned = [x for x, spec in zip(values, specs, strict=True) if spec.kind == OutputKind.USER_OUTPUT]
-    outputs = {}
     for place, (path, x) in enumerate(zip(_leaf_names(program.call_spec.out_spec), returned, strict=True)):
         if isinstance(x, Node | int | float):
-            outputs[".".join(map(str, path)) if path and isinstance(path[0], str) else f"output_{place}"] = x
-    outputs |= {f"present.{name}": values[place] for place, name in _updated_weights(program).items()}
+            yield ".".join(map(str, path)) if path and isinstance(path[0], str) else f"output_{place}", x
+    yield from ((f"present.{name}", values[place]) for place, name in _updated_weights(program).items())
     given = [x.arg.name for x in program.graph_signature.input_specs if x.kind == InputKind.USER_INPUT]
     names = dict(zip(given, _input_names(program), strict=True))
     written = ((spec, x) for spec, x in zip(specs, values, strict=True) if spec.kind == OutputKind.USER_INPUT_MUTATION)
-    return outputs | {f"{names[spec.target]}.updated": x for spec, x in written}
+    yield from ((f"{names[spec.target]}.updated", x) for spec, x in written)
 
 
 # What the program assumes of sizes

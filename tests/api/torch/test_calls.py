@@ -1,5 +1,6 @@
 """A compiled function does what eager mode does: to its results, to its inputs, and where the device cannot run it."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import lahar
@@ -111,6 +113,23 @@ def test_a_number_never_goes_stale(fullgraph, dynamic):
     assert_as_eager(lambda x, n: x[:n] + n, *((iota(12), n) for n in (2, 3, 4, 5, 6, 7, 20, -3, 0)), **options)
 
 
+def test_arithmetic_on_python_integers_does_not_wrap_around():
+    seeds = (2, 3, 2**40, 12345, -(2**62))
+    assert_as_eager(lambda x, seed: x + (seed * 6364136223846793005 + 1) % 1000, *((iota(3), n) for n in seeds))
+
+
+def test_a_call_that_fails_on_the_device_draws_its_random_numbers_once():
+    def function(x, n):
+        return x * torch.rand(3) + x[: n % 2 + 2].sum()
+
+    def draws(function):
+        torch.manual_seed(3)
+        return function(iota(3), 2**70)
+
+    with pytest.warns(match="fails on the device"):
+        assert_close(draws(compiled(function, dynamic=True, fallback=True)), draws(function))
+
+
 def test_random_numbers_are_eagers():
     def function(x):
         torch.rand(2)
@@ -194,8 +213,53 @@ def test_with_gradients_on_the_forward_pass_runs_and_the_backward_pass_raises():
         assert_close(compiled(made_here)(x * 2), made_here(x * 2))
 
 
-@pytest.mark.parametrize("write", ["index_copy", "index_put", "slice"])
-def test_a_cache_that_is_written_in_part_is_uploaded_only_when_somebody_else_writes_it(write, monkeypatch):
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[1:]])
+@pytest.mark.parametrize("source", [0, 1])
+def test_no_gradient_passes_through_a_write_to_an_input(source, view):
+    def function(x, y, count):
+        x.mul_(y)
+        count.add_(1)
+
+    arguments = [iota(3), torch.tensor(2.0), torch.zeros(1)]
+    with torch.enable_grad():
+        arguments[source] = arguments[source].requires_grad_() * 1
+        x, y, count = arguments
+        compiled(function)(view(x), y, count)
+        assert (x.tolist(), count.requires_grad) == ([0, 2, 4], False)
+        with pytest.raises(lahar.UnsupportedError, match="is for inference"):
+            (x.sum() + y).backward()
+
+
+@pytest.mark.parametrize("source", [lambda leaf: leaf + 1, lambda leaf: (leaf + 1)[:], lambda leaf: leaf[:]])
+def test_a_write_under_no_grad_leaves_an_inputs_gradient_alone(source):
+    def function(x):
+        with torch.no_grad():
+            x.mul_(2)
+
+    with torch.enable_grad():
+        compiled(function)(x := source(leaf := iota(3).requires_grad_()))
+        x.sum().backward()
+    assert leaf.grad.tolist() == [1, 1, 1]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_differentiation_falls_back():
+    with forward_ad.dual_level(), pytest.warns(match="forward-mode"):
+        y = compiled(lambda x: x * x, fallback=True)(forward_ad.make_dual(iota(3), torch.ones(3)))
+        assert forward_ad.unpack_dual(y).tangent.tolist() == [0, 2, 4]
+
+
+def test_a_small_input_that_was_written_in_part_can_be_resized():
+    def function(x):
+        x[1] = 5
+        return x + 1
+
+    compiled(function)(x := iota(4))
+    assert x.resize_(100).fill_(1).sum() == 100
+
+
+@pytest.mark.parametrize(("write", "width"), [("index_copy", 300), ("index_put", 300), ("slice", 300), ("slice", 3)])
+def test_a_cache_that_is_written_in_part_is_uploaded_only_when_somebody_else_writes_it(write, width, monkeypatch):
     def step(cache, place, row):
         if write == "index_copy":
             cache.index_copy_(1, place, row * 2)
@@ -205,11 +269,11 @@ def test_a_cache_that_is_written_in_part_is_uploaded_only_when_somebody_else_wri
 
     uploads, upload = [], mirrors.Mirror.__init__
     monkeypatch.setattr(mirrors.Mirror, "__init__", lambda *given: uploads.append(1) or upload(*given))
-    fast, ours, theirs = compiled(step), torch.zeros(2, 6, 3), torch.zeros(2, 6, 3)
+    fast, ours, theirs = compiled(step), torch.zeros(2, 6, width), torch.zeros(2, 6, width)
     for place in range(6):
         if place == 3:
             ours.data[0, 0] = theirs[0, 0] = 100
-        arguments = torch.tensor([place]), torch.randn(2, 1, 3)
+        arguments = torch.tensor([place]), torch.randn(2, 1, width)
         assert_close((fast(ours, *arguments), ours), (step(theirs, *arguments), theirs))
     assert len(uploads) == 2
 
@@ -220,6 +284,22 @@ def test_threads_share_a_compiled_module():
     with torch.enable_grad(), ThreadPoolExecutor(4) as pool:
         fast(inputs[0])
         assert_close(torch.stack(list(pool.map(fast, inputs))), layer(inputs))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_falls_back():
+    fast = compiled(lambda x: x + 1, fallback=True)
+    fast(iota(2))
+    if not (child := os.fork()):
+        is_right = False
+        try:
+            with pytest.warns(match="forked process"):
+                results = [fast(iota(size)).tolist() for size in (2, 3)]  # The second needs a new graph.
+            is_right = results == [[1, 2], [1, 2, 3]]
+        finally:
+            os._exit(not is_right)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends a signal")

@@ -124,3 +124,25 @@ def test_a_graph_with_loops_and_branches_saves(tmp_path):
     x = torch.eye(6) + torch.rand(6, 6) / 10
     lahar.save(lahar.load(export(module_of(forward), (x,))), tmp_path / "loops.lahar")
     np.testing.assert_allclose(run(tmp_path / "loops.lahar", x=x)["output_0"], x.inverse().sin(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda self, x: {"a.b": x + 1, "a": {"b": x + 2}}, "outputs would be named 'a.b'"),
+        (lambda self, x: {"x": x + 1, "x.output": x + 2}, "outputs would be named 'x.output'"),
+        (lambda self, x: {"present": {"total": self.total.add_(x) * 2}}, "outputs would be named 'present.total'"),
+        (lambda self, x: None, "returns no tensor"),
+    ],
+)
+def test_no_output_is_lost_to_another_of_its_name(forward, message):
+    with pytest.raises(lahar.UnsupportedError, match=message):
+        lahar.load(export(module_of(forward, total=torch.ones(2)), (torch.ones(2),)))
+
+
+def test_a_state_starts_from_a_complex_buffer():
+    module = module_of(lambda self, x: self.total.add_(x).abs(), total=torch.tensor([2 + 4j]))
+    with lahar.Runner(lahar.load(export(module, (torch.ones(1),))), "vulkan") as runner:
+        np.testing.assert_allclose(
+            runner.run({"x": np.ones(1, np.float32)}, state=runner.state())["output_0"], [5], 1e-6
+        )

@@ -2,6 +2,8 @@
 
 import copy
 import ctypes
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -166,3 +168,14 @@ def test_the_graphs_of_a_module_share_its_weights_and_deleting_it_frees_them(own
     assert memory().used < 0.6 * size
     del fast, layer
     assert memory().total == 0
+
+
+def test_a_reset_frees_the_copies_of_a_living_modules_weights(own_engine):
+    options, memory = own_engine
+    layer = nn.Linear(N, N).share_memory()
+    compiled(layer, **options)(X)
+    kept = weakref.ref(weights._weights[id(layer.weight)].parameter.now.contents)
+    torch.compiler.reset()
+    assert memory().total == 0
+    gc.collect()
+    assert kept() is None

@@ -131,7 +131,7 @@ def test_a_token_moves_no_whole_static_cache(monkeypatch):
         )
     forward = compiled(model.forward)
     model.forward = lambda **given: moved.append([]) or forward(**given)
-    cache = transformers.StaticCache(model.config, max_cache_len=77)
+    cache = transformers.StaticCache(model.config, max_cache_len=777)  # A cache of a few kilobytes is compared.
     model.generate(torch.tensor([[5, 6, 7]]), cache=cache, min_new_tokens=5, max_new_tokens=5)
     whole = [shapes.count(cache.layers[0].keys.shape) for shapes in moved]
     assert (sum(whole[:2]) >= 4, whole[2:]) == (True, [0, 0, 0])

@@ -242,10 +242,10 @@ def test_a_write_under_no_grad_leaves_an_inputs_gradient_alone(source):
     assert leaf.grad.tolist() == [1, 1, 1]
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_forward_mode_differentiation_falls_back():
-    with forward_ad.dual_level(), pytest.warns(match="forward-mode"):
-        y = compiled(lambda x: x * x, fallback=True)(forward_ad.make_dual(iota(3), torch.ones(3)))
+def test_forward_mode_differentiation_keeps_its_tangents():
+    """PyTorch 2.13 hands such a call to the back end, which falls back. 2.14 does not trace it."""
+    with forward_ad.dual_level(), warnings.catch_warnings(action="ignore"):
+        y = compiled(lambda x: x * x, fullgraph=False, fallback=True)(forward_ad.make_dual(iota(3), torch.ones(3)))
         assert forward_ad.unpack_dual(y).tangent.tolist() == [0, 2, 4]
 
 

@@ -20,7 +20,7 @@ def triangular_solve(sides: Tensor, a: Tensor, upper: bool = True, transpose: bo
     return by_columns(x), a.expand(*x.shape[:-2], -1, -1).mT.clone(memory_format=torch.contiguous_format).mT
 
 
-@decomposes(aten.cholesky.default)
+@decomposes(*[aten.cholesky.default] if hasattr(aten, "cholesky") else [])  # PyTorch 2.14 has dropped it.
 def cholesky(a: Tensor, upper: bool = False) -> Any:
     return torch.linalg.cholesky_ex(a, upper=upper, check_errors=True)[0]
 

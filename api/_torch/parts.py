@@ -71,7 +71,9 @@ class Part:
     def __call__(self, *arguments: Any) -> list[Any]:
         given = dict(zip(self._names, arguments, strict=True))
         with _binding:
-            runner = self._runner(given)
+            instance = self._instance(given)  # Holding it keeps its runner open, if another thread replaces it.
+            runner = instance.runner
+        assert runner
         feeds: dict[str, Any] = {x: as_array(given[x]) if torch.is_tensor(given[x]) else given[x] for x in self._fed}
         mirrors = {
             x: mirror_of(given[x], self._options.engine, runner) for x in self._mirrored & runner.graph.inputs.keys()
@@ -83,29 +85,29 @@ class Part:
         outputs = runner.run(feeds, into={name: x.on_device for name, x in written.items()} or None)
         return [written.get(name) or _laid_out(outputs[name], self._orders.get(name)) for name in self.graph.outputs]
 
-    def _runner(self, given: Mapping[str, Any]) -> Runner:
-        """Returns the runner of the module whose weights these are, after bringing its parameters up to date."""
+    def _instance(self, given: Mapping[str, Any]) -> _Instance:
+        """Returns the instance of the module whose weights these are, after bringing its parameters up to date."""
         key = tuple([id(given[name]) for name in self._parameters])
         instance, tensors = self._instances.get(key, (None, {}))
         if instance and all(tensor() is given[name] for name, tensor in tensors.items()):
             for name, weight in instance.weights.items():
                 if not weight.is_current(given[name]):
                     weight.refresh(given[name])
-            if runner := instance.runner:
-                return runner
+            if instance.runner:
+                return instance
         if all(tensors[name]() is given[name] for name in self._parameters if name in tensors):
             # A module that has bound a buffer anew will do so again, and loading the graph each time would be slow.
             rebound = {name for name, tensor in tensors.items() if tensor() is not given[name]}
             self._buffers, self._mirrored = self._buffers - rebound, self._mirrored | rebound
         return self._load(key, {name: given[name] for name in (*self._parameters, *self._buffers)})
 
-    def _load(self, key: tuple[int, ...], tensors: Mapping[str, torch.Tensor]) -> Runner:
+    def _load(self, key: tuple[int, ...], tensors: Mapping[str, torch.Tensor]) -> _Instance:
         checkpoints = Checkpoints()
         weights = {name: weight_of(tensor, checkpoints) for name, tensor in tensors.items()}
         runner = self._options.load(with_inputs_bound(self.graph, {name: x.parameter for name, x in weights.items()}))
         self._instances = {old: entry for old, entry in self._instances.items() if entry[0].runner}
         self._instances[key] = _Instance(runner, weights), {name: weakref.ref(x) for name, x in tensors.items()}
-        return runner
+        return self._instances[key][0]
 
 
 def _laid_out(array: Any, order: Sequence[int] | None) -> Any:

@@ -95,9 +95,10 @@ def warm_call(name):
         }
         for title, work in contenders.items():
             check(title, work(), model(**given)[0].numpy())
-        # PyTorch's threads spin for a while after their work, and would take a core from the next turn.
-        turns = {title: back_to_back(work, 3) for title, work in contenders.items()} | {"": partial(time.sleep, 0.1)}
-        ours, on_onnx, eager, _ = (taken / 3 for taken in in_turns(turns, 11).values())
+        # A turn's first call is not counted, since the last contender's threads may still be spinning.
+        turns = {(title, count): back_to_back(work, count) for title, work in contenders.items() for count in (1, 3)}
+        times = in_turns(turns, 11)
+        ours, on_onnx, eager = (times[title, 3] / 3 for title in contenders)
     for title, taken in zip(contenders, (ours, on_onnx, eager), strict=True):
         report(title, taken * 1e3, unit=" ms")
     report("compiled, over the ONNX file", ours / on_onnx, at_most=1.15)

@@ -120,7 +120,7 @@ def several_graphs():
         fast(**inputs("minilm", batch=batch, length=length))
     weights = sum(x.nbytes for x in model.parameters())
     copies = (thread.call(thread.engine.memory).used - before) / weights
-    report("the device's memory after three graphs, over the weights'", round(copies, 1), at_most=1)
+    report("the device's memory after three graphs, over the weights'", copies, at_most=1.05)
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     with patch.object(compiler.Compiler, "_compile", autospec=True, side_effect=compiler.Compiler._compile) as traces:
         for length in 7, 33, 51, 100, 190:

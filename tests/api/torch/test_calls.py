@@ -305,7 +305,8 @@ def test_a_forked_process_falls_back():
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends a signal")
 def test_ctrl_c_interrupts_a_call_and_the_process_then_ends_in_silence():
     script = """if True:
-        import torch
+        import signal, torch
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it as ignored.
         def long(x):
             for _ in range(100):
                 x = (x @ x).tanh()

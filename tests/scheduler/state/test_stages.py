@@ -102,7 +102,7 @@ def test_a_token_copies_no_cache_across_a_cut(load, monkeypatch):
     runner = load(model := model_of(BODIES["appended on both sides"]))
     talk, leased, execute = Talk(runner, model, 4000), [], Executor.execute
     step(runner, [talk], [normal(1, 12)])
-    monkeypatch.setattr(Executor, "execute", lambda *given: leased.append(given[2].plan.needs) or execute(*given))
+    monkeypatch.setattr(Executor, "execute", lambda *given: leased.append(given[3].plan.needs) or execute(*given))
     step(runner, [talk], [normal(1, 12)])
     kept = [need.size for needs in leased for need in needs.values() if need.kind == "tensor"]
     assert len(leased) == 2

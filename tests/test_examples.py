@@ -154,7 +154,9 @@ def test_transcribe_keeps_what_the_first_run_heard(shared_runners):
 
 
 PAGES = [
-    pytest.param(page, id=page.name, marks=[pytest.mark.no_device] * (page.stem in ("onnxruntime", "ray", "serving")))
+    pytest.param(
+        page, id=page.name, marks=[pytest.mark.no_device] * (page.stem in ("onnxruntime", "pytorch", "ray", "serving"))
+    )
     for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 ]
 

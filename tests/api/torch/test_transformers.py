@@ -111,7 +111,7 @@ def small_llama():
     return transformers.LlamaForCausalLM(config).eval()
 
 
-@pytest.mark.parametrize("cache", [None, "static"])
+@pytest.mark.parametrize("cache", [pytest.param(None, marks=slow), "static"])
 @pytest.mark.parametrize(
     "make", [small_llama, *(pytest.param(MODELS[x][0], marks=slow, id=x) for x in ("gpt2", "smollm2", "t5"))]
 )

@@ -3,10 +3,13 @@
 from typing import Any
 
 import numpy as np
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor
-from lahar.graphs.formats.aten.registry import aten, lowers, prims
-from lahar.graphs.formats.aten.types import Number, is_symbolic
+from lahar.graphs.formats.aten.registry import aten, decomposes, lowers, prims
+from lahar.graphs.formats.aten.types import Number, as_array, is_symbolic
 
 
 @lowers(aten.full.default, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor)
@@ -50,6 +53,22 @@ def progression(b: AtenBuilder, *length: Number, start: Number, step: Number, **
 
 def _is_whole(number: Number) -> bool:
     return bool(number.is_integer) if is_symbolic(number) else float(number).is_integer() and abs(number) < 2**40
+
+
+@lowers(aten.linspace)
+def linspace(b: AtenBuilder, *bounds_and_steps: Any, **options: Any) -> Any:
+    """One rounding can change an integer that is made from the result, so PyTorch itself computes this constant."""
+    if not all(isinstance(x, int | float) for x in bounds_and_steps):
+        raise UnsupportedError("it gives integers, between bounds that depend on the call")
+    with unset_fake_temporarily():
+        return b.constant(as_array(torch.linspace(*bounds_and_steps, dtype=b.result.fake.dtype, device="cpu")))
+
+
+@decomposes(aten.linspace)
+def varying_linspace(*bounds_and_steps: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    if all(isinstance(x, int | float) for x in bounds_and_steps) or (dtype and not dtype.is_floating_point):
+        return NotImplemented
+    return torch._refs.linspace(*bounds_and_steps, dtype=dtype, **options)
 
 
 @lowers(aten.eye)

@@ -125,3 +125,12 @@ def test_a_number_that_does_not_fit_is_refused(function):
     torch.compiler.reset()
     with pytest.raises(lahar.UnsupportedError, match="does not fit in float16"):
         compiled(function, device="host")(torch.ones(2).half())
+
+
+def test_evenly_spaced_integers_are_eagers():
+    def function(x):
+        return [x + torch.linspace(*x_range, dtype=torch.int64) for x_range in [(4.3, 1, 50), (0, 2**25 + 1, 50)]]
+
+    x = torch.zeros(50, dtype=torch.int64)
+    fast = torch.compile(function, backend="lahar", fullgraph=True, options={"device": "vulkan", "fallback": False})
+    torch.testing.assert_close(fast(x), function(x), rtol=0, atol=0)

@@ -125,7 +125,8 @@ def test_a_damaged_entry_is_rebuilt(cache, damage):
 
 
 @pytest.mark.no_device
-def test_a_full_disk_costs_only_time_and_leaves_nothing_half_written(cache):
+def test_a_full_disk_costs_only_time_and_leaves_nothing_half_written(cache, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # Python would keep the cut-off bytecode of a late import.
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
     try:

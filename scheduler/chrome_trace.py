@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from itertools import count
 from typing import BinaryIO
 
-from lahar.graphs.formats.atomic import replacing
+from lahar.graphs.cache.atomic import replacing
 
 
 class TraceFile:

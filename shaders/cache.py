@@ -6,9 +6,9 @@ from typing import Any
 import msgpack
 
 from lahar import graphs, shaders
+from lahar.graphs.cache import disk
 from lahar.graphs.ir.size_lists import from_lists, to_lists
 from lahar.graphs.ir.sizes import Symbol
-from lahar.shaders import disk
 from lahar.shaders.kernel import Access, Kernel, Slot
 
 GENERATOR = disk.source_digest(graphs, shaders)

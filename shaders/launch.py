@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 
+from lahar.graphs.cache import disk
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.ir.bucket import Bucket
 from lahar.graphs.ir.dtypes import tag
@@ -13,7 +14,6 @@ from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.steps import Step, is_literal
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, evaluate
-from lahar.shaders import disk
 from lahar.shaders.cache import cached_kernel
 from lahar.shaders.codegen.elements import KernelSpec
 from lahar.shaders.kernel import Access, Kernel, Launch, NeedsExactSizes

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Mapping
 
+from lahar.graphs.cache import disk
 from lahar.graphs.ir.target import Target
-from lahar.shaders import disk
 
 
 def winners(target: Target) -> dict[str, str]:

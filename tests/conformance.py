@@ -12,7 +12,7 @@ import onnxruntime
 from onnx.backend.test.case.node import collect_testcases
 
 import lahar
-from lahar.graphs.formats.atomic import replacing
+from lahar.graphs.cache.atomic import replacing
 from lahar.graphs.ir.dtypes import BFLOAT16, NARROW
 from lahar.graphs.operators.arithmetic import ONNX_DTYPES
 from lahar.graphs.operators.registry import OPERATORS

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from lahar.graphs.cache import disk
 from lahar.scheduler.runtime import program_cache
-from lahar.shaders import cache, disk
+from lahar.shaders import cache
 from tests.answers import ROOT
 
 pytestmark = pytest.mark.no_device

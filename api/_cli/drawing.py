@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from lahar.graphs.formats.atomic import replacing
+from lahar.graphs.cache.atomic import replacing
 from lahar.graphs.ir.layers import layers_of
 from lahar.graphs.model.graph import Graph
 from lahar.graphs.operators import is_supported

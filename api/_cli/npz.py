@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from lahar.graphs.cache.atomic import replacing
 from lahar.graphs.errors import FormatError, InputError
-from lahar.graphs.formats.atomic import replacing
 from lahar.graphs.ir.dtypes import Array, wide_type
 
 

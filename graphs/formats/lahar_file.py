@@ -10,8 +10,8 @@ from functools import reduce
 import msgpack
 import numpy as np
 
+from lahar.graphs.cache.atomic import replacing
 from lahar.graphs.errors import FormatError, GraphError, InputError
-from lahar.graphs.formats.atomic import replacing
 from lahar.graphs.formats.description import describe_graph, rebuild_graph
 from lahar.graphs.ir.dtypes import Array, DType
 from lahar.graphs.ir.mapped_file import bytes_of, in_memory, pieces

@@ -9,7 +9,7 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
-from lahar.graphs.formats.atomic import replacing
+from lahar.graphs.cache.atomic import replacing
 from lahar.scheduler.chrome_trace import TraceFile
 from lahar.scheduler.diagnostics.measurements import Measurements, operator_totals
 from lahar.scheduler.diagnostics.text import printable

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import trio
 
-from lahar.graphs.formats.fingerprints import digest, sample
+from lahar.graphs.cache import disk
+from lahar.graphs.cache.fingerprints import digest, sample
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.mapped_file import copy_into
 from lahar.graphs.ir.primitives import Constant, Copy, Epoch
@@ -15,7 +16,6 @@ from lahar.graphs.ir.sizes import NO_SIZES
 from lahar.graphs.ir.target import MIB
 from lahar.graphs.ir.values import Value, evaluate_lazily, parameter_contents, toposort
 from lahar.scheduler.memory import copying
-from lahar.shaders import disk
 from lahar.shaders.cache import GENERATOR
 from lahar.workers.backend import Backend, Block
 from lahar.workers.commands import Region
@@ -88,7 +88,7 @@ async def _pack_all(weights: Mapping[Value, Region], epoch: Epoch, block: Block,
 
 
 def _pack_or_read(weight: Value, packed: Array) -> None:
-    """An entry is found by samples of its sources, and starts with their digests (graphs/formats/fingerprints.py)."""
+    """An entry is found by samples of its sources, and starts with their digests (graphs/cache/fingerprints.py)."""
     sources = [x.primitive.array for x in toposort([weight]) if isinstance(x.primitive, Constant)]
     key, data = repr([GENERATOR, weight.recipe, *map(sample, sources)]), packed.reshape(-1).view(np.uint8)
     if (entry := disk.read("weights", key)) and entry[: -data.size] == b"".join(map(digest, sources)):

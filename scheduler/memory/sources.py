@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
 
+from lahar.graphs.cache.fingerprints import SAMPLED, digest, sample
 from lahar.graphs.errors import FormatError
-from lahar.graphs.formats.fingerprints import SAMPLED, digest, sample
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.mapped_file import is_immutable, place_in_file
 from lahar.graphs.ir.primitives import Constant, Parameter

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 import trio
 
+from lahar.graphs.cache import disk
 from lahar.graphs.errors import OutOfMemoryError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.primitives import Epoch
@@ -15,7 +16,6 @@ from lahar.graphs.ir.sizes import NO_SIZES
 from lahar.graphs.ir.values import Value, parameters_of
 from lahar.scheduler.memory import copying
 from lahar.scheduler.memory.packing import pack
-from lahar.shaders import disk
 from lahar.workers.backend import Backend, Block
 from lahar.workers.commands import BlockName, Region
 

@@ -20,9 +20,10 @@ import msgpack
 import numpy as np
 
 from lahar import scheduler
+from lahar.graphs.cache import disk
+from lahar.graphs.cache.fingerprints import SAMPLED, Fingerprint, digest
+from lahar.graphs.cache.objects import Reader, Writer
 from lahar.graphs.collector import collecting_seldom
-from lahar.graphs.formats.fingerprints import SAMPLED, Fingerprint, digest
-from lahar.graphs.formats.objects import Reader, Writer
 from lahar.graphs.ir.constants import Assumption
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import CONTAINERS, Layer, LayerGraph, TensorType
@@ -39,7 +40,6 @@ from lahar.graphs.tracing.traces import Pooling, Stacking, Trace
 from lahar.scheduler.planning.arena import Lifetime
 from lahar.scheduler.planning.schedule import Schedule
 from lahar.scheduler.runtime.feeds import Feeds
-from lahar.shaders import disk
 from lahar.shaders.cache import GENERATOR
 
 FEWEST_LAYERS = 64

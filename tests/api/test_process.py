@@ -6,10 +6,10 @@ import os
 import pytest
 
 import lahar
+from lahar.graphs.cache import disk
 from lahar.graphs.collector import collecting_seldom
 from lahar.scheduler.memory import packing
 from lahar.scheduler.runtime import program_cache
-from lahar.shaders import disk
 from tests.answers import assert_close, normal, printed_by
 from tests.graphs.samples import chain
 

@@ -10,8 +10,9 @@ import pytest
 
 import lahar
 from lahar._runner import observed
+from lahar.graphs.cache import disk
 from lahar.scheduler.diagnostics.autotune import Autotuner
-from lahar.shaders import disk, launch
+from lahar.shaders import launch
 from lahar.shaders.kernels.software import wide_tile
 from lahar.workers.vulkan import vk
 from lahar.workers.vulkan.backend import VulkanBackend

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
+from lahar.graphs.cache import disk
 from lahar.graphs.errors import LaharError
 from lahar.graphs.ir.target import MIB
-from lahar.shaders import disk
 from lahar.shaders.kernel import Access, Kernel
 from lahar.shaders.spirv.assembler import SIZES_BINDING
 from lahar.workers.vulkan import statistics, vk

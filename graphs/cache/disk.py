@@ -16,8 +16,8 @@ from types import ModuleType
 
 import platformdirs
 
+from lahar.graphs.cache.atomic import replacing
 from lahar.graphs.errors import FormatError
-from lahar.graphs.formats.atomic import replacing
 from lahar.graphs.ir.target import MIB
 
 BOUNDS = {
@@ -80,7 +80,7 @@ def write(subfolder: str, key: str, *contents: bytes | memoryview) -> None:
         raise FormatError(f"cannot write to the cache: {error}") from error
     with suppress(OSError):
         if _room.get(path.parent, 0) < size:
-            _evict(path.parent, bound - size - bound // SLACK)
+            _evict(subfolder, bound - size - bound // SLACK)
             _room[path.parent] = size + bound // SLACK
         _room[path.parent] -= size
     with replacing(path, durable=False, permissions=0o600) as file:
@@ -103,6 +103,16 @@ def folder() -> Path | None:
     return Path(chosen)
 
 
+def entries(subfolder: str) -> dict[Path, os.stat_result]:
+    """A subfolder's files. What a killed process left half written counts as an entry, and nothing else does."""
+    found = {}
+    if root := folder():
+        for path in [*root.glob(f"{subfolder}/*.entry"), *root.glob(f"{subfolder}/.*.partial")]:
+            with suppress(FileNotFoundError):  # Another process may be evicting.
+                found[path] = path.stat()
+    return found
+
+
 def _path(subfolder: str, key: str) -> Path:
     """Raises OSError if the subfolder cannot be used."""
     if (root := folder()) is None:
@@ -121,12 +131,8 @@ def _private(path: Path) -> Path:
     return path
 
 
-def _evict(folder: Path, room: int) -> None:
-    """Deletes the oldest entries until the rest fit. What a killed process left half written counts as one."""
-    entries = {}
-    for path in [*folder.glob("*.entry"), *folder.glob(".*.partial")]:
-        with suppress(FileNotFoundError):  # Another process may be evicting too.
-            entries[path] = path.stat()
-    for path in sorted(entries, key=lambda path: -entries[path].st_mtime):
-        if (room := room - entries[path].st_size) < 0:
+def _evict(subfolder: str, room: int) -> None:
+    """Deletes the oldest entries until the rest fit."""
+    for path, status in sorted(entries(subfolder).items(), key=lambda entry: -entry[1].st_mtime):
+        if (room := room - status.st_size) < 0:
             path.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""What one process leaves on disk for the next, and how files, arrays and graphs are recognised there."""

@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from lahar.graphs.ir.sizes import Size
 
+SIZES_BINDING = 0
+"""The binding of a kernel's uniform buffer of sizes, if it has one. Its tensors take the numbers after that."""
+
 
 class Access(Enum):
     BUFFER = auto()

@@ -87,6 +87,9 @@ class Backend(ABC):
         """Gives a function that a trio thread may call with each new kernel, for the driver to make an early start."""
         yield lambda kernel: None
 
+    async def prepare(self, kernels: Sequence[Kernel]) -> None:  # noqa: B027
+        """Has the driver compile these kernels, so that a run need not. A failure is left for the run to report."""
+
     def drain(self) -> None:  # noqa: B027
         """Blocks until the device has finished all that was submitted."""
 

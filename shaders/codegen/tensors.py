@@ -27,7 +27,7 @@ from lahar.graphs.ir.sizes import (
 from lahar.shaders.codegen import narrow_types
 from lahar.shaders.codegen.addresses import Addresses
 from lahar.shaders.codegen.functions import convert
-from lahar.shaders.kernel import Access, Slot, Window
+from lahar.shaders.kernel import SIZES_BINDING, Access, Slot, Window
 from lahar.shaders.spirv import assembler
 from lahar.shaders.spirv.assembler import F32, U32, Capability, Decoration, Glsl, Op, Scope, Storage
 from lahar.shaders.spirv.language import Builder, Var
@@ -245,5 +245,5 @@ class Tensors:
                 self.slots.append(slot)
             descriptors = [other for other in self.slots if other.access is not Access.ADDRESS]
             module.decorate(variable, Decoration.DescriptorSet, 0)
-            module.decorate(variable, Decoration.Binding, assembler.SIZES_BINDING + 1 + descriptors.index(slot))
+            module.decorate(variable, Decoration.Binding, SIZES_BINDING + 1 + descriptors.index(slot))
         return self._variables[key]

@@ -7,6 +7,7 @@ from enum import IntEnum
 import numpy as np
 
 from lahar.graphs.ir.dtypes import DType, Scalar
+from lahar.shaders.kernel import SIZES_BINDING
 
 BOOL, I32, U32, U64, F16, F32 = map(np.dtype, ("bool", "int32", "uint32", "uint64", "float16", "float32"))
 
@@ -191,9 +192,6 @@ MODE_LOCAL_SIZE, MODE_PRESERVE_DENORMALS, MODE_PRESERVE_NAN = 17, 4459, 4461
 DIMENSION_BUFFER, ACCESS_ALIGNED, ACCESS_NON_PRIVATE, CONTROL_NONE, CONTROL_DONT_UNROLL = 5, 2, 0x20, 0, 2
 RELAXED, ACQUIRE_RELEASE_WORKGROUP_MEMORY, MAKE_AVAILABLE_AND_VISIBLE = 0, 0x108, 0x6000
 ROW_MAJOR, COLUMN_MAJOR, MATRIX_A, MATRIX_B, MATRIX_ACCUMULATOR, PACKED_4X8 = 0, 1, 0, 1, 2, 0
-
-SIZES_BINDING = 0
-"""The binding of a kernel's uniform buffer of sizes, if it has one. Its tensors take the numbers after that."""
 
 _EXTENSIONS = {
     Capability.CooperativeMatrix: b"SPV_KHR_cooperative_matrix\0",

@@ -1,14 +1,14 @@
 """The Vulkan backend: a device, its queue workers, and the recordings that they replay."""
 
 from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import trio
 
-from lahar.graphs.errors import DeviceLostError
+from lahar.graphs.errors import DeviceLostError, LaharError
 from lahar.graphs.ir.sizes import NO_SIZES, Sizes
 from lahar.shaders.kernel import Kernel
 from lahar.workers.backend import Allocation, Backend, Block
@@ -19,7 +19,7 @@ from lahar.workers.host import host_budget
 from lahar.workers.vulkan import memory, statistics, timestamps
 from lahar.workers.vulkan.device import open_device
 from lahar.workers.vulkan.pipelines import Pipelines
-from lahar.workers.vulkan.precompiling import Precompiler
+from lahar.workers.vulkan.precompiling import UNTOUCHED, Precompiler, empty_dispatch, untouched_block
 from lahar.workers.vulkan.queue_worker import IN_FLIGHT, QueueWorker, Ticket
 from lahar.workers.vulkan.recording import Recording, record
 from lahar.workers.vulkan.size_table import TableMemory
@@ -127,6 +127,15 @@ class VulkanBackend(Backend):
                 yield precompiler.offer
         finally:
             self._disengage(self.queue_workers[:1])
+
+    async def prepare(self, kernels: Sequence[Kernel]) -> None:
+        await in_task()
+        with suppress(LaharError), ExitStack() as owner:
+            self._device.check()
+            await trio.to_thread.run_sync(self.pipelines.borrow, owner, kernels)
+            if kernels and compiles_at_dispatch(self._device.adapter):
+                segment = Segment(tuple(map(empty_dispatch, kernels)))
+                await self.execute([segment], {UNTOUCHED.block: untouched_block(self._device, owner)})
 
     def drain(self) -> None:
         self._device.drain()

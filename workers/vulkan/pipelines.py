@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from lahar.graphs.cache import disk
 from lahar.graphs.errors import LaharError
 from lahar.graphs.ir.target import MIB
-from lahar.shaders.kernel import Access, Kernel
-from lahar.shaders.spirv.assembler import SIZES_BINDING
+from lahar.shaders.kernel import SIZES_BINDING, Access, Kernel
 from lahar.workers.vulkan import statistics, vk
 from lahar.workers.vulkan.device import Device
 from lahar.workers.vulkan.vendors import can_require_subgroups

@@ -24,6 +24,17 @@ UNTOUCHED = Region(("arena", 0), 0, 256)
 """Stands in for every tensor, since Vulkan wants valid descriptors even for a dispatch that does nothing."""
 
 
+def empty_dispatch(kernel: Kernel) -> Dispatch:
+    bindings, constants = (UNTOUCHED,) * len(kernel.slots), (0,) * len(kernel.parameters)
+    return Dispatch(kernel, bindings, constants, groups=0, sizes=(0,) * len(kernel.sizes))
+
+
+def untouched_block(device: Device, owner: ExitStack) -> Block:
+    allocation = memory.allocate(device, UNTOUCHED.size, staging=False)
+    owner.callback(allocation.free)
+    return Block(allocation, 0, UNTOUCHED.size)
+
+
 class Precompiler(trio.abc.AsyncResource):
     """It serves one plan, on the first of `workers`, which must count it as a run until it is closed."""
 
@@ -42,8 +53,7 @@ class Precompiler(trio.abc.AsyncResource):
         if len(self._tickets) == IN_FLIGHT or sum(worker.runs for worker in self._workers) > 1:
             return
         worker = self._workers[0]
-        bindings, constants = (UNTOUCHED,) * len(kernel.slots), (0,) * len(kernel.parameters)
-        empty = Dispatch(kernel, bindings, constants, groups=0, sizes=(0,) * len(kernel.sizes))
+        empty = empty_dispatch(kernel)
         with suppress(LaharError):
             self._device.check()
             recording = self._record([alone(empty)], {UNTOUCHED.block: self._block}, [worker.queue.family])
@@ -58,6 +68,4 @@ class Precompiler(trio.abc.AsyncResource):
 
     @cached_property
     def _block(self) -> Block:
-        allocation = memory.allocate(self._device, UNTOUCHED.size, staging=False)
-        self._owner.callback(allocation.free)
-        return Block(allocation, 0, UNTOUCHED.size)
+        return untouched_block(self._device, self._owner)

@@ -81,3 +81,25 @@ async def test_a_run_that_is_cancelled_meanwhile_leaks_nothing(vulkan, monkeypat
         assert scope.cancelled_caught
         assert_close((await model.run({"x": X}))["y"], Y, 1e-4)
     assert vulkan.alive() == {}
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Those of the graph's plan."""
+    built, build = [], launch._build
+    with monkeypatch.context() as patch, lahar.Runner(GRAPH, "vulkan") as runner:
+        patch.setattr(launch, "_build", lambda *arguments: built.append(build(*arguments)) or built[-1])
+        runner.plan({"x": X})
+    return built
+
+
+async def test_prepared_kernels_are_not_compiled_again_by_the_run(vulkan, kernels):
+    async with lahar.open_engine("vulkan") as engine:
+        model = await engine.load(GRAPH)
+        vulkan.made.clear()
+        await engine._devices[0].backend.prepare(kernels)
+        assert vulkan.made["CreateComputePipelines"] == len({kernel.spirv for kernel in kernels})
+        vulkan.made.clear()
+        assert_close((await model.run({"x": X}))["y"], Y, 1e-4)
+        assert not vulkan.made["CreateComputePipelines"]
+    assert vulkan.alive() == {}

@@ -96,10 +96,9 @@ def kernels(monkeypatch):
 async def test_prepared_kernels_are_not_compiled_again_by_the_run(vulkan, kernels):
     async with lahar.open_engine("vulkan") as engine:
         model = await engine.load(GRAPH)
-        vulkan.made.clear()
+        expected = vulkan.made["CreateComputePipelines"] + len({kernel.spirv for kernel in kernels})
         await engine._devices[0].backend.prepare(kernels)
-        assert vulkan.made["CreateComputePipelines"] == len({kernel.spirv for kernel in kernels})
-        vulkan.made.clear()
+        assert vulkan.made["CreateComputePipelines"] == expected
         assert_close((await model.run({"x": X}))["y"], Y, 1e-4)
-        assert not vulkan.made["CreateComputePipelines"]
+        assert vulkan.made["CreateComputePipelines"] == expected
     assert vulkan.alive() == {}

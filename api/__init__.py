@@ -1,6 +1,9 @@
 """Lahar runs neural networks on any GPU with a Vulkan driver."""
 
-from lahar._runner import Runner
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.errors import (
     DeviceError,
     DeviceLostError,
@@ -12,17 +15,6 @@ from lahar.graphs.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from lahar.graphs.formats.lahar_file import save
-from lahar.graphs.formats.loading import load
-from lahar.graphs.model.builder import GraphBuilder
-from lahar.graphs.model.graph import Graph
-from lahar.scheduler.diagnostics.profile import Profile
-from lahar.scheduler.engine import Engine, open_engine
-from lahar.scheduler.memory.tensors import Tensor
-from lahar.scheduler.model import Model
-from lahar.scheduler.planning.plan import Plan
-from lahar.scheduler.state.state import State
-from lahar.workers.opening import devices
 
 __version__ = "0.2.0"
 
@@ -50,3 +42,45 @@ __all__ = [
     "open_engine",
     "save",
 ]
+
+_MODULES = {
+    "Engine": "lahar.scheduler.engine",
+    "Graph": "lahar.graphs.model.graph",
+    "GraphBuilder": "lahar.graphs.model.builder",
+    "Model": "lahar.scheduler.model",
+    "Plan": "lahar.scheduler.planning.plan",
+    "Profile": "lahar.scheduler.diagnostics.profile",
+    "Runner": "lahar._runner",
+    "State": "lahar.scheduler.state.state",
+    "Tensor": "lahar.scheduler.memory.tensors",
+    "devices": "lahar.workers.vulkan.discovery",
+    "load": "lahar.graphs.formats.loading",
+    "open_engine": "lahar.scheduler.engine",
+    "save": "lahar.graphs.formats.lahar_file",
+}
+"""The module behind each export that is imported on first use, so that a program pays only for what it needs."""
+
+if TYPE_CHECKING:
+    from lahar._runner import Runner
+    from lahar.graphs.formats.lahar_file import save
+    from lahar.graphs.formats.loading import load
+    from lahar.graphs.model.builder import GraphBuilder
+    from lahar.graphs.model.graph import Graph
+    from lahar.scheduler.diagnostics.profile import Profile
+    from lahar.scheduler.engine import Engine, open_engine
+    from lahar.scheduler.memory.tensors import Tensor
+    from lahar.scheduler.model import Model
+    from lahar.scheduler.planning.plan import Plan
+    from lahar.scheduler.state.state import State
+    from lahar.workers.vulkan.discovery import devices
+else:  # A type checker that saw `__getattr__` would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        with collecting_seldom():
+            globals()[name] = getattr(import_module(_MODULES[name]), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})

@@ -1,11 +1,11 @@
-"""Lists the devices, and starts and ends the backend for one."""
+"""Starts and ends the backend for a device."""
 
 import os
 import warnings
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import trio
 
@@ -21,32 +21,6 @@ _openers: list[int] = []
 """The process behind each open device. A forked child inherits the list, but none of the driver's threads."""
 
 
-def described() -> list[dict[str, Any]]:
-    """Raises DeviceError, which says how to get a driver, if there is none."""
-    with discovery.instance() as instance:
-        found = discovery.adapters(instance)
-    return [
-        {
-            "index": x.index,
-            "name": x.name,
-            "kind": x.kind,
-            "driver": x.driver,
-            "memory_bytes": x.memory_bytes,
-            "queues": sum(x.queue_families.values()),
-            "fp16": "float16" in x.target.widths,
-        }
-        for x in found
-    ]
-
-
-def devices() -> list[dict[str, Any]]:
-    """The Vulkan devices, best first, as `lahar devices --json` lists them. It is empty if there is no driver."""
-    try:
-        return described()
-    except DeviceError:
-        return []
-
-
 def listed(choice: DeviceChoice) -> Sequence[str | int]:
     """With "all", a software driver counts only if there is no GPU, since it would take the cores that feed one."""
     if isinstance(choice, list | tuple | range):
@@ -55,7 +29,7 @@ def listed(choice: DeviceChoice) -> Sequence[str | int]:
         return choice
     if choice != "all":
         return [choice]  # type: ignore[list-item]
-    found = described()
+    found = discovery.described()
     return [x["index"] for x in [x for x in found if x["kind"] != "software"] or found]
 
 

@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command line. Each command imports what it needs when it runs, so that none waits for the others' imports."""
 
 import json
 import os
@@ -12,16 +12,9 @@ from typing import Annotated
 
 import typer
 
-from lahar import __version__
-from lahar._cli import inspection, profile_report
-from lahar._cli.bench import batches, measure
-from lahar._cli.destinations import load_for_writing
-from lahar._cli.device_report import print_report
-from lahar._cli.drawing import draw
-from lahar._cli.npz import read_feeds, write_outputs
-from lahar._cli.sample_feeds import sample_feeds, sample_shapes
+import lahar
+from lahar._cli import cache
 from lahar._cli.serve import serve
-from lahar._cli.source import Source
 from lahar._cli.terminal import (
     AllowKernels,
     Device,
@@ -36,16 +29,8 @@ from lahar._cli.terminal import (
     progress,
     report,
 )
-from lahar._runner import Runner, observed
 from lahar.graphs.errors import GraphError, InputError, LaharError, OutOfMemoryError, UnsupportedError
-from lahar.graphs.formats.lahar_file import save
-from lahar.graphs.ir.dtypes import Array
-from lahar.graphs.ir.layers import container_of
-from lahar.graphs.model.graph import Graph
-from lahar.scheduler.diagnostics.autotune import Autotuner
-from lahar.scheduler.diagnostics.check import Checker
 from lahar.scheduler.diagnostics.text import printable
-from lahar.workers.opening import described
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, help="Runs neural networks on any GPU, through Vulkan.")
 
@@ -53,13 +38,15 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, help="Runs neural 
 @app.callback(invoke_without_command=True)
 def options(show: Annotated[bool, typer.Option("--version", help="Print Lahar's version.")] = False) -> None:
     if show:
-        print(__version__)
+        print(lahar.__version__)
         raise typer.Exit
 
 
 @app.command()
 def devices(as_json: Json = False) -> None:
     """List the Vulkan devices, best first."""
+    from lahar.workers.vulkan.discovery import described
+
     report(described(), as_json)
 
 
@@ -78,6 +65,11 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a model once."""
+    from lahar._cli.destinations import load_for_writing
+    from lahar._cli.npz import read_feeds, write_outputs
+    from lahar._cli.source import Source
+    from lahar.graphs.ir.layers import container_of
+
     if output and output.suffix.lower() == ".npy":
         raise InputError(f"outputs are written by name, in an .npz file. Try -o {output.with_suffix('.npz')}")
     graph = load_for_writing(Source(model, operator, allow_kernels), inputs, output)
@@ -89,9 +81,12 @@ def run(
         raise InputError(f"give the inputs {list(graph.inputs)} with -i FILE.npz, or each with -i NAME=FILE.npy")
     feeds = read_feeds(inputs or [], list(graph.inputs))
     start = time.perf_counter()
-    runner = Runner(graph, device, memory_limit=memory_limit, precision=precision, stream_weights=stream_weights)
+    runner = lahar.Runner(graph, device, memory_limit=memory_limit, precision=precision, stream_weights=stream_weights)
     with progress("Running"), runner:
         if check:
+            from lahar._runner import observed
+            from lahar.scheduler.diagnostics.check import Checker
+
             outputs, checker = observed(runner, feeds, Checker)
         else:
             outputs = runner.run(feeds)
@@ -118,6 +113,9 @@ def convert(
     allow_kernels: AllowKernels = False,
 ) -> None:
     """Save a model as a .lahar file."""
+    from lahar._cli.destinations import load_for_writing
+    from lahar._cli.source import Source
+
     if output and destination and output != destination:
         raise InputError(f"give one destination, not both {str(destination)!r} and {str(output)!r}")
     path = output or destination or Path(f"{Path(model).stem}.lahar")
@@ -125,7 +123,7 @@ def convert(
         raise InputError(f"this writes a .lahar file, and will not put it in the place of {str(path)!r}")
     graph = load_for_writing(Source(model, operator, allow_kernels), None, path)
     with progress("Converting"):
-        save(graph, path)
+        lahar.save(graph, path)
     print(f"Wrote {path}, {path.stat().st_size:,} bytes." if path.is_file() else f"Wrote to {path}.")
 
 
@@ -142,12 +140,18 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show what a model takes, gives and holds, and how it would run."""
+    from lahar._cli import inspection
+    from lahar._cli.destinations import load_for_writing
+    from lahar._cli.drawing import draw
+    from lahar._cli.sample_feeds import given_feeds, sample_shapes
+    from lahar._cli.source import Source
+
     graph = load_for_writing(Source(model, operator, allow_kernels), inputs, dot)
     found = inspection.declared(graph) | {"plan": None, "why_not_planned": None}
-    arrays = _given_feeds(graph, inputs, shape)
+    arrays = given_feeds(graph, inputs, shape)
     try:
         shapes = {name: x.shape for name, x in arrays.items()} if inputs else sample_shapes(graph, shape or ())
-        with progress("Planning"), Runner(graph, device, precision=precision) as runner:
+        with progress("Planning"), lahar.Runner(graph, device, precision=precision) as runner:
             found["plan"] = inspection.planned(runner, shapes, arrays)
     except (GraphError, OutOfMemoryError, UnsupportedError) as error:
         found["why_not_planned"] = str(error)
@@ -180,9 +184,14 @@ def profile(
     as_json: Json = False,
 ) -> None:
     """Show where a run's time and memory go."""
+    from lahar._cli import profile_report
+    from lahar._cli.destinations import load_for_writing
+    from lahar._cli.sample_feeds import feeds_for
+    from lahar._cli.source import Source
+
     graph = load_for_writing(Source(model, operator, allow_kernels), inputs, csv, trace, html)
-    feeds = _feeds(graph, inputs, shape)
-    runner = Runner(graph, device, memory_limit=memory_limit, precision=precision, stream_weights=stream_weights)
+    feeds = feeds_for(graph, inputs, shape)
+    runner = lahar.Runner(graph, device, memory_limit=memory_limit, precision=precision, stream_weights=stream_weights)
     with progress("Profiling"), runner:
         measured = runner.profile(feeds)
     # Before printing, which ends the command if it is piped to `head`.
@@ -194,16 +203,6 @@ def profile(
         print(json.dumps(profile_report.as_data(measured, shapes)))
     else:
         profile_report.show(measured, shapes)
-
-
-def _feeds(graph: Graph, inputs: list[str] | None, shapes: list[str] | None) -> dict[str, Array]:
-    return _given_feeds(graph, inputs, shapes) or sample_feeds(graph, sample_shapes(graph, shapes or ()))
-
-
-def _given_feeds(graph: Graph, inputs: list[str] | None, shapes: list[str] | None) -> dict[str, Array]:
-    if inputs and shapes:
-        raise InputError("--shape is for inputs that are made up, so it cannot be given with -i")
-    return read_feeds(inputs or [], list(graph.inputs))
 
 
 @app.command()
@@ -223,16 +222,22 @@ def bench(
     on_device: Annotated[bool, typer.Option("--report", help="Check and measure the device, with no model.")] = False,
 ) -> None:
     """Measure a model's latency, throughput and peak memory, or report on the device itself."""
+    from lahar._cli.bench import batches, measure
+    from lahar._cli.sample_feeds import feeds_for
+    from lahar._cli.source import Source
+
     if on_device == (model is not None):
         raise InputError("give either a model or --report, which brings its own graphs")
     if model is None:
+        from lahar._cli.device_report import print_report
+
         if inputs or shape or batch or seconds is not None or stream_weights or precision != "fp32" or operator:
             raise InputError("--report brings its own graphs, and takes only --device, --memory-limit and --json")
         print_report(device, memory_limit, as_json)
         return
     graph = Source(model, operator, allow_kernels).read().graph
-    feeds = _feeds(graph, inputs, shape)
-    runner = Runner(graph, device, memory_limit=memory_limit, precision=precision, stream_weights=stream_weights)
+    feeds = feeds_for(graph, inputs, shape)
+    runner = lahar.Runner(graph, device, memory_limit=memory_limit, precision=precision, stream_weights=stream_weights)
     with progress("Measuring"), runner:
         rows = [measure(runner, each, 2 if seconds is None else seconds) for each in batches(graph, feeds, batch)]
     if as_json:
@@ -256,9 +261,14 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Find the fastest kernels for a model on this device, and keep them for later runs."""
+    from lahar._cli.sample_feeds import feeds_for
+    from lahar._cli.source import Source
+    from lahar._runner import observed
+    from lahar.scheduler.diagnostics.autotune import Autotuner
+
     graph = Source(model, operator, allow_kernels).read().graph
-    feeds = _feeds(graph, inputs, shape)
-    runner = Runner(graph, device, memory_limit=memory_limit, precision=precision, stream_weights=stream_weights)
+    feeds = feeds_for(graph, inputs, shape)
+    runner = lahar.Runner(graph, device, memory_limit=memory_limit, precision=precision, stream_weights=stream_weights)
     with progress("Tuning"), runner:
         _, tuner = observed(runner, feeds, Autotuner)
     tuner.save()
@@ -282,6 +292,7 @@ def tune(
 
 
 app.command()(serve)
+app.add_typer(cache.app, name="cache")
 
 
 def _interrupt(*_: object) -> None:

@@ -6,10 +6,22 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from lahar._cli.npz import read_feeds
 from lahar._cli.terminal import by_name
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import Array, wide_type
 from lahar.graphs.model.graph import Graph
+
+
+def feeds_for(graph: Graph, inputs: list[str] | None, shapes: list[str] | None) -> dict[str, Array]:
+    """Returns the feeds that -i gives, or else made-up ones of the shapes that --shape gives."""
+    return given_feeds(graph, inputs, shapes) or sample_feeds(graph, sample_shapes(graph, shapes or ()))
+
+
+def given_feeds(graph: Graph, inputs: list[str] | None, shapes: list[str] | None) -> dict[str, Array]:
+    if inputs and shapes:
+        raise InputError("--shape is for inputs that are made up, so it cannot be given with -i")
+    return read_feeds(inputs or [], list(graph.inputs))
 
 
 def sample_shapes(graph: Graph, options: Sequence[str] = ()) -> dict[str, tuple[int, ...]]:

@@ -6,10 +6,9 @@ import sys
 from functools import partial
 from typing import Annotated
 
-import trio
 import typer
 
-from lahar._cli.source import Source
+import lahar
 from lahar._cli.terminal import (
     AllowKernels,
     Devices,
@@ -21,9 +20,6 @@ from lahar._cli.terminal import (
     size,
 )
 from lahar.graphs.errors import InputError
-from lahar.graphs.model.graph import Graph
-from lahar.scheduler.engine import open_engine
-from lahar.scheduler.state.pairs import carried_pairs, usual_carry
 
 
 def serve(
@@ -48,6 +44,10 @@ def serve(
     allow_kernels: AllowKernels = False,
 ) -> None:
     """Serve models over HTTP, with the Open Inference Protocol."""
+    import trio
+
+    from lahar._cli.source import Source
+
     try:
         from lahar._server.listening import listen
         from lahar._server.routes import Routes
@@ -64,7 +64,7 @@ def serve(
     carries = _carries(carry or [], graphs)
 
     async def main() -> None:
-        async with open_engine(devices[0] if len(devices) == 1 else devices, memory_limit=memory_limit) as engine:
+        async with lahar.open_engine(devices[0] if len(devices) == 1 else devices, memory_limit=memory_limit) as engine:
             routes, served = Routes(engine, token, max_body), []
             for name, graph in graphs.items():
                 model = await engine.load(
@@ -93,7 +93,9 @@ def _named(models: list[str]) -> dict[str, str]:
     return sources
 
 
-def _carries(given: list[str], graphs: dict[str, Graph]) -> dict[str, dict[str, str]]:
+def _carries(given: list[str], graphs: dict[str, "lahar.Graph"]) -> dict[str, dict[str, str]]:
+    from lahar.scheduler.state.pairs import carried_pairs, usual_carry
+
     carries: dict[str, dict[str, str]] = {}
     for pair in given:
         if not (match := re.fullmatch(r"([^:]+):(.+)=(.+)", pair)) or match[1] not in graphs:

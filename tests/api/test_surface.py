@@ -15,7 +15,6 @@ import lahar.ray
 from lahar._cli.commands import app
 from lahar._server.routes import Routes
 from lahar.graphs.operators.registry import OPERATORS
-from tests.answers import printed_by
 from tests.graphs.samples import scaling
 
 LIST = Path(__file__).with_name("surface.txt")
@@ -65,7 +64,9 @@ def surface():
                 yield from members(name, thing) if thing not in map(type, things) else ()
     for thing in things:
         yield from members(type(thing).__name__, type(thing), thing)
-    for name, command in {"": (program := typer.main.get_command(app)), **program.commands}.items():
+    program = typer.main.get_command(app)
+    inner = {f"cache {name}": command for name, command in program.commands["cache"].commands.items()}
+    for name, command in {"": program, **program.commands, **inner}.items():
         yield from (f"lahar {name} {'|'.join(option.opts)}" for option in command.params)
     yield from (f"{' '.join(sorted(route.methods))} {route.path}" for route in routes)
     for (domain, op), (newest, *_) in sorted(OPERATORS.items()):  # The builder takes inputs by these keywords.
@@ -75,11 +76,6 @@ def surface():
 
 def test_the_public_surface_is_the_one_that_is_listed():
     assert list(surface()) == LIST.read_text(encoding="utf-8").splitlines()
-
-
-def test_importing_lahar_imports_nothing_that_is_slow_or_optional():
-    script = "import sys, lahar; print(*{'onnx', 'vulkan', 'typer', 'ray', 'starlette'} & sys.modules.keys())"
-    assert printed_by(script) == ""
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from lahar.graphs.errors import DeviceError, InputError
 from lahar.graphs.ir.target import Target
@@ -55,6 +56,32 @@ def adapters(instance: vk.Handle) -> list[Adapter]:
     if not found:
         raise DeviceError(f"no usable device with Vulkan 1.2 was found. {vk.HOW_TO_GET_A_DRIVER}")
     return [replace(x, index=index, target=_override_target(x.target)) for index, x in enumerate(ranked(found))]
+
+
+def described() -> list[dict[str, Any]]:
+    """Lists the devices as plain data. Raises DeviceError, which says how to get a driver, if there is none."""
+    with instance() as handle:
+        found = adapters(handle)
+    return [
+        {
+            "index": x.index,
+            "name": x.name,
+            "kind": x.kind,
+            "driver": x.driver,
+            "memory_bytes": x.memory_bytes,
+            "queues": sum(x.queue_families.values()),
+            "fp16": "float16" in x.target.widths,
+        }
+        for x in found
+    ]
+
+
+def devices() -> list[dict[str, Any]]:
+    """The Vulkan devices, best first, as `lahar devices --json` lists them. It is empty if there is no driver."""
+    try:
+        return described()
+    except DeviceError:
+        return []
 
 
 def ranked(found: list[Adapter]) -> list[Adapter]:

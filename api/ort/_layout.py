@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
 
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.ir.dtypes import DTYPES, NARROW, Array, DType, limits
+from lahar.ort._element_types import BY_NUMBER
 from lahar.ort._errors import InputRuntimeError
 from lahar.scheduler.memory.tensors import as_shape
 
@@ -44,7 +44,7 @@ def as_dtype(element_type: Any) -> DType:
         raise InputRuntimeError("a tensor needs an element type")
     try:
         is_number = isinstance(element_type, int | np.integer)
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(int(element_type)) if is_number else np.dtype(element_type)
+        dtype = BY_NUMBER[int(element_type)] if is_number else np.dtype(element_type)
     except (KeyError, TypeError):
         raise InputRuntimeError(f"{element_type!r} is neither a NumPy type nor ONNX's number for a type") from None
     if dtype.name not in DTYPES or not dtype.isnative:

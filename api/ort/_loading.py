@@ -1,76 +1,22 @@
-"""Reads a session's model, with the external data that the session's options supply in place of files."""
+"""Reads a session's model, and fails with onnxruntime's errors."""
 
 import os
-from collections.abc import Iterator
-from pathlib import Path
 
-import numpy as np
-import onnx
-from google.protobuf.message import DecodeError, Message
-
-from lahar.graphs.errors import FormatError, InputError
-from lahar.graphs.formats import lahar_file
-from lahar.graphs.formats.external_data import beside
+from lahar.graphs.errors import FormatError
 from lahar.graphs.formats.loading import read_model
 from lahar.graphs.formats.model_file import ModelFile
 from lahar.ort._errors import InvalidProtobuf, NoSuchFile
-from lahar.ort._layout import as_dtype, size_in_bytes
-from lahar.ort._options import SessionOptions
-
-FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
+from lahar.ort._options import FOLDER_ENTRY, SessionOptions
 
 
 def read_session_model(source: str | bytes, options: SessionOptions, allow_kernels: bool) -> ModelFile:
     """`source` is a path, an address on the hub, or the model's bytes."""
-    supplies_data = options._external_initializers or options._external_files or FOLDER_ENTRY in options._entries
     try:
-        model = _with_external_data(source, options) if supplies_data else source
-        return read_model(model, options._operators, allow_kernels)
-    except (FormatError, OSError, ValueError, DecodeError) as error:
+        if options._external_initializers or options._external_files or FOLDER_ENTRY in options._entries:
+            from lahar.ort._external_data import with_external_data  # It imports onnx.
+
+            return read_model(with_external_data(source, options), options._operators, allow_kernels)
+        return read_model(source, options._operators, allow_kernels)
+    except (FormatError, OSError, ValueError) as error:
         absent = isinstance(source, str) and not os.path.exists(source)
         raise (NoSuchFile if absent else InvalidProtobuf)(str(error)) from error.__cause__
-
-
-def _with_external_data(source: str | bytes, options: SessionOptions) -> onnx.ModelProto | str | bytes:
-    """Returns the ONNX model with all its external data inside it. A `.lahar` file has none."""
-    if isinstance(source, str) and source.startswith("hf://"):
-        if options._external_files or FOLDER_ENTRY in options._entries:
-            raise InputError("a model on the hub takes its external data from there. Download it to supply your own.")
-        return source
-    data = source if isinstance(source, bytes) else Path(source).read_bytes()
-    if lahar_file.resembles(data[:16]):
-        return source
-    model, unused = onnx.ModelProto.FromString(data), set(options._external_files)
-    for tensor in filter(onnx.external_data_helper.uses_external_data, _tensors(model)):
-        info = onnx.external_data_helper.ExternalDataInfo(tensor)
-        size, start = size_in_bytes(tensor.dims, as_dtype(tensor.data_type)), info.offset or 0
-        if tensor.name in options._external_initializers:
-            tensor.raw_data = bytes(size)  # The options' value takes its place later, once its type has been checked.
-        else:
-            tensor.raw_data = bytes(_file(info.location, source, options)[start : start + (info.length or size)][:size])
-        tensor.data_location = onnx.TensorProto.DEFAULT
-        unused.discard(os.path.normpath(info.location))
-    if unused:
-        raise InputError(f"the model keeps no external data in a file {min(unused)!r}")
-    return model
-
-
-def _file(location: str, source: str | bytes, options: SessionOptions) -> memoryview:
-    if (supplied := options._external_files.get(os.path.normpath(location))) is not None:
-        return supplied
-    folder = options._entries.get(FOLDER_ENTRY)
-    if not folder and isinstance(source, bytes):
-        raise FormatError(f"the model needs the file {location!r}, so load it by its path")
-    path = beside(Path(folder, "model.onnx") if folder else Path(os.fsdecode(source)), location)
-    return np.memmap(path, mode="r").data if path.stat().st_size else memoryview(b"")
-
-
-def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
-    """Yields every tensor in a message, at any depth."""
-    if isinstance(message, onnx.TensorProto):
-        yield message
-        return
-    for field, value in message.ListFields():
-        if field.message_type:
-            for part in [value] if isinstance(value, Message) else value:
-                yield from _tensors(part)

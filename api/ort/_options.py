@@ -15,6 +15,8 @@ from lahar.ort._providers import OWN_OPTIONS
 from lahar.ort._unsupported import NO_ADAPTERS, NO_COMPILED_MODELS, NO_PROVIDERS, unsupported
 from lahar.ort._values import OrtValue
 
+FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
+
 T = TypeVar("T")
 
 _WRITING_ENTRIES = "ep.context_enable", "session.enable_profiling", "session.optimized_model_filepath"

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 from lahar._runner import Runner
@@ -86,7 +87,6 @@ class InferenceSession:
             raise ModelLoadCanceled("the load was cancelled by the flag in its options")
         self._graph = overridden(file, settings)
         self._file = replace(file, graph=self._graph)  # This frees the weights that were replaced.
-        self._outputs = output_types(self._graph)
         self._required = {name for name, x in self._graph.inputs.items() if not isinstance(x, OptionalType)}
         self.set_providers(providers, provider_options)
 
@@ -223,9 +223,14 @@ class InferenceSession:
         """onnxruntime's native session, which SessionIOBinding takes."""
         return self
 
+    @cached_property
+    def _outputs(self) -> dict[str, TensorType]:
+        """Inferring what the file leaves out takes a trace, which a caller who only runs the model is spared."""
+        return output_types(self._graph)
+
     def _checked(self, names: Collection[str]) -> list[str]:
-        if unknown := [name for name in names if name not in self._outputs]:
-            raise InputError(f"there is no output {unknown[0]!r}. The outputs are {list(self._outputs)}.")
+        if unknown := [name for name in names if name not in self._graph.outputs]:
+            raise InputError(f"there is no output {unknown[0]!r}. The outputs are {list(self._graph.outputs)}.")
         return list(names)
 
     def _run(self, given: Mapping[str, Any], options: object, **placing: Any) -> Outputs:

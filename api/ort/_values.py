@@ -9,13 +9,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import onnx
 
 from lahar._runner import Runner, shares_engine
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.ir.dtypes import NARROW, Array
 from lahar.graphs.ir.layers import OptionalType, SequenceType, TensorType
 from lahar.ort._devices import OrtDevice, OrtMemoryInfo, device_name
+from lahar.ort._element_types import NAMES, NUMBERS
 from lahar.ort._errors import InputRuntimeError
 from lahar.ort._layout import Packed, as_dtype, laid_out, memory_of, size_in_bytes, viewed_as
 from lahar.ort._unsupported import NO_SPARSE_TENSORS, unsupported
@@ -25,8 +25,7 @@ _DLPACK_CPU = 1, 0
 
 
 def type_name(declared: TensorType) -> str:
-    number = 0 if declared.dtype is None else onnx.helper.np_dtype_to_tensor_dtype(declared.dtype)
-    name = f"tensor({onnx.TensorProto.DataType.Name(number).lower()})"
+    name = f"tensor({NAMES[0 if declared.dtype is None else NUMBERS[declared.dtype]]})"
     name = f"seq({name})" if isinstance(declared, SequenceType) else name
     return f"optional({name})" if isinstance(declared, OptionalType) else name
 
@@ -121,7 +120,7 @@ class OrtValue:
         return type_name(TensorType(self._tensor.dtype, None))
 
     def element_type(self) -> int:
-        return onnx.helper.np_dtype_to_tensor_dtype(self._tensor.dtype)
+        return NUMBERS[self._tensor.dtype]
 
     def tensor_size_in_bytes(self) -> int:
         return size_in_bytes(self._tensor.shape, self._tensor.dtype)

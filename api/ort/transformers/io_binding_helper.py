@@ -4,19 +4,19 @@ from importlib import import_module
 from typing import Any
 
 import numpy as np
-import onnx
 
+from lahar.ort._element_types import BY_NUMBER, NAMES
 from lahar.ort._session import InferenceSession
 
 
 class TypeHelper:
     @staticmethod
     def ort_type_to_onnx_type(ort_type: str) -> int:
-        return int(onnx.TensorProto.DataType.Value(ort_type.removeprefix("tensor(").removesuffix(")").upper()))
+        return NAMES.index(ort_type.removeprefix("tensor(").removesuffix(")").lower())
 
     @staticmethod
     def ort_type_to_numpy_type(ort_type: str) -> Any:
-        return onnx.helper.tensor_dtype_to_np_dtype(TypeHelper.ort_type_to_onnx_type(ort_type)).type
+        return BY_NUMBER[TypeHelper.ort_type_to_onnx_type(ort_type)].type
 
     @staticmethod
     def ort_type_to_torch_type(ort_type: str) -> Any:

@@ -12,7 +12,7 @@ import lahar
 from benchmarks.operator_cases import Fed, layer, normal, uniform, weights
 from benchmarks.peers import cpu_session
 from benchmarks.timing import check, in_turns, report
-from lahar.scheduler.runtime import compiler
+from lahar.scheduler.programs import building
 
 KEY_HEADS, VALUE_HEADS, HEAD_SIZE = 16, 32, 128
 STEPS, FEW_DISPATCHES = 500, 20
@@ -65,7 +65,7 @@ def traces_and_recordings(lengths, device):
         runner.run(next(prompts))
         recordings = runner._thread.engine._devices[0].backend._recordings
         before = set(recordings)
-        with patch.object(compiler, "trace", wraps=compiler.trace) as traces:
+        with patch.object(building, "trace", wraps=building.trace) as traces:
             for prompt in prompts:
                 runner.run(prompt)
         return traces.call_count, len(recordings.keys() - before)

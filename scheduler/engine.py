@@ -11,10 +11,10 @@ from typing import Literal
 import trio
 from numpy.typing import ArrayLike, DTypeLike
 
+from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.errors import DisposedError, InputError, UnsupportedError
 from lahar.graphs.ir.dtypes import Array, DType
 from lahar.graphs.ir.layers import first_kernel
-from lahar.graphs.model.checking import check_graph
 from lahar.graphs.model.graph import Graph
 from lahar.scheduler.chrome_trace import TraceRecorder
 from lahar.scheduler.mailbox import Mailbox
@@ -26,6 +26,7 @@ from lahar.scheduler.memory.room import Room
 from lahar.scheduler.memory.tensors import DeviceTensors, Scope, Tensor, as_shape
 from lahar.scheduler.memory.weights import WeightStore
 from lahar.scheduler.model import Model, check_count
+from lahar.scheduler.programs.program_cache import ProgramCache
 from lahar.scheduler.runtime.device import Device
 from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.feeds import to_numpy
@@ -98,9 +99,9 @@ class Engine:
                 raise UnsupportedError(f"the device, {backend.name}, has no fp16 storage. Use precision='fp32'.")
             if not backend.target.runs_kernels and (layer := first_kernel(graph)):
                 raise UnsupportedError(f"{layer} is a SPIR-V kernel, which needs a Vulkan device and not the host")
-        await trio.to_thread.run_sync(check_graph, graph)
+        on_disk = await trio.to_thread.run_sync(_checked, graph)
         check_count("queues", queues)
-        make = partial(Executable, f"model {next(self._models)}", graph, jobs=self._jobs, traces=self._traces)
+        make = partial(Executable, f"model {next(self._models)}", graph, on_disk, jobs=self._jobs, traces=self._traces)
         make = partial(make, precision=precision, queues=queues, stream_weights=stream_weights)
         replicas = Replicas([Replica(x, make(x)) for x in self._devices])
         return Model(replicas, self.download, max_batch, max_delay)
@@ -169,6 +170,19 @@ class Engine:
 
     def _first(self) -> Device:
         return next((device for device in self._devices if not device.backend.lost), self._devices[0])
+
+
+@collecting_seldom()
+def _checked(graph: Graph) -> ProgramCache:
+    """Checks a graph, unless an earlier process has. Returns its entries in the cache."""
+    on_disk = ProgramCache(graph)
+    if not ((key := on_disk.key("checked")) and on_disk.is_marked(key)):
+        from lahar.graphs.model.checking import check_graph
+
+        check_graph(graph)
+        if key:
+            on_disk.mark(key)
+    return on_disk
 
 
 def devices_of(engine: Engine) -> Sequence[Device]:

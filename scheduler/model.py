@@ -1,11 +1,13 @@
 """`lahar.Model`: the public face of a graph's executables, one on each device, which checks its caller's options."""
 
+from __future__ import annotations
+
 import secrets
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from functools import partial
 from itertools import count
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import trio
 
@@ -15,12 +17,9 @@ from lahar.graphs.ir.layers import TensorType
 from lahar.graphs.ir.primitives import Epoch
 from lahar.graphs.model.graph import Graph
 from lahar.scheduler.diagnostics.planning import PlanCollector
-from lahar.scheduler.diagnostics.profile import Profile
-from lahar.scheduler.diagnostics.profiler import Profiler
 from lahar.scheduler.mailbox import Finalizer
 from lahar.scheduler.memory.tensors import Tensor
-from lahar.scheduler.planning.placement import DeviceBindings
-from lahar.scheduler.planning.plan import ExecutionPlan, Plan, in_sequence
+from lahar.scheduler.planning.plan import DetailedPlan, DeviceBindings, Plan, in_sequence
 from lahar.scheduler.requests.dispatcher import Dispatcher
 from lahar.scheduler.requests.padding import Padding
 from lahar.scheduler.requests.queue import Queue
@@ -32,6 +31,9 @@ from lahar.scheduler.runtime.feeds import Outputs, check_feeds
 from lahar.scheduler.runtime.replicas import Replicas
 from lahar.scheduler.state.state import State, Waiter, bind_state, open_state
 from lahar.scheduler.state.track import Turn
+
+if TYPE_CHECKING:
+    from lahar.scheduler.diagnostics.profile import Profile
 
 
 def check_count(name: str, number: object) -> None:
@@ -132,6 +134,8 @@ class Model:
 
     async def profile(self, feeds: Mapping[str, Any]) -> Profile:
         """Runs twice, first to warm up and then with every step timed, and says where the time and the memory went."""
+        from lahar.scheduler.diagnostics.profiler import Profiler
+
         await observe(self, feeds, None)
         await observe(self, feeds, profiler := Profiler(self._nearest(feeds)))
         return await trio.to_thread.run_sync(profiler.profile)
@@ -226,14 +230,15 @@ async def observe(model: Model, feeds: Mapping[str, Any], observer: Observer | N
     return await answer(model, request)
 
 
-async def plans_of(model: Model, feeds: Mapping[str, Any]) -> tuple[list[ExecutionPlan], list[str]]:
+async def plans_of(model: Model, feeds: Mapping[str, Any]) -> tuple[list[DetailedPlan], list[str]]:
     """The plan of each stage, and the layers that the host computes between stages. Finding those takes a run."""
     executable = model._nearest(feeds)
     executable.check_open()
     checked = executable.check(feeds, shapes_only=True)
     compiler = executable.executor.compiler
-    prepare = partial(compiler.prepare, executable.stage, checked, DeviceBindings(), Epoch.current, exact=True)
-    prepared = await executable.jobs.start(prepare).wait()
+    prepare = partial(compiler.prepare, executable.stage, checked, DeviceBindings(), Epoch.current)
+    prepared = await executable.jobs.start(partial(prepare, exact=True, detailed=True)).wait()
+    assert isinstance(prepared.plan, DetailedPlan)
     executable.save_programs()
     if not prepared.trace.cut:
         return [prepared.plan], []

@@ -5,17 +5,10 @@ from typing import Any
 
 import msgpack
 
-from lahar import graphs, shaders
-from lahar.graphs.cache import disk
+from lahar.graphs.cache import versioned
 from lahar.graphs.ir.size_lists import from_lists, to_lists
 from lahar.graphs.ir.sizes import Symbol
 from lahar.shaders.kernel import Access, Kernel, Slot
-
-GENERATOR = disk.source_digest(graphs, shaders)
-"""A hash of all the code that can decide a kernel: these two packages import nothing else of Lahar's.
-
-It is part of every key, so any change to the code invalidates the cache.
-"""
 
 
 def cached_kernel(key: str, symbols: Iterable[Symbol], build: Callable[[], Kernel]) -> Kernel:
@@ -23,11 +16,10 @@ def cached_kernel(key: str, symbols: Iterable[Symbol], build: Callable[[], Kerne
 
     `symbols` are the free sizes that its launch may depend on. They are stored by name, and matched up on reading.
     """
-    key += GENERATOR
-    if data := disk.read("kernels", key):
+    if data := versioned.read("kernels", key):
         return _deserialize(msgpack.unpackb(data), symbols)
     kernel = build()
-    disk.keep("kernels", key, msgpack.packb(_serialize(kernel)))
+    versioned.keep("kernels", key, msgpack.packb(_serialize(kernel)))
     return kernel
 
 

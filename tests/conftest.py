@@ -25,7 +25,7 @@ from lahar._cli.commands import main
 from lahar.scheduler.planning.buckets import Buckets
 from lahar.scheduler.planning.planner import Planner
 from lahar.scheduler.planning.verify import verify
-from lahar.scheduler.runtime import compiler
+from lahar.scheduler.programs import building
 from lahar.shaders.spirv.assembler import Module
 from lahar.workers.vulkan import discovery, vk
 from tests.answers import VulkanCalls
@@ -192,9 +192,9 @@ def limit(monkeypatch):
 @pytest.fixture
 def traces(monkeypatch):
     """The input shapes of each trace made."""
-    made, trace = [], compiler.trace
+    made, trace = [], building.trace
     monkeypatch.setattr(
-        compiler, "trace", lambda stage, shapes, *rest: made.append(shapes) or trace(stage, shapes, *rest)
+        building, "trace", lambda stage, shapes, *rest: made.append(shapes) or trace(stage, shapes, *rest)
     )
     return made
 

@@ -6,9 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lahar.graphs.cache import disk
-from lahar.scheduler.runtime import program_cache
-from lahar.shaders import cache
+from lahar.graphs.cache import disk, versioned
 from tests.answers import ROOT
 
 pytestmark = pytest.mark.no_device
@@ -56,8 +54,5 @@ def test_a_folder_has_few_files():
 
 
 def test_the_caches_keys_cover_all_the_source_that_can_decide_a_kernel_or_a_program():
-    def hashed(*folders):
-        return disk.digest(*(x.read_bytes() for x in sorted(SOURCE) if x.relative_to(ROOT).parts[0] in folders)).hex()
-
-    assert hashed("graphs", "shaders") == cache.GENERATOR
-    assert program_cache.SOURCE.startswith(cache.GENERATOR + hashed("scheduler"))
+    files = sorted(x for x in SOURCE if x.relative_to(ROOT).parts[0] != "api")
+    assert versioned.VERSION.startswith(disk.digest(*(disk.digest(x.read_bytes()) for x in files)).hex())

@@ -18,7 +18,8 @@ from benchmarks.conversations import Conversation
 from benchmarks.timing import TOOLS
 from lahar._cli import sample_graphs
 from lahar.graphs.tracing.stages import Stage
-from lahar.scheduler.runtime import compiler
+from lahar.scheduler.programs import building
+from lahar.scheduler.programs.program_cache import ProgramCache
 
 MODELS = "resnet18", "resnet18-int8", "resnet50", "minilm", "minilm-int8", "detector", "piper"
 TESTS = "tests/shaders/kernels"
@@ -60,13 +61,13 @@ def write_samples(folder):
 
 @contextmanager
 def noting_traces(folder, name):
-    trace = compiler.trace
+    trace = building.trace
 
     def noted(*arguments):
         write(folder, name, *arguments[:4])
         return trace(*arguments)
 
-    with patch.object(compiler, "trace", noted), patch.object(compiler.ProgramCache, "find", lambda *_: None):
+    with patch.object(building, "trace", noted), patch.object(ProgramCache, "program", lambda *_: None):
         yield
 
 

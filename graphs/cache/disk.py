@@ -9,29 +9,37 @@ and is closed to everyone else.
 
 import hashlib
 import os
+import shutil
 import sys
+import zlib
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
 
 import platformdirs
 
 from lahar.graphs.cache.atomic import replacing
 from lahar.graphs.errors import FormatError
-from lahar.graphs.ir.target import MIB
+
+MIB = 1 << 20
 
 BOUNDS = {
+    "digests": 16 * MIB,
+    "graphs": 512 * MIB,
     "kernels": 256 * MIB,
     "pipelines": 256 * MIB,
+    "plans": 512 * MIB,
     "programs": 256 * MIB,
     "tuning": 16 * MIB,
-    "weights": 2048 * MIB,
+    "weights": 8192 * MIB,
 }
 
 SLACK = 16
 """Evicting frees this part of the bound beyond what is needed, so that most writes need not list the folder."""
 
-CHECKSUM_BYTES = 32
+LEFT_FREE = 1024 * MIB
+"""The cache leaves this much of its disk to others, or a tenth of a small disk."""
+
+CHECKSUM_BYTES = 4
 
 _room: dict[Path, int] = {}
 """How much this process may still write to each subfolder before it looks again."""
@@ -44,38 +52,39 @@ def digest(*parts: bytes | memoryview) -> bytes:
     return summed.digest()
 
 
-def source_digest(*packages: ModuleType) -> str:
-    """A hash of some packages' code, for keys. Take it on import: an upgrade may replace the files under a process."""
-    paths = sorted(path for package in packages for folder in package.__path__ for path in Path(folder).rglob("*.py"))
-    return digest(*(path.read_bytes() for path in paths)).hex()
-
-
 def has(subfolder: str, key: str) -> bool:
     with suppress(OSError):
         return _path(subfolder, key).exists()
     return False
 
 
-def read(subfolder: str, key: str) -> memoryview | None:
-    """Returns the entry's contents, or None if it is missing, unreadable or damaged."""
+def read(subfolder: str, key: str, into: memoryview | None = None) -> memoryview | None:
+    """Returns the entry's contents, or None if it is missing, unreadable or damaged.
+
+    `into` takes an entry of just its size, and may hold anything after a failure.
+    """
     found = None
-    with suppress(OSError):
-        data = memoryview((path := _path(subfolder, key)).read_bytes())
-        if data[:CHECKSUM_BYTES] != digest(key.encode(), data[CHECKSUM_BYTES:]):
-            path.unlink()
-        else:
-            found = data[CHECKSUM_BYTES:]
+    with suppress(OSError), open(path := _path(subfolder, key), "rb") as file:
+        checksum, size = file.read(CHECKSUM_BYTES), os.fstat(file.fileno()).st_size - CHECKSUM_BYTES
+        data = memoryview(file.read()) if into is None else into[: file.readinto(into)]
+        if checksum == _checksum(key, data) and size == len(data if into is None else into):
+            found = data
             os.utime(path)  # Eviction takes what has gone longest unused.
+        else:
+            file.close()
+            path.unlink()
     return found
 
 
-def write(subfolder: str, key: str, *contents: bytes | memoryview) -> None:
+def write(subfolder: str, key: str, contents: bytes | memoryview) -> None:
     """Stores an entry, unless it would take half the bound. Raises FormatError if the cache cannot be written."""
-    bound, size = BOUNDS[subfolder], CHECKSUM_BYTES + sum(map(len, contents))
+    bound, size = BOUNDS[subfolder], CHECKSUM_BYTES + len(contents)
     if size > bound // 2:
         return
     try:
-        path = _path(subfolder, key)
+        total, _, free = shutil.disk_usage((path := _path(subfolder, key)).parent)
+        if size > MIB and free - size < min(LEFT_FREE, total // 10):
+            raise OSError("its disk is nearly full")
     except OSError as error:
         raise FormatError(f"cannot write to the cache: {error}") from error
     with suppress(OSError):
@@ -84,13 +93,13 @@ def write(subfolder: str, key: str, *contents: bytes | memoryview) -> None:
             _room[path.parent] = size + bound // SLACK
         _room[path.parent] -= size
     with replacing(path, durable=False, permissions=0o600) as file:
-        file.writelines([digest(key.encode(), *contents), *contents])
+        file.writelines([_checksum(key, contents), contents])
 
 
-def keep(subfolder: str, key: str, *contents: bytes | memoryview) -> None:
+def keep(subfolder: str, key: str, contents: bytes | memoryview) -> None:
     """Stores an entry and ignores a failure, for contents that only save time."""
     with suppress(FormatError):
-        write(subfolder, key, *contents)
+        write(subfolder, key, contents)
 
 
 def folder() -> Path | None:
@@ -111,6 +120,10 @@ def entries(subfolder: str) -> dict[Path, os.stat_result]:
             with suppress(FileNotFoundError):  # Another process may be evicting.
                 found[path] = path.stat()
     return found
+
+
+def _checksum(key: str, contents: bytes | memoryview) -> bytes:
+    return zlib.crc32(contents, zlib.crc32(key.encode())).to_bytes(CHECKSUM_BYTES)
 
 
 def _path(subfolder: str, key: str) -> Path:

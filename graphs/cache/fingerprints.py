@@ -1,73 +1,69 @@
-"""Hashes that tell graphs and weights apart, for the caches on disk.
-
-Hashing all of a model's weights can take longer than what a cache saves. So an entry is found by *samples* of the
-arrays, which are cheap, and is believed only if the *digests* still hold of those arrays that it was really made from.
-"""
+"""The hash by which a graph is known on disk, and which graphs are worth being known there."""
 
 import hashlib
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
+from lahar.graphs.cache.digests import digests
 from lahar.graphs.ir.dtypes import Array, tag
-from lahar.graphs.ir.layers import LayerGraph, layers_of
-from lahar.graphs.ir.mapped_file import in_memory, pieces
+from lahar.graphs.ir.layers import LayerGraph, layers_of, nested_layers
+from lahar.graphs.ir.mapped_file import is_immutable
 from lahar.graphs.ir.primitives import Parameter
 
-SAMPLED = 256
-"""An array with no more elements is its own sample."""
+FEWEST_LAYERS = 64
+"""A program may build any number of smaller graphs, and each compiles in a few milliseconds."""
+
+FEWEST_WITH_PARAMETERS = 16
+"""A graph with parameters serves other weights too, as when each block of a transformer is a graph of its own."""
+
+from_files: WeakSet[LayerGraph] = WeakSet()
+"""The graphs that were loaded by a path. However small, another process is likely to load them again."""
 
 
-def sample(array: Array) -> tuple[str, tuple[int, ...], bytes]:
-    """The type, the shape, and the elements in the middle."""
-    start = max(array.size - SAMPLED, 0) // 2
-    elements = array.reshape(-1) if array.flags.c_contiguous else in_memory(array).flat
-    return tag(array.dtype), array.shape, _bytes(in_memory(elements[start : start + SAMPLED]))
-
-
-def digest(array: Array) -> bytes:
-    summed = hashlib.sha256()
-    for piece in pieces(array):
-        summed.update(piece)
-    return summed.digest()
-
-
-def _bytes(array: Array) -> bytes:
-    return repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+def is_worth_caching(graph: LayerGraph) -> bool:
+    layers = list(nested_layers(graph))
+    has_parameters = (isinstance(x.attributes.get("value"), Parameter) for x in layers)
+    return (
+        graph in from_files
+        or len(layers) >= FEWEST_LAYERS
+        or (len(layers) >= FEWEST_WITH_PARAMETERS and any(has_parameters))
+    )
 
 
 class Fingerprint:
-    """A hash of a graph's structure and of a sample of each weight, and its layers and arrays in a fixed order."""
+    """A hash of a graph's layers and of its weights' contents. A parameter counts only by its type and shape."""
 
     def __init__(self, graph: LayerGraph) -> None:
         self.parts: list[object] = []
-        """What a cache may refer to by number, and so need not hold."""
-        self._hash, self._firsts = hashlib.sha256(), dict[int, int]()
-        self._add(graph)
-        self.key = self._hash.hexdigest()
+        """The layers, arrays and parameters in a fixed order. An entry refers to them by number, and holds none."""
+        self._arrays, self._parameters = list[Array](), dict[Parameter, int]()
+        structure = repr(self._graph(graph)).encode()
+        self._digests = digests(self._arrays)
+        self.key = hashlib.sha256(structure + b"".join(self._digests[id(x)] for x in self._arrays)).hexdigest()
 
-    def _add(self, graph: LayerGraph) -> None:
-        self._hash.update(repr([len(layers_of(graph)), dict(graph.outputs)]).encode())
+    def holds(self) -> bool:
+        """False if somebody has edited an array that the graph shares with them."""
+        return digests(x for x in self._arrays if not is_immutable(x)).items() <= self._digests.items()
+
+    def _graph(self, graph: LayerGraph) -> object:
+        described: list[object] = [dict(graph.outputs)]
         for x in layers_of(graph):
-            self._note(x)
-            attributes = {name: self._attribute(value, x.is_a("Constant")) for name, value in x.attributes.items()}
-            self._hash.update(repr((x.name, x.op, x.inputs, x.outputs, attributes, x.domain, x.opset)).encode())
+            self.parts.append(x)
+            attributes = [(name, self._attribute(x.attributes[name])) for name in sorted(x.attributes)]
+            described.append((x.name, x.op, x.inputs, x.outputs, attributes, x.domain, x.opset))
+        return described
 
-    def _note(self, part: object) -> None:
-        """A cache has one number for a part that occurs twice, as tied weights do. So which those are is hashed too."""
-        self._hash.update(self._firsts.setdefault(id(part), len(self.parts)).to_bytes(8))
-        self.parts.append(part)
-
-    def _attribute(self, value: Any, is_weight: bool) -> object:
-        if isinstance(value, LayerGraph):
-            self._add(value)
-            return LayerGraph
-        if isinstance(value, Parameter):
-            self._note(value)
-            return Parameter, tag(value.dtype), value.shape
+    def _attribute(self, value: Any) -> object:
+        """Graphs, arrays and parameters become dicts, which no plain attribute is."""
         if isinstance(value, np.ndarray):
-            self._note(value)
-            *form, contents = sample(value)
-            self._hash.update(contents if is_weight or value.size <= SAMPLED else _bytes(value))
-            return form, len(contents)
-        return [self._attribute(item, False) for item in value] if isinstance(value, tuple | list) else value
+            self.parts.append(value)
+            self._arrays.append(value)
+            return {tag(value.dtype): value.shape}
+        if isinstance(value, Parameter):
+            self.parts.append(value)  # One that occurs twice, as tied weights do, has the same number both times.
+            return {self._parameters.setdefault(value, len(self._parameters)): (tag(value.dtype), value.shape)}
+        if isinstance(value, LayerGraph):
+            return {"graph": self._graph(value)}
+        return [self._attribute(item) for item in value] if isinstance(value, tuple | list) else value

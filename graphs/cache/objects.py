@@ -1,4 +1,4 @@
-"""Writes compiled programs as a table of plain data for msgpack, and reads them back. Unlike pickle, it runs no code.
+"""Writes programs and plans as a table of plain data for msgpack, and reads them back. Unlike pickle, it runs no code.
 
 Each object is one row, after the rows of its parts. A row is a number, text, bytes or None as it is, or else a list of
 a kind and the parts' row numbers. Only the kinds that the reader names can be made:
@@ -13,11 +13,13 @@ Objects that the reader has already, such as a graph's layers and weights, take 
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from enum import Enum
 from functools import cache
 from operator import attrgetter
 from typing import Any
 from uuid import UUID
 
+import msgpack
 import numpy as np
 
 from lahar.graphs.ir.layers import LayerGraph, layers_of
@@ -28,6 +30,7 @@ _PARTS: dict[type, tuple[str, Callable[[Any], Iterable[object]]]] = {
     tuple: ("tuple", iter),
     list: ("list", iter),
     frozenset: ("frozenset", lambda items: sorted(items, key=repr)),
+    set: ("set", lambda items: sorted(items, key=repr)),
     dict: ("dict", lambda mapping: (*mapping, *mapping.values())),
     int: ("int", lambda number: [str(number)]),
     UUID: ("UUID", lambda identity: [identity.hex]),
@@ -45,6 +48,7 @@ _MAKERS: dict[str, Callable[..., object]] = {
     "tuple": lambda *items: items,
     "list": lambda *items: list(items),
     "frozenset": lambda *items: frozenset(items),
+    "set": lambda *items: set(items),
     "dict": lambda *items: dict(zip(items, items[len(items) // 2 :], strict=False)),
     "int": int,
     "UUID": UUID,
@@ -61,20 +65,27 @@ _PLAIN = {str, bytes, bool, float, type(None)}
 
 
 class Writer:
-    def __init__(self, known: Sequence[object]) -> None:
-        self.rows: list[object] = []
+    def __init__(self, known: Sequence[object] = ()) -> None:
+        self._rows: list[object] = []
         self._first = len(known)
         self._numbers = {id(thing): number for number, thing in enumerate(known)}
         self._equals: dict[Hashable, int] = {}
         self._kept: list[object] = []
         """An object that died could pass its id on to another."""
 
-    def add(self, thing: Any) -> int:
+    def write(self, thing: object) -> bytes:
+        """The rows that an object adds to those written so far, and its number. They are read in the same order."""
+        number = self._add(thing)
+        data: bytes = msgpack.packb([self._rows, number])
+        self._first, self._rows = self._first + len(self._rows), []
+        return data
+
+    def _add(self, thing: Any) -> int:
         """Gives an object's number, and adds its rows if it has none yet."""
         if (number := self._numbers.get(id(thing))) is None:
             if type(thing) is Value and any(id(x) not in self._numbers for x in thing.inputs):
                 for earlier in toposort(thing.inputs, lambda x: id(x) in self._numbers):  # Too deep for recursion.
-                    self.add(earlier)
+                    self._add(earlier)
             number = self._numbers[id(thing)] = self._add_row(thing)
             self._kept.append(thing)
         return number
@@ -82,16 +93,16 @@ class Writer:
     def _add_row(self, thing: Any) -> int:
         kind: Any = type(thing)
         key: Hashable
-        number = self._first + len(self.rows)
+        number = self._first + len(self._rows)
         if kind in _PLAIN or (kind is int and abs(thing) < 1 << 63):
             row, key = thing, (kind, repr(thing) if kind is float else thing)
         else:
             name, parts, has_identity = _form(kind)
-            row = (name, *map(self.add, parts(thing)))
-            number, key = self._first + len(self.rows), None if has_identity else row
+            row = (name, *map(self._add, parts(thing)))
+            number, key = self._first + len(self._rows), None if has_identity else row
         if key is not None and (earlier := self._equals.setdefault(key, number)) != number:
             return earlier
-        self.rows.append(row)
+        self._rows.append(row)
         return number
 
 
@@ -103,19 +114,22 @@ def _form(kind: Any) -> tuple[str, Callable[[Any], Iterable[object]], bool]:
         names = [field.name for field in dataclasses.fields(kind) if field.init]
         parts = attrgetter(*names) if len(names) > 1 else lambda thing: [getattr(thing, only) for only in names]
         return name, parts, has_identity
+    if issubclass(kind, Enum):
+        return name, lambda member: [member.value], False
     if hasattr(kind, "_fields"):
         return name, iter, False
     return *next(_PARTS[base] for base in kind.__mro__ if base in _PARTS), has_identity
 
 
 class Reader:
-    def __init__(self, known: Sequence[object], classes: Iterable[type]) -> None:
-        """`classes` are the dataclasses and named tuples that it may make."""
-        self.objects: list[Any] = list(known)
-        self._makers: Mapping[str, Callable[..., object]] = _MAKERS | {kind.__name__: kind for kind in classes}
+    def __init__(self, known: Sequence[object] = ()) -> None:
+        self._objects: list[Any] = list(known)
 
-    def read(self, rows: Iterable[Any]) -> None:
-        """Takes rows as msgpack gives them with `use_list=False`."""
-        objects, makers, numbered = self.objects, self._makers, self.objects.__getitem__
+    def read(self, data: bytes | memoryview, classes: Iterable[type]) -> Any:
+        """Returns what `Writer.write` was given. `classes` are the dataclasses, named tuples and enums in it."""
+        makers: Mapping[str, Callable[..., object]] = _MAKERS | {kind.__name__: kind for kind in classes}
+        objects, numbered = self._objects, self._objects.__getitem__
+        rows, number = msgpack.unpackb(data, use_list=False)
         for row in rows:
             objects.append(makers[row[0]](*map(numbered, row[1:])) if type(row) is tuple else row)
+        return objects[number]

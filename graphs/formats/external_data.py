@@ -19,7 +19,8 @@ class ExternalData:
 
     def __init__(self, locate: Locate | None) -> None:
         self._locate, self._mappings = locate, 0
-        self._files: dict[str, memoryview] = {}
+        self.files: dict[str, memoryview] = {}
+        """The contents of those that have been opened, by their paths from the model's folder."""
 
     def view(self, tensor: str, location: str, offset: int, length: int) -> memoryview:
         """A tensor's bytes, read-only."""
@@ -28,12 +29,17 @@ class ExternalData:
         path = PureWindowsPath(location)  # It understands both kinds of separator.
         if not path.parts or path.anchor or ".." in path.parts:
             raise FormatError(f"tensor {tensor!r} names {location!r}, which is outside the model's folder")
-        if (name := path.as_posix()) not in self._files:
-            self._files[name] = file_contents(self._locate(name), may_map=self._mappings < MOST_MAPPINGS)
-            self._mappings += isinstance(self._files[name].obj, MappedFile)
-        if not 0 <= offset <= offset + length <= len(self._files[name]):
+        data = self.open(path.as_posix())
+        if not 0 <= offset <= offset + length <= len(data):
             raise FormatError(f"{location!r} is too short for tensor {tensor!r}: it is cut short or not the data")
-        return self._files[name][offset : offset + length]
+        return data[offset : offset + length]
+
+    def open(self, name: str) -> memoryview:
+        assert self._locate
+        if name not in self.files:
+            self.files[name] = file_contents(self._locate(name), may_map=self._mappings < MOST_MAPPINGS)
+            self._mappings += isinstance(self.files[name].obj, MappedFile)
+        return self.files[name]
 
 
 def beside(model: Path, location: str) -> Path:

@@ -5,27 +5,28 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Container
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-import numpy as np
-
+from lahar.graphs.cache.fingerprints import from_files
 from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.errors import FormatError, UnsupportedError
 from lahar.graphs.formats import hub, lahar_file
-from lahar.graphs.formats.external_data import Locate, beside
+from lahar.graphs.formats.external_data import ExternalData, Locate, beside
 from lahar.graphs.formats.model_file import ModelFile
+from lahar.graphs.formats.onnx_cache import OnnxEntry
 from lahar.graphs.ir.layers import first_kernel
-from lahar.graphs.ir.mapped_file import bytes_of, file_contents, in_memory
-from lahar.graphs.model.expansion import Operators, checked_operators, expand
+from lahar.graphs.ir.mapped_file import MappedFile, bytes_of, file_contents
 from lahar.graphs.model.graph import Graph
 
 if TYPE_CHECKING:
     from onnx import ModelProto
     from torch.export import ExportedProgram
+
+    from lahar.graphs.model.expansion import Operators
 
     Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto | ExportedProgram
 
@@ -63,17 +64,24 @@ def load(
 @collecting_seldom()
 def read_model(source: Source, operators: Operators | None = None, allow_kernels: bool = False) -> ModelFile:
     """As `load`, with what else the file says."""
-    operators = {} if operators is None else checked_operators(operators)
-    model = _from_source(source, operators)
+    if operators is not None:
+        from lahar.graphs.model import expansion
+
+        operators = expansion.checked_operators(operators)
+    model = _from_source(source, operators or ())
     if not allow_kernels and (layer := first_kernel(model.graph)):
         raise UnsupportedError(
             f"{layer} holds a SPIR-V kernel, which is code that would run on your device. "
             "If you trust the file, load it with allow_kernels=True, or --allow-kernels."
         )
-    return replace(model, graph=expand(model.graph, operators)) if operators else model
+    if operators:
+        model = replace(model, graph=expansion.expand(model.graph, operators))
+    if model.files:
+        from_files.add(model.graph)
+    return model
 
 
-def _from_source(source: Source, replaced: Container[str]) -> ModelFile:
+def _from_source(source: Source, replaced: Collection[str]) -> ModelFile:
     label = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the model"
     try:
         if isinstance(source, bytes | bytearray | memoryview):
@@ -98,12 +106,12 @@ def _from_source(source: Source, replaced: Container[str]) -> ModelFile:
             raise FormatError(
                 f"a {type(source).__name__} is not a path, bytes, an onnx.ModelProto or an ExportedProgram"
             )
-        return read_onnx(source, {}, None, replaced)
+        return read_onnx(source, {}, ExternalData(None), replaced)
     except (FormatError, OSError, ValueError) as error:
         raise FormatError(f"cannot load {label}: {error}") from error.__cause__
 
 
-def _from_file(path: Path, locate: Locate, replaced: Container[str]) -> ModelFile:
+def _from_file(path: Path, locate: Locate, replaced: Collection[str]) -> ModelFile:
     files = [path]
 
     def locate_and_note(location: str) -> Path:
@@ -114,7 +122,7 @@ def _from_file(path: Path, locate: Locate, replaced: Container[str]) -> ModelFil
     return replace(model, files=tuple(files))
 
 
-def _read(data: memoryview, suffix: str, locate: Locate | None, replaced: Container[str]) -> ModelFile:
+def _read(data: memoryview, suffix: str, locate: Locate | None, replaced: Collection[str]) -> ModelFile:
     start = bytes_of(data[:256])
     for pattern, cause in _MISTAKES.items():
         if re.match(pattern, start, re.DOTALL):
@@ -124,8 +132,16 @@ def _read(data: memoryview, suffix: str, locate: Locate | None, replaced: Contai
         return ModelFile(graph, tuple(graph.outputs))
     if len(data) > LARGEST_ONNX:
         raise FormatError("it is no .lahar file, and past the 2 GiB that an ONNX file can have")
+    if isinstance(data.obj, MappedFile):  # Exporters overwrite a file in place, so the graph gets a copy.
+        data = data.obj.read_whole()
+    external = ExternalData(locate)
+    entry = OnnxEntry(data, suffix, external, replaced) if locate else None
+    if entry and (model := entry.read()):
+        return model
     from lahar.graphs.formats.onnx_parsing import parse_model
     from lahar.graphs.formats.onnx_reader import read_onnx
 
-    # Exporters overwrite a file in place, so the graph gets a copy.
-    return read_onnx(*parse_model(in_memory(np.asarray(data)).data, suffix), locate, replaced)
+    model = read_onnx(*parse_model(data, suffix), external, replaced)
+    if entry:
+        entry.keep(model)
+    return model

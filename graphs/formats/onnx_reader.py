@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from lahar.graphs.errors import FormatError, GraphError, UnsupportedError
-from lahar.graphs.formats.external_data import ExternalData, Locate
+from lahar.graphs.formats.external_data import ExternalData
 from lahar.graphs.formats.model_file import ModelFile
 from lahar.graphs.formats.onnx_functions import Functions, Scope, callee, domain_of, local_functions, opsets_of
 from lahar.graphs.formats.onnx_opsets import known_opset
@@ -31,7 +31,7 @@ _CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8",
 
 
 def read_onnx(
-    model: onnx.ModelProto, raw: dict[int, memoryview], locate: Locate | None, replaced: Container[str]
+    model: onnx.ModelProto, raw: dict[int, memoryview], external: ExternalData, replaced: Container[str]
 ) -> ModelFile:
     """`raw` has initializers' data by their places. The graph's weights are views of it, so it must never change.
 
@@ -41,7 +41,7 @@ def read_onnx(
         raise FormatError("it has no graph or no opset, so it is cut short or not an ONNX model")
     metadata = {text(entry.key): text(entry.value) for entry in model.metadata_props}
     try:
-        reader = _Reader(local_functions(model, replaced), raw, locate, replaced)
+        reader = _Reader(local_functions(model, replaced), raw, external, replaced)
         graph = reader.graph(model.graph, Scope(opsets_of(model)), metadata, nested=False)
     except (ValueError, TypeError, KeyError, IndexError, RuntimeError, onnx.checker.ValidationError) as error:
         raise FormatError(f"it is damaged: {error}") from error
@@ -70,10 +70,10 @@ def read_onnx(
 
 class _Reader:
     def __init__(
-        self, functions: Functions, raw: dict[int, memoryview], locate: Locate | None, replaced: Container[str]
+        self, functions: Functions, raw: dict[int, memoryview], external: ExternalData, replaced: Container[str]
     ) -> None:
         self._functions, self._calls, self._raw, self._replaced = functions, count(1), raw, replaced
-        self._external, self._sparse_elements, self._depth = ExternalData(locate), 0, 0
+        self._external, self._sparse_elements, self._depth = external, 0, 0
 
     def graph(self, proto: onnx.GraphProto, scope: Scope, metadata: dict[str, str], *, nested: bool) -> Graph:
         if (depth := self._depth) > DEEPEST:

@@ -11,8 +11,9 @@ import os
 import sys
 import time
 import weakref
+import zlib
 from collections import UserDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,9 +33,29 @@ class _Private(np.ndarray[Any, Any]):
     """Memory that only this file writes, and only once. Others get views, which NumPy refuses to make writeable."""
 
 
+class _FileCopy(_Private):
+    """All of a mapped file, in memory."""
+
+    stamp: str | None
+    address: int
+
+
+def stamp_of(status: os.stat_result) -> str | None:
+    """What recognises a file without reading it, as in git's index. Any write changes the time that nobody can set.
+
+    Windows does not give that time, and a file system whose times are coarse, such as FAT, may not keep it.
+    """
+    if sys.platform == "win32" or not (status.st_ino and status.st_ctime_ns % 10**7):
+        return None
+    return f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
 class MappedFile(mmap.mmap):
     """A read-only mapping, which remembers how its file was."""
 
+    stamp: str | None
+    """Equal, in any process, only for the same contents."""
+    address: int
     _path: Path
     _descriptor: int
     _status: os.stat_result
@@ -49,13 +70,21 @@ class MappedFile(mmap.mmap):
         # A file's times move in ticks, so a change would not show if it came in the same tick as the last.
         tick = 0.02 if self._status.st_ctime_ns % 10**9 else 2
         time.sleep(min(max(self._status.st_ctime + tick - time.time(), 0), tick))
-        self._samples = self._sample()
+        self._samples, self.address = self._sample(), _address(np.frombuffer(self, np.uint8))
+        self.stamp = (stamp := stamp_of(self._status)) and f"{stamp} {zlib.crc32(self._samples)}"
         return self
 
     def read_unchanged(self, start: int, size: int) -> Array:
-        data = self._read(start, size)
+        data = self._read(start, _Private(size, np.uint8))
         self.check()
         return data
+
+    def read_whole(self) -> memoryview:
+        """A read-only copy, which keeps the stamp."""
+        self._read(0, data := _FileCopy(len(self), np.uint8))
+        self.check()
+        data.stamp, data.address, data.flags.writeable = self.stamp, _address(data), False
+        return data.data
 
     def check(self) -> None:
         """Raises FormatError if the file may have other contents. Moving, deleting or protecting it is harmless."""
@@ -69,16 +98,12 @@ class MappedFile(mmap.mmap):
             raise FormatError(f"{str(self._path)!r} has changed since its weights were loaded. Load the model again.")
         self._status = now
 
-    def identity(self) -> Hashable:
-        """Equal for two mappings only if they have the same contents. Raises FormatError if the file has changed."""
-        self.check()
-        return (self._status.st_dev, self._status.st_ino) if self._status.st_ino else id(self)
-
     def _sample(self) -> bytes:
-        return b"".join(self._read(start, 256).data for start in range(0, len(self) - 256, len(self) // 64))
+        starts = range(0, len(self) - 256, len(self) // 64)
+        return b"".join(self._read(start, np.zeros(256, np.uint8)).data for start in starts)
 
-    def _read(self, start: int, size: int) -> Array:
-        data, done = _Private(size, np.uint8), 0
+    def _read(self, start: int, data: Array) -> Array:
+        size, done = len(data), 0
         if sys.platform == "win32":  # It has no `preadv`, and lets nobody cut a mapped file short.
             data[:] = np.frombuffer(self, np.uint8, size, start)
         else:
@@ -94,6 +119,10 @@ def file_contents(path: Path, *, may_map: bool = True) -> memoryview:
         return memoryview(MappedFile(path))
     with path.open("rb") as file:
         return memoryview(file.read(status.st_size))
+
+
+def _address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
 
 
 def _owners(array: Array) -> Iterator[Any]:
@@ -138,17 +167,19 @@ def file_of(array: Array) -> MappedFile | None:
     return None
 
 
-def place_in_file(array: Array) -> Hashable | None:
-    """Equal for two mapped arrays only if they view the same bytes of one file, and that file has not changed."""
-    if (file := file_of(array)) is None:
-        return None
-    return file.identity(), array.ctypes.data - np.frombuffer(file, np.uint8).ctypes.data, array.strides
+def place_in_file(array: Array) -> tuple[str, int] | None:
+    """If an array's bytes are a stretch of a file that has a stamp, that stamp and their offset."""
+    for owner in _owners(array) if array.flags.c_contiguous and array.size else ():
+        if isinstance(owner, MappedFile | _FileCopy) and (stamp := getattr(owner, "stamp", None)):
+            return stamp, _address(array) - owner.address
+    return None
 
 
 def is_readable(array: Array) -> bool:
     """False if the array is mapped from a file that has changed."""
     try:
-        place_in_file(array)
+        if file := file_of(array):
+            file.check()
     except FormatError:
         return False
     return True
@@ -158,10 +189,10 @@ def in_memory(array: Array) -> Array:
     """The array itself or, if it is mapped, a read-only copy with the same strides."""
     if (file := file_of(array)) is None or not array.size:
         return array
-    (low, high), start = byte_bounds(array), np.frombuffer(file, np.uint8).ctypes.data
+    (low, high), start = byte_bounds(array), file.address
     data = file.read_unchanged(low - start, high - low)
     data.flags.writeable = False
-    return np.ndarray(array.shape, array.dtype, data, array.ctypes.data - low, array.strides)
+    return np.ndarray(array.shape, array.dtype, data, _address(array) - low, array.strides)
 
 
 class ReadOnAccess(UserDict[str, Any]):

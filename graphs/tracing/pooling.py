@@ -16,33 +16,14 @@ from dataclasses import replace
 from typing import NamedTuple
 from weakref import proxy
 
-import numpy as np
-
 from lahar.graphs.ir.arrays import concat, copy, gather, insert_axis, move_axis, narrow, pick, reshape
-from lahar.graphs.ir.layers import TensorType
 from lahar.graphs.ir.primitives import Concat, Gather, Input, PoolRows, Role, Scatter, View, Walk
 from lahar.graphs.ir.sizes import Shape, Size, Symbol, equal, replaced, symbols
 from lahar.graphs.ir.steps import is_view
 from lahar.graphs.ir.values import Value, broadcast, make, size_data, toposort, view, within_layer
-from lahar.graphs.tracing.carry import Carried, Carry, GroupInputs, NotPooled
-from lahar.graphs.tracing.stages import Cut, Stage
+from lahar.graphs.tracing.carry import Carried, GroupInputs, NotPooled
+from lahar.graphs.tracing.stages import COUNT, Cut, Stage, with_pools
 from lahar.graphs.tracing.traces import Pooling, Trace
-
-COUNT = np.dtype(np.int32)
-
-
-def pooled_stage(stage: Stage, carry: Carry, fixed: Iterable[tuple[str, int, int]]) -> Stage:
-    """The form of a first stage that keeps its state in pools. `fixed` gives sizes to free axes of its other inputs."""
-    carried = {x.input: x.input for group in carry for x in group}
-    inputs = {name: declared for name, declared in stage.inputs.items() if name not in carried}
-    for name, axis, size in fixed:
-        dtype, shape = inputs[name]
-        inputs[name] = TensorType(dtype, shape and (*shape[:axis], size, *shape[axis + 1 :]))
-    counts: dict[str, int | None] = {}
-    for number, group in enumerate(carry):
-        names = GroupInputs.of(number)
-        counts |= {names.capacity: None, names.length: 1 if group[0].axis is None else None}
-    return _with_pools(replace(stage, inputs=inputs), carry, carried, counts)
 
 
 class Appending(NamedTuple):
@@ -126,7 +107,7 @@ class PooledState:
         fixed = {name: size if isinstance(size, int) else None for name, size in counts.items()}
         return replace(
             cut,
-            rest=_with_pools(rest, self._stage.carry, stand_ins, fixed),
+            rest=with_pools(rest, self._stage.carry, stand_ins, fixed),
             passed={name: x for name, x in cut.passed.items() if x not in self._made},
             measured=cut.measured | {name: size_data([size], (1,), COUNT) for name, size in counts.items()},
         )
@@ -139,13 +120,6 @@ class PooledState:
         counts = tuple(group.change.written for group in self._groups)
         alike = _symbols([*(x.shape for values in common for x in values), *deciding, counts])
         return lengths | _symbols([*(x.shape for x in trace.inputs.values()), *trace.contents.values()]) - alike
-
-
-def _with_pools(stage: Stage, carry: Carry, stand_ins: dict[str, str], counts: Mapping[str, int | None]) -> Stage:
-    """`counts` are the inputs that give numbers of rows. Those that are None may vary."""
-    inputs = stage.inputs | {name: TensorType(COUNT, (count,)) for name, count in counts.items()}
-    measures = stage.measures | dict.fromkeys(counts, (1,))
-    return replace(stage, inputs=inputs, measures=measures, carry=carry, stand_ins=stand_ins)
 
 
 class _Change(NamedTuple):

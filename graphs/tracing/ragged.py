@@ -33,13 +33,7 @@ from lahar.graphs.ir.sizes import (
     terms,
 )
 from lahar.graphs.ir.values import Operand, Value, apply, cast, make, where
-
-RUN_SIZES, MOST_RUN_SIZES = "#sizes", 16
-"""The input that has each run's own values of the sizes in which they differ, and how many those may be."""
-
-
-class NotStackable(Exception):
-    """Runs of this trace have to take turns. The message says why."""
+from lahar.graphs.tracing.traces import MOST_RUN_SIZES, RUN_SIZES, NotStackable
 
 
 class RaggedSizes:

@@ -11,13 +11,9 @@ from lahar.graphs.ir import arrays
 from lahar.graphs.ir.primitives import Input
 from lahar.graphs.ir.sizes import Symbol
 from lahar.graphs.ir.values import make, toposort, within_layer
-from lahar.graphs.tracing.ragged import RUN_SIZES, NotStackable
 from lahar.graphs.tracing.stages import Stage
-from lahar.graphs.tracing.traces import Stacking, Trace
+from lahar.graphs.tracing.traces import RUN_SIZES, RUNS, NotStackable, Stacking, Trace
 from lahar.graphs.tracing.vectorize import Vectorizer
-
-RUNS = "#runs"
-"""An input with no contents, whose shape is the number of runs."""
 
 
 def stacked(trace: Trace, stage: Stage, count: int) -> Trace:

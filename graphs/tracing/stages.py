@@ -11,14 +11,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from lahar.graphs.ir.layers import OWN, Layer, LayerGraph, TensorType, container_of, needed_layers
 from lahar.graphs.ir.primitives import SizeData
 from lahar.graphs.ir.sizes import Shape
 from lahar.graphs.ir.values import Value
-from lahar.graphs.tracing.carry import Carry
+from lahar.graphs.tracing.carry import Carry, GroupInputs
 
 TRIPS, FAULT, NEXT = f"#trips{OWN}", f"#fault{OWN}", f"next/{OWN}"
 """A stage with an input `FAULT` runs many times before anyone looks at its checks, so it notes there which failed."""
+
+COUNT = np.dtype(np.int32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,3 +125,24 @@ class Cut:
     @property
     def stages(self) -> list[Stage]:
         return [self.rest, *filter(None, self.body or ())]
+
+
+def pooled_stage(stage: Stage, carry: Carry, fixed: Iterable[tuple[str, int, int]]) -> Stage:
+    """The form of a first stage that keeps its state in pools. `fixed` gives sizes to free axes of its other inputs."""
+    carried = {x.input: x.input for group in carry for x in group}
+    inputs = {name: declared for name, declared in stage.inputs.items() if name not in carried}
+    for name, axis, size in fixed:
+        dtype, shape = inputs[name]
+        inputs[name] = TensorType(dtype, shape and (*shape[:axis], size, *shape[axis + 1 :]))
+    counts: dict[str, int | None] = {}
+    for number, group in enumerate(carry):
+        names = GroupInputs.of(number)
+        counts |= {names.capacity: None, names.length: 1 if group[0].axis is None else None}
+    return with_pools(replace(stage, inputs=inputs), carry, carried, counts)
+
+
+def with_pools(stage: Stage, carry: Carry, stand_ins: dict[str, str], counts: Mapping[str, int | None]) -> Stage:
+    """`counts` are the inputs that give numbers of rows. Those that are None may vary."""
+    inputs = stage.inputs | {name: TensorType(COUNT, (count,)) for name, count in counts.items()}
+    measures = stage.measures | dict.fromkeys(counts, (1,))
+    return replace(stage, inputs=inputs, measures=measures, carry=carry, stand_ins=stand_ins)

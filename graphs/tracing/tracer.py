@@ -32,9 +32,9 @@ from lahar.graphs.tracing import subgraphs
 from lahar.graphs.tracing.containers import Containers
 from lahar.graphs.tracing.pooling import PooledState
 from lahar.graphs.tracing.rewritten import REWRITTEN
-from lahar.graphs.tracing.stacking import RUNS, stacked
+from lahar.graphs.tracing.stacking import stacked
 from lahar.graphs.tracing.stages import FAULT, NEXT, Body, Cut, Stage
-from lahar.graphs.tracing.traces import Trace
+from lahar.graphs.tracing.traces import RUNS, Trace
 
 F64 = np.dtype(np.float64)
 

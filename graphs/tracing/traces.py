@@ -1,16 +1,27 @@
 """A trace: the values that a stage's layers come to, and the feeds for which that holds."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from lahar.graphs.ir.constants import Check
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.formulas import Shapes, compile_guards, compile_shapes
 from lahar.graphs.ir.layers import OWN
+from lahar.graphs.ir.primitives import Input
 from lahar.graphs.ir.sizes import Guard, Shape, Size, Sizes, Symbol, symbols
-from lahar.graphs.ir.values import Value
+from lahar.graphs.ir.values import Value, make
 from lahar.graphs.tracing.stages import Cut
+
+RUNS = "#runs"
+"""An input with no contents, whose shape is the number of runs."""
+
+RUN_SIZES, MOST_RUN_SIZES = "#sizes", 16
+"""The input that has each run's own values of the sizes in which they differ, and how many those may be."""
+
+
+class NotStackable(Exception):
+    """Runs of this trace have to take turns. The message says why."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +64,11 @@ class Trace:
     def only_guards(self) -> "Trace":
         """Just enough for `bind`."""
         return Trace(self.inputs, {}, (), self.guards, self.pinned, {}, contents=self.contents)
+
+    def without_values(self) -> "Trace":
+        """Just enough for a run, which needs only the shapes and types of the outputs."""
+        outputs = {name: make(Input(name), (), x.shape, x.dtype) for name, x in self.outputs.items()}
+        return replace(self, outputs=outputs, checks=())
 
     def batch_key(self, sizes: Sizes) -> tuple[int, ...]:
         """Equal for runs that may be stacked."""

@@ -48,7 +48,8 @@ from lahar.graphs.ir.recurrence import Recurrence
 from lahar.graphs.ir.sizes import Shape, Size, Symbol, product, replaced, symbols
 from lahar.graphs.ir.steps import zeroes_nan
 from lahar.graphs.ir.values import Operand, Value, apply, broadcast, cast, make, toposort, view, where
-from lahar.graphs.tracing.ragged import NotStackable, RaggedSizes, resized
+from lahar.graphs.tracing.ragged import RaggedSizes, resized
+from lahar.graphs.tracing.traces import NotStackable
 
 
 class Vectorizer:

@@ -37,7 +37,7 @@ class Autotuner(Stepper):
         self.results: dict[str, TuningResult] = {}
 
     async def take(self, paused: Paused, step: Step, commands: Sequence[Command]) -> None:
-        planner, sizes, regions = paused.prepared.planner, paused.prepared.sizes, paused.prepared.plan.placement.regions
+        planner, sizes, regions = paused.observed.planner, paused.observed.sizes, paused.observed.plan.placement.regions
         configs = {} if step.core is None else {str(x): x for x in candidates(step, planner.target, sizes)}
         if not (commands and len(configs) > 1):
             await paused.execute(commands)

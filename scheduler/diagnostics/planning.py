@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from lahar.graphs.ir.layers import Layer
-from lahar.scheduler.planning.plan import ExecutionPlan, Phase
-from lahar.scheduler.runtime.compiler import Prepared
+from lahar.scheduler.planning.plan import DetailedPlan, Phase
+from lahar.scheduler.runtime.executor import Observed
 from lahar.workers.backend import Backend, Block
 from lahar.workers.commands import BlockName
 
@@ -14,12 +14,12 @@ class PlanCollector:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self.plans: dict[ExecutionPlan, None] = {}
+        self.plans: dict[DetailedPlan, None] = {}
         self.host_layers: dict[str, None] = {}
 
-    async def execute(self, prepared: Prepared, phase: Phase, blocks: Mapping[BlockName, Block]) -> None:
-        self.plans[prepared.plan] = None
-        await self._backend.execute(phase.segments, blocks, key=None if prepared.plan.streams else prepared.plan)
+    async def execute(self, observed: Observed, phase: Phase, blocks: Mapping[BlockName, Block]) -> None:
+        self.plans[observed.plan] = None
+        await self._backend.execute(phase.segments, blocks, key=None if observed.plan.streams else observed.plan)
 
     def host_layer(self, layer: Layer, start: float, end: float) -> None:
         self.host_layers[layer.name] = None

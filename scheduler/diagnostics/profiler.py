@@ -17,9 +17,9 @@ from lahar.scheduler.diagnostics.measurements import ArenaSlot, ProfileStep, Tim
 from lahar.scheduler.diagnostics.profile import Profile
 from lahar.scheduler.memory.manager import Usage
 from lahar.scheduler.planning import costs
-from lahar.scheduler.planning.plan import ExecutionPlan, Phase
-from lahar.scheduler.runtime.compiler import Prepared
+from lahar.scheduler.planning.plan import DetailedPlan, Phase
 from lahar.scheduler.runtime.executable import Executable
+from lahar.scheduler.runtime.executor import Observed
 from lahar.workers.backend import Block
 from lahar.workers.commands import BlockName, Dispatch, Span
 
@@ -27,7 +27,7 @@ from lahar.workers.commands import BlockName, Dispatch, Span
 class _Seen(NamedTuple):
     """A stage with a span for each of its commands, or a layer of the host's with one."""
 
-    what: Prepared | Layer
+    what: Observed | Layer
     spans: list[Span]
     usage: Usage
 
@@ -39,9 +39,9 @@ class Profiler:
         self._backend, self._memory = executable.backend, executable.memory
         self._seen: list[_Seen] = []
 
-    async def execute(self, prepared: Prepared, phase: Phase, blocks: Mapping[BlockName, Block]) -> None:
-        if phase is prepared.plan.phases[0]:
-            self._seen.append(_Seen(prepared, [], self._memory.usage()))
+    async def execute(self, observed: Observed, phase: Phase, blocks: Mapping[BlockName, Block]) -> None:
+        if phase is observed.plan.phases[0]:
+            self._seen.append(_Seen(observed, [], self._memory.usage()))
         self._seen[-1].spans.extend(await self._backend.measure(phase.segments, blocks))
 
     def host_layer(self, layer: Layer, start: float, end: float) -> None:
@@ -52,7 +52,7 @@ class Profiler:
         steps: list[ProfileStep] = []
         slots: list[ArenaSlot] = []
         transfers: list[TimedTransfer] = []
-        stages: dict[ExecutionPlan, _Stage] = {}  # A loop comes back to the same plans.
+        stages: dict[DetailedPlan, _Stage] = {}  # A loop comes back to the same plans.
         for what, spans, usage in self._seen:
             spans = [Span(worker, start - origin, end - origin) for worker, start, end in spans]
             if isinstance(what, Layer):
@@ -71,12 +71,12 @@ class Profiler:
 class _Stage:
     """What is the same in every run of one plan."""
 
-    def __init__(self, prepared: Prepared, target: Target) -> None:
-        self._plan, self._copier = prepared.plan, "queue 0" if target.runs_kernels else "host"
+    def __init__(self, observed: Observed, target: Target) -> None:
+        self._plan, self._copier = observed.plan, "queue 0" if target.runs_kernels else "host"
         commands = [command for segment in self._plan.segments for command in segment.commands]
         self._places = {id(command): place for place, command in enumerate(commands)}
-        self.slots = list(_slots(prepared, target.allocation_bytes))
-        self._steps = list(_described(prepared, self.slots))
+        self.slots = list(_slots(observed, target.allocation_bytes))
+        self._steps = list(_described(observed, self.slots))
 
     def steps(self, spans: list[Span], usage: Usage, now: float) -> Iterator[ProfileStep]:
         for step, commands in zip(self._steps, self._plan.steps.values(), strict=True):
@@ -92,9 +92,9 @@ class _Stage:
                 yield TimedTransfer(name, self._copier, span.start, span.seconds, size)
 
 
-def _slots(prepared: Prepared, block_bytes: int) -> Iterator[ArenaSlot]:
+def _slots(observed: Observed, block_bytes: int) -> Iterator[ArenaSlot]:
     """An arena of several blocks is shown as one."""
-    planner, plan = prepared.planner, prepared.plan
+    planner, plan = observed.planner, observed.plan
     results = {x for step in plan.steps for x in step.results}
     regions = plan.placement.regions
     replaced = {
@@ -105,15 +105,15 @@ def _slots(prepared: Prepared, block_bytes: int) -> Iterator[ArenaSlot]:
     for x, (first, last) in planner.schedule.lifetimes.items():
         (kind, number), offset, size = regions[x]
         if kind == "arena":
-            name, form = planner.names[x], f"{x.dtype} {prepared.sizes.shape(x.shape)}"
+            name, form = planner.names[x], f"{x.dtype} {observed.sizes.shape(x.shape)}"
             last = replaced[x] - 1 if x in replaced else min(last, len(plan.steps) - 1)
             yield ArenaSlot(name, form, number * block_bytes + offset, size, first, last, x in results)
     for place, (step, ((_, number), offset, size)) in enumerate(plan.placement.scratch.items()):
         yield ArenaSlot(planner.names[step.result], "scratch", number * block_bytes + offset, size, place, place, True)
 
 
-def _described(prepared: Prepared, slots: list[ArenaSlot]) -> Iterator[ProfileStep]:
-    planner, plan, sizes = prepared.planner, prepared.plan, prepared.sizes
+def _described(observed: Observed, slots: list[ArenaSlot]) -> Iterator[ProfileStep]:
+    planner, plan, sizes = observed.planner, observed.plan, observed.sizes
     schedule, operators = planner.schedule, dict(_operators(planner.stage.layers))
     changes = [0] * (len(plan.steps) + 1)
     for slot in slots:

@@ -16,8 +16,8 @@ from lahar.scheduler.diagnostics.agreement import disagreement
 from lahar.scheduler.memory import copying
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.planning.plan import Phase
-from lahar.scheduler.runtime.compiler import Prepared
 from lahar.scheduler.runtime.executable import Executable
+from lahar.scheduler.runtime.executor import Observed
 from lahar.workers.backend import Backend, Block
 from lahar.workers.commands import BlockName, Command, alone
 
@@ -27,7 +27,7 @@ class Paused:
     """A plan between two of its steps."""
 
     backend: Backend
-    prepared: Prepared
+    observed: Observed
     blocks: Mapping[BlockName, Block]
     staging: Sequence[Block]
 
@@ -42,16 +42,16 @@ class Paused:
         """
         operands = {x: await self._read(x) for x in step.operands if not x.folded}
         for x in step.results if step.overwrites is None else ():
-            block, offset, size = self.prepared.plan.placement.regions[x]
+            block, offset, size = self.observed.plan.placement.regions[x]
             # What an earlier kernel left there must not pass for an answer.
             await copying.write(self.backend, np.full(size, 0xFF, np.uint8), self.blocks[block], offset, *self.staging)
         await self.execute(commands)
         results = [await self._read(x) for x in step.results]
-        return await trio.to_thread.run_sync(disagreement, step, self.prepared.sizes, operands, *results)
+        return await trio.to_thread.run_sync(disagreement, step, self.observed.sizes, operands, *results)
 
     async def _read(self, x: Value) -> Array:
-        prepared, sizes = self.prepared, self.prepared.sizes
-        layout, region = prepared.planner.program.layouts[x], prepared.plan.placement.regions[x]
+        observed, sizes = self.observed, self.observed.sizes
+        layout, region = observed.planner.program.layouts[x], observed.plan.placement.regions[x]
         stored = np.empty([sizes(layout.extents[axis]) for axis in layout.order], x.dtype)
         await copying.read(self.backend, stored, self.blocks[region.block], region.offset, *self.staging)
         return np.asarray(stored.transpose(np.argsort(layout.order))[*map(slice, sizes.shape(x.shape))])
@@ -71,12 +71,12 @@ class Stepper(ABC):
     async def take(self, paused: Paused, step: Step, commands: Sequence[Command]) -> None:
         """Executes one step, and does with it whatever the subclass is for."""
 
-    async def execute(self, prepared: Prepared, phase: Phase, blocks: Mapping[BlockName, Block]) -> None:
-        plan, lease = prepared.plan, Lease("a run in single steps")
+    async def execute(self, observed: Observed, phase: Phase, blocks: Mapping[BlockName, Block]) -> None:
+        plan, lease = observed.plan, Lease("a run in single steps")
         largest = max((region.size for x, region in plan.placement.regions.items() if not x.folded), default=1)
         try:
             staging = [self._memory.take(lease, need) for need in copying.staging_for(largest, self._backend.target)]
-            paused = Paused(self._backend, prepared, blocks, staging)
+            paused = Paused(self._backend, observed, blocks, staging)
             await paused.execute(plan.uploads if phase is plan.phases[0] else ())
             for step in phase.steps:
                 await self.take(paused, step, plan.steps[step])

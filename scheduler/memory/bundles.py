@@ -19,35 +19,33 @@ from collections.abc import AsyncIterator, Collection, Hashable, Iterable, Itera
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import trio
 
 from lahar.graphs.ir.primitives import Epoch, Parameter
 from lahar.graphs.ir.target import MIB
-from lahar.graphs.ir.values import Value, parameters_of
 from lahar.scheduler.memory import copying
 from lahar.scheduler.memory.allocator import Need
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.manager import MemoryManager
 from lahar.scheduler.memory.packing import pack_into
 from lahar.scheduler.memory.store import TensorStore
+from lahar.scheduler.memory.weight_keys import Weight
 from lahar.scheduler.progress import Progress
 from lahar.workers.backend import Backend, Block
-from lahar.workers.commands import BlockName, Region
+from lahar.workers.commands import Region
 
 
 @dataclass(eq=False)
 class Bundle:
-    """Weights that share a block. Each is known by its key (sources.py)."""
+    """Weights that share a block. Each is known by its key (weight_keys.py)."""
 
-    name: BlockName
-    lease: Lease
+    lease: Lease = field(default_factory=partial(Lease, "weights"))
     size: int = 0
-    regions: dict[bytes, Region] = field(default_factory=dict)
-    values: dict[bytes, Value] = field(default_factory=dict)
-    """What each weight can be packed from."""
+    places: dict[bytes, tuple[int, int]] = field(default_factory=dict)
+    """Each weight's offset and size."""
+    weights: dict[bytes, Weight] = field(default_factory=dict)
     derived: dict[Parameter, list[bytes]] = field(default_factory=dict)
     """The weights that come from each parameter."""
     memory: Block | None = None
@@ -72,18 +70,28 @@ class Bundle:
         """The parameters that have other contents in this epoch than in `memory`."""
         return [x for x in self.derived if epoch[x].version is not self.versions.get(x)]
 
-    def add(self, key: bytes, value: Value, size: int) -> None:
-        self.regions[key], self.values[key] = Region(self.name, self.size, size), value
+    def add(self, weight: Weight, size: int) -> None:
+        self.places[weight.key], self.weights[weight.key] = (self.size, size), weight
         self.size += size
-        for parameter in parameters_of([value]).values():
-            self.derived.setdefault(parameter, []).append(key)
+        for parameter in weight.parameters:
+            self.derived.setdefault(parameter, []).append(weight.key)
 
     def bytes_of(self, keys: Iterable[bytes]) -> int:
-        return sum(self.regions[key].size for key in keys)
+        return sum(self.places[key][1] for key in keys)
 
     def set_versions(self, versions: Mapping[Parameter, object]) -> None:
         self.versions.update(versions)
         self._checked = None
+
+
+class Uploader(NamedTuple):
+    """What an upload needs to know of the model whose run has set it off."""
+
+    progress: Progress
+    window: int
+    """The most staging to take."""
+    cached: bool
+    """Whether packed weights are read from disk, and left there."""
 
 
 class Owner(Protocol):
@@ -99,11 +107,12 @@ class Claim:
     """Where one program's weights are placed."""
 
     owner: Owner
-    values: dict[bytes, Value]
-    """The resident weights, by their keys."""
-    regions: dict[Value, Region]
+    weights: dict[bytes, Weight]
+    """The resident ones, by their keys."""
+    regions: dict[Weight, Region]
+    """A block of weights is named by its place in `bundles`, so that a plan does not depend on what else is loaded."""
     bundles: tuple[Bundle, ...]
-    streamed: dict[Value, int]
+    streamed: dict[Weight, int]
     """The other weights, and their bytes."""
     current: bool = True
     """False once the program should be placed again."""
@@ -113,14 +122,11 @@ class Bundles:
     """All the bundles on one device."""
 
     def __init__(self, backend: Backend, memory: MemoryManager) -> None:
-        self._backend, self._memory, self._numbers = backend, memory, count()
+        self._backend, self._memory = backend, memory
         self.store: TensorStore[Bundle] = TensorStore(self._drop)
         self._waiting: set[Lease] = set()
         """The runs that hold bundles, but will not read them before all are up to date."""
         self._repacking, self._repackers = trio.Lock(), trio.lowlevel.ParkingLot()
-
-    def new(self) -> Bundle:
-        return Bundle(("weights", next(self._numbers)), Lease("weights"))
 
     def claims(self, bundle: Bundle) -> list[Claim]:
         return [x for x in self.store.alive.get(bundle, ()) if isinstance(x, Claim)]
@@ -151,13 +157,12 @@ class Bundles:
         bundles: Sequence[Bundle],
         run: Lease,
         epoch: Epoch,
-        own: Mapping[bytes, Value],
-        window: int,
-        progress: Progress,
+        own: Mapping[bytes, Weight],
+        uploader: Uploader,
     ) -> None:
         """Uploads a run's bundles, or repacks their stale weights. A bundle that is begun is finished, for other runs.
 
-        The run's `own` values are preferred, since the file behind another model's may have changed.
+        The run's `own` weights are preferred, since the file behind another model's may have changed.
         """
         self._waiting.add(run)
         self._repackers.unpark_all()
@@ -168,7 +173,7 @@ class Bundles:
                     async with bundle.uploading:
                         if not bundle.block(epoch):
                             async with self._without_readers(bundle):
-                                await self._pack(bundle, run, epoch, own, window, progress)
+                                await self._pack(bundle, run, epoch, own, uploader)
         finally:
             self._waiting.remove(run)
 
@@ -183,28 +188,28 @@ class Bundles:
             bundle.is_repacking = False
 
     async def _pack(
-        self, bundle: Bundle, run: Lease, epoch: Epoch, own: Mapping[bytes, Value], window: int, progress: Progress
+        self, bundle: Bundle, run: Lease, epoch: Epoch, own: Mapping[bytes, Weight], uploader: Uploader
     ) -> None:
         stale = bundle.stale(epoch)
-        keys = {key for x in stale for key in bundle.derived[x]} if bundle.memory else bundle.regions.keys()
-        weights = {own.get(key, bundle.values[key]): at for key, at in bundle.regions.items() if key in keys}
-        size, uploader = bundle.bytes_of(keys), Lease(bundle.lease.name)
-        uploader.resuming, uploader.arrival = run.resuming, run.arrival
+        keys = {key for x in stale for key in bundle.derived[x]} if bundle.memory else bundle.places.keys()
+        places = {own.get(key, bundle.weights[key]): place for key, place in bundle.places.items() if key in keys}
+        size, lease = bundle.bytes_of(keys), Lease(bundle.lease.name)
+        lease.resuming, lease.arrival = run.resuming, run.arrival
         needs = [] if bundle.memory else [Need(size, "weights")]
-        needs += copying.staging_for(min(size, window), self._backend.target)
+        needs += copying.staging_for(min(size, uploader.window), self._backend.target)
         try:
-            reserved = await self._memory.reserve(uploader, needs) if needs else []
+            reserved = await self._memory.reserve(lease, needs) if needs else []
             block, *staging = [bundle.memory, *reserved] if bundle.memory else reserved
             bundle.set_versions(dict.fromkeys(stale))  # If packing fails, it leaves neither the old nor the new.
-            with trio.CancelScope(shield=True), progress.during("uploading weights", f"{size / MIB:,.0f} MiB"):
-                await pack_into(self._backend, weights, epoch, block, *staging)
+            with trio.CancelScope(shield=True), uploader.progress.during("uploading weights", f"{size / MIB:,.0f} MiB"):
+                await pack_into(self._backend, places, epoch, block, *staging, cached=uploader.cached)
             bundle.lease.users = partial(self._users, bundle)
             self._memory.store.hold(bundle.lease, [block])
             self._memory.mark_written(block)
             bundle.memory = block
             bundle.set_versions({x: epoch[x].version for x in stale})
         finally:
-            self._memory.release(uploader)
+            self._memory.release(lease)
 
     def _rename(self, bundles: Iterable[Bundle]) -> None:
         for bundle in bundles:

@@ -1,28 +1,28 @@
 """A device's store of weights, and each model's view of it. They decide what is shared, and what is streamed.
 
-A weight is on a device once, whichever models, programs and plans use it. sources.py says which weights are the same,
-and bundles.py holds them. Everything here runs in the engine's thread.
+A weight is on a device once, whichever models, programs and plans use it. weight_keys.py says which weights are the
+same, and bundles.py holds them. Everything here runs in the engine's thread.
 """
 
 import math
-import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from weakref import WeakKeyDictionary, WeakSet
 
 import trio
 
+from lahar.graphs.cache import disk
 from lahar.graphs.errors import OutOfMemoryError
 from lahar.graphs.ir.mapped_file import is_readable
 from lahar.graphs.ir.primitives import Epoch, Parameter
 from lahar.graphs.ir.target import MIB
 from lahar.graphs.ir.values import Value, sources_of
 from lahar.scheduler.memory import copying
-from lahar.scheduler.memory.bundles import Bundle, Bundles, Claim
+from lahar.scheduler.memory.bundles import Bundle, Bundles, Claim, Uploader
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.manager import MemoryManager
 from lahar.scheduler.memory.packing import SMALL_WEIGHT
-from lahar.scheduler.memory.sources import Sources
 from lahar.scheduler.memory.spill import Spill
+from lahar.scheduler.memory.weight_keys import Weight
 from lahar.scheduler.progress import Progress
 from lahar.workers.backend import Backend, Block
 from lahar.workers.commands import BlockName, Region
@@ -42,7 +42,7 @@ class WeightStore:
         self.backend, self.memory, self.bundles = backend, memory, Bundles(backend, memory)
         self.models: WeakKeyDictionary[ModelWeights, None] = WeakKeyDictionary()
         """In the order that they were loaded."""
-        self.identifying, self._evicting = threading.Lock(), trio.Lock()
+        self._evicting = trio.Lock()
         self._informed: WeakSet[trio.lowlevel.Task] | None = None
         """The tasks that have been told of the latest eviction, if there has been one."""
 
@@ -79,23 +79,23 @@ class WeightStore:
         """After a model has closed, frees what only it used of these bundles, and lets go of its arrays."""
         for bundle in bundles:
             claims = self.bundles.claims(bundle)
-            wanted = {key: x.values[key] for x in claims for key in x.values.keys() & bundle.regions.keys()}
-            bundle.values |= wanted
-            if len(wanted) < len(bundle.regions) and _can_be_packed(wanted.values()):
+            wanted = {key: x.weights[key] for x in claims for key in x.weights.keys() & bundle.places.keys()}
+            bundle.weights |= wanted
+            if len(wanted) < len(bundle.places) and _can_be_packed(wanted.values()):
                 self.bundles.retire(bundle)
 
 
 class ModelWeights:
     """One model's view of its device's store."""
 
-    def __init__(self, store: WeightStore, progress: Progress, name: str, streams: bool) -> None:
+    def __init__(self, store: WeightStore, progress: Progress, name: str, *, streams: bool, cached: bool) -> None:
         self._store, self._bundles, self._progress, self._target = store, store.bundles, progress, store.backend.target
-        self.name, self.streams = name, streams
+        self.name, self.streams, self._cached = name, streams, cached
         self.last_runs: Collection[Lease] | None = None
         """Once the model is closed, the runs that are still going. The weights go when those end."""
         self._claims: dict[Claim, None] = {}
         self._ever_claimed: WeakSet[Bundle] = WeakSet()
-        self._sources, self._spill = Sources(store.identifying), Spill(store.backend)
+        self._spill = Spill(store.backend)
         self._most = math.inf
         """A bound on the bytes that stay, once something has found that more would leave it no room."""
         store.models[self] = None
@@ -121,9 +121,11 @@ class ModelWeights:
     async def upload(self, bundles: Sequence[Bundle], run: Lease, epoch: Epoch) -> dict[BlockName, Block]:
         """Returns the blocks of the bundles that a run holds, once they all have the contents of its epoch."""
         if not all(x.block(epoch) for x in bundles):
-            own = {key: x for claim in self._claims for key, x in claim.values.items()}
-            await self._bundles.fill(bundles, run, epoch, own, self.window, self._progress)
-        return {x.name: x.memory for x in bundles if x.memory}
+            own = {key: x for claim in self._claims for key, x in claim.weights.items()}
+            # More than the cache holds would only push one another out, at every start.
+            cached = self._cached and self.resident_bytes <= disk.BOUNDS["weights"] // 2
+            await self._bundles.fill(bundles, run, epoch, own, Uploader(self._progress, self.window, cached))
+        return {("weights", number): x.memory for number, x in enumerate(bundles) if x.memory}
 
     async def load(
         self, epoch: Epoch, loads: Mapping[Value, Region], blocks: Mapping[BlockName, Block], *staging: Block
@@ -142,24 +144,21 @@ class ModelWeights:
 
     # What a compiler needs.
 
-    async def keys(self, weights: Sequence[Value]) -> dict[Value, bytes]:
-        """The store's key for each weight. Finding those may take reading the weights."""
-        others = [model._sources for model in self._store.models]
-        return await trio.to_thread.run_sync(self._sources.keys, weights, others)
-
-    def place(self, keys: Mapping[Value, bytes], arena: int) -> Claim:
+    def place(self, weights: Sequence[Weight], arena: int) -> Claim:
         """Says where a program's weights will be, given the bytes of its arena. Nothing is allocated yet."""
-        values = {key: x for x, key in keys.items()}
-        homes = self._existing(values.keys())
-        absent = {key: x for key, x in values.items() if key not in homes}
+        by_key = {x.key: x for x in weights}
+        homes = self._existing(by_key.keys())
+        absent = {key: x for key, x in by_key.items() if key not in homes}
         streamed = self._to_stream(absent, homes, arena) if self.streams else {}
         homes |= self._promised({key: x for key, x in absent.items() if key not in streamed})
+        resident = {x: homes[x.key] for x in weights if x.key in homes}
+        numbers = {bundle: number for number, bundle in enumerate(dict.fromkeys(resident.values()))}
         claim = Claim(
             owner=self,
-            values={key: values[key] for key in homes},
-            regions={x: homes[key].regions[key] for x, key in keys.items() if key in homes},
-            bundles=tuple(dict.fromkeys(homes.values())),
-            streamed={x: streamed[key] for x, key in keys.items() if key in streamed},
+            weights={key: by_key[key] for key in homes},
+            regions={x: Region(("weights", numbers[home]), *home.places[x.key]) for x, home in resident.items()},
+            bundles=tuple(numbers),
+            streamed={x: streamed[x.key] for x in weights if x.key in streamed},
         )
         if self.last_runs is None or self.last_runs:  # Otherwise `clear` has been, and will not come again.
             self._claims[claim] = None
@@ -177,7 +176,6 @@ class ModelWeights:
             self.forget(claim)
         self._store.compact(self._ever_claimed)
         self._ever_claimed.clear()
-        self._sources = Sources(self._store.identifying)
         self._spill.close()
 
     # What the store needs.
@@ -187,8 +185,8 @@ class ModelWeights:
         found = {}
         for bundle in self._own():
             claims = self._bundles.claims(bundle)
-            own = bundle.regions.keys() & {key for x in claims if x.owner is self for key in x.values}
-            needed = {key: value for x in claims if not x.owner.streams for key, value in x.values.items()}
+            own = bundle.places.keys() & {key for x in claims if x.owner is self for key in x.weights}
+            needed = {key: weight for x in claims if not x.owner.streams for key, weight in x.weights.items()}
             if (size := bundle.bytes_of(own - needed.keys())) and _can_be_packed(needed.values()):
                 found[bundle] = size
         return found
@@ -212,14 +210,14 @@ class ModelWeights:
 
     def _existing(self, keys: Set[bytes]) -> dict[bytes, Bundle]:
         """Finds weights in this model's bundles, and in those of others that are uploaded or about to be."""
-        homes = {key: bundle for bundle in self._own() for key in bundle.regions.keys() & keys}
+        homes = {key: bundle for bundle in self._own() for key in bundle.places.keys() & keys}
         for bundle in self._others():
-            common = (bundle.regions.keys() & keys) - homes.keys()
+            common = (bundle.places.keys() & keys) - homes.keys()
             if (bundle.memory or self._bundles.runs(bundle)) and _worth_sharing(bundle, common):
                 homes |= dict.fromkeys(common, bundle)
         return homes
 
-    def _promised(self, weights: Mapping[bytes, Value]) -> dict[bytes, Bundle]:
+    def _promised(self, weights: Mapping[bytes, Weight]) -> dict[bytes, Bundle]:
         """Gives weights bundles that are yet to be uploaded.
 
         If another model has planned some of them, those get a bundle to themselves, which that model then joins. So
@@ -227,37 +225,37 @@ class ModelWeights:
         """
         homes: dict[bytes, Bundle] = {}
         for bundle in self._others():
-            common = {key: weights[key] for key in bundle.regions if key in weights and key not in homes}
-            if len(common) == len(bundle.regions):
+            common = {key: weights[key] for key in bundle.places if key in weights and key not in homes}
+            if len(common) == len(bundle.places):
                 homes |= dict.fromkeys(common, bundle)
             elif not bundle.memory and _worth_sharing(bundle, common):
                 self._bundles.retire(bundle)
                 homes.update(self._new_bundles(common))
         return homes | dict(self._new_bundles({key: x for key, x in weights.items() if key not in homes}))
 
-    def _new_bundles(self, weights: Mapping[bytes, Value]) -> Iterator[tuple[bytes, Bundle]]:
+    def _new_bundles(self, weights: Mapping[bytes, Weight]) -> Iterator[tuple[bytes, Bundle]]:
         bundle, most = None, self._target.allocation_bytes
-        for key, value in weights.items():
-            if (size := self._bytes(value)) > most:
+        for key, weight in weights.items():
+            if (size := self._target.room_for(weight.nbytes)) > most:
                 raise OutOfMemoryError(
-                    f"a weight of layer {value.layer!r} needs {size:,} bytes, but the device allocates at most "
+                    f"a weight of layer {weight.value().layer!r} needs {size:,} bytes, but the device allocates at most "
                     f"{most:,} in one piece"
                 )
             if bundle is None or bundle.size + size > min(BUNDLE_BYTES, most):
-                bundle = self._bundles.new()
-            bundle.add(key, value, size)
+                bundle = Bundle()
+            bundle.add(weight, size)
             yield key, bundle
 
-    def _to_stream(self, new: Mapping[bytes, Value], homes: Mapping[bytes, Bundle], arena: int) -> dict[bytes, int]:
+    def _to_stream(self, new: Mapping[bytes, Weight], homes: Mapping[bytes, Bundle], arena: int) -> dict[bytes, int]:
         """Which of a program's new weights cannot stay beside its arena, and their bytes."""
         memory, window, own = self._store.memory, self.window, self._own()
-        sizes = {key: self._bytes(x) for key, x in new.items()}
+        sizes = {key: self._target.room_for(x.nbytes) for key, x in new.items()}
         promised = sum(bundle.size for bundle in {*own, *homes.values()} if not bundle.memory) + arena
         promised += sum(need.size for need in copying.staging_for(window, self._target))
         room = memory.capacity() - memory.lasting_bytes() - promised
         most = self._most
         if sizes and most < math.inf:
-            joined = (x.regions[key].size for key, x in homes.items() if x not in own and self._all_stream(x))
+            joined = (x.bytes_of([key]) for key, x in homes.items() if x not in own and self._all_stream(x))
             most -= sum(self.evictable().values()) + sum(joined)
         if not sizes or sum(sizes.values()) <= min(room, most):
             return {}
@@ -277,15 +275,13 @@ class ModelWeights:
     def _all_stream(self, bundle: Bundle) -> bool:
         return all(claim.owner.streams for claim in self._bundles.claims(bundle))
 
-    def _bytes(self, weight: Value) -> int:
-        return self._target.room_for(int(weight.count) * weight.dtype.itemsize)
-
 
 def _worth_sharing(bundle: Bundle, keys: Collection[bytes]) -> bool:
     """Unrelated models have a few small constants in common. Those should not tie one to the other's bundles."""
     return bundle.bytes_of(keys) >= min(bundle.size, SMALL_WEIGHT)
 
 
-def _can_be_packed(weights: Iterable[Value]) -> bool:
+def _can_be_packed(weights: Iterable[Weight]) -> bool:
     """False if a file that they come from has changed. The device then has their only copy, which must stay."""
-    return all(is_readable(x) for x in sources_of(weights).values() if not isinstance(x, Parameter))
+    sources = sources_of(x.value() for x in weights).values()
+    return all(is_readable(x) for x in sources if not isinstance(x, Parameter))

@@ -13,15 +13,18 @@ people use most, and as the tops of their buckets they waste nothing. A size tha
 the length of a pooled KV cache, gets one bucket for many octaves.
 """
 
+from collections.abc import Mapping
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from lahar.graphs.ir.bucket import Bucket, Interval
+from lahar.graphs.ir.layout import Layout
 from lahar.graphs.ir.primitives import Movement
-from lahar.graphs.ir.sizes import LARGEST_SIZE, Sizes, symbols
+from lahar.graphs.ir.sizes import LARGEST_SIZE, Size, Sizes, Symbol, symbols
 from lahar.graphs.ir.target import Target
-from lahar.graphs.passes.program import Program
-from lahar.scheduler.planning.arena import peak_bytes
+from lahar.graphs.ir.values import Value
+from lahar.graphs.tracing.traces import Trace
+from lahar.scheduler.planning.arena import Lifetime, peak_bytes
 from lahar.scheduler.planning.schedule import Schedule
 
 GROWTH = 1.28
@@ -38,22 +41,39 @@ def exactly(sizes: Sizes) -> Ranges:
     return tuple((value, value) for value in sizes.values.values())
 
 
+class Footprint(NamedTuple):
+    """How a program's memory and work depend on its free sizes."""
+
+    lifetimes: list[Lifetime]
+    bytes: list[Size]
+    """Of each tensor in the arena."""
+    exact: frozenset[Symbol]
+    """The sizes of pools. Those seldom change, and a pool is no part of the arena."""
+    costly: frozenset[Symbol]
+    """The symbols that set an amount of memory or of work. The others, such as a slice's start, need no bound."""
+
+
+def footprint(trace: Trace, schedule: Schedule, layouts: Mapping[Value, Layout]) -> Footprint:
+    pools = trace.pooling.pools.values() if trace.pooling else ()
+    exact = frozenset().union(*(symbols(pool.shape[0]) for pool in pools))
+    tensors = [x for x in schedule.lifetimes if not (x.shape and symbols(x.shape[0]) & exact)]
+    values = [x for step in schedule.steps for x in (*step.members, *step.operands)]
+    extents = {size for x in values for size in x.shape}
+    extents.update(size for x in values if not isinstance(x.primitive, Movement) for size in x.primitive.sizes)
+    return Footprint(
+        lifetimes=[schedule.lifetimes[x] for x in tensors],
+        bytes=[layouts[x].count * x.dtype.itemsize for x in tensors],
+        exact=exact,
+        costly=frozenset().union(*map(symbols, extents)),
+    )
+
+
 class Buckets:
     _first: tuple[int, ...] = ()
     """The sizes of the first run."""
 
-    def __init__(self, program: Program, schedule: Schedule, target: Target) -> None:
-        pools = program.trace.pooling.pools.values() if program.trace.pooling else ()
-        self._exact = frozenset().union(*(symbols(pool.shape[0]) for pool in pools))
-        """A pool's size stays exact. It seldom changes, and the pool is no part of the arena."""
-        tensors = [x for x in schedule.lifetimes if not (x.shape and symbols(x.shape[0]) & self._exact)]
-        self._target, self._lifetimes = target, [schedule.lifetimes[x] for x in tensors]
-        self._bytes = [program.layouts[x].count * x.dtype.itemsize for x in tensors]
-        values = [x for step in program.steps for x in (*step.members, *step.operands)]
-        extents = {size for x in values for size in x.shape}
-        extents.update(size for x in values if not isinstance(x.primitive, Movement) for size in x.primitive.sizes)
-        self._costly = frozenset().union(*map(symbols, extents))
-        """The symbols that set an amount of memory or of work. The others, such as a slice's start, need no bound."""
+    def __init__(self, footprint: Footprint, target: Target) -> None:
+        self._target, (self._lifetimes, self._bytes, self._exact, self._costly) = target, footprint
         self._varying: set[int] = set()
         self._made: dict[tuple[int, ...], list[Ranges]] = {}
         """The buckets so far, by their octaves."""

@@ -1,47 +1,18 @@
 """Decides where each tensor of a program is placed: in the arena, in a device tensor, or in the place of another."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from lahar.graphs.errors import InputError, OutOfMemoryError
+from lahar.graphs.errors import InputError
 from lahar.graphs.ir.primitives import Input, OutputShard
 from lahar.graphs.ir.sizes import Sizes
-from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
 from lahar.graphs.passes.program import Program
 from lahar.scheduler.planning import costs
 from lahar.scheduler.planning.arena import Lifetime, Packer, peak_bytes
+from lahar.scheduler.planning.plan import DeviceBindings, Placement, TensorTooLargeError
 from lahar.scheduler.planning.schedule import Schedule
 from lahar.workers.commands import Region
-
-
-class TensorTooLargeError(OutOfMemoryError):
-    """One tensor is past the largest allocation that the device makes, and has to be whole."""
-
-
-class DeviceBindings(NamedTuple):
-    """The feeds and outputs of a run that are device tensors. Those that exist have the number of their block.
-
-    A state's pools are not listed. They have the first numbers, in their order.
-    """
-
-    feeds: tuple[tuple[str, int], ...] = ()
-    into: tuple[tuple[str, int], ...] = ()
-    keep: tuple[str, ...] = ()
-
-
-class Placement(NamedTuple):
-    regions: dict[Value, Region]
-    """Of every stored value, weights included."""
-    scratch: dict[Step, Region]
-    """Of the steps that need any."""
-    written: dict[str, int]
-    """The number of the tensor that each output ends in, if it stays on the device. New tensors count from -1 down."""
-    results: tuple[Value, ...]
-    """The values that must be intact when the last step is over."""
-    peak_bytes: int
-    unshared_bytes: int
 
 
 class Placer:

@@ -1,12 +1,13 @@
 """A plan: a program in one bucket of sizes, down to offsets and barriers. It is plain data and owns no memory."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from lahar.graphs.errors import OutOfMemoryError
 from lahar.graphs.ir.dtypes import Array, DType
 from lahar.graphs.ir.formulas import compile_shapes
 from lahar.graphs.ir.primitives import Corner
@@ -14,8 +15,36 @@ from lahar.graphs.ir.sizes import Shape, Symbol
 from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.values import Value
 from lahar.scheduler.memory.allocator import Need
-from lahar.scheduler.planning.placement import Placement
-from lahar.workers.commands import BlockName, Command, Region, Segment
+from lahar.shaders.kernel import Kernel
+from lahar.workers.commands import BlockName, Command, Dispatch, Region, Segment
+
+
+class TensorTooLargeError(OutOfMemoryError):
+    """One tensor is past the largest allocation that the device makes, and has to be whole."""
+
+
+class DeviceBindings(NamedTuple):
+    """The feeds and outputs of a run that are device tensors. Those that exist have the number of their block.
+
+    A state's pools are not listed. They have the first numbers, in their order.
+    """
+
+    feeds: tuple[tuple[str, int], ...] = ()
+    into: tuple[tuple[str, int], ...] = ()
+    keep: tuple[str, ...] = ()
+
+
+class Placement(NamedTuple):
+    regions: dict[Value, Region]
+    """Of every stored value, weights included."""
+    scratch: dict[Step, Region]
+    """Of the steps that need any."""
+    written: dict[str, int]
+    """The number of the tensor that each output ends in, if it stays on the device. New tensors count from -1 down."""
+    results: tuple[Value, ...]
+    """The values that must be intact when the last step is over."""
+    peak_bytes: int
+    unshared_bytes: int
 
 
 @dataclass(frozen=True)
@@ -70,7 +99,7 @@ class Phase(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ExecutionPlan:
-    """What a run carries out. A warm run needs only the first seven fields."""
+    """What a run carries out."""
 
     segments: tuple[Segment, ...]
     block_bytes: dict[BlockName, int]
@@ -83,14 +112,11 @@ class ExecutionPlan:
     """The outputs that are left on the device."""
     widened: bool
     """Whether its bucket holds more than one set of sizes, so that a run may lease more than it needs."""
-
-    summary: Plan
     phases: tuple[Phase, ...]
-    uploads: Sequence[Command]
-    steps: Mapping[Step, Sequence[Command]]
-    """With `uploads` and `downloads`, the same commands before they were cut into segments."""
-    downloads: Sequence[Command]
-    placement: Placement
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        return list(dict.fromkeys(x.kernel for part in self.segments for x in part.commands if isinstance(x, Dispatch)))
 
     @cached_property
     def streams(self) -> bool:
@@ -125,6 +151,23 @@ class ExecutionPlan:
     def output_bytes(self) -> int:
         """Of the outputs that the host reads."""
         return sum(port.size for name, port in self.outputs.items() if name not in self.staying)
+
+
+@dataclass(frozen=True, eq=False)
+class DetailedPlan(ExecutionPlan):
+    """A plan as the planner makes it, with what only the profiler and the other observers of a run need."""
+
+    summary: Plan
+    uploads: Sequence[Command]
+    steps: Mapping[Step, Sequence[Command]]
+    """With `uploads` and `downloads`, the same commands before they were cut into segments."""
+    downloads: Sequence[Command]
+    placement: Placement
+
+    def without_details(self) -> ExecutionPlan:
+        """It refers to no value or step of the program's, unless weights are streamed or the host computes."""
+        plan = ExecutionPlan(*(getattr(self, x.name) for x in fields(ExecutionPlan)))
+        return replace(plan, phases=tuple(x._replace(steps=()) for x in self.phases))
 
 
 def in_sequence(plans: Sequence[Plan], host_layers: Sequence[str]) -> Plan:

@@ -7,7 +7,6 @@ What does not depend on sizes is worked out once, and is the planner's whole sta
 
     schedule    the order of the steps, the queue of each, and the lifetime of each tensor (order.py)
     kernels     each step's kernels, built when a plan first needs them (shaders/launch.py)
-    buckets     which sizes have varied, and so which bucket a run falls in (buckets.py)
     _placer     which lifetimes overlap (placement.py)
 
 Planning is pure: it touches no device, and a plan names its memory only by block and offset. So it runs in a thread,
@@ -39,10 +38,18 @@ from lahar.graphs.passes.program import Program
 from lahar.graphs.tracing.stages import Stage
 from lahar.scheduler.planning import costs
 from lahar.scheduler.planning.arena import peak_bytes
-from lahar.scheduler.planning.buckets import Buckets
 from lahar.scheduler.planning.hazards import MOST_COMMANDS, Work, synchronize
-from lahar.scheduler.planning.placement import DeviceBindings, Placement, Placer, TensorTooLargeError
-from lahar.scheduler.planning.plan import ExecutionPlan, Phase, Plan, PlanStep, Port
+from lahar.scheduler.planning.placement import Placer
+from lahar.scheduler.planning.plan import (
+    DetailedPlan,
+    DeviceBindings,
+    Phase,
+    Placement,
+    Plan,
+    PlanStep,
+    Port,
+    TensorTooLargeError,
+)
 from lahar.scheduler.planning.ports import Ports
 from lahar.scheduler.planning.schedule import Schedule
 from lahar.shaders.custom import custom_launches
@@ -67,14 +74,13 @@ class Planner:
         self._allowance = SEGMENT_OPERATIONS * target.relative_speed
         self._efforts = [costs.effort(step) for step in self.schedule.steps]
         self._bytes = {x: program.layouts[x].count * x.dtype.itemsize for x in self.schedule.lifetimes}
-        self.buckets = Buckets(program, self.schedule, target)
         self._described = [
             (step.layers, f"queue {queue}" if target.runs_kernels else "host", tuple(self.names[x] for x in gone))
             for step, queue, gone in zip(self.schedule.steps, self.schedule.queues, self.schedule.disposed, strict=True)
         ]
 
     @collecting_seldom()
-    def plan(self, bucket: Bucket, weights: Mapping[Value, Region], bindings: DeviceBindings) -> ExecutionPlan:
+    def plan(self, bucket: Bucket, weights: Mapping[Value, Region], bindings: DeviceBindings) -> DetailedPlan:
         placement = self._placer.place(bucket, self._measure(bucket), weights, bindings)
         ports = Ports(self.target, placement.regions)
         feeds, outputs, checks = self._open_ports(ports, placement, bindings)
@@ -82,7 +88,7 @@ class Planner:
         phases = tuple(self._phases(work, ports, placement.regions))
         segments = tuple(segment for phase in phases for segment in phase.segments)
         block_bytes = _block_bytes(placement, ports)
-        return ExecutionPlan(
+        return DetailedPlan(
             segments=segments,
             block_bytes=block_bytes,
             feeds=feeds,

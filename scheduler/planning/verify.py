@@ -11,17 +11,17 @@ from itertools import pairwise
 import numpy as np
 
 from lahar.graphs.ir.values import Value
-from lahar.scheduler.planning.plan import ExecutionPlan
+from lahar.scheduler.planning.plan import DetailedPlan
 from lahar.workers.commands import BlockName, Command, Evaluation, Region, Segment, Transfer
 
 
-def verify(plan: ExecutionPlan) -> None:
+def verify(plan: DetailedPlan) -> None:
     """Raises AssertionError if the plan could give a wrong answer."""
     verify_ordering(plan.segments, plan.block_bytes)
     verify_contents(plan)
 
 
-def verify_contents(plan: ExecutionPlan) -> None:
+def verify_contents(plan: DetailedPlan) -> None:
     """Follows which value each region holds, step by step, and checks that every reader finds the one that it wants."""
     regions, computed = plan.placement.regions, {x for step in plan.steps for x in step.results}
     intact = {x: region for x, region in regions.items() if x not in computed and not x.folded}

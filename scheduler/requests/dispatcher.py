@@ -14,7 +14,7 @@ from operator import attrgetter
 from lahar.graphs.errors import DeviceError, OutOfMemoryError
 from lahar.graphs.ir.primitives import Epoch
 from lahar.graphs.tracing.batching_proof import batch_axes
-from lahar.graphs.tracing.ragged import NotStackable
+from lahar.graphs.tracing.traces import NotStackable
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.requests import concatenating
 from lahar.scheduler.requests.joining import Classifier, Kind

@@ -15,10 +15,8 @@ from lahar.graphs.ir.constants import RANDOM
 from lahar.graphs.ir.sizes import recording_guards
 from lahar.graphs.tracing.batching_proof import BatchAxes, batch_axes
 from lahar.graphs.tracing.carry import NotPooled
-from lahar.graphs.tracing.ragged import NotStackable
-from lahar.graphs.tracing.stacking import stacked
 from lahar.graphs.tracing.stages import Stage
-from lahar.graphs.tracing.traces import Trace
+from lahar.graphs.tracing.traces import NotStackable, Trace
 from lahar.scheduler.requests import concatenating
 from lahar.scheduler.requests.request import Request
 from lahar.scheduler.runtime.executable import Executable
@@ -45,6 +43,8 @@ def why_not_joined(stage: Stage, trace: Trace) -> str | None:
     """The reason why requests with this first trace must take turns, if that trace shows one."""
     if not is_stacked(trace):
         return found if isinstance(found := batch_axes(trace), str) else None
+    from lahar.graphs.tracing.stacking import stacked
+
     try:
         with recording_guards():
             stacked(trace, stage, 2)

@@ -1,6 +1,6 @@
 """An executable's caches of programs and plans. They are filled in a thread, one entry at a time."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -11,30 +11,22 @@ import trio
 from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.ir.bucket import Bucket
-from lahar.graphs.ir.constants import recording_assumptions
 from lahar.graphs.ir.dtypes import DType
-from lahar.graphs.ir.layers import LayerGraph
-from lahar.graphs.ir.primitives import Epoch, recording_reads
-from lahar.graphs.ir.sizes import Sizes, traced_value
+from lahar.graphs.ir.primitives import Epoch
+from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.target import Target
-from lahar.graphs.ir.values import Value
-from lahar.graphs.passes.program import Program, compile_program
 from lahar.graphs.tracing.stages import Stage
-from lahar.graphs.tracing.tracer import trace
 from lahar.graphs.tracing.traces import Trace
 from lahar.scheduler.memory.budget import Budget
-from lahar.scheduler.memory.weights import Bundle, Claim, ModelWeights
+from lahar.scheduler.memory.weights import Bundle, ModelWeights
 from lahar.scheduler.planning.buckets import Ranges, exactly
-from lahar.scheduler.planning.placement import DeviceBindings, TensorTooLargeError
-from lahar.scheduler.planning.plan import ExecutionPlan
-from lahar.scheduler.planning.planner import Planner
-from lahar.scheduler.planning.streaming import with_streamed
+from lahar.scheduler.planning.plan import DetailedPlan, DeviceBindings, ExecutionPlan, TensorTooLargeError
+from lahar.scheduler.programs.compiled import Compiled
+from lahar.scheduler.programs.outline import Details, Outline
+from lahar.scheduler.programs.program_cache import ProgramCache
 from lahar.scheduler.progress import Progress
-from lahar.scheduler.runtime.assumptions import CheckedAssumptions
 from lahar.scheduler.runtime.feeds import Feeds
-from lahar.scheduler.runtime.program_cache import ProgramCache
-from lahar.shaders.kernel import Kernel, NeedsExactSizes
-from lahar.shaders.launch import on_built
+from lahar.shaders.kernel import NeedsExactSizes
 from lahar.workers.backend import Backend
 from lahar.workers.eager import in_task
 from lahar.workers.eviction import PER_STAGE, surplus
@@ -47,21 +39,6 @@ MOST_PINNED = 3
 """An input that sets a shape gets a program for each of so many values. After that, it counts as varying."""
 
 
-@dataclass(eq=False)
-class _Compiled:
-    stage: Stage
-    dtypes: dict[str, DType]
-    """Of the inputs for which the stage declares none."""
-    unstreamed: Planner
-    planner: Planner
-    """The one in use, which differs if weights are streamed."""
-    keys: dict[Value, bytes]
-    """What the device's store knows each weight by."""
-    assumptions: CheckedAssumptions
-    claim: Claim | None = None
-    """Where the weights are placed, as all its plans assume."""
-
-
 class Prepared(NamedTuple):
     """A plan for some feeds, with their exact sizes, what the plan was made from, and the weights that it needs."""
 
@@ -69,7 +46,7 @@ class Prepared(NamedTuple):
     trace: Trace
     sizes: Sizes
     bundles: tuple[Bundle, ...]
-    planner: Planner
+    compiled: Compiled
 
 
 @dataclass(eq=False)
@@ -78,7 +55,7 @@ class _Known:
 
     depth: int = 0
     """How many cuts lie before it."""
-    programs: list[_Compiled] = field(default_factory=list)
+    programs: list[Compiled] = field(default_factory=list)
     pinned: dict[str, set[bytes]] = field(default_factory=dict)
     """The inputs whose contents some program depends on, and the contents that have been traced."""
     varying: set[str] = field(default_factory=set)
@@ -88,7 +65,7 @@ class _Known:
 class Compiler:
     def __init__(
         self,
-        graph: LayerGraph,
+        on_disk: ProgramCache,
         backend: Backend,
         target: Target,
         weights: ModelWeights,
@@ -98,9 +75,9 @@ class Compiler:
     ) -> None:
         self._backend, self.target, self._weights = backend, target, weights
         self._queues, self._progress, self._budget = queues, progress, budget
-        self.on_disk = ProgramCache(graph, (target, queues))
-        self._programs: list[_Compiled] = []
-        self._plans: dict[tuple[_Compiled, Ranges, DeviceBindings], ExecutionPlan | None] = {}
+        self.on_disk = on_disk
+        self._programs: list[Compiled] = []
+        self._plans: dict[tuple[Compiled, Ranges, DeviceBindings], ExecutionPlan | None] = {}
         """None for a bucket that passes a limit of the device's. Its runs get plans for their exact sizes."""
         self._known: WeakKeyDictionary[Stage, _Known] = WeakKeyDictionary()
         self._stages: WeakValueDictionary[Hashable, Stage] = WeakValueDictionary()
@@ -116,98 +93,100 @@ class Compiler:
         compiled, sizes = found
         if not ((claim := compiled.claim) and claim.current and compiled.assumptions.are_known_to_hold(epoch)):
             return None
-        key = compiled, exactly(sizes) if exact else compiled.planner.buckets.around(sizes), bindings
+        key = compiled, exactly(sizes) if exact else compiled.buckets.around(sizes), bindings
         if plan := self._plans.get(key):
-            return Prepared(plan, compiled.planner.program.trace, sizes, claim.bundles, compiled.planner)
+            return Prepared(plan, compiled.outline.trace, sizes, claim.bundles, compiled)
         return self.find(stage, feeds, bindings, epoch, exact=True) if key in self._plans else None
 
     async def prepare(
-        self, stage: Stage, feeds: Feeds, bindings: DeviceBindings, epoch: Epoch, *, exact: bool
+        self, stage: Stage, feeds: Feeds, bindings: DeviceBindings, epoch: Epoch, *, exact: bool, detailed: bool = False
     ) -> Prepared:
-        """The plan for the feeds' bucket or, with `exact`, for their very sizes."""
-        while not (prepared := self.find(stage, feeds, bindings, epoch, exact=exact)):
+        """The plan for the feeds' bucket or, with `exact`, for their very sizes. One from disk is not `detailed`."""
+        while not _serves(prepared := self.find(stage, feeds, bindings, epoch, exact=exact), detailed):
             await in_task()
             async with self._lock:
                 compiled, sizes = await self._program(stage, feeds, epoch)
-                self._place(compiled, sizes)
-                ranges = exactly(sizes) if exact else compiled.planner.buckets.around(sizes)
-                if not await self._plan(compiled, sizes, ranges, bindings):
-                    await self._plan(compiled, sizes, exactly(sizes), bindings)
+                await self._place(compiled, sizes)
+                ranges = exactly(sizes) if exact else compiled.buckets.around(sizes)
+                if not await self._plan(compiled, sizes, ranges, bindings, detailed):
+                    await self._plan(compiled, sizes, exactly(sizes), bindings, detailed)
                     exact = True
+        assert prepared
         return prepared
 
-    async def trace(self, stage: Stage, feeds: Feeds) -> tuple[Trace, Sizes]:
-        """The trace that holds for these feeds, and their sizes in it."""
+    async def program(self, stage: Stage, feeds: Feeds) -> tuple[Compiled, Sizes]:
+        """The program that holds for these feeds, and their sizes in it."""
         if not (found := self._find_program(stage, feeds)):
             await in_task()
             found = self._find_program(stage, feeds)  # Another request may have had it compiled meanwhile.
         if not found:
             async with self._lock:
                 found = await self._program(stage, feeds, Epoch.current)
-        return found[0].planner.program.trace, found[1]
+        return found
+
+    async def trace(self, stage: Stage, feeds: Feeds) -> tuple[Trace, Sizes]:
+        """As `program`, for its outline's trace."""
+        compiled, sizes = await self.program(stage, feeds)
+        return compiled.outline.trace, sizes
 
     def is_oversized(self, stage: Stage, feeds: Feeds) -> bool:
         """Whether the program for these feeds, if there is one, has a tensor that is too large to be whole."""
-        return bool((found := self._find_program(stage, feeds)) and found[0].planner.program.oversized)
+        return bool((found := self._find_program(stage, feeds)) and found[0].outline.oversized)
 
     def clear(self) -> None:
         """For a closed model, whose last run has ended."""
         self._weights.clear()
         self._forget(self._programs)
 
-    def _place(self, compiled: _Compiled, sizes: Sizes) -> None:
+    async def _place(self, compiled: Compiled, sizes: Sizes) -> None:
         """Places a program's weights, unless they are placed. Its plans are kept if that changes nothing for them."""
         if (old := compiled.claim) and old.current:
             return
-        unstreamed = compiled.unstreamed
-        arena = unstreamed.peak_bytes(sizes) if self._weights.streams else 0
-        new = compiled.claim = self._weights.place(compiled.keys, arena)
-        if not new.streamed:
-            compiled.planner = unstreamed
-        elif not old or new.streamed != old.streamed:
-            schedule = with_streamed(unstreamed.schedule, new.streamed, self._weights.window)
-            compiled.planner = Planner(compiled.stage, unstreamed.program, schedule, self.target)
-            compiled.planner.kernels = unstreamed.kernels
-            self._backend.most_cuts = max(self._backend.most_cuts, len(schedule.streamed))
+        streams = self._weights.streams
+        arena = await trio.to_thread.run_sync(lambda: compiled.unstreamed.peak_bytes(sizes)) if streams else 0
+        new = compiled.claim = self._weights.place(compiled.weights, arena)
+        if new.streamed != (old.streamed if old else {}):
+            phases = compiled.stream(new.streamed, self._weights.window)
+            self._backend.most_cuts = max(self._backend.most_cuts, phases)
         if old:
             self._weights.forget(old)
             if new.regions != old.regions:
                 self._plans = {key: plan for key, plan in self._plans.items() if key[0] is not compiled}
 
     async def _plan(
-        self, compiled: _Compiled, sizes: Sizes, ranges: Ranges, bindings: DeviceBindings
+        self, compiled: Compiled, sizes: Sizes, ranges: Ranges, bindings: DeviceBindings, detailed: bool
     ) -> ExecutionPlan | None:
-        if (key := (compiled, ranges, bindings)) not in self._plans:
-            bucket, plan = Bucket(dict(zip(sizes.values, ranges, strict=True))), None
-            limits = () if ranges == exactly(sizes) else (NeedsExactSizes, TensorTooLargeError, UnsupportedError)
-            with suppress(*limits), self._progress.during("planning", f"{len(compiled.planner.program.steps):,} steps"):
-                async with self._backend.precompiling() as offer:
-                    plan = await trio.to_thread.run_sync(self._plan_without_spills, compiled, bucket, bindings, offer)
+        plan = self._plans.get(key := (compiled, ranges, bindings))
+        if key not in self._plans or (plan and detailed and not isinstance(plan, DetailedPlan)):
+            name = compiled.plan_key(ranges, bindings) if self.on_disk.is_on else None
+            plan = await trio.to_thread.run_sync(self.on_disk.plan, name, sizes) if name and not detailed else None
+            if not plan and (plan := await self._make_plan(compiled, sizes, ranges, bindings)):  # noqa: SIM102
+                if name and name == compiled.plan_key(ranges, bindings):
+                    self.on_disk.keep_plan(name, sizes, plan)
             self._plans[key] = plan
             for old in surplus(self._plans, PLANS + PER_STAGE * self._depth):
                 del self._plans[old]
-        return self._plans[key]
+        return plan
 
-    def _plan_without_spills(
-        self, compiled: _Compiled, bucket: Bucket, bindings: DeviceBindings, offer: Callable[[Kernel], None]
-    ) -> ExecutionPlan:
-        """A whole plan's kernels are tried at once, so that they compile in parallel. Seldom does one spill."""
-        on_built.set(offer)  # Trio gives each call in a thread a context of its own.
-        assert compiled.claim
-        while True:
-            plan = compiled.planner.plan(bucket, compiled.claim.regions, bindings)
-            if not compiled.planner.kernels.learn(self._backend.spills):
-                return plan
+    async def _make_plan(
+        self, compiled: Compiled, sizes: Sizes, ranges: Ranges, bindings: DeviceBindings
+    ) -> DetailedPlan | None:
+        bucket = Bucket(dict(zip(sizes.values, ranges, strict=True)))
+        limits = () if ranges == exactly(sizes) else (NeedsExactSizes, TensorTooLargeError, UnsupportedError)
+        with suppress(*limits), self._progress.during("planning", f"{compiled.outline.steps:,} steps"):
+            async with self._backend.precompiling() as offer:
+                return await trio.to_thread.run_sync(compiled.plan, bucket, bindings, offer, self._backend.spills)
+        return None
 
-    def _find_program(self, stage: Stage, feeds: Feeds) -> tuple[_Compiled, Sizes] | None:
+    def _find_program(self, stage: Stage, feeds: Feeds) -> tuple[Compiled, Sizes] | None:
         dtypes = _undeclared_types(stage, feeds) if stage.untyped else {}
         for compiled in known.programs if (known := self._known.get(stage)) else ():
-            guarded = compiled.planner.program.guarded
+            guarded = compiled.outline.guarded
             if compiled.dtypes == dtypes and (sizes := guarded.bind(feeds.shapes, feeds.arrays)):
                 return compiled, sizes
         return None
 
-    async def _program(self, stage: Stage, feeds: Feeds, epoch: Epoch) -> tuple[_Compiled, Sizes]:
+    async def _program(self, stage: Stage, feeds: Feeds, epoch: Epoch) -> tuple[Compiled, Sizes]:
         while found := self._find_program(stage, feeds):
             if await found[0].assumptions.hold(epoch):
                 return found
@@ -215,11 +194,9 @@ class Compiler:
         known = self._known.setdefault(stage, _Known())
         self._find_varying(stage, known, feeds)
         with self._progress.during("compiling", f"{len(stage.layers):,} layers"):
-            planner, sizes = await trio.to_thread.run_sync(self._compile, stage, known, feeds, epoch)
-            with trio.CancelScope(shield=True):  # A cancelled run still leaves its program to the next.
-                keys = await self._weights.keys(planner.program.weights)
-        assumptions = CheckedAssumptions(planner.program.assumptions, epoch)
-        compiled = _Compiled(stage, _undeclared_types(stage, feeds), planner, planner, keys, assumptions)
+            compiled = await trio.to_thread.run_sync(self._compile, stage, known, feeds, epoch)
+        sizes = compiled.outline.guarded.bind(feeds.shapes, feeds.arrays)
+        assert sizes, "a program holds for the feeds that it was traced with"
         self._note(compiled, known)
         self._programs.append(compiled)
         known.programs.append(compiled)
@@ -228,32 +205,27 @@ class Compiler:
         return compiled, sizes
 
     @collecting_seldom()
-    def _compile(self, stage: Stage, known: _Known, feeds: Feeds, epoch: Epoch) -> tuple[Planner, Sizes]:
-        dtypes = _undeclared_types(stage, feeds)
+    def _compile(self, stage: Stage, known: _Known, feeds: Feeds, epoch: Epoch) -> Compiled:
+        dtypes, target, budget = _undeclared_types(stage, feeds), self.target, self._budget.limit
         arrays = {name: array for name, array in feeds.arrays.items() if name in stage.inputs}
-        key = self.on_disk.key(stage, (list(dtypes.values()), list(arrays), sorted(known.varying)))
-        if not (found := key and self.on_disk.find(key, feeds, epoch)):
-            from lahar.scheduler.planning.order import schedule  # It imports networkx, which takes long.
+        key = self.on_disk.key(target, self._queues, dtypes, list(arrays), sorted(known.varying), stage=stage)
+        if found := key and self.on_disk.program(key, feeds.shapes, feeds.arrays, epoch):
+            outline, details = found
+        else:
+            from lahar.scheduler.programs.building import build, is_past_the_budget
 
-            with recording_reads() as read, recording_assumptions(epoch) as assumptions:
-                traced = trace(stage, feeds.shapes, arrays, dtypes, self.target, known.varying)
-                program = compile_program(traced, self.target, self._budget.limit)
-            program = replace(program, assumptions=tuple(assumptions))
-            found = program, schedule(program, self._queues)
-            if key and not (program.oversized and self._is_past_the_budget(program)):
-                self.on_disk.keep(key, *found, read)
-        program, order = found
-        if cut := program.trace.cut:
-            shared = replace(cut, rest=self._stages.setdefault(cut.rest.key, cut.rest))
-            program = replace(program, trace=replace(program.trace, cut=shared))
-        sizes = program.guarded.bind(feeds.shapes, feeds.arrays)
-        assert sizes, "a program holds for the feeds that it was traced with"
-        return Planner(stage, program, order, self.target), sizes
+            given = stage, feeds.shapes, arrays, dtypes, known.varying
+            outline, built = build(*given, target, self._queues, budget, epoch)
+            details = Details(lambda: built)
+            if key and not is_past_the_budget(built[0], budget):
+                self.on_disk.keep_program(key, outline, built)
+        return Compiled(stage, dtypes, self._sharing_its_next_stage(outline), details, target, epoch)
 
-    def _is_past_the_budget(self, program: Program) -> bool:
-        """Then it may have been left unsharded, and is of no use to a process with a larger budget."""
-        sizes = (traced_value(layout.count) * x.dtype.itemsize for x, layout in program.layouts.items())
-        return max(sizes) > self._budget.limit
+    def _sharing_its_next_stage(self, outline: Outline) -> Outline:
+        if not (cut := outline.trace.cut):
+            return outline
+        shared = replace(cut, rest=self._stages.setdefault(cut.rest.key, cut.rest))
+        return replace(outline, trace=replace(outline.trace, cut=shared))
 
     def _find_varying(self, stage: Stage, known: _Known, feeds: Feeds) -> None:
         """Gives up on the inputs that keep bringing new contents. What was itself read back has no other way in."""
@@ -262,17 +234,17 @@ class Compiler:
             if fresh and len(seen) >= MOST_PINNED and name not in stage.read_back:
                 known.varying.add(name)
                 del known.pinned[name]
-                self._forget([x for x in known.programs if name in x.planner.program.trace.pinned])
+                self._forget([x for x in known.programs if name in x.outline.trace.pinned])
 
-    def _note(self, compiled: _Compiled, known: _Known) -> None:
-        for name, contents in compiled.planner.program.trace.pinned.items():
+    def _note(self, compiled: Compiled, known: _Known) -> None:
+        for name, contents in compiled.outline.trace.pinned.items():
             if len(seen := known.pinned.setdefault(name, set())) < MOST_PINNED:
                 seen.add(contents)
         for later in _later_stages([compiled]):
             self._depth = max(self._depth, self._known.setdefault(later, _Known(known.depth + 1)).depth)
         self._backend.most_cuts = max(self._backend.most_cuts, self._depth)
 
-    def _forget(self, programs: list[_Compiled]) -> None:
+    def _forget(self, programs: list[Compiled]) -> None:
         """Drops these, and then the programs of the later stages that nothing leads to any more."""
         while doomed := list(programs):
             for compiled in doomed:
@@ -285,10 +257,14 @@ class Compiler:
             programs = [compiled for compiled in self._programs if compiled.stage in orphans]
 
 
+def _serves(prepared: Prepared | None, detailed: bool) -> bool:
+    return prepared is not None and (not detailed or isinstance(prepared.plan, DetailedPlan))
+
+
 def _undeclared_types(stage: Stage, feeds: Feeds) -> dict[str, DType]:
     return {name: (feeds.tensors.get(name) or feeds.arrays[name]).dtype for name in stage.untyped}
 
 
-def _later_stages(programs: Iterable[_Compiled]) -> set[Stage]:
-    cuts = filter(None, (compiled.planner.program.trace.cut for compiled in programs))
+def _later_stages(programs: Iterable[Compiled]) -> set[Stage]:
+    cuts = filter(None, (compiled.outline.trace.cut for compiled in programs))
     return {stage for cut in cuts for stage in cut.stages}

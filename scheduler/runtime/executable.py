@@ -18,12 +18,14 @@ from lahar.graphs.tracing.traces import Trace
 from lahar.scheduler.chrome_trace import TraceRecorder
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.tensors import DeviceArray
+from lahar.scheduler.programs.program_cache import ProgramCache
 from lahar.scheduler.runtime.device import Device
 from lahar.scheduler.runtime.executor import Executor
 from lahar.scheduler.runtime.feeds import Data, Feeds, Outputs, check_feeds
 from lahar.scheduler.runtime.jobs import Jobs
 from lahar.scheduler.runtime.run import Run
 from lahar.workers.backend import Block
+from lahar.workers.eager import in_task
 
 
 class Executable:
@@ -31,6 +33,7 @@ class Executable:
         self,
         name: str,
         graph: Graph,
+        on_disk: ProgramCache,
         device: Device,
         jobs: Jobs,
         traces: TraceRecorder,
@@ -44,7 +47,7 @@ class Executable:
         self.stage, self.closed = Stage.of(graph), False
         target, queues = replace(self.backend.target, precision=precision), min(queues, self.backend.workers)
         self.executor = Executor(
-            name, graph, self.backend, self.memory, device.weights, traces, target, queues, stream_weights
+            name, on_disk, self.backend, self.memory, device.weights, traces, target, queues, stream_weights
         )
         self._running: set[Lease] = set()
 
@@ -80,8 +83,12 @@ class Executable:
             self.end(lease)
 
     async def trace(self, feeds: Feeds) -> Trace:
-        """The trace of the first stage that holds for these feeds."""
-        return (await self.executor.compiler.trace(self.stage, feeds))[0]
+        """The whole trace of the first stage that holds for these feeds."""
+        details = (await self.executor.compiler.program(self.stage, feeds))[0].details
+        if not details.are_read:
+            await in_task()
+            await trio.to_thread.run_sync(details.get)
+        return details.get()[0].trace
 
     def close(self) -> None:
         """Forgets the programs and frees the weights, now or when the last run that has begun is over."""

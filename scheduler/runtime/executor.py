@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 from weakref import WeakSet
 
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import Array
-from lahar.graphs.ir.layers import Layer, LayerGraph
+from lahar.graphs.ir.layers import Layer
 from lahar.graphs.ir.primitives import Epoch
 from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.target import Target
@@ -19,8 +19,8 @@ from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.manager import MemoryManager
 from lahar.scheduler.memory.tensors import DeviceArray
 from lahar.scheduler.memory.weights import ModelWeights, WeightStore
-from lahar.scheduler.planning.placement import DeviceBindings
-from lahar.scheduler.planning.plan import ExecutionPlan, Phase
+from lahar.scheduler.planning.plan import DetailedPlan, DeviceBindings, ExecutionPlan, Phase
+from lahar.scheduler.programs.program_cache import ProgramCache
 from lahar.scheduler.progress import Progress
 from lahar.scheduler.runtime.compiler import Compiler, Prepared
 from lahar.scheduler.runtime.feeds import Data, Feeds
@@ -31,14 +31,25 @@ from lahar.workers.backend import Backend, Block
 from lahar.workers.commands import BlockName
 from lahar.workers.eager import book, in_task
 
+if TYPE_CHECKING:
+    from lahar.scheduler.planning.planner import Planner
+
 NO_BINDINGS = DeviceBindings()
 NO_STAGING: Sequence[Block] = ()
+
+
+class Observed(NamedTuple):
+    """What an observer is shown of a stage."""
+
+    plan: DetailedPlan
+    planner: "Planner"
+    sizes: Sizes
 
 
 class Observer(Protocol):
     """Watches one run from inside, as the profiler and the autotuner do."""
 
-    async def execute(self, prepared: Prepared, phase: Phase, blocks: Mapping[BlockName, Block]) -> None:
+    async def execute(self, observed: Observed, phase: Phase, blocks: Mapping[BlockName, Block]) -> None:
         """Called in place of `Backend.execute` for each phase of each stage. It must carry out all its commands."""
 
     def host_layer(self, layer: Layer, start: float, end: float) -> None:
@@ -49,7 +60,7 @@ class Executor:
     def __init__(
         self,
         name: str,
-        graph: LayerGraph,
+        on_disk: ProgramCache,
         backend: Backend,
         memory: MemoryManager,
         weights: WeightStore,
@@ -60,8 +71,8 @@ class Executor:
     ) -> None:
         self.name, self.backend, self.memory, self.traces = name, backend, memory, traces
         self.progress = Progress(name, traces)
-        self.weights = ModelWeights(weights, self.progress, name, stream_weights)
-        self.compiler = Compiler(graph, backend, target, self.weights, queues, self.progress, memory.budget)
+        self.weights = ModelWeights(weights, self.progress, name, streams=stream_weights, cached=on_disk.is_on)
+        self.compiler = Compiler(on_disk, backend, target, self.weights, queues, self.progress, memory.budget)
         self._executed: WeakSet[ExecutionPlan] = WeakSet()
 
     def has_room(self, prepared: Prepared) -> bool:
@@ -108,10 +119,10 @@ class Executor:
 
     def _claim(self, lease: Lease, epoch: Epoch, prepared: Prepared, blocks: dict[BlockName, Block]) -> bool:
         """As `_reserve`, if the weights are on the device and the other blocks are free. Returns whether they are."""
-        for bundle in prepared.bundles:
+        for number, bundle in enumerate(prepared.bundles):
             if (block := bundle.block(epoch)) is None:
                 return False
-            blocks[bundle.name] = block
+            blocks["weights", number] = block
         if prepared.plan.streams or (claimed := self.memory.claim(lease, prepared.plan.needs.values())) is None:
             return False
         blocks.update(zip(prepared.plan.needs, claimed, strict=True))
@@ -121,7 +132,14 @@ class Executor:
         self, lease: Lease, epoch: Epoch, prepared: Prepared, blocks: dict[BlockName, Block]
     ) -> list[Block]:
         """Adds the weights' blocks and the plan's own to `blocks`, and returns the staging for streamed weights."""
-        blocks |= await self.weights.upload(prepared.bundles, lease, epoch)
+
+        async def upload() -> None:
+            blocks.update(await self.weights.upload(prepared.bundles, lease, epoch))
+
+        if prepared.plan in self._executed or all(bundle.memory for bundle in prepared.bundles):
+            await upload()
+        else:  # The driver compiles meanwhile.
+            await together(upload, partial(self.backend.prepare, prepared.plan.kernels))
         needs = prepared.plan.needs
         staging = staging_for(self.weights.window, self.backend.target) if prepared.plan.streams else []
         reserved = await self.memory.reserve(lease, [*needs.values(), *staging])
@@ -160,7 +178,8 @@ class Executor:
     ) -> None:
         plan, phase = prepared.plan, prepared.plan.phases[number]
         if observer:
-            await observer.execute(prepared, phase, blocks)
+            assert isinstance(plan, DetailedPlan)
+            await observer.execute(Observed(plan, prepared.compiled.planner, prepared.sizes), phase, blocks)
             return
         spans = await self.backend.execute(phase.segments, blocks, (plan, number) if number else plan, iterations)
         for file in self.traces.files:

@@ -13,6 +13,7 @@ the compiler finds the program for the branch that they choose.
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,13 +26,11 @@ from lahar.graphs.ir.layers import Layer, TensorType
 from lahar.graphs.ir.primitives import Epoch
 from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.values import evaluate, parameter_contents
-from lahar.graphs.tracing.ragged import RUN_SIZES
 from lahar.graphs.tracing.stages import Cut, Stage
-from lahar.graphs.tracing.tracer import evaluate_layer
-from lahar.graphs.tracing.traces import Pooling, Trace
+from lahar.graphs.tracing.traces import RUN_SIZES, Pooling, Trace
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.tensors import DeviceArray
-from lahar.scheduler.planning.placement import DeviceBindings, TensorTooLargeError
+from lahar.scheduler.planning.plan import DeviceBindings, TensorTooLargeError
 from lahar.scheduler.runtime.compiler import Prepared
 from lahar.scheduler.runtime.copies import concat_stage, gather_stage
 from lahar.scheduler.runtime.executor import Executor, Observer, bind_tensors, misfit
@@ -157,7 +156,7 @@ class Run:
             feeds, keep, into, self._row_source.blocks if stage.carry and self._row_source else {}
         )
         prepared = self._executor.compiler.find(stage, feeds, bindings, self._epoch, exact=self.exact)
-        if not (prepared and self._may_use(prepared)):
+        if self._observer or not (prepared and self._may_use(prepared)):
             if (
                 stage.carry and self._row_source
             ):  # A plan is for one size of the pools, so first see whether they must grow.
@@ -178,10 +177,9 @@ class Run:
         return trace, own, outputs
 
     async def _prepare(self, stage: Stage, feeds: Feeds, bindings: DeviceBindings) -> Prepared:
-        prepared = await self._executor.compiler.prepare(stage, feeds, bindings, self._epoch, exact=self.exact)
-        if not self._may_use(prepared):
-            prepared = await self._executor.compiler.prepare(stage, feeds, bindings, self._epoch, exact=True)
-        return prepared
+        prepare = partial(self._executor.compiler.prepare, stage, feeds, bindings, self._epoch)
+        prepared = await prepare(exact=self.exact, detailed=self._observer is not None)
+        return prepared if self._may_use(prepared) else await prepare(exact=True)
 
     def _may_use(self, prepared: Prepared) -> bool:
         """A bucket's plan takes more memory than an exact one, so it is used only where there is room to spare."""
@@ -250,6 +248,8 @@ class Run:
         inputs: list[Any] = [values[name] if name else None for name in layer.inputs]
         if cut.body:
             return await run_loop(self, layer, cut.body, inputs, values)
+        from lahar.graphs.tracing.tracer import evaluate_layer
+
         start = time.perf_counter()
         results = await trio.to_thread.run_sync(evaluate_layer, layer, inputs, self._draw(0))
         if self._observer:

@@ -15,10 +15,8 @@ from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.formulas import Shapes
 from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.values import evaluate
-from lahar.graphs.tracing.ragged import MOST_RUN_SIZES
-from lahar.graphs.tracing.stacking import RUNS
 from lahar.graphs.tracing.stages import Stage
-from lahar.graphs.tracing.traces import Trace
+from lahar.graphs.tracing.traces import MOST_RUN_SIZES, RUNS, Trace
 from lahar.scheduler.runtime.feeds import Data, Feeds, Outputs
 
 

@@ -16,8 +16,7 @@ from lahar.graphs.errors import DisposedError, OutOfMemoryError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.sizes import Size, Sizes
 from lahar.graphs.tracing.carry import Carry, GroupInputs
-from lahar.graphs.tracing.pooling import pooled_stage
-from lahar.graphs.tracing.stages import Stage
+from lahar.graphs.tracing.stages import Stage, pooled_stage
 from lahar.graphs.tracing.traces import Pooling
 from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.feeds import Feeds

@@ -12,7 +12,7 @@ from lahar.graphs.errors import DisposedError, InputError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.formulas import Shapes
 from lahar.graphs.tracing.carry import Carry, NotAppended, NotPooled, may_be_omitted
-from lahar.graphs.tracing.first_state import FirstState, Pairs, first_state, growing_axes
+from lahar.graphs.tracing.first_state import FirstState, Pairs, growing_axes
 from lahar.scheduler.memory.tensors import DeviceArray
 from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.feeds import Data, Feeds, Outputs
@@ -180,16 +180,27 @@ class States:
         return self._no_pools if self._pools[carry].refused else self._pools[carry]
 
     async def _probe(self, pairs: Pairs, given: Shapes, arrays: Mapping[str, Array]) -> tuple[FirstState, Shapes]:
-        graph, stage, executor = self.executable.graph, self.executable.stage, self.executable.executor
+        stage = self.executable.stage
         async with self._probing:
             for known, first in self._firsts:
                 if known == pairs and (shapes := first.shapes(stage, pairs, given, arrays)):
                     return first, shapes
-            with executor.progress.during("compiling", "working out the state's shapes"):
-                first = await trio.to_thread.run_sync(
-                    first_state, graph, pairs, given, arrays, executor.compiler.target
-                )
+            with self.executable.executor.progress.during("compiling", "working out the state's shapes"):
+                first = await trio.to_thread.run_sync(self._read_or_trace, pairs, given, arrays)
             self._firsts = [*self._firsts[-REMEMBERED:], (pairs, first)]
             shapes = first.shapes(stage, pairs, given, arrays)
             assert shapes, "it holds for the feeds that it was found with"
             return first, shapes
+
+    def _read_or_trace(self, pairs: Pairs, given: Shapes, arrays: Mapping[str, Array]) -> FirstState:
+        compiler = self.executable.executor.compiler
+        key = compiler.on_disk.key("first state", compiler.target, pairs, sorted(given), sorted(arrays))
+        for first in compiler.on_disk.first_states(key) if key else ():
+            if first.shapes(self.executable.stage, pairs, given, arrays):
+                return first
+        from lahar.graphs.tracing.state_probe import first_state
+
+        first = first_state(self.executable.graph, pairs, given, arrays, compiler.target)
+        if key:
+            compiler.on_disk.keep_first_state(key, first)
+        return first

@@ -6,10 +6,8 @@ import os
 import pytest
 
 import lahar
-from lahar.graphs.cache import disk
+from lahar.graphs.cache import disk, fingerprints
 from lahar.graphs.collector import collecting_seldom
-from lahar.scheduler.memory import packing
-from lahar.scheduler.runtime import program_cache
 from tests.answers import assert_close, normal, printed_by
 from tests.graphs.samples import chain
 
@@ -30,8 +28,9 @@ def globals_now():
 os.umask(0o22)
 before = globals_now()
 import lahar
-from lahar.scheduler.runtime import program_cache
-program_cache.FEWEST_LAYERS, program_cache.ENTRIES = 0, 1
+from lahar.graphs.cache import fingerprints
+from lahar.scheduler.programs import program_cache
+fingerprints.FEWEST_LAYERS, program_cache.ENTRIES = 0, 1
 
 b = lahar.GraphBuilder()
 graph = b.build({"y": b.Reshape(b.input("x", "float32", (6,)), b.input("to", "int64", (2,)))})
@@ -67,8 +66,7 @@ def test_what_the_application_does_to_the_collector_during_a_compile_stays(chang
 @pytest.fixture
 def run(monkeypatch):
     """Runs a model that leaves an entry of each kind."""
-    monkeypatch.setattr(program_cache, "FEWEST_LAYERS", 0)
-    monkeypatch.setattr(packing, "SLOW_PACKING", 1e30)
+    monkeypatch.setattr(fingerprints, "FEWEST_LAYERS", 0)
     graph, matrix = chain(2, 160)
 
     def run(**options):

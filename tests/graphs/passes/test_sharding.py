@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import lahar
+from lahar.graphs.cache import fingerprints
 from lahar.graphs.ir.primitives import Role
 from lahar.graphs.ir.sizes import recording_guards, traced_value
 from lahar.graphs.ir.target import MIB, Target
@@ -15,7 +16,6 @@ from lahar.graphs.passes.lowering.softmax import lower_softmax
 from lahar.graphs.passes.rewrite import rewriting
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.tracer import trace
-from lahar.scheduler.runtime import program_cache
 from tests.answers import as_onnx, assert_agrees, assert_close, normal, printed_by, segments_of
 from tests.graphs.operators.test_experts import codes_of
 from tests.graphs.passes.test_pictures import group_norm
@@ -144,7 +144,7 @@ def test_a_large_weight_may_be_sliced_to_a_free_length(limit):
 
 
 def test_a_later_engine_finds_the_shards_on_disk(limit, cache, traces, monkeypatch):
-    monkeypatch.setattr(program_cache, "FEWEST_LAYERS", 0)
+    monkeypatch.setattr(fingerprints, "FEWEST_LAYERS", 0)
     limit(allocation_bytes=256 * KIB)
     model, x = as_onnx(graph_of(lambda b, x: x - b.ReduceMax(x, [0]), x=("n", 64))), normal(1500, 64)
     for _ in range(2):

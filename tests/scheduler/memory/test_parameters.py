@@ -12,12 +12,12 @@ import trio
 import trio.testing
 
 import lahar
+from lahar.graphs.cache import fingerprints
 from lahar.graphs.ir.primitives import Epoch, Parameter
 from lahar.graphs.model.parameters import add_parameter, with_parameters
 from lahar.scheduler.engine import devices_of
 from lahar.scheduler.memory import packing, spill
 from lahar.scheduler.planning.planner import Planner
-from lahar.scheduler.runtime import program_cache
 from lahar.workers.eager import in_task
 from tests import conformance
 from tests.answers import as_onnx, assert_close, normal, onnxruntime_outputs, until
@@ -229,8 +229,7 @@ def test_onnxs_node_cases_are_right_after_all_their_inputs_were_other_parameters
 
 
 def test_the_caches_on_disk_serve_the_program_and_never_the_contents(cache, traces, monkeypatch):
-    monkeypatch.setattr(program_cache, "FEWEST_LAYERS", 0)
-    monkeypatch.setattr(packing, "SLOW_PACKING", 1e30)
+    monkeypatch.setattr(fingerprints, "FEWEST_LAYERS", 0)
     for seed in range(2):
         with lahar.Runner(layers_of(Parameter(matrix(seed))), "vulkan") as runner:
             assert_close(runner.run({"x": X}), expected(matrix(seed)), 1e-4)

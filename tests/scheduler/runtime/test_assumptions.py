@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import lahar
+from lahar.graphs.cache import fingerprints
 from lahar.graphs.ir.dtypes import BFLOAT16
 from lahar.graphs.ir.primitives import Parameter
 from lahar.graphs.model.parameters import add_parameter
-from lahar.scheduler.runtime import program_cache
 from tests.answers import as_onnx, assert_close, kernels_of, normal, onnxruntime_outputs
 from tests.graphs.samples import graph_of, only_on
 
@@ -130,7 +130,7 @@ def test_a_failed_assumption_compiles_once(load, traces):
 
 @only_on("vulkan")
 def test_a_program_from_disk_serves_only_parameters_that_meet_its_assumptions(load, cache, traces, monkeypatch):
-    monkeypatch.setattr(program_cache, "FEWEST_LAYERS", 0)
+    monkeypatch.setattr(fingerprints, "FEWEST_LAYERS", 0)
     counts, precision = [], precision_on(load, "fp16")
     for seed, factor in enumerate([1, 1, 1e9, 1e9, 1]):
         weights = weights_for(convolution, seed)

@@ -8,7 +8,7 @@ from trio.testing import wait_all_tasks_blocked
 
 import lahar
 from lahar.scheduler.planning import planner
-from lahar.scheduler.runtime import compiler
+from lahar.scheduler.programs import building
 from lahar.workers.vulkan.queue_worker import QueueWorker
 from tests.answers import assert_close, normal, until
 from tests.graphs.samples import chain, scaling
@@ -111,8 +111,8 @@ async def test_closing_a_model_or_a_tensor_that_a_run_still_reads_is_safe(braked
 
 
 async def test_a_compile_is_shared_leaves_the_loop_free_and_outlives_the_run_that_began_it(monkeypatch, traces):
-    begun, go_on, compile_program = threading.Event(), threading.Event(), compiler.compile_program
-    monkeypatch.setattr(compiler, "compile_program", lambda *a: begun.set() or (go_on.wait(60) and compile_program(*a)))
+    begun, go_on, compile_program = threading.Event(), threading.Event(), building.compile_program
+    monkeypatch.setattr(building, "compile_program", lambda *a: begun.set() or (go_on.wait(60) and compile_program(*a)))
     async with lahar.open_engine("vulkan") as engine, trio.open_nursery() as nursery:
         model = await engine.load(scaling())
         async with trio.open_nursery() as first:

@@ -12,9 +12,9 @@ import pytest
 
 import lahar
 from benchmarks.drafting import Draft
+from lahar.graphs.cache import fingerprints
 from lahar.scheduler import progress
 from lahar.scheduler.memory import packing
-from lahar.scheduler.runtime import program_cache
 from tests.answers import as_onnx, assert_agrees, assert_close, normal, onnxruntime_outputs, printed_by
 from tests.graphs.samples import chain, graph_of
 from tests.scheduler.planning.test_buckets import FUNCTIONS
@@ -25,8 +25,7 @@ X = {"x": normal(3, 160)}
 
 @pytest.fixture(autouse=True)
 def _everything_is_cached(cache, monkeypatch):
-    monkeypatch.setattr(program_cache, "FEWEST_LAYERS", 0)
-    monkeypatch.setattr(packing, "SLOW_PACKING", 1e30)
+    monkeypatch.setattr(fingerprints, "FEWEST_LAYERS", 0)
 
 
 def afresh(source, feeds, device="vulkan", **options):

@@ -1,0 +1,67 @@
+"""Entries that Lahar's code has made, and that serve only the very same code.
+
+Their keys have a digest of the source in them. The compiler is imported late, so an upgrade may replace it under a
+running process. Such a process goes on reading the old entries, but writes none.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from lahar.graphs.cache import disk
+from lahar.graphs.ir.mapped_file import stamp_of
+
+FOLDERS = [Path(__file__).parents[2] / name for name in ("graphs", "scheduler", "shaders", "workers")]
+
+SETTLED = 2
+"""Seconds after which a further change to a file is sure to show in its times."""
+
+
+def read(subfolder: str, key: str, into: memoryview | None = None) -> memoryview | None:
+    return disk.read(subfolder, VERSION + key, into)
+
+
+def has(subfolder: str, key: str) -> bool:
+    return disk.has(subfolder, VERSION + key)
+
+
+def keep(subfolder: str, key: str, contents: bytes | memoryview) -> None:
+    if _is_unchanged(len(sys.modules)):
+        disk.keep(subfolder, VERSION + key, contents)
+
+
+@lru_cache(1)
+def _is_unchanged(imported: int) -> bool:
+    """Only an import reads the source, so it is looked at again only when the number of modules has changed."""
+    try:
+        return _version() == VERSION
+    except OSError:
+        return False
+
+
+def _version() -> str:
+    """The files are read only if their stamps are new."""
+    files = {entry.path: entry.stat() for folder in FOLDERS for entry in _sources(folder)}
+    stamps = [stamp_of(status) for status in files.values()]
+    has_stamps = all(stamps) and max(status.st_ctime for status in files.values()) < time.time() - SETTLED
+    if not (digest := has_stamps and disk.read("digests", repr(stamps))):
+        digest = memoryview(disk.digest(*(disk.digest(Path(path).read_bytes()) for path in files)))
+        if has_stamps and stamps == [stamp_of(os.stat(path)) for path in files]:
+            disk.keep("digests", repr(stamps), digest)
+    return f"{digest.hex()} {np.__version__} "
+
+
+def _sources(folder: str | Path) -> Iterator[os.DirEntry[str]]:
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.endswith(".py"):
+            yield entry
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _sources(entry.path)
+
+
+VERSION = _version()

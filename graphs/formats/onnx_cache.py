@@ -1,0 +1,69 @@
+"""What was read from an ONNX file, kept on disk, so that a later process need neither parse it nor import onnx.
+
+An entry describes the graph as a `.lahar` file does. In place of each large array it has where that lies, in the
+model's own file or in its external data. It serves only while every one of those files is unchanged.
+"""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+import msgpack
+import numpy as np
+
+from lahar.graphs.cache import disk, versioned
+from lahar.graphs.cache.objects import Reader, Writer
+from lahar.graphs.errors import LaharError
+from lahar.graphs.formats.description import describe_graph, rebuild_graph
+from lahar.graphs.formats.external_data import ExternalData
+from lahar.graphs.formats.model_file import ModelFile
+from lahar.graphs.ir.dtypes import Array, DType
+from lahar.graphs.ir.layers import CONTAINERS, TensorType
+from lahar.graphs.ir.mapped_file import file_of, in_memory, place_in_file
+
+
+class OnnxEntry:
+    """The entry for one file's bytes. `replaced` are the user's operators, whose local functions are not inlined."""
+
+    def __init__(self, data: memoryview, suffix: str, external: ExternalData, replaced: Collection[str]) -> None:
+        self._data, self._external, self._identity = data, external, _identity(data)
+        self._key = repr([self._identity, suffix, sorted(replaced)])
+
+    def read(self) -> ModelFile | None:
+        """None also if external data is missing, since parsing the file then tells what is wrong."""
+        if not (entry := versioned.read("graphs", self._key)):
+            return None
+        identities, description, arrays, rest = msgpack.unpackb(entry, use_list=False)
+        files, places = {self._identity: self._data}, iter(arrays)
+
+        def next_array(dtype: DType, shape: tuple[int, ...]) -> Array:
+            source, offset = next(places)
+            return np.ndarray(shape, dtype, files[source] if isinstance(source, str) else source, offset)
+
+        with suppress(LaharError, OSError, ValueError):
+            for name, identity in identities.items():
+                files[identity] = self._external.open(name)
+                if _identity(files[identity]) != identity:
+                    return None
+            graph = rebuild_graph(description, next_array)
+            model: ModelFile = Reader([graph]).read(rest, [ModelFile, TensorType, *CONTAINERS.values()])
+            return model
+        return None
+
+    def keep(self, model: ModelFile) -> None:
+        """Does nothing for a graph that the format cannot describe, such as one with a tensor of strings."""
+        identities = {name: _identity(data) for name, data in self._external.files.items()}
+        with suppress(LaharError, ValueError, OverflowError):
+            description, arrays, _ = describe_graph(model.graph)
+            places = list(map(place_in_file, arrays))
+            held = sum(x.nbytes for x, place in zip(arrays, places, strict=True) if not place)
+            if all(identities.values()) and held < disk.BOUNDS["graphs"] // 2:
+                stored = [place or (in_memory(x).tobytes(), 0) for x, place in zip(arrays, places, strict=True)]
+                rest = Writer([model.graph]).write(model)
+                versioned.keep("graphs", self._key, msgpack.packb([identities, description, stored, rest]))
+
+
+def _identity(data: memoryview) -> str | None:
+    """A file's stamp, or else a hash of it if it is in memory. A mapped one may be far too large for that."""
+    if place := place_in_file(array := np.asarray(data)):
+        return place[0]
+    return None if file_of(array) else disk.digest(data).hex()

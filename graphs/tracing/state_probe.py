@@ -1,0 +1,105 @@
+"""Works out what a state starts as, and how it grows, from the feeds of its first run.
+
+Exporters leave even the size of a head free. So an axis that no name ties to a feed is first tried as empty. Where a
+layer then compares it with some other size, that size is tried next.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+
+from lahar.graphs.collector import collecting_seldom
+from lahar.graphs.errors import InputError, LaharError
+from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.ir.formulas import Shapes
+from lahar.graphs.ir.layers import LayerGraph
+from lahar.graphs.ir.primitives import recording_reads
+from lahar.graphs.ir.sizes import Guard, Size, Symbol, recording_guards, symbols, traced_value
+from lahar.graphs.ir.target import Target
+from lahar.graphs.tracing.first_state import FirstState, Groups, Pairs, cannot_tell, filled_shapes, growing_axes
+from lahar.graphs.tracing.pooling import appended
+from lahar.graphs.tracing.stages import Stage
+from lahar.graphs.tracing.tracer import free_axes, trace_once
+from lahar.graphs.tracing.traces import Trace
+
+MOST_TRIALS = 16
+
+
+@collecting_seldom()
+def first_state(
+    graph: LayerGraph, pairs: Pairs, given: Shapes, feeds: Mapping[str, Array], target: Target
+) -> FirstState:
+    """`given` has the shapes of the feeds, and of the part of the state that the caller has set."""
+    stage, trials, failure = Stage.of(graph), [dict[Hashable, int]()], None
+    for demanded in trials:
+        shapes, unknown = filled_shapes(stage, pairs, given, demanded)
+        free = free_axes(stage, shapes)
+        doubtful = {free[place]: key for place, key in unknown.items() if key not in demanded}
+        with recording_guards() as guards, recording_reads():
+            try:
+                traced = trace_once(stage, free, shapes, feeds, {}, target, guards, pooled=True)
+            except InputError as error:
+                failure, culprits = failure or error, list(_sizes_that_satisfy(guards[-8:], doubtful))
+            else:
+                if not (stuck := _never_growing(traced, pairs, doubtful)):
+                    groups = _declared_groups(graph, pairs, shapes) if traced.cut else _groups(traced, pairs)
+                    return FirstState(traced.only_guards(), demanded, groups)
+                name, axis = next(place for place, symbol in free.items() if symbol in stuck)
+                failure, culprits = cannot_tell(stage, name, axis), list(_sizes_that_satisfy(guards, stuck))
+        trials += [demanded | {key: size} for key, size in dict.fromkeys(culprits)][: MOST_TRIALS - len(trials)]
+    assert isinstance(failure, LaharError)
+    raise failure
+
+
+def _sizes_that_satisfy(guards: Iterable[Guard], doubtful: Mapping[Symbol, Hashable]) -> Iterable[tuple[Hashable, int]]:
+    """For each comparison that failed on one doubtful axis, the size that would have made it hold."""
+    for size, exact, answer in guards:
+        if exact and not answer and len(involved := symbols(size) & doubtful.keys()) == 1:
+            (symbol,) = involved
+            factor = size.terms.get((symbol,))
+            if factor and -traced_value(size) % factor == 0 and (wanted := -traced_value(size) // factor) > 0:
+                yield doubtful[symbol], wanted
+
+
+def _never_growing(trace: Trace, pairs: Pairs, doubtful: Mapping[Symbol, Hashable]) -> dict[Symbol, Hashable]:
+    """The doubtful axes that would stay empty for ever. What lies past a cut cannot be seen."""
+    stuck = {}
+    for output, name in () if trace.cut else pairs:
+        for before, after in zip(trace.inputs[name].shape, trace.outputs[output].shape, strict=False):
+            if not isinstance(before, int) and before.symbol in doubtful and before == after:
+                stuck[before.symbol] = doubtful[before.symbol]
+    return stuck
+
+
+def _groups(trace: Trace, pairs: Pairs) -> Groups:
+    groups = defaultdict[Hashable, list[tuple[str, str, int | None]]](list)
+    for output, name in pairs:
+        past, present = trace.inputs[name], trace.outputs[output]
+        sizes = list(zip(past.shape, present.shape, strict=False))
+        axes = [axis for axis, (before, after) in enumerate(sizes) if _grows(before, after)]
+        misfits = past.rank != present.rank or past.dtype != present.dtype
+        if len(axes) > 1 or misfits or any(isinstance(past.shape[axis], int) for axis in axes):
+            continue
+        axis = axes[0] if axes else None
+        groups[None if axis is None else sizes[axis], appended(past, present, axis) is None].append(
+            (output, name, axis)
+        )
+    return tuple(map(tuple, groups.values()))
+
+
+def _grows(before: Size, after: Size) -> bool:
+    """Whether a carried axis changes its length in this run, or may in another, as a window that is full now does."""
+    return bool(traced_value(before - after)) or (before != after and not symbols(before).isdisjoint(symbols(after)))
+
+
+def _declared_groups(graph: LayerGraph, pairs: Pairs, shapes: Shapes) -> Groups:
+    """For a graph in stages, whose outputs no trace shows yet. A wrong guess is found out, and costs only the pools."""
+    groups = defaultdict[Hashable, list[tuple[str, str, int | None]]](list)
+    axes = growing_axes(graph, pairs, shapes)
+    for output, name in pairs:
+        match axes[name]:
+            case []:
+                groups[name].append((output, name, None))
+            case [axis]:
+                label = declared[axis] if (declared := graph.inputs[name].shape) else None
+                groups[label, shapes[name][axis]].append((output, name, axis))
+    return tuple(map(tuple, groups.values()))

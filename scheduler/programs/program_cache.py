@@ -1,0 +1,145 @@
+"""All that compiling a graph has found, on disk, so that a later process need not even import the compiler.
+
+    a mark          that the graph has passed its check at load
+    first states    what a state starts as, for the feeds that pass some guards
+    programs        in three parts: the guards; the rest of the outline; the values, steps and schedule
+    plans           with their kernels, for one program, bucket and placing of its weights
+
+Keys cover the graph's fingerprint, the target and Lahar's source. Where guards decide, a key has several entries.
+A part of a program is unpacked only when it is needed. Layers and arrays in an entry are references to the graph's own.
+A parameter counts only by its type and shape, so a program's assumptions are checked against the reader's parameters.
+"""
+
+import secrets
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from importlib import import_module
+from itertools import count
+
+import msgpack
+
+from lahar.graphs.cache import disk, versioned
+from lahar.graphs.cache.fingerprints import Fingerprint, is_worth_caching
+from lahar.graphs.cache.objects import Reader, Writer
+from lahar.graphs.collector import collecting_seldom
+from lahar.graphs.ir.constants import Assumption
+from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.ir.formulas import Shapes
+from lahar.graphs.ir.layers import CONTAINERS, Layer, LayerGraph, TensorType
+from lahar.graphs.ir.layout import Layout
+from lahar.graphs.ir.primitives import Epoch, Primitive, Walk
+from lahar.graphs.ir.recurrence import Turn
+from lahar.graphs.ir.sizes import Guard, Sizes
+from lahar.graphs.ir.steps import Step
+from lahar.graphs.ir.values import Value
+from lahar.graphs.tracing.carry import Carried
+from lahar.graphs.tracing.first_state import FirstState
+from lahar.graphs.tracing.stages import Body, Cut, Stage
+from lahar.graphs.tracing.traces import Pooling, Stacking, Trace
+from lahar.scheduler.planning.arena import Lifetime
+from lahar.scheduler.planning.buckets import Footprint
+from lahar.scheduler.planning.plan import DetailedPlan, ExecutionPlan, Phase, Port
+from lahar.scheduler.planning.schedule import Schedule
+from lahar.scheduler.programs.outline import Details, Outline, Scheduled
+from lahar.shaders.kernel import Access, Kernel, Slot, Window
+from lahar.workers.commands import Dispatch, Region, Segment, Transfer
+
+ENTRIES = 8
+"""For one key."""
+
+_IN_PROGRAMS = (
+    *(Assumption, Body, Carried, Cut, FirstState, Footprint, Guard, Layer, Layout, Lifetime, Outline, Pooling),
+    *(Schedule, Stacking, Stage, Step, TensorType, Trace, Turn, Value, Walk, *CONTAINERS.values()),
+)
+_IN_PLANS = Access, Dispatch, ExecutionPlan, Kernel, Phase, Port, Region, Segment, Slot, Transfer, Window
+
+
+class ProgramCache:
+    """One graph's entries. If the graph is not worth any, nothing is found and nothing is kept."""
+
+    def __init__(self, graph: LayerGraph) -> None:
+        """It reads the weights, unless their digests are known."""
+        self._fingerprint = Fingerprint(graph) if is_worth_caching(graph) else None
+        self._parts = self._fingerprint.parts if self._fingerprint else []
+        self.unsaved: deque[Callable[[], None]] = deque()
+        """Each writes one entry. That takes a good part of the time of compiling, so it is left until after the run."""
+
+    @property
+    def is_on(self) -> bool:
+        return self._fingerprint is not None
+
+    def key(self, *settings: object, stage: Stage | None = None) -> str | None:
+        """`settings` are all that decides an entry, beside the graph and the stage."""
+        if not self._fingerprint:
+            return None
+        return repr([self._fingerprint.key, settings, stage and disk.digest(Writer(self._parts).write(stage))])
+
+    def is_marked(self, key: str) -> bool:
+        return versioned.read("programs", key) is not None
+
+    def mark(self, key: str) -> None:
+        versioned.keep("programs", key, b"")
+
+    def first_states(self, key: str) -> Iterator[FirstState]:
+        return (Reader(self._parts).read(data, _classes()) for (data,) in self._entries(key))
+
+    def keep_first_state(self, key: str, first: FirstState) -> None:
+        self.unsaved.append(partial(self._write, key, [first]))
+
+    def program(
+        self, key: str, shapes: Shapes, arrays: Mapping[str, Array], epoch: Epoch
+    ) -> tuple[Outline, Details] | None:
+        for guards, rest, details in self._entries(key):
+            if (reader := Reader(self._parts)).read(guards, _classes()).bind(shapes, arrays):
+                outline: Outline = reader.read(rest, _classes())
+                if outline.assumptions:
+                    import_module("lahar.scheduler.programs.building")  # The operators and passes ask the questions.
+                if all(x.holds(epoch) for x in outline.assumptions):
+                    return outline, Details(partial(_read_details, reader, details))
+        return None
+
+    def keep_program(self, key: str, outline: Outline, details: Scheduled) -> None:
+        self.unsaved.append(partial(self._write, key, [outline.guarded, outline, details]))
+
+    @collecting_seldom()
+    def plan(self, key: str, sizes: Sizes) -> ExecutionPlan | None:
+        """`sizes` has the program's symbols, which its plans share."""
+        data = versioned.read("plans", key)
+        return Reader(list(sizes.values)).read(data, _IN_PLANS) if data else None
+
+    def keep_plan(self, key: str, sizes: Sizes, plan: DetailedPlan) -> None:
+        self.unsaved.append(partial(_write_plan, key, sizes, plan))
+
+    @collecting_seldom()
+    def _write(self, key: str, parts: Sequence[object]) -> None:
+        if self._fingerprint and self._fingerprint.holds():
+            entry = msgpack.packb(list(map(Writer(self._parts).write, parts)))
+            free = next(n for n in count() if n == ENTRIES or not versioned.has("programs", f"{key} {n}"))
+            versioned.keep("programs", f"{key} {free if free < ENTRIES else secrets.randbelow(ENTRIES)}", entry)
+
+    def _entries(self, key: str) -> Iterator[list[bytes]]:
+        for number in range(ENTRIES):
+            if data := versioned.read("programs", f"{key} {number}"):
+                yield msgpack.unpackb(data)
+
+
+@collecting_seldom()
+def _read_details(reader: Reader, data: bytes) -> Scheduled:
+    from lahar.graphs.passes.program import Program
+
+    found: Scheduled = reader.read(data, [Program, *_classes()])
+    return found
+
+
+@collecting_seldom()
+def _write_plan(key: str, sizes: Sizes, plan: DetailedPlan) -> None:
+    versioned.keep("plans", key, Writer(list(sizes.values)).write(plan.without_details()))
+
+
+def _classes() -> Iterable[type]:
+    return [*_IN_PROGRAMS, *_subclasses(Primitive)]
+
+
+def _subclasses(kind: type[Primitive]) -> Iterable[type]:
+    return [kind, *(below for child in kind.__subclasses__() for below in _subclasses(child))]

@@ -238,8 +238,8 @@ class ModelWeights:
         for key, weight in weights.items():
             if (size := self._target.room_for(weight.nbytes)) > most:
                 raise OutOfMemoryError(
-                    f"a weight of layer {weight.value().layer!r} needs {size:,} bytes, but the device allocates at most "
-                    f"{most:,} in one piece"
+                    f"a weight of layer {weight.value().layer!r} needs {size:,} bytes, but the device allocates at "
+                    f"most {most:,} in one piece"
                 )
             if bundle is None or bundle.size + size > min(BUNDLE_BYTES, most):
                 bundle = Bundle()

@@ -10,7 +10,7 @@ import pytest
 import trio
 
 import lahar
-from lahar.scheduler.memory import sources
+from lahar.graphs.cache import digests
 from tests.answers import as_onnx, assert_close, normal
 from tests.graphs.samples import graph_of, only_on
 
@@ -147,16 +147,14 @@ def saved(graph, folder, kind):
 
 @only_on("host")
 @pytest.mark.parametrize("kind", ["lahar", "onnx", "external"])
-def test_a_file_that_is_loaded_twice_is_held_once_and_hashed_only_if_it_is_not_mapped(
-    load, kind, tmp_path, monkeypatch
-):
+def test_a_file_that_is_loaded_twice_is_held_once_and_hashed_once(load, kind, tmp_path, monkeypatch):
     path = saved(graph_of(lambda b, x: x @ A + B[0, :16].repeat(16), x=("n", 256)), tmp_path / "own", kind)
-    used, hashed, digest = [], [], sources.digest
-    monkeypatch.setattr(sources, "digest", lambda array: hashed.append(array.nbytes) or digest(array))
+    used, hashed, digest = [], [], digests._hash
+    monkeypatch.setattr(digests, "_hash", lambda array: hashed.append(array.nbytes) or digest(array))
     for _ in range(2):
         assert_close((runner := load(lahar.load(path))).run({"x": X})["y"], X @ A + B[0, :16].repeat(16), 1e-4)
         used.append(used_by(runner))
-        assert sum(hashed) // EACH == (2 if kind == "onnx" and len(used) == 2 else 0)
+        assert sum(hashed) // EACH == 1
     assert used[0] == used[1]
 
 

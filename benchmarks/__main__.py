@@ -35,7 +35,9 @@ MODULES = {"torch": "torch_compile"}
 
 parser = argparse.ArgumentParser("./dev bench")
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}")
-parser.add_argument("--only", metavar="TEXT", default="", help="the operators whose names contain this")
+parser.add_argument(
+    "--only", metavar="TEXT", default="", help="the operators, or the sections of startup, whose names contain this"
+)
 parser.add_argument("--plot", metavar="FILE", help="draw the latencies")
 parser.add_argument("--report", metavar="FILE", default="benchmark-report.txt", help="by default %(default)s")
 arguments = parser.parse_args()
@@ -55,7 +57,7 @@ with open(arguments.report, "w", buffering=1, encoding="utf-8") as report:
         for name in arguments.parts or PARTS:
             try:
                 part = import_module(f"benchmarks.{MODULES.get(name, name)}")
-                figures = part.measure("vulkan", arguments.only) if name == "operators" else part.measure("vulkan")
+                figures = part.measure("vulkan", *[arguments.only] * (name in ("operators", "startup")))
                 if name == "latency" and arguments.plot:
                     part.plot(figures, f"{best.driver}, fp32, batch 1", arguments.plot)
             except (ModuleNotFoundError, Unavailable) as reason:

@@ -8,7 +8,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from benchmarks.timing import Unavailable
 
@@ -61,7 +60,7 @@ def ncnn_files(model, feeds, folder):
     """Converts a model with pnnx, and gives the paths of its graph and its weights."""
     if not find_spec("pnnx"):
         raise Unavailable("its converter, pnnx, is not installed")
-    onnx.save(model, folder / "model.onnx")
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
     program = next(Path(find_spec("pnnx").origin).parent.glob("pnnx*"))
     shapes = ",".join(f"{list(x.shape)}{x.dtype.kind}{8 * x.itemsize}".replace(" ", "") for x in feeds.values())
     command = [program, "model.onnx", f"inputshape={shapes}", "fp16=0"]

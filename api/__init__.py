@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from lahar.graphs.collector import collecting_seldom
+from lahar.graphs.collector import importing
 from lahar.graphs.errors import (
     DeviceError,
     DeviceLostError,
@@ -78,7 +78,7 @@ else:  # A type checker that saw `__getattr__` would accept any misspelt name.
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        with collecting_seldom():
+        with importing():
             globals()[name] = getattr(import_module(_MODULES[name]), name)
         return globals()[name]
 

@@ -1,4 +1,4 @@
-"""Makes Python's cycle collector run seldom while a graph is read or compiled.
+"""Makes Python's cycle collector run seldom while a graph is read or compiled, or modules are imported.
 
 Those make millions of objects that last, and hardly any cycles. The collector walks them all again and again, which
 measured as half the time of compiling 10,000 layers. Whether the collector is on stays the application's choice, and so
@@ -6,6 +6,7 @@ does a threshold that the application sets meanwhile.
 """
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,3 +27,18 @@ def collecting_seldom() -> Iterator[None]:
     finally:
         if gc.get_threshold()[0] == THRESHOLD:
             gc.set_threshold(usual)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Spares the collector from walking new modules' objects twice on their way to its oldest generation.
+
+    Freezing and unfreezing moves all objects there at once. It would also thaw any that the application has frozen, so
+    it is not done then.
+    """
+    modules = len(sys.modules)
+    with collecting_seldom():
+        yield
+        if len(sys.modules) > modules and not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()

@@ -1,10 +1,10 @@
 """The host backend, which runs the primitives' NumPy evaluations in threads."""
 
+import os
 import time
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
-import psutil
 import trio
 
 from lahar.graphs.errors import OutOfMemoryError
@@ -18,6 +18,11 @@ from lahar.workers.eager import in_task
 
 
 def host_budget() -> int:
+    """Importing psutil takes several milliseconds of every start, so it is left to the systems that need it."""
+    if hasattr(os, "sysconf"):
+        return int(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 0.8)
+    import psutil
+
     return int(psutil.virtual_memory().total * 0.8)
 
 

@@ -83,3 +83,17 @@ def test_the_element_types_that_spare_importing_onnx_are_onnxs_own():
     assert theirs.items() <= dict(enumerate(NAMES)).items()
     for number in theirs.keys() - {0}:
         assert BY_NUMBER[number] == np.dtype(onnx.helper.tensor_dtype_to_np_dtype(number))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_importing_an_export_sets_off_no_collection_and_thaws_nothing(frozen):
+    script = f"""
+        import gc, lahar
+        gc.collect()
+        gc.freeze() if {frozen} else gc.unfreeze()
+        usual, collections = gc.get_threshold(), []
+        gc.callbacks.append(lambda *_: collections.append(1))
+        lahar.Graph
+        print(gc.get_threshold() == usual, gc.get_freeze_count() > 0, {frozen} or not collections)
+    """
+    assert printed_by(script) == f"True {frozen} True"

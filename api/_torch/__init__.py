@@ -1,5 +1,5 @@
 """`torch.compile(module, backend="lahar")`.
 
 Dynamo's graph ─▶ AOTAutograd ─▶ ATen graph ─▶ partition ─▶ part, PyTorch, part, …
-  backend.py                                  partition.py   parts.py, over weights.py and mirrors.py
+  backend.py       compiled.py                partition.py   parts.py, over weights.py and mirrors.py
 """

@@ -7,6 +7,7 @@ import sys
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import lahar
+from lahar._torch import compiled as compiling
 from lahar._torch import mirrors
 from tests.api.torch.compiling import assert_as_eager, compiled
 
@@ -36,6 +38,21 @@ def test_strides_and_offsets_of_inputs_are_honoured_and_results_have_eagers():
     t, image = iota(10) / 10, torch.randn(2, 3, 4, 5)
     layouts = image, image.to(memory_format=torch.channels_last), image.transpose(1, 3)
     assert_as_eager(torch.exp, t[0:4], t[5:9], t[::2], t[:1].expand(4), *layouts)
+
+
+def test_only_inputs_with_symbols_take_the_slow_way_to_a_stand_in(monkeypatch):
+    slow, apart = [], compiling._apart
+
+    def watched(example, context):
+        with patch.object(context.fake_mode, "from_tensor", wraps=context.fake_mode.from_tensor) as from_tensor:
+            fake = apart(example, context)
+        slow.extend([tuple(example.shape)] if from_tensor.called else [])
+        return fake
+
+    monkeypatch.setattr(compiling, "_apart", watched)
+    weight = torch.rand(3)
+    assert_as_eager(lambda x: x * weight, torch.rand(2, 3), torch.rand(4, 3), torch.rand(5, 3))
+    assert slow == [(4, 3)]
 
 
 def test_a_negated_view_is_read_as_negated():

@@ -2,9 +2,8 @@
 
 import heapq
 from collections import Counter
+from collections.abc import Sequence
 from itertools import accumulate
-
-import networkx as nx
 
 from lahar.graphs.ir.sizes import traced_value
 from lahar.graphs.ir.steps import Step
@@ -15,11 +14,22 @@ from lahar.scheduler.planning.arena import Lifetime
 from lahar.scheduler.planning.schedule import Schedule
 
 
+class _Dag:
+    """The steps whose results each step reads, and the steps that read its own."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        producers = {x: step for step in steps for x in step.results}
+        self.predecessors = {
+            step: list(dict.fromkeys(producers[x] for x in step.operands if x in producers)) for step in steps
+        }
+        self.successors: dict[Step, list[Step]] = {step: [] for step in steps}
+        for step in steps:
+            for predecessor in self.predecessors[step]:
+                self.successors[predecessor].append(step)
+
+
 def schedule(program: Program, queues: int) -> Schedule:
-    dag: nx.DiGraph[Step] = nx.DiGraph()
-    producers = {x: step for step in program.steps for x in step.results}
-    dag.add_nodes_from(program.steps)
-    dag.add_edges_from((producers[x], step) for step in program.steps for x in step.operands if x in producers)
+    dag = _Dag(program.steps)
     steps = _memory_saving_order(dag, program)
 
     store: TensorStore[Value] = TensorStore()
@@ -46,7 +56,7 @@ def _reads_once(step: Step, operand: Value) -> bool:
     return sum(member.inputs.count(operand) for member in step.members) == 1
 
 
-def _memory_saving_order(dag: "nx.DiGraph[Step]", program: Program) -> list[Step]:
+def _memory_saving_order(dag: _Dag, program: Program) -> list[Step]:
     """A topological order that is depth first, with two exceptions among the steps that are ready.
 
     One that frees more than it takes goes first. One that could work in place goes after its operand's other readers.
@@ -58,7 +68,7 @@ def _memory_saving_order(dag: "nx.DiGraph[Step]", program: Program) -> list[Step
     for step in steps:
         for x in readers.keys() & step.operands:
             readers[x].add(step)
-    blocked = {step: len(dag.pred[step]) for step in steps}  # `in_degree` would leave the graph in a cycle.
+    blocked = {step: len(dag.predecessors[step]) for step in steps}
     ready: list[tuple[bool, bool, int]] = []
     order: dict[Step, None] = {}
 
@@ -78,30 +88,30 @@ def _memory_saving_order(dag: "nx.DiGraph[Step]", program: Program) -> list[Step
             readers[x].remove(step)
             if len(readers[x]) == 1:
                 offer(*readers[x])
-        for successor in dag.successors(step):
+        for successor in dag.successors[step]:
             blocked[successor] -= 1
             offer(successor)
     return list(order)
 
 
-def _assign(dag: "nx.DiGraph[Step]", steps: list[Step], queues: int) -> tuple[int, ...]:
+def _assign(dag: _Dag, steps: list[Step], queues: int) -> tuple[int, ...]:
     """A step stays on the queue of an input that nothing has followed yet. A new branch takes the idlest queue."""
     assigned: dict[Step, int] = {}
     followed: set[Step] = set()
     load: Counter[int] = Counter()
     for step in steps:
-        before = next((other for other in dag.predecessors(step) if other not in followed), None)
-        busy = {assigned[other] for other in dag.predecessors(step)}
+        before = next((other for other in dag.predecessors[step] if other not in followed), None)
+        busy = {assigned[other] for other in dag.predecessors[step]}
         assigned[step] = assigned[before] if before else min(range(queues), key=lambda q: (q in busy, load[q]))
         followed.update([before] if before else [])
         load[assigned[step]] += 1
     return tuple(assigned.values())
 
 
-def _joins(dag: "nx.DiGraph[Step]", steps: list[Step]) -> list[int]:
+def _joins(dag: _Dag, steps: list[Step]) -> list[int]:
     """For each place, the next one whose step follows from all the steps before it."""
     places = {step: place for place, step in enumerate(steps)}
-    soonest = [min((places[after] for after in dag.successors(step)), default=len(steps)) for step in steps]
+    soonest = [min((places[after] for after in dag.successors[step]), default=len(steps)) for step in steps]
     pending = [0, *accumulate(soonest, max)]
     joins = [len(steps)] * (len(steps) + 1)
     for place in reversed(range(len(steps))):

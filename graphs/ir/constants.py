@@ -239,7 +239,7 @@ def known(value: Value) -> Array:
 
 def _knowable(value: Value) -> Value:
     """What follows from sizes and from small feeds is worked out here. Anything else takes a stage."""
-    if value.folded and not arrays.copy(value).folded:
+    if value.folded and value.count > SMALL and not arrays.copy(value).folded:
         raise GraphError(f"an input that sets a shape has {value.count:,} elements")
     state, sources = _state.get(), toposort([value], lambda x: x.folded)
     inputs = {x.primitive.name: x for x in sources if isinstance(x.primitive, Input)}
@@ -274,6 +274,8 @@ def _as_sizes(value: Value, inputs: Mapping[str, Value]) -> Value | None:
 
 
 def _contents(value: Value) -> Array:
+    if value.folded:
+        return evaluate(value)
     state, given = _state.get(), {}
     values: dict[Symbol, int] = {}
     for source in toposort([value], lambda x: x.folded):

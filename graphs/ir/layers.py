@@ -138,10 +138,13 @@ class Layer:
         return f"layer {self.name!r} ({self.op})"
 
     @property
-    def reads(self) -> list[str]:
+    def reads(self) -> tuple[str, ...]:
         """Its inputs, and whatever its subgraphs take from around it."""
-        bodies = [body for body in self.attributes.values() if isinstance(body, LayerGraph)]
-        return [name for name in self.inputs if name] + [name for body in bodies for name in captures(body)]
+        names = tuple(filter(None, self.inputs)) if "" in self.inputs else self.inputs
+        for body in self.attributes.values():
+            if isinstance(body, LayerGraph):
+                names += captures(body)
+        return names
 
 
 class LayerGraph:
@@ -204,7 +207,7 @@ class LayerGraph:
             dag.add_edges_from((self._producers[n].name, layer.name) for n in layer.reads if n in self._producers)
         return dag
 
-    def _sorted(self, layers: list[Layer], reads: list[list[str]]) -> tuple[Layer, ...]:
+    def _sorted(self, layers: list[Layer], reads: list[tuple[str, ...]]) -> tuple[Layer, ...]:
         places = {layer.name: place for place, layer in enumerate(layers)}
         if len(places) < len(layers):
             twice = next(layer for place, layer in enumerate(layers) if places[layer.name] != place)

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -28,6 +28,8 @@ class Atom:
     """A variable of a polynomial: a `Symbol` or a `Division`. Its name is the key that factors are sorted by."""
 
     name: str
+    value: int
+    """What it stands for in this trace."""
     symbols: frozenset[Symbol]
     nonnegative = True
 
@@ -58,6 +60,11 @@ class Division(Atom):
         self.symbols = symbols(numerator) | symbols(divisor)
         self.nonnegative = nonnegative(divisor) and (remainder or nonnegative(numerator))
 
+    @cached_property
+    def value(self) -> int:  # type: ignore[override]
+        divisor = traced_value(self.divisor)
+        return divmod(traced_value(self.numerator), divisor)[self.remainder] if divisor else 0
+
 
 _divisions: WeakValueDictionary[tuple[Size, Size, bool], Division] = WeakValueDictionary()
 _interning = threading.Lock()
@@ -66,7 +73,7 @@ _interning = threading.Lock()
 def division(numerator: Size, divisor: Size, *, remainder: bool) -> Division:
     with _interning:
         key = numerator, divisor, remainder
-        return _divisions.setdefault(key, Division(numerator, divisor, remainder=remainder))
+        return _divisions.get(key) or _divisions.setdefault(key, Division(numerator, divisor, remainder=remainder))
 
 
 Terms: TypeAlias = Mapping[tuple[Atom, ...], int]
@@ -89,6 +96,9 @@ class Expression:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expression) and self.terms == other.terms
+
+    def __ne__(self, other: object) -> bool:
+        return not isinstance(other, Expression) or self.terms != other.terms
 
     def __repr__(self) -> str:
         return " + ".join(
@@ -197,7 +207,15 @@ def symbols(size: Size) -> frozenset[Symbol]:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)
+    """The numbers are multiplied first, so that fewer expressions are made."""
+    number = 1
+    symbolic: Size | None = None
+    for size in sizes:
+        if isinstance(size, Expression):
+            symbolic = size if symbolic is None else symbolic * size
+        else:
+            number *= size
+    return number if symbolic is None else symbolic * number
 
 
 def ceil_div(size: Size, divisor: Size) -> Size:
@@ -354,7 +372,14 @@ NO_SIZES = Sizes({})
 
 def traced_value(size: Size) -> int:
     """Evaluates a size in this trace without recording a guard: for messages, and choices that are right either way."""
-    return size if isinstance(size, int) else Sizes({symbol: symbol.value for symbol in symbols(size)})(size)
+    if isinstance(size, int):
+        return size
+    total = 0
+    for atoms, term in size.terms.items():
+        for atom in atoms:
+            term *= atom.value
+        total += term
+    return total
 
 
 class Guard(NamedTuple):
@@ -386,6 +411,8 @@ def recording_guards() -> Iterator[list[Guard]]:
 
 def equal(a: Size, b: Size) -> bool:
     """Whether two sizes are equal in this trace. It records a guard, unless their forms settle it."""
+    if a == b:
+        return True
     difference = a - b
     if isinstance(difference, int):
         return difference == 0

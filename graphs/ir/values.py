@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
@@ -134,18 +135,25 @@ def make(
     """A new value. By default it has the shape that its primitive gives, and the type of its first input."""
     shape = primitive.shape(inputs) if shape is None else tuple(shape)
     assert shape is not None, f"{primitive} needs to be given its shape"
-    dtype, recipe, largest = inputs[0].dtype if dtype is None else np.dtype(dtype), None, 0
-    recipes = [x.recipe for x in inputs]
-    if primitive.foldable and all(recipes) and Expression not in map(type, shape + primitive.sizes):
-        recipe = make_recipe(primitive, shape, dtype, recipes)
-        largest = (
-            traced_value(product(shape))
-            if isinstance(primitive, Constant)
-            else max([0, *(x.largest_constant for x in inputs)])
-        )
+    return _make(primitive, tuple(inputs), shape, inputs[0].dtype if dtype is None else np.dtype(dtype), _layer.get())
+
+
+def with_inputs(value: Value, inputs: Iterable[Value]) -> Value:
+    """The same computation, for the same layer, on other inputs of the same shapes and types."""
+    return _make(value.primitive, tuple(inputs), value.shape, value.dtype, value.layer)
+
+
+def _make(primitive: Primitive, inputs: tuple[Value, ...], shape: Shape, dtype: DType, layer: str) -> Value:
     order = primitive.axis_order(inputs, shape)
-    value = Value(primitive, tuple(inputs), shape, dtype, _layer.get(), order, recipe, largest)
-    return replace(value, recipe=None) if recipe and not is_cheap_on_host(value) else value
+    for x in inputs:
+        if not x.folded:
+            return Value(primitive, inputs, shape, dtype, layer, order, None, 0)
+    if not primitive.foldable or Expression in map(type, shape + primitive.sizes):
+        return Value(primitive, inputs, shape, dtype, layer, order, None, 0)
+    recipe = make_recipe(primitive, shape, dtype, [x.recipe for x in inputs])
+    largest = max([x.largest_constant for x in inputs], default=0)
+    value = Value(primitive, inputs, shape, dtype, layer, order, recipe, largest)
+    return value if is_cheap_on_host(value) else replace(value, recipe=None)
 
 
 def make_recipe(operation: object, shape: Shape, dtype: DType, inputs: Sequence[bytes | None]) -> bytes:
@@ -168,11 +176,17 @@ def constant(contents: ArrayLike | Parameter, dtype: DTypeLike | None = None, *,
     """A constant. One of some size is identified by the `name` that it has in its graph, and not by hashing it."""
     if isinstance(contents, Parameter):
         assert name, "a parameter is identified by its name"
-        return make(Constant(contents, f"parameter {name}", by_name=True), (), dtype=contents.dtype)
+        return _constant(Constant(contents, f"parameter {name}", by_name=True))
     array = np.asarray(contents, dtype)
     by_name = bool(name) and array.size > 8
     identity = f"weight {name}" if by_name else hashlib.blake2s(array.tobytes()).hexdigest()
-    return make(Constant(array, identity, by_name), (), dtype=array.dtype)
+    return _constant(Constant(array, identity, by_name))
+
+
+def _constant(primitive: Constant) -> Value:
+    shape, dtype = primitive.source.shape, primitive.source.dtype
+    recipe = make_recipe(primitive.identity, shape, dtype, ())
+    return Value(primitive, (), shape, dtype, _layer.get(), tuple(range(len(shape))), recipe, math.prod(shape))
 
 
 def size_data(elements: Sequence[Size], shape: Shape, dtype: DTypeLike = np.int64) -> Value:
@@ -232,6 +246,8 @@ def describe(shape: Shape) -> str:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    if len(distinct := set(shapes) - {()}) < 2:
+        return distinct.pop() if distinct else ()
     result: list[Size] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
@@ -252,6 +268,8 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 def broadcast(x: Value, shape: Shape) -> Value:
     if x.shape == shape:
         return x
+    if not x.shape and not isinstance(x.primitive, View):
+        return make(View((), (None,) * len(shape)), [x], shape)
     walks: list[Walk | None] = [None] * (len(shape) - x.rank)
     for axis, (size, wanted) in enumerate(zip(x.shape, shape[len(walks) :], strict=False)):
         walks.append(Walk(axis) if size != 1 and equal(size, wanted) else None)
@@ -266,16 +284,16 @@ def broadcast(x: Value, shape: Shape) -> Value:
 def view(x: Value, shape: Iterable[Size], walks: Iterable[Walk | None], starts: Iterable[Size] | None = None) -> Value:
     """A `View` of x. A view of a view becomes one view."""
     shape = tuple(shape)
-    walks = tuple(None if size == 1 else walk for size, walk in zip(shape, walks, strict=True))
+    walks = tuple([None if size == 1 else walk for size, walk in zip(shape, walks, strict=True)])
     starts = (0,) * x.rank if starts is None else tuple(starts)
     if isinstance(inner := x.primitive, View):
         moved = list(inner.starts)
         for start, walk in zip(starts, inner.walks, strict=True):
             if walk:
                 moved[walk.axis] += start * walk.step
-        walks = tuple(Walk(to.axis, to.step * w.step) if w and (to := inner.walks[w.axis]) else None for w in walks)
+        walks = tuple([Walk(to.axis, to.step * w.step) if w and (to := inner.walks[w.axis]) else None for w in walks])
         x, starts = x.inputs[0], tuple(moved)
-    if shape == x.shape and all(size == 1 or walks[axis] == Walk(axis) for axis, size in enumerate(shape)):
+    if shape == x.shape and all(size == 1 or walks[axis] == (axis, 1) for axis, size in enumerate(shape)):
         return x
     return make(View(starts, walks), [x], shape)
 
@@ -284,22 +302,22 @@ def toposort(results: Iterable[Value], stop: Callable[[Value], bool] = lambda _:
     """The results and all that they come from, inputs first. What lies behind a `stop` value is left out."""
     order: list[Value] = []
     seen: set[Value] = set()
-    path: list[Value] = []
-    pending = [iter(results)]
-    while pending:
-        for value in pending[-1]:
+    path: list[tuple[Value, Iterator[Value]]] = []
+    siblings = iter(results)
+    while True:
+        for value in siblings:
             if value not in seen:
                 seen.add(value)
                 if value.inputs and not stop(value):
-                    path.append(value)
-                    pending.append(iter(value.inputs))
+                    path.append((value, siblings))
+                    siblings = iter(value.inputs)
                     break
                 order.append(value)
         else:
-            pending.pop()
-            order += path[-1:]
-            del path[-1:]
-    return order
+            if not path:
+                return order
+            value, siblings = path.pop()
+            order.append(value)
 
 
 def sources_of(weights: Iterable[Value]) -> dict[Value, Array | Parameter]:
@@ -324,6 +342,8 @@ def evaluate(result: Value, sizes: Sizes | None = None, given: Mapping[Value, Ar
 
 def evaluate_lazily(result: Value, sizes: Sizes | None = None, given: Mapping[Value, Array] | None = None) -> Array:
     """As `evaluate`, except that a view of a mapped weight is left in its file."""
+    if isinstance(result.primitive, Constant) and not given:
+        return result.primitive.array
     sizes, arrays = sizes or Sizes({}), dict(given or {})
     known = set(arrays)
     order = [value for value in toposort([result], known.__contains__) if value not in known]

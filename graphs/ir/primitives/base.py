@@ -75,7 +75,10 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Primitive:
-    """Two primitives that are equal compute the same from the same inputs, so a primitive holds all its parameters."""
+    """Two primitives that are equal compute the same from the same inputs, so a primitive holds all its parameters.
+
+    A subclass that adds none needs no `@dataclass` of its own, which would take most of a millisecond to import.
+    """
 
     role: ClassVar[Role] = Role.STORED
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,7 +16,6 @@ Corner: TypeAlias = tuple[int, ...]
 """The coordinates of a shard's first element in its tensor."""
 
 
-@dataclass(frozen=True)
 class Movement(Primitive):
     only_moves = True
 
@@ -77,11 +77,16 @@ class View(Movement):
         return broadcasts(node) or slides(node)
 
     def axis_order(self, inputs: Sequence[Node], shape: Shape) -> tuple[int, ...]:
-        place = [(inputs[0].order.index(walk.axis), -abs(walk.step)) if walk else (-1, 0) for walk in self.walks]
-        return tuple(sorted(range(len(shape)), key=place.__getitem__))
+        return _walking_order(self.walks, inputs[0].order)
 
 
-@dataclass(frozen=True)
+@lru_cache(maxsize=1024)
+def _walking_order(walks: tuple[Walk | None, ...], order: tuple[int, ...]) -> tuple[int, ...]:
+    """The axes of a view, from the one that takes the longest steps through its input's memory."""
+    place = [(order.index(walk.axis), -abs(walk.step)) if walk else (-1, 0) for walk in walks]
+    return tuple(sorted(range(len(walks)), key=place.__getitem__))
+
+
 class Reshape(Movement):
     role = Role.FREE
 
@@ -118,14 +123,12 @@ class Reshape(Movement):
         return tuple(range(len(shape)))
 
 
-@dataclass(frozen=True)
 class FoldBarrier(Reshape):
     """An identity that stops constant folding. So quantised weights stay packed on the device."""
 
     foldable = False
 
 
-@dataclass(frozen=True)
 class Copy(Movement):
     """The input, stored in row-major order."""
 
@@ -236,12 +239,10 @@ class Gather(Movement):
         return inputs[0].order if inputs[1].rank == 1 and not inputs[0].folded else tuple(range(len(shape)))
 
 
-@dataclass(frozen=True)
 class PoolRows(Gather):
     """A gather of a state's rows from its pool (tracing/pooling.py). Attention reads them in place."""
 
 
-@dataclass(frozen=True)
 class IndexedWeights(Gather):
     """A gather of matrices from a stack (passes/indexed_matmul.py). A matmul reads them in place."""
 
@@ -272,7 +273,6 @@ class Bits(Movement):
         return False
 
 
-@dataclass(frozen=True)
 class Words(Movement):
     """Packs the low bytes of every four integers along the last axis into an int32, lowest first."""
 
@@ -309,7 +309,11 @@ def row_major(node: Node) -> bool:
 
 def inherited_order(inputs: Sequence[Node], rank: int) -> tuple[int, ...]:
     """The order of the first input that has an unusual one, such as channels last."""
-    return next((x.order for x in inputs if not (x.folded or broadcasts(x) or row_major(x))), tuple(range(rank)))
+    usual = tuple(range(rank))
+    for x in inputs:
+        if not (x.order == usual or x.folded or broadcasts(x) or row_major(x)):
+            return x.order
+    return usual
 
 
 def _keeps_rows(node: Node, batch: Batch) -> bool:

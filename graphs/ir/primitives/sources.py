@@ -105,7 +105,6 @@ class SizeData(Movement):
         return "uses the size of the batch as data" if any(map(batch.sets, self.elements)) else None
 
 
-@dataclass(frozen=True)
 class Iota(Movement):
     """0, 1, 2 and so on."""
 

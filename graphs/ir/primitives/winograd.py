@@ -54,7 +54,6 @@ class Winograd(Primitive):
         return 8 * node.count
 
 
-@dataclass(frozen=True)
 class WinogradInput(Winograd):
     """From (batch, height, width, channels), padded to whole tiles, to ((m + 2)², batch, down, across, channels)."""
 
@@ -71,7 +70,6 @@ class WinogradInput(Winograd):
         return False
 
 
-@dataclass(frozen=True)
 class WinogradOutput(Winograd):
     """The other way, from the matmul's products to (batch, height, width, outputs). The last tiles may be cut short.
 

@@ -35,8 +35,12 @@ def check_graph(graph: LayerGraph) -> None:
 def _check_layers(layers: Iterable[Layer], around: Mapping[str, Any], *, nested: bool) -> None:
     """A subgraph may never run, and need not suit the shapes around it. So only its weights are checked."""
     values = {name: x for name, x in around.items() if is_known_tensor(x) and x.folded}
+    unknown = Unknown()
     for layer in layers:
-        operands = [values.get(name, Unknown()) if name else None for name in layer.inputs]
+        if layer.is_a("Constant"):
+            values[layer.outputs[0]] = trace_layer(layer, ())[0]
+            continue
+        operands = [values.get(name, unknown) if name else None for name in layer.inputs]
         bodies = [body for body in layer.attributes.values() if isinstance(body, LayerGraph)]
         if bodies or layer.op in REWRITTEN:
             for body in bodies:
@@ -49,7 +53,7 @@ def _check_layers(layers: Iterable[Layer], around: Mapping[str, Any], *, nested:
 
 def _is_worth_tracing(operands: Sequence[Any], nested: bool) -> bool:
     """Beside an unknown operand only a weight can be checked. Scalars and lists of sizes, which abound, are none."""
-    if any(isinstance(x, Unknown) for x in operands):
+    if Unknown in map(type, operands):
         return any(is_known_tensor(x) and x.rank and x.dtype != "int64" for x in operands)
     return not (nested and operands)
 
@@ -71,6 +75,6 @@ def _certain_results(layer: Layer, operands: Sequence[Any]) -> list[Any]:
         except LaharError as error:
             if not guards:
                 raise type(error)(f"{layer}: {error}") from None
-        if not guards and not any(isinstance(x, Unknown) for x in operands):
+        if not guards and Unknown not in map(type, operands):
             return results
     return []

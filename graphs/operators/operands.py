@@ -4,12 +4,12 @@ A kernel's loads are clamped, so reading past the end of a tensor fails nowhere 
 therefore states the shapes that it needs with `expect`, and `check_bounds` catches what it has not stated.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.arrays import axis_of
-from lahar.graphs.ir.primitives import Pad, View
+from lahar.graphs.ir.primitives import Map, Pad, View
 from lahar.graphs.ir.sizes import Shape, Size, equal, traced_value
 from lahar.graphs.ir.values import Value, describe, toposort
 
@@ -73,24 +73,29 @@ def distinct_axes(rank: int, axes: Iterable[int]) -> list[int]:
 def check_bounds(results: Iterable[Value], layer: str) -> None:
     """Refuses a layer that has made a negative size, a view that leaves its input, or padding that crops."""
     for value in toposort(results, lambda x: x.layer != layer):
-        if value.layer != layer:
+        if value.layer != layer or isinstance(value.primitive, Map):  # That has the shape of its inputs.
             continue
-        if short := [size for size in (*value.shape, *_margins(value)) if traced_value(size) < 0]:
-            int(short[0])  # It records that the error holds only for these sizes, which may have been fed.
+        if min(_room(value, traced_value), default=0) < 0:
+            short = next(size for size in _room(value, lambda size: size) if traced_value(size) < 0)
+            int(short)  # It records that the error holds only for these sizes, which may have been fed.
             shape = describe((value.inputs or [value])[0].shape)
             raise GraphError(f"its inputs and attributes do not fit together: it would pass the end of shape {shape}")
 
 
-def _margins(value: Value) -> Iterator[Size]:
-    """The room that a view leaves at each end of its input's axes, or that padding adds there."""
-    match value.primitive:
-        case Pad(starts):
-            for start, inner, outer in zip(starts, value.inputs[0].shape, value.shape, strict=True):
-                yield from (start, outer - inner - start)
-        case View(starts, walks) if all(map(traced_value, value.shape)):
-            firsts, lasts = list(starts), list(starts)
-            for walk, size in zip(walks, value.shape, strict=True):
-                if walk:
-                    (lasts if walk.step > 0 else firsts)[walk.axis] += walk.step * (size - 1)
-            yield from firsts
-            yield from (size - 1 - last for size, last in zip(value.inputs[0].shape, lasts, strict=True))
+def _room(value: Value, measure: Callable[[Size], Size]) -> list[Size]:
+    """A value's sizes, then the room that a view leaves at each end of its input's axes, or that padding adds there.
+
+    `measure` is applied to sizes before any arithmetic, which is much faster on numbers than on expressions.
+    """
+    primitive, shape = value.primitive, list(map(measure, value.shape))
+    if isinstance(primitive, Pad):
+        edges = zip(map(measure, primitive.starts), map(measure, value.inputs[0].shape), shape, strict=True)
+        return shape + [room for start, inner, outer in edges for room in (start, outer - inner - start)]
+    if not (isinstance(primitive, View) and primitive.starts and all(map(traced_value, shape))):
+        return shape
+    before = list(map(measure, primitive.starts))
+    after = [measure(size) - 1 - start for size, start in zip(value.inputs[0].shape, before, strict=True)]
+    for walk, size in zip(primitive.walks, shape, strict=True):
+        if walk:
+            (after if walk.step > 0 else before)[walk.axis] -= abs(walk.step) * (size - 1)
+    return shape + before + after

@@ -65,7 +65,10 @@ def find_operator(layer: Layer) -> Operator | None:
     """Returns None for a layer of a newer opset too, since its operator may have changed."""
     if layer.opset > NEWEST_OPSET:
         return None
-    return next((found for found in OPERATORS.get((layer.domain, layer.op), ()) if found.since <= layer.opset), None)
+    for found in OPERATORS.get((layer.domain, layer.op), ()):
+        if found.since <= layer.opset:
+            return found
+    return None
 
 
 def _check_required(found: Operator, layer: Layer) -> None:

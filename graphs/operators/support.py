@@ -94,13 +94,15 @@ def _is_understood(found: Operator, name: str, value: object) -> bool:
 
 def _lacking(layer: Layer) -> Iterator[str]:
     op = layer.full_op
-    if not is_supported(layer):
+    if not ((found := find_operator(layer)) or is_supported(layer)):
         yield op + (f" in opset {layer.opset}" if (layer.domain, layer.op) in OPERATORS else "")
         return
     types = [_name(value.dtype) for value in layer.attributes.values() if isinstance(value, np.ndarray)]
     types += [layer.attributes["dtype"]] if layer.is_a("Input") and layer.attributes["dtype"] else []
-    yield from (f"tensors of {'string' if name == 'object' else name}" for name in types if name not in DTYPES)
-    if not (found := find_operator(layer)):
+    for name in types:
+        if name not in DTYPES:
+            yield f"tensors of {'string' if name == 'object' else name}"
+    if not found:
         return
     for name, value in layer.attributes.items():
         if name in found.only:

@@ -27,7 +27,7 @@ def prepare_custom(results: Sequence[Value], target: Target) -> list[Value]:
         made = make(primitive, [operand(x) for x in value.inputs], dtype=value.dtype)
         return calls.setdefault((primitive.call, made.inputs), {}).setdefault(primitive.output, made)
 
-    results = rewriting(rule)(results, target)
+    results = rewriting(rule, on=Custom)(results, target)
     unread = []
     for outputs in calls.values():
         some = next(iter(outputs.values()))

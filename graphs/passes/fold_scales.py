@@ -18,6 +18,9 @@ from lahar.graphs.passes.rewrite import Context
 LARGEST = 2.0**16
 """A larger scale might make terms overflow that would have cancelled."""
 
+PIECE = 1 << 15
+"""How many weights are looked at together. Filling fresh memory for all of them would take longer than the rest."""
+
 
 def fold_scale(value: Value, context: Context) -> Value | None:
     if value.primitive != Map("multiply") or value.dtype != "float32" or context.target.precision != "fp32":
@@ -38,8 +41,9 @@ def fold_scale(value: Value, context: Context) -> Value | None:
 @assumable
 def _stays_normal(weights: Array, factors: Array) -> bool:
     """Whether every product of one of each is finite, and normal unless the weight is zero."""
-    sizes, scales, limits = abs(weights), abs(factors).astype(np.float64), np.finfo(weights.dtype)
-    least, most = float(sizes.min(initial=1, where=sizes > 0)), float(sizes.max(initial=1))
+    scales, limits, least, most = abs(factors).astype(np.float64), np.finfo(weights.dtype), 1.0, 1.0
+    for sizes in map(abs, np.array_split(weights.ravel("K"), weights.size // PIECE + 1)):
+        least, most = float(sizes.min(initial=least, where=sizes > 0)), float(sizes.max(initial=most))
     return bool(
         limits.tiny <= least * scales.min(initial=1) and scales.max(initial=1) <= min(LARGEST, limits.max / most)
     )

@@ -29,6 +29,7 @@ from lahar.graphs.ir.steps import is_view
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, cast, make, toposort, within_layer
 from lahar.graphs.passes.matmul import is_dequantized
+from lahar.graphs.passes.rewrite import Surveyed
 
 SHALLOW = 4
 """A matmul with a shorter sum does arithmetic on coordinates, as for rotary angles. It keeps every bit."""
@@ -38,7 +39,7 @@ SMALL_TABLE = 4096
 
 def to_fp16(results: Sequence[Value], target: Target) -> list[Value]:
     if target.precision != "fp16":
-        return list(results)
+        return Surveyed.of(results)
     order = toposort(results, lambda value: value.folded and not is_view(value))
     chosen = set(filter(fits_fp16, _candidates(order) - set(map(_base, results))))
     new: dict[Value, Value] = {}

@@ -7,7 +7,7 @@ from lahar.graphs.ir.arrays import copy
 from lahar.graphs.ir.primitives import Input, row_major
 from lahar.graphs.ir.steps import is_free, rearranges
 from lahar.graphs.ir.target import Target
-from lahar.graphs.ir.values import Value, make, within_layer
+from lahar.graphs.ir.values import Value, with_inputs, within_layer
 from lahar.graphs.passes.rewrite import Context
 
 
@@ -17,7 +17,7 @@ def prepare_in_place(value: Value, context: Context) -> Value | None:
         return None
     inputs = list(value.inputs)
     inputs[position] = stored(inputs[position], may_be_fed=True)
-    return make(value.primitive, inputs, value.shape, value.dtype)
+    return None if inputs[position] is value.inputs[position] else with_inputs(value, inputs)
 
 
 def store_results(results: Sequence[Value], target: Target) -> list[Value]:

@@ -18,10 +18,11 @@ from lahar.graphs.ir.primitives import Map, MatMul, Reshape
 from lahar.graphs.ir.sizes import Size
 from lahar.graphs.ir.steps import is_literal, is_view, rearranges
 from lahar.graphs.ir.target import Target
-from lahar.graphs.ir.values import Value, apply, broadcast, make, toposort, within_layer
+from lahar.graphs.ir.values import Value, apply, broadcast, with_inputs, within_layer
 from lahar.graphs.passes.fold_scales import channel_vector
 from lahar.graphs.passes.fp16 import fits_fp16
 from lahar.graphs.passes.quantized.weights import is_quantized
+from lahar.graphs.passes.rewrite import Surveyed
 
 MOST_WEIGHTS = 1 << 21
 """For each of the three. Beside a larger matmul a dispatch is nothing, and streamed weights would need more room."""
@@ -38,11 +39,12 @@ class _Projection(NamedTuple):
 
 
 def merge_matmuls(results: Sequence[Value], target: Target) -> list[Value]:
-    order = [x for x in toposort(results, lambda x: x.folded) if not x.folded]
-    trios = _trios(order, results, target) if target.runs_kernels else {}
+    results = Surveyed.of(results)
+    if not (trios := _trios(results.unfolded, results, target) if target.runs_kernels else {}):
+        return results
     absorbed = {old: x for trio in trios.values() for each in trio for old, x in each.absorbed.items()}
     new: dict[Value, Value] = {}
-    for value in order if trios else ():
+    for value in results.unfolded:
         inputs = [new.get(x, x) for x in value.inputs]
         with within_layer(value.layer):
             if value in trios:
@@ -50,18 +52,18 @@ def merge_matmuls(results: Sequence[Value], target: Target) -> list[Value]:
             elif value in absorbed:
                 new[value] = new[absorbed[value]]
             elif value not in new and inputs != list(value.inputs):
-                new[value] = make(value.primitive, inputs, value.shape, value.dtype)
+                new[value] = with_inputs(value, inputs)
     return [new.get(x, x) for x in results]
 
 
 def _trios(order: Sequence[Value], results: Sequence[Value], target: Target) -> dict[Value, list[_Projection]]:
     """Each by its first matmul."""
     readers = defaultdict(list, {x: [x, x] for x in results})  # Nothing may be absorbed past a result.
-    siblings = defaultdict(list)
+    siblings, plain = defaultdict(list), MatMul()
     for value in order:
         for x in value.inputs:
             readers[x].append(value)
-        if value.primitive == MatMul() and value.rank == 2 and value.dtype.kind == "f" and value.inputs[1].folded:
+        if value.rank == 2 and value.primitive == plain and value.dtype.kind == "f" and value.inputs[1].folded:
             siblings[value.inputs[0]].append(value)
     trios = [
         [_projection(x, readers) for x in matmuls]

@@ -7,7 +7,22 @@ from functools import partial
 
 from lahar.graphs.ir.constants import Assumption
 from lahar.graphs.ir.layout import Layout, aligned, dense
-from lahar.graphs.ir.primitives import Concat, Copy, Custom, Input
+from lahar.graphs.ir.primitives import (
+    ArgSort,
+    Concat,
+    Convolution,
+    Copy,
+    Custom,
+    Gather,
+    Input,
+    Map,
+    MatMul,
+    Reduce,
+    Scan,
+    Scatter,
+    Softmax,
+)
+from lahar.graphs.ir.recurrence import Recurrence
 from lahar.graphs.ir.sizes import Size, nonnegative, recording_guards, traced_value
 from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.target import Target
@@ -42,27 +57,27 @@ from lahar.graphs.tracing.traces import Trace
 
 PASSES: list[Pass] = [
     compute_only_slices,
-    rewriting(use_dot_products),
-    rewriting(multiply_codes),
-    rewriting(index_weights),
+    rewriting(use_dot_products, on=MatMul | Convolution),
+    rewriting(multiply_codes, on=MatMul | Convolution),
+    rewriting(index_weights, on=MatMul),
     share_equal_values,
-    rewriting(fold_scale),
+    rewriting(fold_scale, on=Map),
     merge_matmuls,
-    rewriting(fuse_attention),
-    rewriting(lower_softmax),
+    rewriting(fuse_attention, on=MatMul),
+    rewriting(lower_softmax, on=Softmax),
     shard,
-    rewriting(use_winograd),
-    rewriting(lower_convolution),
+    rewriting(use_winograd, on=Convolution),
+    rewriting(lower_convolution, on=Convolution),
     multiply_in_floats,
-    rewriting(keep_quantized),
-    rewriting(prepare_matmul),
-    rewriting(lower_sort),
-    rewriting(sort_scatter),
-    rewriting(reduce_rows_first),
+    rewriting(keep_quantized, on=MatMul | Gather),
+    rewriting(prepare_matmul, on=MatMul),
+    rewriting(lower_sort, on=ArgSort),
+    rewriting(sort_scatter, on=Scatter),
+    rewriting(reduce_rows_first, on=Reduce),
     lower_linear_attention,
-    rewriting(prepare_recurrence),
-    rewriting(split),
-    rewriting(split_k),
+    rewriting(prepare_recurrence, on=Recurrence),
+    rewriting(split, on=Reduce | Scan | Concat),
+    rewriting(split_k, on=MatMul),
     to_fp16,
     # From here on a value may be stored though it is constant, so no pass that folds may follow.
     rewriting(prepare_in_place),

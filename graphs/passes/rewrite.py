@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
+from operator import attrgetter
+from types import UnionType
 from typing import NamedTuple, TypeAlias
 
-from lahar.graphs.ir.primitives import ParameterRead
+from lahar.graphs.ir.primitives import ParameterRead, Primitive
 from lahar.graphs.ir.target import Target
-from lahar.graphs.ir.values import Value, make, toposort, within_layer
+from lahar.graphs.ir.values import Value, toposort, with_inputs, within_layer
 
 
 class Context(NamedTuple):
@@ -25,40 +27,51 @@ Rule: TypeAlias = Callable[[Value, Context], Value | None]
 A rule that evaluates a parameter leaves the value too, unless it does so through an `assumable` function.
 """
 
+Kinds: TypeAlias = type[Primitive] | UnionType
+
 Pass: TypeAlias = Callable[[Sequence[Value], Target], list[Value]]
 """From a program's results to equivalent ones. Most passes are a rule under `rewriting`."""
 
 
-def rewriting(rule: Rule) -> Pass:
-    return partial(_rewrite, rule)
+def rewriting(rule: Rule, on: Kinds = Primitive) -> Pass:
+    """A pass that applies a rule to the values whose primitives are of the kinds `on`."""
+    return partial(_rewrite, rule, on)
 
 
-class _Surveyed(list[Value]):
+class Surveyed(list[Value]):
     """Results with what lies behind them. Most passes change nothing in a given graph, and hand this on as it is."""
 
     def __init__(self, results: Sequence[Value]) -> None:
         super().__init__(results)
-        order = toposort(results, lambda value: value.folded)
-        self.readers = Counter(chain(results, *(value.inputs for value in order)))
+        order = toposort(results, attrgetter("folded"))
+        self.readers = Counter(chain(results, *[value.inputs for value in order]))
         self.unfolded = [value for value in order if not value.folded]
+        """Inputs first."""
+        self.kinds = {type(value.primitive) for value in self.unfolded}
+
+    @classmethod
+    def of(cls, results: Sequence[Value]) -> "Surveyed":
+        return results if isinstance(results, Surveyed) else cls(results)
 
 
-def _rewrite(rule: Rule, results: Sequence[Value], target: Target) -> list[Value]:
-    """Applies the rule to every value that is not folded, inputs first."""
-    surveyed = results if isinstance(results, _Surveyed) else _Surveyed(results)
-    context = Context(target, surveyed.readers)
+def _rewrite(rule: Rule, on: Kinds, results: Sequence[Value], target: Target) -> list[Value]:
+    """Applies the rule to the values that are not folded, inputs first."""
+    surveyed = Surveyed.of(results)
+    kinds, context = {kind for kind in surveyed.kinds if issubclass(kind, on)}, Context(target, surveyed.readers)
     new: dict[Value, Value] = {}
-    for old in surveyed.unfolded:
+    replaced = new.keys()
+    for old in surveyed.unfolded if kinds else ():
         value = old
-        with within_layer(old.layer):
-            if new and not new.keys().isdisjoint(old.inputs):
-                value = make(old.primitive, [new.get(x, x) for x in old.inputs], old.shape, old.dtype)
-            try:
-                replacement = rule(value, context)
-            except ParameterRead:
-                replacement = None
+        if new and not replaced.isdisjoint(old.inputs):
+            value = with_inputs(old, [new.get(x, x) for x in old.inputs])
+        if type(old.primitive) in kinds:
+            with within_layer(old.layer):
+                try:
+                    replacement = rule(value, context)
+                except ParameterRead:
+                    replacement = None
             value = value if replacement is None else replacement
         if value is not old:
             new[old] = value
-            context.readers[value] += context.readers[old]
+            context.readers[value] = context.readers.get(value, 0) + context.readers[old]
     return [new.get(value, value) for value in results] if new else surveyed

@@ -12,7 +12,8 @@ from lahar.graphs.ir.arrays import narrow, reshape
 from lahar.graphs.ir.primitives import Map, MatMul, Reduce, Reshape, Softmax, View
 from lahar.graphs.ir.sizes import Size, product, replaced
 from lahar.graphs.ir.target import Target
-from lahar.graphs.ir.values import Value, make, toposort, view, within_layer
+from lahar.graphs.ir.values import Value, make, view, with_inputs, within_layer
+from lahar.graphs.passes.rewrite import Surveyed
 
 
 class Position(NamedTuple):
@@ -33,19 +34,23 @@ class Position(NamedTuple):
 
 
 def compute_only_slices(results: Sequence[Value], target: Target) -> list[Value]:
-    order = [x for x in toposort(results, lambda x: x.folded) if not x.folded]
+    results = Surveyed.of(results)
+    order = results.unfolded
     wanted: dict[Value, Position | None] = dict.fromkeys(results)
     plans: dict[Value, list[Position | None]] = {}
     """For each value that is made again, what it needs of each of its inputs."""
     for value in reversed(order):
         position = wanted[value]
         needs = _needs(value, position) if position else _picked(value)
-        if needs:
-            plans[value] = needs
-        for x, need in zip(value.inputs, needs or [None] * len(value.inputs), strict=True):
+        if not needs:
+            for x in value.inputs:
+                wanted[x] = None
+            continue
+        plans[value] = needs
+        for x, need in zip(value.inputs, needs, strict=True):
             wanted[x] = need if wanted.get(x, need) == need else None
     if not any(isinstance(x.primitive, MatMul) for x in plans):
-        return list(results)
+        return results
 
     new: dict[Value, Value] = {}
     for value in order:
@@ -58,7 +63,7 @@ def compute_only_slices(results: Sequence[Value], target: Target) -> list[Value]
                 ]
                 new[value] = _remade(value, inputs, wanted[value], needs[0])
             elif tuple(inputs) != value.inputs:
-                new[value] = make(value.primitive, inputs, value.shape, value.dtype)
+                new[value] = with_inputs(value, inputs)
     return [new.get(x, x) for x in results]
 
 

@@ -65,7 +65,7 @@ def use_winograd(value: Value, context: Context) -> Value | None:
 
 @assumable
 def _is_moderate(filters: Array) -> bool:
-    return bool(abs(filters).max() < LARGEST_WEIGHT)
+    return bool(filters.min() > -LARGEST_WEIGHT and filters.max() < LARGEST_WEIGHT)
 
 
 def _fits_bindings(convolution: Value, tile: int, target: Target) -> bool:

@@ -33,6 +33,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
 from lahar.graphs.ir.layout import keeps_order
 from lahar.graphs.ir.primitives import (
@@ -51,7 +52,7 @@ from lahar.graphs.ir.steps import Path, Step, is_free, is_literal, is_view, rear
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, toposort
 from lahar.graphs.passes.attention import WIDEST_HEAD, is_few
-from lahar.graphs.passes.fusion.survey import LIGHT, LONGEST_PATH, Rows, Survey, beneath
+from lahar.graphs.passes.fusion.survey import LIGHT, LONGEST_PATH, Rows, Survey, beneath, maps
 from lahar.graphs.passes.matmul import GEMV_ROWS
 
 MOST_MEMBERS = 64
@@ -68,15 +69,14 @@ def fuse(results: Sequence[Value], target: Target) -> list[Step]:
     for value in reversed(order):
         fusion.place(value)
 
-    def is_stored(value: Value) -> bool:
-        return value in fusion.groups or _is_supplied(value)
-
+    literals = set(filter(is_literal, order))
+    outside = {*literals, *fusion.groups, *filter(_is_supplied, order)}
     steps = []
     for group in dict.fromkeys(reversed(fusion.groups.values())):
         own = tuple(sorted(group.results, key=lambda value: value.primitive.result))
-        inside = toposort(own[0].inputs, lambda value: is_literal(value) or is_stored(value))
-        members = (*(value for value in inside if not is_literal(value) and not is_stored(value)), *own)
-        operands = tuple(value for value in inside if not is_literal(value) and is_stored(value))
+        reached = toposort(own[0].inputs, outside.__contains__)
+        members = (*[value for value in reached if value not in outside], *own)
+        operands = tuple([value for value in reached if value in outside and value not in literals])
         steps.append(Step(own, members, operands, group.core, group.path))
     return steps
 
@@ -99,8 +99,7 @@ class _Group:
     """Attention's scores, or a matmul's twin."""
 
 
-@dataclass(frozen=True)
-class _Use:
+class _Use(NamedTuple):
     group: _Group
     path: Path
     costly: bool = False
@@ -114,6 +113,7 @@ class _Fusion:
         self._uses: defaultdict[Value, dict[_Use, None]] = defaultdict(dict)
         self._reduced = {x.inputs[0] for x in survey.rows if isinstance(x.primitive, Reduce)}
         self._calls: dict[tuple[Primitive, tuple[Value, ...]], _Group] = {}
+        self._found_operands: dict[Value, set[Value]] = {}
 
     def place(self, value: Value) -> None:
         """Decides whether a value is stored. All its readers have been placed."""
@@ -253,7 +253,10 @@ class _Fusion:
         return 1 + (int(value.count) * value.dtype.itemsize - 1) // self._target.binding_bytes if value.folded else 1
 
     def _operands(self, value: Value) -> set[Value]:
-        found = set()
+        """What a value reads, beneath the views and the scalars that each reader computes for itself."""
+        if (found := self._found_operands.get(value)) is not None:
+            return found
+        found = self._found_operands[value] = set()
         for x in value.inputs:
             while (is_free(x) and x not in self._survey.stored) or x in self._survey.scalars:
                 x = next((source for source in x.inputs if not is_literal(source)), x.inputs[0])
@@ -272,7 +275,7 @@ def _is_cheaper_than_a_step(value: Value, uses: list[_Use]) -> bool:
     """Whether it is light arithmetic on a few numbers, such as a quantiser's scales, outside any inner loop."""
     few = isinstance(value.count, int) and value.count <= FEW_ELEMENTS
     in_loop = any(x.primitive.role not in (Role.FREE, Role.INLINE) for use in uses for x in use.path)
-    return few and value.primitive in LIGHT and not in_loop and uses[0].group.members < FEW_MEMBERS
+    return few and maps(value, LIGHT) and not in_loop and uses[0].group.members < FEW_MEMBERS
 
 
 def _is_attention(group: _Group) -> bool:

@@ -25,10 +25,10 @@ LONGEST_PATH = 6
 MOST_INDEX_OPERATIONS = 4
 MOST_SCALAR_OPERATIONS = 8
 
-_INDEX_ARITHMETIC = [Map(function) for function in ("add", "subtract", "multiply", "cast")]
-LIGHT = [*_INDEX_ARITHMETIC, *map(Map, ("divide", "minimum", "maximum", "rint", "where", "equal", "less"))]
-_ON_MASKS = [*LIGHT, *map(Map, ("less_equal", "and", "or", "xor"))]
-_ON_POOLED = [Map(function) for function in ("multiply", "where", "cast")]
+_INDEX_ARITHMETIC = {"add", "subtract", "multiply", "cast"}
+LIGHT = _INDEX_ARITHMETIC | {"divide", "minimum", "maximum", "rint", "where", "equal", "less"}
+_ON_MASKS = LIGHT | {"less_equal", "and", "or", "xor"}
+_ON_POOLED = {"multiply", "where", "cast"}
 
 
 class Rows(NamedTuple):
@@ -66,8 +66,8 @@ class Survey:
         self._find_pooled(values)
         self._find_stored(values)
         self._find_indices(values)
-        self._find_scalars(values)
-        self._find_masks(values)
+        self._find_scalars([value for value in values if maps(value, LIGHT)])
+        self._find_masks([value for value in values if maps(value, _ON_MASKS)])
 
     def spreads(self, value: Value) -> bool:
         """Whether it repeats each row's number along that row."""
@@ -78,8 +78,8 @@ class Survey:
 
     def _find_dequantized(self, values: Sequence[Value]) -> None:
         for value in values:
-            rest = [x for x in value.inputs if not x.folded]
-            follows = isinstance(value.primitive, DEQUANTIZING) and rest and self.dequantized.issuperset(rest)
+            follows = not self.dequantized.isdisjoint(value.inputs) and isinstance(value.primitive, DEQUANTIZING)
+            follows = follows and all(x.folded or x in self.dequantized for x in value.inputs)
             if follows or isinstance(value.primitive, FoldBarrier | IndexedWeights):
                 self.dequantized.add(value)
 
@@ -92,21 +92,21 @@ class Survey:
 
     def _find_epilogues(self, values: Sequence[Value]) -> None:
         latest: dict[Value, int] = defaultdict(lambda: -1)  # The place of the last core or reduction behind each.
-        sliced = {beneath(x) for x in values if is_view(x) and not rearranges(x)}  # Stored, whatever else reads them.
+        slices = {x for x in values if is_view(x) and not rearranges(x)}
+        sliced = set(map(beneath, slices))  # Stored, whatever else reads them.
         for place, value in enumerate(values):
             if value.primitive.role in (Role.CORE, Role.REDUCTION):
                 latest[value] = place
-            elif isinstance(value.primitive, Map) or rearranges(value) or self.spreads(value):
-                latest[value] = max(latest[x] for x in value.inputs)
+            elif isinstance(value.primitive, Map) or (is_view(value) and (value not in slices or self.spreads(value))):
+                latest[value] = max([latest[x] for x in value.inputs])
             if latest[value] >= 0 and (core := values[latest[value]]).primitive.role is Role.CORE:
                 self.epilogues[value] = core
                 latest[value] = -1 if value in sliced else latest[value]
 
     def _find_pooled(self, values: Sequence[Value]) -> None:
         for value in values:
-            light = is_view(value) or value.primitive in _ON_POOLED
-            follows = light and value not in self.epilogues and not self.pooled.isdisjoint(value.inputs)
-            if follows or isinstance(value.primitive, PoolRows):
+            follows = not self.pooled.isdisjoint(value.inputs) and value not in self.epilogues
+            if (follows and (is_view(value) or maps(value, _ON_POOLED))) or isinstance(value.primitive, PoolRows):
                 self.pooled.add(value)
 
     def _find_stored(self, values: Sequence[Value]) -> None:
@@ -124,27 +124,34 @@ class Survey:
 
     def _find_indices(self, values: Sequence[Value]) -> None:
         for value in values:
-            computes = value.primitive in _INDEX_ARITHMETIC and value.dtype.kind == "i"
+            computes = value.dtype.kind == "i" and maps(value, _INDEX_ARITHMETIC)
+            if not (computes or value.primitive.role is Role.FREE):
+                continue
             inputs = [x for x in value.inputs if not is_literal(x.inputs[0] if x.folded and is_view(x) else x)]
-            if (computes or value.primitive.role is Role.FREE) and all(x in self.indices for x in inputs):
+            if all(map(self.indices.__contains__, inputs)):
                 cost = computes + sum(self.indices[x] for x in inputs)
                 if cost <= MOST_INDEX_OPERATIONS and value not in self.stored:
                     self.indices[value] = cost
 
     def _find_scalars(self, values: Sequence[Value]) -> None:
+        elsewhere = {*self.stored, *self.rows, *self.epilogues, *self.indices, *self.dequantized}
         for value in values:
-            elsewhere = any(value in kind for kind in (self.stored, self.rows, self.epilogues, self.indices))
-            if value.primitive in LIGHT and value.count == 1 and not elsewhere and value not in self.dequantized:
+            if value not in elsewhere and value.count == 1:
                 sources = [beneath(x) for x in value.inputs if not is_literal(x)]
                 if len(sources) == 1 and (cost := self.scalars.get(sources[0], 0) + 1) <= MOST_SCALAR_OPERATIONS:
                     self.scalars[value] = cost
 
     def _find_masks(self, values: Sequence[Value]) -> None:
         for value in values:
-            light = value.primitive in _ON_MASKS and value.rank > 1 and 1 not in value.shape[-2:]
+            is_matrix = value.rank > 1 and 1 not in value.shape[-2:]
             sources = (is_literal(x) or _repeats_a_vector(x) or beneath(x) in self.masks for x in value.inputs)
-            if light and value not in self.stored and all(sources):
+            if is_matrix and value not in self.stored and all(sources):
                 self.masks.add(value)
+
+
+def maps(value: Value, functions: Collection[str]) -> bool:
+    """Whether a value is one of these elementwise functions of its inputs."""
+    return isinstance(value.primitive, Map) and value.primitive.function in functions
 
 
 def beneath(value: Value) -> Value:

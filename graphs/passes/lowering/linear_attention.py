@@ -29,7 +29,7 @@ def lower_linear_attention(results: Sequence[Value], target: Target) -> list[Val
             calls[call] = _in_chunks(primitive, value.inputs, target)
         return calls[call][primitive.output]
 
-    return rewriting(lower)(results, target)
+    return rewriting(lower, on=LinearAttention)(results, target)
 
 
 def _chunk_length(primitive: LinearAttention, inputs: Sequence[Value], target: Target) -> int:

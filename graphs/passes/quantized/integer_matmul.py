@@ -56,7 +56,7 @@ def multiply_in_floats(results: Sequence[Value], target: Target) -> list[Value]:
             return make(x.primitive, [floats(x.inputs[0])], x.shape)
         return cast(x, np.float32)
 
-    return rewriting(partial(_in_pieces, floats))(results, target)
+    return rewriting(partial(_in_pieces, floats), on=MatMul)(results, target)
 
 
 def _in_pieces(floats: Callable[[Value], Value], value: Value, context: Context) -> Value | None:

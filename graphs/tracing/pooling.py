@@ -20,7 +20,7 @@ from lahar.graphs.ir.arrays import concat, copy, gather, insert_axis, move_axis,
 from lahar.graphs.ir.primitives import Concat, Gather, Input, PoolRows, Role, Scatter, View, Walk
 from lahar.graphs.ir.sizes import Shape, Size, Symbol, equal, replaced, symbols
 from lahar.graphs.ir.steps import is_view
-from lahar.graphs.ir.values import Value, broadcast, make, size_data, toposort, view, within_layer
+from lahar.graphs.ir.values import Value, broadcast, make, size_data, toposort, view, with_inputs, within_layer
 from lahar.graphs.tracing.carry import Carried, GroupInputs, NotPooled
 from lahar.graphs.tracing.stages import COUNT, Cut, Stage, with_pools
 from lahar.graphs.tracing.traces import Pooling, Trace
@@ -234,14 +234,17 @@ class _Rewriter:
     def rewrite(self, results: list[Value]) -> dict[Value, Value]:
         """Gives the new form of each result, and leaves each tensor with its pool as written."""
         joins = {x.appending.joined: x.appending.parts for x in self._tensors if x.appending and x.grows}
+        changed, pooled = self._new.keys(), self._pooled.keys()
         for value in toposort(results, lambda x: x.folded):
+            if value.folded or (
+                value not in joins and changed.isdisjoint(value.inputs) and pooled.isdisjoint(value.inputs)
+            ):
+                continue
             with within_layer(value.layer):
                 if value in joins:
                     self._append(self._pooled[value][0], joins[value])
-                elif value.folded or value in self._pooled or self._select_rows(value):
-                    continue
-                elif (inputs := tuple(map(self._now, value.inputs))) != value.inputs:
-                    self._new[value] = make(value.primitive, inputs, value.shape, value.dtype)
+                elif not (value in self._pooled or self._select_rows(value)):
+                    self._new[value] = with_inputs(value, map(self._now, value.inputs))
         new = {x: self._now(x) for x in results}
         for tensor in self._tensors:
             if not tensor.appending:

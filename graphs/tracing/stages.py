@@ -15,7 +15,7 @@ import numpy as np
 
 from lahar.graphs.ir.layers import OWN, Layer, LayerGraph, TensorType, container_of, needed_layers
 from lahar.graphs.ir.primitives import SizeData
-from lahar.graphs.ir.sizes import Shape
+from lahar.graphs.ir.sizes import Shape, Size
 from lahar.graphs.ir.values import Value
 from lahar.graphs.tracing.carry import Carry, GroupInputs
 
@@ -81,8 +81,11 @@ class Stage:
 
     @classmethod
     def continuing(cls, layers: Iterable[Layer], outputs: Iterable[str], values: Mapping[str, Value]) -> Stage:
-        """A stage that starts from values of an earlier trace. Only their fixed sizes carry over."""
-        stage = cls(tuple(layers), tuple(outputs), {})
+        """A stage that starts from values of an earlier trace. Its inputs keep their fixed sizes.
+
+        Each free size gets a name that begins with `OWN`, so that axes which were known to be equal still are.
+        """
+        stage, labels = cls(tuple(layers), tuple(outputs), {}), dict[Size, str]()
         for name, value in values.items():
             sizes = value.shape
             if value.folded:
@@ -90,7 +93,8 @@ class Stage:
                 continue
             if isinstance(value.primitive, SizeData):
                 stage.measures[name], sizes = value.shape, value.primitive.elements
-            stage.inputs[name] = TensorType(value.dtype, tuple(n if isinstance(n, int) else None for n in sizes))
+            shape = tuple(n if isinstance(n, int) else labels.setdefault(n, f"{OWN}{len(labels)}") for n in sizes)
+            stage.inputs[name] = TensorType(value.dtype, shape)
         return stage
 
 

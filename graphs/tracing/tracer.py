@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,9 @@ from lahar.graphs.tracing.stages import FAULT, NEXT, Body, Cut, Stage
 from lahar.graphs.tracing.traces import RUNS, Trace
 
 F64 = np.dtype(np.float64)
+
+COUNTED = f"/{OWN}counted"
+"""After the name of a mask, this names the question of how many of its elements are true."""
 
 
 def trace(
@@ -110,16 +114,16 @@ def free_axes(stage: Stage, shapes: Shapes) -> dict[tuple[str, int], Symbol]:
     """A symbol for each input's free axes.
 
     Files give one name to unlike axes, so two share a symbol only if they also have the same place and, for now, size.
-    That is enough for the caches of a decoder's layers, whose kernels are then the same.
+    That is enough for the caches of a decoder's layers, whose kernels are then the same. A name that an earlier stage
+    has given holds in any place.
     """
     free, alike = {}, dict[Hashable, Symbol]()
     for number, (name, declared) in enumerate(stage.tensors.items()):
         for axis, size in enumerate(shapes[name]):
             label = None if declared.shape is None else declared.shape[axis]
             if not isinstance(label, int) and 0 <= size <= LARGEST_SIZE:
-                free[name, axis] = alike.setdefault(
-                    (label or number, axis, size), Symbol(f"n{number}_{axis}", value=size)
-                )
+                key = label or number, None if label and label.startswith(OWN) else axis, size
+                free[name, axis] = alike.setdefault(key, Symbol(f"n{number}_{axis}", value=size))
     return free
 
 
@@ -160,12 +164,13 @@ class _Tracer:
         self._containers = Containers(stage.inputs, self._values)
         for name, shape in stage.measures.items():
             self._values[name] = size_data(inputs[name].shape, shape, inputs[name].dtype)
+        self._read_backs = {name: x for name, x in self._values.items() if f"#{OWN}" in name}
 
     def run(self) -> tuple[dict[str, Value], Cut | None]:
         while self._layers:
             layer, assumed, checks = self._layers.popleft(), len(self._guards), len(self._state.checks)
             check_interrupted.get()()
-            self._state.begin(layer.name)
+            self._state.begin(self._question(layer))
             try:
                 if self._takes_a_cut(layer):
                     return self._hand_over(layer)
@@ -201,7 +206,9 @@ class _Tracer:
     def _trace(self, layer: Layer) -> None:
         containers = self._containers
         inputs = [self._values.get(name, containers.traced.get(name)) for name in layer.inputs]
-        if layer.is_a("If") and len(inputs) == 1 and isinstance(inputs[0], Value) and inputs[0].count == 1:
+        if layer.is_a("Constant"):  # Often half of a graph's layers, and none of the work below applies.
+            self._values[layer.outputs[0]] = trace_layer(layer, ())[0]
+        elif layer.is_a("If") and len(inputs) == 1 and isinstance(inputs[0], Value) and inputs[0].count == 1:
             self._layers.extendleft(reversed(subgraphs.branch(layer, bool(known(inputs[0]).item()))))
         elif layer.op in REWRITTEN:
             if layer.is_a("Scan"):
@@ -220,7 +227,8 @@ class _Tracer:
     def _takes_a_cut(self, layer: Layer) -> bool:
         if layer.is_a("Loop"):
             return True
-        return bool(self.on_host(layer.inputs)) and not (layer.is_a("Identity") or layer.op in REWRITTEN)
+        on_host = not self._containers.on_host.keys().isdisjoint(layer.inputs)
+        return on_host and not (layer.is_a("Identity") or layer.op in REWRITTEN)
 
     def _hand_over(self, layer: Layer) -> tuple[dict[str, Value], Cut]:
         """Leaves a layer to the run. The sequences that it reads go first, one in each cut."""
@@ -251,21 +259,32 @@ class _Tracer:
         self._values.update((name, fold_barrier(x)) for name, x in found.items())
         return bool(found)
 
-    def _read_back_for(self, layer: Layer) -> dict[str, Value]:
-        """What earlier stages have worked out for a layer."""
-        return {name: value for name, value in self._values.items() if name.startswith(f"{layer.name}#{OWN}")}
+    def _question(self, layer: Layer) -> str:
+        """The name under which the read-backs for a layer are kept.
+
+        Exporters write a NonZero for each `x[mask]`. Those go by their mask, so that they take one cut between them.
+        """
+        if not (layer.is_a("NonZero") and layer.inputs):
+            return layer.name
+        mask = self._values.get(layer.inputs[0])
+        if mask is not None and isinstance(source := mask.primitive, Input) and self._answers(source.name + COUNTED):
+            return source.name + COUNTED
+        return layer.inputs[0] + COUNTED
+
+    def _answers(self, question: str) -> dict[str, Value]:
+        """What earlier stages have worked out for a question."""
+        return {name: x for name, x in self._read_backs.items() if name.startswith(f"{question}#{OWN}")}
 
     def _cut_before_reading(self, layer: Layer) -> tuple[dict[str, Value], Cut]:
         """Ends the stage before a layer that needs a parameter's contents. The next stage gets them as data."""
-        earlier = self._read_back_for(layer)
-        carried = self._still_needed() | earlier
-        return self._cut(replace(self._rest(carried), read_back=frozenset(earlier)), carried, [])
+        earlier = self._answers(self._question(layer))
+        rest, carried = self._rest(earlier)
+        return self._cut(replace(rest, read_back=frozenset(earlier)), carried, [])
 
     def _cut_before(self, layer: Layer, need: NeedsData) -> tuple[dict[str, Value], Cut]:
         self._layers.appendleft(layer)
-        earlier = self._read_back_for(layer)
-        carried = self._still_needed() | earlier | need.values
-        rest, (name, deciding) = self._rest(carried), need.deciding
+        earlier = self._answers(self._question(layer))
+        (rest, carried), (name, deciding) = self._rest(earlier | need.values), need.deciding
         if deciding.dtype.kind in "iu":
             rest.inputs[name], rest.measures[name] = TensorType(deciding.dtype, None), deciding.shape
         return self._cut(replace(rest, read_back=frozenset([*earlier, name])), carried, [name])
@@ -273,10 +292,11 @@ class _Tracer:
     def _cut_around(self, layer: Layer, body: Body | None) -> tuple[dict[str, Value], Cut]:
         for name in layer.outputs:
             self._containers.traced.pop(name, None)
-        carried, read = self._still_needed(), {name: self._values[name] for name in layer.reads if name in self._values}
+        rest, carried = self._rest({})
+        read = {name: self._values[name] for name in layer.reads if name in self._values}
         # A constant that is too large for the host to spell out unasked is made on the device, inside the budget.
         read |= {name: whole for name, x in read.items() if x.folded and not body and not (whole := copy(x)).folded}
-        rest, read_back = self._rest(carried), list(layer.inputs)
+        read_back = list(layer.inputs)
         rest.inputs.update(dict.fromkeys(filter(None, layer.outputs), self._containers.result_type(layer)))
         if body:
             types = list(body.plain.inputs.values())[2 : len(layer.inputs)]
@@ -286,17 +306,20 @@ class _Tracer:
         return outputs, replace(cut, layer=layer, body=body, constants={n: x for n, x in read.items() if x.folded})
 
     def _needed_names(self) -> list[str]:
-        return [*(name for layer in self._layers for name in layer.reads), *self._stage.outputs]
+        return [*chain.from_iterable([layer.reads for layer in self._layers]), *self._stage.outputs]
 
-    def _still_needed(self) -> dict[str, Value]:
-        """The tensors that the next stage starts from. It begins by putting the traced sequences together again."""
-        self._layers.extendleft(self._containers.constructors(self._needed_names()))
-        return {name: self._values[name] for name in self._needed_names() if name in self._values}
-
-    def _rest(self, carried: dict[str, Value]) -> Stage:
+    def _rest(self, answers: dict[str, Value]) -> tuple[Stage, dict[str, Value]]:
+        """The next stage, and the tensors that it starts from. It begins by putting traced sequences together again."""
+        if self._containers.traced:
+            self._layers.extendleft(self._containers.constructors(self._needed_names()))
+        needed = self._needed_names()
+        carried = {name: self._values[name] for name in needed if name in self._values}
+        if any(layer.is_a("NonZero") for layer in self._layers):
+            carried |= {name: x for mask in carried for name, x in self._answers(mask + COUNTED).items()}
+        carried |= answers
         rest = Stage.continuing(self._layers, self._stage.outputs, carried)
-        rest.inputs.update(self._containers.types(self._needed_names()))
-        return rest
+        rest.inputs.update(self._containers.types(needed))
+        return rest, carried
 
     def _cut(
         self, rest: Stage, carried: dict[str, Value], read_back: Sequence[str], read: Sequence[str] = ()

@@ -7,6 +7,7 @@ import trio
 
 import lahar
 from benchmarks.drafting import Draft
+from lahar.graphs.tracing import tracer
 from tests.answers import assert_agrees, assert_close, normal
 from tests.graphs.samples import agrees, computed, graph_of, only_on, rotation
 
@@ -320,3 +321,38 @@ def test_every_element_of_a_draw_is_random_the_first_too(load):
     draws = np.stack([runner.run({"x": normal(3)})["y"] for _ in range(200)])
     assert abs(draws.mean(0) - 0.5).max() < 0.08
     assert abs(np.corrcoef(draws.T) - np.eye(3)).max() < 0.3
+
+
+def masking():
+    """As PyTorch exports `y[mask] = x[mask] * z[mask]`, with a second mask and its cut between the first one's uses."""
+    d = Draft()
+    x, z = d.Neg(d.input("x", "float32", (2, "n"))), d.input("z", "float32", (2, "n"))
+    mask, other = d.Greater(x, 0.0), d.Greater(z, 0.0)
+
+    def places(condition):
+        return d.Transpose(d.NonZero(condition))
+
+    left, between = d.GatherND(x, places(mask)), d.GatherND(x, places(other))
+    product = d.Mul(left, d.GatherND(z, places(mask)))
+    return d.model(y=d.ScatterND(x, places(d.Expand(mask, d.Shape(x))), product), between=between)
+
+
+def test_the_nonzeros_of_one_mask_take_one_cut_and_each_stage_is_traced_once(load, monkeypatch):
+    traced, original = [], tracer.trace_once
+    monkeypatch.setattr(tracer, "trace_once", lambda stage, *a, **k: traced.append(stage) or original(stage, *a, **k))
+    runner, random = load(masking()), np.random.default_rng(0)
+    for n in (20, 31, 24):
+        assert_agrees(runner, masking(), {name: random.normal(size=(2, n)).astype("f4") for name in "xz"})
+    assert len(traced) == 3
+    for x in (1, -1):
+        assert_agrees(runner, masking(), {"x": np.full((2, 5), x, "f4"), "z": normal(2, 5)})
+
+
+def test_a_mask_that_is_expanded_is_counted_again(load):
+    d = Draft()
+    x = d.input("x", "float32", ("m", "n"))
+    mask = d.Greater(d.ReduceSum(x, [0]), 0.0)
+    model = d.model(row=d.NonZero(mask), all=d.NonZero(d.Expand(mask, d.Shape(x))))
+    runner = load(model)
+    for rows in (1, 3, 1):
+        assert_agrees(runner, model, {"x": normal(rows, 9)})

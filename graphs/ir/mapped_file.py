@@ -8,6 +8,7 @@ and then check that it is still the one that was loaded.
 
 import mmap
 import os
+import signal
 import sys
 import time
 import weakref
@@ -50,6 +51,23 @@ def stamp_of(status: os.stat_result) -> str | None:
     return f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
+def _has_writer(descriptor: int) -> bool:
+    """Whether a process has the file open for writing. What that writes through a mapping need not change the times.
+
+    Linux tells, by refusing a lease for reading.
+    """
+    if sys.platform == "linux":
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # A writer who came now would otherwise end us.
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return False
+
+
 class MappedFile(mmap.mmap):
     """A read-only mapping, which remembers how its file was."""
 
@@ -63,6 +81,7 @@ class MappedFile(mmap.mmap):
 
     def __new__(cls, path: Path) -> Self:
         with path.open("rb") as file:
+            has_writer = _has_writer(file.fileno())
             self = super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_READ)
             self._path, self._descriptor = path.resolve(), os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor).atexit = False
@@ -71,7 +90,8 @@ class MappedFile(mmap.mmap):
         tick = 0.02 if self._status.st_ctime_ns % 10**9 else 2
         time.sleep(min(max(self._status.st_ctime + tick - time.time(), 0), tick))
         self._samples, self.address = self._sample(), _address(np.frombuffer(self, np.uint8))
-        self.stamp = (stamp := stamp_of(self._status)) and f"{stamp} {zlib.crc32(self._samples)}"
+        stamp = None if has_writer else stamp_of(self._status)
+        self.stamp = stamp and f"{stamp} {zlib.crc32(self._samples)}"
         return self
 
     def read_unchanged(self, start: int, size: int) -> Array:

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 import lahar
@@ -16,8 +15,8 @@ from lahar.shaders import launch
 from lahar.shaders.kernels.software import wide_tile
 from lahar.workers.vulkan import vk
 from lahar.workers.vulkan.backend import VulkanBackend
-from tests.answers import as_onnx, assert_agrees, assert_close, kernels_of, normal
-from tests.graphs.samples import graph_of, scaling
+from tests.answers import as_onnx, assert_agrees, kernels_of, normal
+from tests.graphs.samples import graph_of
 
 W = normal(8, 3, 3, 3)
 GRAPH = graph_of(lambda b, x: b.Softmax(b.Conv(x, W, strides=[2, 2]), axis=1), x=("n", 3, "h", "w"))
@@ -78,18 +77,6 @@ def test_the_entries_longest_unused_make_room_and_the_bound_always_holds(cache, 
         assert sum(path.stat().st_size for path in cache.glob("bounded/*")) <= 10_000
     disk.write("bounded", "huge", bytes(6000))
     assert [disk.read("bounded", key) for key in ("1", "299", "huge")] == [None, bytes(100), None]
-
-
-@pytest.mark.no_device
-def test_processes_fill_one_cache_at_once(cache, tmp_path):
-    lahar.save(scaling(), tmp_path / "m.lahar")
-    np.savez(tmp_path / "in.npz", x=normal(3, 5))
-    command = [sys.executable, "-m", "lahar", "run", "m.lahar", "-i", "in.npz", "-o"]
-    processes = [subprocess.Popen([*command, f"{n}.npz"], cwd=tmp_path) for n in range(3)]
-    for number, process in enumerate(processes):
-        assert process.wait() == 0
-        assert_close(np.load(tmp_path / f"{number}.npz")["y"], 2 * normal(3, 5))
-    assert [path.suffix for path in cache.glob("kernels/*")] == [".entry"]
 
 
 PRODUCT, FEEDS = graph_of(lambda b, x: x @ normal(24, 40), x=("n", 24)), {"x": normal(50, 24)}

@@ -108,7 +108,7 @@ def test_weights_that_are_on_the_device_outlast_their_file(loaded):
         assert_close(runner.run({"x": X})["y"], X @ W)
 
 
-def test_a_file_that_is_cut_short_while_it_is_read_does_not_end_the_process(tmp_path):
+def test_a_file_that_is_cut_short_while_it_is_read_does_not_end_the_process(cache, tmp_path):
     script = """
         import os, sys, lahar, numpy
         from lahar.graphs.ir.mapped_file import MappedFile

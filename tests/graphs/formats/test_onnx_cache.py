@@ -1,0 +1,73 @@
+"""An ONNX file that has been read before is not parsed again, and gives the same graph."""
+
+from copy import deepcopy
+
+import numpy as np
+import onnx
+import pytest
+
+import lahar
+from benchmarks.drafting import Draft
+from lahar.graphs.formats import onnx_reader
+from lahar.graphs.formats.loading import read_model
+from lahar.graphs.ir import mapped_file
+from tests.answers import as_onnx, normal
+from tests.graphs.decoders import grouped
+from tests.scheduler.runtime.test_loops import OTHERS
+
+pytestmark = pytest.mark.no_device
+
+
+@pytest.fixture
+def parsed(cache, monkeypatch):
+    seen, read = [], onnx_reader.read_onnx
+    monkeypatch.setattr(onnx_reader, "read_onnx", lambda *given: seen.append(1) or read(*given))
+    return seen
+
+
+def large():
+    d = Draft()
+    x = d.MatMul(d.input("x", "float32", ("n", 200)), normal(200, 200))
+    model = d.model(y=d.Add(x, np.zeros((0, 200), "f4")))
+    model.producer_name, model.model_version = "somebody", 7
+    model.graph.input[0].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
+    model.graph.input.append(onnx.helper.make_tensor_value_info("w0", onnx.TensorProto.FLOAT, (200, 200)))
+    onnx.helper.set_model_props(model, {"licence": "none"})
+    return model
+
+
+def decoder():
+    return as_onnx(grouped())
+
+
+def loop():
+    return deepcopy(OTHERS["stops early"])  # Saving it with external data changes it.
+
+
+def contents(path):
+    model = read_model(path)
+    lahar.save(model.graph, path.with_name("saved"))
+    return path.with_name("saved").read_bytes(), {**vars(model), "graph": None}
+
+
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize("make", [large, decoder, loop])
+def test_the_second_load_parses_nothing_and_gives_all_that_the_first_did(make, external, parsed, tmp_path):
+    onnx.save(make(), path := tmp_path / "m.onnx", save_as_external_data=external, size_threshold=0)
+    assert contents(path) == contents(path)
+    assert len(parsed) == 1
+
+
+@pytest.mark.parametrize(("external", "times"), [(False, 1), (True, 2)])
+def test_a_file_with_no_stamp_is_known_by_its_hash_unless_it_is_mapped(external, times, parsed, tmp_path, monkeypatch):
+    monkeypatch.setattr(mapped_file, "stamp_of", lambda status: None)
+    onnx.save(large(), path := tmp_path / "m.onnx", save_as_external_data=external)
+    assert contents(path) == contents(path)
+    assert len(parsed) == times
+
+
+def test_a_graph_that_an_entry_cannot_describe_is_parsed_each_time(parsed, tmp_path):
+    (model := large()).graph.initializer.append(onnx.numpy_helper.from_array(np.array(["a", "b"], object), "labels"))
+    onnx.save(model, path := tmp_path / "m.onnx")
+    assert [lahar.load(path).constants["labels"].tolist() for _ in range(2)] == [["a", "b"]] * 2
+    assert len(parsed) == 2

@@ -1,0 +1,201 @@
+"""Whatever befalls the cache costs only time. A second process that finds it whole imports no compiler."""
+
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import lahar
+from benchmarks.drafting import Draft
+from lahar.graphs.cache import disk, versioned
+from tests.answers import as_onnx, assert_close, normal, printed_by, python
+from tests.graphs.decoders import Reference, grouped
+
+pytestmark = pytest.mark.no_device
+
+WEIGHT, X = normal(160, 160), normal(3, 160)
+KINDS = {"digests", "graphs", "kernels", "pipelines", "plans", "programs", "weights"}
+
+RUN = """
+import sys, numpy, lahar
+with lahar.Runner(lahar.load(sys.argv[1]), "vulkan") as runner:
+    print(runner.run({"x": numpy.ones((3, 160), "f4")})["y"].sum(dtype=float))
+"""
+
+
+@pytest.fixture
+def model(cache, tmp_path):
+    d = Draft()
+    onnx.save(d.model(y=d.Abs(d.MatMul(d.input("x", "float32", ("n", 160)), WEIGHT))), tmp_path / "m.onnx")
+    return tmp_path / "m.onnx"
+
+
+def check(model):
+    with lahar.Runner(lahar.load(model), "vulkan") as runner:
+        assert_close(y := runner.run({"x": X})["y"], abs(X @ WEIGHT))
+    return y.tobytes()
+
+
+def check_printed(text):
+    assert float(text) == pytest.approx(3 * abs(WEIGHT.sum(0)).sum(), 1e-5)
+
+
+def entries(cache):
+    return {path: path.read_bytes() for path in sorted(cache.rglob("*.entry"))}
+
+
+@pytest.mark.parametrize("damage", [lambda x: x[: len(x) // 2], lambda x: x[:-1] + bytes([x[-1] ^ 1])])
+def test_every_kind_of_entry_is_made_again_if_it_is_cut_short_or_has_a_bit_changed(model, cache, damage):
+    expected = check(model)
+    damaged = {path: damage(contents) for path, contents in entries(cache).items()}
+    assert {path.parent.name for path in damaged} == KINDS
+    for path, contents in damaged.items():
+        path.write_bytes(contents)
+    assert check(model) == expected
+    assert {path.parent.name for path, contents in entries(cache).items() if contents != damaged.get(path)} == KINDS
+
+
+def test_no_damage_to_any_entries_changes_an_answer(model, cache):
+    expected, choose = check(model), random.Random(0)
+    for _ in range(20):
+        for path, data in choose.sample(list((found := entries(cache)).items()), 4):
+            at, other = choose.randrange(len(data)), choose.choice(list(found.values()))
+            flipped = data[:at] + bytes([data[at] ^ 1 << choose.randrange(8)]) + data[at + 1 :]
+            path.write_bytes(choose.choice([flipped, data[: at + 1], data + b".", other, data[:at] + other[at:]]))
+        assert check(model) == expected
+
+
+def test_a_cache_that_is_cleared_under_a_model_leaves_it_all_that_it_needs(model, cache):
+    check(model)
+    with lahar.Runner(lahar.load(model), "vulkan") as runner:
+        runner.run({"x": X})
+        shutil.rmtree(cache)
+        assert_close(runner.run({"x": (x := normal(50, 160))})["y"], abs(x @ WEIGHT))
+
+
+def test_a_full_disk_leaves_nothing_half_written(model, cache, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # Python would keep the cut-off bytecode of a late import.
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2, limits[1]))
+    try:
+        with lahar.Runner(lahar.load(model), "host") as runner:
+            y = runner.run({"x": X})["y"]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert_close(y, abs(X @ WEIGHT))
+    assert {"graphs", "programs", "weights"} <= {path.name for path in cache.iterdir()}
+    assert [path for path in cache.rglob("*") if path.is_file()] == []
+
+
+def test_the_last_of_a_disk_is_left_to_others(cache, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: (100 << 30, 0, disk.LEFT_FREE + (3 << 20)))
+    for key, size in {"fits": 2 << 20, "does not": 4 << 20}.items():
+        disk.keep("weights", key, bytes(size))
+    assert (disk.has("weights", "fits"), disk.has("weights", "does not")) == (True, False)
+
+
+READ_ONLY = """
+import errno, os, sys
+
+def refuse(event, arguments):
+    writes = event in ("os.mkdir", "os.utime", "os.remove", "os.rename") or event == "open" and arguments[2] & 3
+    if writes and str(arguments[0]).startswith(os.environ["LAHAR_CACHE"]):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+sys.addaudithook(refuse)
+"""
+
+
+def test_a_read_only_cache_is_used_as_far_as_it_goes(model, cache):
+    script = READ_ONLY + RUN + 'assert ("onnx" in sys.modules) == (sys.argv[2] == "empty")'
+    check_printed(printed_by(script, model, "empty"))
+    assert not cache.exists()
+    check(model)
+    next(cache.glob("plans/*")).write_bytes(b"damaged")
+    before = entries(cache)
+    check_printed(printed_by(script, model, "filled"))
+    assert entries(cache) == before
+
+
+def test_processes_fill_one_cache_at_once(model, cache):
+    processes = [subprocess.Popen([sys.executable, "-c", RUN, model], stdout=subprocess.PIPE) for _ in range(3)]
+    for process in processes:
+        check_printed(process.communicate()[0])
+    assert not list(cache.rglob("*.partial"))
+    check_printed(printed_by(RUN + 'assert "lahar.shaders.launch" not in sys.modules', model))
+
+
+KILLED = """
+import os, signal, sys
+
+def die(event, arguments):
+    if event == "os.rename" and f"{os.sep}{sys.argv[2]}{os.sep}" in str(arguments[0]):
+        os.truncate(arguments[0], os.path.getsize(arguments[0]) // 2)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(die)
+"""
+
+
+@pytest.mark.parametrize(
+    "kind", ["weights", *(pytest.param(x, marks=pytest.mark.slow) for x in sorted(KINDS - {"weights"}))]
+)
+def test_a_process_that_is_killed_while_it_writes_leaves_nothing_that_is_taken_for_whole(model, cache, kind):
+    assert python(KILLED + RUN, model, kind).returncode == -signal.SIGKILL
+    assert [path.suffix for path in disk.entries(kind)] == [".partial"]
+    assert check(model) == check(model)
+
+
+def test_a_process_whose_source_was_upgraded_under_it_writes_nothing(cache, tmp_path, monkeypatch):
+    (source := tmp_path / "source").mkdir()
+    (source / "late.py").write_text("old")
+    monkeypatch.setattr(versioned, "FOLDERS", [source])
+    monkeypatch.setattr(versioned, "VERSION", versioned._version())
+    try:
+        for contents in ("old", "new"):
+            (source / "late.py").write_text(contents)
+            monkeypatch.setitem(sys.modules, f"imported when {contents}", sys)
+            versioned.keep("programs", contents, b"")
+    finally:
+        versioned._is_unchanged.cache_clear()
+    assert (versioned.has("programs", "old"), versioned.has("programs", "new")) == (True, False)
+
+
+SECOND = """
+import sys
+sys.addaudithook(lambda event, _: event == "pickle.find_class" and sys.exit("unpickled"))
+import numpy, lahar
+feeds = numpy.load(sys.argv[2])
+with lahar.Runner(lahar.load(sys.argv[1]), "vulkan") as runner:
+    state = runner.state() if "input_ids" in feeds else None
+    print(*(x.tobytes().hex() for x in runner.run(dict(feeds), state=state).values()))
+heavy = "onnx networkx lahar.graphs.operators lahar.graphs.passes lahar.graphs.tracing.tracer lahar.shaders.spirv"
+print("imported:", *(name for name in heavy.split() if name in sys.modules))
+"""
+
+
+def in_stages():
+    d = Draft()
+    x = d.MatMul(d.input("x", "float32", ("n", 160)), WEIGHT)
+    return d.model(y=d.Neg(d.NonZero(d.Relu(x)))), {"x": X}
+
+
+def with_a_state():
+    return as_onnx(graph := grouped()), Reference(graph).feeds(5, 0)
+
+
+@pytest.mark.parametrize("case", [in_stages, with_a_state])
+def test_a_second_process_imports_no_compiler_and_unpickles_nothing(case, cache, tmp_path):
+    model, feeds = case()
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=case is with_a_state)
+    np.savez(tmp_path / "in.npz", **feeds)
+    first, second = (printed_by(SECOND, tmp_path / "m.onnx", tmp_path / "in.npz").splitlines() for _ in range(2))
+    assert "onnx" in first[1] and "tracer" in first[1]
+    assert second == [first[0], "imported:"]

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import ModuleType
-from typing import Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import numpy as np
 import trio
@@ -20,7 +20,6 @@ from lahar._thread import EngineThread
 from lahar.graphs.errors import DisposedError, InputError, LaharError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.model.graph import Graph
-from lahar.scheduler.diagnostics.profile import Profile
 from lahar.scheduler.engine import Memory, empty_with_room
 from lahar.scheduler.memory.tensors import Scope, Tensor
 from lahar.scheduler.model import (
@@ -41,6 +40,9 @@ from lahar.scheduler.runtime.feeds import Outputs
 from lahar.scheduler.state.state import State
 from lahar.scheduler.state.track import Turn
 from lahar.workers.opening import DeviceChoice
+
+if TYPE_CHECKING:
+    from lahar.scheduler.diagnostics.profile import Profile
 
 T = TypeVar("T")
 W = TypeVar("W", bound=Observer)

@@ -20,7 +20,7 @@ class Source(NamedTuple):
     def read(self) -> ModelFile:
         functions = by_name("--operator", map(_operator, self.operators or ()))
         with progress("Loading"):
-            return read_model(self.model, functions, self.allow_kernels)
+            return read_model(self.model, functions or None, self.allow_kernels)
 
 
 def _operator(option: str) -> tuple[str, Callable[..., Any]]:

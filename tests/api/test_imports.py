@@ -8,13 +8,16 @@ import onnx
 import pytest
 
 import lahar
+from benchmarks.drafting import Draft
+from lahar.graphs.cache.fingerprints import FEWEST_LAYERS
 from lahar.ort._element_types import BY_NUMBER, NAMES
 from tests.answers import printed_by
 
 pytestmark = pytest.mark.no_device
 
-COMPILER = ("lahar.graphs.operators", "lahar.graphs.tracing", "lahar.graphs.passes", "lahar.shaders.kernels")
-ENGINE = ("trio", "psutil", "lahar.scheduler.engine", "onnx", "networkx", *COMPILER)
+COMPILER = ("onnx", "networkx", "lahar.graphs.operators", "lahar.graphs.tracing.tracer", "lahar.graphs.passes.program")
+COMPILER += ("lahar.shaders.selection",)
+ENGINE = ("trio", "psutil", "lahar.scheduler.engine", *COMPILER)
 
 COMMAND = """
 from lahar._cli.commands import app
@@ -64,18 +67,30 @@ def test_what_runs_no_model_imports_no_engine(script, spared):
     assert imported_by(script) & {*spared} == set()
 
 
-@pytest.mark.parametrize(
-    "script",
-    [
-        "import lahar.ort",
-        "import lahar._cli.commands, lahar._cli.destinations",
-        "import lahar._server.listening, lahar._server.routes, lahar.scheduler.state.pairs",
-    ],
-    ids=["ort", "run", "serve"],
-)
-def test_a_door_imports_no_more_of_the_compiler_than_a_runner_does(script):
-    added = imported_by(script) - imported_by("from lahar import Runner, load")
-    assert {name for name in added if name.startswith(("onnx", "networkx", *COMPILER))} == set()
+def test_no_door_imports_the_compiler_when_the_cache_has_the_model(cache, tmp_path):
+    d = Draft()
+    x = d.input("x", "float32", ("n", 3))
+    for _ in range(2 * FEWEST_LAYERS):
+        x = d.Neg(x)
+    onnx.save(d.model(y=(x, "float32", ("n", 3))), model := tmp_path / "m.onnx")
+    np.savez(feeds := tmp_path / "in.npz", x=np.float32([[1, 2, 3]]))
+    run = COMMAND.format(f"run {model} -i {feeds} --device vulkan")
+    session = f"""
+import numpy, lahar.ort
+session = lahar.ort.InferenceSession({str(model)!r})
+assert (session.get_inputs()[0].type, session.get_outputs()[0].shape) == ("tensor(float)", ["n", 3])
+assert session.run(None, dict(numpy.load({str(feeds)!r})))[0].tolist() == [[1, 2, 3]]
+"""
+    serve = f"""
+from lahar._server import listening
+
+async def listen(*_, **__): ...
+
+listening.listen = listen
+{COMMAND.format(f"serve m={model}")}"""
+    assert imported_by(run) >= set(COMPILER)
+    for door in run, session, serve:
+        assert imported_by(door) & set(COMPILER) == set(), door
 
 
 def test_the_element_types_that_spare_importing_onnx_are_onnxs_own():

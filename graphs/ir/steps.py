@@ -56,7 +56,7 @@ class Step:
 
 def is_literal(value: Value) -> bool:
     """Whether it is one number, which a kernel holds in its code."""
-    return value.folded and value.count == 1 and not value.replaceable
+    return value.folded and value.shape.count(1) == value.rank and not value.replaceable
 
 
 def is_zero(value: Value) -> bool:

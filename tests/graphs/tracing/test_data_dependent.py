@@ -8,7 +8,7 @@ import trio
 import lahar
 from benchmarks.drafting import Draft
 from lahar.graphs.tracing import tracer
-from tests.answers import assert_agrees, assert_close, normal
+from tests.answers import assert_agrees, assert_close, normal, onnxruntime_outputs
 from tests.graphs.samples import agrees, computed, graph_of, only_on, rotation
 
 
@@ -356,3 +356,20 @@ def test_a_mask_that_is_expanded_is_counted_again(load):
     runner = load(model)
     for rows in (1, 3, 1):
         assert_agrees(runner, model, {"x": normal(rows, 9)})
+
+
+def test_requests_whose_masks_have_other_counts_share_a_batch(load, caplog):
+    items = [{"x": normal(2, 3, seed=seed), "z": normal(2, 3, seed=seed % 2 + 10)} for seed in range(8)]
+    for outputs, item in zip(load(masking()).stream(items, max_delay=1000), items, strict=True):
+        assert_close(outputs, onnxruntime_outputs(masking(), item))
+    assert caplog.text == ""
+
+
+def test_a_loop_counts_its_mask_again_in_each_iteration(load):
+    d, body = Draft(), inner(10)
+    _, going, x = body.input("i", "int64", ()), body.input("go", "bool", ()), body.input("carried", "float32", ("m",))
+    mask = body.Greater(x, 0.0)
+    left, right = (body.GatherND(y, body.Transpose(body.NonZero(mask))) for y in (x, body.Neg(x)))
+    graph = body.model(more=body.Identity(going), next=body.Sub(body.Sub(left, right), 1.0)).graph
+    model = d.model(y=d.Loop(np.array(3), np.array(True), d.input("x", "float32", ("n",)), body=graph))
+    assert_agrees(load(model), model, {"x": np.linspace(-1, 2, 30, dtype="f4")})

@@ -69,15 +69,16 @@ def matmul_n_bits(
         _expect_rows("zero points", zero, N, blocks if zero.dtype.kind == "f" else ceil_div(blocks * bits, 8))
     expect("g_idx", indices, [K], [blocks * block_size])
     expect("bias", bias, [N])
+    own = None if indices is None else checked(narrow(indices, 0, 0, K), blocks, from_end=False)
+    rows = widened(a)  # The check at load usually ends here, with the weights checked and not yet unpacked.
     words, scales = (fold_barrier(reshape(x, (N, x.count // N))) for x in (packed, scales))
     zero = _zero_points(None if zero is None else fold_barrier(reshape(zero, (N, zero.count // N))), bits, blocks)
-    if indices is None:
+    if own is None:
         weights = narrow(_unpacked(words, scales, zero, bits, block_size, blocks * block_size), 1, 0, K)
     else:
-        own = checked(narrow(indices, 0, 0, K), blocks, from_end=False)
         centred = cast(unpacked_codes(words, bits, K), np.float32) - (gather(zero, own, 1) if zero.rank else zero)
         weights = centred * cast(gather(scales, own, 1), np.float32)
-    return cast(wide_sum(matmul(widened(a), transpose(weights, (1, 0))), bias), a.dtype)
+    return cast(wide_sum(matmul(rows, transpose(weights, (1, 0))), bias), a.dtype)
 
 
 @microsoft("GatherBlockQuantized")

@@ -1,5 +1,6 @@
 """Queries a physical device's properties, limits, features and memory, and holds them as plain data."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ _PROPERTIES = {
     "Vulkan12Properties": None,
     "SubgroupSizeControlProperties": "VK_EXT_subgroup_size_control",
     "ShaderIntegerDotProductProperties": "VK_KHR_shader_integer_dot_product",
+    "ExternalMemoryHostPropertiesEXT": "VK_EXT_external_memory_host",
     "PCIBusInfoPropertiesEXT": "VK_EXT_pci_bus_info",
     "ShaderSMBuiltinsPropertiesNV": "VK_NV_shader_sm_builtins",
     "ShaderCorePropertiesAMD": "VK_AMD_shader_core_properties",
@@ -77,6 +79,11 @@ class Adapter:
     @property
     def budget(self) -> int:
         return max(sum(heap.budget for heap in self.heaps), 1)
+
+    @property
+    def takes_host_pages(self) -> bool:
+        """Whether Lahar maps the memory of large allocations itself, as memory.py explains."""
+        return self.kind == "software" and sys.platform == "linux" and "VK_EXT_external_memory_host" in self.extensions
 
     def check_usable(self) -> None:
         if not self.queue_families:

@@ -88,6 +88,9 @@ def open_device(wanted: str | int, most_queues: int = 1) -> Iterator[Device]:
         ]
         features, extensions = _features(adapter)
         extensions += adapter.extensions & {"VK_KHR_portability_subset"}
+        if adapter.takes_host_pages:
+            extensions.append("VK_EXT_external_memory_host")
+            vk.find(instance, "GetMemoryHostPointerPropertiesEXT")
         info = vk.struct(
             "DeviceCreateInfo",
             pNext=features,

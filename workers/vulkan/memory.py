@@ -1,5 +1,6 @@
 """Allocates Vulkan memory, and keeps the host's view of it in step with the device's."""
 
+import mmap
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from lahar.workers.backend import Allocation, Block
 from lahar.workers.vulkan import vk
 from lahar.workers.vulkan.adapter import Adapter, Heap
 from lahar.workers.vulkan.device import Device
+
+HUGE_PAGE = 2 << 20
 
 
 @dataclass(eq=False)
@@ -59,10 +62,14 @@ def _allocate(
     families, addressed = device.families, bool(usage & vk.BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT)
     if len(device.allocations) >= (most := device.adapter.properties["maxMemoryAllocationCount"]):
         raise OutOfMemoryError(f"{device.adapter.name} allows {most:,} allocations. Close some models or tensors.")
+    host = vk.EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT * (
+        device.adapter.takes_host_pages and size >= HUGE_PAGE
+    )
     with ExitStack() as owner:
         buffer = device.create(
             owner,
             "Buffer",
+            pNext=vk.struct("ExternalMemoryBufferCreateInfo", handleTypes=host) if host else vk.ffi.NULL,
             size=size,
             usage=usage,
             sharingMode=vk.SHARING_MODE_CONCURRENT if len(families) > 1 else vk.SHARING_MODE_EXCLUSIVE,
@@ -70,11 +77,16 @@ def _allocate(
             pQueueFamilyIndices=vk.array("uint32_t", families),
         )
         needs = vk.output("GetBufferMemoryRequirements", "VkMemoryRequirements", device.handle, buffer)
-        kind, margin = choose_type(needs.memoryTypeBits), device.target.margin
+        margin = device.target.margin
+        total, allowed, pages = needs.size + 2 * margin, needs.memoryTypeBits, vk.ffi.NULL
+        if host:
+            total += -total % device.adapter.properties["minImportedHostPointerAlignment"]
+            pages, allowed = _host_pages(device, owner, total, allowed)
+        kind, wanted = choose_type(allowed), vk.MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT * addressed
         info = vk.struct(
             "MemoryAllocateInfo",
-            pNext=vk.struct("MemoryAllocateFlagsInfo", flags=vk.MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT * addressed),
-            allocationSize=needs.size + 2 * margin,
+            pNext=vk.struct("MemoryAllocateFlagsInfo", pNext=pages, flags=wanted),
+            allocationSize=total,
             memoryTypeIndex=kind,
         )
         memory = vk.output("AllocateMemory", "VkDeviceMemory", device.handle, info, vk.ffi.NULL)
@@ -92,6 +104,24 @@ def _allocate(
             asked = vk.struct("BufferDeviceAddressInfo", buffer=buffer)
             address = vk.call("GetBufferDeviceAddress", device.handle, asked)
         return VulkanAllocation(size, staging, contents, buffer, memory, coherent, address, owner.pop_all())
+
+
+def _host_pages(device: Device, owner: ExitStack, size: int, allowed: int) -> tuple[vk.Handle, int]:
+    """Maps huge pages for a software driver to import. Returns their link for pNext, and the types that may have them.
+
+    Lavapipe's own memory is a shared file, whose first touch costs a fault for every 4 KiB. That is ten times slower.
+    """
+    try:
+        pages = owner.enter_context(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+    except OSError as error:
+        raise OutOfMemoryError(f"the host has no room for {size:,} bytes: {error}. Try a lower memory_limit.") from None
+    with suppress(OSError):  # Linux may have been built without them.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    address = vk.ffi.cast("void*", np.frombuffer(pages, np.uint8).ctypes.data)
+    kind, said = vk.EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT, vk.struct("MemoryHostPointerPropertiesEXT")
+    vk.call("GetMemoryHostPointerPropertiesEXT", device.handle, kind, address, said)
+    link = vk.struct("ImportMemoryHostPointerInfoEXT", handleType=kind, pHostPointer=address)
+    return link, allowed & said.memoryTypeBits
 
 
 def memory_type(adapter: Adapter, allowed: int, *, local: bool, mapped: bool, wanted: Mapping[Heap, int] = {}) -> int:

@@ -1,6 +1,6 @@
 """Moves arrays between the host and blocks, through staging where a block cannot be mapped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar, TypeVarTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.target import MIB, Target
 from lahar.scheduler.memory.allocator import Need
 from lahar.workers.backend import Backend, Block
-from lahar.workers.commands import Region, Segment, Transfer
+from lahar.workers.commands import BlockName, Region, Segment, Transfer
 from lahar.workers.eager import in_task
 
 STAGING_BYTES = 8 * MIB
@@ -57,5 +57,15 @@ async def read(backend: Backend, array: Array, block: Block, offset: int, stagin
 
 
 async def transfer(backend: Backend, source: Block, start: int, destination: Block, offset: int, size: int) -> None:
-    command = Transfer(Region(("tensor", 0), start, size), Region(("tensor", 1), offset, size))
-    await backend.execute([Segment((command,))], {("tensor", 0): source, ("tensor", 1): destination})
+    await transfer_all(backend, [(source, start, destination, offset, size)])
+
+
+async def transfer_all(backend: Backend, copies: Iterable[tuple[Block, int, Block, int, int]]) -> None:
+    """Makes transfers that do not overlap, in one submission."""
+    blocks, commands = dict[BlockName, Block](), []
+    for source, start, destination, offset, size in copies:
+        read, written = Region(("tensor", len(blocks)), start, size), Region(("tensor", len(blocks) + 1), offset, size)
+        blocks |= {read.block: source, written.block: destination}
+        commands.append(Transfer(read, written))
+    if commands:
+        await backend.execute([Segment(tuple(commands))], blocks)

@@ -11,6 +11,8 @@ Each octave is cut into the fewest parts that keep the arena within `GROWTH` of 
 three if the arena grows in step with the size, and more if it grows with the square. Powers of two are the sizes that
 people use most, and as the tops of their buckets they waste nothing. A size that the arena hardly depends on, such as
 the length of a pooled KV cache, gets one bucket for many octaves.
+
+A program that appends to a state takes a bucket from its first run, since no two of its runs are alike.
 """
 
 from collections.abc import Mapping
@@ -20,7 +22,7 @@ from typing import NamedTuple, TypeAlias
 from lahar.graphs.ir.bucket import Bucket, Interval
 from lahar.graphs.ir.layout import Layout
 from lahar.graphs.ir.primitives import Movement
-from lahar.graphs.ir.sizes import LARGEST_SIZE, Size, Sizes, Symbol, symbols
+from lahar.graphs.ir.sizes import LARGEST_SIZE, Size, Sizes, Symbol, product, symbols, traced_value
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
 from lahar.graphs.tracing.traces import Trace
@@ -47,24 +49,29 @@ class Footprint(NamedTuple):
     lifetimes: list[Lifetime]
     bytes: list[Size]
     """Of each tensor in the arena."""
-    exact: frozenset[Symbol]
-    """The sizes of pools. Those seldom change, and a pool is no part of the arena."""
+    pools: dict[Symbol, int]
+    """For each count of rows in pools, the bytes of the longest such row. A pool is no part of the arena."""
+    grows: bool
+    """Whether it appends to a state, so that its next run is sure to have other sizes."""
     costly: frozenset[Symbol]
     """The symbols that set an amount of memory or of work. The others, such as a slice's start, need no bound."""
 
 
 def footprint(trace: Trace, schedule: Schedule, layouts: Mapping[Value, Layout]) -> Footprint:
-    pools = trace.pooling.pools.values() if trace.pooling else ()
-    exact = frozenset().union(*(symbols(pool.shape[0]) for pool in pools))
-    tensors = [x for x in schedule.lifetimes if not (x.shape and symbols(x.shape[0]) & exact)]
+    pools: dict[Symbol, int] = {}
+    for pool in trace.pooling.pools.values() if trace.pooling else ():
+        for symbol in symbols(pool.shape[0]):
+            pools[symbol] = max(pools.get(symbol, 1), traced_value(product(pool.shape[1:])) * pool.dtype.itemsize)
+    tensors = [x for x in schedule.lifetimes if not (x.shape and symbols(x.shape[0]) & pools.keys())]
     values = [x for step in schedule.steps for x in (*step.members, *step.operands)]
     extents = {size for x in values for size in x.shape}
     extents.update(size for x in values if not isinstance(x.primitive, Movement) for size in x.primitive.sizes)
     return Footprint(
         lifetimes=[schedule.lifetimes[x] for x in tensors],
         bytes=[layouts[x].count * x.dtype.itemsize for x in tensors],
-        exact=exact,
-        costly=frozenset().union(*map(symbols, extents)),
+        pools=pools,
+        grows=bool(trace.pooling and any(trace.pooling.appends)),
+        costly=frozenset().union(*map(symbols, extents)).difference(pools),
     )
 
 
@@ -73,7 +80,7 @@ class Buckets:
     """The sizes of the first run."""
 
     def __init__(self, footprint: Footprint, target: Target) -> None:
-        self._target, (self._lifetimes, self._bytes, self._exact, self._costly) = target, footprint
+        self._target, (self._lifetimes, self._bytes, self._pools, self._grows, self._costly) = target, footprint
         self._varying: set[int] = set()
         self._made: dict[tuple[int, ...], list[Ranges]] = {}
         """The buckets so far, by their octaves."""
@@ -101,13 +108,15 @@ class Buckets:
     def _make(self, sizes: Sizes) -> Ranges:
         values = tuple(sizes.values.values())
         self._first = self._first or values
-        if values == self._first:
+        if values == self._first and not self._grows:
             return exactly(sizes)
         ranges, widened = list(exactly(sizes)), []
         for place, (symbol, value) in enumerate(sizes.values.items()):
-            if value != self._first[place] and symbol not in self._exact:
+            if self._grows or value != self._first[place]:
                 self._varying.add(place)
-            if place in self._varying and symbol in self._costly:
+            if symbol in self._pools:
+                ranges[place] = self._rows(value, self._pools[symbol])
+            elif place in self._varying and symbol in self._costly:
                 widened.append(place)
             elif place in self._varying:
                 ranges[place] = 0, LARGEST_SIZE
@@ -117,6 +126,11 @@ class Buckets:
             if self._is_narrow(Bucket(dict(zip(sizes.values, ranges, strict=True)))):
                 return tuple(ranges)
         return exactly(sizes)
+
+    def _rows(self, count: int, row_bytes: int) -> Interval:
+        """One plan serves a pool as it grows, for as long as a kernel can bind all of it."""
+        most = min(self._target.binding_bytes, self._target.allocation_bytes) // row_bytes
+        return (1, most) if 0 < count <= most else (count, count)
 
     def _is_narrow(self, bucket: Bucket) -> bool:
         """A tensor must also be empty in all of the bucket or in none of it, since its step is then left out."""

@@ -7,7 +7,7 @@ whole pool happens when it doubles, or when three quarters of it have come free.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -101,16 +101,19 @@ class Pool:
     # No run may be using the pool during any of these.
 
     async def resize(self, size: int) -> None:
-        """Tensors move one at a time, so that this needs little memory beyond the result.
+        """Tensors move in one submission or, if room is short, one at a time, which needs little beyond the result.
 
         If it fails halfway, all that the lists hold is still there.
         """
         if size < self.size:
             await self._compact(size)
         try:
-            for tensor in self.tensors:
-                if tensor not in self._blocks or self._blocks[tensor][2] != size:
-                    await self._move(tensor, size)
+            needs = {
+                x: self._need(x, size) for x in self.tensors if x not in self._blocks or self._blocks[x][2] != size
+            }
+            at_once = self._executable.memory.has_room(list(needs.values()))
+            for group in [needs] if at_once else [{x: need} for x, need in needs.items()]:
+                await self._move(group, size)
             self.recount(size)
         finally:
             self.arrays = {
@@ -158,26 +161,31 @@ class Pool:
             rows.numbers = renumbered[rows.numbers]
         self.recount(size)
 
-    async def _move(self, tensor: Carried, rows: int) -> None:
-        backend, memory, name = (
-            self._executable.backend,
-            self._executable.memory,
-            f"the states of {self._executable.name}",
-        )
-        lease, size = Lease(name), rows * self._row_bytes[tensor]
-        if size > backend.target.allocation_bytes:
+    @property
+    def _name(self) -> str:
+        return f"the states of {self._executable.name}"
+
+    def _need(self, tensor: Carried, rows: int) -> Need:
+        target, size = self._executable.backend.target, rows * self._row_bytes[tensor]
+        if size > target.allocation_bytes:
             raise OutOfMemoryError(
-                f"{name} need {size:,} bytes for {tensor.input!r}, but the device allocates at most "
-                f"{backend.target.allocation_bytes:,} in one piece. Close or reset some of them."
+                f"{self._name} need {size:,} bytes for {tensor.input!r}, but the device allocates at most "
+                f"{target.allocation_bytes:,} in one piece. Close or reset some of them."
             )
+        return Need(target.room_for(size), "tensor")
+
+    async def _move(self, needs: Mapping[Carried, Need], rows: int) -> None:
+        backend, memory, lease = self._executable.backend, self._executable.memory, Lease(self._name)
         try:
-            (block,) = await memory.reserve(lease, [Need(backend.target.room_for(size), "tensor")])
-            if (old := self._blocks.get(tensor)) and self.used:
-                kept = backend.target.room_for(self.size * self._row_bytes[tensor])
-                await copying.transfer(backend, old[0], 0, block, 0, kept)
-            memory.store.hold(holder := Lease(name), [block])
-            self._blocks[tensor] = block, holder, rows
-            if old:
-                memory.release(old[1])
+            blocks = dict(zip(needs, await memory.reserve(lease, list(needs.values())), strict=True))
+            old = {x: self._blocks[x] for x in needs if x in self._blocks}
+            if self.used:
+                kept = {x: backend.target.room_for(self.size * self._row_bytes[x]) for x in old}
+                await copying.transfer_all(backend, [(old[x][0], 0, blocks[x], 0, size) for x, size in kept.items()])
+            for tensor, block in blocks.items():
+                memory.store.hold(holder := Lease(self._name), [block])
+                self._blocks[tensor] = block, holder, rows
+            for _, holder, _ in old.values():
+                memory.release(holder)
         finally:
             memory.release(lease)

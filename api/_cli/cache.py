@@ -1,9 +1,6 @@
 """The commands `lahar cache` and `lahar cache clear`."""
 
 import json
-import os
-import re
-import stat
 import warnings
 from pathlib import Path
 
@@ -13,8 +10,6 @@ from lahar._cli.terminal import Json, in_units, report, say
 from lahar.graphs.errors import FormatError
 
 OFF = "The cache is off, since LAHAR_CACHE is 'off'."
-
-_ENTRY = re.compile(r"[0-9a-f]{32}\.entry|\.[0-9a-f]{32}\.partial")
 
 app = typer.Typer()
 
@@ -77,16 +72,9 @@ def _contents() -> tuple[Path | None, dict[str, dict[Path, int]]]:
 
 
 def _sizes(subfolder: Path) -> dict[Path, int]:
-    """The folder may have other uses, so this takes only plain files that are named as Lahar names its entries."""
     from lahar.graphs.cache import disk
 
     if subfolder.is_symlink():
         warnings.warn(f"{subfolder} is a link, so it is left out", stacklevel=1)
         return {}
-    if subfolder.is_dir():
-        os.scandir(subfolder).close()  # Raises if it cannot be listed, where `entries` would find it empty.
-    return {
-        path: status.st_size
-        for path, status in disk.entries(subfolder.name).items()
-        if _ENTRY.fullmatch(path.name) and stat.S_ISREG(status.st_mode) and not path.is_symlink()
-    }
+    return {path: status.st_size for path, status in disk.entries(subfolder.name).items()}

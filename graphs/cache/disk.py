@@ -9,7 +9,9 @@ and is closed to everyone else.
 
 import hashlib
 import os
+import re
 import shutil
+import stat
 import sys
 import zlib
 from contextlib import suppress
@@ -40,6 +42,8 @@ LEFT_FREE = 1024 * MIB
 """The cache leaves this much of its disk to others, or a tenth of a small disk."""
 
 CHECKSUM_BYTES = 4
+
+_ENTRY = re.compile(r"[0-9a-f]{32}\.entry|\.[0-9a-f]{32}\.partial")
 
 _room: dict[Path, int] = {}
 """How much this process may still write to each subfolder before it looks again."""
@@ -113,12 +117,13 @@ def folder() -> Path | None:
 
 
 def entries(subfolder: str) -> dict[Path, os.stat_result]:
-    """A subfolder's files. What a killed process left half written counts as an entry, and nothing else does."""
+    """A subfolder's entries, and what a killed process has left half written. It may hold others' files too."""
     found = {}
-    if root := folder():
-        for path in [*root.glob(f"{subfolder}/*.entry"), *root.glob(f"{subfolder}/.*.partial")]:
+    if (root := folder()) and (root / subfolder).is_dir():
+        for path in (root / subfolder).iterdir():
             with suppress(FileNotFoundError):  # Another process may be evicting.
-                found[path] = path.stat()
+                if _ENTRY.fullmatch(path.name) and stat.S_ISREG((status := path.lstat()).st_mode):
+                    found[path] = status
     return found
 
 

@@ -12,6 +12,7 @@ Objects that the reader has already, such as a graph's layers and weights, take 
 """
 
 import dataclasses
+import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from enum import Enum
 from functools import cache
@@ -61,6 +62,9 @@ _MAKERS: dict[str, Callable[..., object]] = {
     "LayerGraph": lambda layers, outputs: LayerGraph(layers, outputs, nested=True),
 }
 
+ROWS_AT_A_TIME = 128
+"""Writing is done beside runs. Between so many rows it lets go of the GIL, for which they would wait 5 ms at a time."""
+
 _PLAIN = {str, bytes, bool, float, type(None)}
 
 
@@ -103,6 +107,8 @@ class Writer:
         if key is not None and (earlier := self._equals.setdefault(key, number)) != number:
             return earlier
         self._rows.append(row)
+        if not len(self._rows) % ROWS_AT_A_TIME:
+            time.sleep(1e-5)
         return number
 
 

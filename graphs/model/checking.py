@@ -12,7 +12,7 @@ from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.errors import GraphError, LaharError
 from lahar.graphs.ir.constants import NeedsData, NeedsHost, tracing
 from lahar.graphs.ir.layers import OWN, Layer, LayerGraph, container_of, declared_type, needed_layers, nested_layers
-from lahar.graphs.ir.primitives import Input, ParameterRead, recording_reads
+from lahar.graphs.ir.primitives import Input, ParameterRead, hiding_parameters
 from lahar.graphs.ir.sizes import Symbol, recording_guards
 from lahar.graphs.ir.values import Value, make
 from lahar.graphs.operators import check_supported
@@ -28,7 +28,7 @@ def check_graph(graph: LayerGraph) -> None:
     for layer in nested_layers(graph):
         if reserved := [name for name in layer.outputs if OWN in name]:
             raise GraphError(f"{layer}: rename {reserved[0]!r}, since names with {OWN!r} in them are Lahar's own")
-    with collecting_seldom(), recording_reads():
+    with collecting_seldom(), hiding_parameters():
         _check_layers(layers, {}, nested=False)
 
 

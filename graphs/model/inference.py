@@ -11,7 +11,7 @@ from lahar.graphs.errors import GraphError, LaharError
 from lahar.graphs.ir.constants import NeedsData, NeedsHost, tracing
 from lahar.graphs.ir.dtypes import DType
 from lahar.graphs.ir.layers import Layer, SequenceType, TensorType
-from lahar.graphs.ir.primitives import Input, ParameterRead, recording_reads
+from lahar.graphs.ir.primitives import Input, ParameterRead, hiding_parameters
 from lahar.graphs.ir.sizes import Guard, Size, Sizes, Symbol, recording_guards, symbols
 from lahar.graphs.ir.values import Value, make
 from lahar.graphs.operators import check_supported
@@ -50,7 +50,7 @@ class Inference:
         if any(name not in self._values for name in layer.reads) or layer.op in ("If", "Loop", *REWRITTEN):
             return
         uncertain = not self._uncertain.isdisjoint(layer.inputs)
-        with recording_guards() as guards, recording_reads(), tracing({}):
+        with recording_guards() as guards, hiding_parameters(), tracing({}):
             try:
                 results = trace_layer(layer, [self._values[name] if name else None for name in layer.inputs])
             except (NeedsData, NeedsHost, ParameterRead):

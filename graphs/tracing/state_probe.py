@@ -12,7 +12,7 @@ from lahar.graphs.errors import InputError, LaharError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.formulas import Shapes
 from lahar.graphs.ir.layers import LayerGraph
-from lahar.graphs.ir.primitives import recording_reads
+from lahar.graphs.ir.primitives import hiding_parameters
 from lahar.graphs.ir.sizes import Guard, Size, Symbol, recording_guards, symbols, traced_value
 from lahar.graphs.ir.target import Target
 from lahar.graphs.tracing.first_state import FirstState, Groups, Pairs, cannot_tell, filled_shapes, growing_axes
@@ -34,7 +34,7 @@ def first_state(
         shapes, unknown = filled_shapes(stage, pairs, given, demanded)
         free = free_axes(stage, shapes)
         doubtful = {free[place]: key for place, key in unknown.items() if key not in demanded}
-        with recording_guards() as guards, recording_reads():
+        with recording_guards() as guards, hiding_parameters():
             try:
                 traced = trace_once(stage, free, shapes, feeds, {}, target, guards, pooled=True)
             except InputError as error:

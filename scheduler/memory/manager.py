@@ -29,7 +29,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import psutil
 import trio
 
 from lahar.graphs.errors import LaharError, OutOfMemoryError
@@ -295,4 +294,6 @@ class MemoryManager:
 
 
 def _resident() -> int:
+    import psutil  # Only `resident_limit` needs it, and it is slow to import.
+
     return psutil.Process().memory_info().rss

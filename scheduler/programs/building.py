@@ -7,7 +7,7 @@ from dataclasses import replace
 from lahar.graphs.ir.constants import recording_assumptions
 from lahar.graphs.ir.dtypes import Array, DType
 from lahar.graphs.ir.formulas import Shapes
-from lahar.graphs.ir.primitives import Epoch, recording_reads
+from lahar.graphs.ir.primitives import Epoch, hiding_parameters
 from lahar.graphs.ir.sizes import traced_value
 from lahar.graphs.ir.target import Target
 from lahar.graphs.passes.program import Program, compile_program
@@ -30,7 +30,7 @@ def build(
     budget: int,
     epoch: Epoch,
 ) -> tuple[Outline, Scheduled]:
-    with recording_reads(), recording_assumptions(epoch) as assumptions:
+    with hiding_parameters(), recording_assumptions(epoch) as assumptions:
         program = compile_program(trace(stage, shapes, arrays, dtypes, target, varying), target, budget)
     program = replace(program, assumptions=tuple(assumptions))
     order, keyed = schedule(program, queues), zip(program.weights, weight_keys(program.weights), strict=True)

@@ -111,7 +111,6 @@ class ProgramCache:
     def keep_plan(self, key: str, sizes: Sizes, plan: DetailedPlan) -> None:
         self.unsaved.append(partial(_write_plan, key, sizes, plan))
 
-    @collecting_seldom()
     def _write(self, key: str, parts: Sequence[object]) -> None:
         if self._fingerprint and self._fingerprint.holds():
             entry = msgpack.packb(list(map(Writer(self._parts).write, parts)))
@@ -132,7 +131,6 @@ def _read_details(reader: Reader, data: bytes) -> Scheduled:
     return found
 
 
-@collecting_seldom()
 def _write_plan(key: str, sizes: Sizes, plan: DetailedPlan) -> None:
     versioned.keep("plans", key, Writer(list(sizes.values)).write(plan.without_details()))
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -111,9 +112,12 @@ class Pool:
             needs = {
                 x: self._need(x, size) for x in self.tensors if x not in self._blocks or self._blocks[x][2] != size
             }
-            at_once = self._executable.memory.has_room(list(needs.values()))
-            for group in [needs] if at_once else [{x: need} for x, need in needs.items()]:
-                await self._move(group, size)
+            if self._executable.memory.has_room([Need(sum(x.size for x in needs.values()), "tensor")]):
+                with suppress(OutOfMemoryError):
+                    await self._move(needs, size)
+                    needs = {}
+            for tensor, need in needs.items():
+                await self._move({tensor: need}, size)
             self.recount(size)
         finally:
             self.arrays = {

@@ -30,7 +30,7 @@ from lahar.graphs.ir.primitives.parameter import Epoch, Parameter, ParameterRead
 from lahar.graphs.ir.primitives.reductions import Reduce, Scan, Softmax, identity_of
 from lahar.graphs.ir.primitives.scatter import Scatter
 from lahar.graphs.ir.primitives.sort import ArgSort, Merge
-from lahar.graphs.ir.primitives.sources import Constant, Input, InputShard, Iota, SizeData, recording_reads
+from lahar.graphs.ir.primitives.sources import Constant, Input, InputShard, Iota, SizeData, hiding_parameters
 from lahar.graphs.ir.primitives.winograd import Winograd, WinogradInput, WinogradOutput
 
 __all__ = [
@@ -82,8 +82,8 @@ __all__ = [
     "WinogradOutput",
     "Words",
     "broadcasts",
+    "hiding_parameters",
     "identity_of",
-    "recording_reads",
     "row_major",
     "slides",
 ]

@@ -13,20 +13,17 @@ from lahar.graphs.ir.primitives.movement import Corner, Movement
 from lahar.graphs.ir.primitives.parameter import Parameter, ParameterRead
 from lahar.graphs.ir.sizes import Shape, Sizes
 
-_read: ContextVar[dict[int, Array]] = ContextVar("read")
+_hidden = ContextVar("hidden", default=False)
 
 
 @contextmanager
-def recording_reads() -> Iterator[dict[int, Array]]:
-    """Gives a dict that collects, by id, the array of every constant whose contents are looked at inside the block.
-
-    To look at a parameter's there raises `ParameterRead`.
-    """
-    token = _read.set({})
+def hiding_parameters() -> Iterator[None]:
+    """Inside this block, to look at a parameter's contents raises `ParameterRead`."""
+    token = _hidden.set(True)
     try:
-        yield _read.get()
+        yield
     finally:
-        _read.reset(token)
+        _hidden.reset(token)
 
 
 @dataclass(frozen=True)
@@ -65,12 +62,11 @@ class Constant(Movement):
 
     @property
     def array(self) -> Array:
-        """The one way to its contents, so that a cache can know what a result depends on."""
+        """The one way to its contents, so that no program depends on a parameter's unawares."""
         if isinstance(self.source, Parameter):
-            if _read.get(None) is not None:
+            if _hidden.get():
                 raise ParameterRead(self.identity)
             return self.source.now.contents
-        _read.get({})[id(self.source)] = self.source
         return self.source
 
     def shape(self, inputs: Sequence[Node]) -> Shape:

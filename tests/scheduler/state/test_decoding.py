@@ -204,3 +204,17 @@ def test_a_long_prompt_stores_neither_scores_nor_a_mask(load, export, last_only,
 async def test_a_short_soak_gives_no_wrong_answer_and_leaves_nothing():
     counts = await soak(300, budget=600 << 10)
     assert all(counts[outcome] for outcome in ("fork", "reset", "close", "cancelled", "refused"))
+
+
+@on_devices
+def test_one_plan_serves_while_the_pools_double(load, plans):
+    runner = load(graph := grouped(layers=1))
+    for state in [runner.state() for _ in range(13)]:
+        decode(runner, state, Reference(graph), 20, 1)
+    assert len(plans) == 2, "one for the prompts, and one for the tokens"
+
+
+def test_pools_go_on_growing_past_what_a_kernel_can_bind(limit):
+    limit(binding_bytes=100 * KV_HEADS * HEAD * 4)
+    with lahar.Runner(graph := grouped(layers=1), "vulkan") as runner:
+        decode(runner, runner.state(), Reference(graph), 62, 1, 1, 1, 1, 62, 1)

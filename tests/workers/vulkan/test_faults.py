@@ -1,6 +1,8 @@
+import mmap
 import os
 import re
 import time
+from contextlib import nullcontext
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
@@ -60,6 +62,7 @@ def test_the_list_of_calls_that_can_fail_is_complete():
     assert fallible == {
         *FALLIBLE,
         *FALLIBLE_IN_A_PROFILE,
+        "GetMemoryHostPointerPropertiesEXT",
         "QueueWaitIdle",
         "GetPipelineCacheData",
     }
@@ -87,6 +90,23 @@ async def test_a_call_that_keeps_failing_gives_every_caller_its_error_and_leaks_
         expected = {lahar.DeviceLostError if "Semaphore" in call[1:] and "Create" not in call else error}
         assert set(outcomes) - {None} == (expected if struck else set())
         assert vulkan.alive() == {}
+
+
+@pytest.mark.parametrize("call", ["GetMemoryHostPointerPropertiesEXT", "AllocateMemory", "BindBufferMemory", None])
+def test_the_pages_that_a_software_driver_is_given_are_unmapped_again(call, vulkan, monkeypatch):
+    def fail(name):
+        if name == call:
+            raise vk.failure(name, vk.ERROR_OUT_OF_HOST_MEMORY)
+
+    mappings, mapping = [], mmap.mmap
+    with lahar.Runner(GRAPH, "vulkan") as runner:
+        if not runner._thread.engine._devices[0].backend._device.adapter.takes_host_pages:
+            pytest.skip("this device has memory of its own")
+        monkeypatch.setattr(mmap, "mmap", lambda *given: mappings.append(mapping(*given)) or mappings[-1])
+        vulkan.before = fail
+        with pytest.raises(lahar.OutOfMemoryError) if call else nullcontext():
+            assert_close(runner.download(runner.upload(x := normal(1000, 1000))), x, 0)
+    assert mappings and all(x.closed for x in mappings) and vulkan.alive() == {}
 
 
 @pytest.mark.parametrize("call", FALLIBLE_IN_A_PROFILE)

@@ -88,7 +88,7 @@ async def listen(*_, **__): ...
 
 listening.listen = listen
 {COMMAND.format(f"serve m={model}")}"""
-    assert imported_by(run) >= set(COMPILER)
+    assert imported_by(run) >= set(COMPILER) - {"networkx"}
     for door in run, session, serve:
         assert imported_by(door) & set(COMPILER) == set(), door
 

@@ -1,8 +1,12 @@
-"""The blocking, thread-safe face of an engine and one model."""
+"""The blocking, thread-safe face of an engine and one model.
+
+It imports trio and the scheduler only when the first runner is made, so that the driver can start meanwhile.
+"""
 
 from __future__ import annotations
 
 import os
+import sys
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -12,40 +16,33 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import numpy as np
-import trio
 from numpy.typing import ArrayLike, DTypeLike
 
 from lahar._future import InterruptibleFuture
-from lahar._thread import EngineThread
+from lahar.graphs.collector import importing
 from lahar.graphs.errors import DisposedError, InputError, LaharError
-from lahar.graphs.ir.dtypes import Array
-from lahar.graphs.model.graph import Graph
-from lahar.scheduler.engine import Memory, empty_with_room
-from lahar.scheduler.memory.tensors import Scope, Tensor
-from lahar.scheduler.model import (
-    Model,
-    executable_of,
-    make_request,
-    observe,
-    queue_of,
-    state_for,
-    tensors_on_other_devices,
-)
-from lahar.scheduler.planning.plan import Plan
-from lahar.scheduler.requests.request import Request
-from lahar.scheduler.requests.stream import Items, Stream, next_results
-from lahar.scheduler.runtime.executable import Executable
-from lahar.scheduler.runtime.executor import Observer
-from lahar.scheduler.runtime.feeds import Outputs
-from lahar.scheduler.state.state import State
-from lahar.scheduler.state.track import Turn
-from lahar.workers.opening import DeviceChoice
+from lahar.workers.vulkan.device import opening_ahead, queues_for
 
 if TYPE_CHECKING:
+    from lahar._thread import EngineThread
+    from lahar.graphs.ir.dtypes import Array
+    from lahar.graphs.model.graph import Graph
     from lahar.scheduler.diagnostics.profile import Profile
+    from lahar.scheduler.engine import Memory
+    from lahar.scheduler.memory.tensors import Scope, Tensor
+    from lahar.scheduler.model import Model
+    from lahar.scheduler.planning.plan import Plan
+    from lahar.scheduler.requests.request import Request
+    from lahar.scheduler.requests.stream import Items, Stream
+    from lahar.scheduler.runtime.executable import Executable
+    from lahar.scheduler.runtime.executor import Observer
+    from lahar.scheduler.runtime.feeds import Outputs
+    from lahar.scheduler.state.state import State
+    from lahar.scheduler.state.track import Turn
+    from lahar.workers.opening import DeviceChoice
 
 T = TypeVar("T")
-W = TypeVar("W", bound=Observer)
+W = TypeVar("W", bound="Observer")
 
 
 class Runner:
@@ -68,7 +65,10 @@ class Runner:
         stream_weights: bool = False,
     ) -> None:
         limits = {"memory_limit": memory_limit, "resident_limit": resident_limit}
-        thread = EngineThread(device, workers=workers, queues=queues, **limits)
+        with _starting_the_driver(device, workers, queues):
+            with importing():
+                from lahar._thread import EngineThread
+            thread = EngineThread(device, workers=workers, queues=queues, **limits)
         batching = {"max_batch": max_batch, "max_delay": max_delay}
         self._attach(thread, graph, precision=precision, queues=queues, stream_weights=stream_weights, **batching)
 
@@ -124,7 +124,7 @@ class Runner:
         state: State | None = None,
     ) -> Future[Outputs]:
         """Starts a run. The caller may reuse its arrays at once. The future reports errors, and can cancel it."""
-        future, request = InterruptibleFuture[Outputs](), None
+        future, request = InterruptibleFuture["Outputs"](), None
         try:
             self._start(request := self._request(feeds, keep, into, state, copy=True), future)
             if request.turn:
@@ -147,7 +147,7 @@ class Runner:
     ) -> Outputs:
         """`run` for asyncio. Cancelling the task cancels the run."""
         asyncio = _asyncio_running("run_async", "model.run")
-        request, future = self._request(feeds, keep, into, state, copy=True), InterruptibleFuture[Outputs]()
+        request, future = self._request(feeds, keep, into, state, copy=True), InterruptibleFuture["Outputs"]()
         if request.turn:
             request.turn.is_async = True
         try:
@@ -162,6 +162,8 @@ class Runner:
 
     def state(self, carry: Mapping[str, str] | None = None, initial: Mapping[str, Any] | None = None) -> State:
         """See `Model.state`."""
+        from lahar.scheduler.model import state_for
+
         return state_for(self._model, carry, initial, self._open().wait)
 
     def stream(
@@ -188,6 +190,7 @@ class Runner:
     ) -> AsyncIterator[Any]:
         """`stream` for asyncio, whose items may come from an asyncio iterator. Closing it cancels the rest."""
         from lahar._asyncio import read_for_trio
+        from lahar.scheduler.requests.stream import next_results
 
         asyncio = _asyncio_running("stream_async", "model.stream")
         async with read_for_trio(items) if isinstance(items, AsyncIterable) else nullcontext(items) as source:
@@ -216,6 +219,8 @@ class Runner:
         return self._open().wait(partial(self._thread.engine.upload, array))
 
     def empty(self, shape: Iterable[int], dtype: DTypeLike = np.float32) -> Tensor:
+        from lahar.scheduler.engine import empty_with_room
+
         return self._open().wait(partial(empty_with_room, self._thread.engine, shape, dtype))
 
     def download(self, tensor: Tensor) -> Array:
@@ -256,6 +261,8 @@ class Runner:
         self.close()
 
     def _attach(self, thread: EngineThread, graph: Graph, **options: Any) -> None:
+        from lahar.scheduler.model import queue_of, request_for
+
         self._thread, self._user, self._closed = thread, object(), False
         self._submitted: dict[Any, Turn | None] = {}
         """The futures of the runs that are not over."""
@@ -264,7 +271,7 @@ class Runner:
         try:
             thread.add_user(self._user)
             self._model = thread.wait(partial(thread.engine.load, graph, **options))
-            self._queue = queue_of(self._model)
+            self._queue, self._request_for = queue_of(self._model), request_for
         except BaseException:
             thread.remove_user(self._user)
             thread.join_if_unused()
@@ -285,9 +292,7 @@ class Runner:
         copy: bool,
     ) -> Request:
         self._open()
-        for name, tensor in tensors_on_other_devices(self._model, feeds, into, state).items():
-            feeds = {**feeds, name: self.download(tensor)}
-        return make_request(self._model, feeds, keep, into, state, copy=copy)
+        return self._request_for(self._model, feeds, keep, into, state, self.download, copy=copy)
 
     def _start(self, request: Request, future: InterruptibleFuture[Outputs]) -> None:
         future.add_done_callback(lambda done: self._submitted.pop(done, None))  # It keeps the runner open till then.
@@ -300,6 +305,8 @@ class Runner:
             self._thread.withdraw(self._queue, request)
 
     def _results(self, stream: Stream) -> Iterator[Any]:
+        from lahar.scheduler.requests.stream import next_results
+
         self._open().wait(stream.__aenter__)
         try:
             # Results come several at a time, since a trip between the threads costs more than a small run.
@@ -309,9 +316,20 @@ class Runner:
             self._thread.start(stream.__aexit__)
 
 
+def _starting_the_driver(device: object, workers: object, queues: object) -> AbstractContextManager[None]:
+    """Only for a process's first engine, on one Vulkan device. The engine itself reports what is wrong with these."""
+    if "lahar.scheduler.engine" in sys.modules or not isinstance(device, str | int) or device in ("host", "all"):
+        return nullcontext()
+    if not (isinstance(workers, int | None) and isinstance(queues, int)) or (workers or 1) < 1:
+        return nullcontext()
+    return opening_ahead(device, queues_for(workers, queues))
+
+
 def _asyncio_running(method: str, instead: str) -> ModuleType:
     """Importing asyncio takes a while, and its users have done so."""
     import asyncio
+
+    import trio
 
     if trio.lowlevel.in_trio_task():
         raise InputError(f"{method} is for asyncio. Under trio, use lahar.open_engine and {instead}.")
@@ -343,5 +361,7 @@ def with_model(runner: Runner, work: Callable[[Model], Awaitable[T]]) -> T:
 
 def observed(runner: Runner, feeds: Mapping[str, Any], kind: Callable[[Executable], W]) -> tuple[Outputs, W]:
     """Runs once under a new observer, and gives the outputs and the observer."""
+    from lahar.scheduler.model import executable_of, observe
+
     observer = kind(executable_of(runner._model))
     return with_model(runner, lambda model: observe(model, feeds, observer)), observer

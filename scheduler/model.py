@@ -201,6 +201,22 @@ def make_request(
     return request
 
 
+def request_for(
+    model: Model,
+    feeds: Mapping[str, Any],
+    keep: Collection[str],
+    into: Mapping[str, Tensor] | None,
+    state: State | None,
+    download: Callable[[Tensor], Array],
+    *,
+    copy: bool,
+) -> Request:
+    """`make_request` for a thread that can wait while a tensor is fetched from another of the engine's devices."""
+    for name, tensor in tensors_on_other_devices(model, feeds, into, state).items():
+        feeds = {**feeds, name: download(tensor)}
+    return make_request(model, feeds, keep, into, state, copy=copy)
+
+
 @trio.lowlevel.enable_ki_protection
 async def answer(model: Model, request: Request) -> Outputs:
     """Takes a request through the model's queue, for a caller in one of the engine's own tasks."""

@@ -5,8 +5,6 @@ the file's stamp, as git's index keeps those of a working tree, and only the fir
 """
 
 import hashlib
-import os
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -17,6 +15,7 @@ from lahar.graphs.cache import disk
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.mapped_file import is_immutable, pieces, place_in_file
 from lahar.graphs.ir.values import check_interrupted
+from lahar.graphs.threads import for_each
 
 SMALL = 4096
 """An array of fewer bytes is hashed in less time than it is looked up."""
@@ -62,25 +61,11 @@ def _hash(array: Array) -> bytes:
 
 
 def _hash_all(arrays: Sequence[Array]) -> dict[int, bytes]:
-    """In plain threads, because a ThreadPoolExecutor refuses work once the main thread has returned."""
-    pending, interrupted = iter(sorted(arrays, key=lambda array: -array.nbytes)), check_interrupted.get()
-    found, errors = dict[int, bytes](), list[Exception]()
+    found, interrupted = dict[int, bytes](), check_interrupted.get()
 
-    def hash_pending() -> None:
-        try:
-            for array in pending:
-                interrupted()
-                found[id(array)] = _hash(array)
-        except Exception as error:
-            errors.append(error)
+    def add(array: Array) -> None:
+        interrupted()
+        found[id(array)] = _hash(array)
 
-    count = min(sum(array.nbytes for array in arrays) // BYTES_FOR_A_THREAD, os.cpu_count() or 1)
-    others = [threading.Thread(target=hash_pending) for _ in range(count - 1)]
-    for thread in others:
-        thread.start()
-    hash_pending()
-    for thread in others:
-        thread.join()
-    if errors:
-        raise errors[0]
+    for_each(add, sorted(arrays, key=lambda x: -x.nbytes), sum(x.nbytes for x in arrays) // BYTES_FOR_A_THREAD)
     return found

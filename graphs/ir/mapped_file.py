@@ -23,6 +23,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from lahar.graphs.errors import FormatError
 from lahar.graphs.ir.dtypes import Array
+from lahar.graphs.threads import for_each
 
 SMALLEST_MAPPING = 64 << 10
 """A smaller file is not worth the two file descriptors that a mapping holds."""
@@ -101,7 +102,8 @@ class MappedFile(mmap.mmap):
 
     def read_whole(self) -> memoryview:
         """A read-only copy, which keeps the stamp."""
-        self._read(0, data := _FileCopy(len(self), np.uint8))
+        data, starts = _FileCopy(len(self), np.uint8), range(0, len(self), PIECE_BYTES)
+        for_each(lambda start: self._read(start, data[start : start + PIECE_BYTES]), starts, min(len(starts) // 2, 4))
         self.check()
         data.stamp, data.address, data.flags.writeable = self.stamp, _address(data), False
         return data.data

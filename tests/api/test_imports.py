@@ -112,3 +112,24 @@ def test_importing_an_export_sets_off_no_collection_and_thaws_nothing(frozen):
         print(gc.get_threshold() == usual, gc.get_freeze_count() > 0, {frozen} or not collections)
     """
     assert printed_by(script) == f"True {frozen} True"
+
+
+def test_the_first_runner_takes_the_device_that_was_opened_ahead_and_leaves_none_open_if_it_fails():
+    script = """
+        import sys, threading, lahar
+        from lahar.workers.vulkan import vk
+
+        calls, call = [], vk.call
+        vk.call = lambda name, *given: calls.append(name) or call(name, *given)
+        graph, Runner = (b := lahar.GraphBuilder()).build({"y": -b.input("x", "float32", (1,))}), lahar.Runner
+        assert "trio" not in sys.modules
+        try:
+            with Runner(graph, "vulkan", memory_limit=int(sys.argv[1])) as runner:
+                print(runner.run({"x": [2]})["y"])
+        except lahar.InputError:
+            for thread in threading.enumerate()[1:]:
+                thread.daemon or thread.join()
+        print(*(name for name in calls if name in ("CreateDevice", "DestroyDevice")))
+    """
+    assert printed_by(script, 1 << 30) == "[-2.]\nCreateDevice DestroyDevice"
+    assert printed_by(script, 0) == "CreateDevice DestroyDevice"

@@ -17,7 +17,7 @@ from lahar.workers.eager import book, in_task
 from lahar.workers.eviction import PER_STAGE, surplus
 from lahar.workers.host import host_budget
 from lahar.workers.vulkan import memory, statistics, timestamps
-from lahar.workers.vulkan.device import open_device
+from lahar.workers.vulkan.device import open_device, queues_for
 from lahar.workers.vulkan.pipelines import Pipelines
 from lahar.workers.vulkan.precompiling import UNTOUCHED, Precompiler, empty_dispatch, untouched_block
 from lahar.workers.vulkan.queue_worker import IN_FLIGHT, QueueWorker, Ticket
@@ -26,10 +26,6 @@ from lahar.workers.vulkan.size_table import TableMemory
 from lahar.workers.vulkan.vendors import compiles_at_dispatch
 
 RECORDINGS = 64
-
-QUEUES = 2
-"""How many are opened unless more are asked for. Runs that share a GPU only slow one another, and NVIDIA's driver,
-which offers 24, runs out after about 170 in all."""
 
 
 _RUNS = attrgetter("runs")
@@ -45,7 +41,7 @@ class VulkanBackend(Backend):
 
     def __init__(self, owner: ExitStack, device: str | int, workers: int | None, branches: int) -> None:
         """By default there is a worker for each queue that is opened: enough for `branches`, if there are so many."""
-        self._device = owner.enter_context(open_device(device, workers or max(branches, QUEUES)))
+        self._device = owner.enter_context(open_device(device, queues_for(workers, branches)))
         adapter, queues = self._device.adapter, self._device.queues
         self.name, self.target, self.workers = adapter.name, adapter.target, workers or len(queues)
         self.resident = adapter.kind != "discrete"

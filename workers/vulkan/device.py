@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, field
@@ -12,6 +13,13 @@ from lahar.graphs.errors import DeviceLostError, LaharError
 from lahar.workers.vulkan import discovery, vk
 from lahar.workers.vulkan.adapter import FEATURES, Adapter, Heap
 from lahar.workers.vulkan.vendors import MATRIX_FEATURES, WIDTHS
+
+QUEUES = 2
+"""How many are opened unless more are asked for. Runs that share a GPU only slow one another, and NVIDIA's driver,
+which offers 24, runs out after about 170 in all."""
+
+_ahead: dict[tuple[str | int, int], "Future[tuple[Device, ExitStack]]"] = {}
+"""The devices that are being opened before `open_device` has been asked for them, by its arguments."""
 
 
 @dataclass(frozen=True)
@@ -70,10 +78,45 @@ class Device:
                 vk.call("QueueWaitIdle", queue.handle)
 
 
+def queues_for(workers: int | None, branches: int) -> int:
+    return workers or max(branches, QUEUES)
+
+
 @contextmanager
 def open_device(wanted: str | int, most_queues: int = 1) -> Iterator[Device]:
     """Opens the device that `discovery.choose` picks, in a Vulkan instance of its own."""
-    with discovery.instance() as instance:
+    begun = _ahead.pop((wanted, most_queues), None) if _ahead and isinstance(wanted, str | int) else None
+    device, owner = begun.result() if begun else _opened(wanted, most_queues)
+    with owner:
+        yield device
+
+
+@contextmanager
+def opening_ahead(wanted: str | int, most_queues: int) -> Iterator[None]:
+    """Opens a device in a thread, for an `open_device` with the same arguments inside this block.
+
+    A driver takes tens or hundreds of milliseconds to start, and leaves the GIL to Python meanwhile.
+    """
+
+    def open_now() -> None:
+        try:
+            future.set_result(_opened(wanted, most_queues))
+        except Exception as error:
+            future.set_exception(error)
+
+    future: Future[tuple[Device, ExitStack]] = Future()
+    try:
+        if _ahead.setdefault((wanted, most_queues), future) is future:
+            threading.Thread(target=open_now).start()
+        yield
+    finally:
+        if unwanted := _ahead.pop((wanted, most_queues), None):
+            unwanted.add_done_callback(lambda done: None if done.exception() else done.result()[1].close())
+
+
+def _opened(wanted: str | int, most_queues: int) -> tuple[Device, ExitStack]:
+    with ExitStack() as owner:
+        instance = owner.enter_context(discovery.instance())
         adapter = discovery.choose(discovery.adapters(instance), wanted)
         # The first queue of every family comes before any second, since families are what overlap on most cards.
         slots = sorted((i, family) for family, n in adapter.queue_families.items() for i in range(n))[:most_queues]
@@ -100,10 +143,8 @@ def open_device(wanted: str | int, most_queues: int = 1) -> Iterator[Device]:
             ppEnabledExtensionNames=vk.strings(extensions),
         )
         handle = vk.output("CreateDevice", "VkDevice", adapter.handle, info, vk.ffi.NULL)
-        try:
-            yield Device(instance, adapter, handle, slots)
-        finally:
-            vk.call("DestroyDevice", handle, vk.ffi.NULL)
+        owner.callback(vk.call, "DestroyDevice", handle, vk.ffi.NULL)
+        return Device(instance, adapter, handle, slots), owner.pop_all()
 
 
 def _features(adapter: Adapter) -> tuple[Any, list[str]]:

@@ -13,7 +13,7 @@ import msgpack
 
 from lahar.graphs.cache import disk
 from lahar.graphs.ir.dtypes import Array
-from lahar.graphs.ir.mapped_file import is_immutable, pieces, place_in_file
+from lahar.graphs.ir.mapped_file import is_editable, pieces, place_in_file
 from lahar.graphs.ir.values import check_interrupted
 from lahar.graphs.threads import for_each
 
@@ -47,7 +47,7 @@ def digests(arrays: Iterable[Array]) -> dict[int, bytes]:
         if added := {place: new[number] for number, place in places.items() if number in new}:
             disk.keep("digests", stamp, msgpack.packb(indexes[stamp] | added))
     for number, array in large.items():
-        if is_immutable(array):
+        if not is_editable(array):
             weakref.finalize(array, _known.pop, number, None).atexit = False
             _known[number] = found[number]
     return found

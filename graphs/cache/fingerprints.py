@@ -9,7 +9,7 @@ import numpy as np
 from lahar.graphs.cache.digests import digests
 from lahar.graphs.ir.dtypes import Array, tag
 from lahar.graphs.ir.layers import LayerGraph, layers_of, nested_layers
-from lahar.graphs.ir.mapped_file import is_immutable
+from lahar.graphs.ir.mapped_file import is_doubtful, is_editable
 from lahar.graphs.ir.primitives import Parameter
 
 FEWEST_LAYERS = 64
@@ -38,14 +38,16 @@ class Fingerprint:
     def __init__(self, graph: LayerGraph) -> None:
         self.parts: list[object] = []
         """The layers, arrays and parameters in a fixed order. An entry refers to them by number, and holds none."""
+        self.editable: list[Array] = []
+        """The arrays whose contents could change unnoticed. A program shares and keeps those weights differently."""
         self._arrays, self._parameters = list[Array](), dict[Parameter, int]()
         structure = repr(self._graph(graph)).encode()
         self._digests = digests(self._arrays)
         self.key = hashlib.sha256(structure + b"".join(self._digests[id(x)] for x in self._arrays)).hexdigest()
 
     def holds(self) -> bool:
-        """False if somebody has edited an array that the graph shares with them."""
-        return digests(x for x in self._arrays if not is_immutable(x)).items() <= self._digests.items()
+        """Whether all that has been read of the graph's arrays is surely what was hashed."""
+        return not any(map(is_doubtful, self._arrays)) and digests(self.editable).items() <= self._digests.items()
 
     def _graph(self, graph: LayerGraph) -> object:
         described: list[object] = [dict(graph.outputs)]
@@ -60,7 +62,9 @@ class Fingerprint:
         if isinstance(value, np.ndarray):
             self.parts.append(value)
             self._arrays.append(value)
-            return {tag(value.dtype): value.shape}
+            if editable := is_editable(value):
+                self.editable.append(value)
+            return {tag(value.dtype): (value.shape, editable)}
         if isinstance(value, Parameter):
             self.parts.append(value)  # One that occurs twice, as tied weights do, has the same number both times.
             return {self._parameters.setdefault(value, len(self._parameters)): (tag(value.dtype), value.shape)}

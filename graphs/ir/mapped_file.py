@@ -75,6 +75,10 @@ class MappedFile(mmap.mmap):
     stamp: str | None
     """Equal, in any process, only for the same contents."""
     address: int
+    had_writer: bool
+    """Whether it was open for writing when it was mapped. `check` may then miss a change."""
+    is_doubtful = False
+    """Whether `check` has once had only samples to go by. What is read from then on must stay out of the cache."""
     _path: Path
     _descriptor: int
     _status: os.stat_result
@@ -82,7 +86,7 @@ class MappedFile(mmap.mmap):
 
     def __new__(cls, path: Path) -> Self:
         with path.open("rb") as file:
-            has_writer = _has_writer(file.fileno())
+            had_writer = _has_writer(file.fileno())
             self = super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_READ)
             self._path, self._descriptor = path.resolve(), os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor).atexit = False
@@ -91,7 +95,7 @@ class MappedFile(mmap.mmap):
         tick = 0.02 if self._status.st_ctime_ns % 10**9 else 2
         time.sleep(min(max(self._status.st_ctime + tick - time.time(), 0), tick))
         self._samples, self.address = self._sample(), _address(np.frombuffer(self, np.uint8))
-        stamp = None if has_writer else stamp_of(self._status)
+        self.had_writer, stamp = had_writer, None if had_writer else stamp_of(self._status)
         self.stamp = stamp and f"{stamp} {zlib.crc32(self._samples)}"
         return self
 
@@ -115,7 +119,7 @@ class MappedFile(mmap.mmap):
         if same and now.st_ctime_ns != then.st_ctime_ns:  # A copy that keeps the date shows only in this time.
             relabelled = any(getattr(now, x) != getattr(then, x) for x in ("st_nlink", "st_mode", "st_uid", "st_gid"))
             moved = not (self._path.exists() and os.path.samestat(self._path.stat(), now))
-            same = (relabelled or moved) and self._sample() == self._samples
+            same, self.is_doubtful = (relabelled or moved) and self._sample() == self._samples, True
         if not same:
             raise FormatError(f"{str(self._path)!r} has changed since its weights were loaded. Load the model again.")
         self._status = now
@@ -165,6 +169,16 @@ def is_immutable(array: Array) -> bool:
     """Whether its contents can never be seen to change. A flag is not enough, since its owner can set that back."""
     owners = list(_owners(array))
     return isinstance(owners[-1], bytes | MappedFile | _Private) and not any(map(_is_writeable, owners))
+
+
+def is_editable(array: Array) -> bool:
+    """Whether somebody could change its contents unnoticed: its owner, or a process that has its file open to write."""
+    return not is_immutable(array) or ((file := file_of(array)) is not None and file.had_writer)
+
+
+def is_doubtful(array: Array) -> bool:
+    """Whether it is mapped from a file that was moved or relabelled, which could hide that it was also written."""
+    return (file := file_of(array)) is not None and file.is_doubtful
 
 
 def immutable(array: Array) -> Array:

@@ -11,10 +11,10 @@ import trio
 
 from lahar.graphs.cache import versioned
 from lahar.graphs.ir.dtypes import Array
-from lahar.graphs.ir.mapped_file import copy_into
-from lahar.graphs.ir.primitives import Copy, Epoch
+from lahar.graphs.ir.mapped_file import copy_into, is_doubtful
+from lahar.graphs.ir.primitives import Copy, Epoch, Parameter
 from lahar.graphs.ir.sizes import NO_SIZES
-from lahar.graphs.ir.values import Value, evaluate_lazily, parameter_contents
+from lahar.graphs.ir.values import Value, evaluate_lazily, parameter_contents, sources_of
 from lahar.scheduler.memory import copying
 from lahar.scheduler.memory.weight_keys import Weight
 from lahar.workers.backend import Backend, Block
@@ -98,5 +98,6 @@ def _fill(batch: Places, data: Array, epoch: Epoch, cached: bool) -> None:
         value, end = weight.value(), start + weight.nbytes
         pack(value, data[start:end].view(value.dtype).reshape(NO_SIZES.shape(value.shape)), epoch)
         data[end : (start := start + size)] = 0  # What was there before must not reach the disk.
-    if key:
+    sources = sources_of(x.value() for x in batch).values() if key else ()
+    if key and not any(is_doubtful(x) for x in sources if not isinstance(x, Parameter)):
         versioned.keep("weights", key, data.data)

@@ -3,7 +3,7 @@
 A weight's key is its recipe, with each constant standing for its contents and not for its name.
 
     an array that cannot change     known by its digest, in any model and any process
-    one that its owner could edit   shared only with the same memory and the same digest
+    one that somebody could edit    shared only with the same memory and the same digest
     a parameter                     shared only with itself
 """
 
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lahar.graphs.cache.digests import digests
-from lahar.graphs.ir.mapped_file import is_immutable
+from lahar.graphs.ir.mapped_file import is_editable
 from lahar.graphs.ir.primitives import Constant, Parameter
 from lahar.graphs.ir.values import Value, make_recipe, toposort
 
@@ -47,7 +47,7 @@ def weight_keys(weights: Sequence[Value]) -> list[WeightKey]:
             return ("parameter", id(source)), False  # A bundle that has this key keeps the parameter alive.
         if not constant.by_name:
             return constant.identity, True
-        if is_immutable(source):
+        if not is_editable(source):
             return contents[id(source)], True
         return (source.ctypes.data, contents[id(source)]), False
 

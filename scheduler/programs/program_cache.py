@@ -69,6 +69,11 @@ class ProgramCache:
     def is_on(self) -> bool:
         return self._fingerprint is not None
 
+    @property
+    def keeps_weights(self) -> bool:
+        """A small constant's key has its contents as they were at tracing, so an edit would slip past that key."""
+        return self._fingerprint is not None and not self._fingerprint.editable
+
     def key(self, *settings: object, stage: Stage | None = None) -> str | None:
         """`settings` are all that decides an entry, beside the graph and the stage."""
         if not self._fingerprint:

@@ -71,7 +71,7 @@ class Executor:
     ) -> None:
         self.name, self.backend, self.memory, self.traces = name, backend, memory, traces
         self.progress = Progress(name, traces)
-        self.weights = ModelWeights(weights, self.progress, name, streams=stream_weights, cached=on_disk.is_on)
+        self.weights = ModelWeights(weights, self.progress, name, streams=stream_weights, cached=on_disk.keeps_weights)
         self.compiler = Compiler(on_disk, backend, target, self.weights, queues, self.progress, memory.budget)
         self._executed: WeakSet[ExecutionPlan] = WeakSet()
 

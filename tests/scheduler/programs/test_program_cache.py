@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import onnx
@@ -300,3 +302,65 @@ def test_tied_weights_leave_no_entry_for_a_graph_that_unties_them(edited):
     for weights in ([tied, tied], [other, tied] if edited == 0 else [tied, other]):
         with lahar.Runner(graph(*weights)) as runner:
             assert_close(runner.run({"x": 0 * tied}), {"first": weights[0], "second": -weights[1]})
+
+
+def scaled(factors):
+    return graph_of(lambda b, x: x * b.constant(factors), x=(len(factors),))
+
+
+def read_only(array):
+    """A graph shares such an array, and does not copy it."""
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize("size", [4, 2000])
+@pytest.mark.parametrize("first", [np.copy, read_only])
+def test_an_array_that_is_edited_under_a_program_from_disk_leaves_no_packed_weight(size, first):
+    ones, x = partial(np.ones, size, "f4"), {"x": normal(size)}
+    with lahar.Runner(scaled(first(ones())), "vulkan") as runner:
+        runner.plan(x)
+    with lahar.Runner(scaled(shared := read_only(ones())), "vulkan") as runner:
+        shared.flags.writeable = True
+        shared[:] = 5
+        runner.run(x)
+    with lahar.Runner(scaled(ones()), "vulkan") as runner:
+        assert_close(runner.run(x)["y"], x["x"], 0)
+
+
+def test_an_array_that_is_edited_under_a_program_from_disk_is_not_shared_on_the_device():
+    ones, x = partial(np.ones, 2000, "f4"), {"x": normal(2000)}
+    with lahar.Runner(scaled(ones()), "vulkan") as runner:
+        runner.run(x)
+    for entry in disk.entries("weights"):
+        entry.unlink()
+    with lahar.Runner(scaled(shared := read_only(ones())), "vulkan") as runner:
+        shared.flags.writeable = True
+        shared[:] = 5
+        runner.run(x)
+        assert_close(runner.load(scaled(ones())).run(x)["y"], x["x"], 0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells whether a file has a writer")
+def test_a_file_that_is_edited_through_a_mapping_after_loading_misleads_no_later_model(tmp_path):
+    onnx.save(dense(WEIGHT, PICKS), path := tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    weight = np.memmap(tmp_path / "m.data", np.float32, "r+", shape=WEIGHT.shape)
+    weight[1, 1] = WEIGHT[1, 1]  # Later writes find the page dirty, and so change none of the file's times.
+    with lahar.Runner(lahar.load(path), "vulkan") as runner:
+        weight[1, 1] = 50
+        with suppress(lahar.FormatError):  # The page may have been written back meanwhile.
+            runner.run(X)
+        assert_agrees(runner.load(lahar.load(model := dense(WEIGHT, PICKS))), model, X, 1e-4)
+    assert_close(afresh(model, X), onnxruntime_outputs(model, X), 1e-4)
+
+
+def test_a_file_that_is_written_over_in_disguise_after_loading_misleads_no_later_model(tmp_path):
+    onnx.save(dense(WEIGHT, PICKS), path := tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    (edited := WEIGHT.copy())[1, 1], data = 50, tmp_path / "m.data"
+    with lahar.Runner(lahar.load(path), "vulkan") as runner:
+        status = data.stat()
+        data.write_bytes(data.read_bytes().replace(WEIGHT.tobytes(), edited.tobytes()))
+        os.utime(data, ns=(status.st_atime_ns, status.st_mtime_ns))
+        data.rename(tmp_path / "moved")
+        runner.run(X)
+    assert_close(afresh(model := dense(WEIGHT, PICKS), X), onnxruntime_outputs(model, X), 1e-4)

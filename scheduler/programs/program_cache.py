@@ -11,6 +11,7 @@ A parameter counts only by its type and shape, so a program's assumptions are ch
 """
 
 import secrets
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -64,6 +65,8 @@ class ProgramCache:
         self._parts = self._fingerprint.parts if self._fingerprint else []
         self.unsaved: deque[Callable[[], None]] = deque()
         """Each writes one entry. That takes a good part of the time of compiling, so it is left until after the run."""
+        self._writing = threading.Lock()
+        """Two entries of one key would otherwise both take its first free number."""
 
     @property
     def is_on(self) -> bool:
@@ -119,8 +122,9 @@ class ProgramCache:
     def _write(self, key: str, parts: Sequence[object]) -> None:
         if self._fingerprint and self._fingerprint.holds():
             entry = msgpack.packb(list(map(Writer(self._parts).write, parts)))
-            free = next(n for n in count() if n == ENTRIES or not versioned.has("programs", f"{key} {n}"))
-            versioned.keep("programs", f"{key} {free if free < ENTRIES else secrets.randbelow(ENTRIES)}", entry)
+            with self._writing:
+                free = next(n for n in count() if n == ENTRIES or not versioned.has("programs", f"{key} {n}"))
+                versioned.keep("programs", f"{key} {free if free < ENTRIES else secrets.randbelow(ENTRIES)}", entry)
 
     def _entries(self, key: str) -> Iterator[list[bytes]]:
         for number in range(ENTRIES):

@@ -12,6 +12,7 @@ from typing import Any
 import trio
 
 from lahar.graphs.errors import DisposedError
+from lahar.graphs.ir.values import check_interrupted
 from lahar.graphs.model.graph import Graph
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.traces import Trace
@@ -97,17 +98,19 @@ class Executable:
         self._free_if_over()
 
     def save_programs(self) -> None:
-        """In the background. Closing the engine waits for it."""
-
-        async def save(write: Callable[[], None]) -> None:
-            with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(write)
-
-        while unsaved := self.executor.compiler.on_disk.unsaved:
+        """In the background, one after another, so that runs still find threads. Closing the engine waits for it."""
+        if unsaved := self.executor.compiler.on_disk.unsaved:
             with suppress(DisposedError):
-                self.jobs.start(partial(save, unsaved.popleft()))
+                self.jobs.start(partial(_save, [unsaved.popleft() for _ in range(len(unsaved))]))
 
     def _free_if_over(self) -> None:
         if self.closed and not self._running:
             self.executor.compiler.clear()
             self.device.weights.stream_less()
+
+
+async def _save(writes: Iterable[Callable[[], None]]) -> None:
+    check_interrupted.set(lambda: None)
+    with trio.CancelScope(shield=True):
+        for write in writes:
+            await trio.to_thread.run_sync(write)

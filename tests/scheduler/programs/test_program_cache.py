@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -16,6 +17,7 @@ from lahar.graphs.cache import disk, fingerprints, versioned
 from lahar.scheduler import progress
 from lahar.scheduler.memory import packing
 from lahar.scheduler.planning.planner import Planner
+from lahar.scheduler.programs.program_cache import ProgramCache
 from tests.answers import as_onnx, assert_agrees, assert_close, normal, onnxruntime_outputs
 from tests.graphs.decoders import Reference, grouped
 from tests.graphs.samples import chain, graph_of
@@ -364,3 +366,23 @@ def test_a_file_that_is_written_over_in_disguise_after_loading_misleads_no_later
         data.rename(tmp_path / "moved")
         runner.run(X)
     assert_close(afresh(model := dense(WEIGHT, PICKS), X), onnxruntime_outputs(model, X), 1e-4)
+
+
+def test_an_engine_that_closes_at_once_still_leaves_the_program_of_a_graph_that_shares_an_array(made, monkeypatch):
+    write = ProgramCache._write
+    monkeypatch.setattr(ProgramCache, "_write", lambda *given: time.sleep(0.1) or write(*given))
+    for expected in (ALL, {"weights"}):
+        with lahar.Runner(scaled(read_only(np.ones(2000, "f4"))), "vulkan") as runner:
+            runner.run({"x": normal(2000)})
+        assert made() == expected
+
+
+def test_programs_that_are_written_at_the_same_time_are_all_kept(traces, monkeypatch):
+    d, keep = Draft(), versioned.keep
+    monkeypatch.setattr(versioned, "keep", lambda *given: time.sleep(0.05) or keep(*given))
+    model = d.model(y=d.Reshape(d.input("x", "float32", (3, 160)), d.input("to", "int64", (2,))))
+    for _ in range(2):
+        with lahar.Runner(lahar.load(model), "host") as runner:
+            for to in [(6, 80), (4, 120), (2, 240)]:
+                runner.run(X | {"to": to})
+        assert len(traces) == 3

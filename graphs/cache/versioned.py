@@ -1,13 +1,15 @@
 """Entries that Lahar's code has made, and that serve only the very same code.
 
 Their keys have a digest of the source in them. The compiler is imported late, so an upgrade may replace it under a
-running process. Such a process goes on reading the old entries, but writes none.
+running process. Such a process goes on reading the old entries, but writes none. One that cannot read its source,
+as in a zip archive or a frozen application, has no entries at all.
 """
 
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -22,43 +24,53 @@ SETTLED = 2
 """Seconds after which a further change to a file is sure to show in its times."""
 
 
+def is_on() -> bool:
+    """Whether there can be any entries."""
+    with suppress(OSError):
+        return bool(VERSION and disk.folder())
+    return False
+
+
 def read(subfolder: str, key: str, into: memoryview | None = None) -> memoryview | None:
-    return disk.read(subfolder, VERSION + key, into)
+    return disk.read(subfolder, VERSION + key, into) if VERSION else None
 
 
 def has(subfolder: str, key: str) -> bool:
-    return disk.has(subfolder, VERSION + key)
+    return VERSION is not None and disk.has(subfolder, VERSION + key)
 
 
 def keep(subfolder: str, key: str, contents: bytes | memoryview) -> None:
-    if _is_unchanged(len(sys.modules)):
+    if VERSION and _is_unchanged(len(sys.modules)):
         disk.keep(subfolder, VERSION + key, contents)
 
 
 @lru_cache(1)
 def _is_unchanged(imported: int) -> bool:
     """Only an import reads the source, so it is looked at again only when the number of modules has changed."""
-    try:
-        return _version() == VERSION
-    except OSError:
-        return False
+    return _version() == VERSION
 
 
-def _version() -> str:
+def _version() -> str | None:
+    with suppress(OSError):
+        if files := {entry.path: entry.stat() for folder in FOLDERS for entry in _sources(folder)}:
+            return f"{_digest(files).hex()} {np.__version__} "
+    return None
+
+
+def _digest(files: Mapping[str, os.stat_result]) -> memoryview:
     """The files are read only if their stamps are new."""
-    files = {entry.path: entry.stat() for folder in FOLDERS for entry in _sources(folder)}
     stamps = [stamp_of(status) for status in files.values()]
     has_stamps = all(stamps) and max(status.st_ctime for status in files.values()) < time.time() - SETTLED
     if not (digest := has_stamps and disk.read("digests", repr(stamps))):
         digest = memoryview(disk.digest(*(disk.digest(Path(path).read_bytes()) for path in files)))
         if has_stamps and stamps == [stamp_of(os.stat(path)) for path in files]:
             disk.keep("digests", repr(stamps), digest)
-    return f"{digest.hex()} {np.__version__} "
+    return digest
 
 
 def _sources(folder: str | Path) -> Iterator[os.DirEntry[str]]:
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.endswith(".py"):
+        if entry.name.endswith(".py") and entry.is_file():  # An editor's lock may be a link to nothing.
             yield entry
         elif entry.name != "__pycache__" and entry.is_dir():
             yield from _sources(entry.path)

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from lahar.graphs.cache import versioned
 from lahar.graphs.cache.fingerprints import from_files
 from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.errors import FormatError, UnsupportedError
@@ -135,7 +136,7 @@ def _read(data: memoryview, suffix: str, locate: Locate | None, replaced: Collec
     if isinstance(data.obj, MappedFile):  # Exporters overwrite a file in place, so the graph gets a copy.
         data = data.obj.read_whole()
     external = ExternalData(locate)
-    entry = OnnxEntry(data, suffix, external, replaced) if locate else None
+    entry = OnnxEntry(data, suffix, external, replaced) if locate and versioned.is_on() else None
     if entry and (model := entry.read()):
         return model
     from lahar.graphs.formats.onnx_parsing import parse_model

@@ -61,7 +61,7 @@ class ProgramCache:
 
     def __init__(self, graph: LayerGraph) -> None:
         """It reads the weights, unless their digests are known."""
-        self._fingerprint = Fingerprint(graph) if is_worth_caching(graph) else None
+        self._fingerprint = Fingerprint(graph) if versioned.is_on() and is_worth_caching(graph) else None
         self._parts = self._fingerprint.parts if self._fingerprint else []
         self.unsaved: deque[Callable[[], None]] = deque()
         """Each writes one entry. That takes a good part of the time of compiling, so it is left until after the run."""

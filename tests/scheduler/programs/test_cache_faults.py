@@ -1,11 +1,13 @@
 """Whatever befalls the cache costs only time. A second process that finds it whole imports no compiler."""
 
+import compileall
 import random
 import resource
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -166,6 +168,20 @@ def test_a_process_whose_source_was_upgraded_under_it_writes_nothing(cache, tmp_
     finally:
         versioned._is_unchanged.cache_clear()
     assert (versioned.has("programs", "old"), versioned.has("programs", "new")) == (True, False)
+
+
+@pytest.mark.parametrize("packaging", ["a zip archive", "bytecode alone"])
+def test_a_lahar_that_cannot_read_its_source_runs_and_keeps_nothing_that_depends_on_it(packaging, model, cache):
+    package = Path(lahar.__file__).parent
+    shutil.copytree(package, (place := model.parent / "packed") / "lahar", ignore=shutil.ignore_patterns("__pycache__"))
+    if packaging == "a zip archive":
+        place = shutil.make_archive(place, "zip", place)
+    else:
+        compileall.compile_dir(place, quiet=1, legacy=True)
+        for source in list(place.rglob("*.py")):
+            source.unlink()
+    check_printed(printed_by(f"import sys; sys.path.insert(0, {str(place)!r})" + RUN, model))
+    assert {path.parent.name for path in entries(cache)} <= {"digests", "pipelines"}
 
 
 SECOND = """

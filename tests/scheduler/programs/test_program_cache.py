@@ -14,6 +14,7 @@ import pytest
 import lahar
 from benchmarks.drafting import Draft
 from lahar.graphs.cache import disk, fingerprints, versioned
+from lahar.graphs.cache.objects import Writer
 from lahar.scheduler import progress
 from lahar.scheduler.memory import packing
 from lahar.scheduler.planning.planner import Planner
@@ -386,3 +387,9 @@ def test_programs_that_are_written_at_the_same_time_are_all_kept(traces, monkeyp
             for to in [(6, 80), (4, 120), (2, 240)]:
                 runner.run(X | {"to": to})
         assert len(traces) == 3
+
+
+def test_nothing_is_made_ready_for_a_cache_that_is_off(monkeypatch):
+    monkeypatch.setenv("LAHAR_CACHE", "off")
+    monkeypatch.setattr(Writer, "write", None)
+    assert_close(afresh(model := dense(WEIGHT, PICKS), X), onnxruntime_outputs(model, X), 1e-4)

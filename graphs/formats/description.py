@@ -27,44 +27,46 @@ def describe_graph(graph: Graph) -> tuple[dict[str, Any], list[Array], int]:
     """The description, the arrays, and the oldest version of the format that can hold them."""
     arrays: list[Array] = []
     types: list[TensorType] = []
-
-    def attribute(value: Any, depth: int) -> Any:
-        if depth > DEEPEST:
-            raise FormatError(f"the graph's attributes nest more than {DEEPEST} deep")
-        if isinstance(value, np.ndarray | Parameter):
-            arrays.append(value.now.contents if isinstance(value, Parameter) else value)
-            return {"array": len(arrays) - 1}
-        if isinstance(value, Graph):
-            return {"graph": body(value, depth + 1)}
-        return [attribute(item, depth + 1) for item in value] if isinstance(value, tuple) else value
-
-    def body(graph: Graph, depth: int) -> dict[str, Any]:
-        for side, declared in {"input": graph.inputs, "output": graph.outputs}.items():
-            types.extend(declared.values())
-            for name, (dtype, _) in declared.items():
-                _type_name(dtype, f"{side} {name!r}")
-        return {
-            "layers": [
-                {
-                    "name": x.name,
-                    "op": x.op,
-                    "domain": x.domain,
-                    "opset": x.opset,
-                    "inputs": x.inputs,
-                    "outputs": x.outputs,
-                    "attributes": {key: attribute(x.attributes[key], depth) for key in sorted(x.attributes)},
-                }
-                for x in layers_of(graph)
-            ],
-            "outputs": [{"name": name, **type_attributes(declared)} for name, declared in graph.outputs.items()],
-            "metadata": dict(sorted(graph.metadata.items())),
-        }
-
-    described = body(graph, 0)
+    described = _describe_body(graph, arrays, types, 0)
     listed = [{"dtype": _type_name(array.dtype, "a constant"), "shape": array.shape} for array in arrays]
     dtypes = {x.dtype.name for x in (*types, *arrays) if x.dtype is not None}  # type: ignore[attr-defined]
     version = 1 if dtypes <= PLAIN_DTYPES and not any(map(container_of, types)) else 2
     return {"graph": described, "arrays": listed}, arrays, version
+
+
+def _describe_body(graph: Graph, arrays: list[Array], types: list[TensorType], depth: int) -> dict[str, Any]:
+    """It adds the graph's arrays and declared types to the lists."""
+    for side, declared in {"input": graph.inputs, "output": graph.outputs}.items():
+        types.extend(declared.values())
+        for name, (dtype, _) in declared.items():
+            _type_name(dtype, f"{side} {name!r}")
+    return {
+        "layers": [
+            {
+                "name": x.name,
+                "op": x.op,
+                "domain": x.domain,
+                "opset": x.opset,
+                "inputs": x.inputs,
+                "outputs": x.outputs,
+                "attributes": {key: _describe(x.attributes[key], arrays, types, depth) for key in sorted(x.attributes)},
+            }
+            for x in layers_of(graph)
+        ],
+        "outputs": [{"name": name, **type_attributes(declared)} for name, declared in graph.outputs.items()],
+        "metadata": dict(sorted(graph.metadata.items())),
+    }
+
+
+def _describe(value: Any, arrays: list[Array], types: list[TensorType], depth: int) -> Any:
+    if depth > DEEPEST:
+        raise FormatError(f"the graph's attributes nest more than {DEEPEST} deep")
+    if isinstance(value, np.ndarray | Parameter):
+        arrays.append(value.now.contents if isinstance(value, Parameter) else value)
+        return {"array": len(arrays) - 1}
+    if isinstance(value, Graph):
+        return {"graph": _describe_body(value, arrays, types, depth + 1)}
+    return [_describe(item, arrays, types, depth + 1) for item in value] if isinstance(value, tuple) else value
 
 
 def _type_name(dtype: DType | None, owner: str) -> str | None:

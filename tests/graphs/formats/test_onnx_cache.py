@@ -1,5 +1,7 @@
 """An ONNX file that has been read before is not parsed again, and gives the same graph."""
 
+import gc
+import weakref
 from copy import deepcopy
 
 import numpy as np
@@ -11,6 +13,7 @@ from benchmarks.drafting import Draft
 from lahar.graphs.formats import onnx_reader
 from lahar.graphs.formats.loading import read_model
 from lahar.graphs.ir import mapped_file
+from lahar.graphs.ir.layers import constant_named
 from tests.answers import as_onnx, normal
 from tests.graphs.decoders import grouped
 from tests.scheduler.runtime.test_loops import OTHERS
@@ -71,3 +74,13 @@ def test_a_graph_that_an_entry_cannot_describe_is_parsed_each_time(parsed, tmp_p
     onnx.save(model, path := tmp_path / "m.onnx")
     assert [lahar.load(path).constants["labels"].tolist() for _ in range(2)] == [["a", "b"]] * 2
     assert len(parsed) == 2
+
+
+def test_writing_an_entry_leaves_no_cycle_that_would_keep_the_weights(cache, tmp_path):
+    onnx.save(large(), path := tmp_path / "m.onnx")
+    gc.disable()
+    try:
+        weight = weakref.ref(constant_named(lahar.load(path), "w0"))
+        assert weight() is None
+    finally:
+        gc.enable()

@@ -8,6 +8,7 @@ and then check that it is still the one that was loaded.
 
 import mmap
 import os
+import re
 import signal
 import sys
 import time
@@ -15,6 +16,7 @@ import weakref
 import zlib
 from collections import UserDict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,6 +31,8 @@ SMALLEST_MAPPING = 64 << 10
 """A smaller file is not worth the two file descriptors that a mapping holds."""
 
 PIECE_BYTES = 4 << 20
+
+MOUNTS = Path("/proc/self/mountinfo")
 
 
 class _Private(np.ndarray[Any, Any]):
@@ -65,7 +69,16 @@ def _has_writer(descriptor: int) -> bool:
             fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
             fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
         except OSError as error:
-            return isinstance(error, BlockingIOError)
+            return isinstance(error, BlockingIOError) and not _is_on_a_network(descriptor)
+    return False
+
+
+def _is_on_a_network(descriptor: int) -> bool:
+    """NFS and SMB refuse a lease whenever their server has not granted one, so their refusal tells nothing."""
+    device = os.fstat(descriptor).st_dev
+    mount = rb"^\d+ \d+ %d:%d .* - (nfs4?|cifs|smb3) " % (os.major(device), os.minor(device))
+    with suppress(OSError):
+        return re.search(mount, MOUNTS.read_bytes(), re.MULTILINE) is not None
     return False
 
 

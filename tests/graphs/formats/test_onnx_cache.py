@@ -1,6 +1,8 @@
 """An ONNX file that has been read before is not parsed again, and gives the same graph."""
 
 import gc
+import os
+import sys
 import weakref
 from copy import deepcopy
 
@@ -84,3 +86,16 @@ def test_writing_an_entry_leaves_no_cycle_that_would_keep_the_weights(cache, tmp
         assert weight() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has leases")
+@pytest.mark.parametrize(("file_system", "times"), [("ext4", 2), ("nfs4", 1), ("cifs", 1)])
+def test_a_network_that_refuses_a_lease_is_not_taken_for_a_writer(file_system, times, parsed, tmp_path, monkeypatch):
+    onnx.save(large(), path := tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    device = f"{os.major(path.stat().st_dev)}:{os.minor(path.stat().st_dev)}"
+    mounts = f"21 1 999:9 / /a rw - nfs4 b:/a rw\n22 1 {device} / /my\\040models rw shared:1 - {file_system} b:/c rw\n"
+    (tmp_path / "mountinfo").write_text(mounts)
+    monkeypatch.setattr(mapped_file, "MOUNTS", tmp_path / "mountinfo")
+    with (tmp_path / "m.data").open("r+b"):  # The lease is then refused with the very error that a network gives.
+        assert contents(path) == contents(path)
+    assert len(parsed) == times

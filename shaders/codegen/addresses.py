@@ -8,9 +8,9 @@ from lahar.graphs.ir.sizes import Size, below, terms
 from lahar.shaders.codegen.functions import convert
 from lahar.shaders.kernel import Access, Slot
 from lahar.shaders.spirv import assembler
-from lahar.shaders.spirv.assembler import BOOL, F32, I32, U32, U64, Capability, Glsl, Op, Storage
+from lahar.shaders.spirv.assembler import BOOL, F32, U32, U64, Capability, Glsl, Op, Storage
 from lahar.shaders.spirv.language import Builder, Var
-from lahar.shaders.spirv.workgroup import from_lane
+from lahar.shaders.spirv.workgroup import from_lane, permuted
 
 
 class Addresses:
@@ -71,7 +71,8 @@ class Addresses:
         second = lane > half - 1
 
         def pick(parity: int) -> Var:
-            return self._one_each([from_lane(x, n) for x in vectors for n in range(parity, k.lanes, 2)])
+            first, other = (permuted(x, lambda lane: (2 * lane + parity) % k.lanes) for x in vectors)
+            return second.select(other, first)
 
         # A bitcast from a vector of two would be shorter, but see `Target.joins_words`.
         low, high = (convert(k.op(Op.Bitcast, U32, pick(parity)), U64) for parity in (0, 1))
@@ -125,7 +126,7 @@ class Addresses:
             if (slot := Slot(tensor, Access.ADDRESS, word=k.parameters.index(halves[0]))) not in self._slots:
                 self._slots.append(slot)
             base = k.pure(Op.Bitcast, module.scalar(U64), k.pure(Op.CompositeConstruct, module.vector(U32, 2), *words))
-            address = Var(k, base, U64) + convert(position.viewed(I32), U64) * 4
+            address = Var(k, base, U64) + k.op(Op.SConvert, U64, position) * 4
             block = module.pointer(Storage.PhysicalStorageBuffer, module.block(module.scalar(dtype), dtype.itemsize))
             return k.pure(Op.ConvertUToPtr, block, address.id)
 

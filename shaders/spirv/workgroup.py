@@ -73,11 +73,22 @@ def _shuffles_slowly(k: Builder) -> bool:
 
 def exchanged(value: Var, mask: int) -> Var:
     """As the lane holds it whose number differs from this one's by an XOR with `mask`."""
-    k = value.k
-    if not _shuffles_slowly(k):
+    if not _shuffles_slowly(value.k):
         return shuffle(value, mask, Op.GroupNonUniformShuffleXor)
-    # LLVM makes these choices one instruction.
-    result, *others = (from_lane(value, lane ^ mask) for lane in range(k.subgroup))
+    return _from_lanes(value, [lane ^ mask for lane in range(value.k.subgroup)])
+
+
+def permuted(value: Var, source: Callable[[Size], Size]) -> Var:
+    """As the lane holds it that `source` names for this one, in a workgroup that is one subgroup."""
+    if not _shuffles_slowly(value.k):
+        return shuffle(value, source(value.k.lane))
+    return _from_lanes(value, [int(source(lane)) for lane in range(value.k.subgroup)])
+
+
+def _from_lanes(value: Var, sources: Sequence[int]) -> Var:
+    """A shuffle made of a broadcast for each lane. LLVM turns the choices among them into one instruction."""
+    k = value.k
+    result, *others = (from_lane(value, lane) for lane in sources)
     for lane, other in enumerate(others, 1):
         result = k.index(k.lane).equals(lane).select(other, result)
     return result

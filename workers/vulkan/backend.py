@@ -1,25 +1,25 @@
 """The Vulkan backend: a device, its queue workers, and the recordings that they replay."""
 
 from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import trio
 
-from lahar.graphs.errors import DeviceLostError, LaharError
+from lahar.graphs.errors import DeviceLostError
 from lahar.graphs.ir.sizes import NO_SIZES, Sizes
 from lahar.shaders.kernel import Kernel
 from lahar.workers.backend import Allocation, Backend, Block
-from lahar.workers.commands import BlockName, Segment, Span
+from lahar.workers.commands import BlockName, Dispatch, Segment, Span
 from lahar.workers.eager import book, in_task
 from lahar.workers.eviction import PER_STAGE, surplus
 from lahar.workers.host import host_budget
 from lahar.workers.vulkan import memory, statistics, timestamps
 from lahar.workers.vulkan.device import open_device, queues_for
 from lahar.workers.vulkan.pipelines import Pipelines
-from lahar.workers.vulkan.precompiling import UNTOUCHED, Precompiler, empty_dispatch, untouched_block
+from lahar.workers.vulkan.precompiling import DispatchingPrecompiler, Precompiler
 from lahar.workers.vulkan.queue_worker import IN_FLIGHT, QueueWorker, Ticket
 from lahar.workers.vulkan.recording import Recording, record
 from lahar.workers.vulkan.size_table import TableMemory
@@ -48,9 +48,13 @@ class VulkanBackend(Backend):
         self.budget = host_budget() if adapter.kind == "software" else adapter.budget
         self.queue_workers = [QueueWorker(self._device, n, queues[n % len(queues)], owner) for n in range(self.workers)]
         self._clocks = timestamps.clocks(self._device)
-        tables = TableMemory(self._device, owner.enter_context(ExitStack()))
+        self._tables = TableMemory(self._device, owner.enter_context(ExitStack()))
         self.pipelines = Pipelines(self._device, owner)
-        self._record = partial(record, self._device, self.pipelines, tables)
+        self._precompiler = (
+            DispatchingPrecompiler(self._device, self.pipelines, self._tables, owner)
+            if compiles_at_dispatch(adapter)
+            else Precompiler(self.pipelines, owner)
+        )
         self._recordings: dict[_Key, Recording] = {}
         """Those not in use."""
         self._coherent = True
@@ -114,24 +118,11 @@ class VulkanBackend(Backend):
 
     @asynccontextmanager
     async def precompiling(self) -> AsyncIterator[Callable[[Kernel], None]]:
-        if not compiles_at_dispatch(self._device.adapter):
-            yield lambda kernel: None
-            return
-        self._engage(self.queue_workers[:1])
-        try:
-            async with Precompiler(self._device, self.queue_workers, self._record) as precompiler:
-                yield precompiler.offer
-        finally:
-            self._disengage(self.queue_workers[:1])
+        yield lambda kernel: self._precompiler.offer(kernel, busy=any(map(_RUNS, self.queue_workers)))
 
     async def prepare(self, kernels: Sequence[Kernel]) -> None:
         await in_task()
-        with suppress(LaharError), ExitStack() as owner:
-            self._device.check()
-            await trio.to_thread.run_sync(self.pipelines.borrow, owner, kernels)
-            if kernels and compiles_at_dispatch(self._device.adapter):
-                segment = Segment(tuple(map(empty_dispatch, kernels)))
-                await self.execute([segment], {UNTOUCHED.block: untouched_block(self._device, owner)})
+        await trio.to_thread.run_sync(self._precompiler.prepare, dict.fromkeys(kernels))
 
     def drain(self) -> None:
         self._device.drain()
@@ -163,6 +154,19 @@ class VulkanBackend(Backend):
                 clock = self._clocks[queue.family]
                 spans.update(zip(own, clock.spans([stamps[i] for i in own], [seen[i] for i in own]), strict=True))
         return [span for place in sorted(spans) for span in spans[place]]
+
+    def _record(
+        self,
+        segments: Sequence[Segment],
+        blocks: Mapping[BlockName, Block],
+        families: Sequence[int],
+        copies: int = 1,
+        *,
+        timed: bool = False,
+    ) -> Recording:
+        commands = (command for segment in segments for command in segment.commands)
+        self._precompiler.finish({command.kernel for command in commands if isinstance(command, Dispatch)})
+        return record(self._device, self.pipelines, self._tables, segments, blocks, families, copies, timed=timed)
 
     def _engage(self, workers: Sequence[QueueWorker], key: _Key | None = None) -> None:
         """Counts a run among these workers', and takes its recording out of others' reach."""

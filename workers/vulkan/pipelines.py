@@ -23,6 +23,11 @@ CACHE_BYTES = 64 * MIB
 """A VkPipelineCache only grows, so one that passes this size is saved as empty."""
 
 
+def cores() -> int:
+    """How many this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def descriptor_types(kernel: Kernel) -> dict[int, int]:
     """The type of each of a kernel's bindings, by number: its sizes, if it has any, and then its tensors."""
     types = {Access.BUFFER: vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, Access.TEXELS: vk.DESCRIPTOR_TYPE_UNIFORM_TEXEL_BUFFER}
@@ -48,8 +53,8 @@ class Pipelines:
     Any thread may use it. Compiling one kernel blocks only the threads that want the same one.
     """
 
-    def __init__(self, device: Device, owner: ExitStack) -> None:
-        self._device, properties = device, device.adapter.properties
+    def __init__(self, device: Device, owner: ExitStack, most_idle: int | None = None) -> None:
+        self._device, self._most_idle, properties = device, most_idle, device.adapter.properties
         # Drivers have crashed on a cache that another driver wrote, so its key has all that tells them apart.
         self._key = repr([device.target.identity, properties["deviceID"], properties["pipelineCacheUUID"], sys.maxsize])
         self._saved = disk.read("pipelines", self._key) or b""
@@ -59,6 +64,10 @@ class Pipelines:
         self._lock = threading.Lock()
         self._pipelines: dict[bytes, Pipeline] = {}
         self._idle: OrderedDict[bytes, None] = OrderedDict()
+
+    def __contains__(self, kernel: Kernel) -> bool:
+        """Whether the kernel's pipeline has been made."""
+        return bool((pipeline := self._pipelines.get(kernel.spirv)) and pipeline.handle is not None)
 
     def borrow(self, borrower: ExitStack, kernels: Iterable[Kernel]) -> dict[Kernel, Pipeline]:
         """Returns each kernel's pipeline, which stays alive until `borrower` closes. New ones compile in parallel."""
@@ -70,7 +79,7 @@ class Pipelines:
                 self._idle.pop(kernel.spirv, None)
                 borrowed[kernel] = pipeline
         borrower.callback(self._release, list(borrowed))
-        if new := {pipeline: kernel for kernel, pipeline in borrowed.items() if pipeline.handle is None}:
+        if len(new := {pipeline: kernel for kernel, pipeline in borrowed.items() if pipeline.handle is None}) > 1:
             self._compile_in_parallel(list(new.items()))
         for pipeline, kernel in new.items():  # A compilation that failed in a thread is repeated here, to raise.
             self._compile_once(pipeline, kernel)
@@ -85,18 +94,18 @@ class Pipelines:
             return {kernel: statistics.statistics(self._device, x.handle) for kernel, x in borrowed.items()}
 
     def _compile_in_parallel(self, work: list[tuple[Pipeline, Kernel]]) -> None:
-        """Compiles in up to one thread a core, and leaves errors for the caller to find.
+        """Compiles in up to one thread a core, the longest kernels first, and leaves errors for the caller to find.
 
         These are plain threads, because a ThreadPoolExecutor refuses work once the main thread has returned.
         """
-        pending = iter(work)
+        pending = iter(sorted(work, key=lambda item: -len(item[1].spirv)))
 
         def compile_pending() -> None:
             with suppress(LaharError):
                 for pipeline, kernel in pending:
                     self._compile_once(pipeline, kernel)
 
-        threads = [threading.Thread(target=compile_pending) for _ in work[: os.cpu_count()]]
+        threads = [threading.Thread(target=compile_pending) for _ in work[: cores()]]
         for thread in threads:
             thread.start()
         for thread in threads:
@@ -119,7 +128,7 @@ class Pipelines:
                 self._pipelines[kernel.spirv].users -= 1
                 if not self._pipelines[kernel.spirv].users:
                     self._idle[kernel.spirv] = None
-            while len(self._idle) > IDLE_PIPELINES:
+            while len(self._idle) > (self._most_idle or IDLE_PIPELINES):
                 self._pipelines.pop(self._idle.popitem(last=False)[0]).owner.close()
 
     def _compile_once(self, pipeline: Pipeline, kernel: Kernel) -> None:

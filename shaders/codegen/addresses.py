@@ -1,7 +1,7 @@
 """Loads and stores of words through device addresses, which lavapipe from Mesa 26 turns into plain CPU vectors."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import cache, reduce
 
 from lahar.graphs.ir.dtypes import DType
 from lahar.graphs.ir.sizes import Size, below, terms
@@ -19,34 +19,53 @@ class Addresses:
     def __init__(self, k: Builder, slots: list[Slot]) -> None:
         self._k, self._slots = k, slots
         # Made here, outside all loops: lavapipe stops seeing a value as constant if it is made in one and used after.
-        self._is_lane = [k.index(k.lane).equals(lane) for lane in range(k.lanes)]
+        self._is_lane = [k.index(k.lane).equals(lane).id for lane in range(k.lanes)]
+        self._shared_part = cache(self._without_lane)
 
     def load(self, tensor: int, index: Size, count: Size, exists: bool, dtype: DType = F32) -> Var:
         k = self._k
-        first = index - k.lane
-        in_step = k.lanes == k.target.subgroup and not k.varies(first)
-        index = first if in_step else index
-        if below(index, count) or (exists and not k.varies(index)):
-            position, offset = self._split(index)
+        offset = terms(index).get((), 0)
+        base, in_step, shared = self._shared_part(index - offset)
+        if (exists and shared) or below(base + offset, count):
+            position, offset = (k.index(base), offset) if offset >= 0 else (k.index(base + offset), 0)
         elif in_step:  # A vector may hang over either end of its tensor, so memory has a margin (`Target.margin`).
-            position, offset = k.index(index + k.lanes).call(Glsl.UMin, k.last(count) + k.lanes) - k.lanes, 0
+            position, offset = k.index(base + (offset + k.lanes)).call(Glsl.UMin, k.last(count) + k.lanes) - k.lanes, 0
         else:
             position, offset = k.index(index).call(Glsl.UMin, k.last(count)), 0
+        array = self._array(tensor, position, dtype)
+        load = self._load_vector if in_step else self._load_one
+        return k.once(("load", array, offset, in_step), lambda: Var(k, load(array, offset, dtype), dtype))
 
-        def loaded(type_: int, pointer: int) -> int:
-            return k.pure(Op.Load, type_, pointer, assembler.ACCESS_ALIGNED, 4)
+    def _without_lane(self, index: Size) -> tuple[Size, bool, bool]:
+        """If the lanes take neighbouring elements, they are in step, and their number is taken from the index.
 
-        if not in_step:
-            return Var(k, loaded(k.module.scalar(dtype), self._address(tensor, position, offset, dtype)), dtype)
-        # Lavapipe gathers a load by each lane one scalar at a time. If instead all lanes load all the elements and
-        # each keeps its own, LLVM sees constant masks over neighbouring loads, and emits a single vector load.
-        # Asking for four at a time gives the same code, and compiles sooner.
-        four, elements = k.module.vector(dtype, 4), list[Var]()
-        for start in range(offset, offset + k.lanes, 4):
-            pointer = self._address(tensor, position, start, dtype)
-            vector = loaded(four, k.pure(Op.Bitcast, k.module.pointer(Storage.PhysicalStorageBuffer, four), pointer))
-            elements += (k.part(vector, i, dtype) for i in range(4))
-        return self._one_each(elements)
+        Returns the index that is left, whether they are in step, and whether all lanes agree on that index.
+        """
+        k = self._k
+        in_step = k.lanes == k.target.subgroup and not k.varies(index - k.lane)
+        return index - k.lane if in_step else index, in_step, in_step or not k.varies(index)
+
+    def _load_one(self, array: int, offset: int, dtype: DType) -> int:
+        k, pointer = self._k, self._element(array, offset, dtype)
+        return k.emit(Op.Load, k.module.scalar(dtype), pointer, assembler.ACCESS_ALIGNED, 4)
+
+    def _load_vector(self, array: int, offset: int, dtype: DType) -> int:
+        """Gives each lane the element that lies as far past `offset` as its own number says.
+
+        Lavapipe gathers a load by each lane one scalar at a time. If instead all lanes load all the elements and
+        each keeps its own, LLVM sees constant masks over neighbouring loads, and emits a single vector load.
+        Asking for four at a time gives the same code, and compiles sooner.
+        """
+        emit, module, result = self._k.emit, self._k.module, 0
+        scalar, four = module.scalar(dtype), module.vector(dtype, 4)
+        to_four, extract, select = module.pointer(Storage.PhysicalStorageBuffer, four), Op.CompositeExtract, Op.Select
+        for lane, is_lane in enumerate(self._is_lane):
+            if not lane % 4:
+                pointer = emit(Op.Bitcast, to_four, self._element(array, offset + lane, dtype))
+                loaded = emit(Op.Load, four, pointer, assembler.ACCESS_ALIGNED, 4)
+            element = emit(extract, scalar, loaded, lane % 4)
+            result = emit(select, scalar, is_lane, element, result) if lane else element
+        return result
 
     def reload(self, index: Size) -> Var:
         k, pointer = self._k, self._address(0, *self._split(index))
@@ -104,24 +123,26 @@ class Addresses:
         """
         return self._k.hidden_zero().equals(0) if self._k.target.has_scatter else None
 
-    def _one_each(self, values: Sequence[Var]) -> Var:
-        """Gives each lane the value of its own number."""
-        result = values[0]
-        for is_lane, value in zip(self._is_lane[1:], values[1:], strict=True):
-            result = is_lane.select(value, result)
-        return result
-
     def _split(self, index: Size) -> tuple[Var, int]:
         """The constant part of an index is kept apart, where it can become part of the CPU's instruction."""
         offset = terms(index).get((), 0)
         return (self._k.index(index - offset), offset) if offset >= 0 else (self._k.index(index), 0)
 
     def _address(self, tensor: int, position: Var, offset: int, dtype: DType = F32) -> int:
+        return self._element(self._array(tensor, position, dtype), offset, dtype)
+
+    def _element(self, array: int, offset: int, dtype: DType) -> int:
+        module = self._k.module
+        pointer = module.pointer(Storage.PhysicalStorageBuffer, module.scalar(dtype))
+        return self._k.emit(Op.AccessChain, pointer, array, module.word(0), module.word(offset))
+
+    def _array(self, tensor: int, position: Var, dtype: DType) -> int:
+        """A pointer to the elements of a tensor from a position on."""
         k, module = self._k, self._k.module
-        module.capabilities.add(Capability.PhysicalStorageBufferAddresses)
-        halves = f"address{tensor} low", f"address{tensor} high"
 
         def start() -> int:
+            module.capabilities.add(Capability.PhysicalStorageBufferAddresses)
+            halves = f"address{tensor} low", f"address{tensor} high"
             words = [k.pushed(half).id for half in halves]
             if (slot := Slot(tensor, Access.ADDRESS, word=k.parameters.index(halves[0]))) not in self._slots:
                 self._slots.append(slot)
@@ -130,6 +151,4 @@ class Addresses:
             block = module.pointer(Storage.PhysicalStorageBuffer, module.block(module.scalar(dtype), dtype.itemsize))
             return k.pure(Op.ConvertUToPtr, block, address.id)
 
-        pointer = module.pointer(Storage.PhysicalStorageBuffer, module.scalar(dtype))
-        array = k.once((halves, position.id, dtype), start)
-        return k.pure(Op.AccessChain, pointer, array, module.word(0), module.word(offset))
+        return k.once(("array", tensor, position.id, dtype), start)

@@ -1,12 +1,13 @@
 """Computes one element of a value inside a kernel, by following it back to the step's operands."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from lahar.graphs.errors import UnsupportedError
-from lahar.graphs.ir.dtypes import NARROW, DType, storage_type
+from lahar.graphs.ir.dtypes import NARROW, DType, Scalar, storage_type
 from lahar.graphs.ir.layout import Layout, dense
 from lahar.graphs.ir.primitives import (
     RELABELLING,
@@ -22,7 +23,7 @@ from lahar.graphs.ir.primitives import (
     View,
     Words,
 )
-from lahar.graphs.ir.sizes import Shape, Size, below, divide, is_symbol
+from lahar.graphs.ir.sizes import Size, below, divide, is_symbol
 from lahar.graphs.ir.steps import Step, is_literal
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, evaluate
@@ -30,33 +31,11 @@ from lahar.shaders.codegen import bit_fields
 from lahar.shaders.codegen.functions import compute, convert, register_type, unless
 from lahar.shaders.codegen.narrow_casts import decode, encode
 from lahar.shaders.codegen.narrow_types import pack
+from lahar.shaders.codegen.places import Move, Place, positioning, reshaping, viewing
 from lahar.shaders.codegen.tensors import Tensors
 from lahar.shaders.spirv.assembler import F32, I32, U64, Glsl
 from lahar.shaders.spirv.int64 import Int64Builder
 from lahar.shaders.spirv.language import Builder, Var
-
-Place: TypeAlias = tuple[Size, ...]
-"""The coordinates of an element."""
-
-
-def unravel(position: Size, layout: Layout) -> Place:
-    """The inverse of `layout.position`. A position past the end overruns the slowest axis."""
-    place: list[Size] = [0] * len(layout.order)
-    axes = [axis for axis in layout.order if layout.extents[axis] != 1]
-    for axis in reversed(axes[1:]):
-        position, place[axis] = divide(position, layout.extents[axis])
-    if axes:
-        place[axes[0]] = position
-    return tuple(place)
-
-
-def _reshaped(place: Place, shape: Shape, other: Shape) -> Place:
-    """The same element's place in another shape. Axes that the two share at either end are left alone."""
-    if shape and other and shape[-1] == other[-1]:
-        return (*_reshaped(place[:-1], shape[:-1], other[:-1]), place[-1])
-    if shape and other and shape[0] == other[0]:
-        return (place[0], *_reshaped(place[1:], shape[1:], other[1:]))
-    return unravel(dense(shape).position(place), dense(other))
 
 
 def _size_as_data(k: Builder, size: Size, dtype: DType) -> Var:
@@ -77,6 +56,30 @@ def _zero_point(difference: Value) -> int | None:
     return int(number) if number in range(256) else None
 
 
+def _literal(value: Value) -> Scalar:
+    number: Scalar = evaluate(value).view(storage_type(value.dtype)).item()
+    return number
+
+
+def _move(value: Value) -> Move | None:
+    """If a value only shows its input's elements, the function from a place in it to the place in that input."""
+    match value.primitive:
+        case View() as view:
+            return viewing(view)
+        case Reshape():
+            return reshaping(value.shape, value.inputs[0].shape)
+        case Copy():
+            return tuple
+    return None
+
+
+def _move_back(value: Value) -> Move:
+    """The inverse of `_move`, for a view that shows each element once, or a reshape."""
+    if isinstance(view := value.primitive, View):
+        return lambda place: tuple([place[walk.axis] if walk else 0 for walk in view.walks])
+    return reshaping(value.inputs[0].shape, value.shape)
+
+
 class KernelSpec(NamedTuple):
     """What a kernel is built for."""
 
@@ -93,7 +96,15 @@ class Elements:
     def __init__(self, spec: KernelSpec, groups: Size, lanes: int, *, subgroups: bool = False, waves: Size = 1) -> None:
         self.k = Int64Builder(spec.target, groups, lanes, subgroups=subgroups, waves=waves)
         self._step, self._layouts = spec.step, spec.layouts
-        self._numbers = {value: number for number, value in enumerate(spec.step.operands, len(spec.step.results))}
+        self._stored: dict[Value, tuple[int, Callable[[Place], Size]]] = {
+            value: (number, positioning(spec.layouts[value]))
+            for number, value in enumerate(spec.step.operands, len(spec.step.results))
+            if not is_literal(value)
+        }
+        self._moves = {x: move for x in spec.step.members if not is_literal(x) and (move := _move(x))}
+        self._position = positioning(spec.layouts[spec.step.result])
+        self._literal, self._zero_point = cache(_literal), cache(_zero_point)
+        self._path = [_move_back(moved) for moved in reversed(spec.step.path)]
         stored = [(value.dtype, spec.layouts[value].count) for value in spec.step.tensors]
         self.tensors = Tensors(self.k, stored, spec.pages, len(spec.step.results))
 
@@ -105,12 +116,9 @@ class Elements:
         """Computes and stores the result at each (place in the core, given values, condition)."""
         result, stores = self._step.result, []
         for place, given, condition in elements:
-            for moved in reversed(self._step.path):
-                if isinstance(moved.primitive, View):
-                    place = tuple(place[walk.axis] if walk else 0 for walk in moved.primitive.walks)
-                else:
-                    place = _reshaped(place, moved.inputs[0].shape, moved.shape)
-            stores.append((self._layouts[result].position(place), self.read(result, place, given), condition))
+            for move in self._path:
+                place = move(place)
+            stores.append((self._position(place), self.read(result, place, given), condition))
         # After a reshape, what lies past the end of the core's row is the start of its next, and no padding.
         keeps_rows = all(isinstance(moved.primitive, View) for moved in self._step.path)
         self.tensors.store(stores, padded=keeps_rows and self._layouts[result].extents != result.shape)
@@ -127,18 +135,21 @@ class _Reading:
         self._done: dict[tuple[Value, Place], Var] = {}
 
     def read(self, value: Value, place: Place) -> Var:
-        if value in self._given:
-            return self._given[value]
-        if (value, place) not in self._done:
-            self._done[value, place] = self._compute(value, place)
-        return self._done[value, place]
+        given, elements = self._given, self._elements
+        while value not in given and (move := elements._moves.get(value)):
+            value, place = value.inputs[0], move(place)
+        if value in given:
+            return given[value]
+        if stored := elements._stored.get(value):
+            return elements.tensors.load(stored[0], stored[1](place), exists=self._exists)
+        if is_literal(value):
+            return self._k.constant(elements._literal(value), register_type(value.dtype))
+        if not (result := self._done.get(key := (value, place))):
+            result = self._done[key] = self._compute(value, place)
+        return result
 
     def _compute(self, value: Value, place: Place) -> Var:
-        k, dtype, elements = self._k, register_type(value.dtype), self._elements
-        if is_literal(value):
-            return k.constant(evaluate(value).view(storage_type(value.dtype)).item(), dtype)
-        if (number := elements._numbers.get(value)) is not None:
-            return elements.tensors.load(number, elements._layouts[value].position(place), exists=self._exists)
+        k, dtype, zero_point = self._k, register_type(value.dtype), self._elements._zero_point
         x = value.inputs[0] if value.inputs else value
         match value.primitive:
             case Map("cast") if x.dtype in NARROW:
@@ -149,20 +160,10 @@ class _Reading:
                 return self.read(x, place)
             case Map("cast") if value.dtype == F32 and (code := self.read(x, place)).id in k.fields:
                 return bit_fields.as_float(code)
-            case Map("subtract") if (zero := _zero_point(value)) and (code := self.read(x, place)).id in k.fields:
+            case Map("subtract") if (zero := zero_point(value)) and (code := self.read(x, place)).id in k.fields:
                 return bit_fields.as_float(code, minus=zero)
             case Map(function):
                 return compute(function, [self.read(x, place) for x in value.inputs], value.dtype)
-            case Copy():
-                return self.read(x, place)
-            case Reshape():
-                return self.read(x, _reshaped(place, value.shape, x.shape))
-            case View(starts, walks):
-                source = list(starts)
-                for coordinate, walk in zip(place, walks, strict=True):
-                    if walk:
-                        source[walk.axis] += coordinate * walk.step
-                return self.read(x, tuple(source))
             case Bits(width):
                 byte, which = divide(place[-1], 8 // width)
                 return bit_fields.cut(self.read(x, (*place[:-1], byte)), which * width, width)

@@ -5,51 +5,20 @@ together: up to 16 bytes as a vector or a texel, or one for each lane of a subgr
 tensor, so a kernel may compute on positions that do not exist, as long as it stores nothing from them.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 
 import numpy as np
 
 from lahar.graphs.ir.dtypes import DType, storage_type
-from lahar.graphs.ir.sizes import (
-    REMEMBERED,
-    Atom,
-    Division,
-    Size,
-    below,
-    ceil_div,
-    multiple_of,
-    polynomial,
-    product,
-    terms,
-)
+from lahar.graphs.ir.sizes import Size, below, ceil_div, multiple_of, terms
 from lahar.shaders.codegen import narrow_types
 from lahar.shaders.codegen.addresses import Addresses
 from lahar.shaders.codegen.functions import convert
+from lahar.shaders.codegen.places import without_remainders
 from lahar.shaders.kernel import SIZES_BINDING, Access, Slot, Window
 from lahar.shaders.spirv import assembler
 from lahar.shaders.spirv.assembler import F32, U32, Capability, Decoration, Glsl, Op, Scope, Storage
 from lahar.shaders.spirv.language import Builder, Var
-
-
-def without_remainders(index: Size) -> Size:
-    """With each x % n as x - n * (x // n), so that splitting an index and joining it again cancels."""
-    parts: dict[tuple[Atom, ...], int] = defaultdict(int)
-    for atoms, coefficient in terms(index).items():
-        for expanded, factor in terms(_expanded(atoms)).items():
-            parts[expanded] += coefficient * factor
-    return polynomial(parts)
-
-
-@lru_cache(maxsize=REMEMBERED)
-def _expanded(atoms: tuple[Atom, ...]) -> Size:
-    return product(
-        without_remainders(atom.numerator - atom.numerator // atom.divisor * atom.divisor)
-        if isinstance(atom, Division) and atom.remainder
-        else atom.size
-        for atom in atoms
-    )
 
 
 class Tensors:
@@ -74,9 +43,9 @@ class Tensors:
             return self._addresses.load(tensor, index, self._counts[tensor], exists)
         if self._addresses and dtype.itemsize <= 4 and tensor >= self._results and tensor not in self.windows:
             each = 4 // dtype.itemsize
-            if multiple_of(index - (part := terms(index).get((), 0) % each), each):
+            if multiple_of(start := index - (part := terms(index).get((), 0) % each), each):
                 words = ceil_div(self._counts[tensor], each)
-                word = self._addresses.load(tensor, (index - part) // each, words, exists, U32 if each > 1 else dtype)
+                word = self._addresses.load(tensor, start // each, words, exists, U32 if each > 1 else dtype)
                 return narrow_types.extract(word, part, dtype) if each > 1 else word
         for width in self._widths(dtype):
             offset = terms(index).get((), 0) % width

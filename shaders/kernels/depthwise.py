@@ -21,8 +21,9 @@ from typing import Self
 from lahar.graphs.ir.layout import Layout
 from lahar.graphs.ir.primitives import Reduce, slides
 from lahar.graphs.ir.sizes import Size, ceil_div
-from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
+from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.functions import register_type, unless
+from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.codegen.spread import Spread, spread
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.kernels.reduction import accumulate, reduced_extents, reductions

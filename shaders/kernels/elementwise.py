@@ -32,7 +32,8 @@ from lahar.graphs.ir.primitives import (
     Words,
 )
 from lahar.graphs.ir.sizes import ceil_div
-from lahar.shaders.codegen.elements import Elements, KernelSpec, unravel
+from lahar.shaders.codegen.elements import Elements, KernelSpec
+from lahar.shaders.codegen.places import unravel
 from lahar.shaders.codegen.spread import Spread
 from lahar.shaders.kernels.base import KernelConfig, Problem
 

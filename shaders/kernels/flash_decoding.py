@@ -28,8 +28,9 @@ from lahar.graphs.ir.sizes import Size, ceil_div, divide
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
 from lahar.graphs.passes.attention import is_few
-from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
+from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.functions import compute, unless, zero_if_nan
+from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.codegen.spread import Spread
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.spirv.assembler import F32, Glsl

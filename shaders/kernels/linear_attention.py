@@ -24,8 +24,9 @@ from lahar.graphs.ir.layout import dense
 from lahar.graphs.ir.primitives import LinearAttention
 from lahar.graphs.ir.sizes import Size, ceil_div
 from lahar.graphs.ir.values import Value
-from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
+from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.functions import unless
+from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.codegen.spread import Spread
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.spirv.assembler import Glsl

@@ -17,7 +17,8 @@ from lahar.graphs.ir.primitives import Merge
 from lahar.graphs.ir.sizes import Size, ceil_div
 from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.values import Value
-from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
+from lahar.shaders.codegen.elements import Elements, KernelSpec
+from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.spirv.language import Var
 

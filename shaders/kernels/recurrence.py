@@ -24,7 +24,8 @@ from lahar.graphs.ir.sizes import Size, ceil_div, divide
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
 from lahar.graphs.passes.lowering.recurrence import panel_width
-from lahar.shaders.codegen.elements import Elements, KernelSpec, unravel
+from lahar.shaders.codegen.elements import Elements, KernelSpec
+from lahar.shaders.codegen.places import unravel
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.spirv.assembler import F32, Glsl, Op, Scope
 from lahar.shaders.spirv.language import Var

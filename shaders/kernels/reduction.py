@@ -30,8 +30,9 @@ from lahar.graphs.ir.sizes import Shape, Size, ceil_div, divide, product
 from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
-from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
+from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.functions import compute, register_type, unless
+from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.codegen.spread import Spread, spread
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.spirv.assembler import Glsl

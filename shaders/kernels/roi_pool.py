@@ -15,8 +15,9 @@ from typing import NamedTuple, Self
 from lahar.graphs.ir.layout import dense
 from lahar.graphs.ir.primitives import RoiPool, identity_of
 from lahar.graphs.ir.sizes import Size, ceil_div, product
-from lahar.shaders.codegen.elements import Elements, KernelSpec, unravel
+from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.functions import compute, convert
+from lahar.shaders.codegen.places import unravel
 from lahar.shaders.codegen.spread import Spread, spread
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.spirv.assembler import I32, Glsl

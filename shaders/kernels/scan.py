@@ -15,8 +15,9 @@ from typing import Self
 from lahar.graphs.ir.layout import dense, fastest_axis
 from lahar.graphs.ir.primitives import Scan, identity_of
 from lahar.graphs.ir.sizes import Size, ceil_div, replaced
-from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
+from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.functions import compute, register_type
+from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.spirv.language import Builder, Var
 

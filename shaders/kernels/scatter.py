@@ -16,8 +16,9 @@ from typing import Self
 from lahar.graphs.ir.layout import dense
 from lahar.graphs.ir.primitives import Scatter
 from lahar.graphs.ir.sizes import ceil_div, replaced
-from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
+from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.functions import compute, register_type
+from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.codegen.spread import Spread, spread
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.spirv.assembler import U32, Glsl

@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 from lahar.graphs.ir.layout import dense
 from lahar.graphs.ir.sizes import Size, ceil_div, product
-from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
+from lahar.shaders.codegen.elements import Elements, KernelSpec
+from lahar.shaders.codegen.places import Place, unravel
 
 MAX_BAND_ROWS = 32
 """The most tile rows in a band. The bands of one matmul are all of the same height."""

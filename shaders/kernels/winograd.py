@@ -32,8 +32,9 @@ from lahar.graphs.ir.primitives import Winograd, WinogradInput, WinogradOutput
 from lahar.graphs.ir.primitives.winograd import matrices
 from lahar.graphs.ir.sizes import Size, ceil_div, divide
 from lahar.graphs.ir.values import Value
-from lahar.shaders.codegen.elements import Elements, KernelSpec, Place, unravel
+from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.functions import unless
+from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.codegen.spread import Spread, spread
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.spirv.assembler import F32, I32, Glsl, Op

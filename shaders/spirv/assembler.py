@@ -221,29 +221,31 @@ class Module:
         self._widths = widths
         self.capabilities = {Capability.Shader}
         self.body: list[int] = []
-        self._ids = 0
+        self.ids = 0
+        self.exact: set[int] = set()
+        """The results that are marked `NoContraction`."""
         self._decorations: list[int] = []
         self._declarations: list[int] = []
         self._locals: list[int] = []
         self._interface: list[int] = []
         self._declared: dict[object, int] = {}
-        self._integers: dict[tuple[int, DType], int] = {}
+        self._words: dict[int, int] = {}
         self.glsl = self.new_id()
         self.uniforms, self.uniform_words = self.new_id(), 0
         """The variable of the uniform buffer, and its length. It is declared last, when that is known."""
 
     def new_id(self) -> int:
-        self._ids += 1
-        return self._ids
+        self.ids += 1
+        return self.ids
 
     def decorate(self, target: int, decoration: Decoration, *operands: int) -> None:
         self._decorations += instruction(Op.Decorate, target, decoration, *operands)
 
     def type(self, op: Op, *operands: int) -> int:
-        if (op, operands) not in self._declared:
-            self._declared[op, operands] = self.new_id()
-            self._declarations += instruction(op, self._declared[op, operands], *operands)
-        return self._declared[op, operands]
+        if not (result := self._declared.get((op, operands))):
+            result = self._declared[op, operands] = self.new_id()
+            self._declarations += instruction(op, result, *operands)
+        return result
 
     def is_emulated(self, dtype: DType) -> bool:
         """Whether this is a 64-bit type that the device lacks, and so is held as a vector of two 32-bit words."""
@@ -289,13 +291,6 @@ class Module:
         return self._declared[key]
 
     def constant(self, number: Scalar, dtype: DType) -> int:
-        if not isinstance(number, int):  # A float is no key, since -0.0 equals 0.0.
-            return self._constant(number, dtype)
-        if (number, dtype) not in self._integers:
-            self._integers[number, dtype] = self._constant(number, dtype)
-        return self._integers[number, dtype]
-
-    def _constant(self, number: Scalar, dtype: DType) -> int:
         kind = self.scalar(dtype)
         if dtype.kind == "b":
             op, data = Op.ConstantTrue if number else Op.ConstantFalse, b""
@@ -312,7 +307,7 @@ class Module:
 
     def word(self, number: int) -> int:
         """Declares a uint32 constant."""
-        return self.constant(number, U32)
+        return self._words.get(number) or self._words.setdefault(number, self.constant(number, U32))
 
     def variable(self, storage: Storage, pointee: int, result: int | None = None) -> int:
         result = result or self.new_id()
@@ -328,6 +323,8 @@ class Module:
         """Returns the finished binary, for workgroups of this many invocations."""
         if self.uniform_words:
             self._declare_uniforms()
+        for result in sorted(self.exact):
+            self.decorate(result, Decoration.NoContraction)
         void = self.type(Op.TypeVoid)
         signature, main, entry = self.type(Op.TypeFunction, void), self.new_id(), self.new_id()
         physical = Capability.PhysicalStorageBufferAddresses in self.capabilities
@@ -337,7 +334,7 @@ class Module:
         memory_model = MEMORY_MODEL_VULKAN if cooperative else MEMORY_MODEL_GLSL
         extensions = [name for needed, name in _EXTENSIONS.items() if needed in self.capabilities]
         words = [
-            *(MAGIC, VERSION, 0, self._ids + 1, 0),
+            *(MAGIC, VERSION, 0, self.ids + 1, 0),
             *(word for needed in sorted(self.capabilities) for word in instruction(Op.Capability, needed)),
             *(word for name in extensions for word in instruction(Op.Extension, *_words(name))),
             *instruction(Op.ExtInstImport, self.glsl, *_words(b"GLSL.std.450\0")),
@@ -355,7 +352,7 @@ class Module:
             *instruction(Op.Return),
             *instruction(Op.FunctionEnd),
         ]
-        return np.array(words, np.uint32).tobytes()
+        return struct.pack(f"={len(words)}I", *words)
 
     def _declare_uniforms(self) -> None:
         """A struct of words, since the elements of an array in a uniform buffer would lie 16 bytes apart."""

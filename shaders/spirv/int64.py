@@ -22,6 +22,8 @@ class Int64Builder(Builder):
     """A builder that emulates 64-bit integers where the device lacks them, and leaves them alone elsewhere."""
 
     def op(self, op: Op, dtype: DType, *operands: Var) -> Var:
+        if dtype.itemsize < 8 and operands[0].dtype.itemsize < 8:
+            return self.native(op, dtype, *operands)
         if op not in WORDWISE_OPS and (self.module.is_emulated(dtype) or self.module.is_emulated(operands[0].dtype)):
             return _emulate(self, op, dtype, *operands)
         if op in MASKING_OPS and dtype.itemsize == 8 and not self.target.joins_words:

@@ -13,11 +13,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
+from itertools import filterfalse
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from lahar.graphs.ir.dtypes import DType, Scalar
-from lahar.graphs.ir.sizes import Atom, Division, Size, Symbol, below, multiple_of, product, symbols, terms
+from lahar.graphs.ir.sizes import Atom, Division, Size, Symbol, below, multiple_of, polynomial, product, symbols, terms
 from lahar.graphs.ir.target import Target
 from lahar.shaders.spirv import assembler
 from lahar.shaders.spirv.assembler import (
@@ -39,6 +40,17 @@ T = TypeVar("T")
 _FLOAT_ARITHMETIC = {Op.FAdd, Op.FSub, Op.FMul, Op.FDiv, Op.FNegate}
 
 
+def _binary(result: DType | None = None, **by_kind: Op) -> Callable[[Var, Number], Var]:
+    """Makes an operator of `Var` from its instruction for each kind of type."""
+
+    def operator(x: Var, other: Number) -> Var:
+        k, dtype = x.k, x.dtype
+        y = other if isinstance(other, Var) else k.constant(other, dtype)
+        return k.op(by_kind[dtype.kind], dtype if result is None else result, x, y)
+
+    return operator
+
+
 @dataclass(eq=False, slots=True)  # Not frozen, which would make one three times as slow to build.
 class Var:
     """A scalar in a register. It is never assigned again."""
@@ -47,44 +59,18 @@ class Var:
     id: int
     dtype: DType
 
-    def _binary(self, other: Number, by_kind: dict[str, Op], dtype: DType | None = None) -> Var:
-        return self.k.op(by_kind[self.dtype.kind], dtype or self.dtype, self, self.k.like(other, self))
-
-    def __add__(self, other: Number) -> Var:
-        return self._binary(other, {"f": Op.FAdd, "i": Op.IAdd, "u": Op.IAdd})
-
-    def __sub__(self, other: Number) -> Var:
-        return self._binary(other, {"f": Op.FSub, "i": Op.ISub, "u": Op.ISub})
-
-    def __mul__(self, other: Number) -> Var:
-        return self._binary(other, {"f": Op.FMul, "i": Op.IMul, "u": Op.IMul})
-
-    def __truediv__(self, other: Number) -> Var:
-        return self._binary(other, {"f": Op.FDiv, "i": Op.SDiv, "u": Op.UDiv})
-
-    def __and__(self, other: Number) -> Var:
-        return self._binary(other, {"b": Op.LogicalAnd, "i": Op.BitwiseAnd, "u": Op.BitwiseAnd})
-
-    def __or__(self, other: Number) -> Var:
-        return self._binary(other, {"b": Op.LogicalOr, "i": Op.BitwiseOr, "u": Op.BitwiseOr})
-
-    def __xor__(self, other: Number) -> Var:
-        return self._binary(other, {"b": Op.LogicalNotEqual, "i": Op.BitwiseXor, "u": Op.BitwiseXor})
-
-    def __lshift__(self, other: Number) -> Var:
-        return self._binary(other, {"i": Op.ShiftLeftLogical, "u": Op.ShiftLeftLogical})
-
-    def __rshift__(self, other: Number) -> Var:
-        return self._binary(other, {"i": Op.ShiftRightArithmetic, "u": Op.ShiftRightLogical})
-
-    def __lt__(self, other: Number) -> Var:
-        return self._binary(other, {"f": Op.FOrdLessThan, "i": Op.SLessThan, "u": Op.ULessThan}, BOOL)
-
-    def __le__(self, other: Number) -> Var:
-        return self._binary(other, {"f": Op.FOrdLessThanEqual, "i": Op.SLessThanEqual, "u": Op.ULessThanEqual}, BOOL)
-
-    def equals(self, other: Number) -> Var:
-        return self._binary(other, {"b": Op.LogicalEqual, "f": Op.FOrdEqual, "i": Op.IEqual, "u": Op.IEqual}, BOOL)
+    __add__ = _binary(f=Op.FAdd, i=Op.IAdd, u=Op.IAdd)
+    __sub__ = _binary(f=Op.FSub, i=Op.ISub, u=Op.ISub)
+    __mul__ = _binary(f=Op.FMul, i=Op.IMul, u=Op.IMul)
+    __truediv__ = _binary(f=Op.FDiv, i=Op.SDiv, u=Op.UDiv)
+    __and__ = _binary(b=Op.LogicalAnd, i=Op.BitwiseAnd, u=Op.BitwiseAnd)
+    __or__ = _binary(b=Op.LogicalOr, i=Op.BitwiseOr, u=Op.BitwiseOr)
+    __xor__ = _binary(b=Op.LogicalNotEqual, i=Op.BitwiseXor, u=Op.BitwiseXor)
+    __lshift__ = _binary(i=Op.ShiftLeftLogical, u=Op.ShiftLeftLogical)
+    __rshift__ = _binary(i=Op.ShiftRightArithmetic, u=Op.ShiftRightLogical)
+    __lt__ = _binary(BOOL, f=Op.FOrdLessThan, i=Op.SLessThan, u=Op.ULessThan)
+    __le__ = _binary(BOOL, f=Op.FOrdLessThanEqual, i=Op.SLessThanEqual, u=Op.ULessThanEqual)
+    equals = _binary(BOOL, b=Op.LogicalEqual, f=Op.FOrdEqual, i=Op.IEqual, u=Op.IEqual)
 
     def __gt__(self, other: Number) -> Var:
         return self.k.like(other, self) < self
@@ -111,7 +97,7 @@ class Var:
         return self.k.op(Op.Select, if_true.dtype, self, if_true, self.k.like(if_false, if_true))
 
     def call(self, function: Glsl, *others: Number) -> Var:
-        k, operands = self.k, [self.k.like(other, self).id for other in others]
+        k, operands = self.k, [(x if isinstance(x, Var) else self.k.constant(x, self.dtype)).id for x in others]
         result = k.pure(Op.ExtInst, k.module.scalar(self.dtype), k.module.glsl, function, self.id, *operands)
         return Var(k, result, self.dtype)
 
@@ -187,6 +173,7 @@ class Builder:
         """The results of `inside` that are the same in all lanes."""
         self._known: dict[Hashable, Any] = {}
         """What `once` has computed that is still in scope, oldest first."""
+        self._literals: dict[Hashable, Var] = {}
         self._depth = 1
         self._trips: list[Size] = []
         self._bound: dict[Atom, Var] = {}
@@ -214,15 +201,17 @@ class Builder:
         self.module.body += instruction(op, *operands)
 
     def emit(self, op: Op, type_: int, *operands: int) -> int:
-        result = self.module.new_id()
-        self.module.body += instruction(op, type_, result, *operands)
+        """An instruction with a result. Nearly all pass through here, so `new_id` and `instruction` are written out."""
+        module = self.module
+        module.ids = result = module.ids + 1
+        module.body += (len(operands) + 3 << 16 | op, type_, result, *operands)
         return result
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """What `compute` gave for this key earlier, if that is still in scope."""
-        if key not in self._known:
-            self._known[key] = compute()
-        result: T = self._known[key]
+        result: T | None = self._known.get(key)
+        if result is None:
+            result = self._known[key] = compute()
         return result
 
     def pure(self, op: Op, type_: int, *operands: int) -> int:
@@ -242,7 +231,7 @@ class Builder:
 
     def exact(self, result: Var) -> Var:
         """Forbids the driver to merge or regroup the instruction that made a value with those around it."""
-        self.once(("exact", result.id), partial(self.module.decorate, result.id, Decoration.NoContraction))
+        self.module.exact.add(result.id)
         return result
 
     def vector(self, parts: Sequence[Var]) -> int:
@@ -254,7 +243,10 @@ class Builder:
         return Var(self, self.pure(Op.CompositeExtract, self.module.scalar(dtype), vector, number), dtype)
 
     def constant(self, number: Scalar, dtype: DType) -> Var:
-        return Var(self, self.module.constant(number, dtype), dtype)
+        key = number or repr(number), dtype  # -0.0 equals 0.0.
+        if (known := self._literals.get(key)) is None:
+            known = self._literals[key] = Var(self, self.module.constant(number, dtype), dtype)
+        return known
 
     def like(self, number: Number, model: Var) -> Var:
         return number if isinstance(number, Var) else self.constant(number, model.dtype)
@@ -267,7 +259,7 @@ class Builder:
     def index(self, size: Size) -> Var:
         if isinstance(size, int):
             return self.constant(size, I32)
-        return self.once(size, lambda: self._sum(size))
+        return self._known.get(size) or self.once(size, lambda: self._sum(size))
 
     def name(self, value: Var, extent: Size, *, varying: bool = True) -> Size:
         """Makes a register a symbolic index. It is not clamped: the caller guarantees that it is below `extent`."""
@@ -337,7 +329,7 @@ class Builder:
 
     def hidden_zero(self) -> Var:
         """A zero that the driver cannot fold, since it does not know that a workgroup's number is not negative."""
-        return self.pushed("first").viewed(U32) >> 31
+        return self.once("hidden zero", lambda: self.pushed("first").viewed(U32) >> 31)
 
     def _uniform(self, size: Size) -> Var:
         if size not in self.sizes:
@@ -359,23 +351,25 @@ class Builder:
     def _sum(self, size: Size) -> Var:
         """Adds the slowest-changing terms first, so that neighbours and iterations share their partial sums."""
 
-        def pace(term: tuple[tuple[Atom, ...], int]) -> tuple[bool, bool, int, tuple[Atom, ...]]:
-            inside = symbols(product(atom.size for atom in term[0]))
-            depth = max((self._depths.get(symbol, 0) for symbol in inside), default=0)
-            return not inside, not self._varying.isdisjoint(inside), depth, term[0]
+        if offset := terms(size).get((), 0):
+            return self.index(size - offset) + offset
+
+        def pace(term: tuple[tuple[Atom, ...], int]) -> tuple[bool, int, tuple[Atom, ...]]:
+            inside = [symbol for atom in term[0] for symbol in atom.symbols]
+            depth = max(self._depths.get(symbol, 0) for symbol in inside)
+            return not self._varying.isdisjoint(inside), depth, term[0]
 
         # A long sum of sizes, such as an offset into a concatenation, is worked out by the host.
-        by_index: defaultdict[tuple[Atom, ...], Size] = defaultdict(int)
-        for atoms, coefficient in terms(size - terms(size).get((), 0)).items():
-            factor = product(atom.size for atom in atoms if _is_size(atom))
-            by_index[tuple(atom for atom in atoms if not _is_size(atom))] += coefficient * factor
+        by_index: defaultdict[tuple[Atom, ...], dict[tuple[Atom, ...], int]] = defaultdict(dict)
+        for atoms, coefficient in terms(size).items():
+            by_index[tuple(filterfalse(_is_size, atoms))][tuple(filter(_is_size, atoms))] = coefficient
         parts = []
-        for atoms, factor in by_index.items():
-            if len(symbols(factor)) > 2 and len(terms(factor)) > 2:
+        for atoms, own in by_index.items():
+            if len(own) > 2 and len(symbols(factor := polynomial(own))) > 2:
                 parts.append(reduce(Var.__mul__, map(self._atom, atoms), self._uniform(factor)))
                 size -= factor * product(atom.size for atom in atoms)
-        for atoms, coefficient in sorted(terms(size).items(), key=pace):
-            factors = [self._atom(atom) for atom in atoms] + [self.index(coefficient)] * (coefficient != 1 or not atoms)
+        for atoms, coefficient in sorted(terms(size).items(), key=pace) if size != 0 else ():
+            factors = [self._atom(atom) for atom in atoms] + [self.index(coefficient)] * (coefficient != 1)
             parts.append(reduce(Var.__mul__, factors))
         return reduce(Var.__add__, parts)
 

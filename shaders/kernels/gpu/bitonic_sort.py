@@ -15,7 +15,8 @@ from typing import Self
 from lahar.graphs.ir.layout import dense
 from lahar.graphs.ir.primitives import Merge
 from lahar.graphs.passes.lowering.sort import BITONIC_BLOCK
-from lahar.shaders.codegen.elements import Elements, KernelSpec, unravel
+from lahar.shaders.codegen.elements import Elements, KernelSpec
+from lahar.shaders.codegen.places import unravel
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.kernels.merge import block_length, merge_of, read_key, store_sorted
 from lahar.shaders.spirv.assembler import I32

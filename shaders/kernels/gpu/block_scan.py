@@ -16,7 +16,8 @@ from typing import Self
 
 from lahar.graphs.ir.primitives import Scan
 from lahar.graphs.passes.lowering.splitting import CHUNK
-from lahar.shaders.codegen.elements import Elements, KernelSpec, unravel
+from lahar.shaders.codegen.elements import Elements, KernelSpec
+from lahar.shaders.codegen.places import unravel
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.kernels.scan import Lines, chunk_length
 from lahar.shaders.spirv.workgroup import Shared, barrier

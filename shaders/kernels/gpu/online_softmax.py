@@ -13,8 +13,9 @@ import numpy as np
 from lahar.graphs.ir.primitives import Attention
 from lahar.graphs.ir.sizes import Size
 from lahar.graphs.ir.steps import Step
-from lahar.shaders.codegen.elements import Elements, Place
+from lahar.shaders.codegen.elements import Elements
 from lahar.shaders.codegen.functions import compute, unless, zero_if_nan
+from lahar.shaders.codegen.places import Place
 from lahar.shaders.spirv.assembler import F32
 from lahar.shaders.spirv.language import Var
 from lahar.shaders.spirv.workgroup import all_reduce

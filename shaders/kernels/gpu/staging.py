@@ -22,8 +22,9 @@ from lahar.graphs.ir.sizes import Size
 from lahar.graphs.ir.steps import Step, is_free
 from lahar.graphs.ir.values import Value, toposort
 from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized, matrices_of
-from lahar.shaders.codegen.elements import Elements, Place, unravel
+from lahar.shaders.codegen.elements import Elements
 from lahar.shaders.codegen.functions import pack_fp16, unless, unpack_fp16
+from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.kernels.base import Problem
 from lahar.shaders.spirv.assembler import F16, F32, U32, Op
 from lahar.shaders.spirv.language import Builder, Var

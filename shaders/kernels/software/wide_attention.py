@@ -22,7 +22,8 @@ from lahar.graphs.ir.primitives import Attention
 from lahar.graphs.ir.sizes import Size, ceil_div
 from lahar.graphs.ir.values import Value
 from lahar.graphs.passes.attention import is_few
-from lahar.shaders.codegen.elements import Elements, KernelSpec, unravel
+from lahar.shaders.codegen.elements import Elements, KernelSpec
+from lahar.shaders.codegen.places import unravel
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.kernels.gpu.online_softmax import OnlineSoftmax
 from lahar.shaders.spirv.assembler import F32, Glsl

@@ -1,7 +1,7 @@
 """Builds the kernel for a step, and cuts its launch into pieces that the device accepts."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 
@@ -10,12 +10,13 @@ from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.ir.bucket import Bucket
 from lahar.graphs.ir.dtypes import tag
 from lahar.graphs.ir.layout import Layout
-from lahar.graphs.ir.sizes import Sizes
+from lahar.graphs.ir.sizes import Sizes, Symbol
 from lahar.graphs.ir.steps import Step, is_literal
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, evaluate
 from lahar.shaders.cache import cached_kernel
 from lahar.shaders.codegen.elements import KernelSpec
+from lahar.shaders.generalize import generalize
 from lahar.shaders.kernel import Access, Kernel, Launch, NeedsExactSizes
 from lahar.shaders.kernels.base import KernelConfig
 from lahar.shaders.reach import reach
@@ -120,20 +121,30 @@ class Kernels:
 
     def _name(self, step: Step) -> str:
         if (signature := self.signature(step)) not in self._names:
-            self._names[signature] = disk.digest(repr(_signature(step, self._layouts)).encode()).hex()
+            self._names[signature] = _name(step, self._layouts)
         return self._names[signature]
 
     def _kernel(self, step: Step, config: KernelConfig, pages: dict[int, int], sizes: Sizes) -> Kernel:
         key = self.signature(step), config, tuple(pages.items())
         if key not in self._kernels:
-            build = partial(_build, KernelSpec(step, self._layouts, self._target, dict(pages)), config)
+            target, granule = self._target, config.granule(self._target)
+            spec = KernelSpec(step, self._layouts, target, dict(pages))
             if pages or not all(x.primitive.lasting_name for x in step.members):  # Neither can be written to disk.
-                self._kernels[key] = build()
+                self._kernels[key] = _build(spec, config)
+            elif general := granule and generalize(spec, granule):
+                spec = general.spec
+                kernel = self._cached(_name(spec.step, spec.layouts), spec, config, general.meanings)
+                self._kernels[key] = general.specialize(kernel)
             else:
-                name = repr((self._name(step), self._target, config))
-                self._kernels[key] = cached_kernel(name, sizes.values, build)
+                self._kernels[key] = self._cached(self._name(step), spec, config, sizes.values)
             self._untried[self._kernels[key]] = key[:2]
         return self._kernels[key]
+
+    def _cached(self, name: str, spec: KernelSpec, config: KernelConfig, symbols: Iterable[Symbol]) -> Kernel:
+        if (name, config) not in self._kernels:
+            key = repr((name, self._target, config))
+            self._kernels[name, config] = cached_kernel(key, symbols, partial(_build, spec, config))
+        return self._kernels[name, config]
 
 
 class _TooWide(Exception):
@@ -141,6 +152,11 @@ class _TooWide(Exception):
 
     def __init__(self, tensor: int, pages: int) -> None:
         self.tensor, self.pages = tensor, pages
+
+
+def _name(step: Step, layouts: Mapping[Value, Layout]) -> str:
+    """The signature as text that is the same in every process."""
+    return disk.digest(repr(_signature(step, layouts)).encode()).hex()
 
 
 def _signature(step: Step, layouts: Mapping[Value, Layout]) -> Hashable:

@@ -32,7 +32,7 @@ class Addresses:
             position, offset = k.index(base + (offset + k.lanes)).call(Glsl.UMin, k.last(count) + k.lanes) - k.lanes, 0
         else:
             position, offset = k.index(index).call(Glsl.UMin, k.last(count)), 0
-        array = self._array(tensor, position, dtype)
+        array = self._array(tensor, [position], dtype)
         load = self._load_vector if in_step else self._load_one
         return k.once(("load", array, offset, in_step), lambda: Var(k, load(array, offset, dtype), dtype))
 
@@ -98,14 +98,13 @@ class Addresses:
         pair = k.native(Op.BitwiseOr, U64, high << 32, low).id
         apart = firsts[1] - firsts[0] - k.lanes
         position, offset = self._split(firsts[0])
-        position += lane * 2
-        if apart != 0:
-            position += second.select(k.index(apart), k.index(0))
+        own = lane * 2 if apart == 0 else lane * 2 + second.select(k.index(apart), k.index(0))
         a, b = (x and (x if x.id in k.agreed else from_lane(x, 0)) for x in conditions)
         if (a and a.id) != (b and b.id):
             a = second.select(b or k.constant(True, BOOL), a or k.constant(True, BOOL))
         with k.when(a or self._own_block()):
-            k.statement(Op.Store, self._address(tensor, position, offset // 2, U64), pair, assembler.ACCESS_ALIGNED, 8)
+            pointer = self._element(self._array(tensor, [position, own], U64), offset // 2, U64)
+            k.statement(Op.Store, pointer, pair, assembler.ACCESS_ALIGNED, 8)
 
     def after_all(self, values: Sequence[Var]) -> Var:
         """The first of the values that are about to be stored, made to depend on all the others.
@@ -129,15 +128,15 @@ class Addresses:
         return (self._k.index(index - offset), offset) if offset >= 0 else (self._k.index(index), 0)
 
     def _address(self, tensor: int, position: Var, offset: int, dtype: DType = F32) -> int:
-        return self._element(self._array(tensor, position, dtype), offset, dtype)
+        return self._element(self._array(tensor, [position], dtype), offset, dtype)
 
     def _element(self, array: int, offset: int, dtype: DType) -> int:
         module = self._k.module
         pointer = module.pointer(Storage.PhysicalStorageBuffer, module.scalar(dtype))
         return self._k.emit(Op.AccessChain, pointer, array, module.word(0), module.word(offset))
 
-    def _array(self, tensor: int, position: Var, dtype: DType) -> int:
-        """A pointer to the elements of a tensor from a position on."""
+    def _array(self, tensor: int, position: Sequence[Var], dtype: DType) -> int:
+        """A pointer to a tensor's elements from a position on, which is a sum. What differs among lanes comes last."""
         k, module = self._k, self._k.module
 
         def start() -> int:
@@ -147,8 +146,8 @@ class Addresses:
             if (slot := Slot(tensor, Access.ADDRESS, word=k.parameters.index(halves[0]))) not in self._slots:
                 self._slots.append(slot)
             base = k.pure(Op.Bitcast, module.scalar(U64), k.pure(Op.CompositeConstruct, module.vector(U32, 2), *words))
-            address = Var(k, base, U64) + k.op(Op.SConvert, U64, position) * 4
+            address = sum((k.op(Op.SConvert, U64, part) * 4 for part in position), Var(k, base, U64))
             block = module.pointer(Storage.PhysicalStorageBuffer, module.block(module.scalar(dtype), dtype.itemsize))
             return k.pure(Op.ConvertUToPtr, block, address.id)
 
-        return k.once(("array", tensor, position.id, dtype), start)
+        return k.once(("array", tensor, dtype, *[part.id for part in position]), start)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from lahar.graphs.ir.primitives import (
     View,
     Words,
 )
-from lahar.graphs.ir.sizes import Size, below, divide, is_symbol
+from lahar.graphs.ir.sizes import Size, below, divide, is_symbol, terms
 from lahar.graphs.ir.steps import Step, is_literal
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, evaluate
@@ -33,7 +34,7 @@ from lahar.shaders.codegen.narrow_casts import decode, encode
 from lahar.shaders.codegen.narrow_types import pack
 from lahar.shaders.codegen.places import Move, Place, positioning, reshaping, viewing
 from lahar.shaders.codegen.tensors import Tensors
-from lahar.shaders.spirv.assembler import F32, I32, U64, Glsl
+from lahar.shaders.spirv.assembler import F32, I32, U64, Glsl, Op
 from lahar.shaders.spirv.int64 import Int64Builder
 from lahar.shaders.spirv.language import Builder, Var
 
@@ -54,6 +55,17 @@ def _zero_point(difference: Value) -> int | None:
     zero = zero.inputs[0] if isinstance(zero.primitive, View) else zero
     number = evaluate(zero).item() if difference.dtype == F32 and is_literal(zero) else -1
     return int(number) if number in range(256) else None
+
+
+def _masked(x: Var, conditions: Sequence[Var | None]) -> Var:
+    """A float, or zero unless all conditions hold. Lavapipe takes five instructions to turn a condition into a mask.
+
+    So each is applied by itself: a tile then needs a mask for each of its rows and columns, and not for each element.
+    """
+    k, bits = x.k, x.k.op(Op.Bitcast, I32, x)
+    for condition in filter(None, conditions):
+        bits &= condition.select(k.index(-1), k.hidden_zero())
+    return k.op(Op.Bitcast, F32, bits)
 
 
 def _literal(value: Value) -> Scalar:
@@ -111,6 +123,14 @@ class Elements:
     def read(self, value: Value, place: Place, given: Mapping[Value, Var], *, exists: bool = False) -> Var:
         """`given` holds what the kernel has worked out by itself for this place: its core or its reductions."""
         return _Reading(self, given, exists).read(value, place)
+
+    def locate(self, value: Value, place: Place) -> None:
+        """Emits the divisions that an element's index takes, so that a loop which follows need not repeat them."""
+        while move := self._moves.get(value):
+            value, place = value.inputs[0], move(place)
+        for index in [self._stored[value][1](place)] if value in self._stored else place:
+            for atom in chain(*terms(index)):
+                self.k.index(atom.size)
 
     def write(self, elements: Sequence[tuple[Place, Mapping[Value, Var], Var | None]]) -> None:
         """Computes and stores the result at each (place in the core, given values, condition)."""
@@ -183,6 +203,8 @@ class _Reading:
                 padded = [
                     (i, size) for i, size, whole in zip(inner, x.shape, value.shape, strict=True) if size != whole
                 ]
+                if k.target.uniform_pointers and len(padded) > 1 and value.dtype == F32 and repr(float(fill)) == "0.0":
+                    return _masked(self.read(x, inner), [k.inside(bound) for bound in padded])
                 return unless(k.inside(*padded), self.read(x, inner), fill)
             case Concat(axis):
                 index, result = place[axis], self.read(x, place)

@@ -32,6 +32,7 @@ from lahar.graphs.ir.primitives import (
     Words,
 )
 from lahar.graphs.ir.sizes import ceil_div
+from lahar.graphs.ir.target import Target
 from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.places import unravel
 from lahar.shaders.codegen.spread import Spread
@@ -51,9 +52,15 @@ class Elementwise(KernelConfig):
 
     @classmethod
     def variants(cls, problem: Problem) -> Iterator[Self]:
-        share = problem.spread(8 if len(problem.step.members) < 16 else 2)
+        """Lavapipe gathers 64-bit elements one by one, so more than four vectors of those only compile for longer."""
+        step = problem.step
+        most = 4 if any(x.dtype.itemsize == 8 for x in step.tensors) else 8
+        share = problem.spread(most if len(step.members) < 16 else 2)
         yield cls(share)
         yield cls(share._replace(each=1))
+
+    def granule(self, target: Target) -> int:
+        return self.share.width if target.uniform_pointers else 0
 
     def build(self, spec: KernelSpec) -> Elements:
         layout, vector_width = spec.layouts[spec.step.result], spec.target.vector_width

@@ -25,6 +25,7 @@ from lahar.shaders.spirv.assembler import (
     BOOL,
     I32,
     U32,
+    U64,
     BuiltIn,
     Capability,
     Decoration,
@@ -51,6 +52,9 @@ def _binary(result: DType | None = None, **by_kind: Op) -> Callable[[Var, Number
     return operator
 
 
+_OR = _binary(b=Op.LogicalOr, i=Op.BitwiseOr, u=Op.BitwiseOr)
+
+
 @dataclass(eq=False, slots=True)  # Not frozen, which would make one three times as slow to build.
 class Var:
     """A scalar in a register. It is never assigned again."""
@@ -64,13 +68,15 @@ class Var:
     __mul__ = _binary(f=Op.FMul, i=Op.IMul, u=Op.IMul)
     __truediv__ = _binary(f=Op.FDiv, i=Op.SDiv, u=Op.UDiv)
     __and__ = _binary(b=Op.LogicalAnd, i=Op.BitwiseAnd, u=Op.BitwiseAnd)
-    __or__ = _binary(b=Op.LogicalOr, i=Op.BitwiseOr, u=Op.BitwiseOr)
     __xor__ = _binary(b=Op.LogicalNotEqual, i=Op.BitwiseXor, u=Op.BitwiseXor)
     __lshift__ = _binary(i=Op.ShiftLeftLogical, u=Op.ShiftLeftLogical)
     __rshift__ = _binary(i=Op.ShiftRightArithmetic, u=Op.ShiftRightLogical)
     __lt__ = _binary(BOOL, f=Op.FOrdLessThan, i=Op.SLessThan, u=Op.ULessThan)
     __le__ = _binary(BOOL, f=Op.FOrdLessThanEqual, i=Op.SLessThanEqual, u=Op.ULessThanEqual)
     equals = _binary(BOOL, b=Op.LogicalEqual, f=Op.FOrdEqual, i=Op.IEqual, u=Op.IEqual)
+
+    def __or__(self, other: Number) -> Var:  # Spelt out, or mypy would take `Var.__or__` for the one that makes unions.
+        return _OR(self, other)
 
     def __gt__(self, other: Number) -> Var:
         return self.k.like(other, self) < self
@@ -379,8 +385,18 @@ class Builder:
         if isinstance(atom, Division) and (not _is_size(atom) or (atom.nonnegative and atom.remainder)):
             if atom.remainder:
                 return self.index(atom.numerator - atom.numerator // atom.divisor * atom.divisor)
-            return (self.index(atom.numerator).viewed(U32) / self.index(atom.divisor)).viewed(I32)
+            return self.once(atom, lambda: self._quotient(self.index(atom.numerator).viewed(U32), atom.divisor))
         return self._uniform(atom.size)
+
+    def _quotient(self, numerator: Var, divisor: Size) -> Var:
+        """A CPU divides slowly, and one lane at a time. So it multiplies by a size's reciprocal, which the host finds.
+
+        With m = 2⁶³ // d + 1, x * m >> 63 is x // d for every x below 2³² and d below 2³¹.
+        """
+        if isinstance(divisor, int) or not self.target.uniform_pointers or not all(map(_is_size, symbols(divisor))):
+            return (numerator / self.index(divisor)).viewed(I32)
+        x, low, high = (self.op(Op.UConvert, U64, x) for x in (numerator, *self.wide_index(2**63 // divisor + 1)))
+        return self.op(Op.UConvert, U32, x * high + (x * low >> 32) >> 31).viewed(I32)
 
     def _built_in(self, which: BuiltIn) -> Var:
         scalar = which in (BuiltIn.SubgroupId, BuiltIn.SubgroupLocalInvocationId)

@@ -84,12 +84,10 @@ class _Emitter:
         self.elements = Elements(spec, grid.count, self._lanes)
         self._k = k = self.elements.k
         *place, tile = (k.bounded(i, n) for i, n in zip(unravel(k.group, grid), grid.extents, strict=True))
-        self._batch, firsts = tuple(place), [(tile * VECTORS + i) * self._lanes for i in range(VECTORS)]
-        # A tile that hangs over the end computes the last query again.
-        self._rows = [[k.clamp(first + i, queries) for i in range(self._lanes)] for first in firsts]
-        own = [k.clamp(first + k.lane, queries) for first in firsts]
-
-        self._q = list(zip(*(self._load(qk.inputs[0], rows) for qk in self._qk for rows in self._rows), strict=True))
+        self._batch, self._tile, self._queries = tuple(place), tile, queries
+        own = [k.clamp(self._first(vector) + k.lane, queries) for vector in range(VECTORS)]
+        loaded = [self._load(qk.inputs[0], self._rows(vector)) for qk in self._qk for vector in range(VECTORS)]
+        self._q = list(zip(*loaded, strict=True))
         self._softmax = OnlineSoftmax(self.elements, spec.step, self._batch, own, 1)
         self._outputs = self._zeros(int(core.shape[-1]))
 
@@ -108,10 +106,12 @@ class _Emitter:
     def write(self) -> None:
         """Emits the division by each query's sum, the fused epilogue and the stores, with lanes along the features."""
         k, features = self._k, len(self._outputs)
-        for number, (rows, factor) in enumerate(zip(self._rows, self._softmax.normalizers(), strict=True)):
-            stores = []
+        factors = self._softmax.normalizers()
+        with k.loop(VECTORS) as vector:  # Stores take too long to compile for each vector to have its own.
+            is_first, rows, stores = k.index(vector).equals(0), self._rows(vector), []
+            outputs = [is_first.select(a.get(), b.get()) * is_first.select(*factors) for a, b in self._outputs]
             for first in range(0, features, self._lanes):
-                own = [self._outputs[min(first + i, features - 1)][number].get() * factor for i in range(self._lanes)]
+                own = [outputs[min(first + i, features - 1)] for i in range(self._lanes)]
                 for row, x in zip(rows, self._transposed(own), strict=True):
                     place = (*self._batch, row, first + k.lane)
                     stores.append((place, {self._core: x}, k.inside((place[-1], features))))
@@ -144,6 +144,13 @@ class _Emitter:
                 for row, own in zip(tile, totals, strict=True):
                     for cell, total in zip(row, own, strict=True):
                         cell.set(total)
+
+    def _first(self, vector: Size) -> Size:
+        return (self._tile * VECTORS + vector) * self._lanes
+
+    def _rows(self, vector: Size) -> list[Size]:
+        """The query of each lane. A tile that hangs over the end computes the last query again."""
+        return [self._k.clamp(self._first(vector) + i, self._queries) for i in range(self._lanes)]
 
     def _load(self, queries: Value, rows: Sequence[Size]) -> list[Var]:
         """Each element of this lane's query. Whole vectors are loaded along the rows, which is faster than a gather."""

@@ -31,6 +31,7 @@ from typing import NamedTuple, Self
 from lahar.graphs.ir.primitives import Map, MatMul, Reshape, broadcasts
 from lahar.graphs.ir.sizes import Size, ceil_div, multiple_of, product
 from lahar.graphs.ir.steps import Step
+from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, toposort
 from lahar.graphs.passes.fusion.survey import beneath
 from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized, matrices_of
@@ -87,6 +88,10 @@ class WideTile(KernelConfig):
                 heights.insert(0, GEMV_ROWS // 2)  # For a batch of tokens, two even tiles waste no rows.
         return map(cls, heights)
 
+    def granule(self, target: Target) -> int:
+        """A tile of one or two rows does too little work to hide the arithmetic on sizes."""
+        return MAX_UNROLL_BY_ADDRESS if target.uniform_pointers and self.height > 2 else 0
+
     def build(self, spec: KernelSpec) -> Elements:
         tile = _Emitter(spec, self.height)
         for matmul in spec.step.matmuls:
@@ -133,6 +138,8 @@ class _Emitter:
         if self._by_address and len(self._rows) == 1 and is_dequantized(self._b):
             unroll = next((n for n in UNROLLS_FOR_CODES if multiple_of(depth, n)), unroll)
         iterations, remainder = depth // unroll, depth % unroll
+        for row in self._rows if self._by_address else ():
+            self.elements.locate(self._a, (*self._batch, row, 0))
         if iterations != 0:
             with k.loop(iterations) as iteration:
                 self._accumulate([iteration * unroll + i for i in range(unroll)])
@@ -249,7 +256,9 @@ def _unroll_factor(a: Value, limit: int) -> int:
     differ only by constants, and need no index arithmetic.
     """
     axes = a.inputs[0].shape if isinstance(a.primitive, Reshape) else a.shape
-    for run in (product(axes[-count:]) for count in (1, 2)):
+    if multiple_of(axes[-1], limit):
+        return limit
+    for run in (product(axes[-count:]) for count in (1, 2, 3)):
         if isinstance(run, int) and isinstance(a.shape[-1], int) and 0 < run <= a.shape[-1]:
             best = max(n for n in range(1, limit + 1) if run % n == 0)
             if best > limit // 3:

@@ -20,9 +20,9 @@ def packed(monkeypatch):
     """The bytes of each batch of weights that is uploaded."""
     sizes, pack_into = [], bundles.pack_into
 
-    async def counted(backend, weights, *blocks):
-        sizes.append(sum(region.size for region in weights.values()))
-        await pack_into(backend, weights, *blocks)
+    async def counted(backend, weights, *rest, **options):
+        sizes.append(sum(size for _, size in weights.values()))
+        await pack_into(backend, weights, *rest, **options)
 
     monkeypatch.setattr(bundles, "pack_into", counted)
     return sizes

@@ -248,10 +248,8 @@ class Run:
         inputs: list[Any] = [values[name] if name else None for name in layer.inputs]
         if cut.body:
             return await run_loop(self, layer, cut.body, inputs, values)
-        from lahar.graphs.tracing.tracer import evaluate_layer
-
         start = time.perf_counter()
-        results = await trio.to_thread.run_sync(evaluate_layer, layer, inputs, self._draw(0))
+        results = await trio.to_thread.run_sync(_evaluate_layer, layer, inputs, self._draw(0))
         if self._observer:
             self._observer.host_layer(layer, start, time.perf_counter())
         for file in self._executor.traces.files:
@@ -331,3 +329,10 @@ class Run:
             pending.append(prepared)
         await execute()
         return True
+
+
+def _evaluate_layer(layer: Layer, inputs: Sequence[Any], random: Array) -> list[Any]:
+    """It imports the operators in the thread that calls it, so that the engine's loop does not wait for them."""
+    from lahar.graphs.tracing.tracer import evaluate_layer
+
+    return evaluate_layer(layer, inputs, random)

@@ -215,3 +215,29 @@ def test_a_second_process_imports_no_compiler_and_unpickles_nothing(case, cache,
     first, second = (printed_by(SECOND, tmp_path / "m.onnx", tmp_path / "in.npz").splitlines() for _ in range(2))
     assert "onnx" in first[1] and "tracer" in first[1]
     assert second == [first[0], "imported:"]
+
+
+ON_THE_HOST = """
+import sys, threading, numpy, lahar, trio
+
+def note(event, details):
+    if event == "import" and details[0] == "lahar.graphs.tracing.tracer":
+        print("the loop waits" if threading.current_thread() is threading.main_thread() else "a thread imports")
+
+async def main():
+    async with lahar.open_engine("host") as engine:
+        model = await engine.load(graph)
+        print((await model.run({"x": numpy.eye(2, dtype="f4") * 3}))["y"])
+
+graph = lahar.load(sys.argv[1])
+sys.addaudithook(note)
+trio.run(main)
+"""
+
+
+def test_a_second_process_imports_the_operator_of_a_host_layer_without_holding_up_the_loop(cache, tmp_path):
+    d = Draft()
+    onnx.save(d.model(y=d.Det(d.input("x", "float32", (2, 2)))), path := tmp_path / "m.onnx")
+    with lahar.Runner(lahar.load(path), "host") as runner:
+        runner.run({"x": np.eye(2, dtype="f4")})
+    assert printed_by(ON_THE_HOST, path).splitlines() == ["a thread imports", "9.0"]

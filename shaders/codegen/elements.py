@@ -148,6 +148,15 @@ class Elements:
         stores = [(self._layouts[result].position(place), value, condition)]
         self.tensors.store(stores, padded=False, tensor=self._step.results.index(result))
 
+    def _load(self, operand: Value, place: Place, exists: bool) -> Var:
+        """Many elements share one scale or one byte, so even its index is worked out only once."""
+        k, (number, position) = self.k, self._stored[operand]
+
+        def load() -> Var:
+            return self.tensors.load(number, position(place), exists=exists)
+
+        return k.once((operand, place, exists), load) if k.prefetched is None else load()
+
 
 class _Reading:
     def __init__(self, elements: Elements, given: Mapping[Value, Var], exists: bool) -> None:
@@ -160,13 +169,18 @@ class _Reading:
             value, place = value.inputs[0], move(place)
         if value in given:
             return given[value]
-        if stored := elements._stored.get(value):
-            return elements.tensors.load(stored[0], stored[1](place), exists=self._exists)
+        if value in elements._stored:
+            return elements._load(value, place, self._exists)
         if is_literal(value):
             return self._k.constant(elements._literal(value), register_type(value.dtype))
         if not (result := self._done.get(key := (value, place))):
             result = self._done[key] = self._compute(value, place)
         return result
+
+    def _other_factor(self, product: Value) -> Value | None:
+        """If a kernel leaves one factor out by giving 1 for it, the other."""
+        one, (a, b) = self._k.constant(1, F32), product.inputs
+        return a if self._given.get(b) is one else b if self._given.get(a) is one else None
 
     def _compute(self, value: Value, place: Place) -> Var:
         k, dtype, zero_point = self._k, register_type(value.dtype), self._elements._zero_point
@@ -182,6 +196,8 @@ class _Reading:
                 return bit_fields.as_float(code)
             case Map("subtract") if (zero := zero_point(value)) and (code := self.read(x, place)).id in k.fields:
                 return bit_fields.as_float(code, minus=zero)
+            case Map("multiply") if value.dtype == F32 and (kept := self._other_factor(value)) is not None:
+                return self.read(kept, place)
             case Map(function):
                 return compute(function, [self.read(x, place) for x in value.inputs], value.dtype)
             case Bits(width):

@@ -34,8 +34,12 @@ from lahar.workers.vulkan.pipelines import Pipelines, cores
 from lahar.workers.vulkan.recording import record
 from lahar.workers.vulkan.size_table import TableMemory
 
-UNTOUCHED = Region(("arena", 0), 0, 256)
-"""Stands in for every tensor, since Vulkan wants valid descriptors even for a dispatch that does nothing."""
+UNTOUCHED = Region(("arena", 0), 0, 768)
+"""Stands in for every tensor, since Vulkan wants valid descriptors even for a dispatch that does nothing.
+
+Mesa 22 compiles a kernel anew for a texel buffer whose VkBuffer is a power of two long, or whose view is a multiple of
+64 KiB. Most are neither, and nor is this.
+"""
 
 MOST_SPARES = 3
 """With the device's own queue, so many compile about as fast as Python builds."""

@@ -124,7 +124,7 @@ class _Axes:
     """The axes of a step's values. Making one relates them, and each gets its symbol when it is first asked for."""
 
     def __init__(self, spec: KernelSpec, granule: int) -> None:
-        step, self._granule, self._vector_width = spec.step, granule, spec.target.vector_width
+        step, self._granule, self._target = spec.step, granule, spec.target
         self._of = {x: [_Axis(size) for size in x.shape] for value in step.members for x in (value, *value.inputs)}
         if not all(isinstance(x.primitive, FOLLOWED) for x in step.members) or any(0 in x.shape for x in self._of):
             raise _Unfollowed
@@ -145,7 +145,7 @@ class _Axes:
             if extents[axis] == value.shape[axis]:
                 extents[axis] = size
             elif not isinstance(extents[axis], int):
-                extents[axis] = self._symbol(extents[axis], self._vector_width)
+                extents[axis] = self._symbol(extents[axis], self._target.vector_width)
         return Layout(layout.order, tuple(extents))
 
     def resized(self, value: Value) -> Value:
@@ -204,9 +204,13 @@ class _Axes:
             self._parallel.append((axis, other))
 
     def _unrolled_axis(self, matmul: Value) -> _Axis:
-        """Fixes what a matmul's inner loop must know: the width of a panel, and any depth that is awkward to cut up."""
+        """Fixes what a matmul's tile must know: the width of a panel, and any size that it cannot cut up as usual."""
         depth, columns = (axis.leaves for axis in self._of[matmul.inputs[1]][-2:])
-        self._fixed.update(columns[1:][-1:], () if multiple_of(depth[-1].size, self._granule) else depth)
+        self._fixed |= self._along(columns[-1:])
+        if self._target.panel_width(matmul.shape[-1]) != self._target.panel_width(1 << 20):
+            self._fixed.update(columns)
+        if not multiple_of(depth[-1].size, self._granule):
+            self._fixed.update(depth)
         return depth[-1]
 
     def _along(self, axes: Iterable[_Axis]) -> set[_Axis]:

@@ -35,7 +35,7 @@ def channels_last(function):
 
 def test_convolutions_of_other_sizes_taps_and_dilations_need_no_new_kernel(built):
     counts = []
-    for channels, outputs, side, taps, dilation in [(64, 128, 13, 3, 2), (128, 192, 22, 2, 3)]:
+    for channels, outputs, side, taps, dilation in [(128, 128, 13, 3, 2), (256, 192, 22, 2, 3)]:
         weights = normal(outputs, channels, taps, taps) / 32
         options = {"strides": [2, 2], "dilations": [dilation] * 2, "pads": [dilation] * 4}
         check(channels_last(lambda b, x, w=weights, o=options: b.Conv(x, w, **o)), x=("n", side, side + 3, channels))
@@ -45,9 +45,25 @@ def test_convolutions_of_other_sizes_taps_and_dilations_need_no_new_kernel(built
 
 def test_a_kernel_that_is_shared_within_a_model_is_built_once_without_a_cache(built, cache):
     cache.write_text("a file is in the folder's place")
-    weights = [normal(64 * a, 64 * b) / 8 for a, b in [(1, 2), (2, 3), (3, 1)]]
-    check(lambda b, x: x @ weights[0] @ weights[1] @ weights[2], x=(30, 64))
+    weights = [normal(64 * a, 64 * b) / 16 for a, b in [(2, 3), (3, 4), (4, 2)]]
+    check(lambda b, x: x @ weights[0] @ weights[1] @ weights[2], x=(30, 128))
     assert len(built) == 1
+
+
+@pytest.mark.parametrize("columns", [8, 16, 32, 64, 96, 160, 1000])
+def test_a_tile_keeps_the_width_of_its_weights_panels(columns, built, monkeypatch):
+    """Otherwise it would still be right, but would divide for each vector of weights that it loads."""
+
+    def build(spec, config):
+        if spec.step.matmuls and spec.target.family == "software":
+            (packed,) = (x for x in spec.step.operands if x.folded)
+            assert isinstance(packed.shape[-1], int)
+            assert spec.target.panel_width(spec.step.core.shape[-1]) == spec.target.panel_width(columns)
+        return original(spec, config)
+
+    original, weights = launch._build, normal(64, columns) / 8
+    monkeypatch.setattr(launch, "_build", build)
+    check(lambda b, x: x @ weights, x=(30, 64))
 
 
 @pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 60))])

@@ -162,7 +162,8 @@ class _Queue:
     def submit(self, kernels: Sequence[Kernel]) -> None:
         self._device.check()
         queue, value = self._device.queues[0], self._submitted + 1
-        segment, blocks = Segment(tuple(map(_empty_dispatch, kernels))), {UNTOUCHED.block: self._block}
+        segment = Segment(tuple(map(_empty_dispatch, kernels)), barriers=frozenset(range(len(kernels))))
+        blocks = {UNTOUCHED.block: self._block}
         recording = record(self._device, self.pipelines, self._tables, [segment], blocks, [queue.family])
         signal = vk.struct(
             "TimelineSemaphoreSubmitInfo",

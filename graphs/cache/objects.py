@@ -134,8 +134,10 @@ class Reader:
     def read(self, data: bytes | memoryview, classes: Iterable[type]) -> Any:
         """Returns what `Writer.write` was given. `classes` are the dataclasses, named tuples and enums in it."""
         makers: Mapping[str, Callable[..., object]] = _MAKERS | {kind.__name__: kind for kind in classes}
-        objects, numbered = self._objects, self._objects.__getitem__
+        objects = list(self._objects)  # A failure must not shift the numbers of a second attempt.
+        numbered = objects.__getitem__
         rows, number = msgpack.unpackb(data, use_list=False)
         for row in rows:
             objects.append(makers[row[0]](*map(numbered, row[1:])) if type(row) is tuple else row)
+        self._objects = objects
         return objects[number]

@@ -4,6 +4,11 @@ A large file is mapped, so that its weights are ordinary arrays which take no me
 those arrays, and never reads through the mapping: a file that was written over would give other weights, and one that
 was cut short would end the process. Whatever needs the contents calls one of the functions here. Those read the file,
 and then check that it is still the one that was loaded.
+
+    immutable   nothing in this process can write it
+    editable    its owner, or a process that has its file open for writing, could change it unnoticed
+    doubtful    its file has been moved or relabelled since it was loaded, which could hide a write
+    stamp       tells a later process, without reading, that a file is the same
 """
 
 import mmap

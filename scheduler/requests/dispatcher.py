@@ -126,7 +126,7 @@ class Dispatcher:
 
     async def _in_halves(self, request: Request, too_large: OutOfMemoryError) -> Outputs | Exception:
         await in_task()
-        feeds, trace = request.feeds, await self.replicas.first.trace(request.feeds)
+        feeds, trace = request.feeds, await self.replicas.first.whole_trace(request.feeds)
         if isinstance(axes := batch_axes(trace), str) or (total := concatenating.row_count(feeds, axes)) < 2:
             return too_large
         halves = [

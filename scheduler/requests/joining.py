@@ -69,7 +69,7 @@ class Classifier:
         """
         if request.turn and states:
             return await self._kind_on_state(request, states)
-        trace = await self._pad(request) or await self._executable.trace(request.feeds)
+        trace = await self._pad(request) or await self._executable.whole_trace(request.feeds)
         feeds = request.feeds
         if is_stacked(trace):
             request.rows = concatenating.declared_rows(self._executable.graph, feeds)
@@ -111,7 +111,7 @@ class Classifier:
         if request.padded is None:
             return None
         try:
-            trace = await self._executable.trace(request.padded)
+            trace = await self._executable.whole_trace(request.padded)
         except InputError:
             return None
         if not trace.is_whole or not (sizes := trace.bind(request.feeds.shapes, request.feeds.arrays)):

@@ -216,7 +216,7 @@ class Compiler:
 
             given = stage, feeds.shapes, arrays, dtypes, known.varying
             outline, built = build(*given, target, self._queues, budget, epoch)
-            details = Details(lambda: built)
+            (details := Details(lambda: built)).get()
             if key and not is_past_the_budget(built[0], budget):
                 self.on_disk.keep_program(key, outline, built)
         return Compiled(stage, dtypes, self._sharing_its_next_stage(outline), details, target, epoch)

@@ -83,8 +83,8 @@ class Executable:
         finally:
             self.end(lease)
 
-    async def trace(self, feeds: Feeds) -> Trace:
-        """The whole trace of the first stage that holds for these feeds."""
+    async def whole_trace(self, feeds: Feeds) -> Trace:
+        """The trace of the first stage that holds for these feeds, with the values that its outline lacks."""
         details = (await self.executor.compiler.program(self.stage, feeds))[0].details
         if not details.are_read:
             await in_task()

@@ -40,6 +40,7 @@ from lahar.graphs.ir.values import Value
 from lahar.shaders.codegen.elements import KernelSpec
 from lahar.shaders.codegen.places import runs
 from lahar.shaders.kernel import Kernel
+from lahar.shaders.spirv.language import Positive
 
 FOLLOWED = Map, Copy, View, Reshape, Pad, Concat, MatMul, WinogradInput, WinogradOutput
 """The primitives whose axes `_Axes` can relate. A step with any other keeps its sizes."""
@@ -239,7 +240,8 @@ class _Axes:
     def _symbol(self, size: Size, granule: int) -> Size:
         """A new symbol for a size, times as much of the granule as divides that."""
         factor = math.gcd(granule, *terms(size).values())
-        self.meanings[symbol := Symbol(f"s{len(self.meanings):02}")] = size // factor
+        kind, letter = (Positive, "p") if isinstance(size, int) else (Symbol, "s")  # A kernel's key has only names.
+        self.meanings[symbol := kind(f"{letter}{len(self.meanings):02}")] = size // factor
         return symbol.size * factor
 
 

@@ -32,7 +32,6 @@ from lahar.graphs.ir.primitives import (
     Words,
 )
 from lahar.graphs.ir.sizes import ceil_div
-from lahar.graphs.ir.target import Target
 from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.places import unravel
 from lahar.shaders.codegen.spread import Spread
@@ -58,9 +57,6 @@ class Elementwise(KernelConfig):
         share = problem.spread(most if len(step.members) < 16 else 2)
         yield cls(share)
         yield cls(share._replace(each=1))
-
-    def granule(self, target: Target) -> int:
-        return self.share.width if target.uniform_pointers else 0
 
     def build(self, spec: KernelSpec) -> Elements:
         layout, vector_width = spec.layouts[spec.step.result], spec.target.vector_width

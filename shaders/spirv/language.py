@@ -18,7 +18,7 @@ from itertools import filterfalse
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from lahar.graphs.ir.dtypes import DType, Scalar
-from lahar.graphs.ir.sizes import Atom, Division, Size, Symbol, below, multiple_of, polynomial, product, symbols, terms
+from lahar.graphs.ir.sizes import Atom, Division, Size, Symbol, below, multiple_of, nonnegative, polynomial, product, symbols, terms
 from lahar.graphs.ir.target import Target
 from lahar.shaders.spirv import assembler
 from lahar.shaders.spirv.assembler import (
@@ -132,6 +132,10 @@ class Alias(Symbol):
         self.index = index
 
 
+class Positive(Symbol):
+    """A size that is never zero, so that a loop over it needs no test before its first iteration."""
+
+
 class Cell:
     """A variable of an invocation's own, which can be assigned."""
 
@@ -149,6 +153,12 @@ class Cell:
 
 def _is_size(atom: Atom) -> bool:
     return all(symbol.extent is None for symbol in atom.symbols)
+
+
+def _is_positive(size: Size) -> bool:
+    """Whether the form alone shows that it is above zero."""
+    certain = (all(isinstance(atom, Positive) for atom in atoms) for atoms in terms(size))
+    return size != 0 and nonnegative(size) and any(certain)
 
 
 class Builder:
@@ -433,7 +443,7 @@ class Builder:
             yield 0
             return
         counter, end = self.cell(self.index(0)), self.index(count)
-        with self.when(self.inside((0, count))), self.repeat(count) as again:
+        with self.when(None if _is_positive(count) else self.inside((0, count))), self.repeat(count) as again:
             iteration = counter.get()
             yield self.name(iteration, count, varying=False)
             counter.set(iteration + 1)

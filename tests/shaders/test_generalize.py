@@ -5,20 +5,19 @@ import pytest
 
 import lahar
 from lahar.shaders import launch
-from lahar.shaders.kernels.base import KernelConfig
-from lahar.shaders.selection import KERNELS
+from lahar.shaders.kernels.elementwise import Elementwise
+from lahar.shaders.kernels.software.wide_tile import WideTile
 from tests.answers import as_onnx, assert_agrees, normal
 from tests.graphs.samples import graph_of
 
 
 @pytest.fixture
 def built(cache, monkeypatch):
-    """The kernels that are built. Sizes are taken out on any driver, though only Mesa 26 is known to gain by it."""
+    """The kernels that are built. Sizes are taken out on any driver, and out of elementwise steps too."""
     kernels, build = [], launch._build
     monkeypatch.setattr(launch, "_build", lambda *arguments: kernels.append(build(*arguments)) or kernels[-1])
-    for kernel in KERNELS:
-        if (granule := kernel.granule) is not KernelConfig.granule:
-            monkeypatch.setattr(kernel, "granule", lambda config, target, own=granule: own(config, target) or 32)
+    for kernel in (Elementwise, WideTile):
+        monkeypatch.setattr(kernel, "granule", lambda config, target: 32)
     return kernels
 
 

@@ -127,11 +127,10 @@ class Kernels:
     def _kernel(self, step: Step, config: KernelConfig, pages: dict[int, int], sizes: Sizes) -> Kernel:
         key = self.signature(step), config, tuple(pages.items())
         if key not in self._kernels:
-            target, granule = self._target, config.granule(self._target)
-            spec = KernelSpec(step, self._layouts, target, dict(pages))
+            spec = KernelSpec(step, self._layouts, self._target, dict(pages))
             if pages or not all(x.primitive.lasting_name for x in step.members):  # Neither can be written to disk.
                 self._kernels[key] = _build(spec, config)
-            elif general := granule and generalize(spec, granule):
+            elif general := (granule := config.granule(spec)) and generalize(spec, granule):
                 spec = general.spec
                 kernel = self._cached(_name(spec.step, spec.layouts), spec, config, general.meanings)
                 self._kernels[key] = general.specialize(kernel)

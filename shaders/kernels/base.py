@@ -73,7 +73,7 @@ class KernelConfig(ABC):
         """An estimate of the time, in a unit that the kernels of one primitive share. Only the order matters."""
         return 1
 
-    def granule(self, target: Target) -> int:
+    def granule(self, spec: KernelSpec) -> int:
         """Unless it is 0, steps that differ only in their sizes share the kernel (generalize.py).
 
         It is then as fast without its sizes, if it knows that a contiguous axis is a multiple of this number.

@@ -31,7 +31,6 @@ from lahar.graphs.ir.layout import dense
 from lahar.graphs.ir.primitives import Winograd, WinogradInput, WinogradOutput
 from lahar.graphs.ir.primitives.winograd import matrices
 from lahar.graphs.ir.sizes import Size, ceil_div, divide
-from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
 from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.functions import unless
@@ -76,8 +75,8 @@ class WinogradKernel(KernelConfig):
     def variants(cls, problem: Problem) -> Iterator[Self]:
         yield cls(spread(problem.target, 1) if problem.target.subgroup_is_simd else Spread(64, 1))
 
-    def granule(self, target: Target) -> int:
-        return self.share.width if target.uniform_pointers else 0
+    def granule(self, spec: KernelSpec) -> int:
+        return self.share.width if spec.target.uniform_pointers else 0
 
     def build(self, spec: KernelSpec) -> Elements:
         core = spec.step.core

@@ -18,7 +18,19 @@ from itertools import filterfalse
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from lahar.graphs.ir.dtypes import DType, Scalar
-from lahar.graphs.ir.sizes import Atom, Division, Size, Symbol, below, multiple_of, nonnegative, polynomial, product, symbols, terms
+from lahar.graphs.ir.sizes import (
+    Atom,
+    Division,
+    Size,
+    Symbol,
+    below,
+    multiple_of,
+    nonnegative,
+    polynomial,
+    product,
+    symbols,
+    terms,
+)
 from lahar.graphs.ir.target import Target
 from lahar.shaders.spirv import assembler
 from lahar.shaders.spirv.assembler import (

@@ -17,7 +17,7 @@ def built(cache, monkeypatch):
     kernels, build = [], launch._build
     monkeypatch.setattr(launch, "_build", lambda *arguments: kernels.append(build(*arguments)) or kernels[-1])
     for kernel in (Elementwise, WideTile):
-        monkeypatch.setattr(kernel, "granule", lambda config, target: 32)
+        monkeypatch.setattr(kernel, "granule", lambda config, spec: 32)
     return kernels
 
 

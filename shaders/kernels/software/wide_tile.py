@@ -31,7 +31,6 @@ from typing import NamedTuple, Self
 from lahar.graphs.ir.primitives import Map, MatMul, Reshape, broadcasts
 from lahar.graphs.ir.sizes import Size, ceil_div, multiple_of, product
 from lahar.graphs.ir.steps import Step
-from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, toposort
 from lahar.graphs.passes.fusion.survey import beneath
 from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized, matrices_of
@@ -54,6 +53,9 @@ CHAINS = 4
 
 HEADROOM = 12
 """Codes are divided by 2 to this power and scales multiplied, so that a block's sum cannot overflow early."""
+
+SHALLOW = 128
+"""Below this depth, a tile measured slower if its sizes were not in its code."""
 
 DEEP = 256
 """From this depth a tile's scatters are too small a part of its time to be worth pairing."""
@@ -88,9 +90,11 @@ class WideTile(KernelConfig):
                 heights.insert(0, GEMV_ROWS // 2)  # For a batch of tokens, two even tiles waste no rows.
         return map(cls, heights)
 
-    def granule(self, target: Target) -> int:
-        """A tile of one or two rows does too little work to hide the arithmetic on sizes."""
-        return MAX_UNROLL_BY_ADDRESS if target.uniform_pointers and self.height > 2 else 0
+    def granule(self, spec: KernelSpec) -> int:
+        """A tile that is shallow, or of one or two rows, does too little work to hide the arithmetic on sizes."""
+        depth = spec.step.matmuls[0].inputs[0].shape[-1]
+        long_enough = self.height > 2 and isinstance(depth, int) and depth >= SHALLOW
+        return MAX_UNROLL_BY_ADDRESS if spec.target.uniform_pointers and long_enough else 0
 
     def build(self, spec: KernelSpec) -> Elements:
         tile = _Emitter(spec, self.height)

@@ -19,7 +19,7 @@ from lahar.workers.host import host_budget
 from lahar.workers.vulkan import memory, statistics, timestamps
 from lahar.workers.vulkan.device import open_device, queues_for
 from lahar.workers.vulkan.pipelines import Pipelines
-from lahar.workers.vulkan.precompiling import DispatchingPrecompiler, Precompiler
+from lahar.workers.vulkan.precompiling import Precompiler
 from lahar.workers.vulkan.queue_worker import IN_FLIGHT, QueueWorker, Ticket
 from lahar.workers.vulkan.recording import Recording, record
 from lahar.workers.vulkan.size_table import TableMemory
@@ -50,10 +50,8 @@ class VulkanBackend(Backend):
         self._clocks = timestamps.clocks(self._device)
         self._tables = TableMemory(self._device, owner.enter_context(ExitStack()))
         self.pipelines = Pipelines(self._device, owner)
-        self._precompiler = (
-            DispatchingPrecompiler(self._device, self.pipelines, self._tables, owner)
-            if compiles_at_dispatch(adapter)
-            else Precompiler(self.pipelines, owner)
+        self._precompiler = Precompiler(
+            self._device, self.pipelines, self._tables, owner, dispatches=compiles_at_dispatch(adapter)
         )
         self._recordings: dict[_Key, Recording] = {}
         """Those not in use."""

@@ -62,6 +62,7 @@ def test_the_list_of_calls_that_can_fail_is_complete():
     assert fallible == {
         *FALLIBLE,
         *FALLIBLE_IN_A_PROFILE,
+        *("CreateFence", "WaitForFences"),  # test_precompiling.py fails these.
         "GetMemoryHostPointerPropertiesEXT",
         "QueueWaitIdle",
         "GetPipelineCacheData",

@@ -20,15 +20,9 @@ def _on_any_driver(cache, monkeypatch):
     """An empty dispatch is valid everywhere, though only lavapipe gains from it."""
     monkeypatch.setattr(backend, "compiles_at_dispatch", lambda adapter: True)
     monkeypatch.setattr(precompiling, "cores", lambda: 1)
-    monkeypatch.delenv("MESA_SHADER_CACHE_DISABLE", raising=False)
-
-
-@pytest.fixture
-def _always_behind(monkeypatch):
-    """Three cores, and a driver that seems never to have finished a kernel when the next is offered."""
-    monkeypatch.setattr(precompiling, "cores", lambda: 3)
     monkeypatch.setattr(precompiling, "LONG_BACKLOG", 1)
-    monkeypatch.setattr(precompiling._Queue, "backlog", property(lambda queue: queue._submitted))
+    monkeypatch.setattr(backend.VulkanBackend, "spills", lambda self, kernels: {})
+    monkeypatch.delenv("MESA_SHADER_CACHE_DISABLE", raising=False)
 
 
 def after_each_kernel(monkeypatch, action):
@@ -36,107 +30,121 @@ def after_each_kernel(monkeypatch, action):
     monkeypatch.setattr(launch, "_build", lambda *arguments: (kernel := build(*arguments), action(kernel))[0])
 
 
-def test_the_driver_gets_a_new_kernel_before_the_next_is_built_and_never_one_from_the_cache(vulkan, monkeypatch):
-    submitted = []
-    after_each_kernel(monkeypatch, lambda kernel: submitted.append(vulkan.made["QueueSubmit"]))
+def is_precompiling():
+    return threading.current_thread().name == "lahar precompiler"
+
+
+class SlowDriver:
+    """It holds each precompiling thread in its first pipeline, until it is let go."""
+
+    def __init__(self, vulkan):
+        self._entered, self.let_go, vulkan.before = threading.Semaphore(0), threading.Event(), self._before
+
+    def holds(self, threads):
+        return all(self._entered.acquire(timeout=30) for _ in range(threads))
+
+    def _before(self, name):
+        if name == "CreateComputePipelines" and is_precompiling():
+            self._entered.release()
+            self.let_go.wait(30)
+
+
+@pytest.mark.parametrize(
+    ("at_dispatch", "mesa_cache", "threads", "devices"), [(True, True, 3, 3), (True, False, 1, 1), (False, True, 3, 1)]
+)
+def test_kernels_compile_together_and_planning_does_not_wait(
+    at_dispatch, mesa_cache, threads, devices, vulkan, monkeypatch
+):
+    monkeypatch.setattr(backend, "compiles_at_dispatch", lambda adapter: at_dispatch)
+    monkeypatch.setattr(precompiling, "cores", lambda: 3)
+    monkeypatch.setenv("MESA_SHADER_CACHE_DISABLE", str(not mesa_cache))
     with lahar.Runner(GRAPH, "vulkan") as runner:
+        driver = SlowDriver(vulkan)
         runner.plan({"x": X})
-        assert submitted == [1, 2, 3, 4]
+        assert driver.holds(threads)
+        assert (vulkan.made["CreateComputePipelines"], vulkan.alive()["Device"]) == (0, devices)
+        driver.let_go.set()
         assert_close(runner.run({"x": X})["y"], Y, 1e-4)
-    vulkan.made.clear()
+    assert vulkan.alive() == {}
+
+
+def test_the_run_makes_no_pipeline_twice_and_a_kernel_from_the_cache_is_not_offered(vulkan):
     with lahar.Runner(GRAPH, "vulkan") as runner:
-        runner.plan({"x": X})
-    assert vulkan.made["QueueSubmit"] <= 1, "kernels that are read from disk go to the driver together, if at all"
-
-
-def test_another_driver_makes_pipelines_in_threads_while_planning_goes_on(vulkan, monkeypatch):
-    def hold_up(name):
-        if name == "CreateComputePipelines":
-            begun.release()
-            assert planned.wait(30), "planning waited for the driver"
-
-    monkeypatch.setattr(backend, "compiles_at_dispatch", lambda adapter: False)
-    monkeypatch.setattr(precompiling, "cores", lambda: 2)
-    monkeypatch.setattr(backend.VulkanBackend, "spills", lambda self, kernels: {})
-    begun, planned, built = threading.Semaphore(0), threading.Event(), []
-    after_each_kernel(monkeypatch, lambda kernel: built.append(kernel) or len(built) < 4 or both_have_begun())
-
-    def both_have_begun():
-        assert begun.acquire(timeout=30) and begun.acquire(timeout=30)
-        planned.set()
-
-    with lahar.Runner(GRAPH, "vulkan") as runner:
-        vulkan.before = hold_up
         assert_close(runner.run({"x": X})["y"], Y, 1e-4)
     assert vulkan.made["CreateComputePipelines"] == len(WEIGHTS)
-    assert vulkan.alive() == {}
-
-
-@pytest.mark.usefixtures("_always_behind")
-@pytest.mark.parametrize(("disabled", "devices"), [("false", 3), ("true", 1)])
-def test_a_queue_that_falls_behind_gets_spare_devices_if_mesa_has_a_cache(disabled, devices, vulkan, monkeypatch):
-    monkeypatch.setenv("MESA_SHADER_CACHE_DISABLE", disabled)
     with lahar.Runner(GRAPH, "vulkan") as runner:
+        vulkan.before = lambda name: names.append(is_precompiling())
+        names = []
         assert_close(runner.run({"x": X})["y"], Y, 1e-4)
-        assert vulkan.alive()["Device"] == devices
-        assert vulkan.made["CreateComputePipelines"] == len(WEIGHTS) + devices - 1
-    assert vulkan.alive() == {}
+    assert not any(names)
 
 
 @pytest.mark.parametrize("cores", [1, 2])
 async def test_a_device_that_has_other_work_is_left_alone(cores, vulkan, monkeypatch):
     monkeypatch.setattr(precompiling, "cores", lambda: cores)
-    monkeypatch.setattr(backend.VulkanBackend, "prepare", backend.Backend.prepare)
+    after_each_kernel(monkeypatch, (kernels := []).append)
     async with lahar.open_engine("vulkan", workers=2) as engine:
         model, busy = await engine.load(GRAPH), engine._devices[0].backend
         busy._engage(busy.queue_workers[1:])
         await model.plan({"x": X})
-        assert not busy._precompiler._own._submitted
+        await trio.to_thread.run_sync(busy._precompiler.finish, kernels)
+        assert not any(kernel in busy.pipelines for kernel in kernels)
     assert vulkan.made["QueueSubmit"] == (cores - 1) * len(WEIGHTS)
     assert vulkan.alive() == {}
 
 
-@pytest.mark.usefixtures("_always_behind")
 @pytest.mark.parametrize(
-    "call", ["AllocateMemory", "CreateComputePipelines", "CreateCommandPool", "QueueSubmit", "CreateDevice"]
+    "call", ["AllocateMemory", "CreateComputePipelines", "CreateFence", "QueueSubmit", "CreateDevice"]
 )
-def test_a_failure_leaves_the_kernel_to_the_run(call, vulkan):
+def test_a_failure_leaves_the_kernel_to_the_run(call, vulkan, monkeypatch):
     def fail(name):
-        if name == call:
+        if name == call and is_precompiling():
             failures.append(name)
             raise vk.failure(name, vk.ERROR_OUT_OF_HOST_MEMORY)
 
-    with lahar.Runner(GRAPH, "vulkan") as runner, pytest.MonkeyPatch.context() as patch:
-        failures, offer = [], backend.DispatchingPrecompiler.offer
-
-        def failing(*arguments, **options):
-            vulkan.before = fail
-            offer(*arguments, **options)
-            vulkan.before = lambda name: None
-
-        patch.setattr(backend.DispatchingPrecompiler, "offer", failing)
+    if call == "CreateDevice":
+        offer = precompiling.Precompiler.offer
+        monkeypatch.setattr(precompiling, "cores", lambda: 2)
+        monkeypatch.setattr(
+            precompiling.Precompiler, "offer", lambda self, kernel, busy: offer(self, kernel, busy=True)
+        )
+    with lahar.Runner(GRAPH, "vulkan") as runner:
+        failures, vulkan.before = [], fail
         assert_close(runner.run({"x": X})["y"], Y, 1e-4)
     assert len(failures) == (1 if call == "CreateDevice" else len(WEIGHTS))
     assert vulkan.alive() == {}
 
 
-@pytest.mark.usefixtures("_always_behind")
-@pytest.mark.parametrize("moment", ["building", "waiting for a spare device"])
-async def test_a_run_that_is_cancelled_meanwhile_leaks_nothing(moment, vulkan, monkeypatch):
-    def never(queue, value, seconds):
-        if seconds:
-            trio.from_thread.run_sync(scope.cancel)
-        return False
+def test_a_wait_that_fails_loses_the_device(vulkan):
+    def fail(name):
+        if name == "WaitForFences":
+            raise vk.failure(name, vk.ERROR_OUT_OF_HOST_MEMORY)
 
+    with lahar.Runner(GRAPH, "vulkan") as runner:
+        vulkan.before = fail
+        with pytest.raises(lahar.DeviceLostError):
+            runner.run({"x": X})
+    assert vulkan.alive() == {}
+
+
+async def test_a_run_that_waits_for_its_kernels_can_be_cancelled(vulkan, monkeypatch):
+    def cancelled_meanwhile(precompiler, kernels):
+        trio.from_thread.run_sync(scope.cancel)
+        try:
+            finish(precompiler, kernels)
+        finally:
+            left.append(vulkan.made["CreateComputePipelines"])
+            trio.from_thread.run_sync(ended.set)
+
+    finish, left, ended = precompiling.Precompiler.finish, [], trio.Event()
     async with lahar.open_engine("vulkan") as engine:
-        model = await engine.load(GRAPH)
+        model, driver = await engine.load(GRAPH), SlowDriver(vulkan)
         with trio.CancelScope() as scope, monkeypatch.context() as patch:
-            if moment == "building":
-                after_each_kernel(patch, lambda kernel: trio.from_thread.run_sync(scope.cancel))
-            else:
-                patch.setattr(precompiling._Queue, "reaches", never)
+            patch.setattr(precompiling.Precompiler, "finish", cancelled_meanwhile)
             await model.run({"x": X})
-        assert scope.cancelled_caught
+        await ended.wait()
+        assert scope.cancelled_caught and left == [0]
+        driver.let_go.set()
         assert_close((await model.run({"x": X}))["y"], Y, 1e-4)
     assert vulkan.alive() == {}
 

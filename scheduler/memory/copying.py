@@ -1,6 +1,6 @@
 """Moves arrays between the host and blocks, through staging where a block cannot be mapped."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import TypeVar, TypeVarTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import trio
 
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.target import MIB, Target
+from lahar.graphs.threads import for_each
 from lahar.scheduler.memory.allocator import Need
 from lahar.workers.backend import Backend, Block
 from lahar.workers.commands import BlockName, Region, Segment, Transfer
@@ -60,8 +61,12 @@ async def transfer(backend: Backend, source: Block, start: int, destination: Blo
     await transfer_all(backend, [(source, start, destination, offset, size)])
 
 
-async def transfer_all(backend: Backend, copies: Iterable[tuple[Block, int, Block, int, int]]) -> None:
-    """Makes transfers that do not overlap, in one submission."""
+async def transfer_all(backend: Backend, copies: Sequence[tuple[Block, int, Block, int, int]]) -> None:
+    """Makes transfers that do not overlap, in one submission. A software driver would leave all but one core idle."""
+    if len(copies) > 1 and not (backend.target.staged or backend.target.needs_many_workgroups):
+        await in_task()
+        await trio.to_thread.run_sync(for_each, _copy, copies, sum(x[-1] for x in copies) // INLINE_COPY_BYTES)
+        return
     blocks, commands = dict[BlockName, Block](), []
     for source, start, destination, offset, size in copies:
         read, written = Region(("tensor", len(blocks)), start, size), Region(("tensor", len(blocks) + 1), offset, size)
@@ -69,3 +74,8 @@ async def transfer_all(backend: Backend, copies: Iterable[tuple[Block, int, Bloc
         commands.append(Transfer(read, written))
     if commands:
         await backend.execute([Segment(tuple(commands))], blocks)
+
+
+def _copy(copy: tuple[Block, int, Block, int, int]) -> None:
+    source, start, destination, offset, size = copy
+    np.copyto(destination.array(offset, (size,), BYTE), source.array(start, (size,), BYTE))

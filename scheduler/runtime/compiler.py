@@ -1,9 +1,10 @@
 """An executable's caches of programs and plans. They are filled in a thread, one entry at a time."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import trio
@@ -26,6 +27,7 @@ from lahar.scheduler.programs.outline import Details, Outline
 from lahar.scheduler.programs.program_cache import ProgramCache
 from lahar.scheduler.progress import Progress
 from lahar.scheduler.runtime.feeds import Feeds
+from lahar.scheduler.runtime.jobs import together
 from lahar.shaders.kernel import NeedsExactSizes
 from lahar.workers.backend import Backend
 from lahar.workers.eager import in_task
@@ -37,6 +39,8 @@ PLANS = 128
 
 MOST_PINNED = 3
 """An input that sets a shape gets a program for each of so many values. After that, it counts as varying."""
+
+Upload: TypeAlias = Callable[[Sequence[Bundle]], Awaitable[None]]
 
 
 class Prepared(NamedTuple):
@@ -99,17 +103,28 @@ class Compiler:
         return self.find(stage, feeds, bindings, epoch, exact=True) if key in self._plans else None
 
     async def prepare(
-        self, stage: Stage, feeds: Feeds, bindings: DeviceBindings, epoch: Epoch, *, exact: bool, detailed: bool = False
+        self,
+        stage: Stage,
+        feeds: Feeds,
+        bindings: DeviceBindings,
+        epoch: Epoch,
+        *,
+        exact: bool,
+        detailed: bool = False,
+        upload: Upload | None = None,
     ) -> Prepared:
-        """The plan for the feeds' bucket or, with `exact`, for their very sizes. One from disk is not `detailed`."""
+        """The plan for the feeds' bucket or, with `exact`, for their very sizes. One from disk is not `detailed`.
+
+        `upload` is given the program's weights, to work on while a plan is being made.
+        """
         while not _serves(prepared := self.find(stage, feeds, bindings, epoch, exact=exact), detailed):
             await in_task()
             async with self._lock:
                 compiled, sizes = await self._program(stage, feeds, epoch)
                 await self._place(compiled, sizes)
                 ranges = exactly(sizes) if exact else compiled.buckets.around(sizes)
-                if not await self._plan(compiled, sizes, ranges, bindings, detailed):
-                    await self._plan(compiled, sizes, exactly(sizes), bindings, detailed)
+                if not await self._plan(compiled, sizes, ranges, bindings, detailed, upload):
+                    await self._plan(compiled, sizes, exactly(sizes), bindings, detailed, None)
                     exact = True
         assert prepared
         return prepared
@@ -154,13 +169,19 @@ class Compiler:
                 self._plans = {key: plan for key, plan in self._plans.items() if key[0] is not compiled}
 
     async def _plan(
-        self, compiled: Compiled, sizes: Sizes, ranges: Ranges, bindings: DeviceBindings, detailed: bool
+        self,
+        compiled: Compiled,
+        sizes: Sizes,
+        ranges: Ranges,
+        bindings: DeviceBindings,
+        detailed: bool,
+        upload: Upload | None,
     ) -> ExecutionPlan | None:
         plan = self._plans.get(key := (compiled, ranges, bindings))
         if key not in self._plans or (plan and detailed and not isinstance(plan, DetailedPlan)):
             name = compiled.plan_key(ranges, bindings) if self.on_disk.is_on else None
             plan = await trio.to_thread.run_sync(self.on_disk.plan, name, sizes) if name and not detailed else None
-            if not plan and (plan := await self._make_plan(compiled, sizes, ranges, bindings)):  # noqa: SIM102
+            if not plan and (plan := await self._make_plan(compiled, sizes, ranges, bindings, upload)):  # noqa: SIM102
                 if name and name == compiled.plan_key(ranges, bindings):
                     self.on_disk.keep_plan(name, sizes, plan)
             self._plans[key] = plan
@@ -169,14 +190,21 @@ class Compiler:
         return plan
 
     async def _make_plan(
-        self, compiled: Compiled, sizes: Sizes, ranges: Ranges, bindings: DeviceBindings
+        self, compiled: Compiled, sizes: Sizes, ranges: Ranges, bindings: DeviceBindings, upload: Upload | None
     ) -> DetailedPlan | None:
         bucket = Bucket(dict(zip(sizes.values, ranges, strict=True)))
         limits = () if ranges == exactly(sizes) else (NeedsExactSizes, TensorTooLargeError, UnsupportedError)
-        with suppress(*limits), self._progress.during("planning", f"{compiled.outline.steps:,} steps"):
-            async with self._backend.precompiling() as offer:
-                return await trio.to_thread.run_sync(compiled.plan, bucket, bindings, offer, self._backend.spills)
-        return None
+        made: list[DetailedPlan] = []
+
+        async def plan() -> None:
+            with suppress(*limits), self._progress.during("planning", f"{compiled.outline.steps:,} steps"):
+                async with self._backend.precompiling() as offer:
+                    given = bucket, bindings, offer, self._backend.spills
+                    made.append(await trio.to_thread.run_sync(compiled.plan, *given))
+
+        assert compiled.claim
+        await together(plan, *[partial(upload, compiled.claim.bundles)] if upload else [])
+        return made[0] if made else None
 
     def _find_program(self, stage: Stage, feeds: Feeds) -> tuple[Compiled, Sizes] | None:
         dtypes = _undeclared_types(stage, feeds) if stage.untyped else {}

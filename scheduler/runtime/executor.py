@@ -1,12 +1,12 @@
 """Runs one stage of a model: gets its plan weights and memory, and has the backend execute it."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 from weakref import WeakSet
 
-from lahar.graphs.errors import InputError
+from lahar.graphs.errors import InputError, LaharError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import Layer
 from lahar.graphs.ir.primitives import Epoch
@@ -14,11 +14,11 @@ from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.target import Target
 from lahar.scheduler.chrome_trace import TraceRecorder
 from lahar.scheduler.memory.allocator import Need
-from lahar.scheduler.memory.copying import off_thread_if_large, staging_for
+from lahar.scheduler.memory.copying import STAGING_BYTES, off_thread_if_large, staging_for
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.manager import MemoryManager
 from lahar.scheduler.memory.tensors import DeviceArray
-from lahar.scheduler.memory.weights import ModelWeights, WeightStore
+from lahar.scheduler.memory.weights import Bundle, ModelWeights, WeightStore
 from lahar.scheduler.planning.plan import DetailedPlan, DeviceBindings, ExecutionPlan, Phase
 from lahar.scheduler.programs.program_cache import ProgramCache
 from lahar.scheduler.progress import Progress
@@ -81,6 +81,19 @@ class Executor:
             if bundle.memory is None:
                 needs.append(Need(bundle.size, "weights"))
         return self.memory.has_room(needs)
+
+    async def upload_ahead(self, lease: Lease, epoch: Epoch, bundles: Sequence[Bundle]) -> None:
+        """Uploads large weights before their plan is ready, if that waits for nobody. A failure is left to the run."""
+        size = sum(bundle.size for bundle in bundles if bundle.memory is None)
+        may_wait = any(bundle.derived for bundle in bundles) or not self.memory.has_room([Need(2 * size, "weights")])
+        if size <= STAGING_BYTES or may_wait:
+            return
+        self.weights.hold(lease, bundles)
+        try:
+            with suppress(LaharError):
+                await self.weights.upload(bundles, lease, epoch)
+        finally:
+            self.weights.release(lease)
 
     async def execute(
         self,

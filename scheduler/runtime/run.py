@@ -178,7 +178,8 @@ class Run:
 
     async def _prepare(self, stage: Stage, feeds: Feeds, bindings: DeviceBindings) -> Prepared:
         prepare = partial(self._executor.compiler.prepare, stage, feeds, bindings, self._epoch)
-        prepared = await prepare(exact=self.exact, detailed=self._observer is not None)
+        upload = partial(self._executor.upload_ahead, self.lease, self._epoch)
+        prepared = await prepare(exact=self.exact, detailed=self._observer is not None, upload=upload)
         return prepared if self._may_use(prepared) else await prepare(exact=True)
 
     def _may_use(self, prepared: Prepared) -> bool:

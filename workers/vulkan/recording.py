@@ -173,6 +173,10 @@ class _Recorder:
     def _view(self, region: Region) -> Any:
         if region not in self._views:
             allocation, offset, size = self._locate(region)
+            room, target = allocation.size - offset, self._device.target
+            # Mesa 22 compiles a kernel anew for a view whose length is a multiple of 64 KiB, or under 256 bytes.
+            if not (target.uniform_pointers or size & 0xFF00) and size + 256 <= min(room, target.binding_bytes):
+                size += 256
             view = self._device.create(
                 self._owner,
                 "BufferView",

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import threading
 import time
 from contextlib import suppress
 from functools import partial
@@ -393,3 +394,10 @@ def test_nothing_is_made_ready_for_a_cache_that_is_off(monkeypatch):
     monkeypatch.setenv("LAHAR_CACHE", "off")
     monkeypatch.setattr(Writer, "write", None)
     assert_close(afresh(model := dense(WEIGHT, PICKS), X), onnxruntime_outputs(model, X), 1e-4)
+
+
+def test_large_weights_are_packed_while_their_first_plan_is_made(monkeypatch):
+    packed, plan, pack, weight = threading.Event(), Planner.plan, packing.pack, normal(160, 16_000)
+    monkeypatch.setattr(packing, "pack", lambda *given: pack(*given) or packed.set())
+    monkeypatch.setattr(Planner, "plan", lambda *given: plan(*given) if packed.wait(30) else pytest.fail("it waited"))
+    assert_close(afresh(dense(weight, PICKS), X)["y"], 2 * (X["x"] @ weight)[:, PICKS], 1e-4)

@@ -54,8 +54,8 @@ def custom_launches(step: Step, custom: Custom, bucket: Bucket, target: Target) 
     except (struct.error, OverflowError):
         raise InputError(f"the constants of {layer}, {numbers}, do not all fit in 32 bits") from None
     slots = tuple(Slot(tensor, Access.BUFFER) for tensor in tensors)
-    lanes = math.prod(interface.workgroup)
-    kernel = Kernel("custom", custom.spirv, slots, (), (), x, lanes, entry=interface.entry, first_binding=0)
+    lanes, pushed = math.prod(interface.workgroup), tuple(f"constant{place}" for place in range(len(words)))
+    kernel = Kernel("custom", custom.spirv, slots, pushed, (), x, lanes, entry=interface.entry, first_binding=0)
     has_work = x * y * z and any(exact(result.count) for result in step.results)
     return [Launch(kernel, x, words, (), (), {}, lengths, (y, z))] if has_work else []
 

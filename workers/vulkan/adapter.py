@@ -61,6 +61,8 @@ class Adapter:
     """Every property and limit in one flat mapping, under Vulkan's names."""
     matrices: tuple[tuple[int, int, int], ...]
     """The (M, N, K) of each cooperative matrix (tensor core) shape with fp16 inputs and fp32 accumulators."""
+    takes_host_pages: bool = False
+    """Whether Lahar maps the memory of large allocations itself, as memory.py explains."""
     index: int = 0
     target: Target = field(default_factory=Target)
 
@@ -80,11 +82,6 @@ class Adapter:
     def budget(self) -> int:
         return max(sum(heap.budget for heap in self.heaps), 1)
 
-    @property
-    def takes_host_pages(self) -> bool:
-        """Whether Lahar maps the memory of large allocations itself, as memory.py explains."""
-        return self.kind == "software" and sys.platform == "linux" and "VK_EXT_external_memory_host" in self.extensions
-
     def check_usable(self) -> None:
         if not self.queue_families:
             raise DeviceError(f"{self.name} has no compute queue")
@@ -103,10 +100,11 @@ def describe(instance: vk.Handle, handle: vk.Handle) -> Adapter:
     types = memory["memoryTypes"][: memory["memoryTypeCount"]]
     families = vk.listing("GetPhysicalDeviceQueueFamilyProperties", "VkQueueFamilyProperties", handle)
     address = "{pciDomain:04x}:{pciBus:02x}:{pciDevice:02x}.{pciFunction:x}"
+    kind = dict(enumerate(KINDS)).get(properties["deviceType"], "other")
     return Adapter(
         handle=handle,
         name=properties["deviceName"],
-        kind=dict(enumerate(KINDS)).get(properties["deviceType"], "other"),
+        kind=kind,
         driver=f"{properties['driverName']} {properties['driverInfo']}".strip(),
         uuid=bytes(properties["deviceUUID"]).hex(),
         pci=address.format_map(properties) if "pciBus" in properties else "",
@@ -116,7 +114,18 @@ def describe(instance: vk.Handle, handle: vk.Handle) -> Adapter:
         features=frozenset(name for name, offered in features.items() if offered),
         properties=properties,
         matrices=_cooperative_shapes(instance, handle) if features.get("cooperativeMatrix") else (),
+        takes_host_pages=kind == "software" and sys.platform == "linux" and _imports_host_memory(handle, extensions),
     )
+
+
+def _imports_host_memory(handle: vk.Handle, extensions: frozenset[str]) -> bool:
+    """SwiftShader has the extension, but not for buffers."""
+    if "VK_EXT_external_memory_host" not in extensions:
+        return False
+    usage, kind = vk.BUFFER_USAGE_STORAGE_BUFFER_BIT, vk.EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
+    asked = vk.struct("PhysicalDeviceExternalBufferInfo", usage=usage, handleType=kind)
+    vk.call("GetPhysicalDeviceExternalBufferProperties", handle, asked, said := vk.struct("ExternalBufferProperties"))
+    return bool(said.externalMemoryProperties.externalMemoryFeatures & vk.EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT)
 
 
 def _heap(memory: Mapping[str, Any], number: int) -> Heap:

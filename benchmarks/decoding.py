@@ -1,13 +1,13 @@
 """Decoding with a state: SmolLM2-135M beside llama.cpp and onnxruntime, and Whisper-tiny beside onnxruntime."""
 
 from functools import partial
-from unittest.mock import patch
 
 import numpy as np
 
 import lahar
 from benchmarks import exports, llama_cpp, peers, smollm2
 from benchmarks.conversations import Conversation, Native
+from benchmarks.plans import planning_with
 from benchmarks.timing import Unavailable, check, in_turns, report
 from lahar.scheduler.planning.planner import Planner
 
@@ -38,7 +38,7 @@ def past_of(present):
 def last_plan(work):
     """The summary of the last plan that `work` makes."""
     plans = []
-    with patch.object(Planner, "plan", lambda *given, plan=Planner.plan: plans.append(plan(*given)) or plans[-1]):
+    with planning_with(lambda *given, plan=Planner.plan: plans.append(plan(*given)) or plans[-1]):
         work()
     return plans[-1].summary
 

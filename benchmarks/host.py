@@ -9,11 +9,12 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from functools import partial
-from unittest.mock import patch
+from unittest.mock import create_autospec, patch
 
 import lahar
 from benchmarks import llama_cpp, models, overheads, peers, smollm2, vendor_drivers
 from benchmarks.conversations import Conversation
+from benchmarks.plans import planning_with
 from benchmarks.timing import Unavailable, in_turns, report, seconds
 from lahar.scheduler.planning.planner import Planner
 from lahar.scheduler.runtime import mapped
@@ -52,7 +53,7 @@ def warm_resnet():
 def unseen_lengths():
     lengths = random.Random(0).sample(range(1, 201), 200)
     with (
-        patch.object(Planner, "plan", autospec=True, side_effect=Planner.plan) as plans,
+        planning_with(create_autospec(Planner.plan, side_effect=Planner.plan)) as plans,
         patch.object(backend, "record", side_effect=backend.record) as recordings,
         lahar.Runner(lahar.load(models.model("minilm")), "vulkan") as runner,
     ):

@@ -14,6 +14,7 @@ import trio
 import lahar
 from benchmarks import models, peers
 from benchmarks.drafting import Draft
+from benchmarks.plans import planning_with
 from benchmarks.timing import check, in_turns, report, seconds
 from lahar.scheduler.planning.planner import Planner
 from lahar.workers.vulkan import backend, vk
@@ -93,7 +94,7 @@ def unseen_bucket(device):
         return wrapper
 
     with (
-        patch.object(Planner, "plan", timed(Planner.plan)),
+        planning_with(timed(Planner.plan)),
         patch.object(backend, "record", timed(backend.record)),
         lahar.Runner(lahar.load(models.model("minilm")), device) as runner,
     ):

@@ -2,10 +2,10 @@
 
 from contextlib import contextmanager
 from functools import partial
-from unittest.mock import patch
 
 import numpy as np
 
+from benchmarks.plans import planning_with
 from lahar.graphs.ir.primitives import MatMul
 from lahar.scheduler.planning.planner import Planner
 from lahar.shaders.codegen.tensors import Tensors
@@ -60,5 +60,5 @@ def counting_matmuls():
         counts.extend(2 * sizes(x.count * x.inputs[0].shape[-1]) for x in products)
         return plan(planner, sizes, *rest)
 
-    with patch.object(Planner, "plan", counted):
+    with planning_with(counted):
         yield counts

@@ -85,9 +85,9 @@ def unseen_bucket(device):
     spent = []
 
     def timed(function):
-        def wrapper(*arguments):
+        def wrapper(*arguments, **options):
             start = time.perf_counter()
-            result = function(*arguments)
+            result = function(*arguments, **options)
             spent.append(time.perf_counter() - start)
             return result
 

@@ -43,6 +43,7 @@ from lahar.scheduler.planning.buckets import Footprint
 from lahar.scheduler.planning.plan import DetailedPlan, ExecutionPlan, Phase, Port
 from lahar.scheduler.planning.schedule import Schedule
 from lahar.scheduler.programs.outline import Details, Outline, Scheduled
+from lahar.scheduler.programs.plan_writer import PlanWriter
 from lahar.shaders.kernel import Access, Kernel, Slot, Window
 from lahar.workers.commands import Dispatch, Region, Segment, Transfer
 
@@ -65,6 +66,7 @@ class ProgramCache:
         self._parts = self._fingerprint.parts if self._fingerprint else []
         self.unsaved: deque[Callable[[], None]] = deque()
         """Each writes one entry. That takes a good part of the time of compiling, so it is left until after the run."""
+        self.plans = PlanWriter()
         self._writing = threading.Lock()
         """Two entries of one key would otherwise both take its first free number."""
 
@@ -117,7 +119,7 @@ class ProgramCache:
         return Reader(list(sizes.values)).read(data, _IN_PLANS) if data else None
 
     def keep_plan(self, key: str, sizes: Sizes, plan: DetailedPlan) -> None:
-        self.unsaved.append(partial(_write_plan, key, sizes, plan))
+        self.plans.add(key, sizes, plan.without_details())
 
     def _write(self, key: str, parts: Sequence[object]) -> None:
         if self._fingerprint and self._fingerprint.holds():
@@ -138,10 +140,6 @@ def _read_details(reader: Reader, data: bytes) -> Scheduled:
 
     found: Scheduled = reader.read(data, [Program, *_classes()])
     return found
-
-
-def _write_plan(key: str, sizes: Sizes, plan: DetailedPlan) -> None:
-    versioned.keep("plans", key, Writer(list(sizes.values)).write(plan.without_details()))
 
 
 def _classes() -> Iterable[type]:

@@ -99,7 +99,11 @@ class Executable:
 
     def save_programs(self) -> None:
         """In the background, one after another, so that runs still find threads. Closing the engine waits for it."""
-        if unsaved := self.executor.compiler.on_disk.unsaved:
+        on_disk = self.executor.compiler.on_disk
+        if on_disk.plans.note_run():
+            with suppress(DisposedError):
+                self.jobs.start(on_disk.plans.write_when_idle)
+        if unsaved := on_disk.unsaved:
             with suppress(DisposedError):
                 self.jobs.start(partial(_save, [unsaved.popleft() for _ in range(len(unsaved))]))
 

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 import onnx
 import pytest
+import trio
 
 import lahar
 from benchmarks.drafting import Draft
@@ -20,7 +21,7 @@ from lahar.scheduler import progress
 from lahar.scheduler.memory import packing
 from lahar.scheduler.planning.planner import Planner
 from lahar.scheduler.programs.program_cache import ProgramCache
-from tests.answers import as_onnx, assert_agrees, assert_close, normal, onnxruntime_outputs
+from tests.answers import as_onnx, assert_agrees, assert_close, normal, onnxruntime_outputs, until
 from tests.graphs.decoders import Reference, grouped
 from tests.graphs.samples import chain, graph_of
 from tests.scheduler.planning.test_buckets import FUNCTIONS
@@ -401,3 +402,13 @@ def test_large_weights_are_packed_while_their_first_plan_is_made(monkeypatch):
     monkeypatch.setattr(packing, "pack", lambda *given: pack(*given) or packed.set())
     monkeypatch.setattr(Planner, "plan", lambda *given: plan(*given) if packed.wait(30) else pytest.fail("it waited"))
     assert_close(afresh(dense(weight, PICKS), X)["y"], 2 * (X["x"] @ weight)[:, PICKS], 1e-4)
+
+
+@pytest.mark.parametrize("idle", [0.01, 1000])
+def test_a_plan_is_written_when_its_model_is_idle_or_else_when_the_engine_closes(idle, cache, monkeypatch):
+    monkeypatch.setattr("lahar.scheduler.programs.plan_writer.IDLE", idle)
+    with lahar.Runner(lahar.load(dense(WEIGHT, PICKS)), "vulkan") as runner:
+        runner.run(X)
+        trio.run(until, lambda: len(list(cache.glob("programs/*.entry"))) == 2)
+        trio.run(until, lambda: bool(list(cache.glob("plans/*.entry"))) == (idle < 1))
+    assert len(list(cache.glob("plans/*.entry"))) == 1

@@ -1,0 +1,53 @@
+"""Writes plans to disk once their model is idle. A new bucket comes amid warm runs, which writing would slow."""
+
+from collections import deque
+
+import trio
+
+from lahar.graphs.cache import versioned
+from lahar.graphs.cache.objects import Writer
+from lahar.graphs.ir.sizes import Sizes
+from lahar.scheduler.planning.plan import ExecutionPlan
+
+IDLE, LONGEST_WAIT = 0.25, 60
+"""Seconds with no run's end, and the most to wait for those."""
+
+MOST_WAITING = 128
+
+
+class PlanWriter:
+    """It holds nothing of the graph, so a closed model's weights do not wait for it."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[str, Sizes, ExecutionPlan]] = deque(maxlen=MOST_WAITING)
+        self._has_run = self._has_task = False
+
+    def add(self, key: str, sizes: Sizes, plan: ExecutionPlan) -> None:
+        self._waiting.append((key, sizes, plan))
+
+    def note_run(self) -> bool:
+        """Returns whether the caller must start `write_when_idle`."""
+        self._has_run = True
+        if self._has_task or not self._waiting:
+            return False
+        self._has_task = True
+        return True
+
+    async def write_when_idle(self) -> None:
+        """If it is cancelled, as by closing the engine, it writes at once."""
+        try:
+            with trio.move_on_after(LONGEST_WAIT):
+                while self._has_run:
+                    self._has_run = False
+                    await trio.sleep(IDLE)
+        finally:
+            try:
+                with trio.CancelScope(shield=True):
+                    while self._waiting:
+                        await trio.to_thread.run_sync(_write, *self._waiting.popleft())
+            finally:
+                self._has_task = False
+
+
+def _write(key: str, sizes: Sizes, plan: ExecutionPlan) -> None:
+    versioned.keep("plans", key, Writer(list(sizes.values)).write(plan))

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from lahar.graphs.cache import disk
 from lahar.graphs.errors import LaharError
 from lahar.graphs.ir.target import MIB
+from lahar.graphs.threads import for_each
 from lahar.shaders.kernel import SIZES_BINDING, Access, Kernel
 from lahar.workers.vulkan import statistics, vk
 from lahar.workers.vulkan.device import Device
@@ -79,10 +80,9 @@ class Pipelines:
                 self._idle.pop(kernel.spirv, None)
                 borrowed[kernel] = pipeline
         borrower.callback(self._release, list(borrowed))
-        if len(new := {pipeline: kernel for kernel, pipeline in borrowed.items() if pipeline.handle is None}) > 1:
-            self._compile_in_parallel(list(new.items()))
-        for pipeline, kernel in new.items():  # A compilation that failed in a thread is repeated here, to raise.
-            self._compile_once(pipeline, kernel)
+        new = {pipeline: kernel for kernel, pipeline in borrowed.items() if pipeline.handle is None}
+        longest_first = sorted(new, key=lambda pipeline: -len(new[pipeline].spirv))
+        for_each(lambda pipeline: self._compile_once(pipeline, new[pipeline]), longest_first, min(len(new), cores()))
         return borrowed
 
     def statistics(self, kernels: Iterable[Kernel]) -> dict[Kernel, dict[str, float]]:
@@ -92,24 +92,6 @@ class Pipelines:
         with ExitStack() as borrower:
             borrowed = self.borrow(borrower, kernels)
             return {kernel: statistics.statistics(self._device, x.handle) for kernel, x in borrowed.items()}
-
-    def _compile_in_parallel(self, work: list[tuple[Pipeline, Kernel]]) -> None:
-        """Compiles in up to one thread a core, the longest kernels first, and leaves errors for the caller to find.
-
-        These are plain threads, because a ThreadPoolExecutor refuses work once the main thread has returned.
-        """
-        pending = iter(sorted(work, key=lambda item: -len(item[1].spirv)))
-
-        def compile_pending() -> None:
-            with suppress(LaharError):
-                for pipeline, kernel in pending:
-                    self._compile_once(pipeline, kernel)
-
-        threads = [threading.Thread(target=compile_pending) for _ in work[: cores()]]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
 
     def _close(self) -> None:
         """Destroys every pipeline, and saves the driver's cache if its size has changed."""

@@ -1,7 +1,8 @@
 """The cache on disk. Any entry may be missing, and is then made again.
 
 Each kind has a subfolder of its own, with a bound in bytes. An entry is one file, replaced atomically, so processes
-need no lock. It starts with a checksum of its key and its contents, so one that is damaged counts as missing.
+need no lock. It starts with a checksum of its key and its contents, so one that is damaged counts as missing. A
+converted model is instead a `.lahar` file, which has checksums of its own.
 
 Entries hold models' weights, and kernels that a device will run. So a subfolder is used only if it is the user's own,
 and is closed to everyone else.
@@ -13,6 +14,7 @@ import re
 import shutil
 import stat
 import sys
+import time
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -28,9 +30,11 @@ BOUNDS = {
     "digests": 16 * MIB,
     "graphs": 512 * MIB,
     "kernels": 256 * MIB,
+    "models": 65536 * MIB,
     "pipelines": 256 * MIB,
     "plans": 512 * MIB,
     "programs": 256 * MIB,
+    "repositories": 16 * MIB,
     "tuning": 16 * MIB,
     "weights": 8192 * MIB,
 }
@@ -40,6 +44,9 @@ SLACK = 16
 
 LEFT_FREE = 1024 * MIB
 """The cache leaves this much of its disk to others, or a tenth of a small disk."""
+
+ABANDONED = 600
+"""Seconds without a write, after which a half-written entry is taken for that of a process that was killed."""
 
 CHECKSUM_BYTES = 4
 
@@ -58,7 +65,7 @@ def digest(*parts: bytes | memoryview) -> bytes:
 
 def has(subfolder: str, key: str) -> bool:
     with suppress(OSError):
-        return _path(subfolder, key).exists()
+        return path_of(subfolder, key).exists()
     return False
 
 
@@ -68,7 +75,7 @@ def read(subfolder: str, key: str, into: memoryview | None = None) -> memoryview
     `into` takes an entry of just its size, and may hold anything after a failure.
     """
     found = None
-    with suppress(OSError), open(path := _path(subfolder, key), "rb") as file:
+    with suppress(OSError), open(path := path_of(subfolder, key), "rb") as file:
         checksum, size = file.read(CHECKSUM_BYTES), os.fstat(file.fileno()).st_size - CHECKSUM_BYTES
         data = memoryview(file.read()) if into is None else into[: file.readinto(into)]
         if checksum == _checksum(key, data) and size == len(data if into is None else into):
@@ -82,11 +89,16 @@ def read(subfolder: str, key: str, into: memoryview | None = None) -> memoryview
 
 def write(subfolder: str, key: str, contents: bytes | memoryview) -> None:
     """Stores an entry, unless it would take half the bound. Raises FormatError if the cache cannot be written."""
-    bound, size = BOUNDS[subfolder], CHECKSUM_BYTES + len(contents)
-    if size > bound // 2:
-        return
+    if (size := CHECKSUM_BYTES + len(contents)) <= BOUNDS[subfolder] // 2:
+        with replacing(make_room(subfolder, key, size), durable=False, permissions=0o600) as file:
+            file.writelines([_checksum(key, contents), contents])
+
+
+def make_room(subfolder: str, key: str, size: int) -> Path:
+    """Evicts what an entry of this size must displace, and returns its path. Raises FormatError as `write` does."""
+    bound = BOUNDS[subfolder]
     try:
-        total, _, free = shutil.disk_usage((path := _path(subfolder, key)).parent)
+        total, _, free = shutil.disk_usage((path := path_of(subfolder, key)).parent)
         if size > MIB and free - size < min(LEFT_FREE, total // 10):
             raise OSError("its disk is nearly full")
     except OSError as error:
@@ -96,8 +108,7 @@ def write(subfolder: str, key: str, contents: bytes | memoryview) -> None:
             _evict(subfolder, bound - size - bound // SLACK)
             _room[path.parent] = size + bound // SLACK
         _room[path.parent] -= size
-    with replacing(path, durable=False, permissions=0o600) as file:
-        file.writelines([_checksum(key, contents), contents])
+    return path
 
 
 def keep(subfolder: str, key: str, contents: bytes | memoryview) -> None:
@@ -127,12 +138,20 @@ def entries(subfolder: str) -> dict[Path, os.stat_result]:
     return found
 
 
+def remove_abandoned(subfolder: str) -> None:
+    """Deletes what killed processes left half written. Eviction does too, but only once the subfolder is full."""
+    with suppress(OSError):
+        for path, status in entries(subfolder).items():
+            if path.suffix == ".partial" and status.st_mtime < time.time() - ABANDONED:
+                path.unlink(missing_ok=True)
+
+
 def _checksum(key: str, contents: bytes | memoryview) -> bytes:
     return zlib.crc32(contents, zlib.crc32(key.encode())).to_bytes(CHECKSUM_BYTES)
 
 
-def _path(subfolder: str, key: str) -> Path:
-    """Raises OSError if the subfolder cannot be used."""
+def path_of(subfolder: str, key: str) -> Path:
+    """Returns where an entry lies. Raises OSError if the subfolder cannot be used."""
     if (root := folder()) is None:
         raise OSError("LAHAR_CACHE is 'off'")
     return _private(root / subfolder) / f"{digest(key.encode()).hex()[:32]}.entry"

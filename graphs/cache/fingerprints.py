@@ -21,8 +21,13 @@ FEWEST_WITH_PARAMETERS = 16
 from_files: WeakSet[LayerGraph] = WeakSet()
 """The graphs that were loaded by a path. However small, another process is likely to load them again."""
 
+run_once: WeakSet[LayerGraph] = WeakSet()
+"""The graphs that no process will run again, whose weights would only crowd others out of the cache."""
+
 
 def is_worth_caching(graph: LayerGraph) -> bool:
+    if graph in run_once:
+        return False
     layers = list(nested_layers(graph))
     has_parameters = (isinstance(x.attributes.get("value"), Parameter) for x in layers)
     return (

@@ -51,6 +51,11 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
         file.writelines(_pieces(graph))
 
 
+def to_bytes(graph: Graph) -> bytes:
+    """What `save` would write."""
+    return b"".join(_pieces(graph))
+
+
 def _pieces(graph: Graph) -> Iterator[bytes | memoryview]:
     description, arrays, version = describe_graph(graph)
     packed = msgpack.packb(description)

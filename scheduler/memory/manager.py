@@ -239,7 +239,8 @@ class MemoryManager:
             for place, need in enumerate(needs if missing else ()):
                 if blocks[place] is None:
                     self._allocator.trim(until=lambda: self._spare(missing) >= 0)
-                    blocks[place] = self._allocator.grow(need, self._spare(missing))
+                    # The allocation for an earlier need may have room for this one too.
+                    blocks[place] = self._allocator.take(need) or self._allocator.grow(need, self._spare(missing))
                     missing.remove(need)
         except LaharError:
             self._give_back(blocks)

@@ -3,9 +3,10 @@
 The memory manager has already freed idle allocations and waited for other runs. If the work still does not fit:
 
 1. Allocations that are idle are freed, in case it was the driver that ran out.
-2. The asker uses less: exact plans in place of its buckets', and pools with no rows to spare.
-3. The pools of every model's states shrink to the rows that are in use.
-4. Models that may stream their weights keep fewer on the device, again and again.
+2. States that are kept only as a cache are evicted, the older half at a time, whenever there are any.
+3. The asker uses less: exact plans in place of its buckets', and pools with no rows to spare.
+4. The pools of every model's states shrink to the rows that are in use.
+5. Models that may stream their weights keep fewer on the device, again and again.
 
 If it fails even so, those weights come back. What is left is the queue's: a smaller batch, or another device.
 """
@@ -42,6 +43,8 @@ class Room:
     def __init__(self, memory: MemoryManager, weights: WeightStore) -> None:
         self._memory, self._weights = memory, weights
         self.pools: WeakSet[Shrinkable] = WeakSet()
+        self.evictable: dict[object, Callable[[], None]] = {}
+        """What is kept only as a cache, oldest first, and how to evict it."""
 
     async def fit(self, attempt: Callable[[], Awaitable[T]], asker: Asker | None = None) -> T:
         """Repeats `attempt` until it finds room. An attempt that fails must have let go of what it reserved."""
@@ -64,13 +67,22 @@ class Room:
             self._weights.stream_less()
 
     async def _make_room(self, untried: list[Way], asker: Asker | None) -> bool:
-        while untried:
+        while untried or self.evictable:
+            if self.evictable and self._trim not in untried:
+                self._evict_older_half()
+                if self._shrink_pools not in untried:  # The rows are free now, but their pools still hold them.
+                    untried.append(self._shrink_pools)
+                return True
             if await untried.pop(0)(asker):
                 return True
         return await self._weights.stream_more()
 
     async def _trim(self, asker: Asker | None) -> bool:
         return self._memory.trim()
+
+    def _evict_older_half(self) -> None:
+        for key in list(self.evictable)[: (len(self.evictable) + 1) // 2]:
+            self.evictable.pop(key)()
 
     async def _ask_for_less(self, asker: Asker | None) -> bool:
         return asker is not None and asker.reduce_memory_use()

@@ -149,6 +149,17 @@ def bind_state(
     return state._track, state._fed, state._states.executable
 
 
+def make_evictable(state: State) -> None:
+    """Keeps a state only as a cache, to be forked. The device may evict it at any time to make room."""
+    state._states.tracks.discard(state._track)
+    state._states.executable.tensors.mailbox.call(state._states.make_evictable, state._open(), now=True)
+
+
+def is_evicted(state: State) -> bool:
+    """A fork is whole if this is false of its parent once any call on the fork, such as `length`, has returned."""
+    return state._track.closed
+
+
 def _fed_inputs(states: States, track: Track) -> dict[str, TensorType]:
     carried = {name for _, name in track.pairs}
     return {name: x for name, x in states.executable.stage.inputs.items() if name not in carried}

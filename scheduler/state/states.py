@@ -30,7 +30,7 @@ class States:
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
         self.tracks: set[Track] = set()
-        """Those that are open. Any thread may change it."""
+        """Those that are open, and not merely a cache. Any thread may change it."""
         self.on_close: Callable[[], None] | None = None
         """Tells the queue that a waiting batch has one state fewer to wait for."""
         self._firsts: list[tuple[Pairs, FirstState]] = []
@@ -56,8 +56,22 @@ class States:
             self.tidy()
             self.executable.device.room.note_freed(freed)
 
-        self.tracks.discard(track)
+        self.executable.device.room.evictable.pop(track, None)
         track.ask(close)
+        self._stop_waiting_for(track)
+
+    def make_evictable(self, track: Track) -> None:
+        """Takes a state for a cache: no batch waits for it, and the device may close it to make room."""
+
+        def evict() -> None:
+            track.closed = True
+            track.ask(partial(track.replace, track.initial))
+
+        self.executable.device.room.evictable[track] = evict
+        self._stop_waiting_for(track)
+
+    def _stop_waiting_for(self, track: Track) -> None:
+        self.tracks.discard(track)
         if on_close := self.on_close:
             on_close()
 

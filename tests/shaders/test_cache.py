@@ -72,7 +72,7 @@ def test_the_entries_longest_unused_make_room_and_the_bound_always_holds(cache, 
     monkeypatch.setitem(disk.BOUNDS, "bounded", 10_000)
     for number in range(300):
         disk.write("bounded", str(number), bytes(100))
-        os.utime(disk._path("bounded", str(number)), (number, number))
+        os.utime(disk.path_of("bounded", str(number)), (number, number))
         assert disk.read("bounded", "0") == bytes(100)
         assert sum(path.stat().st_size for path in cache.glob("bounded/*")) <= 10_000
     disk.write("bounded", "huge", bytes(6000))

@@ -59,7 +59,7 @@ def _merge_sort(columns: list[Value], keep: Size | None, target: Target) -> list
     while columns[0].shape[-1] > run * fan_in:
         kept = keep if isinstance(keep, int) and keep < run * fan_in else None
         columns = _merged(Merge(run, fan_in, kept), columns)
-        run, fan_in = kept or run * fan_in, 64 if few else 4
+        run, fan_in = kept or run * fan_in, 8 if few else 4
     return _merged(Merge(run, None, keep), columns)
 
 

@@ -66,3 +66,13 @@ def test_streamed_weights_give_way_to_a_tensor_and_come_back_when_it_is_closed()
         with runner.upload(np.ones(7 * MIB // 4, np.float32)):
             assert run() < 5 * MIB
         assert run() == 8 * MIB
+
+
+def test_the_many_tensors_of_a_pool_share_allocations():
+    b, outputs = lahar.GraphBuilder(), {}
+    x = b.input("x", "float32", ("new", 192))
+    for layer in range(60):
+        outputs[f"present_{layer}"] = b.Concat(b.input(f"past_{layer}", "float32", ("length", 192)), x, axis=0)
+    with lahar.Runner(b.build(outputs), "vulkan") as runner, runner.state() as state:
+        runner.run({"x": np.ones((64, 192), np.float32)}, state=state)
+        assert runner.memory().total < 5 * state.nbytes

@@ -153,7 +153,9 @@ def test_a_quotient_just_short_of_a_tie_stays_short(load):
     assert computed(load, lambda b, x, z: b.Round(z / x), x=x, z=z) == -127
 
 
-@pytest.mark.parametrize(("queries", "keys", "size", "features"), [(70, 67, 40, 36), (33, 64, 128, 128)])
+@pytest.mark.parametrize(
+    ("queries", "keys", "size", "features"), [(70, 67, 40, 36), pytest.param(33, 64, 128, 128, marks=pytest.mark.slow)]
+)
 def test_attention_in_fp16_is_right_on_tensor_cores(all_candidates, load, queries, keys, size, features):
     if "float16" not in load.target.widths:
         pytest.skip("this device has no fp16")

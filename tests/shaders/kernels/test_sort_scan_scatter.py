@@ -44,7 +44,8 @@ def test_the_top_50_of_a_vocabulary_take_few_dispatches_and_no_tables(load):
     check_top_k(runner, x := awkward("f4", 2, 50257), 50, True)
     check_top_k(runner, np.sort(normal(2, 50001)), 50, True)  # All lie in the last chunks, one of which is short.
     check_top_k(runner, np.zeros_like(x), 50, True)
-    most = 14 if load.kind == "minimal" else 8  # With four bindings, fusion stops early.
+    # With four bindings, fusion stops early. On a CPU, two narrow merges take half the time of one wide one.
+    most = 14 if load.kind == "minimal" else 8 if load.target.needs_many_workgroups else 10
     assert runner.plan({"x": x}).dispatches <= most
     fixed = load(graph_of(lambda b, x: b.TopK(x, [50], outputs=2)[0], x=x.shape))
     assert runner.memory().used == weights

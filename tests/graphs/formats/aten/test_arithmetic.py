@@ -44,7 +44,8 @@ def test_functions_of_one_number(dtype, device):
 
 
 @cases([(torch.float32, "host")], OTHER_TYPES[:-1])
-def test_activations(dtype, device):
+def test_activations(dtype, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # With AVX-512, oneDNN's GELU of infinity is NaN.
     assert_all_as_eager(ACTIVATIONS, corners(dtype), floor=0.05, device=device)
 
 

@@ -61,6 +61,7 @@ _MODULES = {
 """The module behind each export that is imported on first use, so that a program pays only for what it needs."""
 
 if TYPE_CHECKING:
+    from lahar import text as text
     from lahar._runner import Runner
     from lahar.graphs.formats.lahar_file import save
     from lahar.graphs.formats.loading import load
@@ -76,6 +77,9 @@ if TYPE_CHECKING:
 else:  # A type checker that saw `__getattr__` would accept any misspelt name.
 
     def __getattr__(name: str) -> object:
+        if name == "text":  # It needs an extra, so it is not in `__all__`.
+            with importing():
+                return import_module("lahar.text")
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         with importing():

@@ -12,6 +12,7 @@ import typer
 import lahar
 import lahar.ort
 import lahar.ray
+import lahar.text
 from lahar._cli.commands import app
 from lahar._server.routes import Routes
 from lahar.graphs.operators.registry import OPERATORS
@@ -19,6 +20,7 @@ from tests.graphs.samples import scaling
 
 LIST = Path(__file__).with_name("surface.txt")
 MADE_BY_LAHAR = (lahar.Engine, lahar.Graph, lahar.Model, lahar.Plan, lahar.Profile, lahar.State, lahar.Tensor)
+MADE_BY_LAHAR += (lahar.text.TextModel,)
 
 pytestmark = pytest.mark.no_device
 
@@ -47,12 +49,12 @@ async def samples():
         memory, builder = engine.memory(), lahar.GraphBuilder()
         things = [engine, model, model.graph, model.graph.inputs["x"], model.stream([]), tensor, engine.scope()]
         things += [plan, plan.steps[0], profile, profile.steps[0], memory, memory.tensors[0]]
-        return [*things, builder, builder.input("x", "f4", ())], Routes(engine, None, 1).routes()
+        return [*things, builder, builder.input("x", "f4", ())], Routes(engine, None, 1, 1).routes()
 
 
 def surface():
     things, routes = trio.run(samples)
-    for module in (lahar, lahar.ort, lahar.ray):
+    for module in (lahar, lahar.ort, lahar.ray, lahar.text):
         for name in module.__all__:
             thing, name = getattr(module, name), f"{module.__name__}.{name}"
             if not inspect.isclass(thing):

@@ -1,4 +1,3 @@
-import json
 import re
 import subprocess
 import sys
@@ -11,16 +10,14 @@ import numpy as np
 import onnx
 import pytest
 import soundfile
-import tokenizers
 from safetensors.numpy import load_file
 
 import lahar
 from benchmarks import gpt2
 from benchmarks.serving import serving
-from examples import chat, generate_text, transcribe
-from tests.answers import ROOT, as_onnx, from_hub, printed_by
+from examples import generate_text, transcribe
+from tests.answers import ROOT, from_hub, printed_by
 from tests.api.local_ray import on_local_ray
-from tests.graphs.decoders import VOCABULARY, Reference, grouped
 
 
 def example(*words):
@@ -77,37 +74,6 @@ def test_500_tokens_are_not_traced_again_and_leave_the_caches_bounded(vulkan, tr
 
 
 @pytest.mark.no_device
-@pytest.mark.parametrize("on_hub", [False, True])
-def test_chat_replies_with_the_likeliest_words_when_it_is_cold(tmp_path, monkeypatch, capsys, on_hub):
-    words, graph = {f"w{number}": number for number in range(VOCABULARY)}, grouped(1)
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    template = "{% for message in messages %}{{ message.content }} {{ eos_token }} {% endfor %}"
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "eos_token": "w1"}))
-    (folder := tmp_path / "onnx" if on_hub else tmp_path).mkdir(exist_ok=True)
-    onnx.save(as_onnx(graph), folder / "model.onnx")
-    for name, value in {
-        "TEMPERATURE": 1e-9,
-        "LONGEST_REPLY": 3,
-        "snapshot_download": lambda *_, **__: tmp_path,
-    }.items():
-        monkeypatch.setattr(chat, name, value)
-    monkeypatch.setattr(sys, "stdin", ["w5 w6\n", "w7\n"])
-    chat.main("owner/model" if on_hub else tmp_path)
-
-    text, replies = [], re.findall(r"> (.+)", capsys.readouterr().out)
-    for asked, reply in zip([[5, 6], [7]], replies, strict=True):
-        text += [*asked, 1]
-        for word in reply.split():
-            feeds = (reference := Reference(graph)).feeds(len(text)) | {"input_ids": np.array([text])}
-            assert words[word] == reference.run(feeds)["logits"][0, -1].argmax()
-            text.append(words[word])
-        text.append(1)
-    assert len(text) == 13
-
-
-@pytest.mark.no_device
 def test_transcribe_hears_a_tone_in_its_band_at_any_rate(tmp_path):
     tone = np.sin(2 * np.pi * 1000 * np.arange(44_100) / 44_100) / 2
     soundfile.write(tmp_path / "tone.wav", np.stack([tone, tone], 1), 44_100, "PCM_24")
@@ -155,7 +121,9 @@ def test_transcribe_keeps_what_the_first_run_heard(shared_runners):
 
 PAGES = [
     pytest.param(
-        page, id=page.name, marks=[pytest.mark.no_device] * (page.stem in ("onnxruntime", "pytorch", "ray", "serving"))
+        page,
+        id=page.name,
+        marks=[pytest.mark.no_device] * (page.stem in ("onnxruntime", "pytorch", "ray", "serving", "text")),
     )
     for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 ]

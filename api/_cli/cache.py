@@ -39,7 +39,7 @@ def cache(context: typer.Context, as_json: Json = False) -> None:
 
 @app.command()
 def clear(context: typer.Context, as_json: Json = False) -> None:
-    """Empty the cache. That also drops the results of `lahar tune`."""
+    """Empty the cache. That also drops converted models, and the results of `lahar tune`."""
     folder, found = _contents()
     sizes = {path: size for each in found.values() for path, size in each.items()}
     failures = []

@@ -14,6 +14,7 @@ import typer
 
 import lahar
 from lahar._cli import cache
+from lahar._cli.chat import chat
 from lahar._cli.serve import serve
 from lahar._cli.terminal import (
     AllowKernels,
@@ -291,6 +292,7 @@ def tune(
     print(f"Kept the winners of {len(rows)} contests, for {runner.device} with this driver.")
 
 
+app.command()(chat)
 app.command()(serve)
 app.add_typer(cache.app, name="cache")
 
@@ -309,4 +311,4 @@ def main() -> None:
     try:
         app()
     except LaharError as error:
-        sys.exit(printable(f"{type(error).__name__}: {error}"))
+        sys.exit("\n  ".join(map(printable, f"{type(error).__name__}: {error}".split("\n"))))

@@ -1,4 +1,4 @@
-"""What the commands share: their options, and how they show progress and results."""
+"""What the commands share: their options, and how they show progress and results. rich is imported only if used."""
 
 import json
 import logging
@@ -10,9 +10,6 @@ from numbers import Number
 from typing import Annotated, Any, TypeVar
 
 import typer
-from rich.console import Console, Group, JustifyMethod
-from rich.table import Table
-from rich.text import Text
 
 from lahar.graphs.errors import InputError
 from lahar.scheduler.diagnostics.text import printable
@@ -60,6 +57,10 @@ StreamWeights = Annotated[
     bool, typer.Option("--stream-weights", help="Copy in, for each run, weights that do not fit.")
 ]
 Precision = Annotated[str, typer.Option(parser=str.lower, metavar="PRECISION", help="fp32 or fp16.")]
+Quantize = Annotated[
+    str | None,
+    typer.Option(parser=str.lower, metavar="HOW", help="int4 or none. By default int4, but none for embeddings."),
+]
 MemoryLimit = Annotated[int | None, typer.Option(parser=size, metavar="SIZE", help="Such as 512MiB.")]
 Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 
@@ -67,11 +68,18 @@ Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 @contextmanager
 def progress(doing: str) -> Iterator[None]:
     """A spinner, which shows what the library logs of a long compile. Without a terminal, that comes as lines."""
-    console = Console(stderr=True)
-    with console.status(doing) as status:
-        in_spinner = _showing_progress(lambda line: status.update(Text(f"{doing}: {line}")))
-        with in_spinner if console.is_terminal else progress_in_lines():
+    if not sys.stderr.isatty():
+        with progress_in_lines():
             yield
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    with (
+        Console(stderr=True).status(doing) as status,
+        _showing_progress(lambda x: status.update(Text(f"{doing}: {x}"))),
+    ):
+        yield
 
 
 def progress_in_lines() -> AbstractContextManager[None]:
@@ -99,6 +107,9 @@ def report(rows: list[dict[str, Any]], as_json: bool = False, *, title: str = ""
     if as_json:
         print(json.dumps(rows))
         return
+    from rich.console import Console, Group, JustifyMethod
+    from rich.table import Table
+
     table = Table(box=None)
     for heading, cell in rows[0].items() if rows else ():
         justify: JustifyMethod = "right" if isinstance(cell, Number) else "left"

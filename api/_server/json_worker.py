@@ -58,7 +58,7 @@ def _answer() -> None:
     try:
         result = pickle.load(sys.stdin.buffer)()
     except InputError as error:
-        result = InputError(*error.args)  # Without its traceback, which holds all that was parsed.
+        result = type(error)(*error.args)  # Without its traceback, which holds all that was parsed.
     pickle.dump(result, sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)
     sys.stdout.buffer.flush()
 

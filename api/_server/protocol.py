@@ -21,7 +21,7 @@ VERSION = "1"
 MOST_AXES = 32
 LONGEST_SEQUENCE_ID = 128
 
-_KINDS = {dict: "an object", list: "an array", str: "a string", int: "a whole number", bool: "true or false"}
+KINDS = {dict: "an object", list: "an array", str: "a string", int: "a whole number", bool: "true or false"}
 _ELEMENTS: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
 _OTHER_EXTENSIONS = {"classification", "shared_memory_region"}
 _SEQUENCE_KEYS = "sequence_id", "sequence_start", "sequence_end"
@@ -111,7 +111,7 @@ def declared_json_elements(question: Question, signature: Signature) -> float:
 
 def decode(body: bytearray, json_length: str | None, signature: Signature, most_elements: int) -> Question:
     text, binary = _split(body, json_length)
-    request = _parse(text) if text or json_length is None else _raw(signature, len(binary))
+    request = parse_json(text) if text or json_length is None else _raw(signature, len(binary))
     feeds = {}
     for name, entry in _by_name(_field(request, "inputs", list, "the request"), signature.inputs, "input").items():
         dtype, what = signature.inputs[name].dtype, f"input {name!r}"
@@ -161,7 +161,7 @@ def _split(body: bytearray, json_length: str | None) -> tuple[memoryview, memory
     return memoryview(body)[:end], memoryview(body)[end:]
 
 
-def _parse(text: memoryview) -> Any:
+def parse_json(text: memoryview) -> Any:
     try:
         return json.loads(str(text, "utf-8-sig"))
     except RecursionError:
@@ -187,7 +187,7 @@ def _field(holder: object, key: str, kind: type[T], what: str, default: T | None
     if (value := default if holder.get(key) is None else holder[key]) is None:
         raise InputError(f"{what} has no {key!r}")
     if type(value) is not kind:
-        raise InputError(f"{key!r} of {what} must be {_KINDS[kind]} but is {shown(value)}")
+        raise InputError(f"{key!r} of {what} must be {KINDS[kind]} but is {shown(value)}")
     return value
 
 

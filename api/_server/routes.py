@@ -1,50 +1,59 @@
-"""The HTTP routes of the KServe v2 inference protocol, bearer-token authentication, and each error's status code."""
+"""The HTTP routes of the KServe v2 inference protocol, and the application that has OpenAI's too, behind one token."""
 
 import hmac
-import logging
-from contextlib import ExitStack
+from functools import partial
 from hashlib import sha256
-from time import perf_counter
 
 import prometheus_client
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lahar import __version__
+from lahar._server.errors import error_response
+from lahar._server.openai.embedding import Embedder
+from lahar._server.openai.generating import Generator
+from lahar._server.openai.routes import OpenAIRoutes
 from lahar._server.protocol import VERSION, shown
 from lahar._server.sequences import SequenceOptions
 from lahar._server.served import Served
 from lahar._server.statistics import Metrics
-from lahar.graphs.errors import GraphError, InputError, LaharError, OutOfMemoryError, UnsupportedError
+from lahar.graphs.errors import InputError
 from lahar.scheduler.engine import Engine, devices_of
 from lahar.scheduler.model import Model
 
-logger = logging.getLogger("lahar")
-
 _HEALTH = ("/v2/health/live", "/v2/health/ready")
-_CLIENT_CLOSED_REQUEST = 499
-"""nginx's status for a client that disconnected before its response. Only the statistics ever see it."""
+
+
+async def _no_route(scope: Scope, receive: Receive, send: Send) -> None:
+    known = "OpenAI's are /v1/chat/completions, /v1/completions, /v1/embeddings and /v1/models. KServe's are under /v2."
+    raise HTTPException(404, f"there is no route {shown(scope['path'])}. {known}")
 
 
 class Routes:
     """The handlers for the served models. Once every device is lost, the health and readiness checks answer 503."""
 
-    def __init__(self, engine: Engine, token: str | None, max_body: int) -> None:
-        self._token, self._max_body = token, max_body
+    def __init__(self, engine: Engine, token: str | None, max_queue: int, max_body: int) -> None:
+        self._token, self._max_queue, self._max_body = token, max_queue, max_body
         self._metrics = Metrics(engine)
         self._models: dict[str, Served] = {}
+        self._openai = OpenAIRoutes(self._metrics, max_queue, max_body)
         self._devices = devices_of(engine)
 
     @property
     def _healthy(self) -> bool:
         return not all(device.backend.lost for device in self._devices)
 
-    def add(self, name: str, model: Model, max_queue: int, options: SequenceOptions) -> Served:
-        served = self._models[name] = Served(name, model, self._metrics, max_queue, options)
+    def add(
+        self, name: str, model: Model, options: SequenceOptions, text: Generator | Embedder | None = None
+    ) -> Served:
+        """With `text`, the name has OpenAI's routes too."""
+        served = self._models[name] = Served(name, model, self._metrics, self._max_queue, options)
+        if text:
+            self._openai.add(served, text)
         return served
 
     def routes(self) -> list[Route]:
@@ -57,15 +66,17 @@ class Routes:
                 Route(f"{model}/stats", self._stats),
                 Route(model, self._metadata),
             ]
-        return routes
+        return routes + self._openai.routes()
 
     def application(self) -> ASGIApp:
         """Returns the ASGI application. If there is a token, every route but the health checks requires it."""
-        starlette = Starlette(
-            routes=self.routes(),
-            exception_handlers={Exception: self._error_response, HTTPException: self._error_response},
-        )
-        starlette.router.redirect_slashes = False
+
+        async def refuse(request: Request, error: Exception) -> Response:
+            return error_response(request, error)
+
+        handlers = dict.fromkeys([Exception, HTTPException, InputError], refuse)
+        starlette = Starlette(routes=self.routes(), exception_handlers=handlers)
+        starlette.router.redirect_slashes, starlette.router.default = False, _no_route
 
         async def authenticated(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] == "websocket":
@@ -74,7 +85,8 @@ class Routes:
                 await starlette(scope, receive, send)
             else:
                 problem = "this needs the server's token, as 'Authorization: Bearer TOKEN'"
-                await JSONResponse({"error": problem}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+                refusal = HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
+                await error_response(Request(scope), refusal)(scope, receive, send)
 
         return authenticated
 
@@ -109,20 +121,8 @@ class Routes:
 
     async def _infer(self, request: Request) -> ASGIApp:
         """Returns an ASGI callable and not a Response, so the request keeps its queue slot while it is answered."""
-        model, start = self._model(request), perf_counter()
-
-        async def answer(scope: Scope, receive: Receive, send: Send) -> None:
-            with ExitStack() as held:
-                try:
-                    held.enter_context(model.place())
-                    response = await model.infer(request, self._max_body)
-                except (HTTPException, ClientDisconnect, LaharError) as error:
-                    held.close()
-                    response = await self._error_response(request, error)
-                model.statistics.answered(response.status_code, perf_counter() - start)
-                await response(scope, receive, send)
-
-        return answer
+        model = self._model(request)
+        return lambda scope, receive, send: model.respond(request, partial(model.infer, request, self._max_body), send)
 
     def _model(self, request: Request) -> Served:
         name, wanted = request.path_params["name"], request.path_params.get("version", VERSION)
@@ -131,18 +131,3 @@ class Routes:
         if wanted != VERSION:
             raise HTTPException(404, f"model {name!r} has no version {shown(wanted)}, only {VERSION!r}")
         return self._models[name]
-
-    async def _error_response(self, request: Request, error: Exception) -> Response:
-        match error:
-            case HTTPException():
-                return JSONResponse({"error": error.detail}, error.status_code, error.headers)
-            case ClientDisconnect():
-                return Response(status_code=_CLIENT_CLOSED_REQUEST)
-            case InputError() | GraphError() | UnsupportedError():
-                return JSONResponse({"error": str(error)}, 400)
-            case OutOfMemoryError():
-                return JSONResponse({"error": str(error)}, 413)
-            case LaharError():
-                logger.error("%s: %s", type(error).__name__, error)
-                return JSONResponse({"error": str(error)}, 500)
-        return JSONResponse({"error": "the server failed, and its log says why"}, 500)

@@ -64,8 +64,8 @@ class Request:
 
 class Server:
     def __init__(self, engine, model, nursery, options):
-        routes, self.nursery, self.requests = Routes(engine, None, 1 << 20), nursery, []
-        self.sequences, self.application = routes.add("m", model, 99, options).sequences, routes.application()
+        routes, self.nursery, self.requests = Routes(engine, None, 99, 1 << 20), nursery, []
+        self.sequences, self.application = routes.add("m", model, options).sequences, routes.application()
         nursery.start_soon(self.sequences.expire)
 
     async def begin(self, key, *flags, output="total", fault=None):

@@ -233,7 +233,8 @@ def test_a_bad_request_gets_400_and_its_cause(server, words):
 
 def test_other_mistakes_have_their_own_status(server):
     assert ask(server, INFER) == (405, {"error": "Method Not Allowed"})
-    assert ask(server, "/v1") == (404, {"error": "Not Found"})
+    status, body = ask(server, "/chat/completions")
+    assert status == 404 and "/v1/chat/completions" in body["error"]
     assert ask(server, INFER, GOOD, {"Content-Encoding": "br"})[0] == 415
     assert ask(server, "/v2/models/%22%0Ainjected/infer", GOOD)[0] == 404
     assert b"injected" not in ask(server, "/metrics")[1]

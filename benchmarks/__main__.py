@@ -21,6 +21,7 @@ PARTS = [
     "budget",
     "serving",
     "decoding",
+    "text",
     "exported_decoders",
     "architectures",
     "scheduling",

@@ -44,9 +44,10 @@ def test_functions_of_one_number(dtype, device):
 
 
 @cases([(torch.float32, "host")], OTHER_TYPES[:-1])
-def test_activations(dtype, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # With AVX-512, oneDNN's GELU of infinity is NaN.
-    assert_all_as_eager(ACTIVATIONS, corners(dtype), floor=0.05, device=device)
+def test_activations(dtype, device):
+    # With AVX-512, oneDNN's GELU of infinity is NaN.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        assert_all_as_eager(ACTIVATIONS, corners(dtype), floor=0.05, device=device)
 
 
 @cases([(torch.float32, "vulkan"), (torch.uint8, "host")], OTHER_TYPES)

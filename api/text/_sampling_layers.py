@@ -41,16 +41,18 @@ def sampling_layers(dtype: str, vocabulary: int) -> Graph:
     scores = b.Where(logits < _floor(b, logits, settings), -np.inf, noisy)
     token = b.ArgMax(scores, axis=1)
     outputs = {"token": b.Cast(token, to=TensorProto.INT32), "score": b.ReduceMax(scores, [1])}
-    return _prefixed(b.build(outputs | _logprobs(b, raw, token)))
+    return _prefixed(b.build(outputs | _logprobs(b, raw, token, vocabulary)))
 
 
-def _logprobs(b: GraphBuilder, logits: Result, token: Result) -> dict[str, Result]:
+def _logprobs(b: GraphBuilder, logits: Result, token: Result, vocabulary: int) -> dict[str, Result]:
     """All are empty if no alternatives are asked for."""
     alternatives, total = b.input("alternatives", "int64", (1,)), b.ReduceLogSumExp(logits, [1])
     top_logits, top_tokens = b.TopK(logits, alternatives, outputs=2)
     wanted, nothing = b.Squeeze(alternatives) > 0, b.constant(np.zeros((1, 0), np.float32))
+    # A gather would cost every token a dispatch, since its index is checked even if its result is not wanted.
+    chosen = b.ReduceMax(b.Where(b.Equal(b.Range(0, vocabulary, 1), token), logits, -np.inf), [1])
     return {
-        "logprob": _either(b, wanted, b.GatherElements(logits, token, axis=1) - total, nothing),
+        "logprob": _either(b, wanted, chosen - total, nothing),
         "top_logprobs": _either(b, wanted, top_logits - total, nothing),
         "top_tokens": top_tokens,
     }

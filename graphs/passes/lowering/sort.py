@@ -15,6 +15,9 @@ from lahar.graphs.passes.rewrite import Context
 FEW = 16384
 """Up to this many elements in all, wide merges in few dispatches take less time than narrow merges in many."""
 
+SHORT_LINE = 64
+"""A CPU sorts a line this short in one dispatch, by counting. Longer lines are faster with a narrower first level."""
+
 BITONIC_BLOCK = 1024
 """A GPU sorts this many elements in shared memory. With 64-bit keys and their places, that is 12 KiB."""
 
@@ -55,7 +58,10 @@ def sort_scatter(value: Value, context: Context) -> Value | None:
 def _merge_sort(columns: list[Value], keep: Size | None, target: Target) -> list[Value]:
     """Sorts keys, and the payload if there is one. For top-k, each level drops what cannot be among the first."""
     few, run = columns[0].count <= FEW, 1
-    fan_in = BITONIC_BLOCK if target.needs_many_workgroups else 64 if few else 16
+    if target.needs_many_workgroups:
+        fan_in = BITONIC_BLOCK
+    else:
+        fan_in = 16 if not few else SHORT_LINE if columns[0].shape[-1] <= SHORT_LINE else 32
     while columns[0].shape[-1] > run * fan_in:
         kept = keep if isinstance(keep, int) and keep < run * fan_in else None
         columns = _merged(Merge(run, fan_in, kept), columns)

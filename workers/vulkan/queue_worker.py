@@ -7,6 +7,7 @@ A segment is one submission of bounded work. Its ticket goes through three state
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections import deque
@@ -16,6 +17,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import trio
 
@@ -25,6 +27,7 @@ from lahar.workers.commands import Span
 from lahar.workers.eager import Eager, book, in_task
 from lahar.workers.vulkan import vk
 from lahar.workers.vulkan.device import Device, Queue
+from lahar.workers.vulkan.pipelines import cores
 
 IN_FLIGHT = 2
 """The most segments submitted at once. Two keep the device busy, and more would delay cancellation and other runs."""
@@ -38,6 +41,12 @@ Waiting in place is cheaper than waking a thread: on lavapipe, a tiny dispatch's
 
 GLANCE = 5e-3
 """How many seconds a caller's thread waits for the device before it looks whether the loop wants the engine back."""
+
+SPIN = 250e-6
+"""For how many seconds before a GPU is due to finish, and after, a wait in place polls and does not sleep.
+
+A sleeping thread learns of the end only after an interrupt and a wake-up. Each poll releases the GIL.
+"""
 
 
 @dataclass(eq=False)
@@ -97,6 +106,10 @@ class QueueWorker(trio.abc.Instrument):
         self._awaited: SimpleQueue[int | None] = SimpleQueue()
         self._wake = trio.Event()
         self._stopping = False
+        # A software driver needs every core for itself, and any driver's threads need one.
+        self._spins = device.adapter.kind in ("discrete", "integrated") and cores() > 1
+        self._durations: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
+        """If it spins, how many seconds each array of command buffers took when it last ran alone."""
 
     async def perform(self, commands: Any, *, brief: bool) -> Span:
         """Runs a run's only segment. However it ends, the device is done with the segment by then."""
@@ -107,9 +120,13 @@ class QueueWorker(trio.abc.Instrument):
             ticket = self.enqueue(commands, ())
         else:
             began, value = time.perf_counter(), self._signal_after(commands, ())
-            if self._wait_in_place(value, run, brief=brief):
+            due = began + self._durations.get(commands, 0) if self._spins else math.inf
+            if self._wait_in_place(value, due, run, brief=brief):
                 self._device.check()
-                return Span(self.number, began, time.perf_counter())
+                span = Span(self.number, began, time.perf_counter())
+                if self._spins:
+                    self._durations[commands] = span.seconds
+                return span
             book(self._follow, ticket := Ticket(self, commands, (), value, began))
             await in_task()
         try:
@@ -206,12 +223,16 @@ class QueueWorker(trio.abc.Instrument):
         else:
             self._follow(ticket)
 
-    def _wait_in_place(self, value: int, run: Eager[Any] | None, *, brief: bool) -> bool:
+    def _wait_in_place(self, value: int, due: float, run: Eager[Any] | None, *, brief: bool) -> bool:
         """The trio loop waits only for a brief segment. A caller's own thread waits until the loop has other work."""
         while run and run.may_block() and not self._device.lost:
-            if self._wait_for(value, GLANCE):
+            if self._wait_for(value, _nap(due, GLANCE)):
                 return True
-        return brief and self._wait_for(value, INLINE_WAIT)
+        deadline = time.perf_counter() + INLINE_WAIT
+        while brief and (left := deadline - time.perf_counter()) > 0 and not self._device.lost:
+            if self._wait_for(value, _nap(due, left)):
+                return True
+        return False
 
     def _signal_after(self, commands: Any, waits: Sequence[Ticket]) -> int:
         """Submits at once, and gives the value that the semaphore will then reach."""
@@ -271,3 +292,9 @@ class QueueWorker(trio.abc.Instrument):
                 self._device.lose(error)
                 self._device.drain()
             token.run_sync_soon(self._reach, value)
+
+
+def _nap(due: float, most: float) -> float:
+    """How long the next wait may sleep: until `SPIN` before the device is due, and then not at all until it is late."""
+    early = due - time.perf_counter()
+    return most if early < -SPIN else min(max(early - SPIN, 0), most)

@@ -39,6 +39,9 @@ class Target:
     cores: int = 8
     """Its multiprocessors or compute units. It takes a workgroup or two for each to keep the device busy."""
 
+    core_speed: float = 0.5
+    """A cautious guess at how fast each is, beside a whole CPU."""
+
     subgroup: int = 1
     """A size of subgroup that a kernel can insist on, and shuffle within."""
 
@@ -53,6 +56,9 @@ class Target:
 
     accumulators: int = 64
     """How many a lane can hold, beside its operands, without spilling or leaving too few lanes at work."""
+
+    tile_area: int = 128 * 128
+    """How many outputs a workgroup's tile of a matmul may have, before the driver's code for it gets slow."""
 
     preserves_nan: bool = False
     """Whether a kernel may ask that NaN, infinities and signed zeros be kept."""
@@ -118,7 +124,7 @@ class Target:
     @property
     def relative_speed(self) -> float:
         """A cautious guess at how many times as fast as a CPU it is. It sets how much work one submission holds."""
-        return self.cores / 2 if self.family == "gpu" else 1
+        return self.cores * self.core_speed if self.family == "gpu" else 1
 
     @property
     def balance(self) -> int:

@@ -52,7 +52,7 @@ class Adapter:
     uuid: str
     pci: str
     queue_families: dict[int, int]
-    """The number of queues in each family that supports compute, by the family's index."""
+    """The number of queues in each family that supports compute, by the family's index, and the best first."""
     memory_types: tuple[tuple[int, Heap], ...]
     """The property flags of each memory type, and its heap."""
     extensions: frozenset[str] = field(repr=False)
@@ -98,7 +98,6 @@ def describe(instance: vk.Handle, handle: vk.Handle) -> Adapter:
     memory = _query(handle, "MemoryProperties2", {"MemoryBudgetPropertiesEXT": "VK_EXT_memory_budget"}, extensions)
     heaps = [_heap(memory, number) for number in range(memory["memoryHeapCount"])]
     types = memory["memoryTypes"][: memory["memoryTypeCount"]]
-    families = vk.listing("GetPhysicalDeviceQueueFamilyProperties", "VkQueueFamilyProperties", handle)
     address = "{pciDomain:04x}:{pciBus:02x}:{pciDevice:02x}.{pciFunction:x}"
     kind = dict(enumerate(KINDS)).get(properties["deviceType"], "other")
     return Adapter(
@@ -108,7 +107,7 @@ def describe(instance: vk.Handle, handle: vk.Handle) -> Adapter:
         driver=f"{properties['driverName']} {properties['driverInfo']}".strip(),
         uuid=bytes(properties["deviceUUID"]).hex(),
         pci=address.format_map(properties) if "pciBus" in properties else "",
-        queue_families={i: f.queueCount for i, f in enumerate(families) if f.queueFlags & vk.QUEUE_COMPUTE_BIT},
+        queue_families=_queue_families(handle),
         memory_types=tuple((entry["propertyFlags"], heaps[entry["heapIndex"]]) for entry in types),
         extensions=extensions,
         features=frozenset(name for name, offered in features.items() if offered),
@@ -116,6 +115,13 @@ def describe(instance: vk.Handle, handle: vk.Handle) -> Adapter:
         matrices=_cooperative_shapes(instance, handle) if features.get("cooperativeMatrix") else (),
         takes_host_pages=kind == "software" and sys.platform == "linux" and _imports_host_memory(handle, extensions),
     )
+
+
+def _queue_families(handle: vk.Handle) -> dict[int, int]:
+    """Those without graphics come first, since the desktop waits for whatever is in a graphics queue."""
+    families = vk.listing("GetPhysicalDeviceQueueFamilyProperties", "VkQueueFamilyProperties", handle)
+    ranked = sorted(enumerate(families), key=lambda pair: pair[1].queueFlags & vk.QUEUE_GRAPHICS_BIT)
+    return {index: family.queueCount for index, family in ranked if family.queueFlags & vk.QUEUE_COMPUTE_BIT}
 
 
 def _imports_host_memory(handle: vk.Handle, extensions: frozenset[str]) -> bool:

@@ -119,7 +119,8 @@ def _opened(wanted: str | int, most_queues: int) -> tuple[Device, ExitStack]:
         instance = owner.enter_context(discovery.instance())
         adapter = discovery.choose(discovery.adapters(instance), wanted)
         # The first queue of every family comes before any second, since families are what overlap on most cards.
-        slots = sorted((i, family) for family, n in adapter.queue_families.items() for i in range(n))[:most_queues]
+        offered = ((i, family) for family, n in adapter.queue_families.items() for i in range(n))
+        slots = sorted(offered, key=lambda slot: slot[0])[:most_queues]
         queues = [
             vk.struct(
                 "DeviceQueueCreateInfo",

@@ -21,13 +21,23 @@ WIDTHS = {
 MATRIX_FEATURES = {"cooperativeMatrix", "shaderFloat16", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope"}
 
 _LARGEST_ALLOCATION = (1 << 31) - (1 << 16)  # Kernels index with signed 32-bit integers.
-_FROM_RDNA3 = r"RX [79]\d{3}|W7\d{3}|\b(7[468]0M|8\d0M|80\d0S)\b"
 
 
 def _vendor(adapter: Adapter) -> int:
     """Apple's GPUs are on no PCI bus, so on Linux they have Mesa's own number."""
     said = adapter.properties
     return APPLE if said["driverID"] == vk.DRIVER_ID_MESA_AGXV else int(said["vendorID"])
+
+
+def _is_gcn(adapter: Adapter) -> bool:
+    """Whether it is a Radeon from before RDNA, which brought subgroups of 32."""
+    return _vendor(adapter) == AMD and adapter.properties.get("minSubgroupSize", 64) == 64
+
+
+def _is_from_rdna3(adapter: Adapter) -> bool:
+    """RDNA3 brought a dot product of signed with unsigned bytes. A name proves nothing: many are "Radeon Graphics"."""
+    mixed = adapter.properties.get("integerDotProduct4x8BitPackedMixedSignednessAccelerated")
+    return bool(mixed) and not _is_gcn(adapter)
 
 
 def _faults(adapter: Adapter) -> Iterator[dict[str, Any]]:
@@ -49,8 +59,12 @@ def _faults(adapter: Adapter) -> Iterator[dict[str, Any]]:
         yield {"subgroup": 1, "matrices": None}
     if driver == vk.DRIVER_ID_MESA_TURNIP:  # Large kernels crash if they require full subgroups.
         yield {"subgroup": 1, "matrices": None}
-    if vendor == AMD and driver != vk.DRIVER_ID_MESA_RADV and not re.search(_FROM_RDNA3, adapter.name):
+    if vendor == AMD and driver != vk.DRIVER_ID_MESA_RADV and not _is_from_rdna3(adapter):
         yield {"matrices": None}  # They are offered, but slow.
+    if driver == vk.DRIVER_ID_AMD_PROPRIETARY:  # The one on Windows. Its tiles of 128 × 128 are slow.
+        yield {"tile_area": 128 * 64}
+    if _is_gcn(adapter) and _cores(adapter) < 32:  # A submission of the usual size can outlast the watchdog.
+        yield {"core_speed": Target.core_speed / 4}
     if vendor == INTEL and adapter.properties.get("minSubgroupSize", 8) < 16:  # The same, before Xe2.
         yield {"matrices": None}
     if driver == vk.DRIVER_ID_NVIDIA_PROPRIETARY and adapter.properties.get("shaderWarpsPerSM", 32) == 32:  # Turing.

@@ -11,6 +11,7 @@ HOST, VIDEO, WINDOW = Heap(0, 32 * GIB, 16 * GIB), Heap(1, 12 * GIB, 6 * GIB), H
 CARD = ((0x0, HOST), (0x1, VIDEO), (0x6, HOST), (0xE, HOST), (0x7, WINDOW), (0xC7, WINDOW))
 UNIFIED, PHONE = ((0x1, HOST), (0xF, HOST)), ((0x7, HOST), (0xB, HOST), (0x11, HOST))
 CARVED_OUT = ((0x1, WINDOW), (0x6, HOST), (0x7, WINDOW), (0xE, HOST))
+RDNA3 = {"integerDotProduct4x8BitPackedMixedSignednessAccelerated": 1}
 
 
 def adapter(name, vendor, driver, subgroups, memory, matrices=(), lacking=(), **properties):
@@ -65,7 +66,7 @@ def devices():
         "NVIDIA": adapter(
             "RTX 4070", 0x10DE, "NVIDIA_PROPRIETARY", (32, 32), CARD, rtx, shaderSMCount=46, shaderWarpsPerSM=48
         ),
-        "AMD": adapter("Radeon RX 7800 XT", 0x1002, "AMD_PROPRIETARY", (32, 64), CARD, rtx[2:], **units),
+        "AMD": adapter("Radeon RX 7800 XT", 0x1002, "AMD_PROPRIETARY", (32, 64), CARD, rtx[2:], **units, **RDNA3),
         "Intel": adapter("Arc B580", 0x8086, "INTEL_OPEN_SOURCE_MESA", (16, 32), CARD, [(8, 16, 16)]),
         "Apple": adapter(
             "Apple M2", 0x106B, "MOLTENVK", (4, 32), UNIFIED, lacking=no_doubles, requiredSubgroupSizeStages=0

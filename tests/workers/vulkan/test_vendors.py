@@ -12,6 +12,7 @@ from lahar.graphs.ir.bucket import Bucket
 from lahar.graphs.passes.program import compile_program
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.tracer import trace
+from lahar.scheduler.planning.planner import SEGMENT_OPERATIONS
 from lahar.shaders.launch import Kernels
 from lahar.shaders.spirv import assembler
 from lahar.workers.vulkan import device, discovery, vendors, vk
@@ -67,9 +68,11 @@ def test_the_heavy_kernels_are_valid_and_fit_the_device(vendor):
         ),
         (DEVICES["Mali"], {"subgroup": 16, "staged": True}),
         (radeon(), {"matrices": None}),
+        (radeon("Radeon(TM) Graphics", **made_up.RDNA3), {"matrices": (16, 16, 16)}),
+        (radeon("Radeon 820M"), {"matrices": None}),
         (radeon(driver="MOLTENVK"), {"subgroup": 1}),
         (radeon(requiredSubgroupSizeStages=0), {"subgroup": 1}),
-        (radeon("RX 7900", lacking=["computeFullSubgroups"]), {"subgroup": 1, "matrices": None}),
+        (radeon("RX 7900", lacking=["computeFullSubgroups"], **made_up.RDNA3), {"subgroup": 1, "matrices": None}),
         (radeon(denormBehaviorIndependence=2), {"preserves_fp16_denormals": False}),
         (
             made_up.adapter("Arc A770", 0x8086, "INTEL_OPEN_SOURCE_MESA", (8, 32), made_up.CARD, [(8, 8, 16)]),
@@ -87,6 +90,33 @@ def test_the_heavy_kernels_are_valid_and_fit_the_device(vendor):
 )
 def test_a_target_follows_from_the_properties_and_the_faults(adapter, expected):
     assert {name: getattr(adapter.target, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(("subgroup", "cores", "each"), [(64, 8, 0.5e9), (64, 36, 2e9), (32, 8, 2e9)])
+def test_only_a_small_gcn_gets_a_quarter_of_the_work_for_each_core_in_a_submission(subgroup, cores, each):
+    units = {"shaderEngineCount": 1, "shaderArraysPerEngineCount": 1, "computeUnitsPerShaderArray": cores}
+    target = radeon(driver="MESA_RADV", minSubgroupSize=subgroup, **units).target
+    assert SEGMENT_OPERATIONS * target.relative_speed == cores * each
+
+
+def test_a_lone_run_takes_a_family_without_graphics_and_the_next_takes_another(monkeypatch):
+    def with_three_families(name, *rest):
+        return families if name == "GetPhysicalDeviceQueueFamilyProperties" else listing(name, *rest)
+
+    def up_to_the_device(name, **fields):
+        if name == "DeviceCreateInfo":
+            raise lahar.DeviceError(str([(x.queueFamilyIndex, x.queueCount) for x in fields["pQueueCreateInfos"]]))
+        return struct(name, **fields)
+
+    graphics, compute, transfer = vk.QUEUE_GRAPHICS_BIT, vk.QUEUE_COMPUTE_BIT, vk.QUEUE_TRANSFER_BIT
+    offered = [(graphics | compute | transfer, 16), (transfer, 2), (compute | transfer, 8)]  # As NVIDIA's are.
+    families, listing, struct = vk.array("VkQueueFamilyProperties", offered), vk.listing, vk.struct
+    monkeypatch.setattr(vk, "listing", with_three_families)
+    monkeypatch.setattr(vk, "struct", up_to_the_device)
+    for count, expected in {1: [(2, 1)], 2: [(2, 1), (0, 1)], 3: [(2, 2), (0, 1)]}.items():
+        with pytest.raises(lahar.DeviceError) as asked, device.open_device("vulkan", count):
+            pass
+        assert str(asked.value) == str(expected)
 
 
 def test_tensors_avoid_the_cards_mappable_window_and_staging_is_cached():

@@ -125,8 +125,8 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     return parts[0] if len(parts) == 1 else make(Concat(axis), parts)
 
 
-def fold_barrier(x: Value) -> Value:
-    return make(FoldBarrier(), [x], x.shape) if x.folded else x
+def fold_barrier(x: Value, accuracy_level: int = 0) -> Value:
+    return make(FoldBarrier(accuracy_level), [x], x.shape) if x.folded else x
 
 
 def arange(size: Size, rank: int = 1, axis: int = 0, *, fold: bool = True) -> Value:

@@ -123,8 +123,12 @@ class Reshape(Movement):
         return tuple(range(len(shape)))
 
 
+@dataclass(frozen=True)
 class FoldBarrier(Reshape):
     """An identity that stops constant folding. So quantised weights stay packed on the device."""
+
+    accuracy_level: int = 0
+    """For codes, what their model lets a matmul round its other operand to: fp16 at 2, bfloat16 at 3 and bytes at 4."""
 
     foldable = False
 

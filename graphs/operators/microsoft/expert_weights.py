@@ -39,6 +39,7 @@ class Projection(NamedTuple):
     """One for each column, which multiplies its sum."""
     code: int | np.dtype = 0
     """The bits of an integer code, or the type of a float one."""
+    accuracy_level: int = 0
 
     def moved(self, function: Callable[[Value], Value]) -> "Projection":
         """Takes the same experts or columns from each of its tensors."""
@@ -53,9 +54,8 @@ class Projection(NamedTuple):
         if self.scales is None:
             return move_axis(self.weights, 1, 2)
         experts, columns, blocks = self.scales.shape
-        words, scales, *zeros = (
-            fold_barrier(merge_axes(x, 0, 2)) for x in present([self.weights, self.scales, self.zeros])
-        )
+        words = fold_barrier(merge_axes(self.weights, 0, 2), self.accuracy_level)
+        scales, *zeros = (fold_barrier(merge_axes(x, 0, 2)) for x in present([self.scales, self.zeros]))
         if isinstance(self.code, int):
             codes = unpacked_codes(words, self.code, words.shape[1] * 8 // self.code)
             zeros = zeros or [constant(1 << self.code - 1, np.float32)]

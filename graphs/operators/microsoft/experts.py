@@ -221,6 +221,7 @@ def quantized_mixture_of_experts(
     ]
     if quant_type == "int":
         projections = [each.integers(own, block_size) for each, own in zip(stored, bits, strict=False)]
+        projections = [each._replace(accuracy_level=accuracy_level) for each in projections]
     elif any(each.zeros is not None for each in stored):
         raise GraphError(f"a quant_type of {quant_type!r} has no zero points")
     elif quant_type == "fp8":

@@ -71,7 +71,8 @@ def matmul_n_bits(
     expect("bias", bias, [N])
     own = None if indices is None else checked(narrow(indices, 0, 0, K), blocks, from_end=False)
     rows = widened(a)  # The check at load usually ends here, with the weights checked and not yet unpacked.
-    words, scales = (fold_barrier(reshape(x, (N, x.count // N))) for x in (packed, scales))
+    words = fold_barrier(reshape(packed, (N, packed.count // N)), accuracy_level)
+    scales = fold_barrier(reshape(scales, (N, blocks)))
     zero = _zero_points(None if zero is None else fold_barrier(reshape(zero, (N, zero.count // N))), bits, blocks)
     if own is None:
         weights = narrow(_unpacked(words, scales, zero, bits, block_size, blocks * block_size), 1, 0, K)

@@ -50,7 +50,7 @@ def candidates(step: Step, target: Target, sizes: Sizes) -> list[KernelConfig]:
     problem, rivals = Problem(step, target, sizes), []
     for kernel in KERNELS:
         suits = type(problem.core.primitive) in kernel.primitives and target.family in kernel.families
-        if suits and kernel.applies(problem):
+        if suits and (kernel.has_prologue or not step.prologue) and kernel.applies(problem):
             rivals.append(sorted(dict.fromkeys(kernel.variants(problem)), key=lambda config: config.cost(problem)))
     if not rivals:
         core = problem.core

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from lahar.graphs.ir.primitives import Map, MatMul, Reshape, View, Walk
+from lahar.graphs.ir.primitives import Map, MatMul, Reduce, Reshape, View, Walk
 from lahar.graphs.ir.values import Value, evaluate
 
 Path: TypeAlias = tuple[Value, ...]
@@ -15,7 +15,7 @@ Path: TypeAlias = tuple[Value, ...]
 @dataclass(frozen=True, eq=False)
 class Step:
     results: tuple[Value, ...]
-    """The values that it stores. There are several only for a primitive with several results, such as a sort."""
+    """The values that it stores. There are several for a primitive such as a sort, and for joined scatters."""
     members: tuple[Value, ...]
     """All that it computes, inputs first and results last."""
     operands: tuple[Value, ...]
@@ -36,18 +36,23 @@ class Step:
         return self.results + self.operands
 
     @property
-    def overwrites(self) -> Value | None:
-        """The operand that the result starts as, if the kernel only changes parts of it.
+    def overwrites(self) -> dict[Value, Value]:
+        """For each result of which the kernel only changes parts, the operand that it starts as.
 
         The plan gives the two the same memory if nobody else needs the operand, and otherwise copies it first.
         """
-        position = self.result.primitive.overwrites
-        return None if position is None else self.result.inputs[position]
+        return {x: x.inputs[x.primitive.overwrites] for x in self.results if x.primitive.overwrites is not None}
 
     @property
     def matmuls(self) -> list[Value]:
         """Two are twins, with the same left side and one epilogue, as a gated unit's gate and up projections are."""
         return [x for x in self.members if isinstance(x.primitive, MatMul)]
+
+    @property
+    def prologue(self) -> list[Value]:
+        """The sums of a norm that a matmul applies to its one row, in their order. Each is a single number."""
+        is_matmul = self.core is not None and isinstance(self.core.primitive, MatMul)
+        return [x for x in self.members if is_matmul and isinstance(x.primitive, Reduce)]
 
     @property
     def layers(self) -> tuple[str, ...]:

@@ -21,6 +21,7 @@ from lahar.graphs.ir.primitives import (
     Scan,
     Scatter,
     Softmax,
+    View,
 )
 from lahar.graphs.ir.recurrence import Recurrence
 from lahar.graphs.ir.sizes import Size, nonnegative, recording_guards, traced_value
@@ -32,6 +33,7 @@ from lahar.graphs.passes.custom import prepare_custom
 from lahar.graphs.passes.fold_scales import fold_scale
 from lahar.graphs.passes.fp16 import to_fp16
 from lahar.graphs.passes.fusion.grouping import fuse
+from lahar.graphs.passes.fusion.reshapes import cancel_reshape
 from lahar.graphs.passes.im2col import lower_convolution
 from lahar.graphs.passes.in_place import prepare_in_place, store_results
 from lahar.graphs.passes.indexed_matmul import index_weights
@@ -64,6 +66,7 @@ PASSES: list[Pass] = [
     rewriting(fold_scale, on=Map),
     merge_matmuls,
     rewriting(fuse_attention, on=MatMul),
+    rewriting(cancel_reshape, on=View),
     rewriting(lower_softmax, on=Softmax),
     shard,
     rewriting(use_winograd, on=Convolution),
@@ -172,7 +175,7 @@ def _any_above(sizes: Iterable[Size], limit: int) -> bool:
 def _layouts(steps: Sequence[Step], results: Sequence[Value], target: Target) -> dict[Value, Layout]:
     """Results keep their natural order, unless the host, the caller or an in-place step takes them as they lie."""
     layouts = {value: dense(value.shape) for step in steps for value in step.tensors}
-    plain = {*results, *(x for step in steps if step.overwrites is not None for x in (step.overwrites, step.result))}
+    plain = {*results, *(x for step in steps for pair in step.overwrites.items() for x in pair)}
     plain.update(x for step in steps if isinstance(step.result.primitive, Custom) for x in step.tensors)
     for step in steps if target.runs_kernels else ():
         # An elementwise kernel runs straight through its tensors, and gains from aligned rows only if theirs are.

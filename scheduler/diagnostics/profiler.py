@@ -98,9 +98,10 @@ def _slots(observed: Observed, block_bytes: int) -> Iterator[ArenaSlot]:
     results = {x for step in plan.steps for x in step.results}
     regions = plan.placement.regions
     replaced = {
-        x: place
+        old: place
         for place, step in enumerate(plan.steps)
-        if (x := step.overwrites) is not None and regions[x] == regions[step.result]
+        for new, old in step.overwrites.items()
+        if regions[old] == regions[new]
     }
     for x, (first, last) in planner.schedule.lifetimes.items():
         (kind, number), offset, size = regions[x]

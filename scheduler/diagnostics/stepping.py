@@ -41,7 +41,7 @@ class Paused:
         the graph, so a bad upload shows at the first step that reads it.
         """
         operands = {x: await self._read(x) for x in step.operands if not x.folded}
-        for x in step.results if step.overwrites is None else ():
+        for x in () if step.overwrites else step.results:
             block, offset, size = self.observed.plan.placement.regions[x]
             # What an earlier kernel left there must not pass for an answer.
             await copying.write(self.backend, np.full(size, 0xFF, np.uint8), self.blocks[block], offset, *self.staging)

@@ -9,7 +9,7 @@ from lahar.graphs.ir.steps import Step, is_view
 
 def effort(step: Step) -> Size:
     """A rough time, in arithmetic operations, which only sets the length of segments."""
-    stored = sum(x.count for x in step.results) if step.overwrites is None else 0
+    stored = sum(x.count for x in step.results if x not in step.overwrites)
     return stored * ELEMENT_OPERATIONS + sum(x.primitive.effort(x) for x in step.members)
 
 
@@ -24,8 +24,8 @@ def traffic(step: Step, sizes: Sizes) -> int:
             elif is_view(member) or (isinstance(member.primitive, Gather) and position == 0):
                 part = wanted[member]
             wanted[x] = min(wanted[x] + part, count)
-    if step.overwrites is not None:
-        wanted[step.overwrites], wanted[step.result] = 0, sizes(step.result.inputs[-1].count)
+    for new, old in step.overwrites.items():
+        wanted[old], wanted[new] = 0, sizes(new.inputs[-1].count)
     return sum(wanted[x] * x.dtype.itemsize for x in step.tensors)
 
 

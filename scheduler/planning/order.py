@@ -40,8 +40,9 @@ def schedule(program: Program, queues: int) -> Schedule:
     chains: dict[Value, tuple[Value, ...]] = {}  # By their last values.
     disposed = []
     for step in steps:
-        if (old := step.overwrites) is not None and store.is_last_holder(step, old) and _reads_once(step, old):
-            chains[step.result] = (*chains.pop(old, (old,)), step.result)
+        for new, old in step.overwrites.items():
+            if store.is_last_holder(step, old) and _reads_once(step, old):
+                chains[new] = (*chains.pop(old, (old,)), new)
         disposed.append(tuple(store.dispose_after(step)))
 
     # Branches that run side by side must not share memory, or they would wait for one another.
@@ -75,7 +76,7 @@ def _memory_saving_order(dag: _Dag, program: Program) -> list[Step]:
     def offer(step: Step) -> None:
         if not blocked[step]:
             freed = sum(size[x] for x in step.operands if len(readers.get(x, ())) == 1)
-            would_copy = step.overwrites is not None and len(readers.get(step.overwrites, ())) > 1
+            would_copy = any(len(readers.get(old, ())) > 1 for old in step.overwrites.values())
             heapq.heappush(ready, (would_copy, sum(size[x] for x in step.results) >= freed, places[step]))
 
     for step in steps:

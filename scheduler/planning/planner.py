@@ -172,10 +172,9 @@ class Planner:
             if (launches := by_signature.get(signature := self.kernels.signature(step))) is None:
                 launches = by_signature[signature] = self._launches(step, bucket, math.ceil(share))
             each = max(share / len(launches), self._serial_share(launches[0], bucket)) if launches else 0
-            work = [Work(self._dispatch(launch, step, regions), queue, each) for launch in launches]
-            if (old := step.overwrites) is not None and regions[old] != regions[step.result]:
-                work.insert(0, Work(Transfer(regions[old], regions[step.result]), queue))
-            yield work
+            moves = [(regions[old], regions[new]) for new, old in step.overwrites.items()]
+            copies = [Work(Transfer(old, new), queue) for old, new in moves if old != new]
+            yield copies + [Work(self._dispatch(launch, step, regions), queue, each) for launch in launches]
 
     def _serial_share(self, launch: Launch, bucket: Bucket) -> float:
         """Waves follow one another, so a GPU's many cores do not shorten them."""

@@ -49,11 +49,15 @@ def verify_contents(plan: DetailedPlan) -> None:
         demand(step.operands, f"step {number}")
         for x in step.results:
             overwrite(regions[x], x)
-        old, reads = step.overwrites, [x for member in step.members for x in member.inputs if x in step.operands]
-        if old is not None and regions[old] == regions[step.result]:
-            reads.remove(old)
-        elif old is not None and not _fills(commands[0], regions[old], regions[step.result]):
-            raise AssertionError(f"step {number} neither lies in the place of {old} nor starts by copying it")
+        reads, first_commands = (
+            [x for member in step.members for x in member.inputs if x in step.operands],
+            iter(commands),
+        )
+        for new, old in step.overwrites.items():
+            if regions[old] == regions[new]:
+                reads.remove(old)
+            elif not _fills(next(first_commands, commands[0]), regions[old], regions[new]):
+                raise AssertionError(f"step {number} neither lies in the place of {old} nor starts by copying it")
         demand([*reads, *step.results], f"step {number}, as it writes its results,")
     demand(plan.placement.results, "the caller")
 

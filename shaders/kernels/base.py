@@ -58,6 +58,8 @@ class KernelConfig(ABC):
     primitives: ClassVar[tuple[type[Primitive], ...]]
     """The kinds of core that it computes."""
     families: ClassVar[tuple[str, ...]] = "gpu", "software"
+    has_prologue: ClassVar[bool] = False
+    """Whether it can work out `Step.prologue`."""
 
     @classmethod
     def applies(cls, problem: Problem) -> bool:

@@ -65,7 +65,12 @@ class Reduction(KernelConfig):
         elif fastest_axis(core.inputs[0]) not in core.primitive.axes:
             options = _for_strided_rows(problem)
         elif target.uniform_pointers:
-            options = [(Spread(1, 2 if math.prod(problem.shape) > 2 else 1), spread(target, _vectors(length, target)))]
+            options = [
+                (
+                    Spread(1, 2 if math.prod(problem.shape) > 2 else 1),
+                    spread(target, vectors_per_iteration(length, target)),
+                )
+            ]
         elif target.subgroup_is_simd:
             options = [(Spread(target.subgroup, 1), Spread(1, 4))]
         else:
@@ -88,7 +93,7 @@ class Reduction(KernelConfig):
         return kernel.elements
 
 
-def _vectors(length: Size, target: Target) -> int:
+def vectors_per_iteration(length: Size, target: Target) -> int:
     """How many vectors of a row one iteration takes: about four, and so that the last iteration wastes few."""
     if not isinstance(vectors := ceil_div(length, target.subgroup), int):
         return 4

@@ -85,6 +85,10 @@ class SerialScatter(KernelConfig):
     lanes: int
 
     @classmethod
+    def applies(cls, problem: Problem) -> bool:
+        return len(problem.step.results) == 1
+
+    @classmethod
     def variants(cls, problem: Problem) -> Iterator[Self]:
         yield cls(problem.target.subgroup if problem.target.subgroup_is_simd else 64)
 
@@ -127,17 +131,18 @@ class UniqueScatter(KernelConfig):
         yield cls(spread(problem.target, 2))
 
     def build(self, spec: KernelSpec) -> Elements:
-        result = spec.step.result
-        assert isinstance(result.primitive, Scatter) and result.primitive.function is None
-        (_, indices, updates), axis = result.inputs, result.primitive.axis
-        grid = dense(updates.shape)
+        grid = dense(spec.step.result.inputs[2].shape)
         elements = Elements(spec, ceil_div(grid.count, self.share.width), self.share.lanes)
-        k, size, stores = elements.k, result.shape[axis], []
-        for number in self.share.indices(k.group, k.lane):
-            index = elements.read(indices, place := unravel(number, grid), {})
-            wanted, inside = index.viewed(U32) < k.index(size), k.inside((number, grid.count))
-            target = replaced(place, axis, k.once(("row", index.id), partial(k.computed, index, size)))
-            position = spec.layouts[result].position(target)
-            stores.append((position, elements.read(updates, place, {}), wanted if inside is None else wanted & inside))
-        elements.tensors.store(stores, padded=False)
+        k = elements.k
+        for tensor, result in enumerate(spec.step.results):
+            assert isinstance(result.primitive, Scatter) and result.primitive.function is None
+            (_, indices, updates), axis = result.inputs, result.primitive.axis
+            size, stores = result.shape[axis], []
+            for number in self.share.indices(k.group, k.lane):
+                index = elements.read(indices, place := unravel(number, grid), {})
+                wanted, inside = index.viewed(U32) < k.index(size), k.inside((number, grid.count))
+                target = replaced(place, axis, k.once(("row", index.id), partial(k.computed, index, size)))
+                position, update = spec.layouts[result].position(target), elements.read(updates, place, {})
+                stores.append((position, update, wanted if inside is None else wanted & inside))
+            elements.tensors.store(stores, padded=False, tensor=tensor)
         return elements

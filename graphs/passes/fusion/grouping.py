@@ -8,7 +8,8 @@ one core, such as a matmul, with the rest as its epilogue; or several reductions
     └───────────────────────▲        └─────────────────────────────────────────▲
 
 Attention is a core that may hold one more: the matmul of scores, which its logits follow from. A matmul may hold a
-twin, with the same left side, if one epilogue follows from both.
+twin, with the same left side, if one epilogue follows from both. A matmul of one row may hold the norm of that row, as
+its prologue.
 
 `Survey` first walks forwards, and notes what follows from what. `_Fusion` then walks backwards, so that all of a
 value's readers have been placed when it decides on that value. Its state is:
@@ -21,7 +22,7 @@ value's readers have been placed when it decides on that value. Its state is:
 It keeps these invariants:
 
 1. Every value that is not free, a mask or a packed weight is computed by exactly one step.
-2. Beside those two cases, a step has at most one core, or reductions that all fold the same rows. Only rearrangements
+2. Beside those three cases, a step has at most one core, or reductions that all fold the same rows. Only rearrangements
    and elementwise functions lie between that and the result, so the kernel can store each element where it computes it.
 3. No value is inlined where its elements would be computed many times over, unless that costs less than a dispatch.
 4. A step's tensors fit the device's bindings, and what an in-place step overwrites is stored.
@@ -52,8 +53,9 @@ from lahar.graphs.ir.steps import Path, Step, is_free, is_literal, is_view, rear
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, toposort
 from lahar.graphs.passes.attention import WIDEST_HEAD, is_few
+from lahar.graphs.passes.fusion.appends import join_appends
 from lahar.graphs.passes.fusion.survey import LIGHT, LONGEST_PATH, Rows, Survey, beneath, maps
-from lahar.graphs.passes.matmul import GEMV_ROWS
+from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized, matrices_of
 
 MOST_MEMBERS = 64
 MOST_REDUCTIONS = 4
@@ -78,7 +80,7 @@ def fuse(results: Sequence[Value], target: Target) -> list[Step]:
         members = (*[value for value in reached if value not in outside], *own)
         operands = tuple([value for value in reached if value in outside and value not in literals])
         steps.append(Step(own, members, operands, group.core, group.path))
-    return steps
+    return join_appends(steps, target) if target.runs_kernels else steps
 
 
 def _is_supplied(value: Value) -> bool:
@@ -131,6 +133,8 @@ class _Fusion:
 
         if role is Role.CORE and uses[0].group.core is not None:
             uses[0].group.second = value
+        elif role is Role.REDUCTION and _is_matmul(uses[0].group):
+            uses[0].group.reductions += 1
         elif role in (Role.CORE, Role.REDUCTION):
             group = uses[0].group
             group.core, group.path = value, _rearrangements(uses[0].path)
@@ -184,6 +188,8 @@ class _Fusion:
             return False
         if value in survey.dequantized or (value in survey.pooled and _is_attention(group)):
             return True
+        if _is_matmul(group) and self._is_prologue(value, uses):
+            return True
         if _is_decoding(group) and _scales_an_input(value):
             return True
         if any(len(use.path) - len(group.path) > LONGEST_PATH for use in uses):
@@ -202,6 +208,25 @@ class _Fusion:
         if value in survey.epilogues:
             return len(uses) == 1 and path == _rearrangements(path)
         return _by_one_route(uses) or _is_cheaper_than_a_step(value, uses)
+
+    def _is_prologue(self, value: Value, uses: list[_Use]) -> bool:
+        """Whether it is part of the norm of a matmul's one row, and each workgroup had better compute it again."""
+        group, survey, target = uses[0].group, self._survey, self._target
+        assert group.core is not None
+        (row, weights), in_sum = group.core.inputs, all(use.path and use.path[-1] in survey.rows for use in uses)
+        is_square = in_sum and maps(value, {"multiply"}) and value.inputs[0] is value.inputs[1]
+        if not (value in survey.norms or is_square) or not _is_one_small_row(group.core, target):
+            return False
+        if isinstance(value.primitive, Reduce) and (
+            value.inputs[0].count != row.count or group.reductions > MOST_REDUCTIONS
+        ):
+            return False
+        return (
+            (weights.folded or is_dequantized(weights))
+            and matrices_of(weights) is weights
+            and all(any(isinstance(x.primitive, MatMul) for x in use.path) for use in uses)
+            and len(self._unpacked(group.operands - {value} | self._operands(value))) <= target.operands
+        )
 
     def _follows_stored(self, value: Value, depth: int = LONGEST_PATH) -> bool:
         """Whether it could only be an epilogue of what others read too, as a norm's square of a residual sum."""
@@ -276,6 +301,17 @@ def _is_cheaper_than_a_step(value: Value, uses: list[_Use]) -> bool:
     few = isinstance(value.count, int) and value.count <= FEW_ELEMENTS
     in_loop = any(x.primitive.role not in (Role.FREE, Role.INLINE) for use in uses for x in use.path)
     return few and maps(value, LIGHT) and not in_loop and uses[0].group.members < FEW_MEMBERS
+
+
+def _is_one_small_row(matmul: Value, target: Target) -> bool:
+    """A prologue adds about half a multiply-add for each weight, which must cost less than the dispatch it saves."""
+    row, weights = matmul.inputs
+    is_one_row = isinstance(depth := row.count, int) and depth == row.shape[-1]
+    return target.runs_kernels and is_one_row and isinstance(n := weights.count, int) and n <= 2 * target.dispatch_cost
+
+
+def _is_matmul(group: _Group) -> bool:
+    return group.core is not None and isinstance(group.core.primitive, MatMul)
 
 
 def _is_attention(group: _Group) -> bool:

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from lahar.graphs.ir.primitives import (
     Custom,
     FoldBarrier,
@@ -28,6 +30,7 @@ MOST_SCALAR_OPERATIONS = 8
 _INDEX_ARITHMETIC = {"add", "subtract", "multiply", "cast"}
 LIGHT = _INDEX_ARITHMETIC | {"divide", "minimum", "maximum", "rint", "where", "equal", "less"}
 _ON_MASKS = LIGHT | {"less_equal", "and", "or", "xor"}
+_ON_NORMS = _INDEX_ARITHMETIC | {"divide", "sqrt"}
 _ON_POOLED = {"multiply", "where", "cast"}
 
 
@@ -48,6 +51,8 @@ class Survey:
         """The reductions, and the values computed from them once a row."""
         self.epilogues: dict[Value, Value] = {}
         """The cores, and the values that follow from one with no reduction since, each with the last such core."""
+        self.norms: set[Value] = set()
+        """The sums of a whole tensor, and what follows from those by a norm's arithmetic."""
         self.pooled: set[Value] = set()
         """A state's rows, and those scaled or masked. Attention works them out as it loads them."""
         self.dequantized: set[Value] = set()
@@ -63,6 +68,7 @@ class Survey:
         self._find_dequantized(values if target.runs_kernels else ())
         self._find_rows(values)
         self._find_epilogues(values)
+        self._find_norms(values)
         self._find_pooled(values)
         self._find_stored(values)
         self._find_indices(values)
@@ -102,6 +108,14 @@ class Survey:
             if latest[value] >= 0 and (core := values[latest[value]]).primitive.role is Role.CORE:
                 self.epilogues[value] = core
                 latest[value] = -1 if value in sliced else latest[value]
+
+    def _find_norms(self, values: Sequence[Value]) -> None:
+        for value in values:
+            if isinstance(value.primitive, Reduce):
+                if value.primitive.function == "add" and value.count == 1 and value.dtype == np.float32:
+                    self.norms.add(value)
+            elif not self.norms.isdisjoint(value.inputs) and (is_view(value) or maps(value, _ON_NORMS)):
+                self.norms.add(value)
 
     def _find_pooled(self, values: Sequence[Value]) -> None:
         for value in values:

@@ -22,13 +22,14 @@ from dataclasses import dataclass
 from typing import Self
 
 from lahar.graphs.ir.primitives import MatMul
-from lahar.graphs.ir.sizes import ceil_div, divide
+from lahar.graphs.ir.sizes import Size, ceil_div, divide
 from lahar.graphs.ir.values import Value
 from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized
 from lahar.shaders.codegen.elements import Elements, KernelSpec
-from lahar.shaders.codegen.functions import multiply_add, register_type
+from lahar.shaders.codegen.functions import multiply_add, register_type, unless
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.kernels.gpu.staging import is_transposed, reader
+from lahar.shaders.kernels.prologue import sum_prologue
 from lahar.shaders.kernels.tiling import start_tile
 from lahar.shaders.spirv.language import Var
 from lahar.shaders.spirv.workgroup import all_reduce
@@ -44,6 +45,7 @@ class Gemv(KernelConfig):
     name = "gemv"
     primitives = (MatMul,)
     families = ("gpu",)
+    has_prologue = True
 
     height: int
     row_lanes: int
@@ -84,9 +86,14 @@ class Gemv(KernelConfig):
         top, left = tile.row * self.height, (tile.column * row_groups + row_group) * columns_per_lane
         outputs = [(top + i, left + j) for i in range(self.height) for j in range(columns_per_lane)]
 
+        norm = sum_prologue(elements, spec.step)
+
+        def read_a(row: Size, index: Size) -> Var:
+            return unless(k.inside((index, a.shape[-1])), elements.read(a, (*batch, row, index), norm), 0)
+
         given: list[dict[Value, Var]] = [{} for _ in outputs]
         for matmul in spec.step.matmuls:
-            read_a, read_b = reader(elements, a, batch, -1), reader(elements, matmul.inputs[1], batch, -2)
+            read_b = reader(elements, matmul.inputs[1], batch, -2)
             accumulators = [k.cell(k.constant(0, register_type(core.dtype))) for _ in outputs]
             with k.loop(ceil_div(a.shape[-1], self.row_lanes * k_per_lane)) as iteration:
                 first = (iteration * self.row_lanes + lane_in_row) * k_per_lane

@@ -37,6 +37,7 @@ from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized, matrices_of
 from lahar.shaders.codegen.bit_fields import times_power_of_two
 from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.kernels.base import KernelConfig, Problem
+from lahar.shaders.kernels.prologue import sum_prologue
 from lahar.shaders.kernels.tiling import start_tile
 from lahar.shaders.spirv.assembler import F32, Glsl
 from lahar.shaders.spirv.language import Cell, Var
@@ -71,6 +72,7 @@ class WideTile(KernelConfig):
     name = "wide_tile"
     primitives = (MatMul,)
     families = ("software",)
+    has_prologue = True
 
     height: int
 
@@ -129,6 +131,7 @@ class _Emitter:
         # Where a broadcast load is slow, each lane loads A for a different row, and shuffles broadcast it.
         shuffles = not self._by_address and height % self._lanes == 0
         self._shuffled_rows = [k.clamp(top + i + k.lane, rows) for i in range(0, height, self._lanes) if shuffles]
+        self._norm = sum_prologue(self.elements, spec.step)
         self._sums: dict[Value, list[list[Cell]]] = {}
 
     def loop_over_k(self, matmul: Value) -> None:
@@ -216,8 +219,10 @@ class _Emitter:
         """A[row, index], the same in every lane. `row` counts from the top of the tile."""
         if self._shuffled_rows:
             vector, lane = divmod(row, self._lanes)
-            return shuffle(self.elements.read(self._a, (*self._batch, self._shuffled_rows[vector], index), {}), lane)
-        return self.elements.read(self._a, (*self._batch, self._rows[row], index), {}, exists=True)
+            return shuffle(
+                self.elements.read(self._a, (*self._batch, self._shuffled_rows[vector], index), self._norm), lane
+            )
+        return self.elements.read(self._a, (*self._batch, self._rows[row], index), self._norm, exists=True)
 
     def _load_b(self, index: Size) -> list[Var]:
         """B[index, column] for each of this lane's columns, less the factor that `_load_scales` gives."""

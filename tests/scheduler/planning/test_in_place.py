@@ -109,8 +109,8 @@ def test_one_tensor_fed_twice_is_not_overwritten_under_its_other_name(load):
 @only_on("vulkan")
 def test_verify_catches_an_operand_that_is_overwritten_too_soon_or_not_copied(load):
     plan = plan_of(load(graph_of(CASES["read after"][0], **INPUTS)), FEEDS)
-    step = next(step for step in plan.steps if step.overwrites is not None)
-    regions = plan.placement.regions | {step.result: plan.placement.regions[step.overwrites]}
+    step = next(step for step in plan.steps if step.overwrites)
+    regions = plan.placement.regions | {step.result: plan.placement.regions[step.overwrites[step.result]]}
     with pytest.raises(AssertionError, match="has been overwritten"):
         verify(replace(plan, placement=plan.placement._replace(regions=regions)))
     with pytest.raises(AssertionError, match="nor starts by copying"):

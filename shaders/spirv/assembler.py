@@ -125,6 +125,7 @@ class Glsl(IntEnum):
     Fma = 50
     PackHalf2x16 = 58
     UnpackHalf2x16 = 62
+    FindILsb = 73
 
 
 class Capability(IntEnum):

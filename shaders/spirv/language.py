@@ -445,8 +445,10 @@ class Builder:
         self.statement(Op.Label, after)
 
     @contextmanager
-    def loop(self, count: Size) -> Iterator[Size]:
+    def loop(self, count: Size, most: Size | None = None) -> Iterator[Size]:
         """Runs the body for each index below `count`, on which all lanes must agree.
+
+        If the kernel itself has computed that count, `most` bounds it in sizes that the host knows.
 
         The test is at the end. After a test at the start, lavapipe goes through the body once more with every lane
         switched off, which takes as long as any other iteration and still loads from addresses that lanes share.
@@ -454,8 +456,8 @@ class Builder:
         if count == 1:
             yield 0
             return
-        counter, end = self.cell(self.index(0)), self.index(count)
-        with self.when(None if _is_positive(count) else self.inside((0, count))), self.repeat(count) as again:
+        counter, end, most = self.cell(self.index(0)), self.index(count), count if most is None else most
+        with self.when(None if _is_positive(count) else self.inside((0, count))), self.repeat(most) as again:
             iteration = counter.get()
             yield self.name(iteration, count, varying=False)
             counter.set(iteration + 1)

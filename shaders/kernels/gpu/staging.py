@@ -88,7 +88,8 @@ def tiled_cost(problem: Problem, height: int, width: int) -> int:
     """A tiled matmul's multiply-adds on the busiest core, for each value of k, with the price of staging them."""
     *batch, rows, columns = problem.shape
     tiles = math.prod(batch) * math.ceil(rows / height) * math.ceil(columns / width)
-    return math.ceil(tiles / problem.target.cores) * (height * width + STAGING * (height + width))
+    slowdown = 1 if height * width <= problem.target.tile_area else 4
+    return math.ceil(tiles / problem.target.cores) * (height * width + STAGING * (height + width)) * slowdown
 
 
 def multiplies_fp16(problem: Problem) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import lahar
-from lahar._cli.sample_graphs import samples
+from lahar._cli.sample_graphs import matmul, samples
 from lahar.graphs.ir.bucket import Bucket
 from lahar.graphs.passes.program import compile_program
 from lahar.graphs.tracing.stages import Stage
@@ -117,6 +117,16 @@ def test_a_lone_run_takes_a_family_without_graphics_and_the_next_takes_another(m
         with pytest.raises(lahar.DeviceError) as asked, device.open_device("vulkan", count):
             pass
         assert str(asked.value) == str(expected)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("driver", ["MESA_RADV", "AMD_PROPRIETARY"])
+def test_only_amds_own_driver_goes_without_the_largest_tiles(driver, precision):
+    target, shapes = replace(radeon(driver=driver, **made_up.RDNA3).target, precision=precision), {"x0": (2048, 2048)}
+    program = compile_program(trace(Stage.of(matmul(2048, 2048).graph), shapes, {}, {}, target), target)
+    (step,) = (step for step in program.steps if step.core is not None)
+    tile = Kernels(program.layouts, target).choose(step, Bucket.of(program.guarded.bind(shapes, {})))
+    assert (tile.height == tile.width == 128) == (driver == "MESA_RADV")
 
 
 def test_tensors_avoid_the_cards_mappable_window_and_staging_is_cached():

@@ -75,6 +75,9 @@ class Target:
     marks_read_only: bool = True
     """MoltenVK fails to compile some kernels whose buffers are marked."""
 
+    marks_exact: bool = True
+    """MoltenVK makes each sum or product that is marked `NoContraction` a call, which Metal may not optimise."""
+
     unrolls: bool = True
     """Whether the driver may unroll loops. A software driver would take far longer to compile, and gain nothing."""
 

@@ -5,6 +5,7 @@ expression is free: it is emitted once in each scope. Optimising the rest is the
 
 Float arithmetic happens exactly as it is written. Left alone, Mesa turns (1 - x) + 1e-8 into 1 - x, and (1 - mask) *
 -inf into NaN. Only an explicit `Glsl.Fma` is the driver's to fuse or not, so that is what accumulators use.
+Where marking an instruction as exact is slow, a sum or a product is itself spelt as an Fma (`_as_fma`).
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ from lahar.graphs.ir.target import Target
 from lahar.shaders.spirv import assembler
 from lahar.shaders.spirv.assembler import (
     BOOL,
+    F32,
     I32,
     U32,
     U64,
@@ -254,6 +256,8 @@ class Builder:
         return self.native(op, dtype, *operands)
 
     def native(self, op: Op, dtype: DType, *operands: Var) -> Var:
+        if not self.target.marks_exact and op in (Op.FAdd, Op.FSub, Op.FMul) and dtype == F32:
+            return self._as_fma(op, *operands)
         result = Var(self, self.pure(op, self.module.scalar(dtype), *[operand.id for operand in operands]), dtype)
         return self.exact(result) if op in _FLOAT_ARITHMETIC else result
 
@@ -261,6 +265,23 @@ class Builder:
         """Forbids the driver to merge or regroup the instruction that made a value with those around it."""
         self.module.exact.add(result.id)
         return result
+
+    def _as_fma(self, op: Op, x: Var, y: Var) -> Var:
+        """x * y is x * y + -0, and x ± y is x * 1 ± y, to the last bit and in one instruction.
+
+        The driver is shown no constant in it. So even with fast math it has no sum to regroup and no product to fuse,
+        as long as it keeps an Fma whole. Metal's specification promises that, and SPIRV-Cross relies on it too.
+        """
+        x, y = self._hidden(x), self._hidden(y)
+        if op is Op.FMul:
+            return x.call(Glsl.Fma, y, self._hidden(self.like(-0.0, x)))
+        return x.call(Glsl.Fma, self._hidden(self.like(1, x)), y if op is Op.FAdd else -y)
+
+    def _hidden(self, x: Var) -> Var:
+        """The same float, but not as a constant that the driver can see."""
+        if x not in self._literals.values():
+            return x
+        return self.op(Op.Bitcast, F32, self.op(Op.Bitcast, U32, x) ^ self.hidden_zero())
 
     def vector(self, parts: Sequence[Var]) -> int:
         if len(parts) == 1:

@@ -1,6 +1,7 @@
 """Finds the Vulkan devices, and chooses among them."""
 
 import os
+import sys
 import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ _KINDS = ("discrete", "integrated", "virtual", "other", "software")
 @contextmanager
 def instance() -> Iterator[vk.Handle]:
     """Creates a VkInstance for Vulkan 1.2, and destroys it on leaving."""
+    if sys.platform == "darwin":  # Otherwise an older MoltenVK ignores a kernel's wish to keep NaN and infinities.
+        os.environ.setdefault("MVK_CONFIG_FAST_MATH_ENABLED", "2")
     offered = vk.listing("EnumerateInstanceExtensionProperties", "VkExtensionProperties", vk.ffi.NULL)
     # The loader hides MoltenVK from an instance that does not ask for it.
     extensions = list({vk.text(e.extensionName) for e in offered} & {"VK_KHR_portability_enumeration"})

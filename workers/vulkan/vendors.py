@@ -53,8 +53,8 @@ def _faults(adapter: Adapter) -> Iterator[dict[str, Any]]:
         yield {"matrices": None}
     if driver == vk.DRIVER_ID_GOOGLE_SWIFTSHADER:
         yield {"packs_nonfinite": False}
-    if driver == vk.DRIVER_ID_MOLTENVK:  # A kernel with many marked buffers fails to compile.
-        yield {"marks_read_only": False}
+    if driver == vk.DRIVER_ID_MOLTENVK:  # Many marked buffers fail to compile, and marked arithmetic is slow.
+        yield {"marks_read_only": False, "marks_exact": False}
     if driver == vk.DRIVER_ID_MOLTENVK and vendor == AMD:  # Shuffles give wrong values.
         yield {"subgroup": 1, "matrices": None}
     if driver == vk.DRIVER_ID_MESA_TURNIP:  # Large kernels crash if they require full subgroups.

@@ -21,6 +21,7 @@ PARTS = [
     "budget",
     "serving",
     "decoding",
+    "masks",
     "text",
     "exported_decoders",
     "architectures",

@@ -29,6 +29,9 @@ from lahar.graphs.operators.operands import expect, expect_broadcast
 from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 
+LONG_SEQUENCE = 256
+"""A causal mask over so many keys is computed where it is used, even at a fixed size. A table would be slower."""
+
 
 def by_head(x: Value, heads: Size) -> Value:
     """(batch, length, heads * size) as (batch, heads, length, size)."""
@@ -117,16 +120,17 @@ def attention(
     offset: Operand = past_key.shape[2] if past_key is not None else 0
     if past_key is not None and past_value is not None:
         k, v = concat([past_key, k], 2), concat([past_value, v], 2)
-    keys, visible, bias = arange(k.shape[2], 4, 3), [], None
+    fold = not isinstance(k.shape[2], int) or k.shape[2] < LONG_SEQUENCE
+    keys, visible, bias = arange(k.shape[2], 4, 3, fold=fold), [], None
     if lengths is not None:
         expect("lengths", lengths, q.shape[:1])
         forbid((lengths < 0) | (lengths > k.shape[2]), "a sequence's length is out of range")
         ends = reshape(cast(lengths, np.int32), (*lengths.shape, 1, 1, 1))
         visible.append(keys < ends)
         offset = offset if past_key is not None else ends - q.shape[2]
-    ahead = keys - arange(q.shape[2], 4, 2) - offset
-    visible += [ahead <= 0] * is_causal + [ahead <= right_window_size] * (right_window_size >= 0)
-    visible += [ahead >= -left_window_size] * (left_window_size >= 0)
+    own = arange(q.shape[2], 4, 2, fold=fold) + offset
+    visible += [keys <= own] * is_causal + [keys - own <= right_window_size] * (right_window_size >= 0)
+    visible += [own - keys <= left_window_size] * (left_window_size >= 0)
     if mask is not None:
         mask = cast(mask, widened(q).dtype) if mask.dtype.kind in "iu" else mask
         if mask.shape[-1] < k.shape[2]:

@@ -20,6 +20,7 @@ from lahar.graphs.passes.attention import FEW_QUERIES
 from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.functions import pack_fp16, unpack_fp16
 from lahar.shaders.kernels.base import KernelConfig, Problem
+from lahar.shaders.kernels.gpu.hidden_keys import KeyRuns, may_skip
 from lahar.shaders.kernels.gpu.matrices import SPEEDUP, Matrices, padded_tile, pitch
 from lahar.shaders.kernels.gpu.online_softmax import OnlineSoftmax
 from lahar.shaders.kernels.gpu.staging import STAGING, Part, fetch, is_fp16
@@ -40,6 +41,8 @@ class CooperativeAttention(KernelConfig):
     families = ("gpu",)
 
     subgroups: int
+    skips: bool = False
+    """Whether it skips the keys that a mask hides (hidden_keys.py)."""
 
     @classmethod
     def applies(cls, problem: Problem) -> bool:
@@ -54,7 +57,7 @@ class CooperativeAttention(KernelConfig):
 
     @classmethod
     def variants(cls, problem: Problem) -> Iterator[Self]:
-        yield cls(4)
+        yield cls(4, may_skip(problem))
 
     def cost(self, problem: Problem) -> float:
         """The multiply-adds for each feature of a key and the price of staging it, at the speed of tensor cores."""
@@ -63,15 +66,17 @@ class CooperativeAttention(KernelConfig):
     def build(self, spec: KernelSpec) -> Elements:
         kernel = _Emitter(spec, self.subgroups)
         k = kernel.elements.k
-        fetch(kernel.elements, *kernel.parts(0))()
-        with k.loop(ceil_div(kernel.keys, KEYS)) as iteration:
-            barrier(k)
-            store = fetch(kernel.elements, *kernel.parts((iteration + 1) * KEYS))
-            kernel.multiply_queries_by_keys()
-            kernel.update_softmax(iteration * KEYS)
-            kernel.accumulate_values()
-            barrier(k)
-            store()
+        runs = KeyRuns(kernel.elements, spec.step, kernel.batch, kernel.height, self.skips)
+        with runs.loop(kernel.top, kernel.softmax) as (start, count):
+            fetch(kernel.elements, *kernel.parts(start))()
+            with k.loop(ceil_div(count, KEYS), ceil_div(kernel.keys, KEYS)) as iteration:
+                barrier(k)
+                store = fetch(kernel.elements, *kernel.parts(start + (iteration + 1) * KEYS))
+                kernel.multiply_queries_by_keys()
+                kernel.update_softmax(start + iteration * KEYS)
+                kernel.accumulate_values()
+                barrier(k)
+                store()
         kernel.normalize_and_write()
         return kernel.elements
 
@@ -86,7 +91,8 @@ class _Emitter:
         self._core, self.keys, height = core, self._keys.shape[-1], subgroups * m
         depth, features = (int(ceil_div(x.shape[-1], 16)) * 16 for x in (queries, core))
         tile = start_tile(spec, height, features, subgroups * target.subgroup, subgroups=True)
-        self.elements, self._batch, top = tile.elements, tile.batch, tile.row * height
+        self.elements, self.batch, top = tile.elements, tile.batch, tile.row * height
+        self.top, self.height = top, height
         self._k = k = self.elements.k
         self._matrices = matrices = Matrices(k)
 
@@ -95,7 +101,7 @@ class _Emitter:
         self._row_lanes = target.subgroup // m
         self._row, self._lane = divide(lane, self._row_lanes)
         self._query = top + subgroup * m + self._row
-        self._softmax = OnlineSoftmax(self.elements, spec.step, self._batch, [self._query], self._row_lanes)
+        self.softmax = OnlineSoftmax(self.elements, spec.step, self.batch, [self._query], self._row_lanes)
 
         starts = [KEYS * pitch(depth, F16), features * pitch(KEYS, F16), height * pitch(KEYS, F32)]
         shared = Shared(k, U32, max(sum(starts), height * pitch(depth, F16)), 4)
@@ -105,7 +111,7 @@ class _Emitter:
         self._weights = replace(self._scratch, dtype=F16)
 
         q_tile = padded_tile(shared, 0, height, depth, F16)
-        fetch(self.elements, Part(queries, (*self._batch, top, 0), -1, q_tile))()
+        fetch(self.elements, Part(queries, (*self.batch, top, 0), -1, q_tile))()
         barrier(k)
         self._q = {index: matrices.load_a(q_tile, subgroup * m, index) for index in range(0, depth, self._step)}
         barrier(k)
@@ -113,8 +119,8 @@ class _Emitter:
 
     def parts(self, first_key: Size) -> list[Part]:
         return [
-            Part(self._keys, (*self._batch, 0, first_key), -2, self._k_tile, flipped=True),
-            Part(self._core.inputs[1], (*self._batch, first_key, 0), -2, self._v_tile, flipped=True),
+            Part(self._keys, (*self.batch, 0, first_key), -2, self._k_tile, flipped=True),
+            Part(self._core.inputs[1], (*self.batch, first_key, 0), -2, self._v_tile, flipped=True),
         ]
 
     def multiply_queries_by_keys(self) -> None:
@@ -131,7 +137,7 @@ class _Emitter:
         """Leaves P and the factors in its place."""
         columns = self._own(KEYS)
         scores = [x for column in columns[::4] for x in self._scratch[self._row, column]]
-        ((weights, rescale),) = self._softmax.update([first_key + j for j in columns], [scores], _in_fp16)
+        ((weights, rescale),) = self.softmax.update([first_key + j for j in columns], [scores], _in_fp16)
         barrier(self._k, Scope.Subgroup)
         for number in range(0, len(columns), 8):
             self._weights[self._row, columns[number]] = weights[number : number + 8]
@@ -150,7 +156,7 @@ class _Emitter:
     def normalize_and_write(self) -> None:
         """Emits the division of O by the softmax's denominator, the fused epilogue and the stores."""
         k, core, (queries, features) = self._k, self._core, self._core.shape[-2:]
-        (factor,) = self._softmax.normalizers()
+        (factor,) = self.softmax.normalizers()
         for left in range(0, int(features), 16):
             for column in range(0, 16, self._n):
                 self._matrices.store(self._outputs[left + column], self._scratch, column)
@@ -158,7 +164,7 @@ class _Emitter:
             self.elements.write(
                 [
                     (
-                        (*self._batch, self._query, left + column + j),
+                        (*self.batch, self._query, left + column + j),
                         {core: x * factor},
                         k.inside((self._query, queries), (left + column + j, features)),
                     )

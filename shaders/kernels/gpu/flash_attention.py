@@ -24,6 +24,7 @@ from lahar.graphs.ir.sizes import Size, ceil_div
 from lahar.graphs.passes.attention import FEW_QUERIES
 from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.kernels.base import KernelConfig, Problem
+from lahar.shaders.kernels.gpu.hidden_keys import KeyRuns, may_skip
 from lahar.shaders.kernels.gpu.online_softmax import OnlineSoftmax
 from lahar.shaders.kernels.gpu.register_tile import RegisterTile
 from lahar.shaders.kernels.gpu.staging import STAGING, Part, fetch
@@ -49,6 +50,8 @@ class FlashAttention(KernelConfig):
 
     height: int
     lanes: int
+    skips: bool = False
+    """Whether it skips the keys that a mask hides (hidden_keys.py)."""
 
     @classmethod
     def applies(cls, problem: Problem) -> bool:
@@ -62,6 +65,8 @@ class FlashAttention(KernelConfig):
             yield from (cls(8, 64), cls(16, 128))
             return
         tallest = max(2 * target.accumulators // max(math.ceil(features / SIDE), 2), 16)
+        if (skips := may_skip(problem)) and target.subgroup == 1:
+            tallest = min(tallest, 32)  # The softmax of a taller tile would leave no shared memory for skipping.
         heights = [height for height in (64, 32, 16) if height <= tallest]
         filling = [
             height
@@ -69,7 +74,7 @@ class FlashAttention(KernelConfig):
             if height < 2 * queries and math.prod(batch) * math.ceil(queries / height) >= 2 * target.cores
         ]
         for height in (*filling, *reversed(heights)):
-            yield cls(height, 128)
+            yield cls(height, 128, skips)
 
     def cost(self, problem: Problem) -> float:
         """The multiply-adds for each feature of a key, and the price of staging it."""
@@ -77,11 +82,13 @@ class FlashAttention(KernelConfig):
 
     def build(self, spec: KernelSpec) -> Elements:
         kernel = _Emitter(spec, self.height, self.lanes)
-        fetch(kernel.elements, *kernel.parts(0, 0))()
-        with kernel.elements.k.loop(ceil_div(kernel.keys, SIDE)) as iteration:
-            first_key = iteration * SIDE
-            kernel.update_softmax(first_key, kernel.multiply_queries_by_keys(first_key))
-            kernel.accumulate_values(first_key)
+        runs = KeyRuns(kernel.elements, spec.step, kernel.batch, self.height, self.skips)
+        with runs.loop(kernel.top, kernel.softmax) as (start, count):
+            fetch(kernel.elements, *kernel.parts(start, 0))()
+            with kernel.elements.k.loop(ceil_div(count, SIDE), ceil_div(kernel.keys, SIDE)) as iteration:
+                first_key = start + iteration * SIDE
+                kernel.update_softmax(first_key, kernel.multiply_queries_by_keys(first_key))
+                kernel.accumulate_values(first_key)
         kernel.normalize_and_write()
         return kernel.elements
 
@@ -98,23 +105,23 @@ class _Emitter:
         self._qk_blocks = int(ceil_div(self._queries_and_keys[0].shape[-1], SIDE)) if spec.step.matmuls else 0
 
         tile = start_tile(spec, height, int(core.shape[-1]), lanes, subgroups=spec.target.subgroup > 1)
-        self.elements, self._batch, self._top = tile.elements, tile.batch, tile.row * height
+        self.elements, self.batch, self.top = tile.elements, tile.batch, tile.row * height
         self._k = k = self.elements.k
         self._tiles = tiles = RegisterTile(k, height, SIDE, SIDE, LANES_PER_QUERY, F32)
         self._outputs = [tiles.accumulators() for _ in range(0, int(core.shape[-1]), SIDE)]
-        self._queries = [self._top + i for i in tiles.rows]
-        self._softmax = OnlineSoftmax(self.elements, spec.step, self._batch, self._queries, LANES_PER_QUERY)
+        self._queries = [self.top + i for i in tiles.rows]
+        self.softmax = OnlineSoftmax(self.elements, spec.step, self.batch, self._queries, LANES_PER_QUERY)
 
     def parts(self, first_key: Size, block: int) -> list[Part]:
         """What a block of features needs. Those of Q and K are numbered first, then V's, then the next keys' own."""
-        tiles, batch = self._tiles, self._batch
+        tiles, batch = self._tiles, self.batch
         if block == self._qk_blocks + len(self._outputs):
             return self.parts(first_key + SIDE, 0)
         if block >= self._qk_blocks:
             return [Part(self._values, (*batch, first_key, (block - self._qk_blocks) * SIDE), -2, tiles.b)]
         queries, keys = self._queries_and_keys
         return [
-            Part(queries, (*batch, self._top, block * SIDE), -1, tiles.a),
+            Part(queries, (*batch, self.top, block * SIDE), -1, tiles.a),
             Part(keys, (*batch, block * SIDE, first_key), -2, tiles.b),
         ]
 
@@ -128,7 +135,7 @@ class _Emitter:
     def update_softmax(self, first_key: Size, scores: list[list[Cell]]) -> None:
         """Leaves P in the shared tile `a`, and rescales O."""
         tiles, keys = self._tiles, [first_key + j for j in self._tiles.columns]
-        updates = self._softmax.update(keys, [[score.get() for score in row] for row in scores])
+        updates = self.softmax.update(keys, [[score.get() for score in row] for row in scores])
         for row, (weights, rescale) in enumerate(updates):
             tiles.a[tiles.rows[row], tiles.columns[0]] = weights
             for accumulator in (x for block in self._outputs for x in block[row]):
@@ -142,11 +149,11 @@ class _Emitter:
     def normalize_and_write(self) -> None:
         """Emits the division of O by the softmax's denominator, the fused epilogue and the stores."""
         k, core, (queries, head_size) = self._k, self._core, self._core.shape[-2:]
-        factors = self._softmax.normalizers()
+        factors = self.softmax.normalizers()
         self.elements.write(
             [
                 (
-                    (*self._batch, query, number * SIDE + j),
+                    (*self.batch, query, number * SIDE + j),
                     {core: accumulator.get() * factor},
                     k.inside((query, queries), (number * SIDE + j, head_size)),
                 )

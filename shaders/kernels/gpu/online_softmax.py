@@ -65,6 +65,13 @@ class OnlineSoftmax:
             results.append((list(map(self._usable, weights)), self._usable(rescale)))
         return results
 
+    def lowest_maximum(self) -> Var:
+        """The lowest running maximum among all the workgroup's queries."""
+        exist = [self._k.inside((query, self._logits.shape[-2])) for query in self._queries]
+        own = (unless(exists, x.get(), math.inf) for exists, x in zip(exist, self._maxima, strict=True))
+        (lowest,) = all_reduce(_minimum, [reduce(_minimum, own)], self._k.lanes // self._row_lanes, self._row_lanes)
+        return lowest
+
     def normalizers(self) -> list[Var]:
         """What each query's output is multiplied by in the end."""
         k, fully_masked = self._k, 0 if self._attention.forgiving else math.nan
@@ -79,3 +86,7 @@ class OnlineSoftmax:
 
 def _maximum(a: Var, b: Var) -> Var:
     return compute("maximum", [a, b], F32)
+
+
+def _minimum(a: Var, b: Var) -> Var:
+    return compute("minimum", [a, b], F32)

@@ -23,8 +23,9 @@ from lahar.graphs.ir.sizes import Size, ceil_div
 from lahar.graphs.ir.values import Value
 from lahar.graphs.passes.attention import is_few
 from lahar.shaders.codegen.elements import Elements, KernelSpec
-from lahar.shaders.codegen.places import unravel
+from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.kernels.base import KernelConfig, Problem
+from lahar.shaders.kernels.gpu.hidden_keys import KeyRuns, may_skip
 from lahar.shaders.kernels.gpu.online_softmax import OnlineSoftmax
 from lahar.shaders.spirv.assembler import F32, Glsl
 from lahar.shaders.spirv.language import Cell, Var
@@ -32,6 +33,9 @@ from lahar.shaders.spirv.workgroup import exchanged
 
 VECTORS, TILE_ROWS = 2, 6
 """The queries of a lane, and how many keys or features it takes at once. Their product is AVX2's spare registers."""
+
+MANY_QUERIES = 512
+"""With so many, there are enough workgroups even if each takes several tiles."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,10 @@ class WideAttention(KernelConfig):
     families = ("software",)
 
     block: int
+    skips: bool = False
+    """Whether it skips the keys that a mask hides (gpu/hidden_keys.py)."""
+    turns: int = 1
+    """How many tiles of queries a workgroup takes, one after another. They share one check of the hidden values."""
 
     @classmethod
     def applies(cls, problem: Problem) -> bool:
@@ -51,7 +59,9 @@ class WideAttention(KernelConfig):
     @classmethod
     def variants(cls, problem: Problem) -> Iterator[Self]:
         """A longer block rescales the outputs less often, but takes longer to compile."""
-        return map(cls, (TILE_ROWS, 2 * TILE_ROWS))
+        choices = (8, 4, 2) if problem.shape[-2] >= MANY_QUERIES else ()
+        turns = next((n for n in choices if may_skip(problem, n)), 1)
+        return (cls(block, may_skip(problem), turns) for block in (TILE_ROWS, 2 * TILE_ROWS))
 
     def cost(self, problem: Problem) -> float:
         """In flash_decoding.py's unit. It takes about a third as long for a query, but only whole tiles of them."""
@@ -59,44 +69,52 @@ class WideAttention(KernelConfig):
         return problem.sizes(ceil_div(problem.core.shape[-2], width)) * width / 3
 
     def build(self, spec: KernelSpec) -> Elements:
-        kernel = _Emitter(spec)
-        k, (blocks, rest) = kernel.elements.k, (kernel.keys // self.block, kernel.keys % self.block)
-        if blocks != 0:
-            with k.loop(blocks) as block:
-                kernel.attend([k.bounded(block * self.block + i, kernel.keys) for i in range(self.block)])
-        if rest != 0:
-            with k.loop(rest) as key:
-                kernel.attend([k.bounded(blocks * self.block + key, kernel.keys)])
-        kernel.write()
-        return kernel.elements
+        assert spec.step.core is not None
+        (*heads, queries, keys), lanes = spec.step.core.inputs[0].shape, spec.target.subgroup
+        tiles = ceil_div(queries, height := VECTORS * lanes)
+        grid = dense((*heads, groups := ceil_div(tiles, self.turns)))
+        elements = Elements(spec, grid.count, lanes)
+        k = elements.k
+        *batch, group = (k.bounded(i, n) for i, n in zip(unravel(k.group, grid), grid.extents, strict=True))
+        runs = KeyRuns(elements, spec.step, tuple(batch), height, self.skips)
+        # A workgroup's tiles lie far apart, so that all have about as much to do under a causal mask.
+        with k.loop(self.turns) as turn, k.when(k.inside((tile := turn * groups + group, tiles))):
+            kernel = _Emitter(spec, elements, tuple(batch), tile := k.bounded(tile, tiles))
+            with runs.loop(tile * height, kernel.softmax) as (start, count):
+                blocks, rest = count // self.block, count % self.block
+                if blocks != 0:
+                    with k.loop(blocks, keys // self.block) as block:
+                        kernel.attend([k.bounded(start + block * self.block + i, keys) for i in range(self.block)])
+                if rest != 0:
+                    with k.loop(rest, self.block) as key:
+                        kernel.attend([k.bounded(start + blocks * self.block + key, keys)])
+            kernel.write()
+        return elements
 
 
 class _Emitter:
-    """The kernel under construction. Making one loads the queries, and each public method emits one stage."""
+    """The work for one tile of queries. Making one loads them, and each public method emits one stage."""
 
-    def __init__(self, spec: KernelSpec) -> None:
+    def __init__(self, spec: KernelSpec, elements: Elements, batch: Place, tile: Size) -> None:
         core, self._lanes = spec.step.core, spec.target.subgroup
         assert core is not None
         self._core, (logits, self._values), self._qk = core, core.inputs, spec.step.matmuls
-        *batch, queries, self.keys = logits.shape
-
-        grid = dense((*batch, ceil_div(queries, VECTORS * self._lanes)))
-        self.elements = Elements(spec, grid.count, self._lanes)
-        self._k = k = self.elements.k
-        *place, tile = (k.bounded(i, n) for i, n in zip(unravel(k.group, grid), grid.extents, strict=True))
-        self._batch, self._tile, self._queries = tuple(place), tile, queries
+        self.elements, self._batch, self._tile = elements, batch, tile
+        self._k, self._queries = k, queries = elements.k, logits.shape[-2]
         own = [k.clamp(self._first(vector) + k.lane, queries) for vector in range(VECTORS)]
         loaded = [self._load(qk.inputs[0], self._rows(vector)) for qk in self._qk for vector in range(VECTORS)]
         self._q = list(zip(*loaded, strict=True))
-        self._softmax = OnlineSoftmax(self.elements, spec.step, self._batch, own, 1)
+        self.softmax = OnlineSoftmax(self.elements, spec.step, self._batch, own, 1)
         self._outputs = self._zeros(int(core.shape[-1]))
+        for query in own:  # Lavapipe would not move a mask's arithmetic on the query alone out of the loop.
+            elements.read(logits, (*batch, query, 0), dict.fromkeys(self._qk, k.constant(0, F32)))
 
     def attend(self, keys: Sequence[Size]) -> None:
         """Emits the work for a block of keys."""
         scores = self._zeros(len(keys))
         if self._qk:
             self._multiply(scores, lambda n, i: self._read(self._qk[0].inputs[1], i, keys[n]), self._q)
-        shares = self._softmax.update(keys, [[x.get() for x in own] for own in zip(*scores, strict=True)])
+        shares = self.softmax.update(keys, [[x.get() for x in own] for own in zip(*scores, strict=True)])
         weights, rescales = zip(*shares, strict=True)
         for key in keys:  # Their addresses are then known in all the tiles.
             self._read(self._values, key, 0)
@@ -106,7 +124,7 @@ class _Emitter:
     def write(self) -> None:
         """Emits the division by each query's sum, the fused epilogue and the stores, with lanes along the features."""
         k, features = self._k, len(self._outputs)
-        factors = self._softmax.normalizers()
+        factors = self.softmax.normalizers()
         with k.loop(VECTORS) as vector:  # Stores take too long to compile for each vector to have its own.
             is_first, rows, stores = k.index(vector).equals(0), self._rows(vector), []
             outputs = [is_first.select(a.get(), b.get()) * is_first.select(*factors) for a, b in self._outputs]

@@ -19,7 +19,7 @@ def by_address(load):
 @pytest.mark.parametrize(("queries", "keys", "size", "features"), [(37, 29, 12, 20), (16, 6, 1, 1)])
 def test_every_block_is_right_over_ragged_edges(all_candidates, queries, keys, size, features):  # noqa: F811
     names = all_candidates(attention, q=normal(2, queries, size), k=normal(2, keys, size), v=normal(2, keys, features))
-    assert names[:2] == ["wide_attention 6", "wide_attention 12"]
+    assert names[:2] == ["wide_attention 6 1", "wide_attention 12 1"]
 
 
 def test_it_keeps_softmaxs_meaning_at_the_ends_of_the_range(load):

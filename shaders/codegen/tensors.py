@@ -5,7 +5,9 @@ together: up to 16 bytes as a vector or a texel, or one for each lane of a subgr
 tensor, so a kernel may compute on positions that do not exist, as long as it stores nothing from them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +23,14 @@ from lahar.shaders.spirv.assembler import F32, U32, Capability, Decoration, Glsl
 from lahar.shaders.spirv.language import Builder, Var
 
 
+class Load(NamedTuple):
+    """One load, of the `width` elements around an index."""
+
+    tensor: int
+    position: Size
+    width: int
+
+
 class Tensors:
     """The first `results` tensors are written. `pages` names those past the binding limit, with their bindings."""
 
@@ -34,6 +44,9 @@ class Tensors:
         self.pairs_stores = True
         """Whether two CPU vectors may be stored as one, which is faster but takes longer to compile."""
         self.windows = {n: Window(count, k.wave, k.group, set()) for n, count in pages.items()}
+        self.loaded: Mapping[Load, Sequence[Var]] = {}
+        """The `words` of loads that were made earlier (pipelining.py)."""
+        self._noted: dict[Load, None] | None = None
         self._addresses = Addresses(k, self.slots) if k.target.uniform_pointers else None
 
     def load(self, tensor: int, index: Size, *, exists: bool = False) -> Var:
@@ -54,6 +67,18 @@ class Tensors:
         if dtype.itemsize >= 4:
             return self._load(tensor, index, 1, 0)
         return self._load(tensor, index, 4 // dtype.itemsize, self._k.index(index) & 4 // dtype.itemsize - 1)
+
+    @contextmanager
+    def noting(self) -> Iterator[Iterable[Load]]:
+        """Gives the loads from buffers that are made inside, in their order."""
+        self._noted = {}
+        yield self._noted
+        self._noted = None
+
+    def words(self, load: Load) -> list[Var]:
+        """All that a load brings: whole elements, or words of narrower ones."""
+        count = load.width // max(4 // self._dtypes[load.tensor].itemsize, 1)
+        return [self._word(load, which) for which in range(count)]
 
     def reload(self, index: Size) -> Var:
         """Loads an element of the first result that this invocation may itself have stored, singly.
@@ -120,10 +145,18 @@ class Tensors:
 
     def _load(self, tensor: int, index: Size, width: int, component: int | Var) -> Var:
         """One of the `width` elements around `index`."""
-        k, dtype, result = self._k, self._dtypes[tensor], None
+        load, dtype = Load(tensor, index, width), self._dtypes[tensor]
+        each = max(4 // dtype.itemsize, 1)
+        which, part = divmod(component, each) if isinstance(component, int) else (0, component)
+        if self._noted is not None:
+            self._noted[load] = None
+        word = self.loaded[load][which] if load in self.loaded else self._word(load, which)
+        return narrow_types.extract(word, part, dtype) if each > 1 else word
+
+    def _word(self, load: Load, which: int) -> Var:
+        (tensor, index, width), k, dtype, result = load, self._k, self._dtypes[load.tensor], None
         unit, each = (dtype, 1) if dtype.itemsize >= 4 else (U32, 4 // dtype.itemsize)
         type_ = k.module.vector(unit, width // each)
-        which, part = divmod(component, each) if isinstance(component, int) else (0, component)
         for page, (position, last, on_page) in enumerate(self._pages(tensor, index, width)):
             position = position if last is None else position.call(Glsl.UMin, last)
             # Lavapipe turns a buffer load into a scalar load for each lane, but fetches texels whole.
@@ -134,7 +167,6 @@ class Tensors:
             if k.prefetched is not None:
                 k.prefetched.add(loaded)
             value = k.part(loaded, which, unit) if width > each else Var(k, loaded, unit)
-            value = narrow_types.extract(value, part, dtype) if each > 1 else value
             result = value if result is None or on_page is None else on_page.select(value, result)
         assert result is not None
         return result

@@ -4,7 +4,7 @@ from lahar.graphs.ir.arrays import move_axis, pick, reduce, split_axis
 from lahar.graphs.ir.primitives import MatMul
 from lahar.graphs.ir.sizes import ceil_div, product
 from lahar.graphs.ir.values import Value, make
-from lahar.graphs.passes.matmul import GEMV_ROWS
+from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized
 from lahar.graphs.passes.rewrite import Context
 
 DEEP = 1024
@@ -21,6 +21,10 @@ def split_k(value: Value, context: Context) -> Value | None:
     if depth < 2 * DEEP and (not isinstance(rows, int) or rows <= GEMV_ROWS):
         return None
     if product(batch) * ceil_div(rows, 64) * ceil_div(columns, 64) * 2 > target.cores:
+        return None
+    # A GEMV's workgroup takes as few as 8 columns, and 1,024 of a column's quantised weights at once.
+    is_wide = product(batch) * ceil_div(columns, 8) * 2 > target.cores
+    if (is_wide or (is_dequantized(b) and depth < 16 * DEEP)) and rows <= GEMV_ROWS:
         return None
     parts = max(n for n in range(2, 9) if depth % (32 * n) == 0)
     lefts, rights = (split_axis(x, axis, parts, depth // parts) for x, axis in [(a, -1), (b, -2)])

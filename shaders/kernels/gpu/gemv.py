@@ -1,8 +1,8 @@
 """GEMV (matrix-vector multiplication) for real GPUs, and any matmul with only a few rows, as in LLM decoding.
 
-Each element of B is used about once, so memory bandwidth is the limit and shared-memory tiles would not help. The lanes
-of a row group split K for a few columns, and add up their accumulators at the end. They are laid out so that loads
-coalesce. With 2 row groups of 2 lanes, an element of B is read by lane:
+Each element of B is used about once, so memory bandwidth is the limit and B goes straight to registers. The lanes of a
+row group split K for a few columns, and add up their accumulators at the end. They are laid out so that loads coalesce.
+With 2 row groups of 2 lanes, an element of B is read by lane:
 
              B row-major                 B column-major
            group 0   group 1             group 0 group 1
@@ -12,30 +12,38 @@ coalesce. With 2 row groups of 2 lanes, an element of B is read by lane:
       v  | 0 0 0 0 | 1 1 1 1 |        v  |  0 0  |  2 2  |    one 16-byte load on the right.
          |   ...   |   ...   |           |  ...  |  ...  |
 
-A lane holds an accumulator for each of its columns in each of `height` rows. Quantized weights are dequantized in
-registers.
+A lane holds an accumulator for each of its columns in each of `height` rows. It loads the next step's weights while it
+dequantizes and multiplies these. The rows of A come through shared memory, several steps of them at a time, because a
+wait for them in global memory would be a wait for those weights too.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from lahar.graphs.ir.dtypes import DType
 from lahar.graphs.ir.primitives import MatMul
-from lahar.graphs.ir.sizes import Size, ceil_div, divide
+from lahar.graphs.ir.sizes import Size, ceil_div, divide, multiple_of
+from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
 from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized
 from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.functions import multiply_add, register_type, unless
+from lahar.shaders.codegen.pipelining import Pipeline
+from lahar.shaders.codegen.places import Place
 from lahar.shaders.kernels.base import KernelConfig, Problem
-from lahar.shaders.kernels.gpu.staging import is_transposed, reader
+from lahar.shaders.kernels.gpu.staging import is_transposed
 from lahar.shaders.kernels.prologue import sum_prologue
 from lahar.shaders.kernels.tiling import start_tile
-from lahar.shaders.spirv.language import Var
-from lahar.shaders.spirv.workgroup import all_reduce
+from lahar.shaders.spirv.language import Builder, Cell, Var
+from lahar.shaders.spirv.workgroup import Shared, all_reduce, barrier
 
 LANES = 128
 """The size of a workgroup, which is the largest that Vulkan guarantees."""
+
+STAGE = 2048
+"""How many elements of A are in shared memory at a time."""
 
 
 @dataclass(frozen=True)
@@ -64,53 +72,115 @@ class Gemv(KernelConfig):
             short = depth <= 8 * (32 if is_dequantized(b) else target.vector_width)
         else:
             short = depth <= 32 or math.prod(batch) * columns >= 2 * target.cores * 16 * target.vector_width
+        k_per_lane, columns_per_lane = _share(b, target)
+        room = max(target.accumulators, 32) // (columns_per_lane * len(problem.step.matmuls))
+        height = 1 if rows <= 2 else min(4, room)
         for row_lanes in (8, 32) if short else (32, 8):
-            yield cls(1 if rows <= 2 else 4, row_lanes)
+            yield cls(height, min(row_lanes, STAGE // (height * k_per_lane)))
 
     def cost(self, problem: Problem) -> float:
-        """A core's multiply-adds for each value of k. Nothing is staged."""
+        """A core's multiply-adds for each value of k. B is not staged."""
         return math.prod(problem.shape) / problem.target.cores
 
     def build(self, spec: KernelSpec) -> Elements:
-        core, vector_width = spec.step.core, spec.target.vector_width
+        core, matmuls = spec.step.core, spec.step.matmuls
         assert core is not None
         (a, b), (rows, columns), row_groups = core.inputs, core.shape[-2:], LANES // self.row_lanes
-        # Whichever way B lies, a lane loads 16 bytes of it and the next lane the next 16. That is 32 weights of 4 bits.
-        k_per_lane, columns_per_lane = (
-            (32 if is_dequantized(b) else vector_width, 2) if is_transposed(b) else (4, vector_width)
-        )
+        k_per_lane, columns_per_lane = _share(b, spec.target)
         tile = start_tile(spec, self.height, row_groups * columns_per_lane, LANES, subgroups=spec.target.subgroup > 1)
         elements, batch, k = tile.elements, tile.batch, tile.elements.k
         stride = 1 if is_transposed(b) else row_groups
         row_group, lane_in_row = divide(k.lane, self.row_lanes) if is_transposed(b) else divide(k.lane, stride)[::-1]
         top, left = tile.row * self.height, (tile.column * row_groups + row_group) * columns_per_lane
-        outputs = [(top + i, left + j) for i in range(self.height) for j in range(columns_per_lane)]
+        depth, k_per_step, own = a.shape[-1], self.row_lanes * k_per_lane, range(columns_per_lane)
+        steps, start_in_step = ceil_div(depth, k_per_step), lane_in_row * k_per_lane
 
-        norm = sum_prologue(elements, spec.step)
-
-        def read_a(row: Size, index: Size) -> Var:
-            return unless(k.inside((index, a.shape[-1])), elements.read(a, (*batch, row, index), norm), 0)
-
-        given: list[dict[Value, Var]] = [{} for _ in outputs]
-        for matmul in spec.step.matmuls:
-            read_b = reader(elements, matmul.inputs[1], batch, -2)
-            accumulators = [k.cell(k.constant(0, register_type(core.dtype))) for _ in outputs]
-            with k.loop(ceil_div(a.shape[-1], self.row_lanes * k_per_lane)) as iteration:
-                first = (iteration * self.row_lanes + lane_in_row) * k_per_lane
-                for (row, column), accumulator in zip(outputs, accumulators, strict=True):
-                    total = accumulator.get()
-                    for index in (first + i for i in range(k_per_lane)):
-                        total = multiply_add(read_a(row, index), read_b(index, column), total)
-                    accumulator.set(total)
-            totals = all_reduce(Var.__add__, [each.get() for each in accumulators], self.row_lanes, stride)
-            for own, total in zip(given, totals, strict=True):
-                own[matmul] = total
-
-        # Every lane of a row group has the totals, and the first writes them.
-        elements.write(
-            [
-                ((*batch, row, column), own, k.inside((lane_in_row, 1), (row, rows), (column, columns)))
-                for (row, column), own in zip(outputs, given, strict=True)
+        def read_weights(step: Size) -> list[list[Var]]:
+            """A run that starts past the end of K is skipped, so only one that straddles the end needs zeros."""
+            run = [step * k_per_step + start_in_step + i for i in range(k_per_lane)]
+            exist = [None if multiple_of(depth, k_per_lane) else k.inside((index, depth)) for index in run]
+            return [
+                [unless(x, elements.read(b, (*batch, i, left + j), {}), 0) for i, x in zip(run, exist, strict=True)]
+                for b in (matmul.inputs[1] for matmul in matmuls)
+                for j in own
             ]
-        )
+
+        pipeline, norm = Pipeline(k, elements.tensors, steps, read_weights), sum_prologue(elements, spec.step)
+        most, dtype = STAGE // self.height // k_per_step, register_type(core.dtype)
+        steps_per_stage = min(most, steps) if isinstance(steps, int) else most
+        stage = _Stage(k, self.height, steps_per_stage * k_per_step, dtype)
+        accumulators = [[k.cell(k.constant(0, dtype)) for _ in matmuls * len(own)] for _ in range(self.height)]
+        with k.loop(steps) as step:
+            step_in_stage = step % steps_per_stage
+            with k.when(k.inside((step_in_stage, 1))):
+                barrier(k)
+                stage.fill(elements, a, (*batch, top, step * k_per_step), norm)
+                barrier(k)
+            with pipeline.iteration(step), k.when(k.inside((step * k_per_step + start_in_step, depth))):
+                _multiply(stage, step_in_stage * k_per_step + start_in_step, read_weights(step), accumulators)
+
+        # Every lane of a row group gets the totals, and the first writes them.
+        for i, totals in enumerate(accumulators):
+            sums = all_reduce(Var.__add__, [total.get() for total in totals], self.row_lanes, stride)
+            elements.write(
+                [
+                    (
+                        (*batch, top + i, left + j),
+                        dict(zip(matmuls, sums[j::columns_per_lane], strict=True)),
+                        k.inside((lane_in_row, 1), (top + i, rows), (left + j, columns)),
+                    )
+                    for j in own
+                ]
+            )
         return elements
+
+
+def _share(b: Value, target: Target) -> tuple[int, int]:
+    """A lane's values of k in a step, and its columns.
+
+    Whichever way B lies, a lane loads 16 bytes of it and the next lane the next 16. That is 32 weights of 4 bits.
+    """
+    if is_transposed(b):
+        return 32 if is_dequantized(b) else target.vector_width, 2
+    return 4, target.vector_width
+
+
+class _Stage:
+    """A stretch of each of A's rows in shared memory. Indexing it by row and column reads four elements."""
+
+    def __init__(self, k: Builder, height: int, length: int, dtype: DType) -> None:
+        self._k, self._length, self._vectors = k, length, height * length // 4
+        self._shared = Shared(k, dtype, int(self._padded(self._vectors)), 4)
+
+    def fill(self, elements: Elements, a: Value, corner: Place, given: Mapping[Value, Var]) -> None:
+        """Past the end of K it has zeros, which add nothing. The caller places the barriers."""
+        k, (*batch, top, first), vectors = self._k, corner, {}
+        for number in (start + k.lane for start in range(0, self._vectors, LANES)):
+            row, column = divide(4 * number, self._length) if 4 * self._vectors > self._length else (0, 4 * number)
+            vectors[number] = [
+                unless(k.inside((index, a.shape[-1])), elements.read(a, (*batch, top + row, index), given), 0)
+                for index in (first + column + i for i in range(4))
+            ]
+        for number, values in vectors.items():
+            with k.when(k.inside((number, self._vectors))):
+                self._shared[self._padded(number)] = values
+
+    def __getitem__(self, place: tuple[Size, Size]) -> list[Var]:
+        return self._shared[self._padded((place[0] * self._length + place[1]) // 4)]
+
+    @staticmethod
+    def _padded(number: Size) -> Size:
+        """A gap after every eight vectors avoids bank conflicts among lanes that each read several in a row."""
+        return number + number // 8
+
+
+def _multiply(stage: _Stage, first: Size, columns: list[list[Var]], accumulators: list[list[Cell]]) -> None:
+    """Adds the products of a run of each column with the same run of each row, four values of k at a time."""
+    for start in range(0, len(columns[0]), 4):
+        for row, totals in enumerate(accumulators):
+            activations = stage[row, first + start]
+            for column, accumulator in zip(columns, totals, strict=True):
+                total = accumulator.get()
+                for a, b in zip(activations, column[start : start + 4], strict=True):
+                    total = multiply_add(a, b, total)
+                accumulator.set(total)

@@ -12,6 +12,7 @@ from lahar.shaders.kernels.gpu.bitonic_sort import BitonicSort
 from lahar.shaders.kernels.gpu.block_scan import BlockScan
 from lahar.shaders.kernels.gpu.cooperative_attention import CooperativeAttention
 from lahar.shaders.kernels.gpu.cooperative_tile import CooperativeTile
+from lahar.shaders.kernels.gpu.dot_tile import DotTile
 from lahar.shaders.kernels.gpu.flash_attention import FlashAttention
 from lahar.shaders.kernels.gpu.gemv import Gemv
 from lahar.shaders.kernels.gpu.segmented_scatter import SegmentedScatter
@@ -29,7 +30,7 @@ from lahar.shaders.kernels.suppress import SuppressKernel
 from lahar.shaders.kernels.winograd import WinogradKernel
 
 KERNELS: list[type[KernelConfig]] = [
-    *(Gemv, CooperativeTile, SharedTile, WideTile),
+    *(Gemv, CooperativeTile, SharedTile, DotTile, WideTile),
     *(FlashDecoding, WideAttention, CooperativeAttention, FlashAttention),
     *(Depthwise, Reduction),
     LinearAttentionKernel,

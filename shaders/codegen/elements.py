@@ -124,6 +124,14 @@ class Elements:
         """`given` holds what the kernel has worked out by itself for this place: its core or its reductions."""
         return _Reading(self, given, exists).read(value, place)
 
+    def follow(self, value: Value, place: Place, source: Value) -> Place:
+        """The place in `source` of an element that only views and gathers bring from there."""
+        reading = _Reading(self, {}, exists=False)
+        while value is not source:
+            move = self._moves.get(value)
+            value, place = value.inputs[0], move(place) if move else reading.gathered_from(value, place)
+        return place
+
     def locate(self, value: Value, place: Place) -> None:
         """Emits the divisions that an element's index takes, so that a loop which follows need not repeat them."""
         while move := self._moves.get(value):
@@ -177,6 +185,18 @@ class _Reading:
             result = self._done[key] = self._compute(value, place)
         return result
 
+    def gathered_from(self, value: Value, place: Place) -> Place:
+        """The place in a gather's table of its element at this one."""
+        assert isinstance(value.primitive, Gather)
+        k, axis, (table, indices) = self._k, value.primitive.axis, value.inputs
+        end, size = axis + indices.rank, table.shape[axis]
+        wanted = convert(self.read(indices, place[axis:end]), I32)
+        clamped = wanted.call(Glsl.SMin, k.index(size - 1)).call(Glsl.SMax, 0)
+        varying = any(map(k.varies, place[axis:end]))
+        extent = size if below(0, size) else size + 1  # No index is below an empty axis, so loads must clamp.
+        index = k.once(("gather", clamped.id), lambda: k.name(clamped, extent, varying=varying))
+        return (*place[:axis], index, *place[end:])
+
     def _other_factor(self, product: Value) -> Value | None:
         """If a kernel leaves one factor out by giving 1 for it, the other."""
         one, (a, b) = self._k.constant(1, F32), product.inputs
@@ -229,14 +249,8 @@ class _Reading:
                     element = self.read(part, (*place[:axis], index, *place[axis + 1 :]))
                     result = (k.index(index) < 0).select(result, element)
                 return result
-            case Gather(axis):
-                end, size = axis + value.inputs[1].rank, x.shape[axis]
-                wanted = convert(self.read(value.inputs[1], place[axis:end]), I32)
-                clamped = wanted.call(Glsl.SMin, k.index(size - 1)).call(Glsl.SMax, 0)
-                varying = any(map(k.varies, place[axis:end]))
-                extent = size if below(0, size) else size + 1  # No index is below an empty axis, so loads must clamp.
-                index = k.once(("gather", clamped.id), lambda: k.name(clamped, extent, varying=varying))
-                return self.read(x, (*place[:axis], index, *place[end:]))
+            case Gather():
+                return self.read(x, self.gathered_from(value, place))
         raise UnsupportedError(
             f"layer {value.layer!r} needs {value.primitive}, which no kernel computes element by element"
         )

@@ -5,7 +5,7 @@ from lahar.graphs.ir.primitives.custom import Custom
 from lahar.graphs.ir.primitives.detection import RoiPool, Suppress
 from lahar.graphs.ir.primitives.elementwise import FUNCTIONS, RELABELLING, Map
 from lahar.graphs.ir.primitives.linear_attention import LinearAttention
-from lahar.graphs.ir.primitives.matmul import Attention, Convolution, MatMul
+from lahar.graphs.ir.primitives.matmul import Attention, Convolution, MatMul, QuantizingMatMul
 from lahar.graphs.ir.primitives.movement import (
     Bits,
     Concat,
@@ -66,6 +66,7 @@ __all__ = [
     "ParameterRead",
     "PoolRows",
     "Primitive",
+    "QuantizingMatMul",
     "Reduce",
     "Reshape",
     "RoiPool",

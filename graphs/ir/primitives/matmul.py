@@ -47,6 +47,24 @@ class MatMul(Primitive):
         return "sums over the batch" if batch.sources[0] == node.rank - 1 else None
 
 
+class QuantizingMatMul(MatMul):
+    """A matmul that first rounds each `BLOCK` neighbours in a row of its left side to signed bytes with one scale.
+
+    A block's largest magnitude becomes 127. A block with a NaN or an infinity becomes NaN.
+    """
+
+    BLOCK = 32
+    LEAST = 2.0**-119
+    """A block's largest magnitude counts as at least this, so that its scale and the reciprocal are normal floats."""
+
+    def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
+        a, b = inputs
+        blocks = a.reshape(*a.shape[:-1], a.shape[-1] // self.BLOCK, self.BLOCK)
+        largest = abs(blocks).max(-1, keepdims=True, initial=self.LEAST)
+        rounded = np.rint(blocks * (127 / largest)) / 127 * largest
+        return np.asarray(rounded.reshape(a.shape) @ b)
+
+
 @dataclass(frozen=True)
 class Attention(Primitive):
     """The softmax of logits (*batch, queries, keys), times values (*batch, keys, features)."""

@@ -12,7 +12,7 @@ import trio
 from lahar.graphs.errors import DeviceError, InputError
 from lahar.workers.backend import Backend
 from lahar.workers.host import HostBackend
-from lahar.workers.vulkan import discovery
+from lahar.workers.vulkan import discovery, missing_driver
 from lahar.workers.vulkan.backend import VulkanBackend
 
 DeviceChoice: TypeAlias = str | int | Sequence[str | int]
@@ -30,7 +30,9 @@ def listed(choice: DeviceChoice) -> Sequence[str | int]:
     if choice != "all":
         return [choice]  # type: ignore[list-item]
     found = discovery.described()
-    return [x["index"] for x in [x for x in found if x["kind"] != "software"] or found]
+    if not (gpus := [x for x in found if x["kind"] != "software"]):
+        missing_driver.warn_once()
+    return [x["index"] for x in gpus or found]
 
 
 @asynccontextmanager

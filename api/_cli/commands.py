@@ -46,9 +46,11 @@ def options(show: Annotated[bool, typer.Option("--version", help="Print Lahar's 
 @app.command()
 def devices(as_json: Json = False) -> None:
     """List the Vulkan devices, best first."""
-    from lahar.workers.vulkan.discovery import described
+    from lahar.workers.vulkan import discovery, missing_driver
 
-    report(described(), as_json)
+    report(found := discovery.described(), as_json)
+    if found[0]["kind"] == "software":
+        missing_driver.warn_once()
 
 
 @app.command()

@@ -10,7 +10,7 @@ from typing import Any
 
 from lahar.graphs.errors import DeviceError, InputError
 from lahar.graphs.ir.target import Target
-from lahar.workers.vulkan import vk
+from lahar.workers.vulkan import missing_driver, vk
 from lahar.workers.vulkan.adapter import Adapter, describe
 from lahar.workers.vulkan.vendors import target_of
 
@@ -124,6 +124,8 @@ def choose(found: list[Adapter], wanted: str | int) -> Adapter:
     for adapter in found:
         named = text and (text in adapter.name.lower() or text == adapter.pci)
         identified = text and text.startswith("gpu-") and adapter.uuid.startswith(text[4:].replace("-", ""))
+        if wanted in ("auto", "vulkan") and adapter.kind == "software":  # Those come last, so there is no GPU.
+            missing_driver.warn_once()
         if named or identified or wanted in ("auto", "vulkan", adapter.index):
             return adapter
     listed = ", ".join(f"{adapter.index} ({adapter.name})" for adapter in found)

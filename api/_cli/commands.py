@@ -222,20 +222,20 @@ def bench(
     operator: Operators = None,
     allow_kernels: AllowKernels = False,
     as_json: Json = False,
-    on_device: Annotated[bool, typer.Option("--report", help="Check and measure the device, with no model.")] = False,
+    on_device: Annotated[bool, typer.Option("--report", help="The same as giving no model.")] = False,
 ) -> None:
-    """Measure a model's latency, throughput and peak memory, or report on the device itself."""
-    from lahar._cli.bench import batches, measure
+    """Measure a model's latency, throughput and peak memory. With no model, check and measure the device."""
+    from lahar._cli.bench.model import batches, measure
     from lahar._cli.sample_feeds import feeds_for
     from lahar._cli.source import Source
 
-    if on_device == (model is not None):
+    if on_device and model is not None:
         raise InputError("give either a model or --report, which brings its own graphs")
     if model is None:
-        from lahar._cli.device_report import print_report
+        from lahar._cli.bench.report import print_report
 
         if inputs or shape or batch or seconds is not None or stream_weights or precision != "fp32" or operator:
-            raise InputError("--report brings its own graphs, and takes only --device, --memory-limit and --json")
+            raise InputError("with no model, this takes only --device, --memory-limit and --json")
         print_report(device, memory_limit, as_json)
         return
     graph = Source(model, operator, allow_kernels).read().graph

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.model.builder import GraphBuilder
@@ -30,8 +31,12 @@ def sample(layers: Callable[..., Any], *feeds: Array) -> Sample:
     return Sample(b.build({"y": layers(b, *inputs)}), named)
 
 
-def matmul(rows: int, size: int) -> Sample:
-    return sample(lambda b, x: x @ noise(size, size), noise(rows, size))
+def matmul(rows: int, size: int, dtype: DTypeLike = np.float32) -> Sample:
+    return sample(lambda b, x: x @ noise(size, size).astype(dtype), noise(rows, size).astype(dtype))
+
+
+def eight_bits(rows: int, size: int) -> Sample:
+    return sample(lambda b, x: b.MatMulInteger(x, octets(size, size).view(np.int8)), octets(rows, size))
 
 
 def attention(queries: int, keys: int, head: int) -> Sample:
@@ -41,9 +46,10 @@ def attention(queries: int, keys: int, head: int) -> Sample:
     return sample(layers, noise(8, queries, head), noise(8, keys, head), noise(8, keys, head) + 1)
 
 
-def four_bits(rows: int, size: int) -> Sample:
+def four_bits(rows: int, size: int, accuracy_level: int = 0) -> Sample:
     weights = octets(size, size // 32, 16), noise(size * size // 32)
-    return sample(lambda b, x: b.MatMulNBits(x, *weights, K=size, N=size, block_size=32), noise(rows, size))
+    layout = {"K": size, "N": size, "block_size": 32, "accuracy_level": accuracy_level}
+    return sample(lambda b, x: b.MatMulNBits(x, *weights, **layout), noise(rows, size))
 
 
 def samples() -> Iterator[tuple[str, Sample]]:

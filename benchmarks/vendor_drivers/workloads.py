@@ -35,7 +35,7 @@ def write_sample(folder, name, sample):
 
 
 def write_samples(folder):
-    """Those of `lahar bench --report`, the same at the sizes that get the largest kernels, recurrences and experts."""
+    """Those of `lahar bench`, the same at the sizes that get the largest kernels, recurrences and experts."""
     large = {
         "large matmul": sample_graphs.matmul(2048, 2048),
         "large 4-bit GEMV": sample_graphs.four_bits(1, 2048),

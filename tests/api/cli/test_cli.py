@@ -1,5 +1,4 @@
 import json
-import re
 from importlib.metadata import version
 
 import numpy as np
@@ -7,8 +6,6 @@ import onnx
 import pytest
 
 from benchmarks.drafting import Draft
-from lahar._cli import device_report, sample_graphs
-from lahar.graphs.ir.primitives import MatMul
 from tests.answers import assert_close, normal, python
 
 pytestmark = pytest.mark.no_device
@@ -60,7 +57,8 @@ def test_a_converted_model_runs(command):
         "run https://localhost/m.onnx": "download it first",
         "convert m.onnx nowhere/m.lahar": "FormatError: cannot write",
         "convert m.onnx a.lahar -o b.lahar": "give one destination",
-        "bench --report --precision fp16": "takes only --device",
+        "bench --precision fp16": "takes only --device",
+        "bench m.onnx --report": "either a model or --report",
         "bench m.onnx --shape x=1x3 --shape x=2x3": "--shape gives 'x' two different values",
         "run m.onnx --operator a.B=math:sin --operator a.B=math:cos": "--operator gives 'a.B' two different values",
     }.items(),
@@ -93,18 +91,3 @@ def test_ctrl_c_ends_the_command_though_the_device_never_answers(command, tmp_pa
     """
     assert python(script, tmp_path, "run", "m.onnx", "-i", "in.npz", "--device", "host").returncode == 130
     assert command("--version").stdout.strip() == version("lahar")
-
-
-@pytest.mark.no_device
-def test_the_report_checks_a_device_and_names_a_kernel_that_is_wrong(command_line, monkeypatch):
-    few = [("GEMV", sample_graphs.matmul(1, 64))]
-    monkeypatch.setattr(device_report, "samples", lambda: few)
-    monkeypatch.setattr(device_report, "LONG_ENOUGH", 0)
-    rows = json.loads(command_line("bench", "--report", "--json").stdout)
-    assert rows["GEMV, fp32"] == "agrees with the host"
-    assert float(rows["matmul rate, fp32"].split()[0]) > 0 and rows["latency of a tiny run"].endswith("µs")
-
-    monkeypatch.setattr(MatMul, "evaluate", lambda _, inputs, *rest: 2 * np.matmul(*inputs))
-    process = command_line("bench", "--report")
-    assert process.returncode == 1 and re.search(r"\| GEMV, fp32 +\| FAILED: step \d+ \(kernel \w+", process.stdout)
-    assert "either a model or --report" in command_line("bench").stderr

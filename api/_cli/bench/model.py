@@ -1,4 +1,4 @@
-"""The measurements behind `lahar bench`."""
+"""`lahar bench MODEL`: a model's latency, throughput and peak memory at each batch size."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence

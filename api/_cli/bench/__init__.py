@@ -1,0 +1,1 @@
+"""`lahar bench`: the measurements of a model or, with none, of the device itself."""

@@ -25,6 +25,13 @@ def program(name):
     return path
 
 
+def vulkan_library():
+    """ggml's Vulkan back end, with its shaders. Even the package's builds for the CPU have it."""
+    if not (path := program("llama-bench").parent.parent / "lib/libggml-vulkan.so").exists():
+        raise Unavailable("this build of llama.cpp has no Vulkan back end")
+    return path
+
+
 def model():
     """Random weights in Q4_0, with no tokenizer. They need no download."""
     return _made("smollm2-q4_0.gguf", lambda path: _quantize(_write_random, path))

@@ -40,15 +40,28 @@ def summarize(gpu, rows):
     return [row for row in spilling if row["kept"]]
 
 
+def show_loops(gpus, quick):
+    """A quick run installs no llama.cpp, and a full one goes on if that cannot be had."""
+    for gpu in filter(hot_loops.GPUS.__contains__, gpus):
+        try:
+            hot_loops.measure(gpu, 1 if quick else None, beside_ggml=not quick)
+        except Unavailable as reason:
+            print(f"  Without ggml, since {reason}")
+            hot_loops.measure(gpu, beside_ggml=False)
+
+
 def main():
     parser = argparse.ArgumentParser("./dev vendors")
     parser.add_argument("gpus", nargs="*", help=f"any of {', '.join(GPUS)}")
     parser.add_argument("--quick", action="store_true", help=f"only the built-in graphs, on {', '.join(QUICK)}")
+    parser.add_argument("--loops", action="store_true", help="only the hot loops, beside ggml's")
     parser.add_argument("--json", metavar="FILE", type=Path, help="every statistic of every kernel")
     arguments = parser.parse_args()
     if unknown := set(arguments.gpus) - set(GPUS):
         parser.error(f"there is no GPU {unknown.pop()!r}")
     gpus, results, spilling = arguments.gpus or (QUICK if arguments.quick else GPUS), {}, []
+    if arguments.loops:
+        return show_loops(gpus, arguments.quick)
     under("rx7900", "true")  # The drivers are fetched once, before there are threads.
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         workloads.write_samples(folder)
@@ -58,8 +71,7 @@ def main():
         for gpu, process in zip(gpus, pool.map(lambda gpu: compiled(gpu, folder, "fp32", "fp16"), gpus), strict=True):
             results[gpu] = json.loads(process.stdout)
             spilling += summarize(gpu, results[gpu])
-    for gpu in filter(hot_loops.GGML.__contains__, gpus):
-        hot_loops.measure(gpu, 1 if arguments.quick else None)
+    show_loops(gpus, arguments.quick)
     if arguments.json:
         arguments.json.write_text(json.dumps(results), encoding="utf-8")
     if spilling:

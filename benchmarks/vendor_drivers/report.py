@@ -61,7 +61,8 @@ def main():
         parser.error(f"there is no GPU {unknown.pop()!r}")
     gpus, results, spilling = arguments.gpus or (QUICK if arguments.quick else GPUS), {}, []
     if arguments.loops:
-        return show_loops(gpus, arguments.quick)
+        show_loops(gpus, arguments.quick)
+        return
     under("rx7900", "true")  # The drivers are fetched once, before there are threads.
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         workloads.write_samples(folder)

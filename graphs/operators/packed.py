@@ -30,6 +30,13 @@ def joined_digits(digits: Value, radix: int, dtype: str) -> Value:
     return pick(reduce("add", cast(digits, dtype) * powers, [-1]), -1, 0)
 
 
+def packed_codes(codes: Value, bits: int) -> Value:
+    """Whole numbers below 2 ** bits as bytes along the last axis, lowest bits first. They must fill their bytes."""
+    digits = split_axis(codes, -1, codes.shape[-1] * bits // 8, 8 // bits)
+    higher = (pick(digits, -1, place) * (1 << bits * place) for place in range(1, 8 // bits))
+    return cast(sum(higher, pick(digits, -1, 0)), np.uint8)
+
+
 def unpacked_codes(words: Value, bits: int, count: Size) -> Value:
     """The first `count` codes packed along the last axis, lowest bits first, as uint32 or, if they need it, uint64."""
     width = 8 * words.dtype.itemsize

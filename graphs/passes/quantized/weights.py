@@ -28,6 +28,7 @@ from lahar.graphs.ir.dtypes import NARROW, Array, DType, limits, storage_type, w
 from lahar.graphs.ir.primitives import Bits, Gather, Map, MatMul
 from lahar.graphs.ir.steps import is_view
 from lahar.graphs.ir.values import Value, cast, make, reinterpret
+from lahar.graphs.operators.packed import packed_codes
 from lahar.graphs.passes.matmul import matrices_of, with_matrices
 from lahar.graphs.passes.quantized.integer_matmul import interval
 from lahar.graphs.passes.rewrite import Context
@@ -156,9 +157,7 @@ def _in_blocks(rows: Value, block: int) -> Value:
 
 def _through_bytes(codes: Value, bits: int, load: Load) -> Value:
     """Whole numbers below 2 ** bits, stored packed and unpacked again as uint32."""
-    digits = split_axis(codes, 1, codes.shape[1] * bits // 8, 8 // bits)
-    packed = sum((pick(digits, 2, place) * (1 << bits * place) for place in range(1, 8 // bits)), pick(digits, 2, 0))
-    return make(Bits(bits), [load(cast(packed, np.uint8))], dtype=np.uint32)
+    return make(Bits(bits), [load(packed_codes(codes, bits))], dtype=np.uint32)
 
 
 def _from_floats(codes: Value, block: int, load: Load) -> Value:

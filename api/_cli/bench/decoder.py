@@ -37,12 +37,11 @@ def random_decoder() -> Decoder:
         return b.RMSNormalization(x, random.uniform(0.5, 1.5, HIDDEN).astype(np.float32))
 
     def attend(x: Any, layer: int) -> Any:
-        q, k, v = (project(x, HIDDEN, heads * HEAD) for heads in (HEADS, KV_HEADS, KV_HEADS))
+        qkv = project(x, HIDDEN, (HEADS + 2 * KV_HEADS) * HEAD)
         names = f"{layer}.key", f"{layer}.value"
         pasts = [b.input(f"past.{name}", "float32", (1, KV_HEADS, "past", HEAD)) for name in names]
-        attended, *grown = b.GroupQueryAttention(
-            q, k, v, *pasts, position, total, *rotations, num_heads=HEADS, kv_num_heads=KV_HEADS, do_rotary=1, outputs=3
-        )
+        options = {"num_heads": HEADS, "kv_num_heads": KV_HEADS, "do_rotary": 1, "outputs": 3}
+        attended, *grown = b.GroupQueryAttention(qkv, None, None, *pasts, position, total, *rotations, **options)
         for name, present in zip(names, grown, strict=True):
             cache[f"past.{name}"] = random.standard_normal((1, KV_HEADS, CONTEXT, HEAD), np.float32)
             presents[f"present.{name}"] = present

@@ -25,6 +25,7 @@ from typing import Self
 from lahar.graphs.ir.dtypes import DType
 from lahar.graphs.ir.primitives import MatMul
 from lahar.graphs.ir.sizes import Size, ceil_div, divide, multiple_of
+from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
 from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized
@@ -72,7 +73,7 @@ class Gemv(KernelConfig):
             short = depth <= 8 * (32 if is_dequantized(b) else target.vector_width)
         else:
             short = depth <= 32 or math.prod(batch) * columns >= 2 * target.cores * 16 * target.vector_width
-        k_per_lane, columns_per_lane = _share(b, target)
+        k_per_lane, columns_per_lane = _share(problem.step, target)
         room = max(target.accumulators, 32) // (columns_per_lane * len(problem.step.matmuls))
         height = 1 if rows <= 2 else min(4, room)
         for row_lanes in (8, 32) if short else (32, 8):
@@ -86,7 +87,7 @@ class Gemv(KernelConfig):
         core, matmuls = spec.step.core, spec.step.matmuls
         assert core is not None
         (a, b), (rows, columns), row_groups = core.inputs, core.shape[-2:], LANES // self.row_lanes
-        k_per_lane, columns_per_lane = _share(b, spec.target)
+        k_per_lane, columns_per_lane = _share(spec.step, spec.target)
         tile = start_tile(spec, self.height, row_groups * columns_per_lane, LANES, subgroups=spec.target.subgroup > 1)
         elements, batch, k = tile.elements, tile.batch, tile.elements.k
         stride = 1 if is_transposed(b) else row_groups
@@ -135,14 +136,14 @@ class Gemv(KernelConfig):
         return elements
 
 
-def _share(b: Value, target: Target) -> tuple[int, int]:
-    """A lane's values of k in a step, and its columns.
+def _share(step: Step, target: Target) -> tuple[int, int]:
+    """A lane's values of k in each iteration, and its columns of each matmul.
 
     Whichever way B lies, a lane loads 16 bytes of it and the next lane the next 16. That is 32 weights of 4 bits.
     """
-    if is_transposed(b):
-        return 32 if is_dequantized(b) else target.vector_width, 2
-    return 4, target.vector_width
+    if is_transposed(b := step.matmuls[0].inputs[1]):
+        return 32 if is_dequantized(b) else target.vector_width, 2 // len(step.matmuls)
+    return 4, min(target.vector_width, target.accumulators // 2 // len(step.matmuls))
 
 
 class _Stage:

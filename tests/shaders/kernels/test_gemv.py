@@ -48,3 +48,15 @@ def test_the_loop_multiplies_only_weights_that_were_loaded_a_step_before(load, m
     assert kernels_of(load(graph_of(layers, x=(1, 2048))), {"x": (1, 2048)}) == ["gemv"]
     assert carried
     assert not late
+
+
+@pytest.mark.parametrize("rows", [1, pytest.param(7, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("quantised", [True, False])
+def test_twins_share_one_loop(load, rows, quantised):
+    def layers(b, x):
+        gate = four_bits(b, x, 1120, 37) if quantised else x @ normal(1120, 37)
+        return b.Relu(gate) * (x @ normal(1120, 37, seed=1))
+
+    runner = load(graph := graph_of(layers, x=(rows, 1120)))
+    assert_agrees(runner, as_onnx(graph), feeds := {"x": normal(rows, 1120)})
+    assert kernels_of(runner, feeds) == ["gemv"] or load.kind == "minimal"

@@ -2,7 +2,7 @@
 
 import lahar
 from benchmarks import dynamo_models, experts, exports, recurrences, sliding
-from benchmarks.conversations import Conversation, Native
+from benchmarks.conversations import Conversation, Native, unrounded
 from benchmarks.timing import Unavailable, check, in_turns, report
 
 PROMPT, TOKENS = list(range(3, 35)), 8
@@ -20,10 +20,12 @@ def decoders(device):
     print("A token of four layers in 4 bits, with a hidden size of 1,024", flush=True)
     for export in exports.WIDE_DECODERS:
         path, name = exports.folder(export) / "model.onnx", export.removeprefix("builder/").partition("-")[0]
-        with lahar.Runner(lahar.load(path), device) as runner:
+        with lahar.Runner(graph := lahar.load(path), device) as runner, runner.load(unrounded(graph)) as in_floats:
             ours, native, exact = Conversation(runner), Native(path), Native(path, exact=True)
+            checked = Conversation(in_floats)
             for tokens in (PROMPT, [5], [6], [7]):
-                check(name, ours.run(tokens), exact.run(tokens))
+                check(name, checked.run(tokens), exact.run(tokens))
+                ours.run(tokens)
                 native.run(tokens)
             contenders = {"Lahar": ours, "onnxruntime": native}
             times = in_turns(

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import onnx
 
+import lahar
 from benchmarks import peers
 
 
@@ -61,6 +62,14 @@ class Native:
         self.cache = {name: outputs["present." + name.partition(".")[2]] for name in self.cache}
         self._length += len(tokens)
         return outputs["logits"]
+
+
+def unrounded(graph):
+    """The graph at `accuracy_level` 0, where no device rounds activations, to compare with an `exact` `Native`."""
+    dag = graph.dag.copy()
+    for layer in dag.nodes.values():
+        layer["attributes"].pop("accuracy_level", None)
+    return lahar.Graph.from_networkx(dag)
 
 
 def _cache_sizes(configuration):

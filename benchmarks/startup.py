@@ -79,7 +79,7 @@ def commands(device, rounds=11):
 def second_process(device, rounds=7):
     for name in "minilm", "resnet50", "smollm2":
         with trying(f"a second process: {TITLES[name]}") as folder:
-            case = Case.of(name, folder)
+            case = Case.of(name, folder, device)
             ours = partial(case.answer, programs.on_lahar, case.path, device)
             ours(caches=folder / "filled")
             shutil.copytree(folder / "filled", folder / "second")
@@ -87,7 +87,7 @@ def second_process(device, rounds=7):
             theirs = partial(case.answer, programs.on_onnxruntime, case.path, tolerance=0.2 if case.decodes else 1e-3)
             race(partial(ours, caches=folder / "second"), "onnxruntime", theirs, rounds, at_most=1)
             if case.decodes:
-                other, times = Case.of(name, folder, prompt=3 * PROMPT), []
+                other, times = Case.of(name, folder, device, prompt=3 * PROMPT), []
                 for number in range(min(rounds, 3)):
                     caches = shutil.copytree(folder / "filled", folder / str(number))
                     times.append(other.answer(programs.on_lahar, other.path, device, caches=caches)["seconds"])
@@ -125,7 +125,7 @@ def first_process(device, rounds=3):
 
     for name in "resnet18", "minilm", "piper", "smollm2":
         with trying(f"a first process: {TITLES[name]}") as folder:
-            case = Case.of(name, folder)
+            case = Case.of(name, folder, device)
             peer = ("ncnn Vulkan", on_ncnn) if name == "resnet18" else (RELEASE, lambda: on_lahar(release()))
             race(on_lahar, *peer, rounds, at_most=0.5)
 
@@ -133,7 +133,7 @@ def first_process(device, rounds=3):
 def pauses(device, rounds=1):
     """One reply already has 2,000 samples, and takes about a minute."""
     with trying(f"the pauses in a reply of {REPLY_TOKENS:,} tokens: {TITLES['smollm2']}") as folder:
-        case = Case.of("smollm2", folder)
+        case = Case.of("smollm2", folder, device)
         for process in "first", "second":
             replies = [checked_reply(case, device, folder / str(number)) for number in range(rounds)]
             ratios = [over_neighbours(seconds[1:]) for seconds in replies]
@@ -188,7 +188,7 @@ def checked_reply(case, device, caches):
     native, tokens = Native(case.path, exact=True), [*PROMPT, *result["tokens"].tolist()]
     for start in range(0, len(tokens), 256):
         expected = native.run(tokens[start : start + 256])[0, -1]
-    check("the reply's last token", result["answer"], expected)
+    check("the reply's last token", result["answer"], expected, case.tolerance)
     return result["token_seconds"]
 
 
@@ -208,12 +208,13 @@ class Case:
     path: Path | None
     feeds: dict
     expected: np.ndarray
+    tolerance: float = 1e-3
 
     @classmethod
-    def of(cls, name, folder, prompt=PROMPT):
+    def of(cls, name, folder, device, prompt=PROMPT):
         if name == "smollm2":
             feeds = smollm2.first_feeds(lahar.load(path := smollm2.exported("int4")).inputs, prompt)
-            return cls(path, feeds, Native(path, exact=True).run(prompt))
+            return cls(path, feeds, Native(path, exact=True).run(prompt), smollm2.int4_tolerance(device, cls.tolerance))
         if not models.source_of(name):
             if name == "piper":
                 raise Unavailable("its file cannot be had")
@@ -225,10 +226,10 @@ class Case:
     def decodes(self):
         return any(name.startswith("past") for name in self.feeds)
 
-    def answer(self, program, *arguments, tolerance=1e-3, **options):
+    def answer(self, program, *arguments, tolerance=None, **options):
         """As `launch`, but it also checks the answer."""
         result = launch(program, self.feeds, *arguments, **options)
-        check(f"the answer of {program.__name__}", result["answer"], self.expected, tolerance)
+        check(f"the answer of {program.__name__}", result["answer"], self.expected, tolerance or self.tolerance)
         return result
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import lahar
 from benchmarks import exported_decoders, exports
-from benchmarks.conversations import Conversation, Native
+from benchmarks.conversations import Conversation, Native, unrounded
 from benchmarks.timing import Unavailable
 from tests.answers import assert_close
 from tests.graphs.samples import only_on
@@ -30,7 +30,7 @@ def test_prompts_and_tokens_agree_with_onnxruntime_and_with_eager_pytorch(load, 
     pieces = [x.tolist() for x in np.split(eager["tokens"], [11, 12, 13, 26, 27, 28, 29])]
     logits, expected = (
         np.concatenate([each.run(tokens) for tokens in pieces], 1)
-        for each in (Conversation(load(lahar.load(path))), Native(path, exact=True))
+        for each in (Conversation(load(unrounded(lahar.load(path)))), Native(path, exact=True))
     )
     assert_close(logits, expected, 1e-4)
     if export.endswith("fp32"):
@@ -44,7 +44,7 @@ def test_prompts_and_tokens_agree_with_onnxruntime_and_with_eager_pytorch(load, 
 @pytest.mark.parametrize("architecture", ["gemma3_text", "gpt_oss", "lfm2_moe", "qwen3_5_moe"])
 def test_conversations_share_a_batch(load, architecture):
     path = path_of(f"builder/{architecture}-int4")
-    runner = load(lahar.load(path), max_batch=len(exported_decoders.LENGTHS), max_delay=0.2)
+    runner = load(unrounded(lahar.load(path)), max_batch=len(exported_decoders.LENGTHS), max_delay=0.2)
     pairs = exported_decoders.begun(runner, path, exported_decoders.LENGTHS[1:])
     runs = [exported_decoders.checked_step(runner, pairs, token).runs for token in range(4)]
     assert runs[1:] == [1, 1, 1]

@@ -57,7 +57,7 @@ class CooperativeAttention(KernelConfig):
 
     @classmethod
     def variants(cls, problem: Problem) -> Iterator[Self]:
-        yield cls(4, may_skip(problem))
+        yield from (cls(4, may_skip(problem)), cls(4))
 
     def cost(self, problem: Problem) -> float:
         """The multiply-adds for each feature of a key and the price of staging it, at the speed of tensor cores."""

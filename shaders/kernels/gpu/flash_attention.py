@@ -75,6 +75,7 @@ class FlashAttention(KernelConfig):
         ]
         for height in (*filling, *reversed(heights)):
             yield cls(height, 128, skips)
+        yield cls(heights[-1], 128)  # For a driver that spills in all of those, since skipping takes some registers.
 
     def cost(self, problem: Problem) -> float:
         """The multiply-adds for each feature of a key, and the price of staging it."""

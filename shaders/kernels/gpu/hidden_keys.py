@@ -10,12 +10,13 @@ The keys are cut into at most 32 spans, so that a word has a bit for each. A sli
                      hidden  `------ one run ------'  hidden  hidden
 
 1. The logits at the corners of each tile give a guess at the hidden spans.
-2. The kernel attends to each run of the other spans.
-3. A check proves that the hidden spans would have added exactly nothing. If it fails, the kernel attends to them too.
+2. A *ceiling* is found for all the logits in those spans. That takes only a bound on their scores.
+3. The kernel attends to each run of the other spans.
+4. If the ceiling is so far below each query's maximum that its weight is exactly zero, the hidden spans would add
+   nothing. Otherwise the kernel attends to them too.
 
-So the guess decides only the speed. The check finds every hidden logit so far below each query's maximum that its
-weight is zero, and every hidden value finite, since zero times NaN is NaN. It needs only a bound on the scores.
-Under a finite mask such as -10,000, it fails for a query that sees no key, whose softmax is over the hidden ones.
+So the guess decides only the speed. Under a finite mask such as -10,000, step 4 fails for a query that sees no key,
+whose softmax is over the hidden ones. It also fails if a hidden value is not finite, since zero times that is NaN.
 """
 
 import math
@@ -32,9 +33,9 @@ from lahar.shaders.codegen.functions import unless
 from lahar.shaders.codegen.places import Place
 from lahar.shaders.codegen.spread import Spread
 from lahar.shaders.kernels.base import Problem
-from lahar.shaders.kernels.gpu.online_softmax import OnlineSoftmax
+from lahar.shaders.kernels.gpu.online_softmax import OnlineSoftmax, maximum
 from lahar.shaders.kernels.gpu.staging import is_transposed
-from lahar.shaders.spirv.assembler import F32, I32, Capability, Glsl, Op
+from lahar.shaders.spirv.assembler import F32, I32, RELAXED, Capability, Glsl, Op, Scope
 from lahar.shaders.spirv.language import Cell, Var
 from lahar.shaders.spirv.workgroup import Shared, all_reduce, barrier, shuffle
 
@@ -130,13 +131,16 @@ class KeyRuns:
             return
         k = self._k
         pending, hidden = map(k.cell, self._guess(top))
+        ceiling = k.cell(k.constant(0, F32))
+        with k.when(~(spans := hidden.get()).equals(0)):  # This comes first, while the registers are free.
+            ceiling.set(self._ceiling(spans, top))
         with k.repeat(1) as again:  # The loops inside are bounded for all the runs together.
             with self._next_run(pending) as (first, tiles):
                 count = k.index(tiles * TILE).call(Glsl.SMin, k.index(self._keys - first * TILE))
                 yield first * TILE, k.name(count, self._keys + 1, varying=False)
             with k.when(pending.get().equals(0) & ~(spans := hidden.get()).equals(0)):
-                limit = softmax.lowest_maximum() - UNDERFLOW
-                pending.set(self._add_nothing(spans, top, limit).select(k.index(0), spans))
+                adds_nothing = ceiling.get() < softmax.lowest_maximum() - UNDERFLOW
+                pending.set(self._union(adds_nothing.select(k.index(0), spans)))
                 hidden.set(k.index(0))
             again(~pending.get().equals(0))
 
@@ -152,21 +156,21 @@ class KeyRuns:
             bit = k.index(1) << k.index(tile) / k.index(self._span)
             shown.set(shown.get() | reduce(Var.__and__, (x < LOOKS_HIDDEN for x in corners)).select(k.index(0), bit))
             present.set(present.get() | bit)
-        some, every = (self._uniform(x) for x in all_reduce(Var.__or__, [shown.get(), present.get()], k.lanes))
+        some, every = self._union(shown.get()), self._union(present.get())
         return [some, every ^ some]
 
-    def _add_nothing(self, spans: Var, top: Size, limit: Var) -> Var:
-        """Whether all the logits in these spans are below the limit, and all their values finite."""
+    def _ceiling(self, spans: Var, top: Size) -> Var:
+        """No logit in these spans is higher. It is infinite or NaN if they hold a number that would spread."""
         k, (scores,) = self._k, self._step.matmuls
         finite, bound = self._magnitudes(spans, top)
-        holds = k.cell(finite)
+        highest = k.cell(finite.select(k.constant(-math.inf, F32), math.inf))
         with self._rows(top, self._height, self._queries, TILE) as rows:
             self._columns(self._logits, rows, 0, TILE, {scores: bound})  # What depends on a row alone is then known.
             with self._each_tile(spans) as first:
-                for logits, exists in self._columns(self._logits, rows, first, TILE, {scores: bound}):
-                    holds.set(holds.get() & unless(exists, reduce(Var.__and__, (x < limit for x in logits)), True))
-        (failures,) = all_reduce(Var.__or__, [holds.get().select(k.index(0), 1)], k.lanes)
-        return self._uniform(failures).equals(0)
+                columns = self._columns(self._logits, rows, first, TILE, {scores: bound})
+                own = (unless(exists, reduce(maximum, logits), -math.inf) for logits, exists in columns)
+                highest.set(maximum(reduce(maximum, own), highest.get()))
+        return all_reduce(maximum, [highest.get()], k.lanes)[0]
 
     def _magnitudes(self, spans: Var, top: Size) -> tuple[Var, Var]:
         """Whether all that matters in these spans is finite, and a bound on their scores.
@@ -206,11 +210,13 @@ class KeyRuns:
 
     @contextmanager
     def _rows(self, top: Size, height: int, bottom: Size, width: int) -> Iterator[list[Size]]:
-        """Runs the body for this lane's rows of a block."""
-        k, across = self._k, self._across(width).lanes
-        unrolled = min(math.ceil(MOST_VECTORS * across / width), height) if k.target.subgroup_is_simd else height
+        """Runs the body for this lane's rows of a block, a few at a time. A GPU's outputs fill most registers."""
+        k, share = self._k, self._across(width)
+        most = MOST_VECTORS if k.target.subgroup_is_simd else k.target.accumulators // 4
+        down, in_a_row = k.lanes // share.lanes, math.ceil(width / share.width) * share.each
+        unrolled = min(math.ceil(most / in_a_row) * down, height)
         with k.loop(ceil_div(height, unrolled)) as step:
-            own = (step * unrolled + i + k.lane // across for i in range(0, unrolled, k.lanes // across))
+            own = (step * unrolled + i + k.lane // share.lanes for i in range(0, unrolled, down))
             yield [k.clamp(top + k.clamp(i, height), bottom) for i in own]
 
     def _columns(
@@ -247,15 +253,20 @@ class KeyRuns:
             tiles = end.call(Glsl.SMin, k.index(self._tiles)) - first
             yield k.name(first, self._tiles, varying=False), k.name(tiles, self._tiles + 1, varying=False)
 
-    def _uniform(self, x: Var) -> Var:
-        """A number that all lanes agree on, in a form that shows the driver so. Its loops then stay scalar."""
+    def _union(self, spans: Var) -> Var:
+        """The spans that any lane has, in a form that shows the driver that all agree. Its loops then stay scalar.
+
+        On a GPU, shuffles here would keep their lane numbers in registers all through the kernel.
+        """
         k = self._k
         if k.target.subgroup_is_simd:
             k.module.capabilities.add(Capability.GroupNonUniformBallot)
-            return shuffle(x, 0, Op.GroupNonUniformBroadcast)
-        shared = Shared(k, I32, 1)
+            return shuffle(all_reduce(Var.__or__, [spans], k.lanes)[0], 0, Op.GroupNonUniformBroadcast)
+        shared, order = Shared(k, I32, 1), (k.module.word(Scope.Workgroup), k.module.word(RELAXED))
         with k.when(k.index(k.lane).equals(0)):
-            shared[0] = [x]
+            shared[0] = [k.index(0)]
+        barrier(k)
+        k.emit(Op.AtomicOr, k.module.scalar(I32), shared.pointer(0), *order, spans.id)
         barrier(k)
         return shared[0][0]
 

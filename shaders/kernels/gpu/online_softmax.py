@@ -50,13 +50,13 @@ class OnlineSoftmax:
             ]
             for query, row in zip(self._queries, scores, strict=True)
         ]
-        olds = [maximum.get() for maximum in self._maxima]
+        olds = [x.get() for x in self._maxima]
         own = [
-            reduce(_maximum, (unless(exists, x, self._lowest) for exists, x in zip(exist, row, strict=True)), old)
+            reduce(maximum, (unless(exists, x, self._lowest) for exists, x in zip(exist, row, strict=True)), old)
             for row, old in zip(logits, olds, strict=True)
         ]
         results = []
-        for number, new in enumerate(all_reduce(_maximum, own, self._row_lanes)):
+        for number, new in enumerate(all_reduce(maximum, own, self._row_lanes)):
             powers = (compute("exp", [x - new], F32) for x in logits[number])
             weights = rounded([unless(exists, x, 0) for exists, x in zip(exist, powers, strict=True)])
             rescale = compute("exp", [olds[number] - new], F32)
@@ -66,11 +66,10 @@ class OnlineSoftmax:
         return results
 
     def lowest_maximum(self) -> Var:
-        """The lowest running maximum among all the workgroup's queries."""
+        """The lowest running maximum among this lane's queries."""
         exist = [self._k.inside((query, self._logits.shape[-2])) for query in self._queries]
         own = (unless(exists, x.get(), math.inf) for exists, x in zip(exist, self._maxima, strict=True))
-        (lowest,) = all_reduce(_minimum, [reduce(_minimum, own)], self._k.lanes // self._row_lanes, self._row_lanes)
-        return lowest
+        return reduce(_minimum, own)
 
     def normalizers(self) -> list[Var]:
         """What each query's output is multiplied by in the end."""
@@ -84,7 +83,7 @@ class OnlineSoftmax:
         return zero_if_nan(factor) if self._attention.zeroes_nan else factor
 
 
-def _maximum(a: Var, b: Var) -> Var:
+def maximum(a: Var, b: Var) -> Var:
     return compute("maximum", [a, b], F32)
 
 

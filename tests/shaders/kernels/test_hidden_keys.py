@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+import lahar
 from lahar.shaders.kernels.gpu.hidden_keys import KeyRuns
-from tests.answers import as_onnx, assert_agrees, assert_close, kernels_of, normal
+from tests.answers import as_onnx, assert_agrees, assert_close, kernels_of, normal, segments_of
 from tests.graphs.samples import graph_of, only_on
 
 pytestmark = only_on("discrete", "vulkan")
@@ -142,3 +143,14 @@ def test_a_causal_mask_of_a_fixed_size_is_skipped_too(load):
     runner = load(graph_of(lambda b, q, k, v: b.Attention(q, k, v, is_causal=1, scale=0.25), **shapes))
     assert_close(runner.run(heads)["y"][0], by_hand(**feeds, mask=patterns(300, 300)["causal"]))
     assert skips(runner, heads) and runner.plan(heads).dispatches == 1
+
+
+@pytest.mark.slow
+def test_a_gpu_with_no_subgroups_and_the_least_shared_memory_skips_too(load, limit, monkeypatch):
+    monkeypatch.setenv("LAHAR_TARGET", "discrete")
+    limit(subgroup=1, matrices=None, shared_bytes=16384, lanes=128)
+    feeds = operands(600, 1100) | {"mask": np.where(patterns(600, 1100)["sliding"], 0, LOWEST).astype("f4")}
+    with loaded(lambda graph: lahar.Runner(graph, "vulkan"), adding) as runner:
+        assert_close(runner.run(feeds)["y"], by_hand(**feeds))
+        (command,) = (x for segment in segments_of(runner, feeds) for x in segment.commands if hasattr(x, "kernel"))
+        assert "skips" in command.kernel.name and command.kernel.shared_bytes <= 16384

@@ -46,6 +46,7 @@ from lahar.graphs.ir.primitives import (
     MatMul,
     Pad,
     Primitive,
+    QuantizingMatMul,
     Reduce,
     Role,
 )
@@ -123,6 +124,7 @@ class _Fusion:
         if is_literal(value) or _is_supplied(value):
             return
         free = is_free(value) or role is Role.FREE or value in self._survey.indices or value in self._survey.scalars
+        free = free or value in self._survey.codes
         repeated = self._is_mask(value, uses) or self._is_shared_weight(value, uses)
         if value in self._survey.stored or not (free or repeated or self._joins(value, uses)):
             uses = [_Use(self._store(value), ())]
@@ -239,7 +241,8 @@ class _Fusion:
         """Whether it is a twin of the step's matmul, or that twin's share of the epilogue."""
         group, twin, target = uses[0].group, self._survey.epilogues[value], self._target
         assert group.core is not None
-        if not (twin.primitive == group.core.primitive == MatMul()) or group.second is not None or twin is group.core:
+        is_alike = twin.primitive == group.core.primitive and twin.primitive in (MatMul(), QuantizingMatMul())
+        if not is_alike or group.second is not None or twin is group.core:
             return False
         if (twin.inputs[0], twin.shape) != (group.core.inputs[0], group.core.shape) or target.operands < TWINS_OPERANDS:
             return False
@@ -285,7 +288,9 @@ class _Fusion:
         for x in value.inputs:
             while (is_free(x) and x not in self._survey.stored) or x in self._survey.scalars:
                 x = next((source for source in x.inputs if not is_literal(source)), x.inputs[0])
-            if not is_literal(x) and x not in self._survey.indices:
+            if x in self._survey.codes:
+                found |= self._operands(x)
+            elif not is_literal(x) and x not in self._survey.indices:
                 found.add(x)
         return found
 
@@ -352,7 +357,7 @@ def _leads_to_logits(value: Value, use: _Use) -> bool:
     core, start = use.group.core, len(use.group.path)
     if core is None or use.path[start : start + 1] != (core,) or use.costly or use.group.second is not None:
         return False
-    is_scores = isinstance(value.primitive, MatMul) and not value.primitive.packed
+    is_scores = value.primitive in (MatMul(), MatMul(scores=True))
     is_scores = is_scores and value.shape == core.inputs[0].shape
     is_scores = is_scores and isinstance(depth := value.inputs[0].shape[-1], int) and depth <= WIDEST_HEAD
     return (is_scores or value.primitive.role is not Role.CORE) and all(map(keeps_order, use.path[start + 1 :]))

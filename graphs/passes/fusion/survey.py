@@ -12,6 +12,7 @@ from lahar.graphs.ir.primitives import (
     IndexedWeights,
     Map,
     PoolRows,
+    QuantizingMatMul,
     Reduce,
     Role,
     View,
@@ -20,7 +21,7 @@ from lahar.graphs.ir.primitives import (
 from lahar.graphs.ir.sizes import Shape
 from lahar.graphs.ir.steps import is_literal, is_view, rearranges
 from lahar.graphs.ir.target import Target
-from lahar.graphs.ir.values import Value
+from lahar.graphs.ir.values import Value, toposort
 from lahar.graphs.passes.matmul import DEQUANTIZING
 
 LONGEST_PATH = 6
@@ -57,6 +58,8 @@ class Survey:
         """A state's rows, and those scaled or masked. Attention works them out as it loads them."""
         self.dequantized: set[Value] = set()
         """The values that follow from packed or indexed weights alone. A matmul works them out as it loads them."""
+        self.codes: set[Value] = set()
+        """Those of them that are never stored, since a matmul's kernel multiplies the codes themselves."""
         self.indices: dict[Value, int] = {}
         """Integers that follow from sizes and positions alone, in so many operations. Each reader computes them."""
         self.scalars: dict[Value, int] = {}
@@ -88,6 +91,8 @@ class Survey:
             follows = follows and all(x.folded or x in self.dequantized for x in value.inputs)
             if follows or isinstance(value.primitive, FoldBarrier | IndexedWeights):
                 self.dequantized.add(value)
+        weights = [value.inputs[1] for value in values if isinstance(value.primitive, QuantizingMatMul)]
+        self.codes = self.dequantized.intersection(toposort(weights, lambda x: x not in self.dequantized))
 
     def _find_rows(self, values: Sequence[Value]) -> None:
         for value in values:

@@ -28,6 +28,8 @@ class MatMul(Primitive):
     """Whether a pass has found it to be the QKᵀ of an `Attention`, whose kernel reads the keys as they lie."""
     packed: bool = False
     """Whether its operands are `Words`, each with four values of k."""
+    rounds_weights: bool = False
+    """Whether a kernel may round its right side, which is dequantised, to fp16 (passes/quantized/fp16_tiles.py)."""
 
     role = Role.CORE
 

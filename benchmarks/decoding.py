@@ -6,7 +6,7 @@ import numpy as np
 
 import lahar
 from benchmarks import exports, llama_cpp, peers, smollm2
-from benchmarks.conversations import Conversation, Native
+from benchmarks.conversations import Conversation, Native, unrounded
 from benchmarks.plans import planning_with
 from benchmarks.timing import Unavailable, check, in_turns, report
 from lahar.scheduler.planning.planner import Planner
@@ -49,7 +49,7 @@ def tokens_of(conversation):
 
 def agreement(device):
     for export in smollm2.EXPORTS:
-        with lahar.Runner(lahar.load(path := smollm2.exported(export)), device) as runner:
+        with lahar.Runner(unrounded(lahar.load(path := smollm2.exported(export))), device) as runner:
             ours, native = Conversation(runner), Native(path, exact=True)
 
             def decode(export=export, ours=ours, native=native):
@@ -80,6 +80,7 @@ def token(device):
 
 def long_prompts(device):
     tokens = np.random.default_rng(0).integers(0, smollm2.VOCABULARY, 512).tolist()
+    tolerance = smollm2.int4_tolerance(device, 1e-3)
     with lahar.Runner(lahar.load(path := smollm2.exported("int4")), device) as runner:
         conversation, native = Conversation(runner), Native(path, exact=True)
 
@@ -93,8 +94,8 @@ def long_prompts(device):
         short.run(PROMPT)
         native.run(tokens)
         for _ in range(3):
-            check("a long prompt", conversation.run(tokens), native.run(tokens), 1e-3)
-        plan = last_plan(lambda: check("a token after it", conversation.run([284]), native.run([284]), 1e-3))
+            check("a long prompt", conversation.run(tokens), native.run(tokens), tolerance)
+        plan = last_plan(lambda: check("a token after it", conversation.run([284]), native.run([284]), tolerance))
         tokens_of(short)()
         times = in_turns({"a short": tokens_of(short), "a 2,048-token": tokens_of(conversation)}, 5)
         cached = conversation.state.nbytes
@@ -109,7 +110,7 @@ def long_prompts(device):
 
 
 def conversations(device):
-    graph = lahar.load(smollm2.exported("int4"))
+    graph, tolerance = lahar.load(smollm2.exported("int4")), smollm2.int4_tolerance(device, 1e-4)
     with lahar.Runner(graph, device) as alone, alone.load(graph, max_batch=8) as batching:
         talks = {runner: [Conversation(runner) for _ in range(8)] for runner in (alone, batching)}
         for runner in talks:
@@ -124,7 +125,7 @@ def conversations(device):
             return [future.result()["logits"] for future in futures]
 
         for _ in range(3):
-            check("a batch", np.stack(together()), np.stack(in_turn()), 1e-4)
+            check("a batch", np.stack(together()), np.stack(in_turn()), tolerance)
         times = in_turns({"one at a time": in_turn, "with max_batch=8": together}, 15)
     for name, taken in times.items():
         report(name, 8 / taken, unit=" tokens a second")

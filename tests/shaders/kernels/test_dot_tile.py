@@ -179,3 +179,12 @@ def test_a_norm_of_one_row_takes_no_dispatch_of_its_own(gpu):
     runner = gpu(graph_of(lambda b, x: layer(b, b.RMSNormalization(x, gains)), x=x.shape))
     assert_close(runner.run({"x": x})["y"], layer.answer(x / np.sqrt((x * x).mean() + 1e-5) * gains))
     assert kernels_of(runner, {"x": x}) == ["dot_tile"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limits", [{}, {"allocation_bytes": 1 << 16}], ids=["in windows", "in shards"])
+def test_weights_past_the_devices_limits_are_rounded_against_too(gpu, limits):
+    layer, x = Layer(512, 600), normal(2, 512)
+    y, kernels = run(gpu, layer, x, binding_bytes=1 << 15, **limits)
+    assert_close(y, layer.answer(x))
+    assert kernels.count("dot_tile") > 1

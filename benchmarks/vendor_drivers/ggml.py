@@ -6,9 +6,9 @@ ggml compiles only the shaders that a graph needs. It picks them as it does for 
 import sys
 from ctypes import CDLL, Structure, c_bool, c_float, c_int64, c_size_t, c_void_p
 
-F32, F16, Q4_0, Q8_0 = 0, 1, 2, 8
+F32, F16, Q4_0, Q8_0, Q4_K = 0, 1, 2, 8, 12
 SUMS_IN_FP32 = 10
-SIDE = 2048
+SIDE, LONG_SIDE = 2048, 8192
 
 
 class Settings(Structure):
@@ -29,8 +29,8 @@ class Ggml:
         """The contiguous axis comes first."""
         return self.new_tensor(kind, len(extents), (c_int64 * len(extents))(*extents))
 
-    def matmul(self, kind, rows):
-        return self.mul_mat(self.tensor(kind, SIDE, SIDE), self.tensor(F32, SIDE, rows))
+    def matmul(self, kind, rows, side=SIDE):
+        return self.mul_mat(self.tensor(kind, side, side), self.tensor(F32, side, rows))
 
     def convolution(self):
         return self.conv_2d_direct(self.tensor(F16, 3, 3, 128, 128), self.tensor(F32, 58, 58, 128, 8), 1, 1, 0, 0, 1, 1)
@@ -64,6 +64,8 @@ CASES = {
     "attention": Ggml.attention,
     "GEMV": lambda g: g.matmul(F16, 1),
     "4-bit GEMV": lambda g: g.matmul(Q4_0, 1),
+    "long 4-bit GEMV": lambda g: g.matmul(Q4_0, 1, LONG_SIDE),
+    "long Q4_K GEMV": lambda g: g.matmul(Q4_K, 1, LONG_SIDE),
 }
 
 if __name__ == "__main__":

@@ -53,6 +53,10 @@ def cases():
     yield "GEMV", matmul(1, side)
     yield "4-bit GEMV", four_bits(1, side)
     yield "4-bit GEMV, level 4", four_bits(1, side, accuracy_level=4)
+    # A shorter GEMV is unrolled, so only these show a loop in its steady state.
+    yield "long 4-bit GEMV", four_bits(1, ggml.LONG_SIDE)
+    yield "long 4-bit GEMV, level 4", four_bits(1, ggml.LONG_SIDE, accuracy_level=4)
+    yield "long Q4_K GEMV", workloads.k_quants(1, ggml.LONG_SIDE)
 
 
 def hot_loop(listing):
@@ -109,4 +113,4 @@ def measure(gpu, count=None, *, beside_ggml=True):
 
 
 def _print_row(name, whose, cells):
-    print(f"{name:<26}{whose:<6}{''.join(f'{cell:>14}' for cell in cells)}", flush=True)
+    print(f"{name:<28}{whose:<6}{''.join(f'{cell:>14}' for cell in cells)}", flush=True)

@@ -34,12 +34,24 @@ def write_sample(folder, name, sample):
     write(folder, name, Stage.of(sample.graph), {name: x.shape for name, x in sample.feeds.items()})
 
 
+def k_quants(rows, size):
+    """A matmul through GGUF's Q4_K, which holds 256 weights in 144 bytes."""
+
+    def layers(b, x):
+        blocks = b.constant(sample_graphs.octets(size * size // 256 * 144))
+        return b.Gemm(x, b.DequantizePacked(blocks, format="gguf:q4_k", shape=[size, size]), transB=1)
+
+    return sample_graphs.sample(layers, sample_graphs.noise(rows, size))
+
+
 def write_samples(folder):
     """Those of `lahar bench`, the same at the sizes that get the largest kernels, recurrences and experts."""
     large = {
         "large matmul": sample_graphs.matmul(2048, 2048),
         "large 4-bit GEMV": sample_graphs.four_bits(1, 2048),
         "large 4-bit matmul": sample_graphs.four_bits(2048, 2048),
+        **{f"{n} rows at level 4": sample_graphs.four_bits(n, 2048, accuracy_level=4) for n in (1, 8, 2048)},
+        "Q4_K GEMV": k_quants(1, 2048),
         **{f"long attention of {head}": sample_graphs.attention(2048, 2048, head) for head in (64, 128)},
     }
     for name, sample in [*sample_graphs.samples(), *large.items()]:

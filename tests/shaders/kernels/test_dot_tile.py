@@ -152,9 +152,10 @@ def test_other_matmuls_round_nothing(gpu, layer, rows, limits):
     assert "dot_tile" not in kernels
 
 
-def test_many_rows_are_left_to_cooperative_matrices_where_there_are_any(gpu):
-    runner = gpu(graph_of(Layer(64, 8), x=("n", 64)), matrices=(8, 8, 8))
-    assert ["dot_tile" in kernels_of(runner, {"x": normal(rows, 64)}) for rows in (8, 9, 1)] == [True, False, True]
+def test_many_rows_are_left_to_cooperative_matrices_where_there_are_any(gpu, load):
+    runner = gpu(graph_of(Layer(64, 8), x=("n", 64)), matrices=load.target.matrices)
+    rounds = ["dot_tile" in kernels_of(runner, {"x": normal(rows, 64)}) for rows in (8, 9, 1)]
+    assert rounds == [True, not load.target.matrices, True]
 
 
 @pytest.mark.parametrize("tokens", [1, pytest.param(12, marks=pytest.mark.slow)])

@@ -22,6 +22,7 @@ PARTS = [
     "serving",
     "decoding",
     "masks",
+    "fp16_sums",
     "text",
     "exported_decoders",
     "architectures",

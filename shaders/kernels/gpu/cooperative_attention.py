@@ -67,7 +67,7 @@ class CooperativeAttention(KernelConfig):
         kernel = _Emitter(spec, self.subgroups)
         k = kernel.elements.k
         runs = KeyRuns(kernel.elements, spec.step, kernel.batch, kernel.height, self.skips)
-        with runs.loop(kernel.top, kernel.softmax) as (start, count):
+        with runs.loop(kernel.top, kernel.softmax.lowest_maximum) as (start, count):
             fetch(kernel.elements, *kernel.parts(start))()
             with k.loop(ceil_div(count, KEYS), ceil_div(kernel.keys, KEYS)) as iteration:
                 barrier(k)

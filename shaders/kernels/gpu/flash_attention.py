@@ -84,7 +84,7 @@ class FlashAttention(KernelConfig):
     def build(self, spec: KernelSpec) -> Elements:
         kernel = _Emitter(spec, self.height, self.lanes)
         runs = KeyRuns(kernel.elements, spec.step, kernel.batch, self.height, self.skips)
-        with runs.loop(kernel.top, kernel.softmax) as (start, count):
+        with runs.loop(kernel.top, kernel.softmax.lowest_maximum) as (start, count):
             fetch(kernel.elements, *kernel.parts(start, 0))()
             with kernel.elements.k.loop(ceil_div(count, SIDE), ceil_div(kernel.keys, SIDE)) as iteration:
                 first_key = start + iteration * SIDE

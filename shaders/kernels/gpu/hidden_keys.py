@@ -20,7 +20,7 @@ whose softmax is over the hidden ones. It also fails if a hidden value is not fi
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 
@@ -33,7 +33,7 @@ from lahar.shaders.codegen.functions import unless
 from lahar.shaders.codegen.places import Place
 from lahar.shaders.codegen.spread import Spread
 from lahar.shaders.kernels.base import Problem
-from lahar.shaders.kernels.gpu.online_softmax import OnlineSoftmax, maximum
+from lahar.shaders.kernels.gpu.online_softmax import maximum
 from lahar.shaders.kernels.gpu.staging import is_transposed
 from lahar.shaders.spirv.assembler import F32, I32, RELAXED, Capability, Glsl, Op, Scope
 from lahar.shaders.spirv.language import Cell, Var
@@ -124,8 +124,11 @@ class KeyRuns:
             self._seen, self._largest_key, self._largest_value = (self._k.cell(self._k.index(0)) for _ in range(3))
 
     @contextmanager
-    def loop(self, top: Size, softmax: OnlineSoftmax) -> Iterator[tuple[Size, Size]]:
-        """Runs the body for each run of keys that the queries from `top` on need, and gives its start and length."""
+    def loop(self, top: Size, lowest_maximum: Callable[[], Var]) -> Iterator[tuple[Size, Size]]:
+        """Runs the body for each run of keys that the queries from `top` on need, and gives its start and length.
+
+        `lowest_maximum` gives the lowest of the softmax's running maxima among this lane's queries.
+        """
         if not self._skips:
             yield 0, self._keys
             return
@@ -139,7 +142,7 @@ class KeyRuns:
                 count = k.index(tiles * TILE).call(Glsl.SMin, k.index(self._keys - first * TILE))
                 yield first * TILE, k.name(count, self._keys + 1, varying=False)
             with k.when(pending.get().equals(0) & ~(spans := hidden.get()).equals(0)):
-                adds_nothing = ceiling.get() < softmax.lowest_maximum() - UNDERFLOW
+                adds_nothing = ceiling.get() < lowest_maximum() - UNDERFLOW
                 pending.set(self._union(adds_nothing.select(k.index(0), spans)))
                 hidden.set(k.index(0))
             again(~pending.get().equals(0))

@@ -80,7 +80,7 @@ class WideAttention(KernelConfig):
         # A workgroup's tiles lie far apart, so that all have about as much to do under a causal mask.
         with k.loop(self.turns) as turn, k.when(k.inside((tile := turn * groups + group, tiles))):
             kernel = _Emitter(spec, elements, tuple(batch), tile := k.bounded(tile, tiles))
-            with runs.loop(tile * height, kernel.softmax) as (start, count):
+            with runs.loop(tile * height, kernel.softmax.lowest_maximum) as (start, count):
                 blocks, rest = count // self.block, count % self.block
                 if blocks != 0:
                     with k.loop(blocks, keys // self.block) as block:

@@ -25,7 +25,7 @@ from lahar.graphs.ir.primitives import (
     View,
     slides,
 )
-from lahar.graphs.ir.steps import is_view
+from lahar.graphs.ir.steps import is_free, is_view
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, cast, make, toposort, within_layer
 from lahar.graphs.passes.matmul import is_dequantized
@@ -80,6 +80,11 @@ def _base(value: Value) -> Value:
     while is_view(value) or (isinstance(value.primitive, Pad | IndexedWeights) and not value.folded):
         value = value.inputs[0]
     return value
+
+
+def is_widened(value: Value) -> bool:
+    """Whether it is fp16 that has been cast to float32, beneath any views and pads."""
+    return is_free(_base(value))
 
 
 def _reads_pool(value: Value, depth: int = 2) -> bool:

@@ -59,8 +59,9 @@ def prepare_matmul(value: Value, context: Context) -> Value | None:
     b, shape, width = matrices_of(b), b.shape, target.panel_width(b.shape[-1])
     for axis, walk in enumerate(b.primitive.walks[:-2] if isinstance(b.primitive, View) else ()):
         b = b if walk else narrow(b, axis, 0, 1)
-    if b.folded and target.matrices and target.precision == "fp16" and not (packed or target.subgroup_is_simd):
-        b = _by_columns(b, target.vector_width)
+    in_fp16 = target.precision == "fp16" or b.dtype == np.float16
+    if b.folded and target.matrices and in_fp16 and not (packed or target.subgroup_is_simd):
+        b = _by_columns(b)
     elif b.folded and (shape[-1] >= width or target.uniform_pointers):
         b = _in_panels(b, width)
     elif target.subgroup_is_simd and is_dequantized(b) and fastest_axis(b) != b.rank - 1:
@@ -92,10 +93,10 @@ def _dequantized_from_panels(weights: Value, width: int) -> Value:
     return new[weights]
 
 
-def _by_columns(weights: Value, alignment: int) -> Value:
-    """The same matrix, stored a column at a time, which is how tensor cores take it."""
+def _by_columns(weights: Value) -> Value:
+    """The same matrix, stored a column at a time, which is how tensor cores take it: in vectors of 8 fp16 values."""
     depth = weights.shape[-2]
-    columns = pad(move_axis(weights, -1, -2), [(0, -depth % alignment)])
+    columns = pad(move_axis(weights, -1, -2), [(0, -depth % 8)])
     return move_axis(narrow(copy(columns), -1, 0, depth), -1, -2)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from lahar.graphs.ir.dtypes import Array, wide_type
-from lahar.graphs.ir.primitives import Role
+from lahar.graphs.ir.primitives import MatMul, Role
 from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.values import Value, evaluate
@@ -68,6 +68,9 @@ def _perturbed(
                 terms = evaluate(x, sizes, {y: abs(evaluate(y, sizes, arrays)) for y in x.inputs})
             register = np.result_type(x.dtype, np.float32)
             error = 32 * np.finfo(register).eps * abs(terms).astype(register) + np.finfo(x.dtype).eps * abs(exact)
+            if isinstance(x.primitive, MatMul) and x.primitive.rounds_weights:  # Their errors add up as a random walk.
+                squares = evaluate(x, sizes, {y: evaluate(y, sizes, arrays) ** 2 for y in x.inputs})
+                error += 4 * np.finfo(np.float16).eps * np.sqrt(squares)
             error = np.nan_to_num(error, posinf=0) * random.uniform(-1, 1, exact.shape)
             arrays[x] = np.asarray(exact + error, x.dtype)
     return arrays

@@ -23,7 +23,7 @@ from lahar.graphs.ir.mapped_file import file_contents
 from lahar.graphs.model.graph import Graph
 from lahar.text._repository import Repository
 
-REVISION = 1
+REVISION = 2
 """Raise it when a change to the conversion or the quantisation should reach the models that users have cached."""
 
 _MAY_HOLD_THE_MODEL = re.compile(

@@ -30,6 +30,9 @@ COMMON_TOKENS = 20_000
 LEAST_IMPORTANCE = 0.1
 """As a part of the median channel's. A channel that random tokens leave quiet may matter to real ones."""
 
+ACCURACY_LEVEL = 2
+"""It permits fp16 activations, so a prompt can go through cooperative matrices."""
+
 _QUANTIZED = re.compile(r"NBits|Bnb4|Quantize|Integer|^Q[A-Z]")
 
 
@@ -180,7 +183,8 @@ def _products(group: dict[Layer, _Matrix], bits: int, weights: tuple[str, str]) 
     (x, _, *bias), product = first.inputs, f"{first.name}.product"
     sizes = {"K": group[first].array.shape[1], "N": sum(widths), "bits": bits, "block_size": BLOCK}
     results = (product,) if any(bias) or len(group) > 1 else first.outputs
-    yield Layer(first.name, "MatMulNBits", (x, *weights), results, sizes, "com.microsoft", 1)
+    options = sizes | {"accuracy_level": ACCURACY_LEVEL}
+    yield Layer(first.name, "MatMulNBits", (x, *weights), results, options, "com.microsoft", 1)
     if any(bias):
         yield Layer(f"{first.name}.bias", "Add", (product, *bias), first.outputs)
     elif len(group) > 1:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from lahar.graphs.ir.dtypes import E8M0, DType
 from lahar.graphs.ir.layout import Layout, fastest_axis
-from lahar.graphs.ir.primitives import Map, Pad
+from lahar.graphs.ir.primitives import Map, MatMul, Pad
 from lahar.graphs.ir.sizes import Size
 from lahar.graphs.ir.steps import Step, is_free
 from lahar.graphs.ir.values import Value, toposort
@@ -93,21 +93,31 @@ def tiled_cost(problem: Problem, height: int, width: int) -> int:
 
 
 def multiplies_fp16(problem: Problem) -> bool:
-    """Whether a matmul may stage both its operands as fp16, and has enough rows to gain from that."""
-    wanted = problem.target.precision == "fp16" and problem.shape[-2] > GEMV_ROWS
-    return wanted and all(is_fp16(operand, problem.step) for operand in problem.core.inputs)
+    """Whether a matmul may stage both its operands as fp16, and has enough rows to gain from that.
+
+    Two operands of bytes are left alone unless fp16 was asked for: tensor cores need not sum integers exactly.
+    """
+    step, matmul, (a, b) = problem.step, problem.core.primitive, problem.core.inputs
+    assert isinstance(matmul, MatMul)
+    wanted = problem.target.precision == "fp16" or any(
+        x.dtype == F16 for x in toposort([a], step.operands.__contains__)
+    )
+    return wanted and problem.shape[-2] > GEMV_ROWS and is_fp16(a, step) and (matmul.rounds_weights or is_fp16(b, step))
 
 
 def is_fp16(operand: Value, step: Step) -> bool:
-    """Whether it is stored as fp16 or as bytes, and only moved from there, so that staging it as fp16 loses nothing."""
+    """Whether it is fp16 or bytes, and only moved from there, so that staging it as fp16 loses nothing."""
+
+    def is_source(x: Value) -> bool:
+        return x.dtype == F16 or x in step.operands
 
     def is_exact(x: Value) -> bool:
-        if x in step.operands:
+        if is_source(x):
             return x.dtype == F16 or (x.dtype.itemsize == 1 and x.dtype != E8M0)
         widens = x.primitive == Map("cast") and x.dtype.kind == "f" and x.inputs[0].dtype.itemsize == 1
         return widens or is_free(x) or (isinstance(x.primitive, Pad) and x.primitive.fill == 0)
 
-    return all(map(is_exact, toposort([matrices_of(operand)], step.operands.__contains__)))
+    return all(map(is_exact, toposort([matrices_of(operand)], is_source)))
 
 
 def is_transposed(matrix: Value) -> bool:
@@ -154,7 +164,10 @@ def _share(elements: Elements, part: Part) -> tuple[dict[tuple[Size, Size], list
     k, tile, (*batch, top, left) = elements.k, part.tile, part.corner
     read = reader(elements, part.matrix, tuple(batch), part.k_axis)
     across = is_transposed(part.matrix) != part.flipped
-    per_load = 8 if is_dequantized(part.matrix) else k.target.vector_width
+    per_load = max(k.target.vector_width, tile.run)
+    if is_dequantized(part.matrix):  # Up to 32 codes make one load and share one scale, if that leaves no lane idle.
+        most = 32 if tile.dtype == F16 and not across else 8
+        per_load = max(min(tile.rows * tile.columns // k.lanes, tile.columns, most), 8)
     if across:  # Whole vectors both ways might give all the work to a few lanes.
         per_load = min(1 << max(tile.rows * tile.columns // (tile.run * k.lanes), 2).bit_length() - 1, per_load)
     height, width = (per_load, tile.run) if across else (1, max(per_load, tile.run))

@@ -49,6 +49,7 @@ from lahar.graphs.passes.matmul import prepare_matmul
 from lahar.graphs.passes.merge_matmuls import merge_matmuls
 from lahar.graphs.passes.quantized.activations import quantize_activations
 from lahar.graphs.passes.quantized.dot_products import use_dot_products
+from lahar.graphs.passes.quantized.fp16_tiles import unpack_to_fp16
 from lahar.graphs.passes.quantized.integer_matmul import multiply_in_floats
 from lahar.graphs.passes.quantized.qdq import multiply_codes
 from lahar.graphs.passes.quantized.weights import keep_quantized
@@ -84,6 +85,7 @@ PASSES: list[Pass] = [
     rewriting(split_k, on=MatMul),
     to_fp16,
     rewriting(quantize_activations, on=MatMul),
+    unpack_to_fp16,
     # From here on a value may be stored though it is constant, so no pass that folds may follow.
     rewriting(prepare_in_place),
     store_results,

@@ -37,7 +37,8 @@ def running_sum(*shape):
         (matmul(9, 256), "NVIDIA", "fp16", ["cooperative_tile", "shared_tile"]),
         (matmul(9, 256), "NVIDIA", "fp32", ["shared_tile"]),
         (matmul(9, 256), "Apple", "fp16", ["shared_tile"]),
-        (four_bits(100, 256), "NVIDIA", "fp16", ["shared_tile"]),
+        (four_bits(100, 256), "NVIDIA", "fp16", ["cooperative_tile", "shared_tile"]),
+        (four_bits(100, 256), "NVIDIA", "fp32", ["shared_tile"]),
         (attention(8, 100, 64), "NVIDIA", "fp16", ["flash_decoding", "flash_attention"]),
         (attention(1, 700, 64), "NVIDIA", "fp32", ["flash_decoding"]),  # No other kernel takes the keys in parts.
         (attention(9, 100, 64), "NVIDIA", "fp16", ["cooperative_attention", "flash_attention"]),

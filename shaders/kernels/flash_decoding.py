@@ -17,7 +17,7 @@ workgroup, so they share every load. With `Attention.parts`, a workgroup takes o
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Self
 
 import numpy as np
@@ -33,6 +33,7 @@ from lahar.shaders.codegen.functions import compute, unless, zero_if_nan
 from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.codegen.spread import Spread
 from lahar.shaders.kernels.base import KernelConfig, Problem
+from lahar.shaders.kernels.gpu.hidden_keys import KeyRuns, may_skip
 from lahar.shaders.spirv.assembler import F32, Glsl
 from lahar.shaders.spirv.language import Var
 from lahar.shaders.spirv.workgroup import all_reduce, exchanged, from_lane, shuffle
@@ -55,6 +56,8 @@ class FlashDecoding(KernelConfig):
 
     height: int
     row_groups: int
+    skips: bool = False
+    """Whether it skips the keys that a mask hides, for a prompt on a software driver (gpu/hidden_keys.py)."""
 
     @classmethod
     def applies(cls, problem: Problem) -> bool:
@@ -67,8 +70,9 @@ class FlashDecoding(KernelConfig):
         (logits, values), lanes = problem.core.inputs, _row_lanes(problem.target)
         queries, most = logits.shape[-2], max(min(32 * lanes // int(values.shape[-1]), 4), 1)
         even = math.ceil(queries / math.ceil(queries / most)) if isinstance(queries, int) and queries else most
+        skips = not is_few(queries) and may_skip(problem)
         for height in (even, 1):
-            yield cls(height, 1 if problem.target.subgroup_is_simd else 128 // lanes)
+            yield cls(height, 1 if problem.target.subgroup_is_simd else 128 // lanes, skips)
 
     def cost(self, problem: Problem) -> float:
         """The multiply-adds for each feature of a key. Nothing is staged."""
@@ -76,9 +80,13 @@ class FlashDecoding(KernelConfig):
 
     def build(self, spec: KernelSpec) -> Elements:
         kernel = _Emitter(spec, self.height, self.row_groups)
-        with kernel.elements.k.loop(ceil_div(kernel.length, kernel.row_lanes * self.row_groups)) as iteration:
-            first = kernel.start + (iteration * self.row_groups + kernel.row_group) * kernel.row_lanes
-            kernel.accumulate_values(first, kernel.update_softmax(first, kernel.score(first)))
+        runs = KeyRuns(kernel.elements, spec.step, kernel.batch, self.height, self.skips)
+        at_once = kernel.row_lanes * self.row_groups
+        with runs.loop(kernel.top, kernel.lowest_maximum) as run:
+            start, count = run if self.skips else (kernel.start, kernel.length)
+            with kernel.elements.k.loop(ceil_div(count, at_once), ceil_div(kernel.length, at_once)) as iteration:
+                first = start + iteration * at_once + kernel.row_group * kernel.row_lanes
+                kernel.accumulate_values(first, kernel.update_softmax(first, kernel.score(first)))
         kernel.merge_and_write()
         return kernel.elements
 
@@ -99,8 +107,8 @@ class _Emitter:
         self.elements = Elements(spec, grid.count, self.row_lanes * row_groups, subgroups=True)
         self._k = k = self.elements.k
         *place, self._part, tile = (k.bounded(i, n) for i, n in zip(unravel(k.group, grid), grid.extents, strict=True))
-        self._batch, self._top = tuple(place), tile * height
-        self._rows = [k.clamp(self._top + i, self._queries) for i in range(height)]
+        self.batch, self.top = tuple(place), tile * height
+        self._rows = [k.clamp(self.top + i, self._queries) for i in range(height)]
         self.row_group, self._lane = divide(k.lane, self.row_lanes)
         self.length = self._attention.part_length(self._keys)
         self.start = self._part * self.length
@@ -132,7 +140,7 @@ class _Emitter:
         for row, given, maximum, total, outputs in zip(
             self._rows, scores, self._maxima, self._sums, self._outputs, strict=True
         ):
-            logit, old = self.elements.read(self._logits, (*self._batch, row, first + self._lane), given), maximum.get()
+            logit, old = self.elements.read(self._logits, (*self.batch, row, first + self._lane), given), maximum.get()
             (new,) = all_reduce(_maximum, [_maximum(old, unless(exists, logit, self._lowest))], self.row_lanes)
             weight, rescale = unless(exists, compute("exp", [logit - new], F32), 0), compute("exp", [old - new], F32)
             maximum.set(new)
@@ -142,13 +150,16 @@ class _Emitter:
             weights.append(self._usable(weight))
         return weights
 
+    def lowest_maximum(self) -> Var:
+        return reduce(lambda a, b: compute("minimum", [a, b], F32), (x.get() for x in self._maxima))
+
     def accumulate_values(self, first: Size, weights: list[Var]) -> None:
         totals = [[output.get() for output in outputs] for outputs in self._outputs]
         leader = self._k.lane % self._k.subgroup // self.row_lanes * self.row_lanes
         for j in range(self.row_lanes):
             exists, key = self._exists(first + j), self._key(first + j)
             value = [
-                unless(exists, self.elements.read(self._values, (*self._batch, key, i), {}), 0) for i in self._features
+                unless(exists, self.elements.read(self._values, (*self.batch, key, i), {}), 0) for i in self._features
             ]
             for own, weight in zip(totals, weights, strict=True):
                 shared = from_lane(weight, j) if self._k.lanes == self.row_lanes else shuffle(weight, leader + j)
@@ -171,8 +182,8 @@ class _Emitter:
                 for i in range(0, len(scaled), MERGED_AT_ONCE)
                 for x in across_row_groups(Var.__add__, scaled[i : i + MERGED_AT_ONCE])
             ]
-            row, mine = self._top + number, [(self._top + number, self._queries), (self.row_group, 1)]
-            place: Place = (*self._batch, row, self._part) if self._attention.parts else (*self._batch, row)
+            row, mine = self.top + number, [(self.top + number, self._queries), (self.row_group, 1)]
+            place: Place = (*self.batch, row, self._part) if self._attention.parts else (*self.batch, row)
             if not self._attention.parts:
                 sums = [x * self._normalizer(denominator) for x in sums]
             for column, x in enumerate([top, denominator] if self._attention.parts else []):
@@ -203,7 +214,7 @@ class _Emitter:
         depth = matrix.shape[axis]
         places = [(i, (*other, i) if axis == -1 else (i, *other)) for i in self._indices(depth)]
         return [
-            unless(self._k.inside((i, depth)), self.elements.read(matrix, (*self._batch, *place), {}), 0)
+            unless(self._k.inside((i, depth)), self.elements.read(matrix, (*self.batch, *place), {}), 0)
             for i, place in places
         ]
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import lahar
+from lahar.graphs.passes import attention
 from lahar.shaders.kernels.gpu.hidden_keys import KeyRuns
 from tests.answers import as_onnx, assert_agrees, assert_close, kernels_of, normal, segments_of
 from tests.graphs.samples import graph_of, only_on
@@ -21,9 +22,9 @@ def precision(request, load):
 
 
 @pytest.fixture(autouse=True)
-def in_one_kernel(load):
-    if not load.target.tiles_attention(SIZE):
-        pytest.skip("this driver computes attention as two matmuls")
+def in_one_kernel(monkeypatch):
+    """Mesa 22 would compute attention at these sizes as two matmuls."""
+    monkeypatch.setattr(attention, "MOST_SCORES", 0)
 
 
 def operands(queries, keys):

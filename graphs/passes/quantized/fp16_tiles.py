@@ -15,9 +15,8 @@ import numpy as np
 
 from lahar.graphs.ir.arrays import reduce
 from lahar.graphs.ir.constants import assumable
-from lahar.graphs.ir.dtypes import NARROW, Array, limits
-from lahar.graphs.ir.primitives import Bits, FoldBarrier, Map, MatMul, Pad
-from lahar.graphs.ir.steps import is_view
+from lahar.graphs.ir.dtypes import E8M0, NARROW, Array, limits
+from lahar.graphs.ir.primitives import Bits, FoldBarrier, Map, MatMul, Pad, Reshape, View
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, apply, cast, make, toposort
 from lahar.graphs.passes.fp16 import is_widened
@@ -65,21 +64,27 @@ def _scaled_rows(a: Value) -> tuple[Value, Value]:
 
 
 def _bound(x: Value) -> float:
-    """No element's magnitude is above it. The codes are not read, but only their scales and zero points."""
-    if x.dtype.itemsize == 1:
+    """No element's magnitude is above it. Small codes are not read, but only their scales and zero points."""
+    if x.dtype.itemsize == 1 and x.dtype != E8M0:
         return float(limits(x.dtype).max) if x.dtype in NARROW else 255
-    if x.folded:
-        return _bound(x.inputs[0]) if is_view(x) else _power_of_two_above(x)
     match x.primitive:
+        case View() | Reshape() | Pad(fill=0) | Map("cast"):
+            return _bound(x.inputs[0])
         case Bits(width):
             return (1 << width) - 1
         case Map("add" | "subtract"):
             return sum(map(_bound, x.inputs))
         case Map("multiply"):
             return math.prod(map(_bound, x.inputs))
-        case Map("cast") | Pad(fill=0):
-            return _bound(x.inputs[0])
-    return _bound(x.inputs[0]) if is_view(x) else math.inf
+    return _power_of_two_above(cast(_folded(x), np.float32))
+
+
+def _folded(x: Value) -> Value:
+    """The same value with no fold barriers beneath it, so that the host can compute it."""
+    if x.folded:
+        return x
+    primitive = Reshape() if isinstance(x.primitive, FoldBarrier) else x.primitive
+    return make(primitive, list(map(_folded, x.inputs)), x.shape, x.dtype)
 
 
 @assumable

@@ -1,5 +1,6 @@
 """Cooperative matrices serve fp16 models unasked, and quantised weights where fp16 activations are permitted."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -9,6 +10,7 @@ from lahar._runner import observed
 from lahar.scheduler.diagnostics import autotune
 from lahar.scheduler.planning.planner import Planner
 from tests.answers import assert_close, kernels_of, normal, onnxruntime_outputs
+from tests.graphs.operators.test_gguf import decoded, tame_blocks
 from tests.graphs.samples import graph_of, only_on
 
 pytestmark = only_on("discrete")
@@ -100,6 +102,24 @@ def test_a_prompt_goes_through_quantised_experts_on_matrices(load):
     model.graph.node[0].attribute.add(name="accuracy_level", i=4, type="INT")
     assert_close((runner := load(model)).run(feeds), expected, 3e-3)
     assert {x for x in kernels_of(runner, feeds) if x.endswith(("tile", "gemv"))} == {"cooperative_tile"}
+
+
+@SLOW
+@pytest.mark.parametrize("name", ["gguf:q4_k", "gguf:q6_k", "gguf:iq4_nl", "gguf:mxfp4", "bfloat16"])
+def test_other_packed_weights_go_through_them_when_fp16_is_asked_for(load, name):
+    if name == "bfloat16":
+        weights = np.float32(data := normal(40, 256).astype(ml_dtypes.bfloat16))
+        unpacking = lambda b, x: b.Cast(x, to="float32")  # noqa: E731
+    else:
+        data, _ = tame_blocks(name, [40, 256])
+        if name == "gguf:mxfp4":
+            data[::17] = 118 + data[::17] % 8  # Exponents such as a model has.
+        weights = decoded(name, data, [40, 256])
+        unpacking = lambda b, x: b.DequantizePacked(x, format=name, shape=[40, 256])  # noqa: E731
+    graph = graph_of(lambda b, x: b.Gemm(x, unpacking(b, b.constant(data)), transB=1), x=("n", 256))
+    runner, x = load(graph, precision="fp16"), np.float32(halves(20, 256))
+    assert_close(runner.run({"x": x})["y"], np.float32(np.float64(x) @ weights.T), 1e-3)
+    assert kernels_of(runner, {"x": x}) == ["elementwise", "cooperative_tile"]
 
 
 def halves(*shape):

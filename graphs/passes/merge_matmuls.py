@@ -13,19 +13,24 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from lahar.graphs.ir.arrays import concat, full, matmul, narrow, reshape
-from lahar.graphs.ir.primitives import Map, MatMul, Reshape
+from lahar.graphs.ir.arrays import concat, full, matmul, narrow, reshape, transpose
+from lahar.graphs.ir.primitives import Map, MatMul, Reshape, View, Walk
 from lahar.graphs.ir.sizes import Size
 from lahar.graphs.ir.steps import is_literal, is_view, rearranges
 from lahar.graphs.ir.target import Target
-from lahar.graphs.ir.values import Value, apply, broadcast, with_inputs, within_layer
+from lahar.graphs.ir.values import Value, apply, broadcast, make, with_inputs, within_layer
 from lahar.graphs.passes.fold_scales import channel_vector
 from lahar.graphs.passes.fp16 import fits_fp16
+from lahar.graphs.passes.fusion.survey import beneath
+from lahar.graphs.passes.matmul import is_dequantized
 from lahar.graphs.passes.quantized.weights import is_quantized
 from lahar.graphs.passes.rewrite import Surveyed
 
 MOST_WEIGHTS = 1 << 21
 """For each of the three. Beside a larger matmul a dispatch is nothing, and streamed weights would need more room."""
+
+MOST_PACKED_WEIGHTS = 8 * MOST_WEIGHTS
+"""So many of 4 bits take the same bytes."""
 
 
 class _Projection(NamedTuple):
@@ -63,16 +68,48 @@ def _trios(order: Sequence[Value], results: Sequence[Value], target: Target) -> 
     for value in order:
         for x in value.inputs:
             readers[x].append(value)
-        if value.rank == 2 and value.primitive == plain and value.dtype.kind == "f" and value.inputs[1].folded:
+        if value.rank == 2 and value.primitive == plain and value.dtype.kind == "f":
             siblings[value.inputs[0]].append(value)
     trios = [
         [_projection(x, readers) for x in matmuls]
         for matmuls in siblings.values()
-        if len(matmuls) == 3
-        and all(0 < x.inputs[1].count <= MOST_WEIGHTS and not is_quantized(x.inputs[1]) for x in matmuls)
-        and (target.precision != "fp16" or len({fits_fp16(x.inputs[1]) for x in matmuls}) == 1)
+        if len(matmuls) == 3 and _can_merge([x.inputs[1] for x in matmuls], target)
     ]
     return {trio[0].matmul: trio for trio in trios if sum(x.has_epilogue for x in trio) < 2}
+
+
+def _can_merge(weights: Sequence[Value], target: Target) -> bool:
+    if not all(x.folded for x in weights):
+        is_packed = all(is_dequantized(x) and 0 < x.count <= MOST_PACKED_WEIGHTS for x in weights)
+        return is_packed and _packed_side_by_side(weights) is not None
+    if not all(0 < x.count <= MOST_WEIGHTS and not is_quantized(x) for x in weights):
+        return False
+    return target.precision != "fp16" or len(set(map(fits_fp16, weights))) == 1
+
+
+def _packed_side_by_side(weights: Sequence[Value]) -> Value | None:
+    """One matrix of all their columns, if they are dequantised alike from codes and scales with a row for each."""
+    counts = [x.shape[1] for x in weights]
+
+    def stacked(parts: Sequence[Value]) -> Value | None:
+        one, *_ = parts
+        if [x.shape[:1] for x in parts] != [(n,) for n in counts] or len({(x.shape[1:], x.dtype) for x in parts}) > 1:
+            return None
+        if all(x.folded for x in parts):
+            numbers = {x.recipe if is_literal(x) else None for x in map(beneath, parts)}
+            whole = (sum(counts), *one.shape[1:])
+            return (
+                concat(parts, 0) if None in numbers or len(numbers) > 1 else broadcast(reshape(beneath(one), ()), whole)
+            )
+        moves_rows = isinstance(view := one.primitive, View) and (view.walks[0], *view.starts[:1]) != (Walk(0), 0)
+        if moves_rows or any(x.primitive != one.primitive or x.folded for x in parts):
+            return None
+        inputs = [x for each in zip(*(x.inputs for x in parts), strict=True) if (x := stacked(each)) is not None]
+        whole = (sum(counts), *one.shape[1:])
+        return make(one.primitive, inputs, whole, one.dtype) if len(inputs) == len(one.inputs) else None
+
+    rows = stacked([transpose(x, (1, 0)) for x in weights])
+    return None if rows is None else transpose(rows, (1, 0))
 
 
 def _projection(value: Value, readers: Mapping[Value, list[Value]]) -> _Projection:
@@ -97,7 +134,10 @@ def _projection(value: Value, readers: Mapping[Value, list[Value]]) -> _Projecti
 
 def _merged(left: Value, trio: Sequence[_Projection]) -> dict[Value, Value]:
     """The slice that stands for each matmul. Adding -0 and multiplying by 1 change nothing."""
-    whole = matmul(left, concat([x.matmul.inputs[1] for x in trio], 1))
+    weights = [x.matmul.inputs[1] for x in trio]
+    right = concat(weights, 1) if weights[0].folded else _packed_side_by_side(weights)
+    assert right is not None
+    whole = matmul(left, right)
     for function, identity in {"add": -0.0, "multiply": 1.0}.items():
         if any(function in x.vectors for x in trio):
             vectors = [x.vectors.get(function, full(x.matmul.shape[1:], identity, whole.dtype)) for x in trio]

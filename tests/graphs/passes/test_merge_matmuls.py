@@ -85,3 +85,34 @@ def test_self_attention_projects_in_one_dispatch(load):
     runner, feeds = load(graph := graph_of(layers, x=(2, "n", 32))), {"x": normal(2, 9, 32)}
     assert_agrees(runner, as_onnx(graph), feeds)
     assert load.kind != "discrete" or kernels_of(runner, feeds) == ["shared_tile", "flash_attention"]
+
+
+def four_bits(b, x, columns, seed, zeros=False, **attributes):
+    random, attributes = np.random.default_rng(seed), {"block_size": 32, "bits": 4} | attributes
+    blocks = 64 // attributes["block_size"]
+    codes = random.integers(0, 256, (columns, blocks, 8 * attributes["bits"] // blocks), np.uint8)
+    points = random.integers(0, 256, (columns, 1), np.uint8) if zeros else None
+    return b.MatMulNBits(x, codes, normal(columns, blocks, seed=seed), points, K=64, N=columns, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("common", "last", "matmuls"),
+    [
+        ({}, {}, 1),
+        ({"zeros": True}, {}, 1),
+        *(
+            pytest.param({}, unlike, 3, marks=pytest.mark.slow)
+            for unlike in ({"zeros": True}, {"bits": 8}, {"block_size": 16}, {"accuracy_level": 1})
+        ),
+    ],
+    ids=str,
+)
+def test_three_packed_projections_are_one_matmul_if_they_are_packed_alike(load, common, last, matmuls):
+    def layers(b, x):
+        q, k = four_bits(b, x, 64, 0, **common) + normal(64), four_bits(b, x, 24, 1, **common)
+        return {"q": q, "k": k, "v": four_bits(b, x, 24, 2, **common | last)}
+
+    runner = load(graph := graph_of(layers, x=(1, 64)))
+    assert_agrees(runner, as_onnx(graph), {"x": normal(1, 64)})
+    (compiled,) = runner._model._executable.executor.compiler._programs
+    assert sum(len(step.matmuls) for step in compiled.planner.program.steps) == matmuls

@@ -17,18 +17,22 @@ from lahar.workers.vulkan.vendors import target_of
 _KINDS = ("discrete", "integrated", "virtual", "other", "software")
 """Best first."""
 
+_PORTABILITY = "VK_KHR_portability_enumeration"
+"""The loader hides MoltenVK from an instance that does not ask for this."""
+
+_SETTINGS, _FAST_MATH = "VK_EXT_layer_settings", "MVK_CONFIG_FAST_MATH_ENABLED"
+
 
 @contextmanager
 def instance() -> Iterator[vk.Handle]:
     """Creates a VkInstance for Vulkan 1.2, and destroys it on leaving."""
-    if sys.platform == "darwin":  # Otherwise an older MoltenVK ignores a kernel's wish to keep NaN and infinities.
-        os.environ.setdefault("MVK_CONFIG_FAST_MATH_ENABLED", "2")
-    offered = vk.listing("EnumerateInstanceExtensionProperties", "VkExtensionProperties", vk.ffi.NULL)
-    # The loader hides MoltenVK from an instance that does not ask for it.
-    extensions = list({vk.text(e.extensionName) for e in offered} & {"VK_KHR_portability_enumeration"})
+    listed = vk.listing("EnumerateInstanceExtensionProperties", "VkExtensionProperties", vk.ffi.NULL)
+    wanted = {_PORTABILITY, _SETTINGS} if sys.platform == "darwin" and _FAST_MATH not in os.environ else {_PORTABILITY}
+    extensions = sorted(wanted & {vk.text(e.extensionName) for e in listed})
     info = vk.struct(
         "InstanceCreateInfo",
-        flags=vk.INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if extensions else 0,
+        pNext=moltenvk_settings() if _SETTINGS in extensions else vk.ffi.NULL,
+        flags=vk.INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if _PORTABILITY in extensions else 0,
         pApplicationInfo=vk.struct("ApplicationInfo", apiVersion=vk.API_VERSION_1_2),
         enabledExtensionCount=len(extensions),
         ppEnabledExtensionNames=vk.strings(extensions),
@@ -41,6 +45,19 @@ def instance() -> Iterator[vk.Handle]:
         yield handle
     finally:
         vk.call("DestroyInstance", handle, vk.ffi.NULL)
+
+
+def moltenvk_settings() -> Any:
+    """Fast math "on demand". By default, an older MoltenVK ignores a kernel's wish to keep NaN and infinities."""
+    setting = vk.struct(
+        "LayerSettingEXT",
+        pLayerName=vk.array("char", b"MoltenVK"),
+        pSettingName=vk.array("char", _FAST_MATH.encode()),
+        type=vk.LAYER_SETTING_TYPE_UINT32_EXT,
+        valueCount=1,
+        pValues=vk.array("uint32_t", [2]),
+    )
+    return vk.struct("LayerSettingsCreateInfoEXT", settingCount=1, pSettings=setting)
 
 
 def adapters(instance: vk.Handle) -> list[Adapter]:

@@ -15,7 +15,7 @@ from lahar.graphs.passes.program import compile_program
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.tracer import trace
 from lahar.shaders.launch import Kernels
-from lahar.workers.vulkan import discovery
+from lahar.workers.vulkan import discovery, vk
 from tests.graphs import test_exact_arithmetic as exact
 from tests.workers.vulkan import made_up
 
@@ -78,10 +78,18 @@ def test_unmarked_arithmetic_keeps_an_epsilon_and_takes_no_shortcut(unmarked):
     exact.test_zero_and_a_value_itself_are_no_shortcut(unmarked)
 
 
-@pytest.mark.parametrize(("own", "expected"), [({}, "2"), ({"MVK_CONFIG_FAST_MATH_ENABLED": "0"}, "0")])
-def test_fast_math_yields_to_a_kernels_wishes_unless_the_user_has_chosen(own, expected, monkeypatch):
-    discovery.devices()  # The loader is found first, since its name depends on the platform.
+@pytest.mark.parametrize("own", [None, "0"])
+def test_on_macos_fast_math_is_asked_to_be_on_demand_unless_the_user_has_chosen(monkeypatch, own):
+    offered = [vk.struct("ExtensionProperties", extensionName=b"VK_EXT_layer_settings")]
     monkeypatch.setattr("sys.platform", "darwin")
-    monkeypatch.setattr(os, "environ", dict(own))
-    with discovery.instance():
-        assert os.environ["MVK_CONFIG_FAST_MATH_ENABLED"] == expected
+    monkeypatch.setattr(os, "environ", before := {"MVK_CONFIG_FAST_MATH_ENABLED": own} if own else {})
+    monkeypatch.setattr(vk, "listing", lambda *_: offered)
+    monkeypatch.setattr(vk, "output", lambda function, kind, info, allocator: info)
+    monkeypatch.setattr(vk, "call", lambda *_: None)
+    with discovery.instance() as info:
+        assert len(before) == bool(own)
+        assert info.enabledExtensionCount == bool(info.pNext) == (not own)
+        if not own:
+            setting = vk.ffi.cast("VkLayerSettingsCreateInfoEXT*", info.pNext).pSettings
+            assert vk.text(setting.pSettingName) == "MVK_CONFIG_FAST_MATH_ENABLED"
+            assert vk.ffi.cast("uint32_t*", setting.pValues)[0] == 2

@@ -23,7 +23,7 @@ from lahar.workers.vulkan.precompiling import Precompiler
 from lahar.workers.vulkan.queue_worker import IN_FLIGHT, QueueWorker, Ticket
 from lahar.workers.vulkan.recording import Recording, record
 from lahar.workers.vulkan.size_table import TableMemory
-from lahar.workers.vulkan.vendors import compiles_at_dispatch
+from lahar.workers.vulkan.vendors import is_lavapipe
 
 RECORDINGS = 64
 
@@ -51,7 +51,7 @@ class VulkanBackend(Backend):
         self._tables = TableMemory(self._device, owner.enter_context(ExitStack()))
         self.pipelines = Pipelines(self._device, owner)
         self._precompiler = Precompiler(
-            self._device, self.pipelines, self._tables, owner, dispatches=compiles_at_dispatch(adapter)
+            self._device, self.pipelines, self._tables, owner, dispatches=is_lavapipe(adapter)
         )
         self._recordings: dict[_Key, Recording] = {}
         """Those not in use."""

@@ -4,15 +4,16 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
 from lahar.graphs.errors import DeviceLostError, LaharError
+from lahar.workers.pinning import pinning_new_compute_threads
 from lahar.workers.vulkan import discovery, vk
 from lahar.workers.vulkan.adapter import FEATURES, Adapter, Heap
-from lahar.workers.vulkan.vendors import MATRIX_FEATURES, WIDTHS
+from lahar.workers.vulkan.vendors import MATRIX_FEATURES, WIDTHS, is_lavapipe
 
 QUEUES = 2
 """How many are opened unless more are asked for. Runs that share a GPU only slow one another, and NVIDIA's driver,
@@ -143,7 +144,8 @@ def _opened(wanted: str | int, most_queues: int) -> tuple[Device, ExitStack]:
             enabledExtensionCount=len(extensions),
             ppEnabledExtensionNames=vk.strings(extensions),
         )
-        handle = vk.output("CreateDevice", "VkDevice", adapter.handle, info, vk.ffi.NULL)
+        with pinning_new_compute_threads() if is_lavapipe(adapter) else nullcontext():
+            handle = vk.output("CreateDevice", "VkDevice", adapter.handle, info, vk.ffi.NULL)
         owner.callback(vk.call, "DestroyDevice", handle, vk.ffi.NULL)
         return Device(instance, adapter, handle, slots), owner.pop_all()
 

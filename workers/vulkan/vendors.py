@@ -123,8 +123,8 @@ def times_each_command(adapter: Adapter) -> bool:
     return int(platform.mac_ver()[0].partition(".")[0] or 0) >= 15
 
 
-def compiles_at_dispatch(adapter: Adapter) -> bool:
-    """Whether a kernel's machine code is made when it first runs, and not with its pipeline."""
+def is_lavapipe(adapter: Adapter) -> bool:
+    """It has threads of its own, and makes a kernel's machine code when that first runs, not with its pipeline."""
     return bool(adapter.properties["driverID"] == vk.DRIVER_ID_MESA_LLVMPIPE)
 
 

@@ -29,7 +29,7 @@ def scores(b, x):
     "order", [sorted, lambda x: sorted(x, reverse=True), lambda x: random.Random(0).sample(x, 200)]
 )
 def test_200_lengths_in_any_order_make_about_20_recordings(order, vulkan, plans, monkeypatch):
-    monkeypatch.setattr(backend, "compiles_at_dispatch", lambda adapter: False)  # Empty dispatches would count too.
+    monkeypatch.setattr(backend, "is_lavapipe", lambda adapter: False)  # Empty dispatches would count too.
     graph, matrix = chain(3, 64)
     with lahar.Runner(graph, "vulkan", workers=1) as runner:
         for length in order(list(range(1, 201))):

@@ -18,7 +18,7 @@ GRAPH = graph_of(lambda b, x: x @ WEIGHTS[0] @ WEIGHTS[1] @ WEIGHTS[2] @ WEIGHTS
 @pytest.fixture(autouse=True)
 def _on_any_driver(cache, monkeypatch):
     """An empty dispatch is valid everywhere, though only lavapipe gains from it."""
-    monkeypatch.setattr(backend, "compiles_at_dispatch", lambda adapter: True)
+    monkeypatch.setattr(backend, "is_lavapipe", lambda adapter: True)
     monkeypatch.setattr(precompiling, "cores", lambda: 1)
     monkeypatch.setattr(precompiling, "LONG_BACKLOG", 1)
     monkeypatch.setattr(backend.VulkanBackend, "spills", lambda self, kernels: {})
@@ -55,7 +55,7 @@ class SlowDriver:
 def test_kernels_compile_together_and_planning_does_not_wait(
     at_dispatch, mesa_cache, threads, devices, vulkan, monkeypatch
 ):
-    monkeypatch.setattr(backend, "compiles_at_dispatch", lambda adapter: at_dispatch)
+    monkeypatch.setattr(backend, "is_lavapipe", lambda adapter: at_dispatch)
     monkeypatch.setattr(precompiling, "cores", lambda: 3)
     monkeypatch.setenv("MESA_SHADER_CACHE_DISABLE", str(not mesa_cache))
     with lahar.Runner(GRAPH, "vulkan") as runner:

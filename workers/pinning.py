@@ -1,0 +1,54 @@
+"""Gives each of lavapipe's compute threads cores of its own.
+
+Lavapipe wakes them all for every dispatch. Linux often wakes them on one core, and does not move any before a short
+dispatch is over. A token, which is all short dispatches, then takes as long as it would with one thread.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+TASKS, OWN_NAME = Path("/proc/self/task"), Path("/proc/thread-self/comm")
+
+MARK = "lahar lavapipe"
+"""A thread inherits its creator's name, so this tells the driver's threads from others that start meanwhile."""
+
+
+@contextmanager
+def pinning_new_compute_threads() -> Iterator[None]:
+    """Wraps the creation of a lavapipe device. Where threads cannot be named or pinned, they stay as they are."""
+    name = None
+    with suppress(OSError):
+        before, own = set(os.listdir(TASKS)), OWN_NAME.read_bytes()
+        OWN_NAME.write_text(MARK)
+        name = own.rstrip(b"\n")
+    try:
+        yield
+    finally:
+        if name is not None:
+            OWN_NAME.write_bytes(name)
+    if name is not None and sys.platform == "linux":
+        with suppress(OSError):
+            threads, cores = compute_threads(_names_of_threads(before)), sorted(os.sched_getaffinity(0))
+            for number, thread in enumerate(threads if len(threads) <= len(cores) else ()):
+                os.sched_setaffinity(thread, cores[number :: len(threads)])
+
+
+def compute_threads(names: dict[int, str]) -> list[int]:
+    """They have no names of their own. Lavapipe starts them right after its threads for drawing, and just as many."""
+    drawing = [thread for thread, name in names.items() if re.fullmatch(r"llvmpipe-\d+", name)]
+    later = list(names)[list(names).index(drawing[-1]) :] if drawing else []
+    return [thread for thread in later if names[thread] == MARK][: len(drawing)]
+
+
+def _names_of_threads(known: set[str]) -> dict[int, str]:
+    """Of those that are new, oldest first."""
+    names = {}
+    for thread in os.listdir(TASKS):
+        with suppress(OSError):  # It has ended.
+            if thread not in known:
+                names[int(thread)] = (TASKS / thread / "comm").read_text(errors="replace").rstrip("\n")
+    return names

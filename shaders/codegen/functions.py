@@ -29,6 +29,10 @@ def convert(x: Var, dtype: DType) -> Var:
         return ~x.equals(0)
     if x.dtype == BOOL:
         return x.select(k.constant(1, dtype), 0)
+    if x.dtype == F32 and dtype in (I32, U32) and k.target.uniform_pointers:
+        return _truncated(x).viewed(dtype)
+    if (x.dtype, dtype) == (I32, F32):
+        return k.once(("as float", x.id), lambda: k.op(Op.ConvertSToF, dtype, x))
     if "f" in kinds:
         by_kinds = {"ff": Op.FConvert, "fi": Op.ConvertFToS, "fu": Op.ConvertFToU, "if": Op.ConvertSToF}
         return k.op(by_kinds.get(kinds, Op.ConvertUToF), dtype, x)
@@ -38,6 +42,20 @@ def convert(x: Var, dtype: DType) -> Var:
         # Mesa 22 miscompiles a comparison of a sign-extended integer with a negative constant, so it must not see one.
         return k.op(Op.UConvert, dtype, x ^ 1 << 31) - (1 << 31)
     return k.op(Op.SConvert if x.dtype.kind == "i" else Op.UConvert, dtype, x)
+
+
+def _truncated(x: Var) -> Var:
+    """A float's whole part as an integer. From Mesa 26, lavapipe's own conversion takes the lanes one at a time.
+
+    Adding 1.5 × 2²³ to a small number leaves it in the sum's lowest bits. That is done for each half of the word.
+    """
+    whole, magic = x.call(Glsl.Trunc), 1.5 * 2.0**23
+    high = whole * 2.0**-16 + magic
+    low = whole - (high - magic) * 2.0**16 + magic
+    high, low = (x.k.op(Op.Bitcast, I32, half) for half in (high, low))
+    result = (high << 16) + low - int(np.float32(magic).view(I32))
+    x.k.once(("as float", result.id), lambda: whole + 0.0)  # A sum of quantised products goes straight back.
+    return result
 
 
 def wrap(x: Var, dtype: DType) -> Var:

@@ -33,3 +33,14 @@ def test_odd_functions_keep_the_sign_of_zero_and_the_least_arguments(load):
     *odd, power = computed(load, layers, x=x).values()
     assert [y.tobytes() for y in odd] == [x.tobytes()] * len(odd)
     assert power.tobytes() == (x * 0).tobytes()
+
+
+def test_a_float_becomes_its_whole_part_at_every_magnitude(load):
+    def layers(b, x):
+        signed, unsigned = b.Cast(x, to="int32"), b.Cast(b.Abs(x) * 1.5, to="uint32")
+        return signed, unsigned, b.Cast(signed, to="float32")
+
+    edges = np.float32([0.0, 0.999, *(2.0**n + step for n in range(31) for step in (-1, -0.5, 0, 0.5, 1)), 2**31 - 128])
+    x = np.hstack([edges, -edges, np.float32([-(2**31)]), np.float32(normal(2000) * np.logspace(-2, 8, 2000))])
+    expected = np.int32(x), np.uint32(abs(x) * 1.5), np.float32(np.int32(x))
+    assert [y.tobytes() for y in computed(load, layers, x=x).values()] == [y.tobytes() for y in expected]

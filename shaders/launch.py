@@ -74,10 +74,10 @@ class Kernels:
         kernel = self._kernel(step, config, {}, bucket)
         bound = {slot.tensor for slot in kernel.slots if slot.access is not Access.ADDRESS}
         pages = {tensor: 1 for tensor in sorted(bound) if counts[tensor] > room[tensor]}
-        if any(bucket.settled(self._layouts[tensors[tensor]].count) != counts[tensor] for tensor in pages):
-            raise NeedsExactSizes
         while True:
             kernel = self._kernel(step, config, pages, bucket)
+            if any(bucket.settled(self._layouts[tensors[tensor]].count) != counts[tensor] for tensor in kernel.windows):
+                raise NeedsExactSizes
             if target.loop_iterations and bucket(kernel.iterations) > target.loop_iterations:
                 raise UnsupportedError(f"layer {step.result.layer!r} loops for longer than this driver allows")
             groups, waves = range(bucket(kernel.groups)), bucket(kernel.waves)

@@ -19,7 +19,7 @@ from lahar.shaders.codegen.functions import convert
 from lahar.shaders.codegen.places import without_remainders
 from lahar.shaders.kernel import SIZES_BINDING, Access, Slot, Window
 from lahar.shaders.spirv import assembler
-from lahar.shaders.spirv.assembler import F32, U32, Capability, Decoration, Glsl, Op, Scope, Storage
+from lahar.shaders.spirv.assembler import F32, U32, U64, Capability, Decoration, Glsl, Op, Scope, Storage
 from lahar.shaders.spirv.language import Builder, Var
 
 
@@ -43,7 +43,9 @@ class Tensors:
         self.slots: list[Slot] = []
         self.pairs_stores = True
         """Whether two CPU vectors may be stored as one, which is faster but takes longer to compile."""
-        self.windows = {n: Window(count, k.wave, k.group, set()) for n, count in pages.items()}
+        self._unbound = {n for n in pages if k.target.uniform_pointers and n < results and self._dtypes[n] == F32}
+        """The results that are too large to bind, and are reached by their addresses alone."""
+        self.windows = {n: Window(x, k.wave, k.group, set()) for n, x in pages.items() if n not in self._unbound}
         self.loaded: Mapping[Load, Sequence[Var]] = {}
         """The `words` of loads that were made earlier (pipelining.py)."""
         self._noted: dict[Load, None] | None = None
@@ -114,6 +116,9 @@ class Tensors:
 
         place = 0
         while place < len(elements):
+            if self._store_vector(tensor, indices[place], *elements[place][1:], padded=padded):
+                place += 1
+                continue
             if self._store_two(tensor, indices[place : place + 2], elements[place : place + 2], padded):
                 place += 2
                 continue
@@ -121,6 +126,24 @@ class Tensors:
             with self._k.when(elements[place][2]):
                 self._store(tensor, indices[place], [value for _, value, _ in elements[place : place + width]])
             place += width
+
+    def _store_vector(self, tensor: int, index: Size, value: Var, condition: Var | None, *, padded: bool) -> bool:
+        """Stores a CPU vector as 64-bit scalars that all lanes share, if it is stored whole. Says whether it did.
+
+        With no scatter instruction, lavapipe takes a test and an address for each lane. It spares those only where the
+        lanes agree on a place in a bound buffer.
+        """
+        k, is_whole = self._k, padded or condition is None or condition.id in self._k.agreed
+        if not k.is_one_vector or k.diverged or k.target.has_scatter or tensor in self._unbound:
+            return False
+        if self._dtypes[tensor] != F32 or not is_whole or not k.starts_vector(first := index - k.lane):
+            return False
+        with k.when(condition and (condition if condition.id in k.agreed else k.broadcast(condition, 0))):
+            lanes = [k.broadcast(value, lane) for lane in range(k.lanes)]
+            halves = (k.vector(lanes[lane : lane + 2]) for lane in range(0, k.lanes, 2))
+            pairs = [Var(k, k.pure(Op.Bitcast, k.module.scalar(U64), x), U64) for x in halves]
+            k.statement(Op.Store, self._element(tensor, 0, U64, len(pairs), k.index(first // k.lanes)), k.vector(pairs))
+        return True
 
     def _store_two(
         self, tensor: int, indices: Sequence[Size], elements: Sequence[tuple[Size, Var, Var | None]], padded: bool

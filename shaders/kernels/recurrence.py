@@ -133,7 +133,7 @@ class PersistentRecurrence(KernelConfig):
         with k.loop(cells.panels) as panel:
             cells.start(start, panel * self.lanes + k.lane)
         counter = k.cell(k.index(0))
-        with k.repeat(self.span) as again:
+        with k.repeat(self.span, together=True) as again:
             step = k.name(counter.get(), self.span, varying=False)
             time = k.bounded(start + step, steps)
             for turn in _turns(result):

@@ -46,6 +46,7 @@ from lahar.shaders.spirv.assembler import (
     Glsl,
     Module,
     Op,
+    Scope,
     Storage,
     instruction,
 )
@@ -186,6 +187,8 @@ class Builder:
         """With `subgroups`, they must be full and of the target's size, and `lane` counts through one after another."""
         self.target, self.groups, self.lanes, self.waves = target, groups, lanes, waves
         self.subgroup = target.subgroup if subgroups or (target.subgroup_is_simd and lanes == target.subgroup) else 0
+        self.is_one_vector = target.uniform_pointers and lanes == self.subgroup
+        """Whether the workgroup is one CPU vector, on a driver that treats what all its lanes share as a scalar."""
         self.shared_bytes = 0
         self.module = Module(target.widths)
         self.parameters: list[str] = []
@@ -205,6 +208,8 @@ class Builder:
         """What `once` has computed that is still in scope, oldest first."""
         self._literals: dict[Hashable, Var] = {}
         self._depth = 1
+        self.diverged = False
+        """Whether some lanes may be off here."""
         self._trips: list[Size] = []
         self._bound: dict[Atom, Var] = {}
         self._depths: dict[Atom, int] = {}
@@ -290,6 +295,12 @@ class Builder:
 
     def part(self, vector: int, number: int, dtype: DType) -> Var:
         return Var(self, self.pure(Op.CompositeExtract, self.module.scalar(dtype), vector, number), dtype)
+
+    def broadcast(self, value: Var, lane: int) -> Var:
+        """As one lane of the subgroup holds it. That lane must be on."""
+        self.module.capabilities.add(Capability.GroupNonUniformBallot)
+        scope = self.constant(Scope.Subgroup, U32)
+        return self.native(Op.GroupNonUniformBroadcast, value.dtype, scope, value, self.index(lane))
 
     def constant(self, number: Scalar, dtype: DType) -> Var:
         key = number or repr(number), dtype  # -0.0 equals 0.0.
@@ -460,7 +471,7 @@ class Builder:
         self.statement(Op.SelectionMerge, after, assembler.CONTROL_NONE)
         self.statement(Op.BranchConditional, condition.id, body, after)
         self.statement(Op.Label, body)
-        with self._scope():
+        with self._scope(diverges=condition.id not in self.agreed):
             yield
         self.statement(Op.Branch, after)
         self.statement(Op.Label, after)
@@ -477,18 +488,24 @@ class Builder:
         if count == 1:
             yield 0
             return
-        counter, end, most = self.cell(self.index(0)), self.index(count), count if most is None else most
-        with self.when(None if _is_positive(count) else self.inside((0, count))), self.repeat(most) as again:
-            iteration = counter.get()
+        # Lavapipe keeps the counter in a vector, and stalls while it looks there for a lane that is on. So if all are,
+        # the lanes start from unlike numbers, and lane 0's count is read. If they started from their own numbers, Mesa
+        # would keep those in the counter's register, and no longer see them as constants.
+        by_lane = self.is_one_vector and not self.diverged
+        counter, end = self.cell(self.index(-self.lane if by_lane else 0)), self.index(count)
+        some = None if _is_positive(count) else self.inside((0, count))
+        with self.when(some), self.repeat(count if most is None else most, together=True) as again:
+            own = counter.get()
+            iteration = self.broadcast(own, 0) if by_lane else own
             yield self.name(iteration, count, varying=False)
-            counter.set(iteration + 1)
+            counter.set(own + 1)
             again(iteration + 1 < end)
 
     @contextmanager
-    def repeat(self, most: Size) -> Iterator[Callable[[Var], None]]:
+    def repeat(self, most: Size, *, together: bool = False) -> Iterator[Callable[[Var], None]]:
         """A do-while loop of at most `most` iterations. The body ends by passing its condition to the function given.
 
-        Lanes may leave at different times, if the body has no barrier. Nothing that it computes may then be used
+        Unless they all leave `together`, the body may have no barrier, and nothing that it computes may be used
         after it: Mesa 22 can give a lane that left early the value of a later iteration.
         """
         header, body, tail, after = (self.module.new_id() for _ in range(4))
@@ -501,7 +518,7 @@ class Builder:
         self.statement(Op.Branch, body)
         self.statement(Op.Label, body)
         self._trips.append(most)
-        with self._scope():
+        with self._scope(diverges=not together):
             yield conditions.append
         self.statement(Op.Branch, tail)
         self.statement(Op.Label, tail)
@@ -510,11 +527,11 @@ class Builder:
         self.statement(Op.Label, after)
 
     @contextmanager
-    def _scope(self) -> Iterator[None]:
+    def _scope(self, *, diverges: bool) -> Iterator[None]:
         """Forgets what is computed inside, since SPIR-V allows a result only where its block is sure to have run."""
-        outer = len(self._known)
-        self._depth += 1
+        outer, diverged = len(self._known), self.diverged
+        self._depth, self.diverged = self._depth + 1, diverged or diverges
         yield
-        self._depth -= 1
+        self._depth, self.diverged = self._depth - 1, diverged
         while len(self._known) > outer:
             self._known.popitem()

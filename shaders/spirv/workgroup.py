@@ -60,15 +60,12 @@ def shuffle(value: Var, lane: Size, op: Op = Op.GroupNonUniformShuffle) -> Var:
 
 def from_lane(value: Var, lane: int) -> Var:
     """As one lane of the subgroup holds it."""
-    if not _shuffles_slowly(value.k):
-        return shuffle(value, lane)
-    value.k.module.capabilities.add(Capability.GroupNonUniformBallot)
-    return shuffle(value, lane, Op.GroupNonUniformBroadcast)
+    return value.k.broadcast(value, lane) if _shuffles_slowly(value.k) else shuffle(value, lane)
 
 
 def _shuffles_slowly(k: Builder) -> bool:
     """Past AVX2's width, lavapipe shuffles through memory in a loop."""
-    return k.target.uniform_pointers and k.lanes == k.subgroup > 8
+    return k.is_one_vector and k.lanes > 8
 
 
 def exchanged(value: Var, mask: int) -> Var:

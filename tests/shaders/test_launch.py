@@ -60,3 +60,10 @@ def test_every_kind_of_kernel_splits_under_low_limits(layers, truth, target, lim
             assert dispatch.groups <= 50
             bound = zip(dispatch.kernel.slots, dispatch.bindings, strict=True)
             assert all(region.size <= 1 << 18 for slot, region in bound if slot.access.name != "ADDRESS")
+
+
+def test_a_result_is_right_as_it_grows_past_the_binding_limit(limit):
+    limit(binding_bytes=1 << 16)
+    with lahar.Runner(scaling(64), "vulkan") as runner:
+        for rows in (100, 1000, 1001, 990):
+            assert_close(runner.run({"x": (x := normal(rows, 64))})["y"], 2 * x)

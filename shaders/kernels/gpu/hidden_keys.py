@@ -35,9 +35,9 @@ from lahar.shaders.codegen.spread import Spread
 from lahar.shaders.kernels.base import Problem
 from lahar.shaders.kernels.gpu.online_softmax import maximum
 from lahar.shaders.kernels.gpu.staging import is_transposed
-from lahar.shaders.spirv.assembler import F32, I32, RELAXED, Capability, Glsl, Op, Scope
+from lahar.shaders.spirv.assembler import F32, I32, RELAXED, Glsl, Op, Scope
 from lahar.shaders.spirv.language import Cell, Var
-from lahar.shaders.spirv.workgroup import Shared, all_reduce, barrier, shuffle
+from lahar.shaders.spirv.workgroup import Shared, all_reduce, barrier
 
 TILE, SPANS = 32, 32
 """A span is a whole number of tiles of so many keys, and there are at most so many spans."""
@@ -263,8 +263,7 @@ class KeyRuns:
         """
         k = self._k
         if k.target.subgroup_is_simd:
-            k.module.capabilities.add(Capability.GroupNonUniformBallot)
-            return shuffle(all_reduce(Var.__or__, [spans], k.lanes)[0], 0, Op.GroupNonUniformBroadcast)
+            return k.broadcast(all_reduce(Var.__or__, [spans], k.lanes)[0], 0)
         shared, order = Shared(k, I32, 1), (k.module.word(Scope.Workgroup), k.module.word(RELAXED))
         with k.when(k.index(k.lane).equals(0)):
             shared[0] = [k.index(0)]

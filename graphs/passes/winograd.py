@@ -1,7 +1,8 @@
 """Lowers a 3×3 convolution by Winograd's method, where that costs less than the implicit GEMM.
 
 F(4×4, 3×3) does a quarter of the multiplications, but its weights are four times as large, and it moves the image
-through memory twice more. F(2×2, 3×3) lies in between. fp16 and quantised convolutions are left alone.
+through memory twice more. F(2×2, 3×3) lies in between. fp16 convolutions are left alone. So are quantised
+ones, whose weights should stay small, unless the transformed weights would be smaller than the transformed picture.
 
 The plain filters are kept too. The output transform sums directly whatever a NaN or a huge input would have spoilt.
 """
@@ -37,10 +38,12 @@ def use_winograd(value: Value, context: Context) -> Value | None:
     if value.primitive != Convolution((1, 1), (1, 1), 1) or value.dtype != np.float32 or target.precision != "fp32":
         return None
     (x, filters), (batch, outputs, height, width) = value.inputs, value.shape
-    if not (target.runs_kernels and filters.folded and filters.shape[2:] == (3, 3)) or is_quantized(filters):
+    if not (target.runs_kernels and filters.folded and filters.shape[2:] == (3, 3)):
         return None
     channels = int(filters.shape[1])
     if min(channels, outputs) < FEWEST_CHANNELS or channels > MOST_CHANNELS:
+        return None
+    if is_quantized(filters) and ceil_div(height, 4) * ceil_div(width, 4) < max(channels, outputs):
         return None
     tile = _cheapest({tile: _cost(tile, height, width, channels, int(outputs), target) for tile in (1, 2, 4)})
     if tile == 1 or not _fits_bindings(value, tile, target) or not _is_moderate(filters):

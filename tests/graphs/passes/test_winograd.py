@@ -115,3 +115,12 @@ def test_products_that_would_take_too_many_bindings_are_not_made(tile, limit):
     x, w = normal(1, 16, 40, 40), normal(16, 16, 3, 3)
     with lahar.Runner(graph_of(lambda b, x: b.Conv(x, w, pads=[1] * 4), x=x.shape), "vulkan") as runner:
         assert_as_direct(runner.run({"x": x})["y"], x, w)
+
+
+@only_on("vulkan")
+@pytest.mark.parametrize(("side", "used"), [(56, True), (24, False)])
+def test_quantised_filters_are_transformed_only_if_they_then_take_less_than_the_picture(load, side, used):
+    codes = np.random.default_rng(0).integers(-127, 128, (64, 64, 3, 3), np.int8)
+    graph = graph_of(lambda b, x: b.Conv(x, b.DequantizeLinear(codes, np.float32(0.01))), x=(1, 64, side, side))
+    assert_agrees(runner := load(graph), as_onnx(graph), feeds := {"x": normal(1, 64, side, side)})
+    assert ("winograd" in kernels_of(runner, feeds)) == used

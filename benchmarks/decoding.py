@@ -10,6 +10,7 @@ from benchmarks.conversations import Conversation, Native, unrounded
 from benchmarks.plans import planning_with
 from benchmarks.timing import Unavailable, check, in_turns, report
 from lahar.scheduler.planning.planner import Planner
+from lahar.workers.commands import Dispatch
 
 PROMPT = [1, 9690, 198, 2683, 359, 253, 5356]
 TOKENS = 8
@@ -36,11 +37,11 @@ def past_of(present):
 
 
 def last_plan(work):
-    """The summary of the last plan that `work` makes."""
+    """The last plan that `work` makes."""
     plans = []
     with planning_with(lambda *given, plan=Planner.plan: plans.append(plan(*given)) or plans[-1]):
         work()
-    return plans[-1].summary
+    return plans[-1]
 
 
 def tokens_of(conversation):
@@ -56,9 +57,12 @@ def agreement(device):
                 for tokens in (PROMPT, [284], [5646], [11173]):
                     check(export, ours.run(tokens), native.run(tokens), 1e-4)
 
-            dispatches = last_plan(decode).dispatches
-        report(f"{export}: dispatches a token", dispatches, unit="")
-        report(f"{export}: the same, over the layers", dispatches / smollm2.LAYERS, at_most=12, unit="")
+            commands = [x for segment in last_plan(decode).segments for x in segment.commands]
+        kernels = [x.kernel.name for x in commands if isinstance(x, Dispatch)]
+        attention = [place for place, name in enumerate(kernels) if name.startswith("flash_")]
+        report(f"{export}: dispatches a token", len(kernels), unit="")
+        report(f"{export}: the same, over the layers", len(kernels) / smollm2.LAYERS, unit="")
+        report(f"{export}: from one layer's attention to the next", np.diff(attention).mean(), at_most=6, unit="")
 
 
 def token(device):
@@ -73,7 +77,7 @@ def token(device):
     report("peak device memory", peak / 2**20, at_most=128, unit=" MiB")
     for name, taken in times.items():
         report(name, taken * 1e3, unit=" ms")
-    report("Lahar's time over onnxruntime's", times["Lahar"] / times["onnxruntime"], at_most=3)
+    report("Lahar's time over onnxruntime's", times["Lahar"] / times["onnxruntime"], at_most=1.5)
     report("llama.cpp on Vulkan", (peer := llama_cpp.seconds_a_token(TOKENS, rounds=2)) * 1e3, unit=" ms")
     report("Lahar's speed over llama.cpp's", peer / times["Lahar"], at_least=5)
 
@@ -101,8 +105,8 @@ def long_prompts(device):
         cached = conversation.state.nbytes
     for name, each in times.items():
         report(f"a token at {name} context", each / TOKENS * 1e3, unit=" ms")
-    report("its dispatches", plan.dispatches, unit="")
-    report("its arena, where any copy would lie", plan.arena_bytes / 2**10, unit=" KiB")
+    report("its dispatches", plan.summary.dispatches, unit="")
+    report("its arena, where any copy would lie", plan.summary.arena_bytes / 2**10, unit=" KiB")
     report("one of the cache's tensors", cached / 2 / smollm2.LAYERS / 2**10, unit=" KiB")
     peer = 512 * llama_cpp.seconds_a_token(prompt=512, rounds=1)
     report("llama.cpp on Vulkan, 512 tokens, the last position's logits", peer, unit=" s")

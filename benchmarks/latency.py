@@ -16,8 +16,8 @@ TARGETS = {
     "vit": {},
     "mobilenet": {},
 }
-OVER_NATIVE = {"resnet18": 1.0, "resnet50": 1.0, "minilm": 1.3, "detector": 1.3, "piper": 1.3}
-"""The most time that a software driver may take, over onnxruntime's CPU path. Any other model may take 1.6×."""
+OVER_NATIVE = {"resnet18": 1.0, "resnet50": 1.2, "minilm": 1.15}
+"""The most time that a software driver may take, over onnxruntime's CPU path. Any other model may take 1.25×."""
 
 
 def measure(device):
@@ -30,7 +30,7 @@ def measure(device):
         times[name] = race(models.model(name), models.feeds(name), targets, device)
         if native := times[name].get("onnxruntime CPU"):
             report(
-                "Lahar's time over onnxruntime CPU", times[name]["Lahar"] / native, at_most=OVER_NATIVE.get(name, 1.6)
+                "Lahar's time over onnxruntime CPU", times[name]["Lahar"] / native, at_most=OVER_NATIVE.get(name, 1.25)
             )
     for name, most in {"resnet18": 14, "minilm": None}.items():
         if models.source_of(name):

@@ -90,7 +90,7 @@ def test_a_token_takes_few_dispatches_and_copies_no_cache(load, export, plans):
         return plans[-1].summary
 
     short, long, deeper = token(1, 5), token(1, 500), token(2, 5)
-    assert deeper.dispatches - short.dispatches <= 12
+    assert deeper.dispatches - short.dispatches <= 6
     assert long.arena_bytes - short.arena_bytes < 500 * KV_HEADS * HEAD * 4 / 2, "half of one cached tensor"
 
 

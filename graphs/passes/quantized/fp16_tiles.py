@@ -1,8 +1,8 @@
 """Sends a prompt through quantised weights on cooperative matrices, where the model permits fp16 activations.
 
-The kernel unpacks each tile of weights into shared memory as fp16, and sums in float32. Activations that are fp16
-already go as they are. MatMulNBits and QMoE let float32 ones be rounded from `accuracy_level` 2 on. A decoder's may
-pass 65,504, so each row is first scaled to fit, and its sums are scaled back:
+The kernel unpacks each tile of weights into shared memory as fp16, and sums in float32. An fp16 model permits that,
+and its activations go as they are. So do MatMulNBits and QMoE from `accuracy_level` 2 on. A decoder's float32
+activations may pass 65,504, so each row is first scaled to fit, and its sums are scaled back:
 
     a @ w  ≈  (fp16(a / s) @ fp16(w)) · s        where s is the row's largest magnitude over 2¹⁴
 """
@@ -34,12 +34,15 @@ def unpack_to_fp16(results: Sequence[Value], target: Target) -> list[Value]:
     if not (target.matrices and target.stages_operands):
         return Surveyed.of(results)
     scaled = cache(_scaled_rows)  # Once for all the matmuls that read the same activations.
+    # All that reaches a result without being rounded to fp16 on the way.
+    unrounded = cache(lambda: set(toposort(results, lambda x: x.folded or x.dtype == np.float16)))
 
     def rule(value: Value, context: Context) -> Value | None:
         a, b = value.inputs
         if value.primitive != MatMul() or value.dtype != np.float32 or not is_dequantized(b):
             return None
-        if not (is_widened(a) or _accuracy_level(b) >= 2) or value.shape[-2] <= GEMV_ROWS:
+        in_fp16 = is_widened(a) and (target.precision == "fp16" or matrices_of(b) not in unrounded())
+        if not (in_fp16 or _accuracy_level(b) >= 2) or value.shape[-2] <= GEMV_ROWS:
             return None
         if not WEIGHTS_RANGE[0] <= _bound(matrices_of(b)) <= WEIGHTS_RANGE[1]:
             return None

@@ -46,9 +46,14 @@ class CooperativeAttention(KernelConfig):
 
     @classmethod
     def applies(cls, problem: Problem) -> bool:
-        """Queries, keys and values must all be in fp16, and narrow enough."""
+        """Queries, keys and values must all be in fp16, and narrow enough.
+
+        The softmax's weights are rounded to fp16, so the result must be too, unless fp16 was asked for.
+        """
         step, target, (logits, values) = problem.step, problem.target, problem.core.inputs
         if not (step.matmuls and target.matrices and target.attends_in_matrices):
+            return False
+        if target.precision != "fp16" and step.result.dtype != F16:
             return False
         queries, keys = step.matmuls[0].inputs
         narrow = max(int(queries.shape[-1]), int(values.shape[-1])) <= WIDEST_HEAD

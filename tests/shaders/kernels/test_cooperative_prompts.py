@@ -12,6 +12,7 @@ from lahar.scheduler.planning.planner import Planner
 from tests.answers import assert_close, kernels_of, normal, onnxruntime_outputs
 from tests.graphs.operators.test_gguf import decoded, tame_blocks
 from tests.graphs.samples import graph_of, only_on
+from tests.shaders.kernels.test_dot_tile import Layer
 
 pytestmark = only_on("discrete")
 
@@ -133,6 +134,22 @@ def test_an_fp16_matmul_uses_them_unasked_and_sums_in_float32(load):
     runner = load(graph_of(lambda b, x: x @ w, x=(np.float16, "n", 44)))
     assert_close(runner.run({"x": x})["y"], np.float16(x.astype(float) @ w), 1e-3)
     assert kernels_of(runner, {"x": x}) == ["cooperative_tile"]
+
+
+def test_a_float32_matmul_of_widened_activations_keeps_its_weights_in_float32(load):
+    layer, x = Layer(64, 40, level=0), halves(20, 64)
+    runner = load(graph_of(lambda b, x: layer(b, b.Cast(x, to="float32")), x=(np.float16, "n", 64)))
+    assert_close(runner.run({"x": x})["y"], np.float32(x @ layer.weights))
+
+
+def test_float32_attention_over_widened_operands_keeps_its_softmax_in_float32(load):
+    def layers(b, *operands):
+        return b.Attention(*(b.Cast(x, to="float32") for x in operands), scale=1.0)
+
+    q, k, v = halves(3, 1, 1, 40, 16)
+    runner = load(graph_of(layers, **dict.fromkeys("qkv", (np.float16, *q.shape))))
+    powers = np.exp(q.astype(float) @ k.mT)
+    assert_close(runner.run({"q": q, "k": k, "v": v})["y"], np.float32(powers / powers.sum(-1, keepdims=True) @ v))
 
 
 def test_an_fp16_convolution_uses_them_unasked(load):

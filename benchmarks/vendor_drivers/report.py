@@ -67,6 +67,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         workloads.write_samples(folder)
         if not arguments.quick:
+            workloads.write_prompts(folder)
             workloads.write_models(folder)
             workloads.write_tests(folder)
         for gpu, process in zip(gpus, pool.map(lambda gpu: compiled(gpu, folder, "fp32", "fp16"), gpus), strict=True):

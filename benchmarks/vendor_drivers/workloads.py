@@ -9,8 +9,11 @@ import pickle
 import subprocess
 import sys
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
+
+import numpy as np
 
 import lahar
 from benchmarks import experts, models, recurrences, smollm2
@@ -35,13 +38,24 @@ def write_sample(folder, name, sample):
 
 
 def k_quants(rows, size):
-    """A matmul through GGUF's Q4_K, which holds 256 weights in 144 bytes."""
+    """A matmul through GGUF's Q4_K, which holds 256 weights in 144 bytes.
+
+    A block starts with two fp16 scales. Random ones would put the weights past the range of cooperative matrices.
+    """
+    blocks = sample_graphs.octets(size * size // 256, 144)
+    blocks[:, :4] = (sample_graphs.noise(len(blocks), 2) * 1e-4).astype(np.float16).view(np.uint8)
 
     def layers(b, x):
-        blocks = b.constant(sample_graphs.octets(size * size // 256 * 144))
-        return b.Gemm(x, b.DequantizePacked(blocks, format="gguf:q4_k", shape=[size, size]), transB=1)
+        weights = b.DequantizePacked(b.constant(blocks.ravel()), format="gguf:q4_k", shape=[size, size])
+        return b.Gemm(x, weights, transB=1)
 
     return sample_graphs.sample(layers, sample_graphs.noise(rows, size))
+
+
+def masked_attention(tokens, head, dtype, *, fed):
+    """The mask is causal, or is fed as floats."""
+    operands = [np.zeros((1, 8, tokens, head), dtype)] * 3 + [np.zeros((1, 1, tokens, tokens), dtype)] * fed
+    return sample_graphs.sample(lambda b, *inputs: b.Attention(*inputs, is_causal=int(not fed)), *operands)
 
 
 def write_samples(folder):
@@ -69,6 +83,15 @@ def write_samples(folder):
     }
     for name, (model, feeds) in layers.items():
         write(folder, name, Stage.of(lahar.load(model)), {name: x.shape for name, x in feeds.items()})
+
+
+def write_prompts(folder):
+    """Attention that skips hidden keys, and cooperative matrices. The kernel tests have these only at small sizes."""
+    for head, dtype in product((64, 128), ("float32", "float16")):
+        write_sample(folder, f"causal attention of {head} in {dtype}", masked_attention(2048, head, dtype, fed=False))
+        write_sample(folder, f"masked attention of {head} in {dtype}", masked_attention(2048, head, dtype, fed=True))
+    write_sample(folder, "large fp16 matmul", sample_graphs.matmul(2048, 2048, np.float16))
+    write_sample(folder, "Q4_K prompt", k_quants(2048, 2048))
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Split-K: a deep matmul with too few tiles to fill a GPU is summed in parts, which a second kernel adds."""
 
-from lahar.graphs.ir.arrays import move_axis, pick, reduce, split_axis
+from lahar.graphs.ir.arrays import move_axis, pick, reduce, reshape, split_axis
+from lahar.graphs.ir.layout import fastest_axis
 from lahar.graphs.ir.primitives import MatMul
 from lahar.graphs.ir.sizes import ceil_div, product
 from lahar.graphs.ir.values import Value, make
@@ -28,5 +29,7 @@ def split_k(value: Value, context: Context) -> Value | None:
         return None
     parts = max(n for n in range(2, 9) if depth % (32 * n) == 0)
     lefts, rights = (split_axis(x, axis, parts, depth // parts) for x, axis in [(a, -1), (b, -2)])
+    # A split axis looks like sliding windows, which one lane reduces alone. fp16_tiles.py takes each row's maximum.
+    lefts = reshape(a, lefts.shape) if is_dequantized(b) and fastest_axis(a) == a.rank - 1 else lefts
     sums = make(MatMul(packed=matmul.packed), [move_axis(lefts, -2, -3), rights])
     return pick(reduce("add", sums, [-3]), -3, 0)

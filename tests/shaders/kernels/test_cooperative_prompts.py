@@ -62,6 +62,13 @@ def test_a_prompt_keeps_its_precision_in_each_row_however_large_or_small(load, o
     assert kernels_of(runner, {"x": x}).count("cooperative_tile") == 1
 
 
+def test_a_workgroup_shares_the_maximum_of_each_part_of_a_split_row(load):
+    graph, weights = quantized(2048, 20, accuracy_level=4)
+    runner, x = load(graph), normal(12, 2048)
+    assert_close(runner.run({"x": x})["y"], np.float32(x @ weights), 1e-3)
+    assert kernels_of(runner, {"x": x}) == ["reduction", "elementwise", "cooperative_tile", "reduction"]
+
+
 @SLOW
 def test_every_tile_unpacks_weights_and_the_check_allows_for_their_rounding(load, monkeypatch):
     monkeypatch.setattr(autotune, "ROUNDS", 1)

@@ -141,7 +141,7 @@ FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Value]]] = {
     "gguf:q5_k": (256, 176, lambda x: _with_floors(x, x.codes(48, 128, 4, 32) + 16 * x.codes(16, 32, 1, 32))),
     "gguf:q6_k": (256, 210, _q6_k),
 }
-"""The weights and the bytes in a block, and the way from these to those."""
+"""How many weights a block has, how many bytes, and the function that decodes blocks."""
 
 
 @operator("DequantizePacked", since=29, choices={"format": FORMATS})

@@ -21,7 +21,7 @@ from lahar.shaders.spirv.language import Var
 LEAST = QuantizingMatMul.LEAST
 EACH_BYTE = 0x01010101
 INFINITY, TWO_TO_23 = 0x7F800000, 0x4B000000
-"""The bits of two floats."""
+"""Infinity and 2²³, as the bits of a float32."""
 
 
 class Activations(NamedTuple):
@@ -35,7 +35,7 @@ class Weights(NamedTuple):
     words: Sequence[Var]
     scale: Var
     zero: Var | int
-    """A float, unless all blocks share one."""
+    """The zero point: an `int` if all blocks have the same whole number, and otherwise this block's own float."""
     bits: int
     """Of each code as it was stored, which sets their order in the words."""
 

@@ -25,6 +25,7 @@ class Pipeline:
 
     def __init__(self, k: Builder, tensors: Tensors, count: Size, read: Callable[[Size], object]) -> None:
         self._k, self._tensors, self._count = k, tensors, count
+        # It stands for any iteration's number in the loads' positions, and is later replaced by a real one.
         self._any = k.name(k.index(0), 2 if count == 1 else count, varying=False)
         with tensors.noting() as loads:
             read(self._any)

@@ -5,7 +5,7 @@ MatMulNBits and QMoE permit it with `accuracy_level` 4. For a block of activatio
 
     Σ a · (q − z) · t  ≈  (Σ p · q  −  z · Σ p) · (s · t)
 
-One row is rounded just as many are. Only where cooperative matrices take many rows faster are those left to them.
+One row is rounded just as many are. But a device with cooperative matrices rounds only up to `GEMV_ROWS` rows.
 """
 
 from typing import NamedTuple

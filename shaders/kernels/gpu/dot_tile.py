@@ -41,7 +41,7 @@ from lahar.shaders.spirv.language import Builder, Var
 from lahar.shaders.spirv.workgroup import Shared, all_reduce, barrier
 
 ROUNDING, LOADING, MULTIPLYING, WRITING = 220, 24, 11, 4
-"""About how many instructions a block of A takes, a block of B, a pair of blocks, and an output."""
+"""About how many instructions it takes to round a block of A, load one of B, multiply two, and write an output."""
 
 BUSY = 512
 """How many lanes keep a core busy."""
@@ -134,7 +134,10 @@ class DotTile(KernelConfig):
 
 
 class _Stage:
-    """Rounded blocks of A in shared memory, one for each lane. Indexing it by row and block reads one."""
+    """Rounded blocks of A in shared memory, one for each lane. Indexing it by row and block reads one.
+
+    A block past A's last row is never written, and the sums that are made from it are never stored.
+    """
 
     def __init__(self, k: Builder, height: int, bits: int) -> None:
         self._k, self._bits, self._blocks = k, bits, k.lanes // height
@@ -158,7 +161,7 @@ class _Stage:
 
 def _parts(b: Value) -> BlockWeights:
     parts = block_weights(b)
-    assert parts, "the pass has checked that"
+    assert parts, "quantize_activations takes no other weights"
     return parts
 
 

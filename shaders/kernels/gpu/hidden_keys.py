@@ -184,19 +184,19 @@ class KeyRuns:
         depth, features = int(queries.shape[-1]), int(self._values.shape[-1])
         selects = all(_only_selects(value) for value, _ in _from_scores(self._step))
         with self._each_tile(spans & (self._seen.get() ^ -1)) as first:
-            self._raise(self._largest_value, self._values, (first, 0), (TILE, features))
+            self._include_magnitudes(self._largest_value, self._values, (first, 0), (TILE, features))
             if not selects:
-                self._raise(self._largest_key, keys, (0, first), (depth, TILE))
+                self._include_magnitudes(self._largest_key, keys, (0, first), (depth, TILE))
         self._seen.set(self._seen.get() | spans)
         finite = self._largest_value.get() < INFINITY_BITS
         if selects:
             return finite, k.constant(math.inf, F32)
-        self._raise(largest_query := k.cell(k.index(0)), queries, (top, 0), (self._height, depth))
+        self._include_magnitudes(largest_query := k.cell(k.index(0)), queries, (top, 0), (self._height, depth))
         query, key = all_reduce(_signed_maximum, [largest_query.get(), self._largest_key.get()], k.lanes)
         bound = k.op(Op.Bitcast, F32, query) * k.op(Op.Bitcast, F32, key) * (2 * depth)  # Twice, for the rounding.
         return finite & (_signed_maximum(query, key) < INFINITY_BITS), bound
 
-    def _raise(self, largest: Cell, matrix: Value, corner: Place, shape: tuple[int, int]) -> None:
+    def _include_magnitudes(self, largest: Cell, matrix: Value, corner: Place, shape: tuple[int, int]) -> None:
         """Raises `largest` to the magnitudes in a block. They are compared as bits, where NaN is above infinity."""
         order = -1 if is_transposed(matrix) else 1  # So that the loads coalesce.
         (top, left), (height, width) = corner[::order], shape[::order]

@@ -108,7 +108,7 @@ def test_a_boolean_mask_hides_a_key_that_is_nan_but_not_a_value(load):
 
 def test_hidden_keys_are_really_passed_over(load, precision, monkeypatch, cache):
     """A kernel that is kept from checking the values shows which of them it multiplies."""
-    monkeypatch.setattr(KeyRuns, "_raise", lambda *_: None)
+    monkeypatch.setattr(KeyRuns, "_include_magnitudes", lambda *_: None)
     feeds = operands(300, 300) | {"mask": np.where(patterns(300, 300)["sliding"], 0, LOWEST).astype("f4")}
     feeds["v"][0, 150] = np.nan
     reached = np.isnan(loaded(load, adding, precision=precision).run(feeds)["y"][0, :, 0])

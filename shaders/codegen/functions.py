@@ -30,7 +30,7 @@ def convert(x: Var, dtype: DType) -> Var:
     if x.dtype == BOOL:
         return x.select(k.constant(1, dtype), 0)
     if x.dtype == F32 and dtype in (I32, U32) and k.target.uniform_pointers:
-        return _truncated(x).viewed(dtype)
+        return _truncated(x, dtype)
     if (x.dtype, dtype) == (I32, F32):
         return k.once(("as float", x.id), lambda: k.op(Op.ConvertSToF, dtype, x))
     if "f" in kinds:
@@ -44,18 +44,22 @@ def convert(x: Var, dtype: DType) -> Var:
     return k.op(Op.SConvert if x.dtype.kind == "i" else Op.UConvert, dtype, x)
 
 
-def _truncated(x: Var) -> Var:
+def _truncated(x: Var, dtype: DType) -> Var:
     """A float's whole part as an integer. From Mesa 26, lavapipe's own conversion takes the lanes one at a time.
 
     Adding 1.5 × 2²³ to a small number leaves it in the sum's lowest bits. That is done for each half of the word.
+    A float past the type's range stops at its end, as on a GPU. The sums would otherwise lose even its sign.
     """
-    whole, magic = x.call(Glsl.Trunc), 1.5 * 2.0**23
+    least, most = np.iinfo(dtype).min, float(np.nextafter(np.float32(np.iinfo(dtype).max), np.float32(0)))
+    x = (x > least).select(x, least)
+    whole, magic = (x < most).select(x, most).call(Glsl.Trunc), 1.5 * 2.0**23
     high = whole * 2.0**-16 + magic
     low = whole - (high - magic) * 2.0**16 + magic
     high, low = (x.k.op(Op.Bitcast, I32, half) for half in (high, low))
     result = (high << 16) + low - int(np.float32(magic).view(I32))
-    x.k.once(("as float", result.id), lambda: whole + 0.0)  # A sum of quantised products goes straight back.
-    return result
+    if dtype == I32:  # A sum of quantised products goes straight back. Unsigned bits would have another value there.
+        x.k.once(("as float", result.id), lambda: whole + 0.0)
+    return result.viewed(dtype)
 
 
 def wrap(x: Var, dtype: DType) -> Var:

@@ -44,3 +44,15 @@ def test_a_float_becomes_its_whole_part_at_every_magnitude(load):
     x = np.hstack([edges, -edges, np.float32([-(2**31)]), np.float32(normal(2000) * np.logspace(-2, 8, 2000))])
     expected = np.int32(x), np.uint32(abs(x) * 1.5), np.float32(np.int32(x))
     assert [y.tobytes() for y in computed(load, layers, x=x).values()] == [y.tobytes() for y in expected]
+
+
+def test_an_unsigned_whole_part_that_is_taken_for_signed_wraps(load):
+    x = np.float32([7.5, 2**31, 3e9])
+    y = computed(load, lambda b, x: b.Cast(b.Cast(b.Cast(x, to="uint32"), to="int32"), to="float32"), x=x)
+    assert y.tolist() == [7, -(2**31), 3e9 - 2**32]
+
+
+def test_a_float_below_all_integers_becomes_the_least(load):
+    """ONNX leaves that open, but processors agree on it, and a mask that is cast must keep its sign."""
+    x = np.float32([-(2**32), -1e20, np.finfo(np.float32).min, -np.inf])
+    assert computed(load, lambda b, x: b.Cast(x, to="int32"), x=x).tolist() == [-(2**31)] * 4

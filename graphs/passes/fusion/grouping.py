@@ -60,6 +60,9 @@ from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized, matrices_of
 
 MOST_MEMBERS = 64
 MOST_REDUCTIONS = 4
+MOST_PROLOGUE_USES = 8
+"""Twins after a layer norm reach a value by four paths. With no bound, each operation could double the paths."""
+
 FEW_ELEMENTS, FEW_MEMBERS = 4096, 32
 TWINS_OPERANDS = 7
 """With fewer bindings, twins could leave no room for the codes and scales of quantised weights."""
@@ -215,17 +218,16 @@ class _Fusion:
         """Whether it is part of the norm of a matmul's one row, and each workgroup had better compute it again."""
         group, survey, target = uses[0].group, self._survey, self._target
         assert group.core is not None
-        (row, weights), in_sum = group.core.inputs, all(use.path and use.path[-1] in survey.rows for use in uses)
-        is_square = in_sum and maps(value, {"multiply"}) and value.inputs[0] is value.inputs[1]
-        if not (value in survey.norms or is_square) or not _is_one_small_row(group.core, target):
+        only_summed = all(use.path and use.path[-1] in survey.rows for use in uses)
+        is_square = only_summed and maps(value, {"multiply"}) and value.inputs[0] is value.inputs[1]
+        if not (value in survey.norms or is_square) or len(uses) > MOST_PROLOGUE_USES:
             return False
         if isinstance(value.primitive, Reduce) and (
-            value.inputs[0].count != row.count or group.reductions > MOST_REDUCTIONS
+            value.inputs[0].count != group.core.inputs[0].count or group.reductions > MOST_REDUCTIONS
         ):
             return False
         return (
-            (weights.folded or is_dequantized(weights))
-            and matrices_of(weights) is weights
+            all(_suits_a_prologue(matmul, target) for matmul in (group.core, group.second) if matmul is not None)
             and all(any(isinstance(x.primitive, MatMul) for x in use.path) for use in uses)
             and len(self._unpacked(group.operands - {value} | self._operands(value))) <= target.operands
         )
@@ -308,11 +310,16 @@ def _is_cheaper_than_a_step(value: Value, uses: list[_Use]) -> bool:
     return few and maps(value, LIGHT) and not in_loop and uses[0].group.members < FEW_MEMBERS
 
 
-def _is_one_small_row(matmul: Value, target: Target) -> bool:
-    """A prologue adds about half a multiply-add for each weight, which must cost less than the dispatch it saves."""
+def _suits_a_prologue(matmul: Value, target: Target) -> bool:
+    """Whether it multiplies one row by few constant weights. Kernels give a prologue's sums to the left side alone.
+
+    A prologue adds about half a multiply-add for each weight, which must cost less than the dispatch that it saves.
+    """
     row, weights = matmul.inputs
     is_one_row = isinstance(depth := row.count, int) and depth == row.shape[-1]
-    return target.runs_kernels and is_one_row and isinstance(n := weights.count, int) and n <= 2 * target.dispatch_cost
+    is_small = isinstance(count := weights.count, int) and count <= 2 * target.dispatch_cost
+    is_constant = (weights.folded or is_dequantized(weights)) and matrices_of(weights) is weights
+    return target.runs_kernels and is_one_row and is_small and is_constant
 
 
 def _is_matmul(group: _Group) -> bool:

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from benchmarks.plans import planning_with
-from lahar.graphs.ir.arrays import matmul, merge_axes, move_axis, reduce, split_axis
-from lahar.graphs.ir.primitives import Input, Reshape, View
+from lahar.graphs.ir.arrays import matmul, merge_axes, move_axis, reduce, reshape, split_axis
+from lahar.graphs.ir.primitives import Input, Map, Reshape, View
 from lahar.graphs.ir.sizes import NO_SIZES
 from lahar.graphs.ir.target import HOST, Target
 from lahar.graphs.ir.values import constant, evaluate, make, toposort
@@ -73,6 +73,26 @@ def test_a_norm_that_the_epilogue_reads_too_is_stored(load):
 
     graph = graph_of(block, x=(1, 48))
     assert_agrees(load(graph), as_onnx(graph), {"x": noise(1, 48)}, 1e-4)
+
+
+@pytest.mark.parametrize("scaled", [0, 1])
+def test_a_sum_that_a_twin_s_weights_follow_from_is_stored(load, scaled):
+    def block(b, x):
+        normed, weights = rms_norm(b, x, 32), [b.constant(noise(32, 8)) for _ in range(2)]
+        weights[scaled] /= b.ReduceSum(x * x)
+        return b.Sigmoid(b.MatMul(normed, weights[0])) * b.MatMul(normed, weights[1])
+
+    graph = graph_of(block, x=(1, 32))
+    assert_agrees(load(graph), as_onnx(graph), {"x": noise(1, 32)}, 1e-4)
+
+
+def test_a_prologue_ends_before_its_ways_to_the_row_multiply():
+    x = make(Input("x"), (), (4, 4, 4), np.dtype(np.float32))
+    mixed = x / reduce("add", x * x, [0, 1, 2])
+    for number in range(12):
+        mixed += move_axis(mixed, number % 2, 2)
+    *_, last = fuse([matmul(reshape(mixed, (1, 64)), constant(noise(64, 8)))], Target("software", bindings=16))
+    assert sum(x.primitive == Map("add") for x in last.members) <= 4
 
 
 @only_on("vulkan", "discrete")

@@ -11,6 +11,7 @@ since each such epilogue would become a dispatch of its own.
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from lahar.graphs.ir.arrays import concat, full, matmul, narrow, reshape, transpose
@@ -91,24 +92,22 @@ def _packed_side_by_side(weights: Sequence[Value]) -> Value | None:
     """One matrix of all their columns, if they are dequantised alike from codes and scales with a row for each."""
     counts = [x.shape[1] for x in weights]
 
-    def stacked(parts: Sequence[Value]) -> Value | None:
-        one, *_ = parts
+    @cache  # What a format reads twice, as a lookup reads its codes, is stacked once.
+    def stacked(*parts: Value) -> Value | None:
+        """The rows of one value from each of the three, if the same operations make each row from its own."""
+        first, shape = parts[0], (sum(counts), *parts[0].shape[1:])
         if [x.shape[:1] for x in parts] != [(n,) for n in counts] or len({(x.shape[1:], x.dtype) for x in parts}) > 1:
             return None
         if all(x.folded for x in parts):
-            numbers = {x.recipe if is_literal(x) else None for x in map(beneath, parts)}
-            whole = (sum(counts), *one.shape[1:])
-            return (
-                concat(parts, 0) if None in numbers or len(numbers) > 1 else broadcast(reshape(beneath(one), ()), whole)
-            )
-        moves_rows = isinstance(view := one.primitive, View) and (view.walks[0], *view.starts[:1]) != (Walk(0), 0)
-        if moves_rows or any(x.primitive != one.primitive or x.folded for x in parts):
+            is_one_number = all(is_literal(x) and x.recipe == beneath(first).recipe for x in map(beneath, parts))
+            return broadcast(reshape(beneath(first), ()), shape) if is_one_number else concat(parts, 0)
+        moves_rows = isinstance(view := first.primitive, View) and (view.walks[0], *view.starts[:1]) != (Walk(0), 0)
+        if moves_rows or any(x.primitive != first.primitive or x.folded for x in parts):
             return None
-        inputs = [x for each in zip(*(x.inputs for x in parts), strict=True) if (x := stacked(each)) is not None]
-        whole = (sum(counts), *one.shape[1:])
-        return make(one.primitive, inputs, whole, one.dtype) if len(inputs) == len(one.inputs) else None
+        inputs = [x for each in zip(*(x.inputs for x in parts), strict=True) if (x := stacked(*each)) is not None]
+        return make(first.primitive, inputs, shape, first.dtype) if len(inputs) == len(first.inputs) else None
 
-    rows = stacked([transpose(x, (1, 0)) for x in weights])
+    rows = stacked(*(transpose(x, (1, 0)) for x in weights))
     return None if rows is None else transpose(rows, (1, 0))
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.answers import as_onnx, assert_agrees, assert_close, kernels_of, normal
+from tests.graphs.operators.test_gguf import program_of, tame_blocks
 from tests.graphs.samples import graph_of, only_on
 
 pytestmark = only_on("vulkan", "discrete", "minimal")
@@ -64,8 +65,7 @@ def test_three_projections_are_one_matmul_unless_that_costs_dispatches(load, pro
     graph = graph_of(lambda b, x: {f"y{n}": y for n, y in enumerate(projections(b, x))}, x=("n", 5, 32))
     runner, feeds = load(graph), {"x": normal(3, 5, 32)}
     assert_agrees(runner, as_onnx(graph), feeds)
-    (compiled,) = runner._model._executable.executor.compiler._programs
-    assert sum(len(step.matmuls) for step in compiled.planner.program.steps) == matmuls
+    assert sum(len(step.matmuls) for step in program_of(runner).steps) == matmuls
 
 
 def test_one_projections_infinities_stay_out_of_the_others(load):
@@ -114,5 +114,17 @@ def test_three_packed_projections_are_one_matmul_if_they_are_packed_alike(load, 
 
     runner = load(graph := graph_of(layers, x=(1, 64)))
     assert_agrees(runner, as_onnx(graph), {"x": normal(1, 64)})
-    (compiled,) = runner._model._executable.executor.compiler._programs
-    assert sum(len(step.matmuls) for step in compiled.planner.program.steps) == matmuls
+    assert sum(len(step.matmuls) for step in program_of(runner).steps) == matmuls
+
+
+def test_codes_that_a_format_reads_several_times_are_merged_into_one_tensor(load):
+    data, weights = tame_blocks("gguf:iq4_nl", [24, 64])
+
+    def layers(b, x):
+        parts = (b.DequantizePacked(b.constant(x), format="gguf:iq4_nl", shape=[8, 64]) for x in np.split(data, 3))
+        return b.Concat(*(b.Gemm(x, part, transB=1) for part in parts), axis=1)
+
+    runner, x = load(graph_of(layers, x=(1, 64))), normal(1, 64)
+    assert_close(runner.run({"x": x})["y"], np.float32(np.float64(x) @ weights.T))
+    program = program_of(runner)
+    assert (sum(len(step.matmuls) for step in program.steps), len(program.weights)) == (1, 2)

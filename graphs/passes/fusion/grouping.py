@@ -32,13 +32,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import takewhile
-from typing import NamedTuple
 
 from lahar.graphs.ir.layout import keeps_order
 from lahar.graphs.ir.primitives import (
-    Attention,
     Concat,
     Copy,
     Gather,
@@ -53,8 +50,9 @@ from lahar.graphs.ir.primitives import (
 from lahar.graphs.ir.steps import Path, Step, is_free, is_literal, is_view, rearranges
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, toposort
-from lahar.graphs.passes.attention import WIDEST_HEAD, is_few
+from lahar.graphs.passes.attention import WIDEST_HEAD
 from lahar.graphs.passes.fusion.appends import join_appends
+from lahar.graphs.passes.fusion.groups import Group, Operands, Use, bindings
 from lahar.graphs.passes.fusion.survey import LIGHT, LONGEST_PATH, Rows, Survey, beneath, maps
 from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized, matrices_of
 
@@ -91,65 +89,45 @@ def _is_supplied(value: Value) -> bool:
     return value.primitive.role is Role.SUPPLIED or (value.folded and not is_view(value))
 
 
-@dataclass(eq=False)
-class _Group:
-    """A step while it grows, from its result backwards."""
-
-    results: list[Value]
-    operands: set[Value]
-    members: int = 1
-    reductions: int = 0
-    core: Value | None = None
-    path: Path = ()
-    second: Value | None = None
-    """Attention's scores, or a matmul's twin."""
-
-
-class _Use(NamedTuple):
-    group: _Group
-    path: Path
-    costly: bool = False
-    """Whether each element is asked for many times, or is asked for where it is not wanted."""
-
-
 class _Fusion:
     def __init__(self, survey: Survey, target: Target) -> None:
-        self.groups: dict[Value, _Group] = {}
+        self.groups: dict[Value, Group] = {}
         self._survey, self._target = survey, target
-        self._uses: defaultdict[Value, dict[_Use, None]] = defaultdict(dict)
+        self._uses: defaultdict[Value, dict[Use, None]] = defaultdict(dict)
         self._reduced = {x.inputs[0] for x in survey.rows if isinstance(x.primitive, Reduce)}
-        self._calls: dict[tuple[Primitive, tuple[Value, ...]], _Group] = {}
-        self._found_operands: dict[Value, set[Value]] = {}
+        self._calls: dict[tuple[Primitive, tuple[Value, ...]], Group] = {}
+        self._operands = Operands(survey)
 
     def place(self, value: Value) -> None:
         """Decides whether a value is stored. All its readers have been placed."""
         uses, role = list(self._uses.pop(value, ())), value.primitive.role
         if is_literal(value) or _is_supplied(value):
             return
-        free = is_free(value) or role is Role.FREE or value in self._survey.indices or value in self._survey.scalars
-        free = free or value in self._survey.codes
+        survey = self._survey
+        free = is_free(value) or role is Role.FREE
+        free = free or value in survey.indices or value in survey.scalars or value in survey.codes
         repeated = self._is_mask(value, uses) or self._is_shared_weight(value, uses)
-        if value in self._survey.stored or not (free or repeated or self._joins(value, uses)):
-            uses = [_Use(self._store(value), ())]
+        if value in survey.stored or not (free or repeated or self._joins(value, uses)):
+            uses = [Use(self._store(value), ())]
         elif not free:
             for group in {use.group for use in uses}:
-                group.operands = group.operands - {value} | self._operands(value)
+                group.operands = self._operands.inlining(value, group)
                 group.members += 1
 
         if role is Role.CORE and uses[0].group.core is not None:
             uses[0].group.second = value
-        elif role is Role.REDUCTION and _is_matmul(uses[0].group):
-            uses[0].group.reductions += 1
+        elif role is Role.REDUCTION and uses[0].group.is_matmul:
+            uses[0].group.reductions += 1  # A sum of its prologue, which does not become its core.
         elif role in (Role.CORE, Role.REDUCTION):
             group = uses[0].group
             group.core, group.path = value, _rearrangements(uses[0].path)
             group.reductions += 1
-            uses = [_Use(group, group.path)]
+            uses = [Use(group, group.path)]
         self._pass_to_inputs(value, uses)
 
-    def _store(self, value: Value) -> _Group:
+    def _store(self, value: Value) -> Group:
         """Starts a step for a value, unless another result of the same call has one."""
-        group = _Group([], self._operands(value))
+        group = Group([], self._operands.of(value))
         if value.primitive.role is Role.STORED:
             shared = self._calls.setdefault((value.primitive.call, value.inputs), group)
             group = group if any(x.primitive == value.primitive for x in shared.results) else shared
@@ -157,7 +135,7 @@ class _Fusion:
         self.groups[value] = group
         return group
 
-    def _pass_to_inputs(self, value: Value, uses: list[_Use]) -> None:
+    def _pass_to_inputs(self, value: Value, uses: list[Use]) -> None:
         primitive = value.primitive
         for position, x in enumerate(value.inputs):
             # Looking indices up in a vector is as elementwise as any function of them.
@@ -165,24 +143,24 @@ class _Fusion:
             for use in uses:
                 step = use.group.results[0] if value in use.group.results else value  # One path for all its results.
                 path = use.path if lookup or isinstance(primitive, Map | Copy) else (*use.path, step)
-                self._uses[x][_Use(use.group, path, use.costly or _rereads(value, position, use.group))] = None
+                self._uses[x][Use(use.group, path, use.costly or _rereads(value, position, use.group))] = None
 
-    def _has_room(self, group: _Group, value: Value) -> bool:
-        bindings = sum(map(self._bindings, group.operands - {value} | self._operands(value)))
-        return group.members < MOST_MEMBERS and bindings + len(group.results) - 1 <= self._target.operands
+    def _has_room(self, group: Group, value: Value) -> bool:
+        needed = bindings(self._operands.inlining(value, group), self._target)
+        return group.members < MOST_MEMBERS and needed + len(group.results) - 1 <= self._target.operands
 
-    def _is_mask(self, value: Value, uses: list[_Use]) -> bool:
+    def _is_mask(self, value: Value, uses: list[Use]) -> bool:
         return value in self._survey.masks and all(
-            (_in_attention(use) or _takes_one_row(use)) and self._has_room(use.group, value) for use in uses
+            (use.in_attention or use.takes_one_row) and self._has_room(use.group, value) for use in uses
         )
 
-    def _is_shared_weight(self, value: Value, uses: list[_Use]) -> bool:
+    def _is_shared_weight(self, value: Value, uses: list[Use]) -> bool:
         """Whether only matmuls read these packed weights, as a sharded one's parts do. Each unpacks them for itself."""
         return value in self._survey.dequantized and all(
-            any(isinstance(x.primitive, MatMul) for x in use.path) and self._has_room(use.group, value) for use in uses
+            use.in_matmul and self._has_room(use.group, value) for use in uses
         )
 
-    def _joins(self, value: Value, uses: list[_Use]) -> bool:
+    def _joins(self, value: Value, uses: list[Use]) -> bool:
         """Whether a value can be computed inside the step that reads it."""
         group, path, survey = uses[0].group, uses[0].path, self._survey
         if (
@@ -191,30 +169,29 @@ class _Fusion:
             or not self._has_room(group, value)
         ):
             return False
-        if value in survey.dequantized or (value in survey.pooled and _is_attention(group)):
+        if value in survey.dequantized or (value in survey.pooled and group.is_attention):
             return True
-        if _is_matmul(group) and self._is_prologue(value, uses):
+        if group.is_matmul and self._is_prologue(value, uses):
             return True
-        if _is_decoding(group) and _scales_an_input(value):
+        if group.is_decoding and _scales_an_input(value):
             return True
         if any(len(use.path) - len(group.path) > LONGEST_PATH for use in uses):
             return False
         if value in survey.rows:
             return self._shares_rows(survey.rows[value], uses)
         if isinstance(value.primitive, Pad):
-            in_matmul = any(isinstance(x.primitive, MatMul) for x in path)
-            return len(uses) == 1 and not (in_matmul and self._target.subgroup_is_simd)
+            return len(uses) == 1 and not (uses[0].in_matmul and self._target.subgroup_is_simd)
         if group.core in survey.rows and self._follows_stored(value):
             return _by_one_route(uses)
         if value in survey.epilogues and group.core is not None:
-            if _is_attention(group):
+            if group.is_attention:
                 return len(uses) == 1 and _leads_to_logits(value, uses[0])
             return self._leads_to_twin(value, uses)
         if value in survey.epilogues:
             return len(uses) == 1 and path == _rearrangements(path)
         return _by_one_route(uses) or _is_cheaper_than_a_step(value, uses)
 
-    def _is_prologue(self, value: Value, uses: list[_Use]) -> bool:
+    def _is_prologue(self, value: Value, uses: list[Use]) -> bool:
         """Whether it is part of the norm of a matmul's one row, and each workgroup had better compute it again."""
         group, survey, target = uses[0].group, self._survey, self._target
         assert group.core is not None
@@ -228,8 +205,8 @@ class _Fusion:
             return False
         return (
             all(_suits_a_prologue(matmul, target) for matmul in (group.core, group.second) if matmul is not None)
-            and all(any(isinstance(x.primitive, MatMul) for x in use.path) for use in uses)
-            and len(self._unpacked(group.operands - {value} | self._operands(value))) <= target.operands
+            and all(use.in_matmul for use in uses)
+            and len(self._operands.unpacked(self._operands.inlining(value, group))) <= target.operands
         )
 
     def _follows_stored(self, value: Value, depth: int = LONGEST_PATH) -> bool:
@@ -239,7 +216,7 @@ class _Fusion:
             x in self._uses or x in self._reduced or (depth > 0 and self._follows_stored(x, depth - 1)) for x in sources
         )
 
-    def _leads_to_twin(self, value: Value, uses: list[_Use]) -> bool:
+    def _leads_to_twin(self, value: Value, uses: list[Use]) -> bool:
         """Whether it is a twin of the step's matmul, or that twin's share of the epilogue."""
         group, twin, target = uses[0].group, self._survey.epilogues[value], self._target
         assert group.core is not None
@@ -252,12 +229,12 @@ class _Fusion:
         path = tuple((x.primitive, x.shape) for x in group.path)
         if others or any(use.costly for use in uses) or own != (path if value is twin else path[: len(own)]):
             return False
-        operands = group.operands - {value} | self._operands(value) | self._operands(twin)
-        if len(self._unpacked(operands - {twin})) > target.operands:
+        operands = self._operands.inlining(value, group) | self._operands.of(twin)
+        if len(self._operands.unpacked(operands - {twin})) > target.operands:
             return False
         return target.subgroup_is_simd or (target.runs_kernels and twin.shape[-2] <= GEMV_ROWS)
 
-    def _shares_rows(self, rows: Rows, uses: list[_Use]) -> bool:
+    def _shares_rows(self, rows: Rows, uses: list[Use]) -> bool:
         group = uses[0].group
         if group.core is not None and (
             self._survey.rows.get(group.core) != rows or group.reductions >= MOST_REDUCTIONS
@@ -273,37 +250,14 @@ class _Fusion:
             for use in uses
         )
 
-    def _unpacked(self, operands: set[Value]) -> set[Value]:
-        """The same, with the codes, scales and zero points in place of the weights that a matmul makes of them."""
-        dequantized = self._survey.dequantized
-        return set[Value]().union(*(self._unpacked(self._operands(x)) if x in dequantized else {x} for x in operands))
 
-    def _bindings(self, value: Value) -> int:
-        """A gather may reach all over a weight, so one past the binding limit takes several."""
-        return 1 + (int(value.count) * value.dtype.itemsize - 1) // self._target.binding_bytes if value.folded else 1
-
-    def _operands(self, value: Value) -> set[Value]:
-        """What a value reads, beneath the views and the scalars that each reader computes for itself."""
-        if (found := self._found_operands.get(value)) is not None:
-            return found
-        found = self._found_operands[value] = set()
-        for x in value.inputs:
-            while (is_free(x) and x not in self._survey.stored) or x in self._survey.scalars:
-                x = next((source for source in x.inputs if not is_literal(source)), x.inputs[0])
-            if x in self._survey.codes:
-                found |= self._operands(x)
-            elif not is_literal(x) and x not in self._survey.indices:
-                found.add(x)
-        return found
-
-
-def _by_one_route(uses: list[_Use]) -> bool:
+def _by_one_route(uses: list[Use]) -> bool:
     """Whether each element is wanted once, or once for each pass of a reduction."""
     routes = {tuple(x for x in use.path if not isinstance(x.primitive, Reduce)) for use in uses}
     return len(routes) == 1 and not any(use.costly for use in uses)
 
 
-def _is_cheaper_than_a_step(value: Value, uses: list[_Use]) -> bool:
+def _is_cheaper_than_a_step(value: Value, uses: list[Use]) -> bool:
     """Whether it is light arithmetic on a few numbers, such as a quantiser's scales, outside any inner loop."""
     few = isinstance(value.count, int) and value.count <= FEW_ELEMENTS
     in_loop = any(x.primitive.role not in (Role.FREE, Role.INLINE) for use in uses for x in use.path)
@@ -322,44 +276,22 @@ def _suits_a_prologue(matmul: Value, target: Target) -> bool:
     return target.runs_kernels and is_one_row and is_small and is_constant
 
 
-def _is_matmul(group: _Group) -> bool:
-    return group.core is not None and isinstance(group.core.primitive, MatMul)
-
-
-def _is_attention(group: _Group) -> bool:
-    return group.core is not None and isinstance(group.core.primitive, Attention)
-
-
-def _in_attention(use: _Use) -> bool:
-    """Whether attention itself reads it, and not the matmul of its scores or its epilogue."""
-    cores = [x for x in use.path if x.primitive.role is Role.CORE]
-    return _is_attention(use.group) and cores == [use.group.core]
-
-
-def _takes_one_row(use: _Use) -> bool:
-    return not use.costly and any(is_view(x) and 1 in x.shape[-2:] for x in use.path)
-
-
-def _is_decoding(group: _Group) -> bool:
-    return group.core is not None and _is_attention(group) and is_few(group.core.shape[-2])
-
-
 def _scales_an_input(value: Value) -> bool:
     """As exporters scale the keys of cross-attention, which are fed."""
     sources = [x for x in map(beneath, value.inputs) if not is_literal(x)]
     return value.primitive == Map("multiply") and len(sources) == 1 and _is_supplied(sources[0])
 
 
-def _rereads(value: Value, position: int, group: _Group) -> bool:
+def _rereads(value: Value, position: int, group: Group) -> bool:
     """As its primitive says, but for two cases that make rotary embeddings free."""
-    if value is group.second and _is_decoding(group) and position == 0:
+    if value is group.second and group.is_decoding and position == 0:
         return False  # A few queries are loaded once, before the loop over the keys.
     if isinstance(value.primitive, Concat) and value.inputs[position].primitive == Map("negative"):
         return False
     return value.primitive.rereads(value, position)
 
 
-def _leads_to_logits(value: Value, use: _Use) -> bool:
+def _leads_to_logits(value: Value, use: Use) -> bool:
     """Whether a value is attention's QKᵀ, or elementwise work between that and its softmax."""
     core, start = use.group.core, len(use.group.path)
     if core is None or use.path[start : start + 1] != (core,) or use.costly or use.group.second is not None:

@@ -40,7 +40,7 @@ from lahar.graphs.ir.values import Value
 from lahar.shaders.codegen.elements import KernelSpec
 from lahar.shaders.codegen.places import runs
 from lahar.shaders.kernel import Kernel
-from lahar.shaders.spirv.language import Positive
+from lahar.shaders.spirv.indices import Positive
 
 FOLLOWED = Map, Copy, View, Reshape, Pad, Concat, MatMul, WinogradInput, WinogradOutput
 """The primitives whose axes `_Axes` can relate. A step with any other keeps its sizes."""

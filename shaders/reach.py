@@ -6,7 +6,7 @@ A tensor larger than the device's binding limit is bound one window at a time, a
 from lahar.graphs.ir.bucket import Bucket, Interval
 from lahar.graphs.ir.sizes import Atom, Symbol, symbols
 from lahar.shaders.kernel import Window
-from lahar.shaders.spirv.language import Alias
+from lahar.shaders.spirv.indices import Alias
 
 
 class _Indices(Bucket):

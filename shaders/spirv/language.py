@@ -10,28 +10,14 @@ Where marking an instruction as exact is slow, a sum or a product is itself spel
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
-from itertools import filterfalse
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from lahar.graphs.ir.dtypes import DType, Scalar
-from lahar.graphs.ir.sizes import (
-    Atom,
-    Division,
-    Size,
-    Symbol,
-    below,
-    multiple_of,
-    nonnegative,
-    polynomial,
-    product,
-    symbols,
-    terms,
-)
+from lahar.graphs.ir.sizes import Atom, Division, Size, Symbol, below, multiple_of, product, symbols, terms
 from lahar.graphs.ir.target import Target
 from lahar.shaders.spirv import assembler
 from lahar.shaders.spirv.assembler import (
@@ -50,6 +36,7 @@ from lahar.shaders.spirv.assembler import (
     Storage,
     instruction,
 )
+from lahar.shaders.spirv.indices import Alias, is_positive, is_size, slowest_first, split_long_sums
 
 T = TypeVar("T")
 
@@ -139,18 +126,6 @@ class BitField(NamedTuple):
     zero: int = 0
 
 
-class Alias(Symbol):
-    """A symbol that equals `index` as long as that is below its extent."""
-
-    def __init__(self, name: str, index: Size, extent: Size) -> None:
-        super().__init__(name, extent=extent)
-        self.index = index
-
-
-class Positive(Symbol):
-    """A size that is never zero, so that a loop over it needs no test before its first iteration."""
-
-
 class Cell:
     """A variable of an invocation's own, which can be assigned."""
 
@@ -164,16 +139,6 @@ class Cell:
 
     def set(self, value: Var) -> None:
         self._k.statement(Op.Store, self._variable, value.id)
-
-
-def _is_size(atom: Atom) -> bool:
-    return all(symbol.extent is None for symbol in atom.symbols)
-
-
-def _is_positive(size: Size) -> bool:
-    """Whether the form alone shows that it is above zero."""
-    certain = (all(isinstance(atom, Positive) for atom in atoms) for atoms in terms(size))
-    return size != 0 and nonnegative(size) and any(certain)
 
 
 class Builder:
@@ -409,26 +374,11 @@ class Builder:
         return symbol.size
 
     def _sum(self, size: Size) -> Var:
-        """Adds the slowest-changing terms first, so that neighbours and iterations share their partial sums."""
-
         if offset := terms(size).get((), 0):
             return self.index(size - offset) + offset
-
-        def pace(term: tuple[tuple[Atom, ...], int]) -> tuple[bool, int, tuple[Atom, ...]]:
-            inside = [symbol for atom in term[0] for symbol in atom.symbols]
-            depth = max(self._depths.get(symbol, 0) for symbol in inside)
-            return not self._varying.isdisjoint(inside), depth, term[0]
-
-        # A long sum of sizes, such as an offset into a concatenation, is worked out by the host.
-        by_index: defaultdict[tuple[Atom, ...], dict[tuple[Atom, ...], int]] = defaultdict(dict)
-        for atoms, coefficient in terms(size).items():
-            by_index[tuple(filterfalse(_is_size, atoms))][tuple(filter(_is_size, atoms))] = coefficient
-        parts = []
-        for atoms, own in by_index.items():
-            if len(own) > 2 and len(symbols(factor := polynomial(own))) > 2:
-                parts.append(reduce(Var.__mul__, map(self._atom, atoms), self._uniform(factor)))
-                size -= factor * product(atom.size for atom in atoms)
-        for atoms, coefficient in sorted(terms(size).items(), key=pace) if size != 0 else ():
+        with_long_sums, rest = split_long_sums(size)
+        parts = [reduce(Var.__mul__, map(self._atom, atoms), self._uniform(x)) for atoms, x in with_long_sums.items()]
+        for atoms, coefficient in slowest_first(rest, self._depths, self._varying):
             factors = [self._atom(atom) for atom in atoms] + [self.index(coefficient)] * (coefficient != 1)
             parts.append(reduce(Var.__mul__, factors))
         return reduce(Var.__add__, parts)
@@ -436,7 +386,7 @@ class Builder:
     def _atom(self, atom: Atom) -> Var:
         if atom in self._bound:
             return self._bound[atom]
-        if isinstance(atom, Division) and (not _is_size(atom) or (atom.nonnegative and atom.remainder)):
+        if isinstance(atom, Division) and (not is_size(atom) or (atom.nonnegative and atom.remainder)):
             if atom.remainder:
                 return self.index(atom.numerator - atom.numerator // atom.divisor * atom.divisor)
             return self.once(atom, lambda: self._quotient(self.index(atom.numerator).viewed(U32), atom.divisor))
@@ -447,7 +397,7 @@ class Builder:
 
         With m = 2⁶³ // d + 1, x * m >> 63 is x // d for every x below 2³² and d below 2³¹.
         """
-        if isinstance(divisor, int) or not self.target.uniform_pointers or not all(map(_is_size, symbols(divisor))):
+        if isinstance(divisor, int) or not self.target.uniform_pointers or not all(map(is_size, symbols(divisor))):
             return (numerator / self.index(divisor)).viewed(I32)
         x, low, high = (self.op(Op.UConvert, U64, x) for x in (numerator, *self.wide_index(2**63 // divisor + 1)))
         return self.op(Op.UConvert, U32, x * high + (x * low >> 32) >> 31).viewed(I32)
@@ -488,12 +438,13 @@ class Builder:
         if count == 1:
             yield 0
             return
-        # Lavapipe keeps the counter in a vector, and stalls while it looks there for a lane that is on. So if all are,
-        # the lanes start from unlike numbers, and lane 0's count is read. If they started from their own numbers, Mesa
-        # would keep those in the counter's register, and no longer see them as constants.
+        # Lavapipe keeps a counter in a vector, and to use it as a scalar it stalls to find a lane that is on. Where all
+        # lanes are on, the kernel reads lane 0's counter instead. The lanes count from different numbers, or Mesa would
+        # drop that read. They count from -lane: Mesa would keep `lane` itself in the counter's register, and no longer
+        # see it as a constant.
         by_lane = self.is_one_vector and not self.diverged
         counter, end = self.cell(self.index(-self.lane if by_lane else 0)), self.index(count)
-        some = None if _is_positive(count) else self.inside((0, count))
+        some = None if is_positive(count) else self.inside((0, count))
         with self.when(some), self.repeat(count if most is None else most, together=True) as again:
             own = counter.get()
             iteration = self.broadcast(own, 0) if by_lane else own

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from lahar.graphs.ir.primitives import Scatter
 from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.target import Target
+from lahar.graphs.passes.fusion.groups import bindings
 
 
 def join_appends(steps: Sequence[Step], target: Target) -> list[Step]:
@@ -20,13 +21,21 @@ def join_appends(steps: Sequence[Step], target: Target) -> list[Step]:
         if isinstance(result.primitive, Scatter) and result.primitive.unique and readers[result.inputs[0]] == 1:
             kind = result.primitive, result.shape, result.inputs[2].shape
             first = waiting.pop(kind, None)
-            if first is not None and len((both := _together(first, step)).tensors) <= target.operands + 1:
+            if first is not None and _fits(both := _together(first, step), target):
                 del joined[first]
                 step = both
             else:
                 waiting[kind] = step
         joined[step] = None
     return list(joined)
+
+
+def _fits(step: Step, target: Target) -> bool:
+    """A scatter may reach all over its result, so the two share the spare bindings. Larger pools stay apart."""
+    each = 1 + (target.bindings - target.operands - 1) // 2
+    return bindings(step.tensors, target) <= target.operands + 1 and all(
+        x.count * x.dtype.itemsize <= each * target.binding_bytes for x in step.results
+    )
 
 
 def _together(first: Step, second: Step) -> Step:

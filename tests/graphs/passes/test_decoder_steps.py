@@ -1,8 +1,11 @@
 """A decoder's token takes few dispatches: a norm is a matmul's prologue, and keys and values are appended together."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
+import lahar
 from benchmarks.plans import planning_with
 from lahar.graphs.ir.arrays import matmul, merge_axes, move_axis, reduce, reshape, split_axis
 from lahar.graphs.ir.primitives import Input, Map, Reshape, View
@@ -113,6 +116,20 @@ def test_keys_and_values_are_appended_in_one_dispatch_unless_one_follows_from_th
         for row, expected in zip(rows, np.cumsum(2 * rows * values, 0), strict=True):
             np.testing.assert_allclose(runner.run({"x": row[None]}, state=state)["y"][0], expected, 1e-5, 1e-5)
     assert sum(bool(step.overwrites) for step in plans[-1].steps) == appends
+
+
+def test_keys_and_values_are_appended_apart_once_they_outgrow_half_the_bindings_each(limit):
+    def cache(b, x, past_keys, past_values):
+        keys, values = b.Concat(past_keys, x, axis=0), b.Concat(past_values, -2 * x, axis=0)
+        return {"y": b.ReduceSum(values, [0]) + b.ReduceSum(keys, [0]), "k": keys, "v": values}
+
+    limit(binding_bytes=1 << 14, bindings=16)
+    graph = graph_of(cache, x=("new", 64), past_keys=("n", 64), past_values=("n", 64))
+    rows = np.rint(noise(500, 64))
+    with lahar.Runner(graph, "vulkan") as runner, runner.state({"k": "past_keys", "v": "past_values"}) as state:
+        for start, end in pairwise([0, 1, 2, 499, 500]):
+            sums = runner.run({"x": rows[start:end]}, state=state)["y"]
+            np.testing.assert_array_equal(sums, -rows[:end].sum(0, keepdims=True))
 
 
 @pytest.mark.parametrize("seed", range(40))

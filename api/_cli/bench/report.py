@@ -9,7 +9,7 @@ from importlib.metadata import version
 from lahar._cli.bench import rates
 from lahar._cli.sample_graphs import Sample, noise, sample, samples
 from lahar._runner import Runner, observed
-from lahar.graphs.errors import DeviceError, LaharError, OutOfMemoryError
+from lahar.graphs.errors import DeviceError, InputError, LaharError, OutOfMemoryError
 from lahar.scheduler.diagnostics.check import Checker
 from lahar.scheduler.diagnostics.text import printable
 from lahar.workers.vulkan import discovery
@@ -26,6 +26,10 @@ RATES = {
 
 
 def print_report(device: str | int, memory_limit: int | None, as_json: bool) -> None:
+    if device == "host":
+        raise InputError(
+            "with no model, this compares a Vulkan device with the host. Choose a device, or give a model."
+        )
     rows: dict[str, str] = {}
     for name, outcome in _rows(device, memory_limit):
         if not as_json:

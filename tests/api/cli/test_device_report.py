@@ -45,3 +45,8 @@ def test_a_wrong_kernel_is_named_and_a_wrong_answer_gets_no_rate(command_line, m
 def test_the_whole_report_passes(command_line):
     process = command_line("bench")
     assert not process.returncode and "FAILED" not in process.stdout and "not tried" not in process.stdout
+
+
+def test_the_host_is_not_compared_with_itself(command_line):
+    process = command_line("bench", "--device", "host")
+    assert process.returncode == 1 and "or give a model" in process.stderr

@@ -184,7 +184,7 @@ def _build(spec: KernelSpec, config: KernelConfig) -> Kernel:
     assert k.lanes <= spec.target.lanes and k.shared_bytes <= spec.target.shared_bytes, config
     kernel = Kernel(
         name=str(config),
-        spirv=k.module.assemble(k.lanes),
+        spirv=k.finish(),
         slots=tuple(tensors.slots),
         parameters=tuple(k.parameters),
         groups=k.groups,

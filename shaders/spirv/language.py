@@ -195,6 +195,11 @@ class Builder:
         else:
             self.lane = self.name(self._built_in(BuiltIn.LocalInvocationId), lanes)
 
+    def finish(self) -> bytes:
+        """Returns the SPIR-V. Only the garbage collector frees a builder, so it drops the keys that hold weights."""
+        self._known.clear()
+        return self.module.assemble(self.lanes)
+
     # Instructions
 
     def statement(self, op: Op, *operands: int) -> None:

@@ -418,7 +418,8 @@ class Builder:
     # Control flow
 
     @contextmanager
-    def when(self, condition: Var | None) -> Iterator[None]:
+    def when(self, condition: Var | None, *, together: bool = False) -> Iterator[None]:
+        """With `together`, the caller guarantees that all lanes agree on the condition."""
         if condition is None:
             yield
             return
@@ -426,7 +427,7 @@ class Builder:
         self.statement(Op.SelectionMerge, after, assembler.CONTROL_NONE)
         self.statement(Op.BranchConditional, condition.id, body, after)
         self.statement(Op.Label, body)
-        with self._scope(diverges=condition.id not in self.agreed):
+        with self._scope(diverges=not together and condition.id not in self.agreed):
             yield
         self.statement(Op.Branch, after)
         self.statement(Op.Label, after)

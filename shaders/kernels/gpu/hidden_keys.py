@@ -135,9 +135,10 @@ class KeyRuns:
         k = self._k
         pending, hidden = map(k.cell, self._guess(top))
         ceiling = k.cell(k.constant(0, F32))
-        with k.when(~(spans := hidden.get()).equals(0)):  # This comes first, while the registers are free.
+        # This comes first, while the registers are free.
+        with k.when(~(spans := hidden.get()).equals(0), together=True):
             ceiling.set(self._ceiling(spans, top))
-        with k.repeat(1) as again:  # The loops inside are bounded for all the runs together.
+        with k.repeat(1, together=True) as again:  # The loops inside are bounded for all the runs together.
             with self._next_run(pending) as (first, tiles):
                 count = k.index(tiles * TILE).call(Glsl.SMin, k.index(self._keys - first * TILE))
                 yield first * TILE, k.name(count, self._keys + 1, varying=False)
@@ -240,7 +241,7 @@ class KeyRuns:
     def _each_tile(self, spans: Var) -> Iterator[Size]:
         """Runs the body for the first key of each tile in these spans."""
         k, rest = self._k, self._k.cell(spans)
-        with k.repeat(1) as again:
+        with k.repeat(1, together=True) as again:
             with self._next_run(rest) as (first, tiles), k.loop(tiles, self._tiles) as tile:
                 yield k.bounded(first + tile, self._tiles) * TILE
             again(~rest.get().equals(0))
@@ -252,7 +253,7 @@ class KeyRuns:
         carried = word + (word & -word)  # The carry clears the run, and sets the bit after it.
         spans.set(word & carried)
         first, end = (x.call(Glsl.FindILsb).call(Glsl.UMin, SPANS) * k.index(self._span) for x in (word, carried))
-        with k.when(~word.equals(0)):
+        with k.when(~word.equals(0), together=True):
             tiles = end.call(Glsl.SMin, k.index(self._tiles)) - first
             yield k.name(first, self._tiles, varying=False), k.name(tiles, self._tiles + 1, varying=False)
 

@@ -34,6 +34,9 @@ from lahar.shaders.spirv.workgroup import exchanged
 VECTORS, TILE_ROWS = 2, 6
 """The queries of a lane, and how many keys or features it takes at once. Their product is AVX2's spare registers."""
 
+LONG_HEAD, SHORT_BLOCK = 64, 4
+"""With so many features, only a block of so few keys leaves the loop short enough for a CPU's cache of decoded code."""
+
 MANY_QUERIES = 512
 """With so many, there are enough workgroups even if each takes several tiles."""
 
@@ -61,7 +64,9 @@ class WideAttention(KernelConfig):
         """A longer block rescales the outputs less often, but takes longer to compile."""
         choices = (8, 4, 2) if problem.shape[-2] >= MANY_QUERIES else ()
         turns = next((n for n in choices if may_skip(problem, n)), 1)
-        return (cls(block, may_skip(problem), turns) for block in (TILE_ROWS, 2 * TILE_ROWS))
+        is_long = problem.shape[-1] >= LONG_HEAD and not problem.target.has_scatter
+        blocks = [*[SHORT_BLOCK] * is_long, TILE_ROWS, 2 * TILE_ROWS]
+        return (cls(block, may_skip(problem), turns) for block in blocks)
 
     def cost(self, problem: Problem) -> float:
         """In flash_decoding.py's unit. It takes about a third as long for a query, but only whole tiles of them."""

@@ -10,8 +10,8 @@ import torch
 from lahar._torch.snapshots import Checkpoints, is_small, snapshot
 from lahar.graphs.formats.aten.types import as_array
 from lahar.graphs.ir.dtypes import Array
-from lahar.graphs.ir.mapped_file import immutable
 from lahar.graphs.ir.primitives import Parameter
+from lahar.graphs.ir.storage.immutable import immutable
 
 
 class User(Protocol):

@@ -17,7 +17,7 @@ from lahar.graphs.ir.layers import (
     nested_layers,
     type_attributes,
 )
-from lahar.graphs.ir.mapped_file import immutable
+from lahar.graphs.ir.storage.immutable import immutable
 from lahar.graphs.model.graph import Graph
 from lahar.ort._options import SessionOptions
 from lahar.ort._values import OrtValue

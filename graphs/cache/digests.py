@@ -13,7 +13,8 @@ import msgpack
 
 from lahar.graphs.cache import disk
 from lahar.graphs.ir.dtypes import Array
-from lahar.graphs.ir.mapped_file import is_editable, pieces, place_in_file
+from lahar.graphs.ir.storage.immutable import is_immutable
+from lahar.graphs.ir.storage.mapped_file import pieces, place_in_file
 from lahar.graphs.ir.values import check_interrupted
 from lahar.graphs.threads import for_each
 
@@ -47,7 +48,7 @@ def digests(arrays: Iterable[Array]) -> dict[int, bytes]:
         if added := {place: new[number] for number, place in places.items() if number in new}:
             disk.keep("digests", stamp, msgpack.packb(indexes[stamp] | added))
     for number, array in large.items():
-        if not is_editable(array):
+        if is_immutable(array):
             weakref.finalize(array, _known.pop, number, None).atexit = False
             _known[number] = found[number]
     return found

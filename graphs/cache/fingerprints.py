@@ -9,8 +9,9 @@ import numpy as np
 from lahar.graphs.cache.digests import digests
 from lahar.graphs.ir.dtypes import Array, tag
 from lahar.graphs.ir.layers import LayerGraph, layers_of, nested_layers
-from lahar.graphs.ir.mapped_file import is_doubtful, is_editable
 from lahar.graphs.ir.primitives import Parameter
+from lahar.graphs.ir.storage.immutable import is_immutable
+from lahar.graphs.ir.storage.mapped_file import is_doubtful
 
 FEWEST_LAYERS = 64
 """A program may build any number of smaller graphs, and each compiles in a few milliseconds."""
@@ -67,7 +68,7 @@ class Fingerprint:
         if isinstance(value, np.ndarray):
             self.parts.append(value)
             self._arrays.append(value)
-            if editable := is_editable(value):
+            if editable := not is_immutable(value):
                 self.editable.append(value)
             return {tag(value.dtype): (value.shape, editable)}
         if isinstance(value, Parameter):

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from lahar.graphs.cache import disk
-from lahar.graphs.ir.mapped_file import stamp_of
+from lahar.graphs.ir.storage.stamps import stamp_of
 
 FOLDERS = [Path(__file__).parents[2] / name for name in ("graphs", "scheduler", "shaders", "workers")]
 

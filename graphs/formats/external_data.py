@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 
 from lahar.graphs.errors import FormatError
-from lahar.graphs.ir.mapped_file import MappedFile, file_contents
+from lahar.graphs.ir.storage.mapped_file import MappedFile, file_contents
 
 Locate = Callable[[str], Path]
 """Gives the file of external data that has this path relative to the model."""

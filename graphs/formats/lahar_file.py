@@ -14,7 +14,7 @@ from lahar.graphs.cache.atomic import replacing
 from lahar.graphs.errors import FormatError, GraphError, InputError
 from lahar.graphs.formats.description import describe_graph, rebuild_graph
 from lahar.graphs.ir.dtypes import Array, DType
-from lahar.graphs.ir.mapped_file import bytes_of, in_memory, pieces
+from lahar.graphs.ir.storage.mapped_file import bytes_of, in_memory, pieces
 from lahar.graphs.model.graph import Graph
 
 MAGIC = msgpack.packb("lahar")

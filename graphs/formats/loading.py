@@ -20,7 +20,7 @@ from lahar.graphs.formats.external_data import ExternalData, Locate, beside
 from lahar.graphs.formats.model_file import ModelFile
 from lahar.graphs.formats.onnx_cache import OnnxEntry
 from lahar.graphs.ir.layers import first_kernel
-from lahar.graphs.ir.mapped_file import MappedFile, bytes_of, file_contents
+from lahar.graphs.ir.storage.mapped_file import MappedFile, bytes_of, file_contents
 from lahar.graphs.model.graph import Graph
 
 if TYPE_CHECKING:

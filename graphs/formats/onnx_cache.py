@@ -18,7 +18,7 @@ from lahar.graphs.formats.external_data import ExternalData
 from lahar.graphs.formats.model_file import ModelFile
 from lahar.graphs.ir.dtypes import Array, DType
 from lahar.graphs.ir.layers import CONTAINERS, TensorType
-from lahar.graphs.ir.mapped_file import file_of, in_memory, place_in_file
+from lahar.graphs.ir.storage.mapped_file import in_memory, place_in_file
 
 
 class OnnxEntry:
@@ -56,14 +56,12 @@ class OnnxEntry:
             description, arrays, _ = describe_graph(model.graph)
             places = list(map(place_in_file, arrays))
             held = sum(x.nbytes for x, place in zip(arrays, places, strict=True) if not place)
-            if all(identities.values()) and held < disk.BOUNDS["graphs"] // 2:
+            if held < disk.BOUNDS["graphs"] // 2:
                 stored = [place or (in_memory(x).tobytes(), 0) for x, place in zip(arrays, places, strict=True)]
                 rest = Writer([model.graph]).write(model)
                 versioned.keep("graphs", self._key, msgpack.packb([identities, description, stored, rest]))
 
 
-def _identity(data: memoryview) -> str | None:
-    """A file's stamp, or else a hash of it if it is in memory. A mapped one may be far too large for that."""
-    if place := place_in_file(array := np.asarray(data)):
-        return place[0]
-    return None if file_of(array) else disk.digest(data).hex()
+def _identity(data: memoryview) -> str:
+    """Returns a mapped file's stamp, or a hash of a file that was read at once."""
+    return place[0] if (place := place_in_file(np.asarray(data))) else disk.digest(data).hex()

@@ -18,7 +18,8 @@ from lahar.graphs.formats.onnx_opsets import known_opset
 from lahar.graphs.formats.onnx_parsing import text
 from lahar.graphs.ir.dtypes import BFLOAT16, PLAIN_DTYPES, Array, DType
 from lahar.graphs.ir.layers import CONTAINERS, Layer, TensorType, type_attributes
-from lahar.graphs.ir.mapped_file import bytes_of, frozen, immutable, in_memory
+from lahar.graphs.ir.storage.immutable import frozen, immutable
+from lahar.graphs.ir.storage.mapped_file import bytes_of, in_memory
 from lahar.graphs.model.graph import Graph
 
 LARGEST_SPARSE = 1 << 31

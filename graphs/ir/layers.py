@@ -13,8 +13,9 @@ import numpy as np
 
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.dtypes import Array, DType
-from lahar.graphs.ir.mapped_file import file_of, immutable, in_memory
 from lahar.graphs.ir.primitives import Parameter
+from lahar.graphs.ir.storage.immutable import immutable
+from lahar.graphs.ir.storage.mapped_file import file_of, in_memory
 
 if TYPE_CHECKING:
     import networkx as nx  # Importing it takes a tenth of a second, which a process with a warm cache can save.

@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.dtypes import NARROW, Array, DType, Scalar, tag, wide_type
-from lahar.graphs.ir.mapped_file import in_memory
 from lahar.graphs.ir.primitives import Constant, Epoch, Map, Parameter, Primitive, Reshape, SizeData, View, Walk
 from lahar.graphs.ir.sizes import Expression, Shape, Size, Sizes, equal, product, traced_value
+from lahar.graphs.ir.storage.mapped_file import in_memory
 
 FOLDED_ELEMENTS, FOLDED_GROWTH, FOLDED_OPERATIONS = 1 << 22, 8, 256
 """A folded value has at most max(ELEMENTS, GROWTH × its largest constant) elements, and OPERATIONS for each."""

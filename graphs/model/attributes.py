@@ -8,8 +8,8 @@ import numpy as np
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.dtypes import DTYPES
 from lahar.graphs.ir.layers import LayerGraph, declared_shape
-from lahar.graphs.ir.mapped_file import frozen
 from lahar.graphs.ir.primitives import Parameter
+from lahar.graphs.ir.storage.immutable import frozen
 from lahar.graphs.operators.arithmetic import ONNX_DTYPES
 
 

@@ -17,7 +17,7 @@ from lahar.graphs.ir.layers import (
     layers_of,
     needed_layers,
 )
-from lahar.graphs.ir.mapped_file import ReadOnAccess, file_of
+from lahar.graphs.ir.storage.mapped_file import ReadOnAccess, file_of
 from lahar.graphs.model.attributes import checked_attributes
 from lahar.graphs.model.inference import Inference
 from lahar.graphs.operators import is_supported

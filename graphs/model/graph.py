@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import LayerGraph, layers_of
-from lahar.graphs.ir.mapped_file import ReadOnAccess, file_of
 from lahar.graphs.ir.primitives import Parameter
+from lahar.graphs.ir.storage.mapped_file import ReadOnAccess, file_of
 
 if TYPE_CHECKING:
     import networkx as nx  # It is slow to import, so editing.py, which needs it, is imported only where it is used.

@@ -11,9 +11,9 @@ import trio
 
 from lahar.graphs.cache import versioned
 from lahar.graphs.ir.dtypes import Array
-from lahar.graphs.ir.mapped_file import copy_into, is_doubtful
 from lahar.graphs.ir.primitives import Copy, Epoch, Parameter
 from lahar.graphs.ir.sizes import NO_SIZES
+from lahar.graphs.ir.storage.mapped_file import copy_into, is_doubtful
 from lahar.graphs.ir.values import Value, evaluate_lazily, parameter_contents, sources_of
 from lahar.scheduler.memory import copying
 from lahar.scheduler.memory.weight_keys import Weight

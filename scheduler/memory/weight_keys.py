@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lahar.graphs.cache.digests import digests
-from lahar.graphs.ir.mapped_file import is_editable
 from lahar.graphs.ir.primitives import Constant, Parameter
+from lahar.graphs.ir.storage.immutable import is_immutable
 from lahar.graphs.ir.values import Value, make_recipe, toposort
 
 
@@ -47,7 +47,7 @@ def weight_keys(weights: Sequence[Value]) -> list[WeightKey]:
             return ("parameter", id(source)), False  # A bundle that has this key keeps the parameter alive.
         if not constant.by_name:
             return constant.identity, True
-        if not is_editable(source):
+        if is_immutable(source):
             return contents[id(source)], True
         return (source.ctypes.data, contents[id(source)]), False
 

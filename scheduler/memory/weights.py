@@ -12,8 +12,8 @@ import trio
 
 from lahar.graphs.cache import disk
 from lahar.graphs.errors import OutOfMemoryError
-from lahar.graphs.ir.mapped_file import is_readable
 from lahar.graphs.ir.primitives import Epoch, Parameter
+from lahar.graphs.ir.storage.mapped_file import is_readable
 from lahar.graphs.ir.target import MIB
 from lahar.graphs.ir.values import Value, sources_of
 from lahar.scheduler.memory import copying

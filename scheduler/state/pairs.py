@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import INITIAL, LayerGraph, constant_named
-from lahar.graphs.ir.mapped_file import in_memory
+from lahar.graphs.ir.storage.mapped_file import in_memory
 from lahar.graphs.tracing.first_state import Pairs
 
 

@@ -7,7 +7,7 @@ they slow a token down by a quarter.
 import numpy as np
 
 from lahar.graphs.ir.dtypes import Array
-from lahar.graphs.ir.mapped_file import in_memory
+from lahar.graphs.ir.storage.mapped_file import in_memory
 from lahar.graphs.threads import for_each
 
 BLOCK = 32

@@ -19,7 +19,8 @@ from lahar.graphs.formats.external_data import ExternalData
 from lahar.graphs.formats.model_file import ModelFile
 from lahar.graphs.formats.onnx_cache import OnnxEntry
 from lahar.graphs.ir.layers import layers_of
-from lahar.graphs.ir.mapped_file import file_contents
+from lahar.graphs.ir.storage.mapped_file import file_contents
+from lahar.graphs.ir.storage.stamps import version_of
 from lahar.graphs.model.graph import Graph
 from lahar.text._repository import Repository
 
@@ -39,7 +40,7 @@ class Conversion:
 
     def __init__(self, repository: Repository, precision: str) -> None:
         self._name, self._key = repository.name, repr([str(repository.folder.resolve()), precision, REVISION])
-        self._source = json.dumps({} if repository.commit else _stamps(repository))
+        self._source = json.dumps({} if repository.commit else _versions(repository))
 
     @collecting_seldom()
     def read(self) -> Graph | None:
@@ -66,10 +67,9 @@ class Conversion:
         return self.read() or graph
 
 
-def _stamps(repository: Repository) -> dict[str, tuple[int, int, int]]:
-    stamps = {}
+def _versions(repository: Repository) -> dict[str, str]:
+    versions = {}
     for file in filter(_MAY_HOLD_THE_MODEL.fullmatch, repository.files):
         with suppress(OSError):
-            status = (repository.folder / file).stat()
-            stamps[file] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return stamps
+            versions[file] = version_of(repository.folder / file)
+    return versions

@@ -19,7 +19,7 @@ from lahar.graphs.formats.aten.operators.indexing.strides import check_functiona
 from lahar.graphs.formats.aten.reader import Reader, is_assertion
 from lahar.graphs.formats.aten.types import SYMBOLIC, Number, as_array, as_pairs, is_symbolic, number_of
 from lahar.graphs.ir.layers import INITIAL, Layer, layers_of
-from lahar.graphs.ir.mapped_file import immutable
+from lahar.graphs.ir.storage.immutable import immutable
 from lahar.graphs.model.builder import Result
 from lahar.graphs.model.graph import Graph
 

@@ -28,7 +28,7 @@ from lahar.graphs.formats.aten.types import (
     numpy_dtype,
 )
 from lahar.graphs.ir.layers import needed_layers
-from lahar.graphs.ir.mapped_file import immutable
+from lahar.graphs.ir.storage.immutable import immutable
 from lahar.graphs.model.builder import Result, assume_type
 from lahar.graphs.model.graph import Graph
 

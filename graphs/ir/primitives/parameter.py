@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import DTYPES, Array
-from lahar.graphs.ir.mapped_file import frozen
+from lahar.graphs.ir.storage.immutable import frozen
 
 
 class Snapshot(NamedTuple):

@@ -4,6 +4,8 @@ import copy
 import os
 import pickle
 import shutil
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lahar
-from lahar.graphs.ir import mapped_file
-from lahar.graphs.ir.mapped_file import copy_into, file_contents, file_of, in_memory, pieces
+from lahar.graphs.ir.storage import mapped_file, stamps
+from lahar.graphs.ir.storage.mapped_file import copy_into, file_contents, file_of, in_memory, pieces
 from tests.answers import as_onnx, assert_close, iota, normal, printed_by
 from tests.graphs.samples import graph_of
 
@@ -79,6 +81,29 @@ def test_a_file_that_was_written_over_is_named(loaded, change, tmp_path):
     assert not (tmp_path / "copy").exists()
 
 
+@pytest.fixture
+def in_memory_folder():
+    if not Path("/dev/shm").is_dir():
+        pytest.skip("there is no tmpfs")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
+
+
+def test_a_write_that_leaves_the_times_as_they_were_is_noticed(in_memory_folder, cache):
+    """tmpfs does not see a write to a mapped page that has been read. This one lies between the file's samples."""
+    model, file = write(in_memory_folder, "onnx", W)
+    assert_close(answer(lahar.load(model), "vulkan"), X @ W)
+    graph, version, edited = lahar.load(model), stamps.version_of(file), np.memmap(file, np.float32, "r+", 0, W.shape)
+    edited[1, 0] += 100
+    expected = X @ edited
+    edited.flush()
+    del edited
+    assert_close(answer(lahar.load(model), "vulkan"), expected)
+    assert stamps.version_of(file) != version
+    with pytest.raises(lahar.FormatError, match="weights' has changed"):
+        answer(graph)
+
+
 def test_a_file_may_be_protected_linked_moved_replaced_and_deleted(loaded):
     graph, file, other = loaded
     moved, link = file.with_name("moved"), file.with_name("link")
@@ -111,7 +136,7 @@ def test_weights_that_are_on_the_device_outlast_their_file(loaded):
 def test_a_file_that_is_cut_short_while_it_is_read_does_not_end_the_process(cache, tmp_path):
     script = """
         import os, sys, lahar, numpy
-        from lahar.graphs.ir.mapped_file import MappedFile
+        from lahar.graphs.ir.storage.mapped_file import MappedFile
         graph, check = lahar.load(sys.argv[1]), MappedFile.check
         MappedFile.check = lambda file: check(file) or os.truncate(sys.argv[2], 0)
         try:
@@ -122,10 +147,12 @@ def test_a_file_that_is_cut_short_while_it_is_read_does_not_end_the_process(cach
     assert "has changed" in printed_by(script, *write(tmp_path, "onnx", W))
 
 
-@pytest.fixture(scope="module")
-def mapped(tmp_path_factory):
+@pytest.fixture(scope="module", params=["by times", "by hashes"])
+def mapped(request, tmp_path_factory):
     iota(20, 30, 40).tofile(path := tmp_path_factory.mktemp("mapped") / "weights")
-    return np.frombuffer(file_contents(path), np.float32).reshape(20, 30, 40)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stamps, "times_show_writes", lambda descriptor: request.param == "by times")
+        return np.frombuffer(file_contents(path), np.float32).reshape(20, 30, 40)
 
 
 @settings(max_examples=60)

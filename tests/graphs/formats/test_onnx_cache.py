@@ -14,8 +14,8 @@ import lahar
 from benchmarks.drafting import Draft
 from lahar.graphs.formats import onnx_reader
 from lahar.graphs.formats.loading import read_model
-from lahar.graphs.ir import mapped_file
 from lahar.graphs.ir.layers import constant_named
+from lahar.graphs.ir.storage import stamps
 from tests.answers import as_onnx, normal
 from tests.graphs.decoders import grouped
 from tests.scheduler.runtime.test_loops import OTHERS
@@ -63,12 +63,12 @@ def test_the_second_load_parses_nothing_and_gives_all_that_the_first_did(make, e
     assert len(parsed) == 1
 
 
-@pytest.mark.parametrize(("external", "times"), [(False, 1), (True, 2)])
-def test_a_file_with_no_stamp_is_known_by_its_hash_unless_it_is_mapped(external, times, parsed, tmp_path, monkeypatch):
-    monkeypatch.setattr(mapped_file, "stamp_of", lambda status: None)
+@pytest.mark.parametrize("external", [False, True])
+def test_a_file_whose_times_cannot_be_trusted_is_known_by_its_hash(external, parsed, tmp_path, monkeypatch):
+    monkeypatch.setattr(stamps, "stamp_of", lambda status: None)
     onnx.save(large(), path := tmp_path / "m.onnx", save_as_external_data=external)
     assert contents(path) == contents(path)
-    assert len(parsed) == times
+    assert len(parsed) == 1
 
 
 def test_a_graph_that_an_entry_cannot_describe_is_parsed_each_time(parsed, tmp_path):
@@ -89,13 +89,15 @@ def test_writing_an_entry_leaves_no_cycle_that_would_keep_the_weights(cache, tmp
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has leases")
-@pytest.mark.parametrize(("file_system", "times"), [("ext4", 2), ("nfs4", 1), ("cifs", 1)])
-def test_a_network_that_refuses_a_lease_is_not_taken_for_a_writer(file_system, times, parsed, tmp_path, monkeypatch):
-    onnx.save(large(), path := tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+@pytest.mark.parametrize("has_writer", [False, True])
+@pytest.mark.parametrize("file_system", ["ext4", "tmpfs", "nfs4", "cifs"])
+def test_times_are_trusted_unless_a_map_could_hide_a_write(file_system, has_writer, tmp_path, monkeypatch):
+    """A writer makes Linux refuse the lease with the very error that a network always gives."""
+    (path := tmp_path / "weights").write_bytes(b"weights")
     device = f"{os.major(path.stat().st_dev)}:{os.minor(path.stat().st_dev)}"
     mounts = f"21 1 999:9 / /a rw - nfs4 b:/a rw\n22 1 {device} / /my\\040models rw shared:1 - {file_system} b:/c rw\n"
     (tmp_path / "mountinfo").write_text(mounts)
-    monkeypatch.setattr(mapped_file, "MOUNTS", tmp_path / "mountinfo")
-    with (tmp_path / "m.data").open("r+b"):  # The lease is then refused with the very error that a network gives.
-        assert contents(path) == contents(path)
-    assert len(parsed) == times
+    monkeypatch.setattr(stamps, "MOUNTS", tmp_path / "mountinfo")
+    with path.open("r+b" if has_writer else "rb"), path.open("rb") as file:
+        trusted = {"ext4": not has_writer, "tmpfs": False}.get(file_system, True)
+        assert stamps.times_show_writes(file.fileno()) == trusted

@@ -367,7 +367,8 @@ def test_a_file_that_is_written_over_in_disguise_after_loading_misleads_no_later
         data.write_bytes(data.read_bytes().replace(WEIGHT.tobytes(), edited.tobytes()))
         os.utime(data, ns=(status.st_atime_ns, status.st_mtime_ns))
         data.rename(tmp_path / "moved")
-        runner.run(X)
+        with suppress(lahar.FormatError):  # Where the tests' folder is a tmpfs, the file's hashes show the write.
+            runner.run(X)
     assert_close(afresh(model := dense(WEIGHT, PICKS), X), onnxruntime_outputs(model, X), 1e-4)
 
 

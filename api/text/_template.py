@@ -1,8 +1,10 @@
 """Checks a conversation's messages, and writes them out with the repository's chat template.
 
-A template is a stranger's code, so it runs in jinja2's sandbox and is given only strings, lists and dicts.
+A template is a stranger's code, so it runs in jinja2's sandbox and is given only strings, lists and dicts. The
+sandbox does not stop a loop, so each body that can be repeated first checks a deadline.
 """
 
+import io
 import json
 import time
 from collections.abc import Mapping, Sequence
@@ -19,6 +21,11 @@ MOST_MESSAGES = 1 << 14
 MOST_CHARACTERS = 1 << 22
 """In a prompt, or in a text to embed. That is about a million tokens."""
 
+_MOST_SECONDS, _SECONDS_PER_MESSAGE = 1.0, 0.001
+"""The CPU time that a template gets for a conversation, and what each message adds to that."""
+_DEADLINE = "the deadline"
+"""The name of a variable, which a template cannot set because of the space."""
+
 Message = dict[str, str]
 
 
@@ -30,11 +37,15 @@ class Template:
 
     def render(self, messages: Sequence[Message]) -> str:
         """Returns the conversation's text, up to where the assistant's reply begins."""
-        compiled = self._compiled
+        compiled, deadline = self._compiled, time.thread_time() + _MOST_SECONDS + _SECONDS_PER_MESSAGE * len(messages)
+        variables = {**self.special_tokens, _DEADLINE: deadline, "tools": None, "documents": None}
+        text = io.StringIO()
         try:
-            return compiled.render(
-                self.special_tokens, messages=messages, add_generation_prompt=True, tools=None, documents=None
-            )
+            for piece in compiled.generate(variables, messages=messages, add_generation_prompt=True):
+                if text.tell() + len(piece) > MOST_CHARACTERS:
+                    raise ValueError(f"its text is past the limit of {MOST_CHARACTERS:,} characters")
+                text.write(piece)
+            return text.getvalue()
         except LaharError:
             raise
         except Exception as error:  # A template can fail in any way that Python can.
@@ -57,10 +68,15 @@ class Template:
         environment = sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]
         )
-        environment.filters["tojson"] = _to_json
+        environment.filters.update(tojson=_to_json, check_deadline=_check_deadline)
         environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
         try:
-            return environment.from_string(self.source)
+            tree = environment.parse(self.source)
+            check = nodes.ExprStmt(nodes.Filter(nodes.ContextReference(), "check_deadline", [], [], None, None))
+            repeatable: list[Any] = list(tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)))
+            for node in repeatable:
+                node.body.insert(0, check)
+            return environment.from_string(tree)
         except (TemplateError, SyntaxError, RecursionError) as error:
             raise FormatError(f"the chat template of {self._name!r} is not valid Jinja: {error}") from None
 
@@ -80,6 +96,11 @@ def _find_source(repository: Repository) -> str:
     if not isinstance(source := found.get("default") if isinstance(found, dict) else found, str):
         raise FormatError(f"the chat_template of {repository.name!r} must be a string, or list one named 'default'")
     return source
+
+
+def _check_deadline(variables: Mapping[str, Any]) -> None:
+    if time.thread_time() > variables[_DEADLINE]:
+        raise TimeoutError("it takes too long, and may loop without end")
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:

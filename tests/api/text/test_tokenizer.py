@@ -236,6 +236,29 @@ def test_a_template_that_fails_gets_a_clear_error(tmp_path, template, error, say
         tiny_tokenizer(tmp_path, tiny.byte_level_tokenizer(), chat_template=template).encode_chat([user("a")])
 
 
+@pytest.mark.parametrize(
+    ("template", "says"),
+    [
+        ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "too long"),
+        ("{% for a in range(99999) %}{% for b in range(99999) if b < 0 %}{% endfor %}{% endfor %}", "too long"),
+        ("{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}", "too long"),
+        ("{% for n in [60, 60] recursive %}{{ loop([n - 1] * 2) if n }}{% endfor %}", "too long"),
+        ("{% for a in range(99999) %}{{ messages[0].content * 99999 }}{% endfor %}", "past the limit"),
+    ],
+    ids=["loops", "filtered loop", "macro", "recursive loop", "output"],
+)
+def test_a_template_that_would_not_end_is_stopped(tmp_path, monkeypatch, template, says):
+    monkeypatch.setattr("lahar.text._template._MOST_SECONDS", 0.1)
+    with pytest.raises(lahar.InputError, match=says):
+        tiny_tokenizer(tmp_path, tiny.byte_level_tokenizer(), chat_template=template).encode_chat([user("a")])
+
+
+def test_the_longest_conversation_is_within_a_templates_time(tmp_path):
+    tokenizer = tiny_tokenizer(tmp_path, tiny.byte_level_tokenizer(), chat_template=CHATML)
+    one, two = (len(tokenizer.encode_chat([user("a")] * n)) for n in (1, 2))
+    assert len(tokenizer.encode_chat([user("a")] * MOST_MESSAGES)) == one + (MOST_MESSAGES - 1) * (two - one)
+
+
 def test_bad_messages_get_clear_errors(tmp_path):
     tokenizer = tiny_tokenizer(tmp_path, tiny.byte_level_tokenizer(), chat_template=CHATML)
     cases = [

@@ -135,27 +135,33 @@ class AtenBuilder(GraphBuilder):
         return Complex(self.Gather(x, 0, axis=-1), self.Gather(x, 1, axis=-1))
 
     def loop(
-        self, count: Result | Number, step: Callable[..., Sequence[Any]], *carried: Carried, until: int | None = None
+        self,
+        count: Result | Number | None,
+        step: Callable[..., Sequence[Any]],
+        *carried: Carried,
+        while_first: bool = False,
     ) -> list[Any]:
-        """Replaces tensors by `step(number, *tensors)` `count` times, or until the one at the place `until` is true.
+        """Replaces tensors by `step(number, *tensors)` `count` times. The number is an int64 that starts at 0.
 
+        With `while_first`, the loop also ends once the first tensor has no true element, and `count` may be None.
         The step may read any other value, and must keep each tensor's type and shape.
         """
         state: Sequence[Any] = [self.full(shape, initial, dtype) for initial, dtype, shape in carried]
-        if isinstance(count, int) and count <= LONGEST_UNROLLED and until is None:
+        if isinstance(count, int) and count <= LONGEST_UNROLLED and not while_first:
             for number in range(count):
                 state = step(self.scalar(number), *state)
             return list(state)
-        # The step's number is carried as data. The Loop's own is a size, and each mask made from that is a guard.
+        # The step's number is carried as data. The Loop's counter is a size, so each mask made from it needs a guard.
         state = [*state, self.scalar(0)]
         types = [(np.dtype(dtype), declared_shape(shape)) for _, dtype, shape in (*carried, (0, np.int64, ()))]
 
         def iteration(counter: Result, going: Result, *inputs: Result) -> list[Any]:
             results = [*step(inputs[-1], *inputs[:-1]), inputs[-1] + 1]
-            return [going if until is None else ~results[until], *results]
+            return [self.ReduceMax(results[0], keepdims=0) if while_first else going, *results]
 
         body = subgraph(self, [(np.dtype(np.int64), ()), (np.dtype(bool), ()), *types], iteration)
-        finals = self.Loop(self.scalar(count), None if until is None else True, *state, body=body, outputs=len(state))
+        begins = self.ReduceMax(state[0], keepdims=0) if while_first else None
+        finals = self.Loop(None if count is None else self.scalar(count), begins, *state, body=body, outputs=len(state))
         for final, declared in zip(finals, types, strict=True):
             assume_type(final, *declared)
         return list(finals[:-1])

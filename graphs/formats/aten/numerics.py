@@ -1,7 +1,7 @@
-"""What lowerings of arithmetic share: PyTorch's type promotion, the parts of a float, checks and loops."""
+"""What lowerings of arithmetic share: PyTorch's type promotion, the parts of a float, and checks."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from lahar.graphs.errors import UnsupportedError
-from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor, declared_shape
+from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor
 from lahar.graphs.formats.aten.registry import Function, lowers
 from lahar.graphs.formats.aten.types import Number, is_symbolic, numpy_dtype
 from lahar.graphs.ir.dtypes import DType, wide_type
-from lahar.graphs.model.builder import GraphBuilder, assume_type, subgraph
+from lahar.graphs.model.builder import GraphBuilder
 
 
 def is_float(x: Any) -> bool:
@@ -119,22 +119,3 @@ def checked(b: AtenBuilder, x: Any, fault: Any, message: str) -> Any:
 def doublings(size: Number) -> list[int]:
     """1, 2, 4 and so on, below a size. A symbolic size is below 2³¹, since kernels count in int32."""
     return [1 << n for n in range(31 if is_symbolic(size) else max(size - 1, 0).bit_length())]
-
-
-def iterate(b: AtenBuilder, step: Callable[..., Sequence[Any]], *state: Any) -> list[Any]:
-    """Replaces tensors by `step(count, *tensors)` for as long as the first has a true element.
-
-    They are broadcast to the result's shape first. `count` is an int64 that starts at 0.
-    """
-    types = [(x.dtype, declared_shape(b.result.shape)) for x in state]
-
-    def iteration(count: Any, going: Any, *tensors: Any) -> list[Any]:
-        following = step(count, *tensors)
-        return [b.ReduceMax(following[0], keepdims=0), *following]
-
-    body = subgraph(b, [(np.dtype(np.int64), ()), (np.dtype(bool), ()), *types], iteration)
-    first = [b.expand(x, b.result.shape) for x in state]
-    last = b.Loop(None, b.ReduceMax(first[0], keepdims=0), *first, body=body, outputs=len(state))
-    for result, declared in zip(last, types, strict=True):
-        assume_type(result, *declared)
-    return list(last)

@@ -32,7 +32,7 @@ def _jacobi(
     """
     numbers, floor = b.arange(size), float(np.finfo(carried[0][1]).eps) ** 3
 
-    def step(k: Any, is_still: Any, *tensors: Any) -> list[Any]:
+    def step(k: Any, has_turned: Any, *tensors: Any) -> list[Any]:
         partners = b.Mod(k + b.scalar(size) - numbers, b.scalar(size))
         own, coupling, noise = measure(partners, *tensors)
         turns = (abs(coupling) > noise + floor) & b.Unsqueeze(partners != numbers, [-1])
@@ -48,13 +48,13 @@ def _jacobi(
         def rotate(x: Any) -> Any:  # A cosine that rounds to 1 would make every row grow.
             return x - sine * (b.Gather(x, partners, axis=-2) + half * x)
 
-        return [is_still & ~b.ReduceMax(turns, keepdims=0), *turn(rotate, *tensors)]
+        return [has_turned | b.ReduceMax(turns, keepdims=0), *turn(rotate, *tensors)]
 
-    def sweep(number: Any, is_still: Any, *tensors: Any) -> list[Any]:
-        return b.loop(size, step, (True, bool, ()), *((x, *old[1:]) for x, old in zip(tensors, carried, strict=True)))
+    def sweep(number: Any, has_turned: Any, *tensors: Any) -> list[Any]:
+        return b.loop(size, step, (False, bool, ()), *((x, *old[1:]) for x, old in zip(tensors, carried, strict=True)))
 
-    is_still, first, *rest = b.loop(MOST_SWEEPS, sweep, (False, bool, ()), *carried, until=0)
-    return b.Assert(first, is_still, message="Jacobi's method does not converge"), *rest
+    has_turned, first, *rest = b.loop(MOST_SWEEPS, sweep, (True, bool, ()), *carried, while_first=True)
+    return b.Assert(first, ~has_turned, message="Jacobi's method does not converge"), *rest
 
 
 def _normalized(b: AtenBuilder, a: Tensor, triangle: str | None = None) -> tuple[Any, Any]:

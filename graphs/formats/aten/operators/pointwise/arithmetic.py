@@ -16,7 +16,6 @@ from lahar.graphs.formats.aten.numerics import (
     fitting,
     in_result_type,
     is_float,
-    iterate,
     like,
     one_layer,
     promoted,
@@ -125,7 +124,8 @@ def gcd(b: AtenBuilder, x: Any, y: Any) -> Any:
         rest = b.Where(going, b.Mod(y, x, fmod=1), 0)
         return rest != 0, rest, b.Where(going, x, y)
 
-    return iterate(b, euclid, x != 0, abs(x), abs(y))[2]
+    carried = [(first, first.dtype, b.result.shape) for first in (x != 0, abs(x), abs(y))]
+    return b.loop(None, euclid, *carried, while_first=True)[2]
 
 
 @elementwise(aten.lcm.default, operands=2)

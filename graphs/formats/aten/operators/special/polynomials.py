@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lahar.graphs.formats.aten.builder import AtenBuilder
-from lahar.graphs.formats.aten.numerics import choose, elementwise, iterate, like
+from lahar.graphs.formats.aten.numerics import choose, elementwise, like
 from lahar.graphs.formats.aten.registry import aten
 
 
@@ -27,7 +27,8 @@ def _recurrence(b: AtenBuilder, x: Any, n: Any, linear: Any, following: Callable
         r = b.Where(going, following(b.Cast(count + 1, to=x.dtype), x, p, q), q)
         return going & (count + 2 < n) & ~b.IsNaN(r), x, n, q, r
 
-    last = iterate(b, step, (n > 1) & ~unless, x, n, like(b, 1, x), linear)[-1]
+    carried = [(first, first.dtype, b.result.shape) for first in ((n > 1) & ~unless, x, n, like(b, 1, x), linear)]
+    last = b.loop(None, step, *carried, while_first=True)[-1]
     return choose(b, (n < 0, 0), (n == 0, 1), otherwise=last)
 
 

@@ -24,6 +24,11 @@ DEEPEST_REFERENCES = 1024
 _STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """One line, as `json.dumps` writes it. A small model that may write whitespace often writes nothing else."""
 
+_ALWAYS_TRUE = (("propertyNames", {"type": "string"}), *(("format", x) for x in ("binary", "password", "path")))
+"""Keywords with values that rule out no JSON. Zod and pydantic write them, and llguidance would refuse them."""
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+
 
 class Grammar:
     """How far one reply has come through its schema."""
@@ -90,13 +95,28 @@ def _write_schema(schema: object) -> str:
             raise _refusal("a repeated key would count towards its minProperties. List the keys in `required`")
     without_options = {key: value for key, value in schema.items() if key != "x-guidance"}  # Those can loosen it.
     try:
-        text = json.dumps(without_options, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        text = json.dumps(_pruned(without_options), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
         text.encode()
     except (TypeError, ValueError) as error:
         raise InputError(f"schema is not JSON: {error}") from None
     if len(text) > LARGEST_SCHEMA:
         raise too_large
     return text
+
+
+def _pruned(schema: object) -> object:
+    """Returns a schema, or a list of schemas, without the keywords that are always true. Constants stay as they are."""
+    if isinstance(schema, list | tuple):
+        return list(map(_pruned, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    kept = {key: value for key, value in schema.items() if (key, value) not in _ALWAYS_TRUE}
+    for key, value in kept.items():
+        if key in _HOLD_SCHEMAS:
+            kept[key] = _pruned(value)
+        elif key in _HOLD_NAMED_SCHEMAS and isinstance(value, Mapping):
+            kept[key] = {name: _pruned(inner) for name, inner in value.items()}
+    return kept
 
 
 def _count_properties(schema: object) -> int:

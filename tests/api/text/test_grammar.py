@@ -30,6 +30,9 @@ SCHEMAS = [
     {"$defs": {"tree": closed(next={"anyOf": [{"$ref": "#/$defs/tree"}, {"type": "null"}]})}, "$ref": "#/$defs/tree"},
     {"type": "string", "pattern": "^[a-c]{2}-[0-9]$"},
     SMALL,
+    closed(ages={"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": SMALL}),
+    {"anyOf": [WORD | {"format": "path"}, closed(propertyNames={"type": "string"})]},
+    {"enum": [{"format": "path"}, {"items": {"format": "binary"}}]},
 ]
 
 
@@ -101,6 +104,7 @@ def test_a_schema_that_would_be_half_kept_or_is_past_a_limit_is_refused(tokenize
         ({"not": WORD, "x-guidance": {"lenient": True}}, "not"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "Use anyOf"),
         ({"type": "string", "format": "colour"}, "colour"),
+        ({"type": "object", "propertyNames": WORD}, "propertyNames"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
         ({"const": 2**53 + 1}, "rounded"),
         ({"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),

@@ -135,6 +135,8 @@ def _read_message(message: object, where: str) -> Message:
         raise InputError(f"{where} must be a dict with a role and a content, not {type(message).__name__}")
     # Clients send a reply back with all of its unused fields, as None or as empty lists.
     fields = {key: value for key, value in message.items() if isinstance(value, str) or value}
+    if message.get("role") == "assistant" and message.get("content") is None:
+        fields["content"] = ""  # Clients turn a streamed reply that had no text into a null.
     if isinstance(parts := message.get("content"), list | tuple):
         texts = [_text_of(part, f"{where}.content[{n}]") for n, part in enumerate(parts)]
         if sum(map(len, texts)) > MOST_CHARACTERS:

@@ -289,6 +289,14 @@ def test_bad_messages_get_clear_errors(tmp_path):
     assert tokenizer.encode_chat([echoed]) == tokenizer.encode_chat([{"role": "system", "content": "a"}])
 
 
+def test_a_reply_whose_content_is_null_is_an_empty_one(tmp_path):
+    tokenizer = tiny_tokenizer(tmp_path, tiny.byte_level_tokenizer(), chat_template=CHATML)
+    reply = {"role": "assistant", "content": None, "refusal": None}
+    assert tokenizer.encode_chat([reply, user("a")]) == tokenizer.encode_chat([reply | {"content": ""}, user("a")])
+    with pytest.raises(lahar.InputError, match="tool_calls is not supported"):
+        tokenizer.encode_chat([reply | {"tool_calls": [{"id": "a"}]}])
+
+
 def test_the_files_own_truncation_and_padding_are_not_applied(tmp_path):
     backend, texts = tiny.byte_level_tokenizer(), ["a", "the user " * 30]
     whole = [backend.encode(text).ids for text in texts]

@@ -37,8 +37,8 @@ if TYPE_CHECKING:
     from lahar.scheduler.runtime.executable import Executable
     from lahar.scheduler.runtime.executor import Observer
     from lahar.scheduler.runtime.feeds import Outputs
+    from lahar.scheduler.state.slot import Turn
     from lahar.scheduler.state.state import State
-    from lahar.scheduler.state.track import Turn
     from lahar.workers.opening import DeviceChoice
 
 T = TypeVar("T")
@@ -93,7 +93,7 @@ class Runner:
     ) -> Runner:
         """A runner for another graph, on the same engine and budget. Close it too."""
         options = {"max_batch": max_batch, "max_delay": max_delay, "stream_weights": stream_weights}
-        return runner_on(self._open(), graph, precision=precision, queues=queues, **options)
+        return runner_on(self._open_thread(), graph, precision=precision, queues=queues, **options)
 
     def run(
         self,
@@ -109,7 +109,7 @@ class Runner:
         try:
             outputs = self._thread.run(self._queue, request)
             if request.turn:
-                request.turn.signed = True
+                request.turn.acknowledged = True
             return outputs
         except BaseException:
             self._thread.withdraw(self._queue, request)
@@ -128,7 +128,7 @@ class Runner:
         try:
             self._start(request := self._request(feeds, keep, into, state, copy=True), future)
             if request.turn:
-                request.turn.signed = True  # From here on, the future tells the caller what became of the run.
+                request.turn.acknowledged = True  # From here on, the future tells the caller what became of the run.
         except LaharError as error:
             future = InterruptibleFuture()
             future.set_exception(error)
@@ -154,7 +154,7 @@ class Runner:
             self._start(request, future)
             outputs: Outputs = await asyncio.wrap_future(future)
             if request.turn:
-                request.turn.signed = True
+                request.turn.acknowledged = True
             return outputs
         except BaseException:
             self._withdraw(request, future)
@@ -164,7 +164,7 @@ class Runner:
         """See `Model.state`."""
         from lahar.scheduler.model import state_for
 
-        return state_for(self._model, carry, initial, self._open().wait)
+        return state_for(self._model, carry, initial, self._open_thread().wait)
 
     def stream(
         self,
@@ -177,7 +177,7 @@ class Runner:
     ) -> Iterator[Any]:
         """See `Model.stream`. The items are read in another thread. Dropping the iterator cancels the rest."""
         make = partial(self._model.stream, items, max_batch=max_batch, max_delay=max_delay, pad=pad, errors=errors)
-        return self._results(self._open().call(make))
+        return self._stream_results(self._open_thread().call(make))
 
     async def stream_async(
         self,
@@ -196,48 +196,48 @@ class Runner:
         async with read_for_trio(items) if isinstance(items, AsyncIterable) else nullcontext(items) as source:
             stream = self._model.stream(source, max_batch=max_batch, max_delay=max_delay, pad=pad, errors=errors)
             try:
-                await asyncio.wrap_future(self._open().submit(stream.__aenter__))
-                while results := await asyncio.wrap_future(self._open().submit(partial(next_results, stream))):
+                await asyncio.wrap_future(self._open_thread().submit(stream.__aenter__))
+                while results := await asyncio.wrap_future(self._open_thread().submit(partial(next_results, stream))):
                     for result in results:
                         yield result
             finally:
-                self._thread.start(stream.__aexit__)
+                self._thread.submit_cleanup(stream.__aexit__)
 
     def plan(self, feeds: Mapping[str, Any]) -> Plan:
         """See `Model.plan`."""
-        return self._open().wait(partial(self._model.plan, feeds))
+        return self._open_thread().wait(partial(self._model.plan, feeds))
 
     def profile(self, feeds: Mapping[str, Any]) -> Profile:
         """See `Model.profile`."""
-        return self._open().wait(partial(self._model.profile, feeds))
+        return self._open_thread().wait(partial(self._model.profile, feeds))
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
         """See `Engine.trace`."""
-        return self._open().engine.trace(path)
+        return self._open_thread().engine.trace(path)
 
     def upload(self, array: ArrayLike) -> Tensor:
-        return self._open().wait(partial(self._thread.engine.upload, array))
+        return self._open_thread().wait(partial(self._thread.engine.upload, array))
 
     def empty(self, shape: Iterable[int], dtype: DTypeLike = np.float32) -> Tensor:
         from lahar.scheduler.engine import empty_with_room
 
-        return self._open().wait(partial(empty_with_room, self._thread.engine, shape, dtype))
+        return self._open_thread().wait(partial(empty_with_room, self._thread.engine, shape, dtype))
 
     def download(self, tensor: Tensor) -> Array:
-        return self._open().wait(partial(self._thread.engine.download, tensor))
+        return self._open_thread().wait(partial(self._thread.engine.download, tensor))
 
     def scope(self) -> Scope:
-        return self._open().engine.scope()
+        return self._open_thread().engine.scope()
 
     def trim(self) -> None:
-        self._open().call(self._thread.engine.trim)
+        self._open_thread().call(self._thread.engine.trim)
 
     def memory(self) -> Memory:
-        return self._open().call(self._thread.engine.memory)
+        return self._open_thread().call(self._thread.engine.memory)
 
     def close(self) -> None:
         """Waits for the runs that were submitted, and frees the model. Harmless twice."""
-        if not self._thread.inherited:
+        if not self._thread.is_forked_copy:
             try:
                 submitted = {} if self._thread.is_current else self._submitted.copy()
                 for turn in filter(None, submitted.values()):
@@ -277,7 +277,7 @@ class Runner:
             thread.join_if_unused()
             raise
 
-    def _open(self) -> EngineThread:
+    def _open_thread(self) -> EngineThread:
         if self._closed:
             raise DisposedError("the runner has been closed")
         return self._thread
@@ -291,7 +291,7 @@ class Runner:
         *,
         copy: bool,
     ) -> Request:
-        self._open()
+        self._open_thread()
         return self._request_for(self._model, feeds, keep, into, state, self.download, copy=copy)
 
     def _start(self, request: Request, future: InterruptibleFuture[Outputs]) -> None:
@@ -304,16 +304,16 @@ class Runner:
         if request:
             self._thread.withdraw(self._queue, request)
 
-    def _results(self, stream: Stream) -> Iterator[Any]:
+    def _stream_results(self, stream: Stream) -> Iterator[Any]:
         from lahar.scheduler.requests.stream import next_results
 
-        self._open().wait(stream.__aenter__)
+        self._open_thread().wait(stream.__aenter__)
         try:
             # Results come several at a time, since a trip between the threads costs more than a small run.
-            while results := self._open().wait(partial(next_results, stream)):
+            while results := self._open_thread().wait(partial(next_results, stream)):
                 yield from results
         finally:
-            self._thread.start(stream.__aexit__)
+            self._thread.submit_cleanup(stream.__aexit__)
 
 
 def _starting_the_driver(device: object, workers: object, queues: object) -> AbstractContextManager[None]:
@@ -345,7 +345,7 @@ def runner_on(thread: EngineThread, graph: Graph, **options: Any) -> Runner:
 
 def release(runner: Runner) -> None:
     """Frees a runner's model, and returns the memory to the driver. It never blocks, so a finalizer may call it."""
-    if not runner._thread.inherited:
+    if not runner._thread.is_forked_copy:
         runner._model.close()
         runner._thread.trim_soon()
 
@@ -356,10 +356,10 @@ def shares_engine(one: Runner, other: Runner) -> bool:
 
 def with_model(runner: Runner, work: Callable[[Model], Awaitable[T]]) -> T:
     """Does some work on a runner's model in the engine's thread. It is no method, since those are all public."""
-    return runner._open().wait(partial(work, runner._model))
+    return runner._open_thread().wait(partial(work, runner._model))
 
 
-def observed(runner: Runner, feeds: Mapping[str, Any], kind: Callable[[Executable], W]) -> tuple[Outputs, W]:
+def run_observed(runner: Runner, feeds: Mapping[str, Any], kind: Callable[[Executable], W]) -> tuple[Outputs, W]:
     """Runs once under a new observer, and gives the outputs and the observer."""
     from lahar.scheduler.model import executable_of, observe
 

@@ -16,7 +16,7 @@ from lahar._future import InterruptibleFuture
 from lahar.graphs.errors import DeviceError, DisposedError, LaharError
 from lahar.scheduler.engine import Engine, devices_of, engine_for
 from lahar.scheduler.mailbox import Mailbox
-from lahar.scheduler.requests.queue import Queue
+from lahar.scheduler.requests.queue import RequestQueue
 from lahar.scheduler.requests.request import Request
 from lahar.scheduler.runtime.feeds import Outputs
 from lahar.scheduler.runtime.jobs import engine_closed
@@ -24,7 +24,7 @@ from lahar.workers.opening import DeviceChoice
 
 T = TypeVar("T")
 
-FALLING_ASLEEP = 1e-3
+LOCK_TIMEOUT = 1e-3
 """How many seconds a caller waits for the loop, which may still be tidying up after that caller's last run."""
 
 _running: set["EngineThread"] = set()
@@ -34,7 +34,7 @@ _running: set["EngineThread"] = set()
 def _stop_all() -> None:
     """Drivers crash if the interpreter ends under their work, so cancel it and close the devices first."""
     for thread in _running.copy():
-        if not thread.inherited:
+        if not thread.is_forked_copy:
             thread.stop()
             thread.join_if_unused()
 
@@ -65,12 +65,12 @@ class EngineLock(trio.abc.Instrument):
             if take_over:
                 take_over()
 
-    def start(self, queue: Queue, request: Request, mailbox: Mailbox) -> bool:
+    def start(self, queue: RequestQueue, request: Request, mailbox: Mailbox) -> bool:
         """Returns whether it has started the request. Unless that has also ended, the caller must wake the loop."""
         if self._wanted or self._taken:
             return False
         try:
-            if not self._lock.acquire(timeout=FALLING_ASLEEP) or self._take_over or mailbox.waiting:
+            if not self._lock.acquire(timeout=LOCK_TIMEOUT) or self._take_over or mailbox.waiting:
                 return False
             self._taken = True
             if not (eager_run := queue.eager(request, self._may_block)):
@@ -115,7 +115,7 @@ class EngineThread:
         self.engine = opened.result()
 
     @property
-    def inherited(self) -> bool:
+    def is_forked_copy(self) -> bool:
         """Whether this is a forked child's copy, which has no thread behind it."""
         return os.getpid() != self._process
 
@@ -130,25 +130,27 @@ class EngineThread:
         """
         return self._send_work(work, InterruptibleFuture())
 
-    def run(self, queue: Queue, request: Request) -> Outputs:
+    def run(self, queue: RequestQueue, request: Request) -> Outputs:
         """Blocks for a request's outputs. It starts in this very thread, unless that would overtake other work.
 
         If this raises, the caller must `withdraw` the request.
         """
-        started = not (self._pending or self.inherited) and self._lock.start(queue, request, self._mailbox)
+        started = not (self._pending or self.is_forked_copy) and self._lock.start(queue, request, self._mailbox)
         if started and request.done.is_set():
             return request.result()
-        return _block(lambda future: self._send(partial(_report, queue, request, future, submit=not started), future))
+        return _wait_for_future(
+            lambda future: self._send(partial(_notify_when_done, queue, request, future, submit=not started), future)
+        )
 
-    def submit_request(self, queue: Queue, request: Request, future: Future[Outputs]) -> None:
+    def submit_request(self, queue: RequestQueue, request: Request, future: Future[Outputs]) -> None:
         """The request takes its place in the queue before whatever this thread asks for next."""
         future.add_done_callback(lambda done: self.withdraw(queue, request) if done.cancelled() else None)
-        self._send(partial(_report, queue, request, future, submit=True), future, now=self.is_current)
+        self._send(partial(_notify_when_done, queue, request, future, submit=True), future, now=self.is_current)
 
-    def withdraw(self, queue: Queue, request: Request) -> None:
+    def withdraw(self, queue: RequestQueue, request: Request) -> None:
         self._mailbox.call(queue.withdraw, request, now=True)
 
-    def start(self, work: Callable[[], Awaitable[object]]) -> None:
+    def submit_cleanup(self, work: Callable[[], Awaitable[object]]) -> None:
         """Starts cleanup work without waiting for it. It is skipped if the engine has closed, which cleans up too."""
         with suppress(LaharError):
             self.submit(work)
@@ -161,7 +163,7 @@ class EngineThread:
     def wait(self, work: Callable[[], Awaitable[T]]) -> T:
         """Runs async work and blocks for its result. An interrupt such as Ctrl-C cancels the work."""
         self.check_may_wait()
-        return _block(lambda future: self._send_work(work, future))
+        return _wait_for_future(lambda future: self._send_work(work, future))
 
     def call(self, function: Callable[[], T]) -> T:
         """Calls a plain function in the engine's thread, and blocks for its result."""
@@ -200,7 +202,7 @@ class EngineThread:
 
     def _send(self, begin: Callable[[], None], future: Future[Any], *, now: bool = False) -> None:
         """Has the engine's thread call `begin`, which must see to it that the future ends."""
-        if self.inherited:
+        if self.is_forked_copy:
             raise DeviceError("a runner cannot be used after a fork. Start processes with the 'spawn' method.")
         future.add_done_callback(self._pending.discard)
         try:
@@ -242,7 +244,7 @@ class EngineThread:
             future.set_exception(DisposedError("the engine has been closed"))
 
 
-def _block(send: Callable[[Future[T]], object]) -> T:
+def _wait_for_future(send: Callable[[Future[T]], object]) -> T:
     """Sends a new future to the engine, and waits for its result. An interrupt cancels it."""
     future = InterruptibleFuture[T]()
     try:
@@ -274,7 +276,7 @@ async def _run_into_future(work: Callable[[], Awaitable[T]], future: Future[T], 
                 future.set_exception(failure)
 
 
-def _report(queue: Queue, request: Request, future: Future[Outputs], *, submit: bool) -> None:
+def _notify_when_done(queue: RequestQueue, request: Request, future: Future[Outputs], *, submit: bool) -> None:
     """Has a request's end told to a future. If that has been cancelled by then, the request is undone."""
 
     def tell() -> None:

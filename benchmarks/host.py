@@ -17,7 +17,7 @@ from benchmarks.conversations import Conversation
 from benchmarks.plans import planning_with
 from benchmarks.timing import Unavailable, in_turns, report, seconds
 from lahar.scheduler.planning.planner import Planner
-from lahar.scheduler.runtime import mapped
+from lahar.scheduler.runtime import port_io
 from lahar.workers.vulkan import backend
 
 GPU = "rx7900"
@@ -117,7 +117,7 @@ PARTS = {
 
 if __name__ == "__main__":
     # The flags of index checks are garbage here like all else. They are still read, but not believed.
-    mapped.any_flag = lambda *given, read=mapped.any_flag: read(*given) and False
+    port_io.any_check_failed = lambda *given, read=port_io.any_check_failed: read(*given) and False
     for title, part in PARTS.items():
         print(title, flush=True)
         try:

@@ -21,8 +21,8 @@ from benchmarks import models, vendor_drivers
 from benchmarks.host import GPU, back_to_back
 from benchmarks.timing import TOOLS, Unavailable, check, in_turns, report, seconds
 from lahar._torch.options import Options
-from lahar.scheduler.memory import moving
-from lahar.scheduler.runtime import compiler, executor, mapped
+from lahar.scheduler.memory import tensor_io
+from lahar.scheduler.runtime import compiler, executor, port_io
 
 MODELS = {
     "minilm": ("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),
@@ -151,9 +151,9 @@ def static_cache(length=512, tokens=32):
     expected, eager, cache = generate(model.forward)
     with (
         patch.object(
-            executor, "read_outputs", counting(mapped.read_outputs, lambda x, *_: x.feed_bytes + x.output_bytes)
+            executor, "read_outputs", counting(port_io.read_outputs, lambda x, *_: x.feed_bytes + x.output_bytes)
         ),
-        patch.object(moving, "upload", counting(moving.upload, lambda *given: given[-1].nbytes)),
+        patch.object(tensor_io, "upload", counting(tensor_io.upload, lambda *given: given[-1].nbytes)),
     ):
         got, ours, _ = generate(compiled(model.forward))
     if got != expected:
@@ -205,7 +205,8 @@ def host_times():
         results = cache(lambda: graph(*examples))
         return lambda *arguments: results()
 
-    mapped.any_flag = lambda *given, read=mapped.any_flag: read(*given) and False  # Nothing is computed there.
+    # Nothing is computed there.
+    port_io.any_check_failed = lambda *given, read=port_io.any_check_failed: read(*given) and False
     model, given, times = pretrained("minilm"), inputs("minilm"), []
     for make in compiled, partial(torch.compile, backend=idle, fullgraph=True):
         torch.compiler.reset()  # Otherwise a call would also try the other back end's guards.

@@ -70,7 +70,7 @@ def _replacing(device):
         for number in range(ROUNDS):
             matrices[number] = matrix(LAYERS + number)
             with (
-                patch.object(compiler, "Compiled", wraps=compiler.Compiled) as programs,
+                patch.object(compiler, "CompiledProgram", wraps=compiler.CompiledProgram) as programs,
                 patch.object(packing, "pack", wraps=packing.pack) as packs,
             ):
                 copying = seconds(partial(parameters[f"w{number}"].replace, matrices[number]))

@@ -60,7 +60,7 @@ class TraceFile:
                 self._file, self._failure = None, error
 
 
-class TraceRecorder:
+class ChromeTraces:
     def __init__(self) -> None:
         self.files: tuple[TraceFile, ...] = ()
         """The traces that are being recorded, which is usually none."""

@@ -16,13 +16,13 @@ from lahar.graphs.errors import DisposedError, InputError, UnsupportedError
 from lahar.graphs.ir.dtypes import Array, DType
 from lahar.graphs.ir.layers import first_kernel
 from lahar.graphs.model.graph import Graph
-from lahar.scheduler.chrome_trace import TraceRecorder
+from lahar.scheduler.chrome_trace import ChromeTraces
 from lahar.scheduler.mailbox import Mailbox
-from lahar.scheduler.memory import moving
+from lahar.scheduler.memory import tensor_io
 from lahar.scheduler.memory.budget import Budget
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.manager import MemoryManager
-from lahar.scheduler.memory.room import Room
+from lahar.scheduler.memory.reclaimer import Reclaimer
 from lahar.scheduler.memory.tensors import DeviceTensors, Scope, Tensor, as_shape
 from lahar.scheduler.memory.weights import WeightStore
 from lahar.scheduler.model import Model, check_count
@@ -32,7 +32,7 @@ from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.feeds import to_numpy
 from lahar.scheduler.runtime.jobs import Jobs
 from lahar.scheduler.runtime.replicas import Replica, Replicas
-from lahar.workers.opening import DeviceChoice, listed, open_backend
+from lahar.workers.opening import DeviceChoice, chosen_devices, open_backend
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ class Memory:
 class Engine:
     """Get one from `lahar.open_engine`."""
 
-    def __init__(self, devices: Sequence[Device], jobs: Jobs, traces: TraceRecorder) -> None:
-        self._devices, self._jobs, self._traces, self._models = devices, jobs, traces, count(1)
+    def __init__(self, devices: Sequence[Device], jobs: Jobs, chrome_traces: ChromeTraces) -> None:
+        self._devices, self._jobs, self._chrome_traces, self._models = devices, jobs, chrome_traces, count(1)
 
     @property
     def device(self) -> str:
@@ -99,9 +99,16 @@ class Engine:
                 raise UnsupportedError(f"the device, {backend.name}, has no fp16 storage. Use precision='fp32'.")
             if not backend.target.runs_kernels and (layer := first_kernel(graph)):
                 raise UnsupportedError(f"{layer} is a SPIR-V kernel, which needs a Vulkan device and not the host")
-        on_disk = await trio.to_thread.run_sync(_checked, graph)
+        on_disk = await trio.to_thread.run_sync(_check_graph_once, graph)
         check_count("queues", queues)
-        make = partial(Executable, f"model {next(self._models)}", graph, on_disk, jobs=self._jobs, traces=self._traces)
+        make = partial(
+            Executable,
+            f"model {next(self._models)}",
+            graph,
+            on_disk,
+            jobs=self._jobs,
+            chrome_traces=self._chrome_traces,
+        )
         make = partial(make, precision=precision, queues=queues, stream_weights=stream_weights)
         replicas = Replicas([Replica(x, make(x)) for x in self._devices])
         return Model(replicas, self.download, max_batch, max_delay)
@@ -109,29 +116,31 @@ class Engine:
     async def upload(self, array: ArrayLike) -> Tensor:
         """A copy of an array on the device, or on the first of several."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        array, device = to_numpy(array, "this"), self._first()
-        array = array.astype(moving.tensor_dtype(array.dtype), copy=False)
-        upload = partial(moving.upload, device.backend, device.tensors, array)
-        return await self._jobs.start(partial(device.room.fit, upload)).wait()
+        array, device = to_numpy(array, "this"), self._first_device()
+        array = array.astype(tensor_io.tensor_dtype(array.dtype), copy=False)
+        upload = partial(tensor_io.upload, device.backend, device.tensors, array)
+        return await self._jobs.start(partial(device.reclaimer.fit, upload)).wait()
 
     def empty(self, shape: Iterable[int], dtype: DTypeLike = "float32") -> Tensor:
         """A tensor with no set contents, for `into`. It does not wait for memory."""
         self._jobs.check_open()
-        device = self._first()
-        return moving.empty(
-            device.backend, device.tensors, as_shape(shape, "a tensor's shape"), moving.tensor_dtype(dtype)
+        device = self._first_device()
+        return tensor_io.empty(
+            device.backend, device.tensors, as_shape(shape, "a tensor's shape"), tensor_io.tensor_dtype(dtype)
         )
 
     async def download(self, tensor: Tensor) -> Array:
         await trio.lowlevel.checkpoint_if_cancelled()
-        device = next((x for x in self._devices if isinstance(tensor, Tensor) and x.tensors.has(tensor)), self._first())
+        device = next(
+            (x for x in self._devices if isinstance(tensor, Tensor) and x.tensors.has(tensor)), self._first_device()
+        )
         source, lease = device.tensors.device_array(tensor), Lease("a download")
         if not device.tensors.share(lease, [source]):
             raise DisposedError(f"tensor {tensor.name!r} has been closed")
 
         async def download() -> Array:
             try:
-                return await device.room.fit(partial(moving.download, device.backend, device.tensors, source))
+                return await device.reclaimer.fit(partial(tensor_io.download, device.backend, device.tensors, source))
             finally:
                 device.tensors.memory.release(lease)
 
@@ -163,17 +172,17 @@ class Engine:
     def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
         """A `with` block whose runs, batches, waits and memory are recorded in Chrome's trace format, for Perfetto."""
         self._jobs.check_open()
-        with self._traces.recording(path, self.device):
+        with self._chrome_traces.recording(path, self.device):
             for device in self._devices:
                 device.tensors.mailbox.call(device.tensors.memory.report, now=True)
             yield
 
-    def _first(self) -> Device:
+    def _first_device(self) -> Device:
         return next((device for device in self._devices if not device.backend.lost), self._devices[0])
 
 
 @collecting_seldom()
-def _checked(graph: Graph) -> ProgramCache:
+def _check_graph_once(graph: Graph) -> ProgramCache:
     """Checks a graph, unless an earlier process has. Returns its entries in the cache."""
     on_disk = ProgramCache(graph)
     if not ((key := on_disk.key("checked")) and on_disk.is_marked(key)):
@@ -197,7 +206,7 @@ async def empty_with_room(engine: Engine, shape: Iterable[int], dtype: DTypeLike
     async def attempt() -> Tensor:
         return engine.empty(sizes, dtype)
 
-    return await engine._first().room.fit(attempt)
+    return await engine._first_device().reclaimer.fit(attempt)
 
 
 def open_engine(
@@ -227,18 +236,18 @@ async def engine_for(
     for name, number in {"workers": workers, "memory_limit": memory_limit, "resident_limit": resident_limit}.items():
         if number is not None:
             check_count(f"{name}, in bytes," if name.endswith("limit") else name, number)
-    failure, traces, mailbox, devices = None, TraceRecorder(), Mailbox(), list[Device]()
+    failure, chrome_traces, mailbox, devices = None, ChromeTraces(), Mailbox(), list[Device]()
     async with AsyncExitStack() as stack:
         try:
-            for number, wanted in enumerate(choices := await trio.to_thread.run_sync(listed, device)):
+            for number, wanted in enumerate(choices := await trio.to_thread.run_sync(chosen_devices, device)):
                 backend = await stack.enter_async_context(open_backend(wanted, workers, queues))
                 backend.label = f" of device {number}" * (len(choices) > 1)
-                memory = MemoryManager(backend, Budget(memory_limit or backend.budget, resident_limit), traces)
+                memory = MemoryManager(backend, Budget(memory_limit or backend.budget, resident_limit), chrome_traces)
                 stack.callback(memory.close)
-                room = Room(memory, weights := WeightStore(backend, memory))
-                devices.append(Device(backend, DeviceTensors(memory, room, mailbox), weights, room))
+                reclaimer = Reclaimer(memory, weights := WeightStore(backend, memory))
+                devices.append(Device(backend, DeviceTensors(memory, reclaimer, mailbox), weights, reclaimer))
             stack.callback((jobs := Jobs(await stack.enter_async_context(trio.open_nursery()))).close)
-            yield Engine(devices, jobs, traces)
+            yield Engine(devices, jobs, chrome_traces)
         except BaseException as error:  # Carried past the nurseries, which would wrap it in a group.
             failure = error
         for each in devices:

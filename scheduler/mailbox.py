@@ -24,7 +24,7 @@ class Mailbox:
         self._token, self._thread = trio.lowlevel.current_trio_token(), threading.get_ident()
         self._process = os.getpid()
         self.waiting: deque[Callable[[], object]] = deque()
-        self.chores: set[Callable[[], None]] = set()
+        self.delivery_hooks: set[Callable[[], None]] = set()
         """Tidying that is not worth waking the engine for. Each is called before every delivery, until removed."""
         self.finalizers: set[Finalizer] = set()
 
@@ -51,8 +51,8 @@ class Mailbox:
 
     def _deliver(self) -> None:
         """Makes all the calls that wait, since an interrupted thread may have posted one without waking the engine."""
-        for chore in list(self.chores):
-            chore()
+        for hook in list(self.delivery_hooks):
+            hook()
         for _ in range(len(self.waiting)):
             self.waiting.popleft()()
 

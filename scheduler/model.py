@@ -16,21 +16,21 @@ from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import TensorType
 from lahar.graphs.ir.primitives import Epoch
 from lahar.graphs.model.graph import Graph
-from lahar.scheduler.diagnostics.planning import PlanCollector
+from lahar.scheduler.diagnostics.plan_collector import PlanCollector
 from lahar.scheduler.mailbox import Finalizer
 from lahar.scheduler.memory.tensors import Tensor
-from lahar.scheduler.planning.plan import DetailedPlan, DeviceBindings, Plan, in_sequence
+from lahar.scheduler.planning.plan import DetailedPlan, DeviceBindings, Plan, combine_plans
 from lahar.scheduler.requests.dispatcher import Dispatcher
 from lahar.scheduler.requests.padding import Padding
-from lahar.scheduler.requests.queue import Queue
+from lahar.scheduler.requests.queue import RequestQueue
 from lahar.scheduler.requests.request import Request
 from lahar.scheduler.requests.stream import Items, Stream
 from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.executor import Observer
 from lahar.scheduler.runtime.feeds import Outputs, check_feeds
 from lahar.scheduler.runtime.replicas import Replicas
+from lahar.scheduler.state.slot import Turn
 from lahar.scheduler.state.state import State, Waiter, bind_state, open_state
-from lahar.scheduler.state.track import Turn
 
 if TYPE_CHECKING:
     from lahar.scheduler.diagnostics.profile import Profile
@@ -55,7 +55,7 @@ class Model:
     ) -> None:
         _check_batching(max_batch, max_delay)
         self._replicas, self._executable, self._download = replicas, replicas.first, download
-        self._queue, self._max_batch, self._max_delay = Queue(Dispatcher(replicas)), max_batch, max_delay
+        self._queue, self._max_batch, self._max_delay = RequestQueue(Dispatcher(replicas)), max_batch, max_delay
         self._states_by_device = self._queue.dispatcher.states
         self._numbers, self._entropy, self._run_name = count(), secrets.randbits(32), f"a run of {replicas.first.name}"
         self._finalizer = Finalizer(replicas.first.tensors.mailbox, self, replicas.close)
@@ -81,7 +81,7 @@ class Model:
         await trio.lowlevel.checkpoint_if_cancelled()
         for name, tensor in tensors_on_other_devices(self, feeds, into, state).items():
             feeds = {**feeds, name: await self._download(tensor)}
-        return await answer(self, make_request(self, feeds, keep, into, state))
+        return await run_request(self, make_request(self, feeds, keep, into, state))
 
     def state(self, carry: Mapping[str, str] | None = None, initial: Mapping[str, Any] | None = None) -> State:
         """A state for `run`. `carry` maps outputs to the inputs that they become, by default `present…` to `past…`.
@@ -120,7 +120,7 @@ class Model:
             request.padded = padding.pad(request.feeds) if padding else None
             return request
 
-        window = max_batch * (8 if pad else 3) * len(self._replicas.each)
+        window = max_batch * (8 if pad else 3) * len(self._replicas.all)
         jobs = self._executable.jobs
         return Stream(items, check=check, queue=self._queue, jobs=jobs, window=window, return_errors=errors == "return")
 
@@ -130,24 +130,24 @@ class Model:
         A graph whose sizes depend on computed data needs real feeds, and does run, to find its later stages.
         """
         plans, host_layers = await plans_of(self, feeds)
-        return in_sequence([plan.summary for plan in plans], host_layers)
+        return combine_plans([plan.summary for plan in plans], host_layers)
 
     async def profile(self, feeds: Mapping[str, Any]) -> Profile:
         """Runs twice, first to warm up and then with every step timed, and says where the time and the memory went."""
         from lahar.scheduler.diagnostics.profiler import Profiler
 
         await observe(self, feeds, None)
-        await observe(self, feeds, profiler := Profiler(self._nearest(feeds)))
+        await observe(self, feeds, profiler := Profiler(self._executable_for(feeds)))
         return await trio.to_thread.run_sync(profiler.profile)
 
     def close(self) -> None:
         """Frees its weights and plans, once the runs that have begun are over. Harmless twice."""
         self._finalizer.close()
 
-    def _nearest(self, feeds: object) -> Executable:
+    def _executable_for(self, feeds: object) -> Executable:
         """The one whose device has the tensors among the feeds, or else the first that works."""
-        found = self._replicas.holding(_values(feeds))
-        return found or self._replicas.working()[0].executable
+        found = self._replicas.executable_holding(_values(feeds))
+        return found or self._replicas.usable()[0].executable
 
 
 # Every method of `Model` is public and must be supported for good. The rest of Lahar uses these functions instead.
@@ -158,7 +158,7 @@ def executable_of(model: Model) -> Executable:
     return model._executable
 
 
-def queue_of(model: Model) -> Queue:
+def queue_of(model: Model) -> RequestQueue:
     return model._queue
 
 
@@ -172,10 +172,10 @@ def make_request(
     copy: bool = False,
 ) -> Request:
     """Checks the arguments of `Model.run`. It is safe in any thread."""
-    bound, track = _bound_by_tensors(model, feeds, into), None
+    bound, slot = _bound_by_tensors(model, feeds, into), None
     inputs: Mapping[str, TensorType] = model._executable.stage.inputs
     if state is not None:
-        track, inputs, bound = bind_state(state, model._states_by_device, bound)
+        slot, inputs, bound = bind_state(state, model._states_by_device, bound)
         if isinstance(feeds, Mapping) and (
             carried := [x for x in feeds if x not in inputs and x in model.graph.inputs]
         ):
@@ -184,18 +184,18 @@ def make_request(
     model._executable.check_open()
     request = Request(model._run_name, checked, bound, (next(model._numbers), model._entropy))
     request.max_batch, request.max_delay = model._max_batch, model._max_delay
-    request.turn = Turn(track) if track else None
+    request.turn = Turn(slot) if slot else None
     if isinstance(keep, tuple) and not keep and into is None:
         return request
 
     if not isinstance(keep or (), Collection) or not isinstance(into, Mapping | None):
         raise InputError("keep must be a list of outputs' names, and into a dict from names to tensors")
     keep, into = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep or ())), dict(into or {})
-    carry = dict(track.pairs if track else ())
+    carry = dict(slot.pairs if slot else ())
     outputs = [name for name in model.graph.outputs if name not in carry]
     if unknown := [name for name in (*keep, *into) if name not in outputs]:
         raise InputError(
-            f"there is no output {unknown[0]!r}{' beside the state' * bool(track)}. The outputs are {outputs}."
+            f"there is no output {unknown[0]!r}{' beside the state' * bool(slot)}. The outputs are {outputs}."
         )
     request.leave_on_device(keep, into, bound or model._executable)
     return request
@@ -218,7 +218,7 @@ def request_for(
 
 
 @trio.lowlevel.enable_ki_protection
-async def answer(model: Model, request: Request) -> Outputs:
+async def run_request(model: Model, request: Request) -> Outputs:
     """Takes a request through the model's queue, for a caller in one of the engine's own tasks."""
     queue = model._queue
     if not (eager_run := queue.eager(request)):
@@ -234,21 +234,21 @@ async def answer(model: Model, request: Request) -> Outputs:
         queue.withdraw(request)
         raise
     if request.turn:
-        request.turn.signed = True
-        request.turn.track.advance()
+        request.turn.acknowledged = True
+        request.turn.slot.advance()
     return request.result()
 
 
 async def observe(model: Model, feeds: Mapping[str, Any], observer: Observer | None) -> Outputs:
     """Runs the model outside any batch, with `observer` executing each stage's commands."""
     request = make_request(model, feeds)
-    request.executable, request.observer, request.is_plain = model._nearest(feeds), observer, False
-    return await answer(model, request)
+    request.executable, request.observer, request.is_batchable = model._executable_for(feeds), observer, False
+    return await run_request(model, request)
 
 
 async def plans_of(model: Model, feeds: Mapping[str, Any]) -> tuple[list[DetailedPlan], list[str]]:
     """The plan of each stage, and the layers that the host computes between stages. Finding those takes a run."""
-    executable = model._nearest(feeds)
+    executable = model._executable_for(feeds)
     executable.check_open()
     checked = executable.check(feeds, shapes_only=True)
     compiler = executable.executor.compiler
@@ -268,9 +268,11 @@ def state_for(
     model: Model, carry: Mapping[str, str] | None, initial: Mapping[str, Any] | None, wait: Waiter | None
 ) -> State:
     """`Model.state`, in any thread. It stays on the device where one more state would be served soonest."""
-    states, working = model._states_by_device, model._replicas.working()
-    known = all(len(x.paces) > 1 for x in working)
-    best = min(working, key=lambda x: (len(states[x.executable].tracks) + 1) * (min(x.paces) if known else 1))
+    states, working = model._states_by_device, model._replicas.usable()
+    known = all(len(x.seconds_per_element) > 1 for x in working)
+    best = min(
+        working, key=lambda x: (len(states[x.executable].open_slots) + 1) * (min(x.seconds_per_element) if known else 1)
+    )
     return open_state(states[best.executable], carry, initial, wait)
 
 
@@ -285,14 +287,14 @@ def tensors_on_other_devices(
         return {}
     if state is not None:
         _, _, bound = bind_state(state, model._states_by_device, bound)
-    return {name: x for name, x in feeds.items() if model._replicas.holding([x]) not in (None, bound)}
+    return {name: x for name, x in feeds.items() if model._replicas.executable_holding([x]) not in (None, bound)}
 
 
 def _bound_by_tensors(model: Model, feeds: object, into: object) -> Executable | None:
     """The executable that a run must use: the only one, or that on the device of its first tensor."""
     if len(model._states_by_device) == 1:
         return model._executable
-    return model._replicas.holding(x for group in (into, feeds) for x in _values(group))
+    return model._replicas.executable_holding(x for group in (into, feeds) for x in _values(group))
 
 
 def _values(given: object) -> Iterable[object]:

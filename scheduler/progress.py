@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import trio
 
-from lahar.scheduler.chrome_trace import TraceRecorder
+from lahar.scheduler.chrome_trace import ChromeTraces
 
-PATIENCE = 1.0
+LOG_INTERVAL = 1.0
 """Seconds before the first line, and between two lines."""
 
 logger = logging.getLogger("lahar.progress")
@@ -18,22 +18,22 @@ logger = logging.getLogger("lahar.progress")
 class Progress:
     """Phases that follow one another closely count as one wait, so many short ones are reported too."""
 
-    def __init__(self, model: str, traces: TraceRecorder) -> None:
-        self._model, self._traces = model, traces
-        self._began = self._ended = self._said = -PATIENCE
+    def __init__(self, model: str, chrome_traces: ChromeTraces) -> None:
+        self._model, self._chrome_traces = model, chrome_traces
+        self._began = self._ended = self._last_logged = -LOG_INTERVAL
         self._phases = 0
 
     @contextmanager
     def during(self, phase: str, what: str) -> Iterator[None]:
         """Logs now and then for as long as the block lasts. The phase also shows in the engine's traces."""
-        if not self._phases and time.monotonic() - self._ended > PATIENCE / 10:
-            self._began = self._said = time.monotonic()
+        if not self._phases and time.monotonic() - self._ended > LOG_INTERVAL / 10:
+            self._began = self._last_logged = time.monotonic()
         self._phases += 1
         scope = trio.CancelScope()
         if logger.isEnabledFor(logging.INFO):
             trio.lowlevel.spawn_system_task(self._report, f"{phase} ({what})", scope)
         try:
-            with self._traces.during(phase):
+            with self._chrome_traces.during(phase):
                 yield
         finally:
             scope.cancel()
@@ -42,7 +42,7 @@ class Progress:
     async def _report(self, doing: str, scope: trio.CancelScope) -> None:
         with scope:
             while True:
-                await trio.sleep(max(self._said + PATIENCE - time.monotonic(), 0))
-                if (now := time.monotonic()) >= self._said + PATIENCE:
-                    self._said = now
+                await trio.sleep(max(self._last_logged + LOG_INTERVAL - time.monotonic(), 0))
+                if (now := time.monotonic()) >= self._last_logged + LOG_INTERVAL:
+                    self._last_logged = now
                     logger.info("%s: %s, %.0f s so far", self._model, doing, now - self._began)

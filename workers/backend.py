@@ -12,7 +12,7 @@ from lahar.graphs.ir.dtypes import Array, DType
 from lahar.graphs.ir.sizes import NO_SIZES, Sizes
 from lahar.graphs.ir.target import Target
 from lahar.shaders.kernel import Kernel
-from lahar.workers.commands import BlockName, Segment, Span, alone
+from lahar.workers.commands import BlockName, Segment, Span, single_command_segment
 
 
 @dataclass(eq=False)
@@ -45,11 +45,11 @@ class Backend(ABC):
     workers: int
     budget: int
     """How many bytes it is reasonable to take."""
-    resident: bool
+    in_process_memory: bool
     """Whether the device's memory is part of this process."""
     place: Literal["device", "host"]
     """Which side reports count its memory on."""
-    most_cuts: int = 0
+    most_stages: int = 0
     """The most stages or phases that any model has had. The backend keeps enough prepared work for them all."""
     label: str = ""
     """What follows the names of its workers and its memory in a trace, if the engine has other devices."""
@@ -87,7 +87,7 @@ class Backend(ABC):
         """Gives a function that a trio thread may call with each new kernel, for the driver to make an early start."""
         yield lambda kernel: None
 
-    async def prepare(self, kernels: Sequence[Kernel]) -> None:  # noqa: B027
+    async def compile_kernels(self, kernels: Sequence[Kernel]) -> None:  # noqa: B027
         """Has the driver compile these kernels, so that a run need not. A failure is left for the run to report."""
 
     def drain(self) -> None:  # noqa: B027
@@ -100,4 +100,4 @@ class Backend(ABC):
         clock of its own, as here, the host times one command at a time.
         """
         commands = [command for segment in segments for command in segment.commands]
-        return [span for command in commands for span in await self.execute([alone(command)], blocks)]
+        return [span for command in commands for span in await self.execute([single_command_segment(command)], blocks)]

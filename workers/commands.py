@@ -94,7 +94,7 @@ class Segment:
     """
 
 
-def alone(command: Command) -> Segment:
+def single_command_segment(command: Command) -> Segment:
     """A segment that waits for all before it on the first queue."""
     return Segment((command,), frozenset({0}), brief=True)
 

@@ -11,7 +11,7 @@ would have cancelled out, and its caller just drops them. So a warm run pays for
 cannot leave those accounts half written.
 
 Only what outlasts an eager run is changed directly: its state's commit, and the counts of that state's rows. If Ctrl-C
-strikes among those changes, `Track.repair` mends them.
+strikes among those changes, `StateSlot.repair` mends them.
 """
 
 import types
@@ -73,7 +73,7 @@ class Eager(Generic[T]):
 
 
 @types.coroutine
-def in_task() -> Generator[None, None, None]:
+def ensure_task() -> Generator[None, None, None]:
     """Returns in a trio task of the engine's. In one, it returns at once, and is no checkpoint.
 
     Other tasks may have run before it returns, so look again at whatever was to be waited for.
@@ -82,7 +82,7 @@ def in_task() -> Generator[None, None, None]:
         yield
 
 
-def book(change: Callable[[*Ts], object], *arguments: *Ts) -> None:
+def apply_or_journal(change: Callable[[*Ts], object], *arguments: *Ts) -> None:
     if eager := current():
         eager.journal.append((change, arguments))
     else:

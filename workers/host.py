@@ -14,7 +14,7 @@ from lahar.graphs.ir.target import HOST
 from lahar.graphs.ir.values import Value, evaluate
 from lahar.workers.backend import Allocation, Backend, Block
 from lahar.workers.commands import BlockName, Evaluation, Region, Segment, Span, Transfer
-from lahar.workers.eager import in_task
+from lahar.workers.eager import ensure_task
 
 
 def host_budget() -> int:
@@ -27,7 +27,7 @@ def host_budget() -> int:
 
 
 class HostBackend(Backend):
-    name, target, resident, place = "host", HOST, True, "host"
+    name, target, in_process_memory, place = "host", HOST, True, "host"
 
     def __init__(self, workers: int | None) -> None:
         self.workers, self.budget = workers or 2, host_budget()
@@ -51,7 +51,7 @@ class HostBackend(Backend):
         sizes: Sequence[Sizes] = (NO_SIZES,),
     ) -> list[Span]:
         assert len(sizes) == 1, "the host's plans are for exact sizes, which their commands hold"
-        await in_task()
+        await ensure_task()
         return [await trio.to_thread.run_sync(self._work, each, blocks, limiter=self._threads) for each in segments]
 
     def _work(self, segment: Segment, blocks: Mapping[BlockName, Block]) -> Span:

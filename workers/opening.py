@@ -21,7 +21,7 @@ _openers: list[int] = []
 """The process behind each open device. A forked child inherits the list, but none of the driver's threads."""
 
 
-def listed(choice: DeviceChoice) -> Sequence[str | int]:
+def chosen_devices(choice: DeviceChoice) -> Sequence[str | int]:
     """With "all", a software driver counts only if there is no GPU, since it would take the cores that feed one."""
     if isinstance(choice, list | tuple | range):
         if not choice:
@@ -29,7 +29,7 @@ def listed(choice: DeviceChoice) -> Sequence[str | int]:
         return choice
     if choice != "all":
         return [choice]  # type: ignore[list-item]
-    found = discovery.described()
+    found = discovery.describe_devices()
     if not (gpus := [x for x in found if x["kind"] != "software"]):
         missing_driver.warn_once()
     return [x["index"] for x in gpus or found]

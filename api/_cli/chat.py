@@ -16,7 +16,7 @@ import typer
 
 from lahar._cli.terminal import Device, MemoryLimit, Precision, Quantize, StreamWeights, progress
 from lahar.graphs.errors import InputError, OutOfMemoryError
-from lahar.scheduler.diagnostics.text import printable
+from lahar.scheduler.diagnostics.printable import printable
 
 if TYPE_CHECKING:
     from lahar.text import TextModel

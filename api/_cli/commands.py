@@ -31,7 +31,7 @@ from lahar._cli.terminal import (
     report,
 )
 from lahar.graphs.errors import GraphError, InputError, LaharError, OutOfMemoryError, UnsupportedError
-from lahar.scheduler.diagnostics.text import printable
+from lahar.scheduler.diagnostics.printable import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, help="Runs neural networks on any GPU, through Vulkan.")
 
@@ -48,7 +48,7 @@ def devices(as_json: Json = False) -> None:
     """List the Vulkan devices, best first."""
     from lahar.workers.vulkan import discovery, missing_driver
 
-    report(found := discovery.described(), as_json)
+    report(found := discovery.describe_devices(), as_json)
     if found[0]["kind"] == "software":
         missing_driver.warn_once()
 
@@ -87,10 +87,10 @@ def run(
     runner = lahar.Runner(graph, device, memory_limit=memory_limit, precision=precision, stream_weights=stream_weights)
     with progress("Running"), runner:
         if check:
-            from lahar._runner import observed
+            from lahar._runner import run_observed
             from lahar.scheduler.diagnostics.check import Checker
 
-            outputs, checker = observed(runner, feeds, Checker)
+            outputs, checker = run_observed(runner, feeds, Checker)
         else:
             outputs = runner.run(feeds)
     seconds = time.perf_counter() - start
@@ -266,14 +266,14 @@ def tune(
     """Find the fastest kernels for a model on this device, and keep them for later runs."""
     from lahar._cli.sample_feeds import feeds_for
     from lahar._cli.source import Source
-    from lahar._runner import observed
+    from lahar._runner import run_observed
     from lahar.scheduler.diagnostics.autotune import Autotuner
 
     graph = Source(model, operator, allow_kernels).read().graph
     feeds = feeds_for(graph, inputs, shape)
     runner = lahar.Runner(graph, device, memory_limit=memory_limit, precision=precision, stream_weights=stream_weights)
     with progress("Tuning"), runner:
-        _, tuner = observed(runner, feeds, Autotuner)
+        _, tuner = run_observed(runner, feeds, Autotuner)
     tuner.save()
     contests = tuner.results.values()
     if as_json:

@@ -7,7 +7,7 @@ from lahar.graphs.cache.atomic import replacing
 from lahar.graphs.ir.layers import layers_of
 from lahar.graphs.model.graph import Graph
 from lahar.graphs.operators import is_supported
-from lahar.scheduler.diagnostics.text import printable
+from lahar.scheduler.diagnostics.printable import printable
 
 MAX_LABEL_LINE = 100
 """A line of a node's label is cut after this many characters."""

@@ -57,7 +57,7 @@ def planned(runner: Runner, shapes: Mapping[str, tuple[int, ...]], arrays: Mappi
 
 async def _why_not_batchable(feeds: Mapping[str, Any], model: Model) -> str | None:
     executable = executable_of(model)
-    return why_not_joined(executable.stage, await executable.whole_trace(executable.check(feeds, shapes_only=True)))
+    return why_not_joined(executable.stage, await executable.full_trace(executable.check(feeds, shapes_only=True)))
 
 
 def show(found: Mapping[str, Any]) -> None:

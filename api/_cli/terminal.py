@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from lahar.graphs.errors import InputError
-from lahar.scheduler.diagnostics.text import printable
+from lahar.scheduler.diagnostics.printable import printable
 
 T = TypeVar("T")
 

@@ -23,7 +23,7 @@ from lahar._server.tasks import while_connected
 from lahar._signature import output_types
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import Array
-from lahar.scheduler.model import Model, answer, make_request, queue_of
+from lahar.scheduler.model import Model, make_request, queue_of, run_request
 from lahar.scheduler.requests import request as requests
 from lahar.scheduler.requests.concatenating import declared_rows
 from lahar.scheduler.runtime.feeds import Outputs
@@ -124,7 +124,7 @@ class Served:
 
     async def _run(self, feeds: Mapping[str, Array], state: State | None = None) -> _Run:
         request = make_request(self._model, feeds, state=state)
-        return _Run(await answer(self._model, request), request.seconds)
+        return _Run(await run_request(self._model, request), request.seconds)
 
     async def _decode(self, body: bytearray, json_length: str | None, max_body: int) -> protocol.Question:
         decode = partial(protocol.decode, body, json_length, self._signature, max_body)

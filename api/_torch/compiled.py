@@ -68,7 +68,7 @@ class Compiled:
         return results
 
     def _unfit(self, arguments: Sequence[Any]) -> str | None:
-        if self._options.engine.inherited:
+        if self._options.engine.is_forked_copy:
             return "a call in a forked process. Start processes with the 'spawn' method to use the device in them"
         if torch.autograd.forward_ad._current_level >= 0:
             return "a call under forward-mode differentiation"

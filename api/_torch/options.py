@@ -35,7 +35,7 @@ class Options:
                 ENGINES[key] = EngineThread(**of_the_engine, queues=self._of_the_model["queues"])
                 ENGINES[key].add_user(key)
         self.engine = ENGINES[key]
-        if not self.engine.inherited:
+        if not self.engine.is_forked_copy:
             b = GraphBuilder()  # Loading any graph checks the options, whose errors must not look like a graph's.
             self.load(b.build({"y": b.input("x", "float32", ())})).close()
 

@@ -9,11 +9,11 @@ import trio
 from lahar.graphs.errors import DeviceError, UnsupportedError
 from lahar.graphs.ir.bucket import Bucket
 from lahar.graphs.ir.steps import Step
-from lahar.scheduler.diagnostics.stepping import Paused, Stepper
+from lahar.scheduler.diagnostics.stepping import PausedRun, Stepper
 from lahar.scheduler.runtime.executable import Executable
 from lahar.shaders.selection import candidates
 from lahar.shaders.tuning import add_winners
-from lahar.workers.commands import Command, Dispatch, alone
+from lahar.workers.commands import Command, Dispatch, single_command_segment
 
 ROUNDS = 7
 MARGIN = 0.97
@@ -36,7 +36,7 @@ class Autotuner(Stepper):
         self._target = executable.backend.target
         self.results: dict[str, TuningResult] = {}
 
-    async def take(self, paused: Paused, step: Step, commands: Sequence[Command]) -> None:
+    async def run_step(self, paused: PausedRun, step: Step, commands: Sequence[Command]) -> None:
         planner, sizes, regions = paused.observed.planner, paused.observed.sizes, paused.observed.plan.placement.regions
         configs = {} if step.core is None else {str(x): x for x in candidates(step, planner.target, sizes)}
         if not (commands and len(configs) > 1):
@@ -61,9 +61,9 @@ class Autotuner(Stepper):
         add_winners(self._target, {case: result.winner for case, result in self.results.items()})
 
 
-async def _race(paused: Paused, step: Step, rivals: dict[str, list[Dispatch]]) -> TuningResult:
+async def _race(paused: PausedRun, step: Step, rivals: dict[str, list[Dispatch]]) -> TuningResult:
     assert step.core is not None
-    wrong = [name for name, commands in rivals.items() if await paused.fault(step, commands)]
+    wrong = [name for name, commands in rivals.items() if await paused.check_step(step, commands)]
     right = {name: commands[0].kernel for name, commands in rivals.items() if name not in wrong}
     spills = await trio.to_thread.run_sync(paused.backend.spills, list(right.values()))
     spilling = [name for name, kernel in right.items() if spills and spills[kernel] > min(spills.values())]
@@ -72,7 +72,7 @@ async def _race(paused: Paused, step: Step, rivals: dict[str, list[Dispatch]]) -
         raise DeviceError(f"no kernel computes layer {step.core.layer!r} as the host does. Try `lahar run --check`.")
     for _ in range(ROUNDS):  # In turns, since clocks and neighbours change.
         for name, own in times.items():
-            spans = await paused.backend.measure(list(map(alone, rivals[name])), paused.blocks)
+            spans = await paused.backend.measure(list(map(single_command_segment, rivals[name])), paused.blocks)
             own.append(sum(span.seconds for span in spans))
     seconds = {name: statistics.median(own) for name, own in times.items()}
     favourite, fastest = next(iter(seconds)), min(seconds, key=seconds.__getitem__)

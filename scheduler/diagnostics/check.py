@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from lahar.graphs.errors import DeviceError
 from lahar.graphs.ir.primitives import Custom
 from lahar.graphs.ir.steps import Step
-from lahar.scheduler.diagnostics.stepping import Paused, Stepper
+from lahar.scheduler.diagnostics.stepping import PausedRun, Stepper
 from lahar.workers.commands import Command, Dispatch
 
 
 class Checker(Stepper):
-    async def take(self, paused: Paused, step: Step, commands: Sequence[Command]) -> None:
+    async def run_step(self, paused: PausedRun, step: Step, commands: Sequence[Command]) -> None:
         if isinstance(step.result.primitive, Custom):  # The host has nothing to compare it with.
             await paused.execute(commands)
-        elif difference := await paused.fault(step, commands):
+        elif difference := await paused.check_step(step, commands):
             kernel = next((x.kernel.name for x in commands if isinstance(x, Dispatch)), "none")
             raise DeviceError(
                 f"step {self.steps} (kernel {kernel}, for {', '.join(map(repr, step.layers))}) is the "

@@ -12,7 +12,7 @@ from typing import Any
 from lahar.graphs.cache.atomic import replacing
 from lahar.scheduler.chrome_trace import TraceFile
 from lahar.scheduler.diagnostics.measurements import Measurements, operator_totals
-from lahar.scheduler.diagnostics.text import printable
+from lahar.scheduler.diagnostics.printable import printable
 
 COLUMNS = (
     *("name", "operator", "layers", "kernel", "dispatches", "workgroups", "worker", "start", "seconds"),

@@ -19,15 +19,15 @@ from lahar.scheduler.memory.manager import Usage
 from lahar.scheduler.planning import costs
 from lahar.scheduler.planning.plan import DetailedPlan, Phase
 from lahar.scheduler.runtime.executable import Executable
-from lahar.scheduler.runtime.executor import Observed
+from lahar.scheduler.runtime.executor import ObservedStage
 from lahar.workers.backend import Block
 from lahar.workers.commands import BlockName, Dispatch, Span
 
 
-class _Seen(NamedTuple):
+class _Timed(NamedTuple):
     """A stage with a span for each of its commands, or a layer of the host's with one."""
 
-    what: Observed | Layer
+    what: ObservedStage | Layer
     spans: list[Span]
     usage: Usage
 
@@ -37,23 +37,23 @@ class Profiler:
 
     def __init__(self, executable: Executable) -> None:
         self._backend, self._memory = executable.backend, executable.memory
-        self._seen: list[_Seen] = []
+        self._timed: list[_Timed] = []
 
-    async def execute(self, observed: Observed, phase: Phase, blocks: Mapping[BlockName, Block]) -> None:
+    async def execute(self, observed: ObservedStage, phase: Phase, blocks: Mapping[BlockName, Block]) -> None:
         if phase is observed.plan.phases[0]:
-            self._seen.append(_Seen(observed, [], self._memory.usage()))
-        self._seen[-1].spans.extend(await self._backend.measure(phase.segments, blocks))
+            self._timed.append(_Timed(observed, [], self._memory.usage()))
+        self._timed[-1].spans.extend(await self._backend.measure(phase.segments, blocks))
 
     def host_layer(self, layer: Layer, start: float, end: float) -> None:
-        self._seen.append(_Seen(layer, [Span(0, start, end)], self._memory.usage()))
+        self._timed.append(_Timed(layer, [Span(0, start, end)], self._memory.usage()))
 
     def profile(self) -> Profile:
-        origin = min((span.start for seen in self._seen for span in seen.spans), default=0)
+        origin = min((span.start for seen in self._timed for span in seen.spans), default=0)
         steps: list[ProfileStep] = []
         slots: list[ArenaSlot] = []
         transfers: list[TimedTransfer] = []
         stages: dict[DetailedPlan, _Stage] = {}  # A loop comes back to the same plans.
-        for what, spans, usage in self._seen:
+        for what, spans, usage in self._timed:
             spans = [Span(worker, start - origin, end - origin) for worker, start, end in spans]
             if isinstance(what, Layer):
                 step = ProfileStep(name=what.name, operator=what.op, layers=(what.name,), kernel="numpy", worker="host")
@@ -71,7 +71,7 @@ class Profiler:
 class _Stage:
     """What is the same in every run of one plan."""
 
-    def __init__(self, observed: Observed, target: Target) -> None:
+    def __init__(self, observed: ObservedStage, target: Target) -> None:
         self._plan, self._copier = observed.plan, "queue 0" if target.runs_kernels else "host"
         commands = [command for segment in self._plan.segments for command in segment.commands]
         self._places = {id(command): place for place, command in enumerate(commands)}
@@ -92,7 +92,7 @@ class _Stage:
                 yield TimedTransfer(name, self._copier, span.start, span.seconds, size)
 
 
-def _slots(observed: Observed, block_bytes: int) -> Iterator[ArenaSlot]:
+def _slots(observed: ObservedStage, block_bytes: int) -> Iterator[ArenaSlot]:
     """An arena of several blocks is shown as one."""
     planner, plan = observed.planner, observed.plan
     results = {x for step in plan.steps for x in step.results}
@@ -113,7 +113,7 @@ def _slots(observed: Observed, block_bytes: int) -> Iterator[ArenaSlot]:
         yield ArenaSlot(planner.names[step.result], "scratch", number * block_bytes + offset, size, place, place, True)
 
 
-def _described(observed: Observed, slots: list[ArenaSlot]) -> Iterator[ProfileStep]:
+def _described(observed: ObservedStage, slots: list[ArenaSlot]) -> Iterator[ProfileStep]:
     planner, plan, sizes = observed.planner, observed.plan, observed.sizes
     schedule, operators = planner.schedule, dict(_operators(planner.stage.layers))
     changes = [0] * (len(plan.steps) + 1)

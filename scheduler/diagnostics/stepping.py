@@ -17,24 +17,24 @@ from lahar.scheduler.memory import copying
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.planning.plan import Phase
 from lahar.scheduler.runtime.executable import Executable
-from lahar.scheduler.runtime.executor import Observed
+from lahar.scheduler.runtime.executor import ObservedStage
 from lahar.workers.backend import Backend, Block
-from lahar.workers.commands import BlockName, Command, alone
+from lahar.workers.commands import BlockName, Command, single_command_segment
 
 
 @dataclass(frozen=True)
-class Paused:
+class PausedRun:
     """A plan between two of its steps."""
 
     backend: Backend
-    observed: Observed
+    observed: ObservedStage
     blocks: Mapping[BlockName, Block]
     staging: Sequence[Block]
 
     async def execute(self, commands: Iterable[Command]) -> None:
-        await self.backend.execute([alone(command) for command in commands], self.blocks)
+        await self.backend.execute([single_command_segment(command) for command in commands], self.blocks)
 
-    async def fault(self, step: Step, commands: Sequence[Command]) -> str | None:
+    async def check_step(self, step: Step, commands: Sequence[Command]) -> str | None:
         """Runs commands that compute a step, and says how the result differs from the host's, if it does.
 
         The host starts from the device's own tensors, so errors do not add up along the graph. It takes weights from
@@ -68,18 +68,18 @@ class Stepper(ABC):
         """How many are done. The host's layers count, so that steps have the numbers that a profile gives them."""
 
     @abstractmethod
-    async def take(self, paused: Paused, step: Step, commands: Sequence[Command]) -> None:
+    async def run_step(self, paused: PausedRun, step: Step, commands: Sequence[Command]) -> None:
         """Executes one step, and does with it whatever the subclass is for."""
 
-    async def execute(self, observed: Observed, phase: Phase, blocks: Mapping[BlockName, Block]) -> None:
+    async def execute(self, observed: ObservedStage, phase: Phase, blocks: Mapping[BlockName, Block]) -> None:
         plan, lease = observed.plan, Lease("a run in single steps")
         largest = max((region.size for x, region in plan.placement.regions.items() if not x.folded), default=1)
         try:
             staging = [self._memory.take(lease, need) for need in copying.staging_for(largest, self._backend.target)]
-            paused = Paused(self._backend, observed, blocks, staging)
+            paused = PausedRun(self._backend, observed, blocks, staging)
             await paused.execute(plan.uploads if phase is plan.phases[0] else ())
             for step in phase.steps:
-                await self.take(paused, step, plan.steps[step])
+                await self.run_step(paused, step, plan.steps[step])
                 self.steps += 1
             await paused.execute(plan.downloads if phase is plan.phases[-1] else ())
         finally:

@@ -75,10 +75,10 @@ class Allocator:
         self._blocks: Counter[BlockKind] = Counter()
         self._numbers = count()
 
-    def find(self, need: Need, claimed: Iterable[Block] = ()) -> Block | None:
-        """The block that `take` would give after `claimed`, if an allocation has room. It changes nothing."""
+    def find(self, need: Need, taken: Iterable[Block] = ()) -> Block | None:
+        """The block that `take` would give after `taken`, if an allocation has room. It changes nothing."""
         gaps = self._gaps[need.kind]
-        for block in claimed:
+        for block in taken:
             if self._slabs[block.allocation].kind == need.kind:
                 gaps = sorted(piece for gap in gaps for piece in _around(block, gap) if piece[0])
         if gaps is not self._gaps[need.kind]:
@@ -142,7 +142,9 @@ class Allocator:
     def unwritten_bytes(self) -> int:
         """How much the process will grow as what has been allocated comes into use."""
         slabs = self._slabs.values()
-        return sum(x.allocation.size - x.written for x in slabs if self._backend.resident or x.allocation.staging)
+        return sum(
+            x.allocation.size - x.written for x in slabs if self._backend.in_process_memory or x.allocation.staging
+        )
 
     def _best_fit(self, need: Need, gaps: list[_Gap]) -> Block | None:
         for place in range(bisect_left(gaps, (need.size,)), len(gaps)):

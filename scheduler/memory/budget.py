@@ -43,7 +43,9 @@ class Budget:
         room = self.limit - self.total
         return room if resident is None or self.resident_limit is None else min(room, self.resident_limit - resident)
 
-    def refusal(self, asker: str, needed: int, held: Mapping[str, int], pinned: int, resident: int) -> OutOfMemoryError:
+    def refusal(
+        self, requester: str, needed: int, held: Mapping[str, int], pinned: int, resident: int
+    ) -> OutOfMemoryError:
         """`held` gives each holder's bytes, and `pinned` the whole of the allocations that those lie in."""
         shares = [f"{size:,} held by {name}" for name, size in Counter(held).most_common(5)]
         if between := pinned - sum(held.values()):
@@ -53,6 +55,6 @@ class Budget:
             limit, advice = f"the process has {resident:,} of its resident_limit of {self.resident_limit:,}", "raise it"
         taken = f" and {pinned:,} are taken ({'; '.join(shares)})" if held else ""
         return OutOfMemoryError(
-            f"{asker} cannot fit: that needs {needed:,} bytes, but {limit}{taken}. "
+            f"{requester} cannot fit: that needs {needed:,} bytes, but {limit}{taken}. "
             f"Close what is not needed, use smaller inputs or precision='fp16', or {advice}."
         )

@@ -55,15 +55,15 @@ class Bundle:
     dropped: trio.Event = field(default_factory=trio.Event)
     is_repacking: bool = False
     """While a run waits to repack it, and then does, no other run may begin to read it."""
-    _checked: int | None = None
+    _checked_epoch: int | None = None
     """The number of the last epoch that was found to have these versions."""
 
     def block(self, epoch: Epoch) -> Block | None:
         """None until a run of this epoch may read it."""
-        if self._checked != epoch.number:
+        if self._checked_epoch != epoch.number:
             if self.stale(epoch):
                 return None
-            self._checked = epoch.number
+            self._checked_epoch = epoch.number
         return None if self.is_repacking else self.memory
 
     def stale(self, epoch: Epoch) -> list[Parameter]:
@@ -81,7 +81,7 @@ class Bundle:
 
     def set_versions(self, versions: Mapping[Parameter, object]) -> None:
         self.versions.update(versions)
-        self._checked = None
+        self._checked_epoch = None
 
 
 class Uploader(NamedTuple):
@@ -103,7 +103,7 @@ class Owner(Protocol):
 
 
 @dataclass(eq=False)
-class Claim:
+class WeightPlacement:
     """Where one program's weights are placed."""
 
     owner: Owner
@@ -128,24 +128,24 @@ class Bundles:
         """The runs that hold bundles, but will not read them before all are up to date."""
         self._repacking, self._repackers = trio.Lock(), trio.lowlevel.ParkingLot()
 
-    def claims(self, bundle: Bundle) -> list[Claim]:
-        return [x for x in self.store.alive.get(bundle, ()) if isinstance(x, Claim)]
+    def placements(self, bundle: Bundle) -> list[WeightPlacement]:
+        return [x for x in self.store.alive.get(bundle, ()) if isinstance(x, WeightPlacement)]
 
     def runs(self, bundle: Bundle) -> list[Lease]:
         return [x for x in self.store.alive.get(bundle, ()) if isinstance(x, Lease)]
 
-    def hold(self, claim: Claim) -> None:
-        self.store.hold(claim, claim.bundles)
-        self._rename(claim.bundles)
+    def hold(self, placement: WeightPlacement) -> None:
+        self.store.hold(placement, placement.bundles)
+        self._rename(placement.bundles)
 
-    def release(self, claim: Claim, keeping: Collection[Bundle] = ()) -> None:
-        self.store.dispose_after(claim, keeping)
-        self._rename(claim.bundles)
-        claim.bundles, claim.current = tuple(x for x in claim.bundles if x in keeping), False
+    def release(self, placement: WeightPlacement, keeping: Collection[Bundle] = ()) -> None:
+        self.store.dispose_after(placement, keeping)
+        self._rename(placement.bundles)
+        placement.bundles, placement.current = tuple(x for x in placement.bundles if x in keeping), False
 
     def retire(self, bundle: Bundle) -> None:
-        for claim in self.claims(bundle):
-            self.release(claim, keeping=set(claim.bundles) - {bundle})
+        for placement in self.placements(bundle):
+            self.release(placement, keeping=set(placement.bundles) - {bundle})
 
     def release_run(self, run: Lease) -> None:
         self.store.dispose_after(run)
@@ -213,13 +213,13 @@ class Bundles:
 
     def _rename(self, bundles: Iterable[Bundle]) -> None:
         for bundle in bundles:
-            if names := {claim.owner.name for claim in self.claims(bundle)}:
+            if names := {placement.owner.name for placement in self.placements(bundle)}:
                 bundle.lease.name = f"the weights of {' and '.join(sorted(names, key=lambda x: (len(x), x)))}"
 
     def _users(self, bundle: Bundle) -> Iterator[Hashable]:
         """A closed model's claims go when its last runs end, so those runs stand for them."""
         for holder in self.store.alive.get(bundle, ()):
-            last_runs = holder.owner.last_runs if isinstance(holder, Claim) else None
+            last_runs = holder.owner.last_runs if isinstance(holder, WeightPlacement) else None
             yield from [holder] if last_runs is None else last_runs
 
     def _drop(self, bundle: Bundle) -> None:

@@ -12,7 +12,7 @@ from lahar.graphs.threads import for_each
 from lahar.scheduler.memory.allocator import Need
 from lahar.workers.backend import Backend, Block
 from lahar.workers.commands import BlockName, Region, Segment, Transfer
-from lahar.workers.eager import in_task
+from lahar.workers.eager import ensure_task
 
 STAGING_BYTES = 8 * MIB
 INLINE_COPY_BYTES = 2 * MIB
@@ -26,7 +26,7 @@ Ts = TypeVarTuple("Ts")
 async def off_thread_if_large(size: int, copy: Callable[[*Ts], T], *arguments: *Ts) -> T:
     if size <= INLINE_COPY_BYTES:
         return copy(*arguments)
-    await in_task()
+    await ensure_task()
     return await trio.to_thread.run_sync(copy, *arguments)
 
 
@@ -64,7 +64,7 @@ async def transfer(backend: Backend, source: Block, start: int, destination: Blo
 async def transfer_all(backend: Backend, copies: Sequence[tuple[Block, int, Block, int, int]]) -> None:
     """Makes transfers that do not overlap, in one submission. A software driver would leave all but one core idle."""
     if len(copies) > 1 and not (backend.target.staged or backend.target.needs_many_workgroups):
-        await in_task()
+        await ensure_task()
         await trio.to_thread.run_sync(for_each, _copy, copies, sum(x[-1] for x in copies) // INLINE_COPY_BYTES)
         return
     blocks, commands = dict[BlockName, Block](), []

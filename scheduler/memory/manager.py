@@ -18,7 +18,7 @@ It keeps these invariants:
    that wait between two stages, the youngest is preempted: it drops its results and starts again later.
 5. Hence `OutOfMemoryError` means that the request cannot fit beside the models and tensors that are open.
 
-An eager run (workers/eager.py) may `claim`, `release` and `reset`. Everything else runs in the engine's thread.
+Only `reserve_eagerly`, `release` and `reset` may be called outside the engine's thread, by an eager run.
 """
 
 import time
@@ -32,13 +32,13 @@ from typing import NamedTuple
 import trio
 
 from lahar.graphs.errors import LaharError, OutOfMemoryError
-from lahar.scheduler.chrome_trace import TraceRecorder
+from lahar.scheduler.chrome_trace import ChromeTraces
 from lahar.scheduler.memory.allocator import Allocator, Need
 from lahar.scheduler.memory.budget import Budget
 from lahar.scheduler.memory.lease import Lease, will_release_soon
 from lahar.scheduler.memory.store import TensorStore
 from lahar.workers.backend import Backend, Block
-from lahar.workers.eager import book, in_task
+from lahar.workers.eager import apply_or_journal, ensure_task
 
 
 class Preempted(Exception):
@@ -64,8 +64,8 @@ class _Waiter:
 
 
 class MemoryManager:
-    def __init__(self, backend: Backend, budget: Budget, traces: TraceRecorder) -> None:
-        self.budget, self._backend, self._traces = budget, backend, traces
+    def __init__(self, backend: Backend, budget: Budget, chrome_traces: ChromeTraces) -> None:
+        self.budget, self._backend, self._chrome_traces = budget, backend, chrome_traces
         self.store: TensorStore[Block] = TensorStore(self._dispose)
         self._allocator = Allocator(backend, budget)
         self._needs: dict[Block, Need] = {}
@@ -74,7 +74,7 @@ class MemoryManager:
 
     async def reserve(self, lease: Lease, needs: Sequence[Need]) -> list[Block]:
         """A block for each need, when its turn comes. From then on the lease is fully reserved."""
-        await in_task()
+        await ensure_task()
         if lease.restart is not None:
             await trio.lowlevel.checkpoint_if_cancelled()
         waiter, lease.fully_reserved = _Waiter(lease, needs), False
@@ -82,7 +82,7 @@ class MemoryManager:
         try:
             self._serve()
             if waiter.outcome is None:
-                with self._traces.during("waiting for memory", who=lease.name, bytes=sum(x.size for x in needs)):
+                with self._chrome_traces.during("waiting for memory", who=lease.name, bytes=sum(x.size for x in needs)):
                     await waiter.served.wait()
         finally:
             if waiter.outcome is None:
@@ -99,36 +99,36 @@ class MemoryManager:
             raise self._refusal(lease, need.size, lambda _: True)
         return blocks[0]
 
-    def claim(self, lease: Lease, needs: Collection[Need]) -> list[Block] | None:
+    def reserve_eagerly(self, lease: Lease, needs: Collection[Need]) -> list[Block] | None:
         """For an eager run, what `reserve` would give at once. None if that would wait or allocate."""
         if self._queue:
             return None
-        claims = [*lease.eager_blocks]
+        taken = [*lease.eager_blocks]
         for need in needs:
-            if not (block := self._allocator.find(need, claims)):
+            if not (block := self._allocator.find(need, taken)):
                 return None
-            claims.append(block)
-        lease.eager_blocks, blocks = claims, claims[len(lease.eager_blocks) :]
-        book(self._enter_claims, lease, needs, blocks)
+            taken.append(block)
+        lease.eager_blocks, blocks = taken, taken[len(lease.eager_blocks) :]
+        apply_or_journal(self._account_for_eager, lease, needs, blocks)
         return blocks
 
     def has_room(self, needs: Sequence[Need]) -> bool:
         """Whether `reserve` is likely to grant these without a wait."""
         return not self._queue and (
-            all(map(self._allocator.find, needs)) or self._spare(needs) + self._allocator.idle_bytes() >= 0
+            all(map(self._allocator.find, needs)) or self._headroom_after(needs) + self._allocator.idle_bytes() >= 0
         )
 
     def release(self, lease: Lease, keeping: Collection[Block] | None = None) -> None:
         """Ends a lease or, with `keeping`, cuts it down to those blocks. Harmless twice."""
         lease.eager_blocks = [block for block in lease.eager_blocks if block in keeping] if keeping else ()
-        book(self._release, lease, keeping)
+        apply_or_journal(self._release, lease, keeping)
 
     def reset(self, lease: Lease, keeping: Collection[Block]) -> None:
         """Takes a lease back to how it was before its run's first stage."""
         lease.restart, lease.resuming = None, False
         self.release(lease, keeping)
-        book(self._wake_preempted, lease)
-        book(self.stall, lease)
+        apply_or_journal(self._wake_preempted, lease)
+        apply_or_journal(self.stall, lease)
 
     @contextmanager
     def preemptible(self, lease: Lease) -> Iterator[None]:
@@ -158,9 +158,9 @@ class MemoryManager:
 
     def capacity(self) -> int:
         """The most that could be allocated, if all that is were freed."""
-        return self.budget.total + self._spare([Need(1, "weights")]) + 1
+        return self.budget.total + self._headroom_after([Need(1, "weights")]) + 1
 
-    def lasting_bytes(self) -> int:
+    def long_lived_bytes(self) -> int:
         """What is held by models and tensors, and so is not worth waiting for."""
         return sum(
             block.size for block, holders in self.store.alive.items() if not all(map(will_release_soon, holders))
@@ -172,7 +172,7 @@ class MemoryManager:
 
     def report(self) -> None:
         """Tells the traces that are being recorded how the memory stands."""
-        for file in self._traces.files:
+        for file in self._chrome_traces.files:
             usage = self.usage()
             file.counter(f"memory{self._backend.label}", time.perf_counter(), busy=usage.busy, free=usage.free)
 
@@ -231,31 +231,33 @@ class MemoryManager:
         """All the blocks, or None if there is no room for them now."""
         blocks = [self._allocator.take(need) for need in needs]
         missing = [need for need, block in zip(needs, blocks, strict=True) if block is None]
-        if missing and self._spare(missing) + self._allocator.idle_bytes() < 0:
+        if missing and self._headroom_after(missing) + self._allocator.idle_bytes() < 0:
             self._give_back(blocks)
             # What was found may have been too generous, and so have left no room for the rest.
             return self._grant(lease, needs) if any(blocks) and self._allocator.trim() else None
         try:
             for place, need in enumerate(needs if missing else ()):
                 if blocks[place] is None:
-                    self._allocator.trim(until=lambda: self._spare(missing) >= 0)
+                    self._allocator.trim(until=lambda: self._headroom_after(missing) >= 0)
                     # The allocation for an earlier need may have room for this one too.
-                    blocks[place] = self._allocator.take(need) or self._allocator.grow(need, self._spare(missing))
+                    blocks[place] = self._allocator.take(need) or self._allocator.grow(
+                        need, self._headroom_after(missing)
+                    )
                     missing.remove(need)
         except LaharError:
             self._give_back(blocks)
             raise
         granted = list(filter(None, blocks))
-        self._enter(lease, needs, granted)
+        self._account_for(lease, needs, granted)
         return granted
 
-    def _enter(self, lease: Lease, needs: Iterable[Need], blocks: list[Block]) -> None:
+    def _account_for(self, lease: Lease, needs: Iterable[Need], blocks: list[Block]) -> None:
         self._needs.update(zip(blocks, needs, strict=True))
         self.store.hold(lease, blocks)
         self.report()
 
-    def _enter_claims(self, lease: Lease, needs: Iterable[Need], blocks: list[Block]) -> None:
-        self._enter(lease, needs, [self._allocator.cut(block) for block in blocks])
+    def _account_for_eager(self, lease: Lease, needs: Iterable[Need], blocks: list[Block]) -> None:
+        self._account_for(lease, needs, [self._allocator.cut(block) for block in blocks])
         lease.eager_blocks, lease.fully_reserved = (), True
 
     def _release(self, lease: Lease, keeping: Collection[Block] | None) -> None:
@@ -265,13 +267,13 @@ class MemoryManager:
             self._wake_preempted(lease)
         self._serve()
 
-    def _spare(self, needs: Sequence[Need]) -> int:
+    def _headroom_after(self, needs: Sequence[Need]) -> int:
         """What would be left of the budget after new allocations of exactly these sizes."""
         resident = None
         if self.budget.resident_limit is not None:
-            inside = [need.size for need in needs if self._backend.resident or need.kind == "staging"]
+            inside = [need.size for need in needs if self._backend.in_process_memory or need.kind == "staging"]
             elsewhere = sum(need.size for need in needs) - sum(inside)
-            resident = _resident() + self._allocator.unwritten_bytes() - elsewhere if inside else None
+            resident = _process_rss() + self._allocator.unwritten_bytes() - elsewhere if inside else None
         return self.budget.room(resident) - sum(need.size for need in needs)
 
     def _give_back(self, blocks: Iterable[Block | None]) -> None:
@@ -284,17 +286,17 @@ class MemoryManager:
         del self._needs[block]
         self._allocator.release(block)
 
-    def _refusal(self, asker: Lease, needed: int, counts: Callable[[Hashable], bool]) -> OutOfMemoryError:
+    def _refusal(self, requester: Lease, needed: int, counts: Callable[[Hashable], bool]) -> OutOfMemoryError:
         held: Counter[str] = Counter()
         pinned = set()
         for block, holders in self.store.alive.items():
-            if names := [(x is asker, x.name) for x in holders if isinstance(x, Lease) and counts(x)]:
+            if names := [(x is requester, x.name) for x in holders if isinstance(x, Lease) and counts(x)]:
                 held[min(names)[1]] += block.size
                 pinned.add(block.allocation)
-        return self.budget.refusal(asker.name, needed, held, sum(x.size for x in pinned), _resident())
+        return self.budget.refusal(requester.name, needed, held, sum(x.size for x in pinned), _process_rss())
 
 
-def _resident() -> int:
+def _process_rss() -> int:
     import psutil  # Only `resident_limit` needs it, and it is slow to import.
 
     return psutil.Process().memory_info().rss

@@ -90,7 +90,7 @@ def _extent(batch: Places) -> tuple[int, int]:
 
 
 def _fill(batch: Places, data: Array, epoch: Epoch, cached: bool) -> None:
-    key = cached and all(x.lasts for x in batch) and repr([(x.key, size) for x, (_, size) in batch.items()])
+    key = cached and all(x.is_persistent for x in batch) and repr([(x.key, size) for x, (_, size) in batch.items()])
     if key and versioned.read("weights", key, data.data):
         return
     start = 0

@@ -18,7 +18,7 @@ from lahar.graphs.ir.dtypes import Array, DType
 from lahar.scheduler.mailbox import Finalizer, Mailbox
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.manager import MemoryManager
-from lahar.scheduler.memory.room import Room
+from lahar.scheduler.memory.reclaimer import Reclaimer
 from lahar.workers.backend import Block
 
 
@@ -148,9 +148,9 @@ _scopes: ContextVar[tuple[weakref.ref[Scope], ...]] = ContextVar("scopes", defau
 class DeviceTensors:
     """One device's tensors. A handle may be used from any thread, but the store only from the engine's."""
 
-    def __init__(self, memory: MemoryManager, room: Room, mailbox: Mailbox) -> None:
+    def __init__(self, memory: MemoryManager, reclaimer: Reclaimer, mailbox: Mailbox) -> None:
         """All of one engine's devices have the same mailbox."""
-        self.memory, self._room, self.mailbox = memory, room, mailbox
+        self.memory, self._reclaimer, self.mailbox = memory, reclaimer, mailbox
         self.download: Callable[[Tensor], Array] | None = None
         """How a caller outside trio gets a tensor's contents."""
         self.alive: weakref.WeakKeyDictionary[Tensor, None] = weakref.WeakKeyDictionary()
@@ -158,7 +158,7 @@ class DeviceTensors:
 
     def release(self, lease: Lease, size: int) -> None:
         self.memory.release(lease)
-        self._room.note_freed(size)
+        self._reclaimer.note_freed(size)
 
     def are_held(self, arrays: Iterable[DeviceArray]) -> bool:
         """False if another thread has closed one of them since it was checked."""

@@ -19,7 +19,7 @@ from lahar.graphs.ir.values import Value, make_recipe, toposort
 
 class WeightKey(NamedTuple):
     digest: bytes
-    lasts: bool
+    is_persistent: bool
     """Whether it stands for the same contents for ever, and in other processes."""
 
 
@@ -28,7 +28,7 @@ class Weight:
     """A folded value that a program stores, as the device's store knows it."""
 
     key: bytes
-    lasts: bool
+    is_persistent: bool
     nbytes: int
     parameters: tuple[Parameter, ...]
     """Those that it comes from."""
@@ -52,12 +52,12 @@ def weight_keys(weights: Sequence[Value]) -> list[WeightKey]:
         return (source.ctypes.data, contents[id(source)]), False
 
     for x in values:
-        what, lasts = (
+        what, is_persistent = (
             identify(x.primitive)
             if isinstance(x.primitive, Constant)
             else (x.primitive, bool(x.primitive.lasting_name))
         )
         inputs = [keys[source] for source in x.inputs]
         digest = make_recipe(what, x.shape, x.dtype, [key.digest for key in inputs])
-        keys[x] = WeightKey(digest, lasts and all(key.lasts for key in inputs))
+        keys[x] = WeightKey(digest, is_persistent and all(key.is_persistent for key in inputs))
     return [keys[x] for x in weights]

@@ -17,17 +17,17 @@ from lahar.graphs.ir.storage.mapped_file import is_readable
 from lahar.graphs.ir.target import MIB
 from lahar.graphs.ir.values import Value, sources_of
 from lahar.scheduler.memory import copying
-from lahar.scheduler.memory.bundles import Bundle, Bundles, Claim, Uploader
+from lahar.scheduler.memory.bundles import Bundle, Bundles, Uploader, WeightPlacement
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.manager import MemoryManager
 from lahar.scheduler.memory.packing import SMALL_WEIGHT
-from lahar.scheduler.memory.spill import Spill
+from lahar.scheduler.memory.streaming_file import StreamingFile
 from lahar.scheduler.memory.weight_keys import Weight
 from lahar.scheduler.progress import Progress
 from lahar.workers.backend import Backend, Block
 from lahar.workers.commands import BlockName, Region
 
-__all__ = ["Bundle", "Claim", "ModelWeights", "WeightStore"]
+__all__ = ["Bundle", "ModelWeights", "WeightPlacement", "WeightStore"]
 
 BUNDLE_BYTES = 256 * MIB
 
@@ -78,8 +78,8 @@ class WeightStore:
     def compact(self, bundles: Iterable[Bundle]) -> None:
         """After a model has closed, frees what only it used of these bundles, and lets go of its arrays."""
         for bundle in bundles:
-            claims = self.bundles.claims(bundle)
-            wanted = {key: x.weights[key] for x in claims for key in x.weights.keys() & bundle.places.keys()}
+            placements = self.bundles.placements(bundle)
+            wanted = {key: x.weights[key] for x in placements for key in x.weights.keys() & bundle.places.keys()}
             bundle.weights |= wanted
             if len(wanted) < len(bundle.places) and _can_be_packed(wanted.values()):
                 self.bundles.retire(bundle)
@@ -93,16 +93,16 @@ class ModelWeights:
         self.name, self.streams, self._cached = name, streams, cached
         self.last_runs: Collection[Lease] | None = None
         """Once the model is closed, the runs that are still going. The weights go when those end."""
-        self._claims: dict[Claim, None] = {}
-        self._ever_claimed: WeakSet[Bundle] = WeakSet()
-        self._spill = Spill(store.backend)
-        self._most = math.inf
+        self._placements: dict[WeightPlacement, None] = {}
+        self._ever_used: WeakSet[Bundle] = WeakSet()
+        self._file = StreamingFile(store.backend)
+        self._resident_bound = math.inf
         """A bound on the bytes that stay, once something has found that more would leave it no room."""
         store.models[self] = None
 
     @property
     def resident_bytes(self) -> int:
-        return sum(bundle.size for bundle in self._own())
+        return sum(bundle.size for bundle in self._own_bundles())
 
     @property
     def window(self) -> int:
@@ -121,7 +121,7 @@ class ModelWeights:
     async def upload(self, bundles: Sequence[Bundle], run: Lease, epoch: Epoch) -> dict[BlockName, Block]:
         """Returns the blocks of the bundles that a run holds, once they all have the contents of its epoch."""
         if not all(x.block(epoch) for x in bundles):
-            own = {key: x for claim in self._claims for key, x in claim.weights.items()}
+            own = {key: x for placement in self._placements for key, x in placement.weights.items()}
             # More than the cache holds would only push one another out, at every start.
             cached = self._cached and self.resident_bytes <= disk.BOUNDS["weights"] // 2
             await self._bundles.fill(bundles, run, epoch, own, Uploader(self._progress, self.window, cached))
@@ -131,9 +131,9 @@ class ModelWeights:
         self, epoch: Epoch, loads: Mapping[Value, Region], blocks: Mapping[BlockName, Block], *staging: Block
     ) -> None:
         """Copies one phase's streamed weights to their regions."""
-        await self._spill.load(loads, epoch, blocks, *staging)
+        await self._file.load(loads, epoch, blocks, *staging)
 
-    def advise(self, error: OutOfMemoryError) -> None:
+    def suggest_streaming(self, error: OutOfMemoryError) -> None:
         """Adds to a run's error that streaming would help, if it might."""
         if not self.streams and self.resident_bytes > self._store.memory.capacity() // 4:
             error.args = (f"{error} With stream_weights=True, weights need not fit all at once.",)
@@ -144,94 +144,94 @@ class ModelWeights:
 
     # What a compiler needs.
 
-    def place(self, weights: Sequence[Weight], arena: int) -> Claim:
+    def place(self, weights: Sequence[Weight], arena: int) -> WeightPlacement:
         """Says where a program's weights will be, given the bytes of its arena. Nothing is allocated yet."""
         by_key = {x.key: x for x in weights}
-        homes = self._existing(by_key.keys())
-        absent = {key: x for key, x in by_key.items() if key not in homes}
-        streamed = self._to_stream(absent, homes, arena) if self.streams else {}
-        homes |= self._promised({key: x for key, x in absent.items() if key not in streamed})
-        resident = {x: homes[x.key] for x in weights if x.key in homes}
+        bundle_of = self._existing_bundles(by_key.keys())
+        absent = {key: x for key, x in by_key.items() if key not in bundle_of}
+        streamed = self._to_stream(absent, bundle_of, arena) if self.streams else {}
+        bundle_of |= self._pending_bundles({key: x for key, x in absent.items() if key not in streamed})
+        resident = {x: bundle_of[x.key] for x in weights if x.key in bundle_of}
         numbers = {bundle: number for number, bundle in enumerate(dict.fromkeys(resident.values()))}
-        claim = Claim(
+        placement = WeightPlacement(
             owner=self,
-            weights={key: by_key[key] for key in homes},
+            weights={key: by_key[key] for key in bundle_of},
             regions={x: Region(("weights", numbers[home]), *home.places[x.key]) for x, home in resident.items()},
             bundles=tuple(numbers),
             streamed={x: streamed[x.key] for x in weights if x.key in streamed},
         )
         if self.last_runs is None or self.last_runs:  # Otherwise `clear` has been, and will not come again.
-            self._claims[claim] = None
-            self._bundles.hold(claim)
-            self._ever_claimed.update(claim.bundles)
-        return claim
+            self._placements[placement] = None
+            self._bundles.hold(placement)
+            self._ever_used.update(placement.bundles)
+        return placement
 
-    def forget(self, claim: Claim) -> None:
-        self._claims.pop(claim, None)
-        self._bundles.release(claim)
+    def forget(self, placement: WeightPlacement) -> None:
+        self._placements.pop(placement, None)
+        self._bundles.release(placement)
 
     def clear(self) -> None:
         """Frees all that only this model used."""
-        for claim in list(self._claims):
-            self.forget(claim)
-        self._store.compact(self._ever_claimed)
-        self._ever_claimed.clear()
-        self._spill.close()
+        for placement in list(self._placements):
+            self.forget(placement)
+        self._store.compact(self._ever_used)
+        self._ever_used.clear()
+        self._file.close()
 
     # What the store needs.
 
     def evictable(self) -> dict[Bundle, int]:
         """The bundles with weights that this model could stream and no other must keep, and their bytes."""
         found = {}
-        for bundle in self._own():
-            claims = self._bundles.claims(bundle)
-            own = bundle.places.keys() & {key for x in claims if x.owner is self for key in x.weights}
-            needed = {key: weight for x in claims if not x.owner.streams for key, weight in x.weights.items()}
+        for bundle in self._own_bundles():
+            placements = self._bundles.placements(bundle)
+            own = bundle.places.keys() & {key for x in placements if x.owner is self for key in x.weights}
+            needed = {key: weight for x in placements if not x.owner.streams for key, weight in x.weights.items()}
             if (size := bundle.bytes_of(own - needed.keys())) and _can_be_packed(needed.values()):
                 found[bundle] = size
         return found
 
     def keep_half_of(self, size: int) -> None:
-        most = min(size, self._most)
-        self._most = most // 2 * (most > self.window)
+        most = min(size, self._resident_bound)
+        self._resident_bound = most // 2 * (most > self.window)
 
     def keep_what_fits(self) -> None:
-        self._most = math.inf
-        for claim in self._claims if self.streams else ():
-            claim.current &= not claim.streamed
+        self._resident_bound = math.inf
+        for placement in self._placements if self.streams else ():
+            placement.current &= not placement.streamed
 
-    def _own(self) -> dict[Bundle, None]:
-        return dict.fromkeys(bundle for claim in self._claims for bundle in claim.bundles)
+    def _own_bundles(self) -> dict[Bundle, None]:
+        return dict.fromkeys(bundle for placement in self._placements for bundle in placement.bundles)
 
-    def _others(self) -> list[Bundle]:
+    def _other_bundles(self) -> list[Bundle]:
         """The bundles that only other models claim."""
-        own = self._own()
-        return [x for x in self._bundles.store.alive if x not in own and self._bundles.claims(x)]
+        own = self._own_bundles()
+        return [x for x in self._bundles.store.alive if x not in own and self._bundles.placements(x)]
 
-    def _existing(self, keys: Set[bytes]) -> dict[bytes, Bundle]:
+    def _existing_bundles(self, keys: Set[bytes]) -> dict[bytes, Bundle]:
         """Finds weights in this model's bundles, and in those of others that are uploaded or about to be."""
-        homes = {key: bundle for bundle in self._own() for key in bundle.places.keys() & keys}
-        for bundle in self._others():
-            common = (bundle.places.keys() & keys) - homes.keys()
+        bundle_of = {key: bundle for bundle in self._own_bundles() for key in bundle.places.keys() & keys}
+        for bundle in self._other_bundles():
+            common = (bundle.places.keys() & keys) - bundle_of.keys()
             if (bundle.memory or self._bundles.runs(bundle)) and _worth_sharing(bundle, common):
-                homes |= dict.fromkeys(common, bundle)
-        return homes
+                bundle_of |= dict.fromkeys(common, bundle)
+        return bundle_of
 
-    def _promised(self, weights: Mapping[bytes, Weight]) -> dict[bytes, Bundle]:
+    def _pending_bundles(self, weights: Mapping[bytes, Weight]) -> dict[bytes, Bundle]:
         """Gives weights bundles that are yet to be uploaded.
 
         If another model has planned some of them, those get a bundle to themselves, which that model then joins. So
         neither has to find room for weights that only the other needs.
         """
-        homes: dict[bytes, Bundle] = {}
-        for bundle in self._others():
-            common = {key: weights[key] for key in bundle.places if key in weights and key not in homes}
+        bundle_of: dict[bytes, Bundle] = {}
+        for bundle in self._other_bundles():
+            common = {key: weights[key] for key in bundle.places if key in weights and key not in bundle_of}
             if len(common) == len(bundle.places):
-                homes |= dict.fromkeys(common, bundle)
+                bundle_of |= dict.fromkeys(common, bundle)
             elif not bundle.memory and _worth_sharing(bundle, common):
                 self._bundles.retire(bundle)
-                homes.update(self._new_bundles(common))
-        return homes | dict(self._new_bundles({key: x for key, x in weights.items() if key not in homes}))
+                bundle_of.update(self._new_bundles(common))
+        return bundle_of | dict(self._new_bundles({key: x for key, x in weights.items() if key not in bundle_of}))
 
     def _new_bundles(self, weights: Mapping[bytes, Weight]) -> Iterator[tuple[bytes, Bundle]]:
         bundle, most = None, self._target.allocation_bytes
@@ -246,16 +246,18 @@ class ModelWeights:
             bundle.add(weight, size)
             yield key, bundle
 
-    def _to_stream(self, new: Mapping[bytes, Weight], homes: Mapping[bytes, Bundle], arena: int) -> dict[bytes, int]:
+    def _to_stream(
+        self, new: Mapping[bytes, Weight], bundle_of: Mapping[bytes, Bundle], arena: int
+    ) -> dict[bytes, int]:
         """Which of a program's new weights cannot stay beside its arena, and their bytes."""
-        memory, window, own = self._store.memory, self.window, self._own()
+        memory, window, own = self._store.memory, self.window, self._own_bundles()
         sizes = {key: self._target.room_for(x.nbytes) for key, x in new.items()}
-        promised = sum(bundle.size for bundle in {*own, *homes.values()} if not bundle.memory) + arena
+        promised = sum(bundle.size for bundle in {*own, *bundle_of.values()} if not bundle.memory) + arena
         promised += sum(need.size for need in copying.staging_for(window, self._target))
-        room = memory.capacity() - memory.lasting_bytes() - promised
-        most = self._most
+        room = memory.capacity() - memory.long_lived_bytes() - promised
+        most = self._resident_bound
         if sizes and most < math.inf:
-            joined = (x.bytes_of([key]) for key, x in homes.items() if x not in own and self._all_stream(x))
+            joined = (x.bytes_of([key]) for key, x in bundle_of.items() if x not in own and self._all_stream(x))
             most -= sum(self.evictable().values()) + sum(joined)
         if not sizes or sum(sizes.values()) <= min(room, most):
             return {}
@@ -273,7 +275,7 @@ class ModelWeights:
         return sizes
 
     def _all_stream(self, bundle: Bundle) -> bool:
-        return all(claim.owner.streams for claim in self._bundles.claims(bundle))
+        return all(placement.owner.streams for placement in self._bundles.placements(bundle))
 
 
 def _worth_sharing(bundle: Bundle, keys: Collection[bytes]) -> bool:

@@ -7,7 +7,7 @@ is widened once it has been seen to vary:
     |-----------------|----------------------|----------------------------|      cut into parts of equal ratio
                      81                    102
 
-Each octave is cut into the fewest parts that keep the arena within `GROWTH` of what any run in the part needs. That is
+Each octave is cut into the fewest parts that keep the arena within `MOST_GROWTH` of what any run in it needs. That is
 three if the arena grows in step with the size, and more if it grows with the square. Powers of two are the sizes that
 people use most, and as the tops of their buckets they waste nothing. A size that the arena hardly depends on, such as
 the length of a pooled KV cache, gets one bucket for many octaves.
@@ -29,10 +29,10 @@ from lahar.graphs.tracing.traces import Trace
 from lahar.scheduler.planning.arena import Lifetime, peak_bytes
 from lahar.scheduler.planning.schedule import Schedule
 
-GROWTH = 1.28
+MOST_GROWTH = 1.28
 """Packing may add a further 2%."""
 
-REMEMBERED = 256
+MOST_CACHED = 256
 """The most octaves, and the most buckets in each. One that is forgotten is worked out again."""
 
 Ranges: TypeAlias = tuple[Interval, ...]
@@ -98,11 +98,11 @@ class Buckets:
                     break
             else:
                 return ranges
-        if len(self._made) > REMEMBERED:
+        if len(self._made) > MOST_CACHED:
             self._made.clear()
         made = self._made.setdefault(octaves, [])
         made.append(self._make(sizes))
-        del made[:-REMEMBERED]
+        del made[:-MOST_CACHED]
         return made[-1]
 
     def _make(self, sizes: Sizes) -> Ranges:
@@ -120,9 +120,9 @@ class Buckets:
                 widened.append(place)
             elif place in self._varying:
                 ranges[place] = 0, LARGEST_SIZE
-        for cut in CUTS:
+        for widen in WIDENINGS:
             for place in widened:
-                ranges[place] = cut(values[place])
+                ranges[place] = widen(values[place])
             if self._is_narrow(Bucket(dict(zip(sizes.values, ranges, strict=True)))):
                 return tuple(ranges)
         return exactly(sizes)
@@ -138,7 +138,7 @@ class Buckets:
         if any(low <= 0 < high for low, high in bounds):
             return False
         least, most = (peak_bytes(self._lifetimes, (self._target.room_for(x[end]) for x in bounds)) for end in (0, 1))
-        return most <= GROWTH * least
+        return most <= MOST_GROWTH * least
 
 
 def _part(value: int, parts: int) -> Interval:
@@ -157,7 +157,7 @@ def _up_to(value: int, bound: int) -> Interval:
     return (1, bound) if 0 < value <= bound else _part(value, 1)
 
 
-CUTS = [
+WIDENINGS = [
     *(partial(_up_to, bound=n) for n in (4096, 256)),
     *(partial(_part, parts=n) for n in (1, 2, 3, 4, 5, 6, 8, 12, 16)),
 ]

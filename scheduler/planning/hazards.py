@@ -67,11 +67,11 @@ def synchronize(work: Iterable[Work], most_commands: int = MOST_COMMANDS) -> tup
     histories: defaultdict[BlockName, _History] = defaultdict(_History)
     queues: defaultdict[int, _Queue] = defaultdict(_Queue)
     segments: list[Segment] = []
-    homes: dict[int, int] = {}
+    segment_of: dict[int, int] = {}
 
     def close(which: int) -> None:
         if (queue := queues[which]).commands:
-            homes.update(dict.fromkeys(queue.numbers, len(segments)))
+            segment_of.update(dict.fromkeys(queue.numbers, len(segments)))
             brief = len(queue.commands) <= 8 and queue.share < 0.002
             repeats = max(int(1 / max(queue.share, len(queue.commands) / most_commands)), 1)
             commands, barriers = tuple(queue.commands), frozenset(queue.barriers)
@@ -89,10 +89,10 @@ def synchronize(work: Iterable[Work], most_commands: int = MOST_COMMANDS) -> tup
 
         own, waits = latest.pop(which, -1), {}
         for other, earlier in latest.items():
-            if earlier not in homes:
+            if earlier not in segment_of:
                 close(other)
-            if homes[earlier] > queues[which].awaited.get(other, -1):
-                waits[other] = homes[earlier]
+            if segment_of[earlier] > queues[which].awaited.get(other, -1):
+                waits[other] = segment_of[earlier]
         if waits or queues[which].share + share > 1 or len(queues[which].commands) == most_commands:
             close(which)
             queues[which].waits = tuple(waits.values())

@@ -108,7 +108,7 @@ class ExecutionPlan:
     outputs: dict[str, Port]
     checks: tuple[tuple[Port, str | None], ...]
     """The flag and the message of each of the trace's checks."""
-    staying: frozenset[str]
+    device_outputs: frozenset[str]
     """The outputs that are left on the device."""
     widened: bool
     """Whether its bucket holds more than one set of sizes, so that a run may lease more than it needs."""
@@ -150,7 +150,7 @@ class ExecutionPlan:
     @cached_property
     def output_bytes(self) -> int:
         """Of the outputs that the host reads."""
-        return sum(port.size for name, port in self.outputs.items() if name not in self.staying)
+        return sum(port.size for name, port in self.outputs.items() if name not in self.device_outputs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,7 +170,7 @@ class DetailedPlan(ExecutionPlan):
         return replace(plan, phases=tuple(x._replace(steps=()) for x in self.phases))
 
 
-def in_sequence(plans: Sequence[Plan], host_layers: Sequence[str]) -> Plan:
+def combine_plans(plans: Sequence[Plan], host_layers: Sequence[str]) -> Plan:
     """What the plans of a run's stages come to. The sizes are those of the largest."""
     return replace(
         max(plans, key=lambda plan: plan.arena_bytes),

@@ -94,7 +94,7 @@ class Planner:
             feeds=feeds,
             outputs=outputs,
             checks=checks,
-            staying=frozenset(placement.written),
+            device_outputs=frozenset(placement.written),
             widened=any(low < high for low, high in bucket.ranges.values()),
             summary=self._summary(placement, block_bytes, segments),
             phases=phases,
@@ -113,9 +113,9 @@ class Planner:
 
     def peak_bytes(self, sizes: Sizes) -> int:
         """About what a run's arena takes, without planning it."""
-        rooms = (self.target.room_for(sizes(size)) for size in self._bytes.values())
+        padded_bytes = (self.target.room_for(sizes(size)) for size in self._bytes.values())
         scratch = 0 if self.target.runs_kernels else max(map(sizes, map(costs.scratch, self.schedule.steps)), default=0)
-        return peak_bytes(list(self.schedule.lifetimes.values()), rooms) + scratch
+        return peak_bytes(list(self.schedule.lifetimes.values()), padded_bytes) + scratch
 
     def _phases(
         self, work: Mapping[Step, list[Work]], ports: Ports, regions: Mapping[Value, Region]
@@ -133,25 +133,26 @@ class Planner:
             yield Phase({x: regions[x] for x in loads}, segments, steps)
 
     def _measure(self, bucket: Bucket) -> dict[Value, int]:
-        rooms = {x: self.target.room_for(bucket(size)) for x, size in self._bytes.items()}
-        for x, room in rooms.items():
+        padded_bytes = {x: self.target.room_for(bucket(size)) for x, size in self._bytes.items()}
+        for x, room in padded_bytes.items():
             if room > self.target.allocation_bytes:
                 raise TensorTooLargeError(
                     f"tensor {self.names[x]!r} needs {room:,} bytes, but the device allocates at most "
                     f"{self.target.allocation_bytes:,} in one piece. It is not sharded, since a layer needs it whole "
                     "or it is far past the memory limit. Use smaller inputs."
                 )
-        return rooms
+        return padded_bytes
 
     def _open_ports(
         self, ports: Ports, placement: Placement, bindings: DeviceBindings
     ) -> tuple[dict[str, Port], dict[str, Port], tuple[tuple[Port, str | None], ...]]:
         """The ports of the feeds that are arrays and that some step reads, of the outputs, and of the checks."""
-        trace, holders, on_device = self.program.trace, self._placer.holders, dict(bindings.feeds)
+        trace, stored_outputs, on_device = self.program.trace, self._placer.stored_outputs, dict(bindings.feeds)
         inputs = trace.inputs | trace.supplied
         feeds = {name: ports.feed(x) for name, x in inputs.items() if ports.has_feed(x) and name not in on_device}
         outputs = {
-            name: ports.output(x, holders[name], placement.written.get(name)) for name, x in trace.outputs.items()
+            name: ports.output(x, stored_outputs[name], placement.written.get(name))
+            for name, x in trace.outputs.items()
         }
         messages: dict[Value, str | None] = {}  # Layers that check the same thing share a flag, and the first is named.
         for flag, (_, message) in zip(self.program.results[len(outputs) :], trace.checks, strict=False):

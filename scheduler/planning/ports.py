@@ -39,15 +39,15 @@ class Ports:
             self.uploads.append(Transfer(outside, inside))
         return Port(outside, value.shape, value.dtype)
 
-    def output(self, value: Value, holder: Value, tensor: int | None = None) -> Port:
-        """`holder` is the stored value that has its elements. With `tensor`, it goes to that device tensor."""
-        if isinstance(first := holder.primitive, OutputShard):
+    def output(self, value: Value, stored: Value, tensor: int | None = None) -> Port:
+        """`stored` is the stored value that has its elements. With `tensor`, it goes to that device tensor."""
+        if isinstance(first := stored.primitive, OutputShard):
             shards = self._output_shards[first.output]
             return _joined(value, {corner: self._output(x, x, None) for corner, x in shards.items()})
-        return self._output(value, holder, tensor)
+        return self._output(value, stored, tensor)
 
-    def _output(self, value: Value, holder: Value, tensor: int | None) -> Port:
-        inside = self._regions[holder]
+    def _output(self, value: Value, stored: Value, tensor: int | None) -> Port:
+        inside = self._regions[stored]
         outside = self._on_host(inside) if tensor is None else Region(("tensor", tensor), 0, inside.size)
         if outside != inside:
             self.downloads.append(Transfer(inside, outside))

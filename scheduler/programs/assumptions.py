@@ -16,14 +16,14 @@ class CheckedAssumptions:
         """They must hold in `epoch`."""
         self._parameters = {x: set(parameters_of(x.weights).values()) for x in assumptions}
         self._versions = {x: epoch[x].version for group in self._parameters.values() for x in group}
-        self._checked = epoch.number
+        self._checked_epoch = epoch.number
 
     def are_known_to_hold(self, epoch: Epoch) -> bool:
         """Whether none of their parameters differs from when they last held."""
-        if self._checked != epoch.number:
+        if self._checked_epoch != epoch.number:
             if any(epoch[x].version is not version for x, version in self._versions.items()):
                 return False
-            self._checked = epoch.number
+            self._checked_epoch = epoch.number
         return True
 
     async def hold(self, epoch: Epoch) -> bool:
@@ -32,5 +32,5 @@ class CheckedAssumptions:
         doubtful = [x for x, parameters in self._parameters.items() if not parameters.isdisjoint(changed)]
         if doubtful and not await trio.to_thread.run_sync(all, (x.holds(epoch) for x in doubtful)):
             return False
-        self._versions, self._checked = self._versions | changed, epoch.number
+        self._versions, self._checked_epoch = self._versions | changed, epoch.number
         return True

@@ -16,7 +16,7 @@ from lahar.graphs.tracing.tracer import trace
 from lahar.scheduler.memory.weight_keys import weight_keys
 from lahar.scheduler.planning.buckets import footprint
 from lahar.scheduler.planning.order import schedule
-from lahar.scheduler.programs.outline import Outline, Scheduled
+from lahar.scheduler.programs.outline import Outline, ScheduledProgram
 
 
 def build(
@@ -29,7 +29,7 @@ def build(
     queues: int,
     budget: int,
     epoch: Epoch,
-) -> tuple[Outline, Scheduled]:
+) -> tuple[Outline, ScheduledProgram]:
     with hiding_parameters(), recording_assumptions(epoch) as assumptions:
         program = compile_program(trace(stage, shapes, arrays, dtypes, target, varying), target, budget)
     program = replace(program, assumptions=tuple(assumptions))
@@ -38,7 +38,7 @@ def build(
         name=secrets.token_hex(16),
         guarded=program.guarded.only_guards(),
         trace=program.trace.without_values(),
-        weights=[(key.digest if key.lasts else x, int(x.count) * x.dtype.itemsize) for x, key in keyed],
+        weights=[(key.digest if key.is_persistent else x, int(x.count) * x.dtype.itemsize) for x, key in keyed],
         footprint=footprint(program.trace, order, program.layouts),
         assumptions=program.assumptions,
         oversized=program.oversized,

@@ -12,12 +12,12 @@ from lahar.graphs.ir.primitives import Epoch
 from lahar.graphs.ir.target import Target
 from lahar.graphs.tracing.stages import Stage
 from lahar.scheduler.memory.weight_keys import Weight
-from lahar.scheduler.memory.weights import Claim
+from lahar.scheduler.memory.weights import WeightPlacement
 from lahar.scheduler.planning.buckets import Buckets, Ranges, footprint
 from lahar.scheduler.planning.plan import DetailedPlan, DeviceBindings
 from lahar.scheduler.planning.streaming import with_streamed
 from lahar.scheduler.programs.assumptions import CheckedAssumptions
-from lahar.scheduler.programs.outline import Details, Outline, weights_of
+from lahar.scheduler.programs.outline import LazyProgram, Outline, weights_of
 from lahar.shaders.kernel import Kernel
 from lahar.shaders.tuning import winners
 
@@ -25,18 +25,24 @@ if TYPE_CHECKING:
     from lahar.scheduler.planning.planner import Planner
 
 
-class Compiled:
+class CompiledProgram:
     """It is made in a thread, and so is its planner, since both may read weights or files."""
 
     def __init__(
-        self, stage: Stage, dtypes: dict[str, DType], outline: Outline, details: Details, target: Target, epoch: Epoch
+        self,
+        stage: Stage,
+        dtypes: dict[str, DType],
+        outline: Outline,
+        details: LazyProgram,
+        target: Target,
+        epoch: Epoch,
     ) -> None:
         """`dtypes` are those of the inputs for which the stage declares none. The assumptions must hold in `epoch`."""
         self.stage, self.dtypes, self.outline, self.details, self._target = stage, dtypes, outline, details, target
         self.weights = weights_of(outline, details)
         self.assumptions = CheckedAssumptions(outline.assumptions, epoch)
         self.buckets = Buckets(outline.footprint, target)
-        self.claim: Claim | None = None
+        self.placement: WeightPlacement | None = None
         """Where the weights are placed, as all its plans assume."""
         self._streaming: Planner | None = None
         self._tuning = winners(target)
@@ -66,10 +72,10 @@ class Compiled:
 
     def plan_key(self, ranges: Ranges, bindings: DeviceBindings) -> str | None:
         """All that decides a plan. None if the plan would need the program, or `lahar tune` has run meanwhile."""
-        assert self.claim
+        assert self.placement
         if self._streaming or not self._target.runs_kernels or winners(self._target) != self._tuning:
             return None
-        regions = [(number, offset) for (_, number), offset, _ in self.claim.regions.values()]
+        regions = [(number, offset) for (_, number), offset, _ in self.placement.regions.values()]
         return repr([self.outline.name, ranges, bindings, regions, self._tuning])
 
     def plan(
@@ -83,8 +89,8 @@ class Compiled:
         from lahar.shaders.launch import on_built
 
         on_built.set(offer)  # Trio gives each call in a thread a context of its own.
-        assert self.claim
-        regions = {x.value(): region for x, region in self.claim.regions.items()}
+        assert self.placement
+        regions = {x.value(): region for x, region in self.placement.regions.items()}
         while True:
             plan = self.planner.plan(bucket, regions, bindings)
             if not self.planner.kernels.learn(spills):

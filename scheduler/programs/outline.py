@@ -18,7 +18,7 @@ from lahar.scheduler.planning.schedule import Schedule
 if TYPE_CHECKING:
     from lahar.graphs.passes.program import Program
 
-Scheduled: TypeAlias = "tuple[Program, Schedule]"
+ScheduledProgram: TypeAlias = "tuple[Program, Schedule]"
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,19 +37,19 @@ class Outline:
     steps: int
 
 
-class Details:
+class LazyProgram:
     """The program and the schedule behind an outline. They are read when they are first needed, in any thread."""
 
-    def __init__(self, read: Callable[[], Scheduled]) -> None:
+    def __init__(self, read: Callable[[], ScheduledProgram]) -> None:
         self._read, self._lock = read, threading.Lock()
-        self._found: Scheduled | None = None
+        self._found: ScheduledProgram | None = None
         self._weights: list[Value] = []
 
     @property
-    def are_read(self) -> bool:
+    def is_read(self) -> bool:
         return self._found is not None
 
-    def get(self) -> Scheduled:
+    def get(self) -> ScheduledProgram:
         with self._lock:
             if not self._found:
                 self._found = self._read()
@@ -62,7 +62,7 @@ class Details:
         return self._weights[number]
 
 
-def weights_of(outline: Outline, details: Details) -> list[Weight]:
+def weights_of(outline: Outline, details: LazyProgram) -> list[Weight]:
     """In the program's order. It may take reading those whose keys do not last."""
     keys = iter(weight_keys([x for x, _ in outline.weights if isinstance(x, Value)]))
     return [

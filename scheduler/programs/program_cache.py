@@ -42,12 +42,12 @@ from lahar.scheduler.planning.arena import Lifetime
 from lahar.scheduler.planning.buckets import Footprint
 from lahar.scheduler.planning.plan import DetailedPlan, ExecutionPlan, Phase, Port
 from lahar.scheduler.planning.schedule import Schedule
-from lahar.scheduler.programs.outline import Details, Outline, Scheduled
+from lahar.scheduler.programs.outline import LazyProgram, Outline, ScheduledProgram
 from lahar.scheduler.programs.plan_writer import PlanWriter
 from lahar.shaders.kernel import Access, Kernel, Slot, Window
 from lahar.workers.commands import Dispatch, Region, Segment, Transfer
 
-ENTRIES = 8
+ENTRIES_PER_KEY = 8
 """For one key."""
 
 _IN_PROGRAMS = (
@@ -99,17 +99,17 @@ class ProgramCache:
 
     def program(
         self, key: str, shapes: Shapes, arrays: Mapping[str, Array], epoch: Epoch
-    ) -> tuple[Outline, Details] | None:
+    ) -> tuple[Outline, LazyProgram] | None:
         for guards, rest, details in self._entries(key):
             if (reader := Reader(self._parts)).read(guards, _classes()).bind(shapes, arrays):
                 outline: Outline = reader.read(rest, _classes())
                 if outline.assumptions:
                     import_module("lahar.scheduler.programs.building")  # The operators and passes ask the questions.
                 if all(x.holds(epoch) for x in outline.assumptions):
-                    return outline, Details(partial(_read_details, reader, details))
+                    return outline, LazyProgram(partial(_read_details, reader, details))
         return None
 
-    def keep_program(self, key: str, outline: Outline, details: Scheduled) -> None:
+    def keep_program(self, key: str, outline: Outline, details: ScheduledProgram) -> None:
         self.unsaved.append(partial(self._write, key, [outline.guarded, outline, details]))
 
     @collecting_seldom()
@@ -125,20 +125,22 @@ class ProgramCache:
         if self._fingerprint and self._fingerprint.holds():
             entry = msgpack.packb(list(map(Writer(self._parts).write, parts)))
             with self._writing:
-                free = next(n for n in count() if n == ENTRIES or not versioned.has("programs", f"{key} {n}"))
-                versioned.keep("programs", f"{key} {free if free < ENTRIES else secrets.randbelow(ENTRIES)}", entry)
+                free = next(n for n in count() if n == ENTRIES_PER_KEY or not versioned.has("programs", f"{key} {n}"))
+                versioned.keep(
+                    "programs", f"{key} {free if free < ENTRIES_PER_KEY else secrets.randbelow(ENTRIES_PER_KEY)}", entry
+                )
 
     def _entries(self, key: str) -> Iterator[list[bytes]]:
-        for number in range(ENTRIES):
+        for number in range(ENTRIES_PER_KEY):
             if data := versioned.read("programs", f"{key} {number}"):
                 yield msgpack.unpackb(data)
 
 
 @collecting_seldom()
-def _read_details(reader: Reader, data: bytes) -> Scheduled:
+def _read_details(reader: Reader, data: bytes) -> ScheduledProgram:
     from lahar.graphs.passes.program import Program
 
-    found: Scheduled = reader.read(data, [Program, *_classes()])
+    found: ScheduledProgram = reader.read(data, [Program, *_classes()])
     return found
 
 

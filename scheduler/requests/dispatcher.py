@@ -17,7 +17,7 @@ from lahar.graphs.tracing.batching_proof import batch_axes
 from lahar.graphs.tracing.traces import NotStackable
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.requests import concatenating
-from lahar.scheduler.requests.joining import Classifier, Kind
+from lahar.scheduler.requests.joining import BatchKind, Classifier
 from lahar.scheduler.requests.request import Request
 from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.feeds import Feeds, Outputs
@@ -26,7 +26,7 @@ from lahar.scheduler.runtime.replicas import Replicas
 from lahar.scheduler.runtime.run import Run
 from lahar.scheduler.runtime.stacks import CannotShareBatch
 from lahar.scheduler.state.states import States
-from lahar.workers.eager import in_task
+from lahar.workers.eager import ensure_task
 
 _SEED = attrgetter("seed")
 
@@ -34,11 +34,11 @@ _SEED = attrgetter("seed")
 class Dispatcher:
     def __init__(self, replicas: Replicas) -> None:
         self.replicas, self.classifier = replicas, Classifier(replicas.first)
-        self.states = {x.executable: States(x.executable) for x in replicas.each}
+        self.states = {x.executable: States(x.executable) for x in replicas.all}
         self.on_batch: Callable[[Sequence[Request], float], None] | None = None
         """Is told of each batch that succeeds, and how many seconds it ran."""
 
-    async def perform(self, requests: Sequence[Request], kind: Kind | None = None) -> None:
+    async def perform(self, requests: Sequence[Request], kind: BatchKind | None = None) -> None:
         """Ends each of the requests, unless it is cancelled."""
         start, first = time.perf_counter(), requests[0]
         try:
@@ -47,7 +47,7 @@ class Dispatcher:
             elif first.executable:
                 results = await self._join_and_run(requests, kind, first.executable)
             else:
-                results = await self.replicas.run(partial(self._join_and_run, requests, kind), _work(requests))
+                results = await self.replicas.run(partial(self._join_and_run, requests, kind), _element_count(requests))
         except Exception as error:  # It belongs to the requests' callers.
             failure = error
         else:
@@ -64,10 +64,10 @@ class Dispatcher:
         """With no result, the request was withdrawn or the engine is closing."""
         request.end(engine_closed() if result is None else result)
         if request.turn and request.withdrawn and request.executable:  # Its state may have been closed since.
-            self.states[request.executable].tidy()
+            self.states[request.executable].release_unused()
 
     async def _join_and_run(
-        self, requests: Sequence[Request], kind: Kind | None, executable: Executable
+        self, requests: Sequence[Request], kind: BatchKind | None, executable: Executable
     ) -> list[Outputs]:
         axes = kind.axes if kind and len(requests) > 1 else None
         members = [request.feeds for request in requests]
@@ -87,8 +87,8 @@ class Dispatcher:
     ) -> list[Outputs]:
         """Returns the outputs for each of `members`, which the run stacks if there are several."""
         first, start = requests[0], time.perf_counter()
-        if executable.traces.files or first.observer:
-            await in_task()
+        if executable.chrome_traces.files or first.observer:
+            await ensure_task()
         run = Run(executable.executor, lease, list(map(_SEED, requests)), first.borrowed, first.observer, first.epoch)
         try:
             if first.turn:
@@ -96,37 +96,39 @@ class Dispatcher:
                 results = await self.states[executable].run(run, turns, members, first.keep, first.into)
             else:
                 attempt = partial(run.attempt, executable.stage, members, first.keep, first.into)
-                results = await executable.device.room.fit(attempt, run)
+                results = await executable.device.reclaimer.fit(attempt, run)
         finally:
-            for file in executable.traces.files:
+            for file in executable.chrome_traces.files:
                 file.span("run", start, time.perf_counter(), model=executable.name, shapes=members[0].shapes)
-        if not first.is_plain:
+        if not first.is_batchable:
             await _hand_over_tensors(first, executable, results[0])
         return results
 
-    async def _recover(self, requests: Sequence[Request], kind: Kind | None, error: Exception) -> None:
+    async def _recover(self, requests: Sequence[Request], kind: BatchKind | None, error: Exception) -> None:
         """Goes on in smaller parts, where those may not have the error."""
         first, size = requests[0], (len(requests) + 1) // 2
         if kind and isinstance(error, NotStackable):
-            self.classifier.keep_apart(kind.trace, str(error))
+            self.classifier.never_batch(kind.trace, str(error))
             size = 1
         if len(requests) > 1 and not isinstance(error, DeviceError):
             for place in range(0, len(requests), size):
                 if part := [request for request in requests[place : place + size] if not request.withdrawn]:
                     await self.perform(part, kind)
-        elif isinstance(error, OutOfMemoryError) and first.is_plain and not first.turn and self._is_oversized(first):
-            self.end(first, await self._in_halves(first, error))
+        elif (
+            isinstance(error, OutOfMemoryError) and first.is_batchable and not first.turn and self._is_oversized(first)
+        ):
+            self.end(first, await self._run_in_halves(first, error))
         else:
             for request in requests:
                 self.end(request, error if request is first else copy(error))
 
     def _is_oversized(self, request: Request) -> bool:
-        executables = (replica.executable for replica in self.replicas.each)
+        executables = (replica.executable for replica in self.replicas.all)
         return any(x.executor.compiler.is_oversized(x.stage, request.feeds) for x in executables)
 
-    async def _in_halves(self, request: Request, too_large: OutOfMemoryError) -> Outputs | Exception:
-        await in_task()
-        feeds, trace = request.feeds, await self.replicas.first.whole_trace(request.feeds)
+    async def _run_in_halves(self, request: Request, too_large: OutOfMemoryError) -> Outputs | Exception:
+        await ensure_task()
+        feeds, trace = request.feeds, await self.replicas.first.full_trace(request.feeds)
         if isinstance(axes := batch_axes(trace), str) or (total := concatenating.row_count(feeds, axes)) < 2:
             return too_large
         halves = [
@@ -144,14 +146,14 @@ class Dispatcher:
         return concatenating.join([part.result() for part in parts], axes.outputs)
 
 
-def _work(requests: Sequence[Request]) -> int:
+def _element_count(requests: Sequence[Request]) -> int:
     return 1 + sum(math.prod(shape) for request in requests for shape in request.feeds.shapes.values())
 
 
 async def _hand_over_tensors(request: Request, executable: Executable, outputs: Outputs) -> None:
     """Puts the caller's tensors in place of the outputs that stay on the device."""
     for name in request.keep:
-        await in_task()  # A new tensor outlasts the run, so it must be in the accounts.
+        await ensure_task()  # A new tensor outlasts the run, so it must be in the accounts.
         assert request.context is not None
         executable.memory.mark_written(outputs[name].block)
         outputs[name] = request.context.run(executable.tensors.adopt, outputs[name], name)

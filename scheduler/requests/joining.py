@@ -26,7 +26,7 @@ logger = logging.getLogger("lahar")
 
 
 @dataclass(frozen=True)
-class Kind:
+class BatchKind:
     """Equal for requests that may share a batch."""
 
     trace: Trace
@@ -59,50 +59,54 @@ class Classifier:
     def __init__(self, executable: Executable) -> None:
         self._executable = executable
         self._reasons: set[str] = set()
-        self._apart: WeakSet[Trace] = WeakSet()
+        self._never_batched: WeakSet[Trace] = WeakSet()
         self._axes: WeakKeyDictionary[Trace, BatchAxes | str] = WeakKeyDictionary()
 
-    async def kind_of(self, request: Request, states: States | None) -> Kind | None:
+    async def kind_of(self, request: Request, states: States | None) -> BatchKind | None:
         """None for one that must run alone.
 
         On the way it pads the request, counts its rows, and takes hold of its state's contents.
         """
         if request.turn and states:
             return await self._kind_on_state(request, states)
-        trace = await self._pad(request) or await self._executable.whole_trace(request.feeds)
+        trace = await self._pad(request) or await self._executable.full_trace(request.feeds)
         feeds = request.feeds
         if is_stacked(trace):
             request.rows = concatenating.declared_rows(self._executable.graph, feeds)
-            return None if trace in self._apart or feeds.containers else Kind(trace, tuple(feeds.shapes.values()))
+            return (
+                None
+                if trace in self._never_batched or feeds.containers
+                else BatchKind(trace, tuple(feeds.shapes.values()))
+            )
         if request.max_batch == 1 or not (axes := self._proven_axes(trace)):
             return None
         request.rows = concatenating.row_count(feeds, axes)
-        return Kind(trace, concatenating.batch_key(feeds, axes), axes)
+        return BatchKind(trace, concatenating.batch_key(feeds, axes), axes)
 
-    def keep_apart(self, trace: Trace, reason: str) -> None:
+    def never_batch(self, trace: Trace, reason: str) -> None:
         """Has this trace's requests take turns from now on. Each reason is logged once."""
-        self._apart.add(trace)
+        self._never_batched.add(trace)
         if reason not in self._reasons:
             self._reasons.add(reason)
             what = "states" if trace.pooling else "items"
             logger.warning("%s runs its %s one at a time, because %s", self._executable.name, what, reason)
 
-    async def _kind_on_state(self, request: Request, states: States) -> Kind | None:
+    async def _kind_on_state(self, request: Request, states: States) -> BatchKind | None:
         assert request.turn
-        if (before := await states.start(request.turn, request.feeds)).whole:
+        if (before := await states.hold_contents(request.turn, request.feeds)).unpooled:
             return None
         try:
             trace, sizes = await states.executable.executor.compiler.trace(*before.with_feeds(request.feeds))
         except NotPooled:
             return None
-        return None if trace in self._apart else Kind(trace, trace.batch_key(sizes))
+        return None if trace in self._never_batched else BatchKind(trace, trace.batch_key(sizes))
 
     def _proven_axes(self, trace: Trace) -> BatchAxes | None:
         """The axes that have a trace's rows, if those are proven independent."""
         if not (found := self._axes.get(trace)):
             found = self._axes[trace] = batch_axes(trace)
         if isinstance(found, str):
-            self.keep_apart(trace, found)
+            self.never_batch(trace, found)
             return None
         return found
 
@@ -111,7 +115,7 @@ class Classifier:
         if request.padded is None:
             return None
         try:
-            trace = await self._executable.whole_trace(request.padded)
+            trace = await self._executable.full_trace(request.padded)
         except InputError:
             return None
         if not trace.is_whole or not (sizes := trace.bind(request.feeds.shapes, request.feeds.arrays)):

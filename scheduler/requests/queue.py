@@ -30,15 +30,15 @@ import trio
 
 from lahar.graphs.errors import DisposedError
 from lahar.scheduler.requests.dispatcher import Dispatcher
-from lahar.scheduler.requests.joining import Kind
+from lahar.scheduler.requests.joining import BatchKind
 from lahar.scheduler.requests.request import Request
 from lahar.scheduler.runtime.jobs import Job
-from lahar.workers.eager import Eager, book
+from lahar.workers.eager import Eager, apply_or_journal
 
 
 @dataclass(eq=False)
 class _Batch:
-    kind: Kind | None
+    kind: BatchKind | None
     requests: dict[Request, None]
     rows: int = 0
     limit: float = math.inf
@@ -51,15 +51,15 @@ class _Batch:
         return next(iter(self.requests))
 
 
-class Queue:
+class RequestQueue:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher, self._executable = dispatcher, dispatcher.replicas.first
         self._jobs = self._executable.jobs
-        self._unclassified: deque[tuple[Request, Callable[[], Awaitable[Kind | Exception | None]]]] = deque()
+        self._unclassified: deque[tuple[Request, Callable[[], Awaitable[BatchKind | Exception | None]]]] = deque()
         self._batches: dict[Request, _Batch | None] = {}
         """Of the requests that have arrived and not ended. Those that are unclassified have none."""
-        self._filling: dict[Kind | None, _Batch] = {}
-        self._full: defaultdict[Kind | None, deque[_Batch]] = defaultdict(deque)
+        self._filling: dict[BatchKind | None, _Batch] = {}
+        self._full: defaultdict[BatchKind | None, deque[_Batch]] = defaultdict(deque)
         self._running: set[_Batch] = set()
         self._wake: trio.Event | None = None
         """Set while the `_serve` task exists, which is only while a batch waits."""
@@ -70,7 +70,7 @@ class Queue:
         if not request.admit():
             return
         if request.turn:
-            request.turn.track.join(request.turn, partial(self._arrive, request))
+            request.turn.slot.join(request.turn, partial(self._arrive, request))
         else:
             self._arrive(request)
 
@@ -80,7 +80,11 @@ class Queue:
         Unless they end at once, give them to `take_over` before anything else moves in the engine.
         """
         self._jobs.check_open()
-        if self._may_join(request) or not request.executable or (request.turn and not request.turn.track.is_warm):
+        if (
+            self._may_join(request)
+            or not request.executable
+            or (request.turn and not request.turn.slot.may_run_eagerly)
+        ):
             return None
         return Eager(partial(self._run_at_once, request), may_block)
 
@@ -93,27 +97,27 @@ class Queue:
         eager_run.close()
         request.executable.backend.drain()
         if request.turn:
-            request.turn.track.repair(request.turn)
+            request.turn.slot.repair(request.turn)
 
-    def hurry(self, request: Request) -> None:
+    def make_due(self, request: Request) -> None:
         """Makes a request due now, because no others are coming to join it."""
         if request.deadline > -math.inf:
             request.deadline = -math.inf
-            self._look_again()
+            self._wake_server()
 
     def withdraw(self, request: Request) -> None:
         """Cancels a request however far it has come, and leaves its state as it was. The rest of its batch goes on."""
         request.withdrawn, batch = True, self._batches.get(request)
         if request.turn:
-            request.turn.track.undo(request.turn)
+            request.turn.slot.undo(request.turn)
         if batch and batch.job:
             if all(other.withdrawn for other in batch.requests):
                 batch.job.scope.cancel()
         elif batch or request not in self._batches:
-            self._take_out(request)
+            self._remove_from_batch(request)
             self.dispatcher.end(request)
         if request.turn and (request.done.is_set() or not request.into):  # Later runs must not race it for a tensor.
-            request.turn.track.leave(request.turn)
+            request.turn.slot.leave(request.turn)
 
     # From arrival to a batch
 
@@ -122,14 +126,14 @@ class Queue:
         if not request.admit():
             return
         if turn := request.turn:
-            turn.track.forget_previous()
-            book(turn.track.join, turn, lambda: None)
+            turn.slot.forget_previous()
+            apply_or_journal(turn.slot.join, turn, lambda: None)
         await self.dispatcher.perform([request])
 
     def _may_join(self, request: Request) -> bool:
-        if request.turn and request.executable and len(self.dispatcher.states[request.executable].tracks) < 2:
+        if request.turn and request.executable and len(self.dispatcher.states[request.executable].open_slots) < 2:
             return False
-        return (request.max_batch > 1 and request.is_plain) or request.padded is not None
+        return (request.max_batch > 1 and request.is_batchable) or request.padded is not None
 
     def _arrive(self, request: Request) -> None:
         request.deadline = min(request.deadline, trio.current_time() + request.max_delay)
@@ -141,33 +145,33 @@ class Queue:
         classifying = Eager(partial(self._classify, request))
         is_known, rest = classifying.start(), classifying.take_over()  # Its hold on the state is kept either way.
         if is_known:
-            self._place(request, classifying.result)
+            self._add_to_batch(request, classifying.result)
             return
         self._unclassified.append((request, rest))
         if len(self._unclassified) == 1:
-            self._jobs.start(self._classify_slowly)
+            self._jobs.start(self._classify_backlog)
 
-    async def _classify(self, request: Request) -> Kind | Exception | None:
+    async def _classify(self, request: Request) -> BatchKind | Exception | None:
         states = self.dispatcher.states[request.executable] if request.executable else None
         try:
             return await self.dispatcher.classifier.kind_of(request, states)
         except Exception as error:  # It is this request's alone.
             return error
 
-    async def _classify_slowly(self) -> None:
+    async def _classify_backlog(self) -> None:
         """One task takes them all, so that those which waited for one trace are placed together."""
         try:
             while self._unclassified:
                 request, rest = self._unclassified[0]
-                self._place(request, await rest())
+                self._add_to_batch(request, await rest())
                 self._unclassified.popleft()
         finally:
             self._abandon([request for request, _ in self._unclassified])
             self._unclassified.clear()
 
-    def _place(self, request: Request, kind: Kind | Exception | None) -> None:
+    def _add_to_batch(self, request: Request, kind: BatchKind | Exception | None) -> None:
         if request.withdrawn or isinstance(kind, Exception):
-            self._take_out(request)
+            self._remove_from_batch(request)
             self.dispatcher.end(request, kind if isinstance(kind, Exception) else None)
             return
         if request.turn and not kind:
@@ -186,27 +190,27 @@ class Queue:
             self._full[line].append(batch)
         if self._wake is None and self._spawn(self._serve, [request]):
             self._wake = trio.Event()
-        self._look_again()
+        self._wake_server()
 
-    def _take_out(self, request: Request) -> None:
+    def _remove_from_batch(self, request: Request) -> None:
         if batch := self._batches.pop(request, None):
             del batch.requests[request]
             batch.rows -= request.rows
-            self._look_again()
+            self._wake_server()
 
     # From a batch to its start
 
-    def _look_again(self) -> None:
+    def _wake_server(self) -> None:
         if self._wake is not None:
             self._wake.set()
 
     async def _serve(self) -> None:
         for states in self.dispatcher.states.values():
-            states.on_close = self._look_again
+            states.on_close = self._wake_server
         try:
             while self._filling or self._full:
                 self._wake = trio.Event()
-                due = self._launch()
+                due = self._start_due_batches()
                 if self._filling or self._full:
                     with trio.move_on_at(due):
                         await self._wake.wait()
@@ -216,7 +220,7 @@ class Queue:
                 states.on_close = None  # The cycle would keep a closed model's weights in the host's memory.
             self._abandon([request for batch in self._waiting() for request in batch.requests])
 
-    def _launch(self) -> float:
+    def _start_due_batches(self) -> float:
         """Starts the batches that should go, and says when the next will be due."""
         now, due = trio.current_time(), math.inf
         for kind, batch in list(self._filling.items()):
@@ -226,19 +230,19 @@ class Queue:
             deadline = -math.inf if self._has_all_states(batch) else min(x.deadline for x in batch.requests)
             if deadline > now:
                 due = min(due, deadline)
-            elif self._has_place(batch, deadline):
-                self._go(self._filling.pop(kind))
+            elif self._may_start(batch, deadline):
+                self._start_waiting(self._filling.pop(kind))
         for key, line in list(self._full.items()):
-            while line and (not line[0].requests or self._has_place(line[0], -math.inf)):
-                self._go(line.popleft())
+            while line and (not line[0].requests or self._may_start(line[0], -math.inf)):
+                self._start_waiting(line.popleft())
             if not line:
                 del self._full[key]
         return due
 
-    def _go(self, batch: _Batch) -> None:
+    def _start_waiting(self, batch: _Batch) -> None:
         """All its requests may have been withdrawn."""
         if batch.requests:
-            for file in self._executable.traces.files:
+            for file in self._executable.chrome_traces.files:
                 details = {"model": self._executable.name, "items": len(batch.requests)}
                 file.span("batching", batch.opened, time.perf_counter(), **details)
             self._running.add(batch)
@@ -253,13 +257,13 @@ class Queue:
             return False
         others = (x for x in chain(self._running, self._waiting()) if x.kind != batch.kind and x.requests)
         elsewhere = sum(len(x.requests) for x in others if x.first.turn and x.first.executable is executable)
-        return batch.rows + elsewhere >= len(self.dispatcher.states[executable].tracks)
+        return batch.rows + elsewhere >= len(self.dispatcher.states[executable].open_slots)
 
-    def _has_place(self, batch: _Batch, deadline: float) -> bool:
+    def _may_start(self, batch: _Batch, deadline: float) -> bool:
         alike = sum(other.kind == batch.kind for other in self._running)
         if batch.first.turn:
             return not alike
-        devices = [replica.device.backend for replica in self.dispatcher.replicas.working()]
+        devices = [replica.device.backend for replica in self.dispatcher.replicas.usable()]
         running = sum(not other.first.turn for other in self._running)
         if deadline == -math.inf:
             return running < sum(device.workers + 1 for device in devices)
@@ -288,7 +292,7 @@ class Queue:
             if batch.kind and batch.first.turn and (following := self._filling.get(batch.kind)):
                 for request in following.requests:
                     request.deadline = trio.current_time() + request.max_delay
-            self._look_again()
+            self._wake_server()
 
     def _spawn(self, work: Callable[[], Awaitable[None]], requests: list[Request]) -> Job[None] | None:
         """Starts a task for these requests or, if the engine has closed, ends them."""

@@ -14,13 +14,13 @@ from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.executor import Observer
 from lahar.scheduler.runtime.feeds import Feeds, Outputs
 from lahar.scheduler.runtime.jobs import Outcome
-from lahar.scheduler.state.track import Turn
+from lahar.scheduler.state.slot import Turn
 from lahar.workers.backend import Block
-from lahar.workers.eager import book
+from lahar.workers.eager import apply_or_journal
 
 
 class Request(Outcome[Outputs]):
-    """Any thread may make one. From `Queue.submit` on, it belongs to the engine's.
+    """Any thread may make one. From `RequestQueue.submit` on, it belongs to the engine's.
 
     `executable` is the one that it is bound to, by its state or its tensors or because there is no other. `seed` sets
     its random draws.
@@ -34,7 +34,7 @@ class Request(Outcome[Outputs]):
     """The caller's, whose scope takes the outputs that are kept."""
     borrowed: Sequence[Block] = ()
     """The blocks of the caller's tensors."""
-    is_plain = True
+    is_batchable = True
     """Whether it goes from arrays to arrays, so that it may share a batch."""
     turn: Turn | None = None
     observer: Observer | None = None
@@ -60,7 +60,7 @@ class Request(Outcome[Outputs]):
         super().__init__()
         self.feeds, self.executable, self.seed, self.lease = feeds, executable, seed, Lease(name)
         if feeds.tensors:
-            self.borrowed, self.is_plain = [x.block for x in feeds.tensors.values()], False
+            self.borrowed, self.is_batchable = [x.block for x in feeds.tensors.values()], False
 
     def leave_on_device(self, keep: list[str], into: Mapping[str, Tensor], executable: Executable) -> None:
         self.keep, self.destinations = tuple(name for name in keep if name not in into), into
@@ -68,7 +68,7 @@ class Request(Outcome[Outputs]):
         if len({array.block for array in self.into.values()}) < len(into):
             raise InputError("two outputs cannot be written into the same tensor")
         self.borrowed = [*self.borrowed, *(x.block for x in self.into.values())]
-        self.context, self.is_plain = copy_context(), not (self.keep or self.borrowed)
+        self.context, self.is_batchable = copy_context(), not (self.keep or self.borrowed)
 
     def admit(self) -> bool:
         """From here on the caller may close the model and the tensors. If it has closed a tensor, the request ends."""
@@ -76,7 +76,7 @@ class Request(Outcome[Outputs]):
             if self.borrowed and not executable.tensors.are_held([*self.feeds.tensors.values(), *self.into.values()]):
                 self.end(DisposedError("a tensor was closed before the run that uses it had begun"))
                 return False
-            book(executable.begin, self.lease, self.borrowed)
+            apply_or_journal(executable.begin, self.lease, self.borrowed)
         return True
 
     def end(self, result: Outputs | Exception) -> None:
@@ -84,12 +84,12 @@ class Request(Outcome[Outputs]):
         if self.done.is_set():
             return
         if self.executable:
-            book(self.executable.end, self.lease)
+            apply_or_journal(self.executable.end, self.lease)
         if turn := self.turn:
             if turn.after and not (self.withdrawn or isinstance(result, Exception)):
-                turn.track.commit(turn)
+                turn.slot.commit(turn)
             for contents in filter(None, (turn.before, turn.after)):
-                book(contents.release)
+                apply_or_journal(contents.release)
             turn.before = turn.after = None
         if isinstance(result, Exception):
             self.fail(result)
@@ -99,4 +99,4 @@ class Request(Outcome[Outputs]):
             self.on_done = None
             on_done()
         if turn:
-            book(turn.track.leave, turn)
+            apply_or_journal(turn.slot.leave, turn)

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeAlias
 import trio
 
 from lahar.graphs.errors import DisposedError, InputError, LaharError
-from lahar.scheduler.requests.queue import Queue
+from lahar.scheduler.requests.queue import RequestQueue
 from lahar.scheduler.requests.request import Request
 from lahar.scheduler.runtime.feeds import Outputs
 from lahar.scheduler.runtime.jobs import Job, Jobs, Outcome
@@ -28,7 +28,7 @@ class Stream:
         items: Items,
         *,
         check: Callable[[Mapping[str, Any]], Request],
-        queue: Queue,
+        queue: RequestQueue,
         jobs: Jobs,
         window: int,
         return_errors: bool,
@@ -38,7 +38,7 @@ class Stream:
         self._items, self._check, self._queue, self._jobs = items, check, queue, jobs
         self._window, self._return_errors = window, return_errors
         self._pending: deque[Outcome[Outputs]] = deque()
-        self._room = threading.Semaphore(window)
+        self._free_places = threading.Semaphore(window)
         self._changed = trio.lowlevel.ParkingLot()
         self._reader: Job[None] | None = None
         self._ended = self._closed = False
@@ -53,7 +53,7 @@ class Stream:
 
     async def __aexit__(self, *exception: object) -> None:
         self._closed = True
-        self._room.release()
+        self._free_places.release()
         if not self._reader:
             return
         self._reader.scope.cancel()
@@ -76,27 +76,27 @@ class Stream:
                 failure, self._failure = self._failure, None
                 raise failure or StopAsyncIteration
             await self._changed.park()
-        self._hurry()
+        self._make_first_due()
         await self._pending[0].done.wait()
         return self._take()
 
     def _take(self) -> Any:
         item = self._pending.popleft()
-        self._room.release()
+        self._free_places.release()
         self._changed.unpark_all()
         return item.error if self._return_errors and isinstance(item.error, LaharError) else item.result()
 
-    def _hurry(self) -> None:
+    def _make_first_due(self) -> None:
         """With the window full, nothing can join the first item until it has been taken."""
         if len(self._pending) >= self._window and isinstance(self._pending[0], Request):
-            self._queue.hurry(self._pending[0])
+            self._queue.make_due(self._pending[0])
 
     async def _read(self) -> None:
         self._failure = DisposedError("the engine was closed before the stream ended")
         try:
             if isinstance(self._items, AsyncIterable):
                 async for item in self._items:
-                    self._add(self._checked(item))
+                    self._add(self._request_or_error(item))
                     while len(self._pending) >= self._window:
                         await self._changed.park()
             else:
@@ -107,25 +107,25 @@ class Stream:
                 )
             self._failure = None
         except (Exception, SystemExit, KeyboardInterrupt) as error:  # The source's own. It follows its results.
-            self._failure = _explained(error)
+            self._failure = _with_asyncio_hint(error)
         finally:
             self._ended = True
-            self._room.release()
+            self._free_places.release()
             self._changed.unpark_all()
             for request in self._pending:
                 if isinstance(request, Request):
-                    self._queue.hurry(request)
+                    self._queue.make_due(request)
 
     def _read_blocking(self, items: Iterable[Mapping[str, Any]], token: trio.lowlevel.TrioToken) -> None:
         source: Iterator[Any] = iter(items)
         with suppress(trio.RunFinishedError):
-            while self._room.acquire() and not (self._closed or self._ended):
+            while self._free_places.acquire() and not (self._closed or self._ended):
                 item: Any = next(source, source)
                 if item is source:
                     return
-                token.run_sync_soon(self._add, self._checked(item))
+                token.run_sync_soon(self._add, self._request_or_error(item))
 
-    def _checked(self, item: Mapping[str, Any]) -> Outcome[Outputs]:
+    def _request_or_error(self, item: Mapping[str, Any]) -> Outcome[Outputs]:
         """The item's request, or an error to be raised at its position."""
         try:
             return self._check(item)
@@ -140,10 +140,10 @@ class Stream:
             self._queue.submit(item)
         self._pending.append(item)
         self._changed.unpark_all()
-        self._hurry()
+        self._make_first_due()
 
 
-def _explained(error: BaseException) -> BaseException:
+def _with_asyncio_hint(error: BaseException) -> BaseException:
     """Under trio, asyncio's own calls fail with one of two types of error."""
     modules = (frame.f_globals.get("__package__") for frame, _ in traceback.walk_tb(error.__traceback__))
     if not (isinstance(error, RuntimeError | TypeError) and "asyncio" in modules):

@@ -22,20 +22,20 @@ from lahar.scheduler.memory.budget import Budget
 from lahar.scheduler.memory.weights import Bundle, ModelWeights
 from lahar.scheduler.planning.buckets import Ranges, exactly
 from lahar.scheduler.planning.plan import DetailedPlan, DeviceBindings, ExecutionPlan, TensorTooLargeError
-from lahar.scheduler.programs.compiled import Compiled
-from lahar.scheduler.programs.outline import Details, Outline
+from lahar.scheduler.programs.compiled import CompiledProgram
+from lahar.scheduler.programs.outline import LazyProgram, Outline
 from lahar.scheduler.programs.program_cache import ProgramCache
 from lahar.scheduler.progress import Progress
 from lahar.scheduler.runtime.feeds import Feeds
-from lahar.scheduler.runtime.jobs import together
+from lahar.scheduler.runtime.jobs import run_concurrently
 from lahar.shaders.kernel import NeedsExactSizes
 from lahar.workers.backend import Backend
-from lahar.workers.eager import in_task
-from lahar.workers.eviction import PER_STAGE, surplus
+from lahar.workers.eager import ensure_task
+from lahar.workers.eviction import PER_STAGE, victims
 
-PROGRAMS_FOR_A_STAGE = 16
-PROGRAMS = 256
-PLANS = 128
+MOST_PROGRAMS_PER_STAGE = 16
+MOST_PROGRAMS = 256
+MOST_PLANS = 128
 
 MOST_PINNED = 3
 """An input that sets a shape gets a program for each of so many values. After that, it counts as varying."""
@@ -43,23 +43,23 @@ MOST_PINNED = 3
 Upload: TypeAlias = Callable[[Sequence[Bundle]], Awaitable[None]]
 
 
-class Prepared(NamedTuple):
+class PreparedStage(NamedTuple):
     """A plan for some feeds, with their exact sizes, what the plan was made from, and the weights that it needs."""
 
     plan: ExecutionPlan
     trace: Trace
     sizes: Sizes
     bundles: tuple[Bundle, ...]
-    compiled: Compiled
+    compiled: CompiledProgram
 
 
 @dataclass(eq=False)
-class _Known:
+class _StagePrograms:
     """What has been learnt of one stage."""
 
     depth: int = 0
     """How many cuts lie before it."""
-    programs: list[Compiled] = field(default_factory=list)
+    programs: list[CompiledProgram] = field(default_factory=list)
     pinned: dict[str, set[bytes]] = field(default_factory=dict)
     """The inputs whose contents some program depends on, and the contents that have been traced."""
     varying: set[str] = field(default_factory=set)
@@ -80,26 +80,28 @@ class Compiler:
         self._backend, self.target, self._weights = backend, target, weights
         self._queues, self._progress, self._budget = queues, progress, budget
         self.on_disk = on_disk
-        self._programs: list[Compiled] = []
-        self._plans: dict[tuple[Compiled, Ranges, DeviceBindings], ExecutionPlan | None] = {}
+        self._programs: list[CompiledProgram] = []
+        self._plans: dict[tuple[CompiledProgram, Ranges, DeviceBindings], ExecutionPlan | None] = {}
         """None for a bucket that passes a limit of the device's. Its runs get plans for their exact sizes."""
-        self._known: WeakKeyDictionary[Stage, _Known] = WeakKeyDictionary()
+        self._known: WeakKeyDictionary[Stage, _StagePrograms] = WeakKeyDictionary()
         self._stages: WeakValueDictionary[Hashable, Stage] = WeakValueDictionary()
         """One of each kind of later stage, so that the programs which lead to it share its programs."""
         self._depth, self._lock = 0, trio.Lock()
 
     def find(
         self, stage: Stage, feeds: Feeds, bindings: DeviceBindings, epoch: Epoch, *, exact: bool = False
-    ) -> Prepared | None:
+    ) -> PreparedStage | None:
         """As `prepare`, if there is nothing to check, compile or plan."""
         if not (found := self._find_program(stage, feeds)):
             return None
         compiled, sizes = found
-        if not ((claim := compiled.claim) and claim.current and compiled.assumptions.are_known_to_hold(epoch)):
+        if not (
+            (placement := compiled.placement) and placement.current and compiled.assumptions.are_known_to_hold(epoch)
+        ):
             return None
         key = compiled, exactly(sizes) if exact else compiled.buckets.around(sizes), bindings
         if plan := self._plans.get(key):
-            return Prepared(plan, compiled.outline.trace, sizes, claim.bundles, compiled)
+            return PreparedStage(plan, compiled.outline.trace, sizes, placement.bundles, compiled)
         return self.find(stage, feeds, bindings, epoch, exact=True) if key in self._plans else None
 
     async def prepare(
@@ -112,16 +114,16 @@ class Compiler:
         exact: bool,
         detailed: bool = False,
         upload: Upload | None = None,
-    ) -> Prepared:
+    ) -> PreparedStage:
         """The plan for the feeds' bucket or, with `exact`, for their very sizes. One from disk is not `detailed`.
 
         `upload` is given the program's weights, to work on while a plan is being made.
         """
         while not _serves(prepared := self.find(stage, feeds, bindings, epoch, exact=exact), detailed):
-            await in_task()
+            await ensure_task()
             async with self._lock:
                 compiled, sizes = await self._program(stage, feeds, epoch)
-                await self._place(compiled, sizes)
+                await self._place_weights(compiled, sizes)
                 ranges = exactly(sizes) if exact else compiled.buckets.around(sizes)
                 if not await self._plan(compiled, sizes, ranges, bindings, detailed, upload):
                     await self._plan(compiled, sizes, exactly(sizes), bindings, detailed, None)
@@ -129,10 +131,10 @@ class Compiler:
         assert prepared
         return prepared
 
-    async def program(self, stage: Stage, feeds: Feeds) -> tuple[Compiled, Sizes]:
+    async def program(self, stage: Stage, feeds: Feeds) -> tuple[CompiledProgram, Sizes]:
         """The program that holds for these feeds, and their sizes in it."""
         if not (found := self._find_program(stage, feeds)):
-            await in_task()
+            await ensure_task()
             found = self._find_program(stage, feeds)  # Another request may have had it compiled meanwhile.
         if not found:
             async with self._lock:
@@ -153,16 +155,16 @@ class Compiler:
         self._weights.clear()
         self._forget(self._programs)
 
-    async def _place(self, compiled: Compiled, sizes: Sizes) -> None:
+    async def _place_weights(self, compiled: CompiledProgram, sizes: Sizes) -> None:
         """Places a program's weights, unless they are placed. Its plans are kept if that changes nothing for them."""
-        if (old := compiled.claim) and old.current:
+        if (old := compiled.placement) and old.current:
             return
         streams = self._weights.streams
         arena = await trio.to_thread.run_sync(lambda: compiled.unstreamed.peak_bytes(sizes)) if streams else 0
-        new = compiled.claim = self._weights.place(compiled.weights, arena)
+        new = compiled.placement = self._weights.place(compiled.weights, arena)
         if new.streamed != (old.streamed if old else {}):
             phases = compiled.stream(new.streamed, self._weights.window)
-            self._backend.most_cuts = max(self._backend.most_cuts, phases)
+            self._backend.most_stages = max(self._backend.most_stages, phases)
         if old:
             self._weights.forget(old)
             if new.regions != old.regions:
@@ -170,7 +172,7 @@ class Compiler:
 
     async def _plan(
         self,
-        compiled: Compiled,
+        compiled: CompiledProgram,
         sizes: Sizes,
         ranges: Ranges,
         bindings: DeviceBindings,
@@ -185,12 +187,12 @@ class Compiler:
                 if name and name == compiled.plan_key(ranges, bindings):
                     self.on_disk.keep_plan(name, sizes, plan)
             self._plans[key] = plan
-            for old in surplus(self._plans, PLANS + PER_STAGE * self._depth):
+            for old in victims(self._plans, MOST_PLANS + PER_STAGE * self._depth):
                 del self._plans[old]
         return plan
 
     async def _make_plan(
-        self, compiled: Compiled, sizes: Sizes, ranges: Ranges, bindings: DeviceBindings, upload: Upload | None
+        self, compiled: CompiledProgram, sizes: Sizes, ranges: Ranges, bindings: DeviceBindings, upload: Upload | None
     ) -> DetailedPlan | None:
         bucket = Bucket(dict(zip(sizes.values, ranges, strict=True)))
         limits = () if ranges == exactly(sizes) else (NeedsExactSizes, TensorTooLargeError, UnsupportedError)
@@ -202,11 +204,11 @@ class Compiler:
                     given = bucket, bindings, offer, self._backend.spills
                     made.append(await trio.to_thread.run_sync(compiled.plan, *given))
 
-        assert compiled.claim
-        await together(plan, *[partial(upload, compiled.claim.bundles)] if upload else [])
+        assert compiled.placement
+        await run_concurrently(plan, *[partial(upload, compiled.placement.bundles)] if upload else [])
         return made[0] if made else None
 
-    def _find_program(self, stage: Stage, feeds: Feeds) -> tuple[Compiled, Sizes] | None:
+    def _find_program(self, stage: Stage, feeds: Feeds) -> tuple[CompiledProgram, Sizes] | None:
         dtypes = _undeclared_types(stage, feeds) if stage.untyped else {}
         for compiled in known.programs if (known := self._known.get(stage)) else ():
             guarded = compiled.outline.guarded
@@ -214,26 +216,26 @@ class Compiler:
                 return compiled, sizes
         return None
 
-    async def _program(self, stage: Stage, feeds: Feeds, epoch: Epoch) -> tuple[Compiled, Sizes]:
+    async def _program(self, stage: Stage, feeds: Feeds, epoch: Epoch) -> tuple[CompiledProgram, Sizes]:
         while found := self._find_program(stage, feeds):
             if await found[0].assumptions.hold(epoch):
                 return found
             self._forget([x for x in self._programs if x is found[0]])  # Closing the model may have forgotten it.
-        known = self._known.setdefault(stage, _Known())
+        known = self._known.setdefault(stage, _StagePrograms())
         self._find_varying(stage, known, feeds)
         with self._progress.during("compiling", f"{len(stage.layers):,} layers"):
             compiled = await trio.to_thread.run_sync(self._compile, stage, known, feeds, epoch)
         sizes = compiled.outline.guarded.bind(feeds.shapes, feeds.arrays)
         assert sizes, "a program holds for the feeds that it was traced with"
-        self._note(compiled, known)
+        self._note_program(compiled, known)
         self._programs.append(compiled)
         known.programs.append(compiled)
-        self._forget(surplus(known.programs, PROGRAMS_FOR_A_STAGE))
-        self._forget(surplus(self._programs, PROGRAMS + PER_STAGE * self._depth))
+        self._forget(victims(known.programs, MOST_PROGRAMS_PER_STAGE))
+        self._forget(victims(self._programs, MOST_PROGRAMS + PER_STAGE * self._depth))
         return compiled, sizes
 
     @collecting_seldom()
-    def _compile(self, stage: Stage, known: _Known, feeds: Feeds, epoch: Epoch) -> Compiled:
+    def _compile(self, stage: Stage, known: _StagePrograms, feeds: Feeds, epoch: Epoch) -> CompiledProgram:
         dtypes, target, budget = _undeclared_types(stage, feeds), self.target, self._budget.limit
         arrays = {name: array for name, array in feeds.arrays.items() if name in stage.inputs}
         key = self.on_disk.key(target, self._queues, dtypes, list(arrays), sorted(known.varying), stage=stage)
@@ -244,10 +246,10 @@ class Compiler:
 
             given = stage, feeds.shapes, arrays, dtypes, known.varying
             outline, built = build(*given, target, self._queues, budget, epoch)
-            (details := Details(lambda: built)).get()
+            (details := LazyProgram(lambda: built)).get()
             if key and not is_past_the_budget(built[0], budget):
                 self.on_disk.keep_program(key, outline, built)
-        return Compiled(stage, dtypes, self._sharing_its_next_stage(outline), details, target, epoch)
+        return CompiledProgram(stage, dtypes, self._sharing_its_next_stage(outline), details, target, epoch)
 
     def _sharing_its_next_stage(self, outline: Outline) -> Outline:
         if not (cut := outline.trace.cut):
@@ -255,7 +257,7 @@ class Compiler:
         shared = replace(cut, rest=self._stages.setdefault(cut.rest.key, cut.rest))
         return replace(outline, trace=replace(outline.trace, cut=shared))
 
-    def _find_varying(self, stage: Stage, known: _Known, feeds: Feeds) -> None:
+    def _find_varying(self, stage: Stage, known: _StagePrograms, feeds: Feeds) -> None:
         """Gives up on the inputs that keep bringing new contents. What was itself read back has no other way in."""
         for name, seen in list(known.pinned.items()):
             fresh = name in feeds.arrays and feeds.arrays[name].tobytes() not in seen
@@ -264,28 +266,28 @@ class Compiler:
                 del known.pinned[name]
                 self._forget([x for x in known.programs if name in x.outline.trace.pinned])
 
-    def _note(self, compiled: Compiled, known: _Known) -> None:
+    def _note_program(self, compiled: CompiledProgram, known: _StagePrograms) -> None:
         for name, contents in compiled.outline.trace.pinned.items():
             if len(seen := known.pinned.setdefault(name, set())) < MOST_PINNED:
                 seen.add(contents)
         for later in _later_stages([compiled]):
-            self._depth = max(self._depth, self._known.setdefault(later, _Known(known.depth + 1)).depth)
-        self._backend.most_cuts = max(self._backend.most_cuts, self._depth)
+            self._depth = max(self._depth, self._known.setdefault(later, _StagePrograms(known.depth + 1)).depth)
+        self._backend.most_stages = max(self._backend.most_stages, self._depth)
 
-    def _forget(self, programs: list[Compiled]) -> None:
+    def _forget(self, programs: list[CompiledProgram]) -> None:
         """Drops these, and then the programs of the later stages that nothing leads to any more."""
         while doomed := list(programs):
             for compiled in doomed:
                 self._programs.remove(compiled)
                 self._known[compiled.stage].programs.remove(compiled)
-                if compiled.claim:
-                    self._weights.forget(compiled.claim)
+                if compiled.placement:
+                    self._weights.forget(compiled.placement)
             self._plans = {key: plan for key, plan in self._plans.items() if key[0] not in doomed}
             orphans = _later_stages(doomed) - _later_stages(self._programs)
             programs = [compiled for compiled in self._programs if compiled.stage in orphans]
 
 
-def _serves(prepared: Prepared | None, detailed: bool) -> bool:
+def _serves(prepared: PreparedStage | None, detailed: bool) -> bool:
     return prepared is not None and (not detailed or isinstance(prepared.plan, DetailedPlan))
 
 
@@ -293,6 +295,6 @@ def _undeclared_types(stage: Stage, feeds: Feeds) -> dict[str, DType]:
     return {name: (feeds.tensors.get(name) or feeds.arrays[name]).dtype for name in stage.untyped}
 
 
-def _later_stages(programs: Iterable[Compiled]) -> set[Stage]:
+def _later_stages(programs: Iterable[CompiledProgram]) -> set[Stage]:
     cuts = filter(None, (compiled.outline.trace.cut for compiled in programs))
     return {stage for cut in cuts for stage in cut.stages}

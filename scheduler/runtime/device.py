@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from lahar.scheduler.memory.room import Room
+from lahar.scheduler.memory.reclaimer import Reclaimer
 from lahar.scheduler.memory.tensors import DeviceTensors
 from lahar.scheduler.memory.weights import WeightStore
 from lahar.workers.backend import Backend
@@ -14,7 +14,7 @@ class Device:
     backend: Backend
     tensors: DeviceTensors
     weights: WeightStore
-    room: Room
+    reclaimer: Reclaimer
     pending: list[float] = field(default_factory=list)
     """The seconds that each unfinished run should take, if the engine has other devices."""
     busy_since: float = 0

@@ -16,7 +16,7 @@ from lahar.graphs.ir.values import check_interrupted
 from lahar.graphs.model.graph import Graph
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.traces import Trace
-from lahar.scheduler.chrome_trace import TraceRecorder
+from lahar.scheduler.chrome_trace import ChromeTraces
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.tensors import DeviceArray
 from lahar.scheduler.programs.program_cache import ProgramCache
@@ -26,7 +26,7 @@ from lahar.scheduler.runtime.feeds import Data, Feeds, Outputs, check_feeds
 from lahar.scheduler.runtime.jobs import Jobs
 from lahar.scheduler.runtime.run import Run
 from lahar.workers.backend import Block
-from lahar.workers.eager import in_task
+from lahar.workers.eager import ensure_task
 
 
 class Executable:
@@ -37,18 +37,18 @@ class Executable:
         on_disk: ProgramCache,
         device: Device,
         jobs: Jobs,
-        traces: TraceRecorder,
+        chrome_traces: ChromeTraces,
         *,
         precision: str,
         queues: int,
         stream_weights: bool,
     ) -> None:
-        self.name, self.graph, self.device, self.jobs, self.traces = name, graph, device, jobs, traces
+        self.name, self.graph, self.device, self.jobs, self.chrome_traces = name, graph, device, jobs, chrome_traces
         self.backend, self.tensors, self.memory = device.backend, device.tensors, device.tensors.memory
         self.stage, self.closed = Stage.of(graph), False
         target, queues = replace(self.backend.target, precision=precision), min(queues, self.backend.workers)
         self.executor = Executor(
-            name, on_disk, self.backend, self.memory, device.weights, traces, target, queues, stream_weights
+            name, on_disk, self.backend, self.memory, device.weights, chrome_traces, target, queues, stream_weights
         )
         self._running: set[Lease] = set()
 
@@ -83,11 +83,11 @@ class Executable:
         finally:
             self.end(lease)
 
-    async def whole_trace(self, feeds: Feeds) -> Trace:
+    async def full_trace(self, feeds: Feeds) -> Trace:
         """The trace of the first stage that holds for these feeds, with the values that its outline lacks."""
         details = (await self.executor.compiler.program(self.stage, feeds))[0].details
-        if not details.are_read:
-            await in_task()
+        if not details.is_read:
+            await ensure_task()
             await trio.to_thread.run_sync(details.get)
         return details.get()[0].trace
 

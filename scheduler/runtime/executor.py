@@ -12,7 +12,7 @@ from lahar.graphs.ir.layers import Layer
 from lahar.graphs.ir.primitives import Epoch
 from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.target import Target
-from lahar.scheduler.chrome_trace import TraceRecorder
+from lahar.scheduler.chrome_trace import ChromeTraces
 from lahar.scheduler.memory.allocator import Need
 from lahar.scheduler.memory.copying import STAGING_BYTES, off_thread_if_large, staging_for
 from lahar.scheduler.memory.lease import Lease
@@ -22,14 +22,14 @@ from lahar.scheduler.memory.weights import Bundle, ModelWeights, WeightStore
 from lahar.scheduler.planning.plan import DetailedPlan, DeviceBindings, ExecutionPlan, Phase
 from lahar.scheduler.programs.program_cache import ProgramCache
 from lahar.scheduler.progress import Progress
-from lahar.scheduler.runtime.compiler import Compiler, Prepared
+from lahar.scheduler.runtime.compiler import Compiler, PreparedStage
 from lahar.scheduler.runtime.feeds import Data, Feeds
-from lahar.scheduler.runtime.jobs import together
-from lahar.scheduler.runtime.mapped import read_outputs, write_feeds
+from lahar.scheduler.runtime.jobs import run_concurrently
+from lahar.scheduler.runtime.port_io import read_outputs, write_feeds
 from lahar.workers import eager
 from lahar.workers.backend import Backend, Block
 from lahar.workers.commands import BlockName
-from lahar.workers.eager import book, in_task
+from lahar.workers.eager import apply_or_journal, ensure_task
 
 if TYPE_CHECKING:
     from lahar.scheduler.planning.planner import Planner
@@ -38,7 +38,7 @@ NO_BINDINGS = DeviceBindings()
 NO_STAGING: Sequence[Block] = ()
 
 
-class Observed(NamedTuple):
+class ObservedStage(NamedTuple):
     """What an observer is shown of a stage."""
 
     plan: DetailedPlan
@@ -49,7 +49,7 @@ class Observed(NamedTuple):
 class Observer(Protocol):
     """Watches one run from inside, as the profiler and the autotuner do."""
 
-    async def execute(self, observed: Observed, phase: Phase, blocks: Mapping[BlockName, Block]) -> None:
+    async def execute(self, observed: ObservedStage, phase: Phase, blocks: Mapping[BlockName, Block]) -> None:
         """Called in place of `Backend.execute` for each phase of each stage. It must carry out all its commands."""
 
     def host_layer(self, layer: Layer, start: float, end: float) -> None:
@@ -64,18 +64,18 @@ class Executor:
         backend: Backend,
         memory: MemoryManager,
         weights: WeightStore,
-        traces: TraceRecorder,
+        chrome_traces: ChromeTraces,
         target: Target,
         queues: int,
         stream_weights: bool,
     ) -> None:
-        self.name, self.backend, self.memory, self.traces = name, backend, memory, traces
-        self.progress = Progress(name, traces)
+        self.name, self.backend, self.memory, self.chrome_traces = name, backend, memory, chrome_traces
+        self.progress = Progress(name, chrome_traces)
         self.weights = ModelWeights(weights, self.progress, name, streams=stream_weights, cached=on_disk.keeps_weights)
         self.compiler = Compiler(on_disk, backend, target, self.weights, queues, self.progress, memory.budget)
         self._executed: WeakSet[ExecutionPlan] = WeakSet()
 
-    def has_room(self, prepared: Prepared) -> bool:
+    def has_room(self, prepared: PreparedStage) -> bool:
         needs = list(prepared.plan.needs.values())
         for bundle in prepared.bundles:
             if bundle.memory is None:
@@ -99,7 +99,7 @@ class Executor:
         self,
         lease: Lease,
         epoch: Epoch,
-        prepared: Prepared,
+        prepared: PreparedStage,
         arrays: Mapping[str, Array],
         tensors: Mapping[BlockName, Block],
         iterations: Sequence[Sizes],
@@ -110,10 +110,10 @@ class Executor:
         The lease is left holding all that was reserved, the outputs that stay on the device included.
         """
         plan, blocks, staging = prepared.plan, dict(tensors), NO_STAGING
-        book(self.weights.hold, lease, prepared.bundles)
+        apply_or_journal(self.weights.hold, lease, prepared.bundles)
         try:
-            if not (eager.current() and self._claim(lease, epoch, prepared, blocks)):
-                await in_task()
+            if not (eager.current() and self._reserve_eagerly(lease, epoch, prepared, blocks)):
+                await ensure_task()
                 # An observer is never preempted, since it has seen the stages so far.
                 with nullcontext() if observer else self.memory.preemptible(lease):
                     staging = await self._reserve(lease, epoch, prepared, blocks)
@@ -122,27 +122,29 @@ class Executor:
             if plan in self._executed or observer or not self.backend.target.runs_kernels:
                 await compute(prepared, blocks, iterations, observer)
             else:  # A driver compiles a kernel when it is first recorded or, as lavapipe does, first run.
-                await in_task()
+                await ensure_task()
                 with self.progress.during("first run", "the driver compiles its kernels"):
                     await compute(prepared, blocks, iterations, observer)
                 self._executed.add(plan)
         finally:
-            book(self.weights.release, lease)
+            apply_or_journal(self.weights.release, lease)
         return await off_thread_if_large(plan.output_bytes, read_outputs, plan, prepared.sizes, blocks)
 
-    def _claim(self, lease: Lease, epoch: Epoch, prepared: Prepared, blocks: dict[BlockName, Block]) -> bool:
+    def _reserve_eagerly(
+        self, lease: Lease, epoch: Epoch, prepared: PreparedStage, blocks: dict[BlockName, Block]
+    ) -> bool:
         """As `_reserve`, if the weights are on the device and the other blocks are free. Returns whether they are."""
         for number, bundle in enumerate(prepared.bundles):
             if (block := bundle.block(epoch)) is None:
                 return False
             blocks["weights", number] = block
-        if prepared.plan.streams or (claimed := self.memory.claim(lease, prepared.plan.needs.values())) is None:
+        if prepared.plan.streams or (taken := self.memory.reserve_eagerly(lease, prepared.plan.needs.values())) is None:
             return False
-        blocks.update(zip(prepared.plan.needs, claimed, strict=True))
+        blocks.update(zip(prepared.plan.needs, taken, strict=True))
         return True
 
     async def _reserve(
-        self, lease: Lease, epoch: Epoch, prepared: Prepared, blocks: dict[BlockName, Block]
+        self, lease: Lease, epoch: Epoch, prepared: PreparedStage, blocks: dict[BlockName, Block]
     ) -> list[Block]:
         """Adds the weights' blocks and the plan's own to `blocks`, and returns the staging for streamed weights."""
 
@@ -152,7 +154,7 @@ class Executor:
         if prepared.plan in self._executed or all(bundle.memory for bundle in prepared.bundles):
             await upload()
         else:  # The driver compiles meanwhile.
-            await together(upload, partial(self.backend.prepare, prepared.plan.kernels))
+            await run_concurrently(upload, partial(self.backend.compile_kernels, prepared.plan.kernels))
         needs = prepared.plan.needs
         staging = staging_for(self.weights.window, self.backend.target) if prepared.plan.streams else []
         reserved = await self.memory.reserve(lease, [*needs.values(), *staging])
@@ -163,7 +165,7 @@ class Executor:
         self,
         epoch: Epoch,
         staging: Sequence[Block],
-        prepared: Prepared,
+        prepared: PreparedStage,
         blocks: Mapping[BlockName, Block],
         iterations: Sequence[Sizes],
         observer: Observer | None,
@@ -171,7 +173,7 @@ class Executor:
         """Runs each phase while the next one's weights are copied in."""
 
         async def load(phase: Phase) -> None:
-            with self.traces.during("copying weights in", model=self.name, weights=len(phase.loads)):
+            with self.chrome_traces.during("copying weights in", model=self.name, weights=len(phase.loads)):
                 await self.weights.load(epoch, phase.loads, blocks, *staging)
 
         phases = prepared.plan.phases
@@ -179,11 +181,11 @@ class Executor:
             await load(phases[0])
             for number in range(len(phases)):
                 ahead = [partial(load, phase) for phase in phases[number + 1 : number + 2]]
-                await together(partial(self._perform, prepared, blocks, [sizes], observer, number), *ahead)
+                await run_concurrently(partial(self._perform, prepared, blocks, [sizes], observer, number), *ahead)
 
     async def _perform(
         self,
-        prepared: Prepared,
+        prepared: PreparedStage,
         blocks: Mapping[BlockName, Block],
         iterations: Sequence[Sizes],
         observer: Observer | None,
@@ -192,10 +194,10 @@ class Executor:
         plan, phase = prepared.plan, prepared.plan.phases[number]
         if observer:
             assert isinstance(plan, DetailedPlan)
-            await observer.execute(Observed(plan, prepared.compiled.planner, prepared.sizes), phase, blocks)
+            await observer.execute(ObservedStage(plan, prepared.compiled.planner, prepared.sizes), phase, blocks)
             return
         spans = await self.backend.execute(phase.segments, blocks, (plan, number) if number else plan, iterations)
-        for file in self.traces.files:
+        for file in self.chrome_traces.files:
             for segment, (worker, start, end) in zip(phase.segments, spans, strict=True):
                 file.work(f"worker {worker}{self.backend.label}", self.name, start, end, commands=len(segment.commands))
 
@@ -212,7 +214,7 @@ def bind_tensors(
     return DeviceBindings(fed, written, keep), {**pools, **{("tensor", n): block for block, n in numbers.items()}}
 
 
-def misfit(prepared: Prepared, into: Mapping[str, DeviceArray]) -> InputError | None:
+def destination_error(prepared: PreparedStage, into: Mapping[str, DeviceArray]) -> InputError | None:
     """The error to raise if an output does not fit the tensor that it is to be written into."""
     outputs = prepared.plan.outputs
     shapes = prepared.plan.output_shapes(prepared.sizes.values)

@@ -66,7 +66,7 @@ def engine_closed() -> DisposedError:
     return DisposedError("the engine was closed before this could finish")
 
 
-async def together(*works: Callable[[], Awaitable[None]]) -> None:
+async def run_concurrently(*works: Callable[[], Awaitable[None]]) -> None:
     """Runs them side by side, each to its end. It then raises the first one's error as it is, and not in a group."""
     jobs = [Job[None]() for _ in works]
     async with trio.open_nursery() as nursery:

@@ -16,13 +16,13 @@ from lahar.graphs.ir.layers import Layer, TensorType
 from lahar.graphs.ir.sizes import LARGEST_SIZE
 from lahar.graphs.tracing.stages import NEXT, TRIPS, Body, Stage
 from lahar.scheduler.memory.tensors import DeviceArray
-from lahar.scheduler.runtime.copies import concat_stage
+from lahar.scheduler.runtime.copy_stages import concat_stage
 from lahar.scheduler.runtime.feeds import Data
 
 FEWEST_REPEATED = 4
 """A shorter loop saves too few submissions to pay for compiling its body twice."""
 
-FAN = 8
+FAN_IN = 8
 """Scan outputs are joined this many at a time, so that a long loop holds few tensors and copies each few times."""
 
 
@@ -31,7 +31,7 @@ class StageRunner(Protocol):
 
     has_memory_to_give_up: bool
 
-    async def stages(self, stage: Stage, given: Mapping[str, Data], keep: tuple[str, ...]) -> dict[str, Data]: ...
+    async def run_stages(self, stage: Stage, given: Mapping[str, Data], keep: tuple[str, ...]) -> dict[str, Data]: ...
 
     async def output_types(self, stage: Stage, given: Mapping[str, Data]) -> dict[str, TensorType]: ...
 
@@ -42,7 +42,7 @@ class StageRunner(Protocol):
         self, stage: Stage, given: Mapping[str, Data], into: Mapping[str, DeviceArray], counter: str, numbers: range
     ) -> bool: ...
 
-    def frame(self, values: dict[Any, Data]) -> AbstractContextManager[dict[Any, Data]]: ...
+    def keep_alive(self, values: dict[Any, Data]) -> AbstractContextManager[dict[Any, Data]]: ...
 
 
 async def run_loop(
@@ -52,12 +52,12 @@ async def run_loop(
     counted = body.steady and run.can_repeat and (condition is None or condition.item())
     if counted and FEWEST_REPEATED <= trips.item() <= LARGEST_SIZE:
         run.has_memory_to_give_up = True  # One iteration at a time needs less.
-        if (results := await _all_at_once(run, body, inputs, around)) is not None:
+        if (results := await _run_in_shared_submissions(run, body, inputs, around)) is not None:
             return results
-    return await _one_at_a_time(run, layer, body.plain, inputs, around)
+    return await _run_iteration_by_iteration(run, layer, body.plain, inputs, around)
 
 
-async def _all_at_once(
+async def _run_in_shared_submissions(
     run: StageRunner, body: Body, inputs: Sequence[Any], around: Mapping[str, Data]
 ) -> list[Data] | None:
     """None if it turns out that the loop cannot run so. Its inputs are then as they were."""
@@ -65,15 +65,15 @@ async def _all_at_once(
     assert first and steady
     iteration, _, *carried = list(plain.inputs)[: len(inputs)]
     given = {**around, **dict(zip(carried, initial, strict=True)), iteration: np.array(0), TRIPS: trips}
-    made = await run.stages(first, given, first.outputs)
+    made = await run.run_stages(first, given, first.outputs)
     into = {name: x for name, x in made.items() if isinstance(x, DeviceArray)}
-    with run.frame({name.removeprefix(NEXT): x for name, x in made.items()}) as values:
+    with run.keep_alive({name.removeprefix(NEXT): x for name, x in made.items()}) as values:
         if await run.repeat(steady, {**around, **values}, into, iteration, range(1, trips.item())):
             return [made[name] for name in steady.outputs]
     return None
 
 
-async def _one_at_a_time(
+async def _run_iteration_by_iteration(
     run: StageRunner, layer: Layer, body: Stage, inputs: Sequence[Any], around: Mapping[str, Data]
 ) -> list[Data]:
     trips, condition, *initial = inputs
@@ -83,41 +83,41 @@ async def _one_at_a_time(
     on_host = {end for name, end in zip(carried, body.outputs[1:], strict=False) if name not in body.tensors}
     keep = tuple(name for name in body.outputs[1:] if name not in on_host)
 
-    with run.frame(dict(zip(carried, initial, strict=True))) as values:
+    with run.keep_alive(dict(zip(carried, initial, strict=True))) as values:
 
         async def join(stack: list[tuple[str, int]], parts: int) -> None:
             given = {str(number): values.pop(key) for number, key in enumerate(stack[-parts:])}
             del stack[len(stack) - parts + 1 :]
-            values[stack[-1]] = (await run.stages(concat_stage(parts, given["0"].dtype), given, ("y",)))["y"]
+            values[stack[-1]] = (await run.run_stages(concat_stage(parts, given["0"].dtype), given, ("y",)))["y"]
 
         for number in count():
             if number >= limit or not (condition is None or still.item()):
                 break
             given = {**around, **{name: values[name] for name in carried}, iteration: np.array(number), going: still}
-            outputs = await run.stages(body, given, keep)
+            outputs = await run.run_stages(body, given, keep)
             still = outputs[body.outputs[0]]
             values.update(zip(carried, map(outputs.__getitem__, body.outputs[1:]), strict=False))
             for name, stack in stacks.items():
                 stack.append((name, number))
                 values[name, number] = outputs[name]
             done = number + 1
-            while done % FAN == 0:
-                done //= FAN
+            while done % FAN_IN == 0:
+                done //= FAN_IN
                 for stack in stacks.values():
-                    await join(stack, FAN)
+                    await join(stack, FAN_IN)
 
         results = [values[name] for name in carried]
         if not number:
             given = {**around, **values, iteration: np.array(0), going: still}
-            return results + await _empty_stacks(run, layer, body, given, list(stacks))
+            return results + await _empty_scan_outputs(run, layer, body, given, list(stacks))
         for stack in stacks.values():
             while len(stack) > 1:
-                await join(stack, min(len(stack), FAN))
+                await join(stack, min(len(stack), FAN_IN))
             results.append(values[stack[0]])
         return results
 
 
-async def _empty_stacks(
+async def _empty_scan_outputs(
     run: StageRunner, layer: Layer, body: Stage, given: Mapping[str, Data], names: Sequence[str]
 ) -> list[Data]:
     """The scan outputs of a loop that never ran. What its body does not declare of them comes from tracing it."""

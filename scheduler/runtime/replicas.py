@@ -27,48 +27,48 @@ T = TypeVar("T")
 
 logger = logging.getLogger("lahar")
 
-REMEMBERED = 8
+TIMED_RUNS = 8
 
 
 @dataclass(eq=False)
 class Replica:
     device: Device
     executable: Executable
-    paces: deque[float] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
+    seconds_per_element: deque[float] = field(default_factory=lambda: deque(maxlen=TIMED_RUNS))
 
-    def seconds(self, work: int) -> float:
+    def seconds(self, elements: int) -> float:
         """A first run is mostly compiling, so it takes two to tell."""
-        if len(self.paces) > 1:
-            return min(self.paces) * work
+        if len(self.seconds_per_element) > 1:
+            return min(self.seconds_per_element) * elements
         return math.inf if self.device.pending else 0
 
 
 class Replicas:
     def __init__(self, each: Sequence[Replica]) -> None:
-        self.each = each
+        self.all = each
         self.first = each[0].executable
         """It speaks for all in what needs no device, such as tracing."""
 
-    def working(self) -> list[Replica]:
+    def usable(self) -> list[Replica]:
         """If all are lost, the first is left to say so."""
-        return [x for x in self.each if not x.device.backend.lost] or [self.each[0]]
+        return [x for x in self.all if not x.device.backend.lost] or [self.all[0]]
 
-    def holding(self, given: Iterable[object]) -> Executable | None:
+    def executable_holding(self, given: Iterable[object]) -> Executable | None:
         """Returns the executable on the device of the first tensor among these, if there is any."""
         tensors = (x for x in given if isinstance(x, Tensor))
-        return next((x.executable for tensor in tensors for x in self.each if x.device.tensors.has(tensor)), None)
+        return next((x.executable for tensor in tensors for x in self.all if x.device.tensors.has(tensor)), None)
 
     def close(self) -> None:
-        for replica in self.each:
+        for replica in self.all:
             replica.executable.close()
 
-    async def run(self, perform: Callable[[Executable], Awaitable[T]], work: int) -> T:
-        """Performs a run of `work` elements on the best device. If that is lost or has no room, another takes it."""
-        left = self.working()
+    async def run(self, perform: Callable[[Executable], Awaitable[T]], elements: int) -> T:
+        """Performs a run of this size on the best device. If that is lost or has no room, another takes it."""
+        left = self.usable()
         while True:
-            replica = min(left, key=lambda x: (x.device.backlog() + x.seconds(work), len(x.device.pending)))
+            replica = min(left, key=lambda x: (x.device.backlog() + x.seconds(elements), len(x.device.pending)))
             try:
-                return await _timed(replica, perform, work)
+                return await _timed(replica, perform, elements)
             except (DeviceLostError, OutOfMemoryError) as error:
                 if not (left := [x for x in left if x is not replica and not x.device.backend.lost]):
                     raise
@@ -77,16 +77,16 @@ class Replicas:
                 )
 
 
-async def _timed(replica: Replica, perform: Callable[[Executable], Awaitable[T]], work: int) -> T:
+async def _timed(replica: Replica, perform: Callable[[Executable], Awaitable[T]], elements: int) -> T:
     """Runs that overlap share a device, so each is charged its share of the time that it took."""
-    device, expected = replica.device, min(replica.paces, default=0) * work
+    device, expected = replica.device, min(replica.seconds_per_element, default=0) * elements
     if not device.pending:
         device.busy_since = time.perf_counter()
     device.pending.append(expected)
     start, most = time.perf_counter(), len(device.pending)
     try:
         outputs = await perform(replica.executable)
-        replica.paces.append((time.perf_counter() - start) / max(most, len(device.pending)) / work)
+        replica.seconds_per_element.append((time.perf_counter() - start) / max(most, len(device.pending)) / elements)
         return outputs
     finally:
         device.pending.remove(expected)

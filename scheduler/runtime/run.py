@@ -31,17 +31,17 @@ from lahar.graphs.tracing.traces import RUN_SIZES, Pooling, Trace
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.tensors import DeviceArray
 from lahar.scheduler.planning.plan import DeviceBindings, TensorTooLargeError
-from lahar.scheduler.runtime.compiler import Prepared
-from lahar.scheduler.runtime.copies import concat_stage, gather_stage
-from lahar.scheduler.runtime.executor import Executor, Observer, bind_tensors, misfit
+from lahar.scheduler.runtime.compiler import PreparedStage
+from lahar.scheduler.runtime.copy_stages import concat_stage, gather_stage
+from lahar.scheduler.runtime.executor import Executor, Observer, bind_tensors, destination_error
 from lahar.scheduler.runtime.feeds import Data, Feeds, Outputs
 from lahar.scheduler.runtime.loops import run_loop
 from lahar.scheduler.runtime.stacks import Stack, corner, padded, run_sizes, unstacked
 from lahar.workers.backend import Block
 from lahar.workers.commands import BlockName
-from lahar.workers.eager import in_task
+from lahar.workers.eager import ensure_task
 
-ITERATIONS = 4096
+MOST_ITERATIONS = 4096
 """The most iterations of a loop whose sizes are worked out ahead."""
 
 DRAW_STRIDE = 0x9E3779B9
@@ -91,14 +91,14 @@ class Run:
     ) -> list[Outputs]:
         """Each member's outputs. Those that stay on the device are left to the lease. A failure releases the rest."""
         self._row_source, self._draws = row_source, [0] * len(members)
-        self._frames: list[Mapping[Any, Data]] = []
+        self._kept_alive: list[Mapping[Any, Data]] = []
         try:
             if len(members) == 1:
-                return [await self._alone(stage, members[0], keep, into)]
-            return await self._together(Stack.of(stage, members))
+                return [await self._run_single(stage, members[0], keep, into)]
+            return await self._run_stacked(Stack.of(stage, members))
         except Exception as error:
             if isinstance(error, OutOfMemoryError):
-                self._executor.weights.advise(error)
+                self._executor.weights.suggest_streaming(error)
             fed = {x.block for x in members[0].tensors.values() if x.owner}
             if self.lease.fully_reserved and any(x.block in fed for x in into.values()):
                 self._may_restart = False
@@ -115,34 +115,34 @@ class Run:
 
     # The stages
 
-    async def _alone(
+    async def _run_single(
         self, stage: Stage, feeds: Feeds, keep: tuple[str, ...], into: Mapping[str, DeviceArray]
     ) -> dict[str, Data]:
         while True:
-            trace, sizes, outputs = await self._stage(stage, feeds, keep, into)
+            trace, sizes, outputs = await self._run_stage(stage, feeds, keep, into)
             if trace.is_whole:
                 return outputs
             if not (cut := trace.cut):
                 outputs |= {name: feeds.containers[old] for name, old in trace.passed.items()}
                 return {name: outputs[name] for name in stage.outputs}
             outputs |= {name: evaluate(value, sizes[0]) for name, value in cut.measured.items()}
-            stage, feeds = cut.rest, Feeds.for_stage(cut.rest, await self._across(cut, feeds, outputs))
+            stage, feeds = cut.rest, Feeds.for_stage(cut.rest, await self._cross_cut(cut, feeds, outputs))
 
-    async def _together(self, first: Stack) -> list[Outputs]:
+    async def _run_stacked(self, first: Stack) -> list[Outputs]:
         stacks, results = [first], dict[int, Outputs]()
         while stacks:
             stack = stacks.pop()
-            with self.frame(dict(enumerate(x for waiting in stacks for x in waiting.values.values()))):
-                trace, sizes, outputs = await self._stage(stack.stage, feeds := stack.feeds(), (), {}, stack)
+            with self.keep_alive(dict(enumerate(x for waiting in stacks for x in waiting.values.values()))):
+                trace, sizes, outputs = await self._run_stage(stack.stage, feeds := stack.feeds(), (), {}, stack)
                 if not trace.cut:
                     results |= unstacked(trace, sizes, outputs)
                     continue
-                parts = stack.parts(trace, sizes, await self._across(trace.cut, feeds, outputs))
-                await self._separate(parts, list(stack.shapes))
+                parts = stack.parts(trace, sizes, await self._cross_cut(trace.cut, feeds, outputs))
+                await self._split_values(parts, list(stack.shapes))
             stacks += parts
         return [results[member] for member in first.shapes]
 
-    async def _stage(
+    async def _run_stage(
         self,
         stage: Stage,
         feeds: Feeds,
@@ -166,8 +166,8 @@ class Run:
             prepared = await self._prepare(stage, feeds, bindings)
         trace, sizes = prepared.trace, prepared.sizes
         own = stack.sizes(trace, feeds.arrays) if stack else {0: sizes}
-        arrays = feeds.arrays | self._supplied(trace, sizes, own) if trace.supplied else feeds.arrays
-        if into and not trace.cut and (error := misfit(prepared, into)):
+        arrays = feeds.arrays | self._supplied_inputs(trace, sizes, own) if trace.supplied else feeds.arrays
+        if into and not trace.cut and (error := destination_error(prepared, into)):
             raise error
         outputs = await self._executor.execute(
             self.lease, self._epoch, prepared, arrays, tensors, [prepared.sizes], self._observer
@@ -176,20 +176,20 @@ class Run:
         self._may_restart &= not self._observer
         return trace, own, outputs
 
-    async def _prepare(self, stage: Stage, feeds: Feeds, bindings: DeviceBindings) -> Prepared:
+    async def _prepare(self, stage: Stage, feeds: Feeds, bindings: DeviceBindings) -> PreparedStage:
         prepare = partial(self._executor.compiler.prepare, stage, feeds, bindings, self._epoch)
         upload = partial(self._executor.upload_ahead, self.lease, self._epoch)
         prepared = await prepare(exact=self.exact, detailed=self._observer is not None, upload=upload)
         return prepared if self._may_use(prepared) else await prepare(exact=True)
 
-    def _may_use(self, prepared: Prepared) -> bool:
+    def _may_use(self, prepared: PreparedStage) -> bool:
         """A bucket's plan takes more memory than an exact one, so it is used only where there is room to spare."""
         if prepared.plan.widened and not self._executor.has_room(prepared):
             return False
         self.has_memory_to_give_up |= prepared.plan.widened
         return True
 
-    def _supplied(self, trace: Trace, sizes: Sizes, own: Mapping[int, Sizes]) -> dict[str, Array]:
+    def _supplied_inputs(self, trace: Trace, sizes: Sizes, own: Mapping[int, Sizes]) -> dict[str, Array]:
         """The inputs that the run itself makes: row numbers, random words and, in a stack, each member's sizes."""
         made = (
             self._row_source.supply(trace.pooling, own) if self._row_source and trace.pooling else {x: {} for x in own}
@@ -215,31 +215,31 @@ class Run:
     def _release_the_last_stage(self, feeds: Feeds) -> None:
         """Gives up its arena, and every tensor that is neither among the next stage's feeds nor in a frame."""
         if self.lease.resuming:
-            values = (x for frame in (feeds.tensors, *self._frames) for x in frame.values())
+            values = (x for frame in (feeds.tensors, *self._kept_alive) for x in frame.values())
             needed = {x.block for x in values if isinstance(x, DeviceArray)}
             self._executor.memory.release(self.lease, keeping=needed.union(self._borrowed))
 
     # Between two stages
 
-    async def _across(self, cut: Cut, feeds: Feeds, outputs: dict[str, Data]) -> dict[str, Data]:
+    async def _cross_cut(self, cut: Cut, feeds: Feeds, outputs: dict[str, Data]) -> dict[str, Data]:
         """The values that the next stage starts from."""
         given = feeds.values
-        with self.frame({name: given[old] for name, old in cut.passed.items()} | outputs) as values:
+        with self.keep_alive({name: given[old] for name, old in cut.passed.items()} | outputs) as values:
             for name in cut.read_back & values.keys():
                 values[name] = await self._read_back(values[name])
             if cut.layer:
-                values.update(zip(cut.layer.outputs, await self._layer(cut.layer, cut, values), strict=False))
+                values.update(zip(cut.layer.outputs, await self._run_cut_layer(cut.layer, cut, values), strict=False))
             return values
 
     async def _read_back(self, value: Data) -> Array:
         if isinstance(value, DeviceArray):
-            copied = await self.stages(concat_stage(1, value.dtype), {"0": value._replace(shape=(1, *value.shape))})
+            copied = await self.run_stages(concat_stage(1, value.dtype), {"0": value._replace(shape=(1, *value.shape))})
             return np.asarray(copied["y"]).reshape(value.shape)
         return value
 
-    async def _layer(self, layer: Layer, cut: Cut, values: Mapping[str, Data]) -> Sequence[Data]:
+    async def _run_cut_layer(self, layer: Layer, cut: Cut, values: Mapping[str, Data]) -> Sequence[Data]:
         """Carries out a Loop, or computes with NumPy a layer that the device cannot."""
-        await in_task()
+        await ensure_task()
         constants = {name: cut.constants[name] for name in layer.inputs if name in cut.constants}
         given = parameter_contents(constants.values(), self._epoch)
         arrays = await trio.to_thread.run_sync(
@@ -253,13 +253,13 @@ class Run:
         results = await trio.to_thread.run_sync(_evaluate_layer, layer, inputs, self._draw(0))
         if self._observer:
             self._observer.host_layer(layer, start, time.perf_counter())
-        for file in self._executor.traces.files:
+        for file in self._executor.chrome_traces.files:
             file.span("on the host", start, time.perf_counter(), layer=layer.name)
         return results
 
-    async def _separate(self, parts: Sequence[Stack], members: list[int]) -> None:
+    async def _split_values(self, parts: Sequence[Stack], members: list[int]) -> None:
         """Cuts each part's values, which have a row for each of `members`, down to its own rows."""
-        with self.frame(dict(parts[0].values)) as values, self.frame({}) as taken:
+        with self.keep_alive(dict(parts[0].values)) as values, self.keep_alive({}) as taken:
             for part in parts:
                 positions = np.array([members.index(member) for member in part.shapes])
                 for name in values:
@@ -268,25 +268,25 @@ class Run:
                         continue
                     if isinstance(x, DeviceArray):
                         given: dict[str, Data] = {"x": x, "rows": positions, "shape": np.array(shape)}
-                        x = (await self.stages(gather_stage(len(shape), x.dtype), given, ("y",)))["y"]
+                        x = (await self.run_stages(gather_stage(len(shape), x.dtype), given, ("y",)))["y"]
                     else:
                         x = corner(x[positions], shape)
                     part.values[name] = taken[len(taken)] = x
 
     # What a Loop needs
 
-    async def stages(self, stage: Stage, given: Mapping[str, Data], keep: tuple[str, ...] = ()) -> dict[str, Data]:
+    async def run_stages(self, stage: Stage, given: Mapping[str, Data], keep: tuple[str, ...] = ()) -> dict[str, Data]:
         """Runs a stage and all that follow it. Put the outputs in a `frame` before running anything else."""
-        return await self._alone(stage, Feeds.for_stage(stage, given), keep, {})
+        return await self._run_single(stage, Feeds.for_stage(stage, given), keep, {})
 
     @contextmanager
-    def frame(self, values: dict[Any, Data]) -> Iterator[dict[Any, Data]]:
+    def keep_alive(self, values: dict[Any, Data]) -> Iterator[dict[Any, Data]]:
         """Inside this block, the tensors that `values` has at any moment outlast the next stage."""
-        self._frames.append(values)
+        self._kept_alive.append(values)
         try:
             yield values
         finally:
-            self._frames.pop()
+            self._kept_alive.pop()
 
     async def output_types(self, stage: Stage, given: Mapping[str, Data]) -> dict[str, TensorType]:
         """The types of those of a stage's outputs that can be told without running it."""
@@ -311,7 +311,7 @@ class Run:
         """
         feeds = Feeds.for_stage(stage, {**given, counter: np.array(0)})
         bindings, tensors = bind_tensors(feeds, (), into)
-        pending: list[Prepared] = []
+        pending: list[PreparedStage] = []
 
         async def execute() -> None:
             self._release_the_last_stage(feeds)
@@ -323,9 +323,9 @@ class Run:
         for number in numbers:
             feeds.shapes[counter] = (number,)
             prepared = await self._prepare(stage, feeds, bindings)
-            if prepared.trace.cut or prepared.plan.feeds or misfit(prepared, into):
+            if prepared.trace.cut or prepared.plan.feeds or destination_error(prepared, into):
                 return False
-            if pending and (prepared.plan is not pending[0].plan or len(pending) == ITERATIONS):
+            if pending and (prepared.plan is not pending[0].plan or len(pending) == MOST_ITERATIONS):
                 await execute()
             pending.append(prepared)
         await execute()

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.tracing.stages import Stage
-from lahar.scheduler.memory import moving
+from lahar.scheduler.memory import tensor_io
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.tensors import DeviceArray
 from lahar.scheduler.runtime.executable import Executable
@@ -34,13 +34,13 @@ class Contents:
     pools: Pools
     """They have no groups if every tensor is whole."""
     lists: Sequence[Rows]
-    whole: Mapping[str, Data]
+    unpooled: Mapping[str, Data]
     """By input name."""
     axes: Mapping[str, int]
     """The axis on which each whole tensor changes its length, if it has one."""
     growing: frozenset[Part] = frozenset()
     """The parts that runs append to."""
-    shortest: int = 0
+    min_length: int = 0
     """The least length that it can go back to. A run that rewrites some tensor sets it."""
     has_run: bool = True
     """If not, it has only the arrays that the caller gave as `initial`."""
@@ -50,8 +50,8 @@ class Contents:
 
     @property
     def nbytes(self) -> int:
-        whole = sum(math.prod(x.shape) * x.dtype.itemsize for x in self.whole.values())
-        return whole + sum(len(rows.numbers) * rows.pool.row_bytes for rows in self.lists)
+        unpooled = sum(math.prod(x.shape) * x.dtype.itemsize for x in self.unpooled.values())
+        return unpooled + sum(len(rows.numbers) * rows.pool.row_bytes for rows in self.lists)
 
     @property
     def length(self) -> int:
@@ -60,7 +60,7 @@ class Contents:
     def hold(self) -> None:
         for rows in self.lists:
             rows.pool.hold(rows)
-        if blocks := [x.block for x in self.whole.values() if isinstance(x, DeviceArray)]:
+        if blocks := [x.block for x in self.unpooled.values() if isinstance(x, DeviceArray)]:
             self._lease = Lease(f"a state of {self.executable.name}")
             self.executable.memory.store.hold(self._lease, blocks)
 
@@ -81,17 +81,17 @@ class Contents:
     def copy(self) -> Contents:
         """The same, to be held and released in its own time."""
         lists = [Rows(rows.pool, rows.numbers) for rows in self.lists]
-        history = self.growing, self.shortest, self.has_run, self.knows_axes
-        return Contents(self.executable, self.pools, lists, self.whole, self.axes, *history)
+        history = self.growing, self.min_length, self.has_run, self.knows_axes
+        return Contents(self.executable, self.pools, lists, self.unpooled, self.axes, *history)
 
     def with_feeds(self, given: Feeds) -> tuple[Stage, Feeds]:
         """The first stage of a run that starts from them, and all its feeds."""
         stage, feeds = self.pools.stage(given), self.pools.feeds(given, self.lists)
-        for name, x in self.whole.items():
+        for name, x in self.unpooled.items():
             feeds.add(name, x)
         return stage, feeds
 
-    def followed_by(self, whole: Mapping[str, Data], lists: Sequence[Rows], appended: Sequence[bool]) -> Contents:
+    def after_run(self, unpooled: Mapping[str, Data], lists: Sequence[Rows], appended: Sequence[bool]) -> Contents:
         """What a run has made of them. `appended` tells for each list whether it has kept its old rows."""
         axes, growing, rewritten = dict(self.axes), set(self.growing), set[Part]()
         for old, new, appends in zip(self.lists, lists, appended, strict=True):
@@ -99,8 +99,8 @@ class Contents:
                 rewritten.add(new.pool)
             elif len(new.numbers) > len(old.numbers):
                 growing.add(new.pool)
-        for name, tensor in whole.items():
-            before = self.whole[name]
+        for name, tensor in unpooled.items():
+            before = self.unpooled[name]
             changed = [axis for axis, (a, b) in enumerate(zip(before.shape, tensor.shape, strict=False)) if a != b]
             if len(changed) > 1 or len(before.shape) != len(tensor.shape):
                 axes.pop(name, None)
@@ -111,9 +111,11 @@ class Contents:
                 rewritten.add(name)
             elif changed:
                 growing.add(name)
-        after = Contents(self.executable, self.pools, lists, whole, axes, frozenset(growing - rewritten), self.shortest)
+        after = Contents(
+            self.executable, self.pools, lists, unpooled, axes, frozenset(growing - rewritten), self.min_length
+        )
         if rewritten:
-            after.shortest = after.length
+            after.min_length = after.length
         return after
 
     def truncated(self, length: int) -> Contents:
@@ -127,28 +129,28 @@ class Contents:
         if length > self.length:
             raise InputError(f"the state has a length of {self.length}, so it cannot be truncated to {length}")
         lengths = self._lengths()
-        if length < self.shortest or set(lengths.values()) != {self.length}:
+        if length < self.min_length or set(lengths.values()) != {self.length}:
             raise InputError(
                 f"the state cannot go back to a length of {length}, since not all of its tensors are known to "
                 "have only been appended to, and alike. Keep a `fork` from that point instead."
             )
-        whole = dict(self.whole)
-        for name in filter(lengths.__contains__, self.whole):
-            whole[name] = self._mapped(whole[name]).take(range(length), self.axes[name])
+        unpooled = dict(self.unpooled)
+        for name in filter(lengths.__contains__, self.unpooled):
+            unpooled[name] = self._mapped(unpooled[name]).take(range(length), self.axes[name])
         lists = [Rows(x.pool, x.numbers[:length] if x.pool in lengths else x.numbers) for x in self.lists]
-        return replace(self, whole=whole, lists=lists)
+        return replace(self, unpooled=unpooled, lists=lists)
 
     async def arrays(self) -> dict[str, Array]:
         arrays = await self.pools.read(self.lists) if self.lists else {}
-        for name, x in self.whole.items():
+        for name, x in self.unpooled.items():
             on_device = self.executable.backend, self.executable.tensors
-            arrays[name] = await moving.download(*on_device, x) if isinstance(x, DeviceArray) else x.copy()
+            arrays[name] = await tensor_io.download(*on_device, x) if isinstance(x, DeviceArray) else x.copy()
         return arrays
 
     def _lengths(self) -> dict[Part, int]:
         """Of the parts that are appended to or, if there are none, of those that can change their length at all."""
         lengths: dict[Part, int] = {x.pool: len(x.numbers) for x in self.lists if x.pool.axis is not None}
-        lengths |= {name: self.whole[name].shape[axis] for name, axis in self.axes.items()}
+        lengths |= {name: self.unpooled[name].shape[axis] for name, axis in self.axes.items()}
         return {part: lengths[part] for part in self.growing} or lengths
 
     def _begins_with(self, tensor: Data, start: Data) -> bool:

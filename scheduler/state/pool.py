@@ -21,7 +21,7 @@ from lahar.scheduler.memory import copying
 from lahar.scheduler.memory.allocator import Need
 from lahar.scheduler.memory.lease import Lease
 from lahar.scheduler.memory.tensors import DeviceArray
-from lahar.scheduler.runtime.copies import gather_stage, scatter_stage
+from lahar.scheduler.runtime.copy_stages import gather_stage, scatter_stage
 from lahar.scheduler.runtime.executable import Executable
 from lahar.workers.backend import Block
 
@@ -53,7 +53,7 @@ class Pool:
         self.lists: set[Rows] = set()
         """Those that are held."""
         self._counts = np.zeros(0, np.int32)
-        self._free, self.spare = NO_ROWS, 0
+        self._free, self.free_rows = NO_ROWS, 0
         """A stack of the rows that no list has, and its height."""
 
     @property
@@ -62,25 +62,25 @@ class Pool:
 
     @property
     def used(self) -> int:
-        return self.size - self.spare
+        return self.size - self.free_rows
 
     def next_free(self, count: int) -> Rows:
         """The rows on top of the stack. The next list to be held must have them all, if any is to."""
-        return Rows(self, self._free[self.spare - count : self.spare][::-1].copy())
+        return Rows(self, self._free[self.free_rows - count : self.free_rows][::-1].copy())
 
     def hold(self, rows: Rows) -> None:
         self.lists.add(rows)
         counts = self._counts[rows.numbers]
         self._counts[rows.numbers] = counts + 1
-        self.spare -= len(counts) - int(np.count_nonzero(counts))
+        self.free_rows -= len(counts) - int(np.count_nonzero(counts))
 
     def release(self, rows: Rows) -> None:
         self.lists.remove(rows)
         self._counts[rows.numbers] = counts = self._counts[rows.numbers] - 1
         if not counts.all():
             freed = rows.numbers[counts == 0]
-            self._free[self.spare : self.spare + len(freed)] = freed[::-1]
-            self.spare += len(freed)
+            self._free[self.free_rows : self.free_rows + len(freed)] = freed[::-1]
+            self.free_rows += len(freed)
 
     def recount(self, size: int) -> None:
         """Makes the counts and the stack anew, for a pool of this size. The lowest free row comes out on top."""
@@ -88,9 +88,9 @@ class Pool:
         for rows in self.lists:
             self._counts[rows.numbers] += 1
         free = np.flatnonzero(self._counts == 0)[::-1]
-        self._free, self.spare = np.pad(free, (0, size - len(free))), len(free)
+        self._free, self.free_rows = np.pad(free, (0, size - len(free))), len(free)
 
-    def generous_size(self, least: int) -> int:
+    def size_with_headroom(self, least: int) -> int:
         """The next power of two, or as near to that as leaves room for as much again."""
         most = self._executable.backend.target.allocation_bytes // max(*self._row_bytes.values(), 1)
         for size in (max(1 << (least - 1).bit_length(), 2 if self.axis is None else FIRST_ROWS), least + least // 8):

@@ -23,7 +23,7 @@ from lahar.scheduler.runtime.feeds import Feeds
 from lahar.scheduler.state.pool import FIRST_ROWS, NO_ROWS, Pool, Rows
 from lahar.workers.backend import Block
 from lahar.workers.commands import BlockName
-from lahar.workers.eager import book, in_task
+from lahar.workers.eager import apply_or_journal, ensure_task
 
 
 class PoolFull(Exception):
@@ -39,13 +39,13 @@ class Pools:
         self.groups = [Pool(group, executable) for group in carry]
         self.names = [GroupInputs.of(number) for number in range(len(carry))]
         self.blocks: dict[BlockName, Block] = {}
-        self.refused = False
+        self.cannot_pool = False
         """Set once a trace could not be pooled, so that later states do not try again."""
         self._users: set[RowWriter] = set()
-        self._moving = self._tidying = False
-        self._movers, self._changed = trio.Lock(), trio.lowlevel.ParkingLot()
+        self._is_exclusive = self._is_shrinking = False
+        self._exclusive_lock, self._changed = trio.Lock(), trio.lowlevel.ParkingLot()
         self._stages: dict[Hashable, Stage] = {}
-        self._named: dict[object, Size] = {
+        self._named_sizes: dict[object, Size] = {
             label: size
             for group in carry
             for x in group
@@ -55,7 +55,7 @@ class Pools:
             if isinstance(label, str) and axis != x.axis
         }
         """The sizes that the carried tensors give to named axes, such as the batch's."""
-        executable.device.room.pools.add(self)
+        executable.device.reclaimer.pools.add(self)
 
     @property
     def is_held(self) -> bool:
@@ -73,7 +73,7 @@ class Pools:
                 (name, axis, size)
                 for name, shape in feeds.shapes.items()
                 for axis, (label, size) in enumerate(zip(inputs[name].shape or (), shape, strict=False))
-                if size == 1 or self._named.get(label) == size
+                if size == 1 or self._named_sizes.get(label) == size
             ]
         )
         if fixed not in self._stages:
@@ -89,22 +89,22 @@ class Pools:
 
     async def enter(self, user: RowWriter) -> None:
         """From here to `leave`, the pools stay where they are, and no list is renumbered."""
-        if self._moving:
-            await in_task()
-        while self._moving:
+        if self._is_exclusive:
+            await ensure_task()
+        while self._is_exclusive:
             await self._changed.park()
-        book(self._users.add, user)
+        apply_or_journal(self._users.add, user)
         user.blocks = self.blocks
 
     def leave(self, user: RowWriter) -> None:
-        book(self._users.remove, user)
-        book(self._changed.unpark_all)
+        apply_or_journal(self._users.remove, user)
+        apply_or_journal(self._changed.unpark_all)
 
     # The pools as a whole
 
-    async def grow(self, pool: Pool, spare: int, *, generously: bool) -> None:
-        async with self._alone():
-            await self._make_spare(pool, spare, generously=generously)
+    async def grow(self, pool: Pool, free_rows: int, *, with_headroom: bool) -> None:
+        async with self._exclusive():
+            await self._ensure_free_rows(pool, free_rows, with_headroom=with_headroom)
 
     async def adopt(self, arrays: Mapping[str, Array]) -> list[Rows]:
         """Returns held lists of new rows, which have these arrays."""
@@ -114,11 +114,11 @@ class Pools:
             for x in group
         }
         counts = [len(stacks[pool.tensors[0]]) for pool in self.groups]
-        if not (self._moving or any(counts)) and all(pool.size for pool in self.groups):
+        if not (self._is_exclusive or any(counts)) and all(pool.size for pool in self.groups):
             return _held([Rows(pool, NO_ROWS) for pool in self.groups])
-        async with self._alone():
+        async with self._exclusive():
             for pool, count in zip(self.groups, counts, strict=True):
-                await self._make_spare(pool, count, generously=True)
+                await self._ensure_free_rows(pool, count, with_headroom=True)
             lists = _held([pool.next_free(count) for pool, count in zip(self.groups, counts, strict=True)])
             try:
                 for rows in lists:
@@ -132,64 +132,64 @@ class Pools:
 
     async def read(self, lists: Sequence[Rows]) -> dict[str, Array]:
         """The tensors that these lists make up."""
-        async with self._alone():
+        async with self._exclusive():
             stacks = {x: await rows.pool.read(x, rows.numbers) for rows in lists for x in rows.pool.tensors}
         return {
             x.input: np.array(stack[0] if x.axis is None else np.moveaxis(stack, 0, x.axis), order="C")
             for x, stack in stacks.items()
         }
 
-    def tidy(self) -> None:
+    def release_unused(self) -> None:
         """Gives back all the memory if no state is left, and otherwise most of what is far too much."""
-        if not (self.is_held or self._movers.locked()):
+        if not (self.is_held or self._exclusive_lock.locked()):
             for pool in self.groups:
                 pool.clear()
             self._note_blocks()
-        elif not self._tidying and (not self.is_held or any(map(_is_roomy, self.groups))):
+        elif not self._is_shrinking and (not self.is_held or any(map(_is_mostly_empty, self.groups))):
             with suppress(DisposedError):
-                self._executable.jobs.start(self._tidy)
-                self._tidying = True
+                self._executable.jobs.start(self._shrink_in_background)
+                self._is_shrinking = True
 
-    async def shrink(self, *, generously: bool = False) -> bool:
+    async def shrink(self, *, with_headroom: bool = False) -> bool:
         """Cuts each pool down to the rows in use or, generously, to some more. Returns whether any became smaller."""
         before = sum(pool.size for pool in self.groups)
-        async with self._alone():
+        async with self._exclusive():
             for pool in self.groups:
                 least = max(pool.used, 1)
                 if not self.is_held:
                     pool.clear()
-                elif (size := pool.generous_size(least + least // 2) if generously else least) < pool.size:
+                elif (size := pool.size_with_headroom(least + least // 2) if with_headroom else least) < pool.size:
                     with suppress(OutOfMemoryError):
                         await pool.resize(size)
         return sum(pool.size for pool in self.groups) < before
 
-    async def _tidy(self) -> None:
+    async def _shrink_in_background(self) -> None:
         try:
-            await self.shrink(generously=True)
+            await self.shrink(with_headroom=True)
         finally:
-            self._tidying = False
+            self._is_shrinking = False
         if not self.is_held:
-            self.tidy()
+            self.release_unused()
 
-    async def _make_spare(self, pool: Pool, spare: int, *, generously: bool) -> None:
-        if not pool.size or pool.spare < spare:
-            least = max(pool.used + spare, 1)
-            await pool.resize(pool.generous_size(least) if generously else least)
+    async def _ensure_free_rows(self, pool: Pool, free_rows: int, *, with_headroom: bool) -> None:
+        if not pool.size or pool.free_rows < free_rows:
+            least = max(pool.used + free_rows, 1)
+            await pool.resize(pool.size_with_headroom(least) if with_headroom else least)
 
     @asynccontextmanager
-    async def _alone(self) -> AsyncIterator[None]:
+    async def _exclusive(self) -> AsyncIterator[None]:
         """The runs that are under way may be long, so others may still begin until those have ended."""
-        await in_task()
-        async with self._movers:
+        await ensure_task()
+        async with self._exclusive_lock:
             present = set(self._users)
             try:
                 while self._users:
-                    self._moving = present.isdisjoint(self._users)
+                    self._is_exclusive = present.isdisjoint(self._users)
                     await self._changed.park()
-                self._moving = True
+                self._is_exclusive = True
                 yield
             finally:
-                self._moving = False
+                self._is_exclusive = False
                 self._note_blocks()
                 self._changed.unpark_all()
 
@@ -222,16 +222,16 @@ class RowWriter:
 
     def release(self) -> None:
         for rows in self._fresh.values():
-            book(rows.pool.release, rows)
+            apply_or_journal(rows.pool.release, rows)
 
     def _take(self, pool: Pool, counts: Mapping[int, int]) -> None:
         wanted = sum(counts.values())
         wanted += wanted * (self._headroom and wanted > len(counts))
-        if pool.spare < wanted:
+        if pool.free_rows < wanted:
             raise PoolFull(pool, wanted + sum(len(x.numbers) for x in self._fresh.values() if x.pool is pool))
         for member, count in counts.items():
             rows = self._fresh[member, pool] = pool.next_free(count)
-            book(pool.hold, rows)
+            apply_or_journal(pool.hold, rows)
 
     def _supply(self, member: int, appending: Sequence[bool], dropping: Sequence[int]) -> dict[str, Array]:
         supplied, after, kept = {}, [], []
@@ -252,5 +252,5 @@ def _held(lists: list[Rows]) -> list[Rows]:
     return lists
 
 
-def _is_roomy(pool: Pool) -> bool:
+def _is_mostly_empty(pool: Pool) -> bool:
     return pool.size > max(4 * pool.used, 2 if pool.axis is None else FIRST_ROWS)

@@ -16,8 +16,8 @@ from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.feeds import check_feeds
 from lahar.scheduler.runtime.jobs import Job, Outcome
 from lahar.scheduler.state.pairs import carried_pairs, default_initial
+from lahar.scheduler.state.slot import StateSlot, Turn
 from lahar.scheduler.state.states import States
-from lahar.scheduler.state.track import Track, Turn
 
 T = TypeVar("T")
 
@@ -31,55 +31,55 @@ class State:
     Whatever is asked of it happens in the order of asking, after the runs that have been submitted on it.
     """
 
-    def __init__(self, states: States, track: Track, wait: Waiter | None, parent: State | None = None) -> None:
-        self._fed: Mapping[str, TensorType] = parent._fed if parent else _fed_inputs(states, track)
+    def __init__(self, states: States, slot: StateSlot, wait: Waiter | None, parent: State | None = None) -> None:
+        self._fed: Mapping[str, TensorType] = parent._fed if parent else _fed_inputs(states, slot)
         self._wait = wait
         self._may_move: bool = parent._may_move if parent else True
-        self._take(states, track)
+        self._bind(states, slot)
         if parent:
-            states.executable.tensors.mailbox.call(_share, parent._track, track, now=True)
+            states.executable.tensors.mailbox.call(_fill_fork, parent._slot, slot, now=True)
 
     @property
     def nbytes(self) -> int:
         """The size of its tensors. What it shares with a fork counts for both."""
-        track = self._open()
-        return self._in_turn(lambda: track.contents.nbytes)
+        slot = self._open_slot()
+        return self._in_turn(lambda: slot.contents.nbytes)
 
     @property
     def length(self) -> int:
         """How long it is along the axis that grows, such as the tokens in a KV cache. It is 0 if no axis does."""
-        track = self._open()
-        return self._in_turn(lambda: track.contents.length)
+        slot = self._open_slot()
+        return self._in_turn(lambda: slot.contents.length)
 
     def truncate(self, n: int) -> None:
         """Keeps the first `n` of its `length`. If some tensor cannot go back, it raises and changes none."""
-        track = self._open()
+        slot = self._open_slot()
         if not isinstance(n, Integral) or n < 0:
             raise InputError(f"a state is truncated to a whole number from 0 up, but this is {n!r}")
-        if not (self._wait or track.is_idle):
+        if not (self._wait or slot.is_idle):
             raise InputError("a run on the state has not ended. Await it before truncating.")
         self._may_move = False
-        self._in_turn(lambda: track.replace(track.contents.truncated(int(n))))
+        self._in_turn(lambda: slot.replace(slot.contents.truncated(int(n))))
 
     def fork(self) -> State:
         """An independent copy. It copies no tensor."""
-        track = self._open()
-        return State(self._states, Track(track.pairs, track.initial), self._wait, self)
+        slot = self._open_slot()
+        return State(self._states, StateSlot(slot.pairs, slot.initial), self._wait, self)
 
     def arrays(self) -> Any:
         """Its tensors as NumPy arrays by input name, which are valid as `initial`. Under trio, await it."""
-        read = partial(_arrays, self._states, self._open())
+        read = partial(_arrays, self._states, self._open_slot())
         return self._wait(read) if self._wait else read()
 
     def reset(self) -> None:
         """Takes it back to how it began."""
-        track = self._open()
-        self._states.executable.tensors.mailbox.call(track.ask, partial(track.replace, track.initial), now=True)
+        slot = self._open_slot()
+        self._states.executable.tensors.mailbox.call(slot.call_in_turn, partial(slot.replace, slot.initial), now=True)
 
     def close(self) -> None:
         """Frees it, once the runs on it have ended. Harmless twice."""
         self._finalizer.close()
-        self._states.tracks.discard(self._track)
+        self._states.open_slots.discard(self._slot)
 
     def __enter__(self) -> Self:
         return self
@@ -93,20 +93,20 @@ class State:
     def __deepcopy__(self, memo: object) -> State:
         return self.fork()
 
-    def _take(self, states: States, track: Track) -> None:
-        finalizer = Finalizer(states.executable.tensors.mailbox, self, partial(states.close, track))
-        states.tracks.add(track)
-        self._states, self._track, self._finalizer = states, track, finalizer
+    def _bind(self, states: States, slot: StateSlot) -> None:
+        finalizer = Finalizer(states.executable.tensors.mailbox, self, partial(states.close, slot))
+        states.open_slots.add(slot)
+        self._states, self._slot, self._finalizer = states, slot, finalizer
 
-    def _open(self) -> Track:
+    def _open_slot(self) -> StateSlot:
         self._states.executable.check_open()
         if self._finalizer.closed:
             raise DisposedError("the state has been closed")
-        return self._track
+        return self._slot
 
     def _in_turn(self, function: Callable[[], T]) -> T:
         """Under trio a plain call cannot wait, so it sees the state as the runs that have ended left it."""
-        result: T = self._wait(partial(_in_turn, self._track, function)) if self._wait else function()
+        result: T = self._wait(partial(_in_turn, self._slot, function)) if self._wait else function()
         return result
 
 
@@ -127,12 +127,12 @@ def open_state(
     )
     if checked.tensors:
         raise InputError(f"initial takes arrays, but {next(iter(checked.tensors))!r} is a device tensor. Download it.")
-    return State(states, Track(pairs, states.initial(pairs, checked.arrays)), wait)
+    return State(states, StateSlot(pairs, states.initial(pairs, checked.arrays)), wait)
 
 
 def bind_state(
     state: State, known: Mapping[Executable, States], wanted: Executable | None
-) -> tuple[Track, Mapping[str, TensorType], Executable]:
+) -> tuple[StateSlot, Mapping[str, TensorType], Executable]:
     """Binds a state to one of a model's executables for good. Returns its track, the inputs fed beside it, and that.
 
     A state that has never run holds nothing on a device. So it moves to the one that is `wanted`, if any is.
@@ -141,31 +141,31 @@ def bind_state(
         raise InputError(f"state must be a lahar.State, but is a {type(state).__name__}")
     if state._states.executable not in known:
         raise InputError("the state belongs to another model. Make one here with its `arrays()` as `initial`.")
-    track, may_move, state._may_move = state._open(), state._may_move, False
+    slot, may_move, state._may_move = state._open_slot(), state._may_move, False
     if may_move and wanted and wanted is not state._states.executable:
         old = state._finalizer
-        state._take(known[wanted], Track(track.pairs, replace(track.initial, executable=wanted)))
+        state._bind(known[wanted], StateSlot(slot.pairs, replace(slot.initial, executable=wanted)))
         old.close()
-    return state._track, state._fed, state._states.executable
+    return state._slot, state._fed, state._states.executable
 
 
 def make_evictable(state: State) -> None:
     """Keeps a state only as a cache, to be forked. The device may evict it at any time to make room."""
-    state._states.tracks.discard(state._track)
-    state._states.executable.tensors.mailbox.call(state._states.make_evictable, state._open(), now=True)
+    state._states.open_slots.discard(state._slot)
+    state._states.executable.tensors.mailbox.call(state._states.make_evictable, state._open_slot(), now=True)
 
 
 def is_evicted(state: State) -> bool:
     """A fork is whole if this is false of its parent once any call on the fork, such as `length`, has returned."""
-    return state._track.closed
+    return state._slot.closed
 
 
-def _fed_inputs(states: States, track: Track) -> dict[str, TensorType]:
-    carried = {name for _, name in track.pairs}
+def _fed_inputs(states: States, slot: StateSlot) -> dict[str, TensorType]:
+    carried = {name for _, name in slot.pairs}
     return {name: x for name, x in states.executable.stage.inputs.items() if name not in carried}
 
 
-def _share(parent: Track, fork: Track) -> None:
+def _fill_fork(parent: StateSlot, fork: StateSlot) -> None:
     """A fork's first turn lasts until its parent's has come."""
 
     def share() -> None:
@@ -174,10 +174,10 @@ def _share(parent: Track, fork: Track) -> None:
 
     fork.join(birth := Turn(fork), lambda: None)
     leave = partial(parent.initial.executable.tensors.mailbox.call, fork.leave, birth, now=parent.is_idle)
-    parent.ask(share)
+    parent.call_in_turn(share)
 
 
-async def _in_turn(track: Track, function: Callable[[], T]) -> T:
+async def _in_turn(slot: StateSlot, function: Callable[[], T]) -> T:
     outcome = Outcome[T]()
 
     def call() -> None:
@@ -186,25 +186,25 @@ async def _in_turn(track: Track, function: Callable[[], T]) -> T:
         except LaharError as error:
             outcome.fail(error)
 
-    track.ask(call)
+    slot.call_in_turn(call)
     await outcome.done.wait()
     return outcome.result()
 
 
-async def _arrays(states: States, track: Track) -> dict[str, Array]:
+async def _arrays(states: States, slot: StateSlot) -> dict[str, Array]:
     executable = states.executable
 
     def start() -> Job[dict[str, Array]]:
         async def read() -> dict[str, Array]:
             try:
-                return await executable.device.room.fit(contents.arrays)
+                return await executable.device.reclaimer.fit(contents.arrays)
             finally:
                 contents.release()
-                if track not in states.tracks:
-                    states.tidy()
+                if slot not in states.open_slots:
+                    states.release_unused()
 
-        job, contents = executable.jobs.start(read), track.contents.copy()
+        job, contents = executable.jobs.start(read), slot.contents.copy()
         contents.hold()
         return job
 
-    return await (await _in_turn(track, start)).wait()
+    return await (await _in_turn(slot, start)).wait()

@@ -19,21 +19,21 @@ from lahar.scheduler.runtime.feeds import Data, Feeds, Outputs
 from lahar.scheduler.runtime.run import Run
 from lahar.scheduler.state.contents import Contents
 from lahar.scheduler.state.pools import PoolFull, Pools, RowWriter
-from lahar.scheduler.state.track import Track, Turn
-from lahar.workers.eager import book, in_task
+from lahar.scheduler.state.slot import StateSlot, Turn
+from lahar.workers.eager import apply_or_journal, ensure_task
 
-REMEMBERED = 16
+MOST_CACHED = 16
 """How many kinds of first run, and how many pools with no state in them."""
 
 
 class States:
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
-        self.tracks: set[Track] = set()
+        self.open_slots: set[StateSlot] = set()
         """Those that are open, and not merely a cache. Any thread may change it."""
         self.on_close: Callable[[], None] | None = None
         """Tells the queue that a waiting batch has one state fewer to wait for."""
-        self._firsts: list[tuple[Pairs, FirstState]] = []
+        self._first_states: list[tuple[Pairs, FirstState]] = []
         self._pools: dict[Carry, Pools] = {}
         self._no_pools = Pools((), executable)
         self._probing = trio.Lock()
@@ -45,51 +45,53 @@ class States:
         contents = Contents(self.executable, self._no_pools, (), arrays, axes, has_run=False)
         contents.knows_axes = all(len(own) < 2 for own in found.values())
         if len(axes) < len(arrays):  # Only a run can show whether the others would stay as they are.
-            contents.shortest = contents.length
+            contents.min_length = contents.length
         return contents
 
-    def close(self, track: Track) -> None:
+    def close(self, slot: StateSlot) -> None:
         def close() -> None:
-            freed = track.contents.nbytes
-            track.replace(track.initial)
-            track.closed = True
-            self.tidy()
-            self.executable.device.room.note_freed(freed)
+            freed = slot.contents.nbytes
+            slot.replace(slot.initial)
+            slot.closed = True
+            self.release_unused()
+            self.executable.device.reclaimer.note_freed(freed)
 
-        self.executable.device.room.evictable.pop(track, None)
-        track.ask(close)
-        self._stop_waiting_for(track)
+        self.executable.device.reclaimer.evictable.pop(slot, None)
+        slot.call_in_turn(close)
+        self._stop_waiting_for(slot)
 
-    def make_evictable(self, track: Track) -> None:
+    def make_evictable(self, slot: StateSlot) -> None:
         """Takes a state for a cache: no batch waits for it, and the device may close it to make room."""
 
         def evict() -> None:
-            track.closed = True
-            track.ask(partial(track.replace, track.initial))
+            slot.closed = True
+            slot.call_in_turn(partial(slot.replace, slot.initial))
 
-        self.executable.device.room.evictable[track] = evict
-        self._stop_waiting_for(track)
+        self.executable.device.reclaimer.evictable[slot] = evict
+        self._stop_waiting_for(slot)
 
-    def _stop_waiting_for(self, track: Track) -> None:
-        self.tracks.discard(track)
+    def _stop_waiting_for(self, slot: StateSlot) -> None:
+        self.open_slots.discard(slot)
         if on_close := self.on_close:
             on_close()
 
-    def tidy(self) -> None:
+    def release_unused(self) -> None:
         for pools in self._pools.values():
-            pools.tidy()
+            pools.release_unused()
 
-    async def start(self, turn: Turn, given: Feeds) -> Contents:
+    async def hold_contents(self, turn: Turn, given: Feeds) -> Contents:
         """Takes hold of the contents that a run starts from, if it has not yet."""
-        if turn.track.closed:  # Another thread has closed it since the request was checked.
+        if turn.slot.closed:  # Another thread has closed it since the request was checked.
             raise DisposedError("the state has been closed")
         if not turn.before:
-            if (contents := turn.track.contents).has_run:
+            if (contents := turn.slot.contents).has_run:
                 turn.before = contents.copy()
-                book(turn.before.hold)
+                apply_or_journal(turn.before.hold)
             else:
-                await in_task()
-                turn.before = await self.executable.device.room.fit(partial(self._first, turn.track, contents, given))
+                await ensure_task()
+                turn.before = await self.executable.device.reclaimer.fit(
+                    partial(self._first_contents, turn.slot, contents, given)
+                )
         return turn.before
 
     async def run(
@@ -102,15 +104,15 @@ class States:
     ) -> list[Outputs]:
         """Returns each member's outputs but for the carried ones, and leaves its turn holding the new contents."""
         for turn, feeds in zip(turns, given, strict=True):
-            await self.start(turn, feeds)
+            await self.hold_contents(turn, feeds)
         attempt = partial(self._attempt, run, turns, given, keep, into)
         try:
-            return await self.executable.device.room.fit(attempt, run)
+            return await self.executable.device.reclaimer.fit(attempt, run)
         except NotPooled as error:
             if len(turns) > 1:
                 raise
             await self._leave_pools(turns[0], for_good=not isinstance(error, NotAppended))
-        return await self.executable.device.room.fit(attempt, run)
+        return await self.executable.device.reclaimer.fit(attempt, run)
 
     async def _attempt(
         self,
@@ -122,32 +124,32 @@ class States:
     ) -> list[Outputs]:
         """A pool that turns out to be full grows, and the run starts again. It has written only rows of its own."""
         befores = [turn.before for turn in turns if turn.before]
-        pools, headroom = befores[0].pools, len(self.tracks) > len(turns) and not run.exact
-        whole = {y: x for y, x in turns[0].track.pairs if x in befores[0].whole} if befores[0].whole else {}
+        pools, headroom = befores[0].pools, len(self.open_slots) > len(turns) and not run.exact
+        unpooled = {y: x for y, x in turns[0].slot.pairs if x in befores[0].unpooled} if befores[0].unpooled else {}
         while True:
             rows = RowWriter(pools, [x.lists for x in befores], headroom)
             await pools.enter(rows)
             try:
                 stages, members = zip(*map(Contents.with_feeds, befores, given), strict=True)
-                results = await run.attempt(stages[0], members, (*keep, *whole), into, rows)
+                results = await run.attempt(stages[0], members, (*keep, *unpooled), into, rows)
                 for member, (turn, before, outputs) in enumerate(zip(turns, befores, results, strict=True)):
-                    tensors = {x: self._carried(y, outputs.pop(y), x, before) for y, x in whole.items()}
-                    turn.after = before.followed_by(tensors, rows.after.get(member, ()), rows.appended.get(member, ()))
+                    tensors = {x: self._carried(y, outputs.pop(y), x, before) for y, x in unpooled.items()}
+                    turn.after = before.after_run(tensors, rows.after.get(member, ()), rows.appended.get(member, ()))
                     turn.after.hold()
                 return results
             except PoolFull as full:
-                pool, spare = full.pool, full.rows
+                pool, free_rows = full.pool, full.rows
             finally:
                 rows.release()
                 pools.leave(rows)
             run.has_memory_to_give_up |= not run.exact
-            await pools.grow(pool, spare, generously=not run.exact)
+            await pools.grow(pool, free_rows, with_headroom=not run.exact)
             headroom = False
 
     def _carried(self, output: str, made: Data, name: str, before: Contents) -> Data:
         """What a whole tensor is after a run that has made this of it."""
         if 0 in made.shape and may_be_omitted(output, self.executable.stage.inputs):
-            return before.whole[name]
+            return before.unpooled[name]
         dtype, shape = self.executable.stage.inputs[name]
         if made.dtype != dtype:
             raise InputError(f"input {name!r} must be {dtype}, but is carried from {made.dtype}")
@@ -163,45 +165,47 @@ class States:
 
     async def _leave_pools(self, turn: Turn, *, for_good: bool) -> None:
         """Has a run start from whole tensors. If it succeeds, its state keeps them so."""
-        await in_task()
+        await ensure_task()
         assert turn.before
         pooled = turn.before
-        pooled.pools.refused |= for_good
+        pooled.pools.cannot_pool |= for_good
         axes = {x.input: x.axis for group in pooled.pools.carry for x in group if x.axis is not None}
-        arrays = await self.executable.device.room.fit(pooled.arrays)
+        arrays = await self.executable.device.reclaimer.fit(pooled.arrays)
         turn.before = Contents(self.executable, self._no_pools, (), arrays, {**pooled.axes, **axes})
         pooled.release()
 
-    async def _first(self, track: Track, initial: Contents, feeds: Feeds) -> Contents:
+    async def _first_contents(self, slot: StateSlot, initial: Contents, feeds: Feeds) -> Contents:
         """What a state starts as, for these feeds. They are held."""
-        executable, given = self.executable, {name: np.asarray(x) for name, x in initial.whole.items()}
+        executable, given = self.executable, {name: np.asarray(x) for name, x in initial.unpooled.items()}
         shapes = feeds.shapes | {name: x.shape for name, x in given.items()}
-        first, all_shapes = await self._probe(track.pairs, shapes, feeds.arrays | given)
-        arrays = {x: np.zeros(all_shapes[x], executable.stage.inputs[x].dtype) for _, x in track.pairs} | given
+        first, all_shapes = await self._probe(slot.pairs, shapes, feeds.arrays | given)
+        arrays = {x: np.zeros(all_shapes[x], executable.stage.inputs[x].dtype) for _, x in slot.pairs} | given
         pools = self._pools_for(first.carry(all_shapes))
         lists, pooled = await pools.adopt(arrays), {x.input for group in pools.carry for x in group}
-        whole = {name: x for name, x in arrays.items() if name not in pooled}
-        axes = {name: axis for group in first.groups for _, name, axis in group if name in whole and axis is not None}
-        return Contents(executable, pools, lists, whole, axes)
+        unpooled = {name: x for name, x in arrays.items() if name not in pooled}
+        axes = {
+            name: axis for group in first.groups for _, name, axis in group if name in unpooled and axis is not None
+        }
+        return Contents(executable, pools, lists, unpooled, axes)
 
     def _pools_for(self, carry: Carry) -> Pools:
         if not (carry and self.executable.backend.target.runs_kernels):
             return self._no_pools
         if carry not in self._pools:
-            for idle in [key for key, pools in self._pools.items() if not pools.is_held][:-REMEMBERED]:
-                self._pools.pop(idle).tidy()
+            for idle in [key for key, pools in self._pools.items() if not pools.is_held][:-MOST_CACHED]:
+                self._pools.pop(idle).release_unused()
             self._pools[carry] = Pools(carry, self.executable)
-        return self._no_pools if self._pools[carry].refused else self._pools[carry]
+        return self._no_pools if self._pools[carry].cannot_pool else self._pools[carry]
 
     async def _probe(self, pairs: Pairs, given: Shapes, arrays: Mapping[str, Array]) -> tuple[FirstState, Shapes]:
         stage = self.executable.stage
         async with self._probing:
-            for known, first in self._firsts:
+            for known, first in self._first_states:
                 if known == pairs and (shapes := first.shapes(stage, pairs, given, arrays)):
                     return first, shapes
             with self.executable.executor.progress.during("compiling", "working out the state's shapes"):
                 first = await trio.to_thread.run_sync(self._read_or_trace, pairs, given, arrays)
-            self._firsts = [*self._firsts[-REMEMBERED:], (pairs, first)]
+            self._first_states = [*self._first_states[-MOST_CACHED:], (pairs, first)]
             shapes = first.shapes(stage, pairs, given, arrays)
             assert shapes, "it holds for the feeds that it was found with"
             return first, shapes

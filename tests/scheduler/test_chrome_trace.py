@@ -8,7 +8,7 @@ import pytest
 import trio
 
 import lahar
-from lahar.scheduler.chrome_trace import TraceFile, TraceRecorder
+from lahar.scheduler.chrome_trace import ChromeTraces, TraceFile
 from tests.answers import normal
 from tests.graphs.samples import scaling
 
@@ -63,7 +63,7 @@ def test_a_runners_traces_nest_and_outlast_an_error_and_the_runner(tmp_path):
 
 @pytest.mark.no_device
 def test_a_long_trace_takes_no_memory(tmp_path):
-    with (journal := TraceRecorder()).recording(tmp_path / "t.json", "host"):
+    with (journal := ChromeTraces()).recording(tmp_path / "t.json", "host"):
         tracemalloc.start()
         for _ in range(5000):
             with journal.during("something"):

@@ -130,8 +130,10 @@ def _imports_host_memory(handle: vk.Handle, extensions: frozenset[str]) -> bool:
         return False
     usage, kind = vk.BUFFER_USAGE_STORAGE_BUFFER_BIT, vk.EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
     asked = vk.struct("PhysicalDeviceExternalBufferInfo", usage=usage, handleType=kind)
-    vk.call("GetPhysicalDeviceExternalBufferProperties", handle, asked, said := vk.struct("ExternalBufferProperties"))
-    return bool(said.externalMemoryProperties.externalMemoryFeatures & vk.EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT)
+    vk.call(
+        "GetPhysicalDeviceExternalBufferProperties", handle, asked, reported := vk.struct("ExternalBufferProperties")
+    )
+    return bool(reported.externalMemoryProperties.externalMemoryFeatures & vk.EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT)
 
 
 def _heap(memory: Mapping[str, Any], number: int) -> Heap:

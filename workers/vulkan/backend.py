@@ -13,8 +13,8 @@ from lahar.graphs.ir.sizes import NO_SIZES, Sizes
 from lahar.shaders.kernel import Kernel
 from lahar.workers.backend import Allocation, Backend, Block
 from lahar.workers.commands import BlockName, Dispatch, Segment, Span
-from lahar.workers.eager import book, in_task
-from lahar.workers.eviction import PER_STAGE, surplus
+from lahar.workers.eager import apply_or_journal, ensure_task
+from lahar.workers.eviction import PER_STAGE, victims
 from lahar.workers.host import host_budget
 from lahar.workers.vulkan import memory, statistics, timestamps
 from lahar.workers.vulkan.device import open_device, queues_for
@@ -25,7 +25,7 @@ from lahar.workers.vulkan.recording import Recording, record
 from lahar.workers.vulkan.size_table import TableMemory
 from lahar.workers.vulkan.vendors import is_lavapipe
 
-RECORDINGS = 64
+MOST_RECORDINGS = 64
 
 
 _RUNS = attrgetter("runs")
@@ -44,7 +44,7 @@ class VulkanBackend(Backend):
         self._device = owner.enter_context(open_device(device, queues_for(workers, branches)))
         adapter, queues = self._device.adapter, self._device.queues
         self.name, self.target, self.workers = adapter.name, adapter.target, workers or len(queues)
-        self.resident = adapter.kind != "discrete"
+        self.in_process_memory = adapter.kind != "discrete"
         self.budget = host_budget() if adapter.kind == "software" else adapter.budget
         self.queue_workers = [QueueWorker(self._device, n, queues[n % len(queues)], owner) for n in range(self.workers)]
         self._clocks = timestamps.clocks(self._device)
@@ -89,10 +89,10 @@ class VulkanBackend(Backend):
         workers, families = _idlest(self.queue_workers, segments)
         copies = min(first.repeats, 1 << (len(sizes) - 1).bit_length()) if len(sizes) > 1 == len(segments) else 1
         recording = self._recordings.get(entry := (key, used, families, copies))
-        book(self._engage, workers, entry)
+        apply_or_journal(self._begin_use, workers, entry)
         try:
             if not recording:
-                await in_task()
+                await ensure_task()
                 recording = await trio.to_thread.run_sync(self._record, segments, blocks, families, copies)
             if not self._coherent:
                 memory.synchronize(self._device, used, "Flush")
@@ -109,17 +109,17 @@ class VulkanBackend(Backend):
             self._device.lose(error)
             raise
         finally:
-            book(self._disengage, workers, entry, recording)
+            apply_or_journal(self._end_use, workers, entry, recording)
 
     def spills(self, kernels: Sequence[Kernel]) -> dict[Kernel, int]:
-        return {kernel: statistics.spills(said) for kernel, said in self.pipelines.statistics(kernels).items()}
+        return {kernel: statistics.spills(reported) for kernel, reported in self.pipelines.statistics(kernels).items()}
 
     @asynccontextmanager
     async def precompiling(self) -> AsyncIterator[Callable[[Kernel], None]]:
         yield lambda kernel: self._precompiler.offer(kernel, busy=any(map(_RUNS, self.queue_workers)))
 
-    async def prepare(self, kernels: Sequence[Kernel]) -> None:
-        await in_task()
+    async def compile_kernels(self, kernels: Sequence[Kernel]) -> None:
+        await ensure_task()
         await trio.to_thread.run_sync(self._precompiler.prepare, dict.fromkeys(kernels))
 
     def drain(self) -> None:
@@ -131,7 +131,7 @@ class VulkanBackend(Backend):
         if not segments or len(timed) < _queues(segments):
             return await super().measure(segments, blocks)
         workers, families = _idlest(timed, segments)
-        self._engage(workers)
+        self._begin_use(workers)
         try:
             recording = await trio.to_thread.run_sync(partial(self._record, segments, blocks, families, timed=True))
             with recording.owner:
@@ -143,7 +143,7 @@ class VulkanBackend(Backend):
             self._device.lose(error)
             raise
         finally:
-            self._disengage(workers)
+            self._end_use(workers)
 
         # Vulkan promises that stamps can be compared only within one queue.
         spans: dict[int, list[Span]] = {}
@@ -166,21 +166,19 @@ class VulkanBackend(Backend):
         self._precompiler.finish({command.kernel for command in commands if isinstance(command, Dispatch)})
         return record(self._device, self.pipelines, self._tables, segments, blocks, families, copies, timed=timed)
 
-    def _engage(self, workers: Sequence[QueueWorker], key: _Key | None = None) -> None:
+    def _begin_use(self, workers: Sequence[QueueWorker], key: _Key | None = None) -> None:
         """Counts a run among these workers', and takes its recording out of others' reach."""
         for worker in workers:
             worker.runs += 1
         if key:
             self._recordings.pop(key, None)
 
-    def _disengage(
-        self, workers: Sequence[QueueWorker], key: _Key | None = None, used: Recording | None = None
-    ) -> None:
+    def _end_use(self, workers: Sequence[QueueWorker], key: _Key | None = None, used: Recording | None = None) -> None:
         for worker in workers:
             worker.runs -= 1
         if key and used and (key[0] is None or self._recordings.setdefault(key, used) is not used):
             used.owner.close()
-        for old in surplus(self._recordings, RECORDINGS + PER_STAGE * self.most_cuts):
+        for old in victims(self._recordings, MOST_RECORDINGS + PER_STAGE * self.most_stages):
             self._recordings.pop(old).owner.close()
 
     def _forget_all(self) -> None:
@@ -202,7 +200,7 @@ def _queues(segments: Sequence[Segment]) -> int:
 
 async def _replay(segments: Sequence[Segment], buffers: Sequence[Any], workers: Sequence[QueueWorker]) -> list[Span]:
     """A run queues no more segments than a worker keeps in flight, so a later run is next in line."""
-    await in_task()
+    await ensure_task()
     await trio.lowlevel.checkpoint_if_cancelled()
     tickets: list[Ticket] = []
     by_queue: list[list[Ticket]] = [[] for _ in workers]
@@ -220,7 +218,7 @@ async def _replay(segments: Sequence[Segment], buffers: Sequence[Any], workers: 
             await _unless_failed(own[-1], own[-1].finished)
     except BaseException:
         for ticket in reversed(tickets):
-            await ticket.worker.recall(ticket)
+            await ticket.worker.cancel_or_wait(ticket)
         raise
     return [Span(ticket.worker.number, ticket.began, ticket.ended) for ticket in tickets]
 

@@ -45,7 +45,7 @@ class Device:
         self.queues = [Queue(vk.output("GetDeviceQueue", "VkQueue", handle, f, i), f) for i, f in slots]
         self.families = sorted({queue.family for queue in self.queues})
 
-    def wanting(self, size: int) -> Counter[Heap]:
+    def heap_usage_with(self, size: int) -> Counter[Heap]:
         """How many bytes each heap would hold with so many more."""
         totals = Counter(dict.fromkeys(self.adapter.heaps, size))
         for heap, taken in self.allocations.copy().values():
@@ -87,7 +87,7 @@ def queues_for(workers: int | None, branches: int) -> int:
 def open_device(wanted: str | int, most_queues: int = 1) -> Iterator[Device]:
     """Opens the device that `discovery.choose` picks, in a Vulkan instance of its own."""
     begun = _ahead.pop((wanted, most_queues), None) if _ahead and isinstance(wanted, str | int) else None
-    device, owner = begun.result() if begun else _opened(wanted, most_queues)
+    device, owner = begun.result() if begun else _create_device(wanted, most_queues)
     with owner:
         yield device
 
@@ -101,7 +101,7 @@ def opening_ahead(wanted: str | int, most_queues: int) -> Iterator[None]:
 
     def open_now() -> None:
         try:
-            future.set_result(_opened(wanted, most_queues))
+            future.set_result(_create_device(wanted, most_queues))
         except Exception as error:
             future.set_exception(error)
 
@@ -115,7 +115,7 @@ def opening_ahead(wanted: str | int, most_queues: int) -> Iterator[None]:
             unwanted.add_done_callback(lambda done: None if done.exception() else done.result()[1].close())
 
 
-def _opened(wanted: str | int, most_queues: int) -> tuple[Device, ExitStack]:
+def _create_device(wanted: str | int, most_queues: int) -> tuple[Device, ExitStack]:
     with ExitStack() as owner:
         instance = owner.enter_context(discovery.instance())
         adapter = discovery.choose(discovery.adapters(instance), wanted)

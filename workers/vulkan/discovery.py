@@ -78,7 +78,7 @@ def adapters(instance: vk.Handle) -> list[Adapter]:
     return [replace(x, index=index, target=_override_target(x.target)) for index, x in enumerate(ranked(found))]
 
 
-def described() -> list[dict[str, Any]]:
+def describe_devices() -> list[dict[str, Any]]:
     """Lists the devices as plain data. Raises DeviceError, which says how to get a driver, if there is none."""
     with instance() as handle:
         found = adapters(handle)
@@ -99,7 +99,7 @@ def described() -> list[dict[str, Any]]:
 def devices() -> list[dict[str, Any]]:
     """The Vulkan devices, best first, as `lahar devices --json` lists them. It is empty if there is no driver."""
     try:
-        return described()
+        return describe_devices()
     except DeviceError:
         return []
 
@@ -111,18 +111,18 @@ def ranked(found: list[Adapter]) -> list[Adapter]:
     """
     drivers: dict[Hashable, int] = {}
     for adapter in sorted(found, key=_driver_rank):
-        for name in _names(adapter):
+        for name in _identifiers(adapter):
             drivers.setdefault(name, adapter.properties["driverID"])
-    kept = [x for x in found if all(drivers[name] == x.properties["driverID"] for name in _names(x))]
+    kept = [x for x in found if all(drivers[name] == x.properties["driverID"] for name in _identifiers(x))]
     return sorted(
         kept, key=lambda x: (x.kind == "software", _driver_rank(x) > 0, _KINDS.index(x.kind), -x.memory_bytes)
     )
 
 
-def _names(adapter: Adapter) -> list[Hashable]:
+def _identifiers(adapter: Adapter) -> list[Hashable]:
     """What tells one GPU from another. On Windows, two drivers may agree only on the LUID."""
-    said = adapter.properties
-    return [adapter.uuid, bytes(said["deviceLUID"])] if said["deviceLUIDValid"] else [adapter.uuid]
+    properties = adapter.properties
+    return [adapter.uuid, bytes(properties["deviceLUID"])] if properties["deviceLUIDValid"] else [adapter.uuid]
 
 
 def _driver_rank(adapter: Adapter) -> int:

@@ -46,7 +46,7 @@ def allocate(device: Device, size: int, staging: bool) -> VulkanAllocation:
         usage |= vk.BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.BUFFER_USAGE_UNIFORM_TEXEL_BUFFER_BIT
         usage |= vk.BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT * device.target.uniform_pointers
     mapped = staging or not device.target.staged
-    choose = partial(memory_type, device.adapter, local=not staging, mapped=mapped, wanted=device.wanting(size))
+    choose = partial(memory_type, device.adapter, local=not staging, mapped=mapped, wanted=device.heap_usage_with(size))
     return _allocate(device, size, usage, choose, staging=staging, mapped=mapped)
 
 
@@ -118,10 +118,10 @@ def _host_pages(device: Device, owner: ExitStack, size: int, allowed: int) -> tu
     with suppress(OSError):  # Linux may have been built without them.
         pages.madvise(mmap.MADV_HUGEPAGE)
     address = vk.ffi.cast("void*", np.frombuffer(pages, np.uint8).ctypes.data)
-    kind, said = vk.EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT, vk.struct("MemoryHostPointerPropertiesEXT")
-    vk.call("GetMemoryHostPointerPropertiesEXT", device.handle, kind, address, said)
+    kind, reported = vk.EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT, vk.struct("MemoryHostPointerPropertiesEXT")
+    vk.call("GetMemoryHostPointerPropertiesEXT", device.handle, kind, address, reported)
     link = vk.struct("ImportMemoryHostPointerInfoEXT", handleType=kind, pHostPointer=address)
-    return link, allowed & said.memoryTypeBits
+    return link, allowed & reported.memoryTypeBits
 
 
 def memory_type(adapter: Adapter, allowed: int, *, local: bool, mapped: bool, wanted: Mapping[Heap, int] = {}) -> int:

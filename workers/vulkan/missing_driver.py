@@ -49,7 +49,7 @@ def diagnosis(root: Path, environment: Mapping[str, str]) -> str | None:
     if not makers:
         return None
     maker = min(makers, key=[*MAKERS.values(), *ON_CHIP.values()].index)
-    return f"this machine has a GPU by {maker}. {_cure(root, maker, contained=contained)}"
+    return f"this machine has a GPU by {maker}. {_remedy(root, maker, contained=contained)}"
 
 
 def _makers(root: Path) -> Iterator[str]:
@@ -66,7 +66,7 @@ def _driver(device: Path) -> str:
     return (device / "driver").resolve().name
 
 
-def _cure(root: Path, maker: str, *, contained: bool) -> str:
+def _remedy(root: Path, maker: str, *, contained: bool) -> str:
     """The first that applies, from the kernel's device files up to the Vulkan driver."""
     if maker == "NVIDIA" and contained:
         return (

@@ -31,7 +31,7 @@ from lahar.workers.vulkan.pipelines import Pipelines, cores
 from lahar.workers.vulkan.recording import record
 from lahar.workers.vulkan.size_table import TableMemory
 
-UNTOUCHED = Region(("arena", 0), 0, 768)
+PLACEHOLDER = Region(("arena", 0), 0, 768)
 """Stands in for every tensor, since Vulkan wants valid descriptors even for a dispatch that does nothing.
 
 Mesa 22 compiles a kernel anew for a texel buffer whose VkBuffer is a power of two long, or whose view is a multiple of
@@ -41,7 +41,7 @@ Mesa 22 compiles a kernel anew for a texel buffer whose VkBuffer is a power of t
 MOST_SPARES = 3
 """With the device's own queue, so many compile about as fast as Python builds."""
 
-REMEMBERED = 16
+SPARE_PIPELINES = 16
 """How many pipelines a spare device keeps. They only show that a kernel has been offered before."""
 
 OVERHEAD = 10_000
@@ -50,11 +50,11 @@ OVERHEAD = 10_000
 LONG_BACKLOG = 100_000
 """The bytes that must be waiting to make a spare device worth the 20 ms that opening one takes."""
 
-GLANCE = 0.05
+POLL_INTERVAL = 0.05
 """How many seconds a run waits for its kernels before it looks whether it has been cancelled."""
 
 
-Compiler: TypeAlias = Callable[[Collection[Kernel]], None]
+CompileKernels: TypeAlias = Callable[[Collection[Kernel]], None]
 """Blocks until the driver has compiled some kernels."""
 
 
@@ -70,10 +70,10 @@ class Precompiler:
         """`dispatches` says that the driver compiles a kernel when it first runs."""
         self._device, self._pipelines, self._owner = device, [pipelines], owner.enter_context(ExitStack())
         self._dispatches = dispatches
-        self._own: Compiler = (
+        self._own: CompileKernels = (
             partial(_dispatch, device, pipelines, tables) if self._dispatches else partial(_create, pipelines)
         )
-        self._idle: list[Compiler] = [self._own] * (1 if self._dispatches else cores())
+        self._idle: list[CompileKernels] = [self._own] * (1 if self._dispatches else cores())
         self._unopened = min(cores() - 1, MOST_SPARES) if self._dispatches and _mesa_has_a_cache() else 0
         self._backlog: dict[bytes, Kernel] = {}
         self._begun: set[bytes] = set()
@@ -110,20 +110,20 @@ class Precompiler:
         """Blocks a trio thread for as long as any of these kernels is under way."""
         while True:
             with self._changed:
-                if self._changed.wait_for(lambda: not any(map(self._is_under_way, kernels)), GLANCE):
+                if self._changed.wait_for(lambda: not any(map(self._is_under_way, kernels)), POLL_INTERVAL):
                     return
             trio.from_thread.check_cancelled()
 
     def _is_under_way(self, kernel: Kernel) -> bool:
         return kernel.spirv in self._backlog or kernel.spirv in self._begun
 
-    def _start(self, compiler: Compiler | None) -> None:
+    def _start(self, compiler: CompileKernels | None) -> None:
         thread = threading.Thread(target=self._serve, args=[compiler], name="lahar precompiler")
         with suppress(RuntimeError):  # Python starts no thread once it has begun to exit.
             thread.start()
             self._threads.add(thread)
 
-    def _serve(self, compiler: Compiler | None) -> None:
+    def _serve(self, compiler: CompileKernels | None) -> None:
         """A thread's work. With no compiler, it first opens a spare device."""
         kernel = None
         try:
@@ -140,7 +140,7 @@ class Precompiler:
                     self._backlog.clear()
                 self._changed.notify_all()
 
-    def _next(self, last: Kernel | None, compiler: Compiler) -> Kernel | None:
+    def _next(self, last: Kernel | None, compiler: CompileKernels) -> Kernel | None:
         """The longest kernel, so that the threads end together. If there is none, the compiler becomes idle."""
         with self._changed:
             self._begun.discard(last.spirv if last else b"")
@@ -151,11 +151,11 @@ class Precompiler:
             self._begun.add(spirv := max(self._backlog, key=len))
             return self._backlog.pop(spirv)
 
-    def _open_spare(self) -> Compiler:
+    def _open_spare(self) -> CompileKernels:
         with ExitStack() as owner:
             device = owner.enter_context(open_device(self._device.adapter.index))
             tables = TableMemory(device, owner.enter_context(ExitStack()))
-            pipelines = Pipelines(device, owner, REMEMBERED)
+            pipelines = Pipelines(device, owner, SPARE_PIPELINES)
             with self._changed:
                 self._pipelines.append(pipelines)
                 self._owner.enter_context(owner.pop_all())
@@ -182,10 +182,10 @@ def _dispatch(device: Device, pipelines: Pipelines, tables: TableMemory, kernels
     """Dispatches no workgroups of each kernel. It has a fence of its own, so the queue's worker need not know."""
     device.check()
     with ExitStack() as owner:
-        queue, allocation = device.queues[0], memory.allocate(device, UNTOUCHED.size, staging=False)
+        queue, allocation = device.queues[0], memory.allocate(device, PLACEHOLDER.size, staging=False)
         owner.callback(allocation.free)
         segment = Segment(tuple(map(_empty_dispatch, kernels)), barriers=frozenset(range(len(kernels))))
-        blocks = {UNTOUCHED.block: Block(allocation, 0, UNTOUCHED.size)}
+        blocks = {PLACEHOLDER.block: Block(allocation, 0, PLACEHOLDER.size)}
         recording = record(device, pipelines, tables, [segment], blocks, [queue.family])
         owner.enter_context(recording.owner)
         fence = device.create(owner, "Fence")
@@ -204,5 +204,5 @@ def _dispatch(device: Device, pipelines: Pipelines, tables: TableMemory, kernels
 
 
 def _empty_dispatch(kernel: Kernel) -> Dispatch:
-    bindings, constants = (UNTOUCHED,) * len(kernel.slots), (0,) * len(kernel.parameters)
+    bindings, constants = (PLACEHOLDER,) * len(kernel.slots), (0,) * len(kernel.parameters)
     return Dispatch(kernel, bindings, constants, groups=0, sizes=(0,) * len(kernel.sizes))

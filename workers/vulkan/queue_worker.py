@@ -24,7 +24,7 @@ import trio
 from lahar.graphs.errors import DeviceLostError, LaharError
 from lahar.workers import eager
 from lahar.workers.commands import Span
-from lahar.workers.eager import Eager, book, in_task
+from lahar.workers.eager import Eager, apply_or_journal, ensure_task
 from lahar.workers.vulkan import vk
 from lahar.workers.vulkan.device import Device, Queue
 from lahar.workers.vulkan.pipelines import cores
@@ -39,7 +39,7 @@ Waiting in place is cheaper than waking a thread: on lavapipe, a tiny dispatch's
 180 µs through a thread.
 """
 
-GLANCE = 5e-3
+POLL_INTERVAL = 5e-3
 """How many seconds a caller's thread waits for the device before it looks whether the loop wants the engine back."""
 
 SPIN = 250e-6
@@ -116,10 +116,10 @@ class QueueWorker(trio.abc.Instrument):
         if not (run := eager.current()):
             await trio.lowlevel.checkpoint_if_cancelled()
         if self._waiting or self._in_flight:
-            await in_task()
+            await ensure_task()
             ticket = self.enqueue(commands, ())
         else:
-            began, value = time.perf_counter(), self._signal_after(commands, ())
+            began, value = time.perf_counter(), self._queue_submit(commands, ())
             due = began + self._durations.get(commands, 0) if self._spins else math.inf
             if self._wait_in_place(value, due, run, brief=brief):
                 self._device.check()
@@ -127,12 +127,12 @@ class QueueWorker(trio.abc.Instrument):
                 if self._spins:
                     self._durations[commands] = span.seconds
                 return span
-            book(self._follow, ticket := Ticket(self, commands, (), value, began))
-            await in_task()
+            apply_or_journal(self._watch_ticket, ticket := Ticket(self, commands, (), value, began))
+            await ensure_task()
         try:
             await ticket.finished.wait()
         finally:
-            await self.recall(ticket)
+            await self.cancel_or_wait(ticket)
         if ticket.error:
             raise ticket.error
         return Span(self.number, ticket.began, ticket.ended)
@@ -150,7 +150,7 @@ class QueueWorker(trio.abc.Instrument):
             self._submit(ticket)  # An idle worker need not be woken first.
         return ticket
 
-    async def recall(self, ticket: Ticket) -> None:
+    async def cancel_or_wait(self, ticket: Ticket) -> None:
         """Cancels a ticket that still waits. One that has been submitted is waited for, even under cancellation."""
         if not ticket.submitted.is_set():
             self._waiting.remove(ticket)
@@ -217,24 +217,24 @@ class QueueWorker(trio.abc.Instrument):
         try:
             self._device.check()
             ticket.began = time.perf_counter()
-            ticket.value = self._signal_after(ticket.commands, ticket.waits)
+            ticket.value = self._queue_submit(ticket.commands, ticket.waits)
         except LaharError as error:
             ticket.end(error)
         else:
-            self._follow(ticket)
+            self._watch_ticket(ticket)
 
     def _wait_in_place(self, value: int, due: float, run: Eager[Any] | None, *, brief: bool) -> bool:
         """The trio loop waits only for a brief segment. A caller's own thread waits until the loop has other work."""
         while run and run.may_block() and not self._device.lost:
-            if self._wait_for(value, _nap(due, GLANCE)):
+            if self._wait_for(value, _sleep_time(due, POLL_INTERVAL)):
                 return True
         deadline = time.perf_counter() + INLINE_WAIT
         while brief and (left := deadline - time.perf_counter()) > 0 and not self._device.lost:
-            if self._wait_for(value, _nap(due, left)):
+            if self._wait_for(value, _sleep_time(due, left)):
                 return True
         return False
 
-    def _signal_after(self, commands: Any, waits: Sequence[Ticket]) -> int:
+    def _queue_submit(self, commands: Any, waits: Sequence[Ticket]) -> int:
         """Submits at once, and gives the value that the semaphore will then reach."""
         self._submitted += 1  # First, so that no interrupt can make two submissions signal one value.
         info, timeline = self._submission, self._timeline
@@ -269,7 +269,7 @@ class QueueWorker(trio.abc.Instrument):
         self._reached = value
         return True
 
-    def _follow(self, ticket: Ticket) -> None:
+    def _watch_ticket(self, ticket: Ticket) -> None:
         """Watches for the end of a ticket that has been submitted."""
         self._in_flight.append(ticket)
         self._awaited.put(ticket.value)
@@ -294,7 +294,7 @@ class QueueWorker(trio.abc.Instrument):
             token.run_sync_soon(self._reach, value)
 
 
-def _nap(due: float, most: float) -> float:
+def _sleep_time(due: float, most: float) -> float:
     """How long the next wait may sleep: until `SPIN` before the device is due, and then not at all until it is late."""
     early = due - time.perf_counter()
     return most if early < -SPIN else min(max(early - SPIN, 0), most)

@@ -22,6 +22,6 @@ def statistics(device: Device, pipeline: vk.Handle) -> dict[str, float]:
     return {vk.text(x.name): getattr(x.value, ("b32", "i64", "u64", "f64")[x.format]) for x in listed}
 
 
-def spills(said: Mapping[str, float]) -> int:
+def spills(reported: Mapping[str, float]) -> int:
     """How much of a kernel's registers went to memory, in the driver's own unit."""
-    return int(sum(said.get(name, 0) for name in SPILLS))
+    return int(sum(reported.get(name, 0) for name in SPILLS))

@@ -25,8 +25,8 @@ _LARGEST_ALLOCATION = (1 << 31) - (1 << 16)  # Kernels index with signed 32-bit 
 
 def _vendor(adapter: Adapter) -> int:
     """Apple's GPUs are on no PCI bus, so on Linux they have Mesa's own number."""
-    said = adapter.properties
-    return APPLE if said["driverID"] == vk.DRIVER_ID_MESA_AGXV else int(said["vendorID"])
+    properties = adapter.properties
+    return APPLE if properties["driverID"] == vk.DRIVER_ID_MESA_AGXV else int(properties["vendorID"])
 
 
 def _is_gcn(adapter: Adapter) -> bool:
@@ -76,39 +76,43 @@ def _faults(adapter: Adapter) -> Iterator[dict[str, Any]]:
 
 
 def target_of(adapter: Adapter) -> Target:
-    said, subgroup = adapter.properties, _subgroup(adapter)
+    properties, subgroup = adapter.properties, _subgroup(adapter)
     software = adapter.kind == "software" and subgroup > 1
     mesa = int(version[1]) if (version := re.search(r"llvmpipe Mesa (\d+)", adapter.driver)) else 0
     unified = vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT | vk.MEMORY_PROPERTY_HOST_COHERENT_BIT
     unified |= vk.MEMORY_PROPERTY_HOST_CACHED_BIT
     shapes = [shape for shape in adapter.matrices if set(shape) <= {8, 16}]
-    cooperates = subgroup > 1 and adapter.features >= MATRIX_FEATURES and said["maxComputeSharedMemorySize"] >= 32768
-    atom = said.get("nonCoherentAtomSize", 1)  # Blocks that share an allocation are flushed apart.
+    cooperates = (
+        subgroup > 1 and adapter.features >= MATRIX_FEATURES and properties["maxComputeSharedMemorySize"] >= 32768
+    )
+    atom = properties.get("nonCoherentAtomSize", 1)  # Blocks that share an allocation are flushed apart.
     vector = 8 * max(subgroup * software, 8)  # A tensor's last vector is stored whole, and may be of 64-bit elements.
     target = Target(
         family="software" if software else "gpu",
-        identity=f"{adapter.name}, {adapter.driver}, {said['driverVersion']}",
+        identity=f"{adapter.name}, {adapter.driver}, {properties['driverVersion']}",
         widths=tuple(width for width, feature in WIDTHS.items() if feature in adapter.features),
         staged=adapter.kind == "discrete" or not any(flags & unified == unified for flags, _ in adapter.memory_types),
-        allocation_bytes=min(said["maxMemoryAllocationSize"] >> 16 << 16, _LARGEST_ALLOCATION),
-        binding_bytes=1 << min(said["maxStorageBufferRange"], _LARGEST_ALLOCATION).bit_length() - 1,
-        alignment=max(said["minStorageBufferOffsetAlignment"], said["minTexelBufferOffsetAlignment"], atom, vector),
-        bindings=min(said["maxPerStageDescriptorStorageBuffers"], 24),
-        push_words=min(said["maxPushConstantsSize"] // 4, 64),
-        groups=min(said["maxComputeWorkGroupCount"][0], Target.groups),
-        lanes=min(said["maxComputeWorkGroupInvocations"], said["maxComputeWorkGroupSize"][0]),
-        shared_bytes=said["maxComputeSharedMemorySize"],
+        allocation_bytes=min(properties["maxMemoryAllocationSize"] >> 16 << 16, _LARGEST_ALLOCATION),
+        binding_bytes=1 << min(properties["maxStorageBufferRange"], _LARGEST_ALLOCATION).bit_length() - 1,
+        alignment=max(
+            properties["minStorageBufferOffsetAlignment"], properties["minTexelBufferOffsetAlignment"], atom, vector
+        ),
+        bindings=min(properties["maxPerStageDescriptorStorageBuffers"], 24),
+        push_words=min(properties["maxPushConstantsSize"] // 4, 64),
+        groups=min(properties["maxComputeWorkGroupCount"][0], Target.groups),
+        lanes=min(properties["maxComputeWorkGroupInvocations"], properties["maxComputeWorkGroupSize"][0]),
+        shared_bytes=properties["maxComputeSharedMemorySize"],
         cores=_cores(adapter),
         subgroup=subgroup,
         matrices=max(shapes, default=None) if cooperates else None,
         dot_products="shaderIntegerDotProduct" in adapter.features
-        and bool(said["integerDotProduct4x8BitPackedSignedAccelerated"] or software),
-        preserves_nan=bool(said["shaderSignedZeroInfNanPreserveFloat32"]),
-        preserves_fp16_denormals=bool(said["shaderDenormPreserveFloat16"])
-        and said["denormBehaviorIndependence"] == vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL,
+        and bool(properties["integerDotProduct4x8BitPackedSignedAccelerated"] or software),
+        preserves_nan=bool(properties["shaderSignedZeroInfNanPreserveFloat32"]),
+        preserves_fp16_denormals=bool(properties["shaderDenormPreserveFloat16"])
+        and properties["denormBehaviorIndependence"] == vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL,
         joins_words=not (software and subgroup == 16),
         unrolls=adapter.kind != "software",
-        texels=software and 16 * said["maxTexelBufferElements"] >= said["maxStorageBufferRange"],
+        texels=software and 16 * properties["maxTexelBufferElements"] >= properties["maxStorageBufferRange"],
         uniform_pointers=software and mesa >= 26,
     )
     for cure in _faults(adapter):
@@ -135,23 +139,23 @@ def can_require_subgroups(adapter: Adapter) -> bool:
 
 def _subgroup(adapter: Adapter) -> int:
     """1, unless a size can be required or there is only one, and subgroups can be made full."""
-    said = adapter.properties
-    shuffles = said["subgroupSupportedOperations"] & vk.SUBGROUP_FEATURE_SHUFFLE_BIT
+    properties = adapter.properties
+    shuffles = properties["subgroupSupportedOperations"] & vk.SUBGROUP_FEATURE_SHUFFLE_BIT
     if "computeFullSubgroups" not in adapter.features or not shuffles:
         return 1
-    least, most = said["minSubgroupSize"], said["maxSubgroupSize"]
+    least, most = properties["minSubgroupSize"], properties["maxSubgroupSize"]
     # Intel's registers belong to a subgroup, so the smallest leaves each lane the most.
     size: int = min(max(8 if _vendor(adapter) == INTEL else 32, least), most)
     if can_require_subgroups(adapter):
-        return size if size <= 64 and size * said["maxComputeWorkgroupSubgroups"] >= 128 else 1
+        return size if size <= 64 and size * properties["maxComputeWorkgroupSubgroups"] >= 128 else 1
     # Before SPIR-V 1.6, full subgroups are of the size that is reported. Only Apple's own GPUs are trusted with that.
-    return size if size == said["subgroupSize"] <= 64 and (least == most or _vendor(adapter) == APPLE) else 1
+    return size if size == properties["subgroupSize"] <= 64 and (least == most or _vendor(adapter) == APPLE) else 1
 
 
 def _cores(adapter: Adapter) -> int:
     """Only NVIDIA and AMD tell. A guess that is too high would bring a phone's watchdog down on a submission."""
-    said = adapter.properties
-    units = said.get("shaderEngineCount", 0) * said.get("shaderArraysPerEngineCount", 0)
-    told: int = said.get("shaderSMCount") or units * said.get("computeUnitsPerShaderArray", 0)
+    properties = adapter.properties
+    units = properties.get("shaderEngineCount", 0) * properties.get("shaderArraysPerEngineCount", 0)
+    told: int = properties.get("shaderSMCount") or units * properties.get("computeUnitsPerShaderArray", 0)
     laptop = adapter.kind == "software" or _vendor(adapter) in (AMD, APPLE, INTEL)
     return told or (32 if adapter.kind == "discrete" else Target.cores if laptop else 2)

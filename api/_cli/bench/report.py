@@ -8,10 +8,10 @@ from importlib.metadata import version
 
 from lahar._cli.bench import rates
 from lahar._cli.sample_graphs import Sample, noise, sample, samples
-from lahar._runner import Runner, observed
+from lahar._runner import Runner, run_observed
 from lahar.graphs.errors import DeviceError, InputError, LaharError, OutOfMemoryError
 from lahar.scheduler.diagnostics.check import Checker
-from lahar.scheduler.diagnostics.text import printable
+from lahar.scheduler.diagnostics.printable import printable
 from lahar.workers.vulkan import discovery
 
 FAILED = "FAILED: "
@@ -76,5 +76,5 @@ def _outcome(work: Callable[[], str]) -> str:
 
 def _check(runner: Runner, each: Sample, precision: str) -> str:
     with runner.load(each.graph, precision=precision) as loaded:
-        observed(loaded, each.feeds, Checker)
+        run_observed(loaded, each.feeds, Checker)
     return "agrees with the host"

@@ -27,7 +27,7 @@ from lahar.scheduler.state.states import States
 from lahar.text._reply import Reply
 
 def report(*_):
-    print(sum(len(x.tracks) for x in gc.get_objects() if type(x) is States), flush=True)
+    print(sum(len(x.open_slots) for x in gc.get_objects() if type(x) is States), flush=True)
 
 def advance(reply, outputs, advance=Reply.advance):
     if reply.prompt_tokens == 3 and reply.completion_tokens == 2:

@@ -82,7 +82,7 @@ class Server:
 def serve(monkeypatch):
     @asynccontextmanager
     async def serve(device="host", most=9, idle_seconds=600):
-        answer = served.answer
+        answer = served.run_request
 
         async def run(model, asked):
             request = server.requests[int(asked.feeds.arrays["x"].item()) - 1]
@@ -99,7 +99,7 @@ def serve(monkeypatch):
                 raise lahar.LaharError("the worker was lost")
             return encode()
 
-        monkeypatch.setattr(served, "answer", run)
+        monkeypatch.setattr(served, "run_request", run)
         monkeypatch.setattr(JsonWorker, "call", call)
         monkeypatch.setattr(served, "INLINE_JSON_ELEMENTS", 1)  # So "rows" goes to the worker, and "total" does not.
         async with lahar.open_engine(device) as engine, trio.open_nursery() as nursery:

@@ -86,7 +86,7 @@ def test_an_interruption_at_any_step_leaves_later_replies_right_and_no_state_ope
             list(model.chat(said("one, two"), temperature=0, max_tokens=8))
         assert "".join(model.chat(said("one, two"), temperature=0, max_tokens=8)) == expected
     list(islice(model.chat(said("one, two"), temperature=0), 2))
-    assert [x.tracks for x in model._runner._queue.dispatcher.states.values()] == [set()]
+    assert [x.open_slots for x in model._runner._queue.dispatcher.states.values()] == [set()]
 
 
 @pytest.mark.no_device

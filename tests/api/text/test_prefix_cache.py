@@ -7,7 +7,7 @@ import pytest
 import trio
 
 import lahar
-from lahar.scheduler.memory.room import Room
+from lahar.scheduler.memory.reclaimer import Reclaimer
 from lahar.text import _prefix_cache
 from lahar.text._prefix_cache import PrefixCache
 
@@ -82,7 +82,7 @@ def test_cached_states_give_way_to_a_new_state_and_to_a_tensor_oldest_first(devi
 
 @pytest.mark.no_device
 def test_a_state_that_is_cached_while_a_run_looks_for_room_gives_way_too():
-    room, evict = Room(Mock(), Mock(stream_more=AsyncMock(return_value=False))), Mock()
+    room, evict = Reclaimer(Mock(), Mock(stream_more=AsyncMock(return_value=False))), Mock()
     room.pools.add(pools := Mock(shrink=AsyncMock(return_value=True)))
 
     async def attempt():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import lahar
-from lahar._runner import observed
+from lahar._runner import run_observed
 from lahar.graphs.ir.target import HOST
 from lahar.graphs.passes.program import compile_program
 from lahar.graphs.tracing.stages import Stage
@@ -16,7 +16,7 @@ from tests.graphs.tracing.test_data_dependent import looping
 
 
 def checked(runner, feeds):
-    outputs, checker = observed(runner, feeds, Checker)
+    outputs, checker = run_observed(runner, feeds, Checker)
     return outputs, checker.steps
 
 

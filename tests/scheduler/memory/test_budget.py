@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 import lahar
 from benchmarks.drafting import Draft
 from lahar.graphs.ir.target import HOST, MIB
-from lahar.scheduler.chrome_trace import TraceRecorder
+from lahar.scheduler.chrome_trace import ChromeTraces
 from lahar.scheduler.memory.allocator import Need
 from lahar.scheduler.memory.budget import Budget
 from lahar.scheduler.memory.lease import Lease
@@ -47,7 +47,7 @@ class LeasesAndBudget(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.backend = CountingBackend()
-        self.memory = MemoryManager(self.backend, Budget(LIMIT), TraceRecorder())
+        self.memory = MemoryManager(self.backend, Budget(LIMIT), ChromeTraces())
         self.waiting, self.held = [], {}
 
     @rule(

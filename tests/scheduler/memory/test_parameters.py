@@ -16,9 +16,9 @@ from lahar.graphs.cache import fingerprints
 from lahar.graphs.ir.primitives import Epoch, Parameter
 from lahar.graphs.model.parameters import add_parameter, with_parameters
 from lahar.scheduler.engine import devices_of
-from lahar.scheduler.memory import packing, spill
+from lahar.scheduler.memory import packing, streaming_file
 from lahar.scheduler.planning.planner import Planner
-from lahar.workers.eager import in_task
+from lahar.workers.eager import ensure_task
 from tests import conformance
 from tests.answers import as_onnx, assert_close, normal, onnxruntime_outputs, until
 from tests.graphs import decoders
@@ -51,7 +51,7 @@ def expected(*matrices, x=X):
 def packed(monkeypatch):
     """The bytes of each weight that is packed, to stay or to be streamed."""
     sizes, pack = [], packing.pack
-    for module in (packing, spill):
+    for module in (packing, streaming_file):
         monkeypatch.setattr(module, "pack", lambda x, to, *given: sizes.append(to.nbytes) or pack(x, to, *given))
     return sizes
 
@@ -264,7 +264,7 @@ async def test_a_run_in_flight_keeps_the_old_contents_and_the_next_waits_for_the
         execute = backend.execute
 
         async def paused(*arguments):
-            await in_task()
+            await ensure_task()
             if not reached.is_set():
                 reached.set()
                 await go_on.wait()
@@ -321,7 +321,7 @@ async def test_each_run_sees_the_contents_that_it_began_with_in_all_its_stages(d
         execute = backend.execute
 
         async def with_a_rival(*arguments):
-            await in_task()
+            await ensure_task()
             if len(seeds) < 5:
                 seeds.append(2 * len(seeds))
                 nursery.start_soon(run, seeds[-1])

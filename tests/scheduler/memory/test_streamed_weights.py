@@ -10,7 +10,7 @@ import pytest
 import trio
 
 import lahar
-from lahar._runner import observed
+from lahar._runner import run_observed
 from lahar.scheduler.diagnostics.check import Checker
 from lahar.scheduler.engine import devices_of
 from tests.answers import assert_close, normal, onnxruntime_outputs, until
@@ -79,7 +79,7 @@ def test_a_profile_shows_the_weights_coming_and_going(device):
     with lahar.Runner(GRAPH, device, memory_limit=3 * MIB, stream_weights=True) as runner:
         profile = runner.profile(feeds := {"x": normal(2, 256)})
         if device != "host":
-            assert_close(observed(runner, feeds, Checker)[0], expected(feeds["x"]), 1e-3)
+            assert_close(run_observed(runner, feeds, Checker)[0], expected(feeds["x"]), 1e-3)
     slots = [slot for slot in profile._slots if "(weight)" in slot.name]
     assert len(slots) >= 20
     assert sum(slot.last - slot.first > 6 for slot in slots) <= 1

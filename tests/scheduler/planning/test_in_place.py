@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lahar
-from lahar._runner import observed, with_model
+from lahar._runner import run_observed, with_model
 from lahar.scheduler.diagnostics.check import Checker
 from lahar.scheduler.model import plans_of
 from lahar.scheduler.planning.verify import verify
@@ -132,7 +132,7 @@ def test_the_check_against_the_host_and_the_profile_understand_both_kinds_of_ste
         return b.TopK(b.Reshape(b.CumSum(b.ScatterND(x, at, row, reduction="add"), 0), [-1]), [3], outputs=2)[0]
 
     runner, table = load(graph_of(layers, **INPUTS)), with_row(X, 7, X[7] + ROW)
-    outputs, checker = observed(runner, FEEDS, Checker)
+    outputs, checker = run_observed(runner, FEEDS, Checker)
     assert_close(outputs["y"], np.sort(table.cumsum(0), None)[:-4:-1])
     profile = runner.profile(FEEDS)
     assert checker.steps == len(profile.steps)

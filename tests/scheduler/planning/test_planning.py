@@ -169,4 +169,4 @@ def test_programs_and_their_weights_stay_bounded_as_pinned_inputs_change(load, p
     for n in range(2, 60):
         assert_close(runner.run({"n": n})["y"], np.arange(n, dtype="f4") + normal(99)[:n])
     assert max(Counter(x.stage for x in runner._model._executable.executor.compiler._programs).values()) <= 16
-    assert len(runner._model._executable.executor.weights._own()) <= 17 * stages
+    assert len(runner._model._executable.executor.weights._own_bundles()) <= 17 * stages

@@ -278,7 +278,7 @@ def test_the_key_has_the_precision_and_the_pinned_contents_in_it(traces):
 
 
 def test_a_long_compile_is_logged_and_a_warm_run_is_not(monkeypatch, caplog):
-    monkeypatch.setattr(progress, "PATIENCE", 0.01)
+    monkeypatch.setattr(progress, "LOG_INTERVAL", 0.01)
     with caplog.at_level(logging.INFO, "lahar"), lahar.Runner(chain(600, 16)[0], "vulkan") as runner:
         runner.run({"x": normal(2, 16)})
         assert any(line.startswith("model 1: compiling (602 layers)") for line in caplog.messages)
@@ -289,7 +289,7 @@ def test_a_long_compile_is_logged_and_a_warm_run_is_not(monkeypatch, caplog):
 
 @pytest.mark.no_device
 def test_the_command_line_shows_a_long_compile(monkeypatch, command_line, tmp_path):
-    monkeypatch.setattr(progress, "PATIENCE", 0.01)
+    monkeypatch.setattr(progress, "LOG_INTERVAL", 0.01)
     lahar.save(chain(600, 16)[0], tmp_path / "m.lahar")
     np.savez(tmp_path / "in.npz", x=normal(2, 16))
     assert "compiling (602 layers)" in command_line("run", tmp_path / "m.lahar", "-i", tmp_path / "in.npz").stderr

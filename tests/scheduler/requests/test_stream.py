@@ -149,7 +149,7 @@ def test_a_blocking_source_holds_back_no_result(load):
 async def test_a_lone_run_waits_for_max_delay_and_no_longer(mock_clock, batches):
     async with lahar.open_engine("host") as engine, trio.open_nursery() as nursery:
         model = await engine.load(scaling(), max_batch=8, max_delay=10)
-        await model._executable.whole_trace(
+        await model._executable.full_trace(
             model._executable.check({"x": [[1]]})
         )  # So that no thread is at work as the clock jumps.
         for jump, expected in [(6, []), (3.9, []), (0.2, [(3, 1)])]:

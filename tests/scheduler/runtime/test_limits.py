@@ -118,7 +118,7 @@ def plans(monkeypatch):
 
 @pytest.mark.parametrize(("count", "shrink"), [(12, 32), pytest.param(300, 1, marks=pytest.mark.slow)])
 def test_a_long_row_of_ifs_is_warm_whichever_branches_it_takes(count, shrink, monkeypatch, traces, plans, vulkan):
-    for module, name in [(compiler, "PROGRAMS"), (compiler, "PLANS"), (backend, "RECORDINGS")]:
+    for module, name in [(compiler, "MOST_PROGRAMS"), (compiler, "MOST_PLANS"), (backend, "MOST_RECORDINGS")]:
         monkeypatch.setattr(module, name, getattr(module, name) // shrink)
     d = Draft()
     x, signs = d.input("x", "float32", (1,)), d.input("signs", "float32", (count,))
@@ -159,7 +159,7 @@ async def test_a_loop_whose_model_is_closed_under_it_keeps_its_programs_to_the_e
 
 @only_on("host")
 def test_one_shape_more_than_the_cache_holds_is_still_mostly_hits(load, plans):
-    runner, lengths = load(scaling()), range(1, compiler.PLANS + 2)
+    runner, lengths = load(scaling()), range(1, compiler.MOST_PLANS + 2)
     for length in [*lengths] * 3:
         runner.run({"x": np.ones((1, length), "f4")})
     assert len(plans) < 1.2 * len(lengths)

@@ -11,7 +11,7 @@ import trio
 
 import lahar
 from lahar.scheduler.requests.dispatcher import Dispatcher
-from lahar.workers.eager import in_task
+from lahar.workers.eager import ensure_task
 from tests.answers import assert_close, normal, printed_by
 from tests.graphs.samples import chain, graph_of
 
@@ -26,7 +26,7 @@ def runs(monkeypatch):
     counts.delays = [0, 0]
 
     async def counted(dispatcher, executable, *rest):
-        await in_task()
+        await ensure_task()
         place = int(executable.backend.label[-1])
         async with locks[place]:
             await trio.sleep(counts.delays[place])
@@ -145,7 +145,7 @@ def test_two_drivers_side_by_side():
         (graph, matrix), x = chain(3, 64), np.random.default_rng(0).random((40, 64), "f4")
         with lahar.Runner(graph, "all") as runner:
             y = np.vstack([runner.run({"x": row[None]})["y"] for row in x])
-            paces = [len(replica.paces) for replica in runner._model._replicas.each]
+            paces = [len(replica.seconds_per_element) for replica in runner._model._replicas.all]
             names = [each["name"] for each in lahar.devices()]
             print(json.dumps([runner.device, names, float(abs(y - x @ matrix).max()), paces]))
     """

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import lahar
-from lahar.scheduler.state import track
-from lahar.workers.vulkan.queue_worker import GLANCE, QueueWorker
+from lahar.scheduler.state import slot
+from lahar.workers.vulkan.queue_worker import POLL_INTERVAL, QueueWorker
 from tests.graphs.samples import graph_of
 
 pytestmark = [pytest.mark.no_device, pytest.mark.timeout(120)]
@@ -71,7 +71,7 @@ def runner(device):
         yield runner
         gc.collect()
         assert runner.memory().used == used
-        assert not any(x.tracks for x in runner._model._states_by_device.values())
+        assert not any(x.open_slots for x in runner._model._states_by_device.values())
 
 
 def at_every_moment(runner, action, steps_after, warm=4):
@@ -99,7 +99,7 @@ def test_a_run_that_is_interrupted_has_not_advanced_its_state(runner, warm):
 @pytest.mark.parametrize("device", ["vulkan"], indirect=True)
 def test_the_same_holds_while_a_warm_run_is_handed_to_the_engine(runner, monkeypatch):
     def never_in_time(worker, value, seconds):
-        if seconds != GLANCE:
+        if seconds != POLL_INTERVAL:
             return wait_inline(worker, value, seconds)
         runner._thread._lock._wanted = handed[0] = True
         return False
@@ -174,7 +174,7 @@ def test_an_asyncio_task_that_is_cancelled_after_its_run_has_ended_has_not_advan
         first.cancel()
         return [(await task)["before"].item() for task in later]
 
-    monkeypatch.setattr(track, "PATIENCE", 0.01)
+    monkeypatch.setattr(slot, "ACKNOWLEDGEMENT_TIMEOUT", 0.01)
     with runner.state(CARRY) as state:
         steps_of(runner, state)
         assert asyncio.run(main(state)) == [1, 2][:queued]
@@ -189,7 +189,7 @@ def test_a_blocking_call_in_the_event_loop_does_not_wait_for_ever_on_that_loops_
         assert runner.close() is None if blocking == "close" else steps_of(runner, state) == 2
         assert [(await task)["before"].item() for task in tasks] == [0, 1]
 
-    monkeypatch.setattr(track, "PATIENCE", 0.01)
+    monkeypatch.setattr(slot, "ACKNOWLEDGEMENT_TIMEOUT", 0.01)
     with lahar.Runner(GRAPH, "host") as runner:
         asyncio.run(main(runner, runner.state(CARRY)))
 

@@ -365,8 +365,8 @@ async def test_a_warm_run_that_finds_the_pools_about_to_be_let_go_is_not_left_wa
         state = (model := await engine.load(history(1))).state()
         for _ in range(3):
             await model.run({"x": [[1]]}, state=state)
-        async with state._track.contents.pools._alone():
+        async with state._slot.contents.pools._exclusive():
             nursery.start_soon(lambda: model.run({"x": [[1]]}, state=state))
-            while state._track.is_idle:
+            while state._slot.is_idle:
                 await trio.lowlevel.checkpoint()
         await until(lambda: state.length == 4)

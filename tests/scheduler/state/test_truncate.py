@@ -112,7 +112,7 @@ async def test_under_trio_they_are_plain_calls_that_a_cancelled_run_does_not_hol
         await model.run({"x": [[1], [2], [4]]}, state=state)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(lambda: model.run({"x": np.ones((500, 1))}, state=state))
-            while state._track.is_idle:
+            while state._slot.is_idle:
                 await trio.lowlevel.checkpoint()
             with pytest.raises(lahar.InputError, match="has not ended"):
                 state.truncate(1)

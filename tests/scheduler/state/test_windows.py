@@ -88,7 +88,7 @@ def test_past_its_window_a_token_writes_one_row_and_needs_no_more_memory_or_plan
         memory = set()
         for length in range(69, 700):
             runner.run({"input_ids": [[7]], "attention_mask": np.ones((1, length), np.int64)}, state=state)
-            memory.add((state.nbytes, state._track.contents.lists[0].pool.size))
+            memory.add((state.nbytes, state._slot.contents.lists[0].pool.size))
     assert max(memory) == (2 * 70 * KV_HEADS * HEAD * 4, 128)
     assert len(plans) <= 14, "about three for each power of two of the mask's length"
     assert all(rows_written(plan) == {1} for plan in plans)
@@ -99,7 +99,7 @@ def test_a_long_prompt_takes_only_a_window_of_the_pool_and_a_sink_stores_no_scor
     graph, reference = sliding(8, 1, sinks=True)
     with (runner := load(graph)).state() as state:
         decode(runner, state, reference, 1100)
-        assert state._track.contents.lists[0].pool.size == 64
+        assert state._slot.contents.lists[0].pool.size == 64
     assert max(traced_value(x.count) for step in plans[-1].steps for x in step.results) < 1100**2
 
 

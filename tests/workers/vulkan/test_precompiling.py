@@ -85,7 +85,7 @@ async def test_a_device_that_has_other_work_is_left_alone(cores, vulkan, monkeyp
     after_each_kernel(monkeypatch, (kernels := []).append)
     async with lahar.open_engine("vulkan", workers=2) as engine:
         model, busy = await engine.load(GRAPH), engine._devices[0].backend
-        busy._engage(busy.queue_workers[1:])
+        busy._begin_use(busy.queue_workers[1:])
         await model.plan({"x": X})
         await trio.to_thread.run_sync(busy._precompiler.finish, kernels)
         assert not any(kernel in busy.pipelines for kernel in kernels)
@@ -158,7 +158,7 @@ async def test_prepared_kernels_are_not_compiled_again(vulkan, monkeypatch):
     async with lahar.open_engine("vulkan") as engine:
         model, before = await engine.load(GRAPH), vulkan.made.copy()
         for _ in range(2):
-            await engine._devices[0].backend.prepare(kernels)
+            await engine._devices[0].backend.compile_kernels(kernels)
         made = vulkan.made - before
         assert (made["CreateComputePipelines"], made["QueueSubmit"]) == (len(WEIGHTS), 1)
         assert_close((await model.run({"x": X}))["y"], Y, 1e-4)

@@ -40,7 +40,7 @@ def paced(monkeypatch):
         describe, outcomes = discovery.describe, []
         monkeypatch.setattr(discovery, "describe", lambda *handles: replace(describe(*handles), kind=kind))
         monkeypatch.setattr(queue_worker, "cores", lambda: cores)
-        monkeypatch.setattr("lahar._thread.FALLING_ASLEEP", 30)
+        monkeypatch.setattr("lahar._thread.LOCK_TIMEOUT", 30)
         with lahar.Runner(GRAPH, "vulkan") as runner:
             for _ in range(3):
                 runner.run({"x": X})

@@ -23,7 +23,7 @@ def write_feeds(
 ) -> None:
     for name, ((block, offset, _), _, dtype, shards) in plan.feeds.items():
         if shards:
-            for part, mapped in _pairs(arrays[name], shards, sizes, blocks):
+            for part, mapped in _shard_views(arrays[name], shards, sizes, blocks):
                 mapped[...] = part
         else:
             blocks[block].array(offset, arrays[name].shape, dtype)[...] = arrays[name]
@@ -31,25 +31,25 @@ def write_feeds(
 
 def read_outputs(plan: ExecutionPlan, sizes: Sizes, blocks: Mapping[BlockName, Block]) -> dict[str, Data]:
     """Raises InputError if one of the run's checks has failed."""
-    if plan.checks and any_flag(plan, blocks):
+    if plan.checks and any_check_failed(plan, blocks):
         message = next(text for (x, *_), text in plan.checks if blocks[x.block].array(x.offset, (), WORD))
         raise InputError(message) if message else NotAppended
     outputs: dict[str, Data] = {}
     for (name, ((block, offset, _), _, dtype, shards)), shape in zip(
         plan.outputs.items(), plan.output_shapes(sizes.values), strict=True
     ):
-        if name in plan.staying:
+        if name in plan.device_outputs:
             outputs[name] = DeviceArray(blocks[block], shape, dtype)
         elif shards:
             outputs[name] = whole = np.empty(shape, dtype)
-            for part, mapped in _pairs(whole, shards, sizes, blocks):
+            for part, mapped in _shard_views(whole, shards, sizes, blocks):
                 part[...] = mapped
         else:
             outputs[name] = blocks[block].array(offset, shape, dtype).copy()
     return outputs
 
 
-def _pairs(
+def _shard_views(
     whole: Array, shards: Mapping[Corner, Port], sizes: Sizes, blocks: Mapping[BlockName, Block]
 ) -> Iterator[tuple[Array, Array]]:
     """Each shard's part of an array, and the mapped memory for it."""
@@ -58,7 +58,7 @@ def _pairs(
         yield whole[tuple(slice(start, start + n) for start, n in zip(corner, mapped.shape, strict=True))], mapped
 
 
-def any_flag(plan: ExecutionPlan, blocks: Mapping[BlockName, Block]) -> bool:
+def any_check_failed(plan: ExecutionPlan, blocks: Mapping[BlockName, Block]) -> bool:
     return any(
         np.count_nonzero(blocks[block].array(0, (plan.block_bytes[block] // 4,), WORD)[words])
         for block, words in plan.flags.items()

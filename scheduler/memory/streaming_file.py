@@ -20,7 +20,7 @@ from lahar.workers.backend import Backend, Block
 from lahar.workers.commands import BlockName, Region
 
 
-class Spill:
+class StreamingFile:
     """The file has no name, so it goes with the process. It is read, not mapped, so it is never resident.
 
     It lies in the cache's folder if there is one, since the system's temporary one may itself be in memory.

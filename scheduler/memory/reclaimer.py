@@ -18,19 +18,19 @@ from weakref import WeakSet
 from lahar.graphs.errors import OutOfMemoryError
 from lahar.scheduler.memory.manager import MemoryManager, Preempted
 from lahar.scheduler.memory.weights import WeightStore
-from lahar.workers.eager import in_task
+from lahar.workers.eager import ensure_task
 
 T = TypeVar("T")
 
 
-class Asker(Protocol):
+class Requester(Protocol):
     def may_retry(self, error: OutOfMemoryError) -> bool: ...
 
     def reduce_memory_use(self) -> bool:
         """Returns whether the next attempt will need less than the last."""
 
 
-Way = Callable[[Asker | None], Awaitable[bool]]
+Remedy = Callable[[Requester | None], Awaitable[bool]]
 """Returns whether it has made any room."""
 
 
@@ -39,24 +39,26 @@ class Shrinkable(Protocol):
         """Gives back the memory that it does not need, and returns whether there was any."""
 
 
-class Room:
+class Reclaimer:
     def __init__(self, memory: MemoryManager, weights: WeightStore) -> None:
         self._memory, self._weights = memory, weights
         self.pools: WeakSet[Shrinkable] = WeakSet()
         self.evictable: dict[object, Callable[[], None]] = {}
         """What is kept only as a cache, oldest first, and how to evict it."""
 
-    async def fit(self, attempt: Callable[[], Awaitable[T]], asker: Asker | None = None) -> T:
+    async def fit(self, attempt: Callable[[], Awaitable[T]], requester: Requester | None = None) -> T:
         """Repeats `attempt` until it finds room. An attempt that fails must have let go of what it reserved."""
-        untried: list[Way] = [self._trim, self._ask_for_less, self._shrink_pools]
+        untried: list[Remedy] = [self._trim, self._ask_for_less, self._shrink_pools]
         while True:
             try:
                 return await attempt()
             except Preempted as preempted:
                 await preempted.over.wait()
             except OutOfMemoryError as error:
-                await in_task()
-                if not ((asker is None or asker.may_retry(error)) and await self._make_room(untried, asker)):
+                await ensure_task()
+                if not (
+                    (requester is None or requester.may_retry(error)) and await self._make_room(untried, requester)
+                ):
                     self._weights.stream_less()
                     raise
                 self._memory.trim()  # Or the next attempt would be given the same generous blocks.
@@ -66,26 +68,26 @@ class Room:
         if size > self._memory.budget.shared_bytes:
             self._weights.stream_less()
 
-    async def _make_room(self, untried: list[Way], asker: Asker | None) -> bool:
+    async def _make_room(self, untried: list[Remedy], requester: Requester | None) -> bool:
         while untried or self.evictable:
             if self.evictable and self._trim not in untried:
                 self._evict_older_half()
                 if self._shrink_pools not in untried:  # The rows are free now, but their pools still hold them.
                     untried.append(self._shrink_pools)
                 return True
-            if await untried.pop(0)(asker):
+            if await untried.pop(0)(requester):
                 return True
         return await self._weights.stream_more()
 
-    async def _trim(self, asker: Asker | None) -> bool:
+    async def _trim(self, requester: Requester | None) -> bool:
         return self._memory.trim()
 
     def _evict_older_half(self) -> None:
         for key in list(self.evictable)[: (len(self.evictable) + 1) // 2]:
             self.evictable.pop(key)()
 
-    async def _ask_for_less(self, asker: Asker | None) -> bool:
-        return asker is not None and asker.reduce_memory_use()
+    async def _ask_for_less(self, requester: Requester | None) -> bool:
+        return requester is not None and requester.reduce_memory_use()
 
-    async def _shrink_pools(self, asker: Asker | None) -> bool:
+    async def _shrink_pools(self, requester: Requester | None) -> bool:
         return any([await pools.shrink() for pools in list(self.pools)])

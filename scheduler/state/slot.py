@@ -17,14 +17,14 @@ from lahar.graphs.errors import DisposedError
 from lahar.graphs.tracing.first_state import Pairs
 from lahar.scheduler.state.contents import Contents
 
-PATIENCE = 1.0
+ACKNOWLEDGEMENT_TIMEOUT = 1.0
 """How many seconds a signature is waited for, if a later call may be blocking the caller's event loop."""
 
 
 class Turn:
     """One operation's place in a track's queue."""
 
-    signed = False
+    acknowledged = False
     """A run's caller must set this as the last thing before it returns, or else withdraw the run. It is a plain
     assignment because Python raises KeyboardInterrupt only around calls and in loops."""
     is_async = False
@@ -33,11 +33,11 @@ class Turn:
     """A run's own hold on the contents that it starts from."""
     after: Contents | None = None
 
-    def __init__(self, track: Track) -> None:
-        self.track = track
+    def __init__(self, slot: StateSlot) -> None:
+        self.slot = slot
 
 
-class Track:
+class StateSlot:
     def __init__(self, pairs: Pairs, initial: Contents) -> None:
         self.pairs, self.initial, self.contents = pairs, initial, initial
         self._jobs, self._mailbox = initial.executable.jobs, initial.executable.tensors.mailbox
@@ -53,12 +53,12 @@ class Track:
     @property
     def is_idle(self) -> bool:
         """Whether a turn would begin at once."""
-        return not (self._current or self._waiting) and (not self._last or self._last.signed)
+        return not (self._current or self._waiting) and (not self._last or self._last.acknowledged)
 
     @property
-    def is_warm(self) -> bool:
+    def may_run_eagerly(self) -> bool:
         """Whether a run may begin eagerly. `repair` can mend the counts of rows, but not of whole tensors."""
-        return self.is_idle and not self.contents.whole
+        return self.is_idle and not self.contents.unpooled
 
     # The queue
 
@@ -67,7 +67,7 @@ class Track:
         self._waiting[turn] = begin
         self.advance()
 
-    def ask(self, change: Callable[[], object]) -> None:
+    def call_in_turn(self, change: Callable[[], object]) -> None:
         """Calls a function in a turn of its own."""
 
         def begin() -> None:
@@ -89,7 +89,7 @@ class Track:
             return
         self._advancing = True
         try:
-            while not self._current and self._is_signed():
+            while not self._current and self._is_acknowledged():
                 self.forget_previous()
                 if not self._waiting:
                     break
@@ -110,7 +110,9 @@ class Track:
         """Takes the contents that a run has made, which are held already."""
         assert turn.after and not self._last
         self.contents, self._previous, self._last, turn.after = turn.after, self.contents, turn, None
-        self._mailbox.chores.add(self.advance)  # A caller who has signed makes no call with which to wake the engine.
+        self._mailbox.delivery_hooks.add(
+            self.advance
+        )  # A caller who has signed makes no call with which to wake the engine.
 
     def undo(self, turn: Turn) -> None:
         if self._go_back(turn):
@@ -120,7 +122,7 @@ class Track:
         if self._previous:
             self._previous.release()
             self._previous = self._last = self._awaited = None
-        self._mailbox.chores.discard(self.advance)
+        self._mailbox.delivery_hooks.discard(self.advance)
 
     def repair(self, turn: Turn) -> None:
         """Undoes a run that Ctrl-C has broken off in its caller's thread, perhaps in the middle of any of the above."""
@@ -136,25 +138,25 @@ class Track:
             self.contents, self._previous = self._previous, self.contents
         return undoable
 
-    def _is_signed(self) -> bool:
+    def _is_acknowledged(self) -> bool:
         """Whether the last run stands. If not, a task watches for that on behalf of the turns that wait."""
-        if not (last := self._last) or last.signed:
+        if not (last := self._last) or last.acknowledged:
             return True
         if self._waiting and self._awaited is not last:
             try:
-                self._jobs.start(partial(self._watch, last))
+                self._jobs.start(partial(self._await_acknowledgement, last))
             except DisposedError:
                 return True
             self._awaited = last
         return False
 
-    async def _watch(self, turn: Turn) -> None:
-        deadline = trio.current_time() + PATIENCE
+    async def _await_acknowledgement(self, turn: Turn) -> None:
+        deadline = trio.current_time() + ACKNOWLEDGEMENT_TIMEOUT
         try:
-            while self._last is turn and not turn.signed:
+            while self._last is turn and not turn.acknowledged:
                 if trio.current_time() > deadline and not all(x.is_async for x in self._waiting):
                     break
                 await trio.sleep(0.001)
         finally:
-            turn.signed = True
+            turn.acknowledged = True
             self.advance()

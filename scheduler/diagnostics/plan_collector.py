@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from lahar.graphs.ir.layers import Layer
 from lahar.scheduler.planning.plan import DetailedPlan, Phase
-from lahar.scheduler.runtime.executor import Observed
+from lahar.scheduler.runtime.executor import ObservedStage
 from lahar.workers.backend import Backend, Block
 from lahar.workers.commands import BlockName
 
@@ -17,7 +17,7 @@ class PlanCollector:
         self.plans: dict[DetailedPlan, None] = {}
         self.host_layers: dict[str, None] = {}
 
-    async def execute(self, observed: Observed, phase: Phase, blocks: Mapping[BlockName, Block]) -> None:
+    async def execute(self, observed: ObservedStage, phase: Phase, blocks: Mapping[BlockName, Block]) -> None:
         self.plans[observed.plan] = None
         await self._backend.execute(phase.segments, blocks, key=None if observed.plan.streams else observed.plan)
 

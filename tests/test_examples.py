@@ -119,36 +119,41 @@ def test_transcribe_keeps_what_the_first_run_heard(shared_runners):
         assert list(transcribe.decode(decoder, heard, [7, 7], end=16)) == [2, 13, 14, 15]
 
 
-PAGES = [
-    pytest.param(
-        page,
-        id=page.name,
-        marks=[pytest.mark.no_device] * (page.stem in ("onnxruntime", "pytorch", "ray", "serving", "text")),
-    )
-    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_a_pages_python_runs_and_its_links_lead_somewhere(page, tmp_path):
+def blocks_of(page, language):
+    """Joins a page's fenced blocks of one language. Its `python` is one script, which prints its `output`."""
+    return "\n".join(re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text(encoding="utf-8")))
+
+
+@pytest.mark.no_device
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
     text = page.read_text(encoding="utf-8")
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page
         assert target.exists()
         headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8")) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], (file, anchor)
-    if code := "\n".join(re.findall(r"(?s)```python\n(.*?)```", text)):
-        (tmp_path / "examples").symlink_to(ROOT / "examples")
-        run = partial(on_local_ray, home=tmp_path) if re.search(r"\bray\b", code) else printed_by
-        with ExitStack() as stack:
-            if "localhost:8000" in code:
-                arguments = re.search(r"(?m)^lahar serve (.*)", text)[1].split()
-                code = code.replace("localhost:8000", stack.enter_context(serving(*arguments, cwd=ROOT)).address)
-            run(f"import os, sys; os.chdir(sys.argv[1])\n{code}", tmp_path)
+
+
+@pytest.mark.no_device
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page, "python")], ids=lambda page: page.name)
+def test_a_pages_python_prints_what_the_page_shows(page, tmp_path):
+    code = blocks_of(page, "python")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    run = partial(on_local_ray, home=tmp_path) if re.search(r"\bray\b", code) else printed_by
+    with ExitStack() as stack:
+        if "localhost:8000" in code:
+            arguments = re.search(r"(?m)^lahar serve (.*\.lahar)$", blocks_of(page, "sh"))[1].split()
+            code = code.replace("localhost:8000", stack.enter_context(serving(*arguments, cwd=ROOT)).address)
+        printed = run(f"import os, sys; os.chdir(sys.argv[1])\n{code}", tmp_path)
+    assert printed.split() == blocks_of(page, "output").split()
 
 
 def test_the_contributors_examples_work(cache):
-    code = "\n".join(re.findall(r"(?s)```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")))
+    code = blocks_of(ROOT / "CONTRIBUTING.md", "python")
     trial = """
         import lahar
         from tests.answers import assert_close, kernels_of, normal

@@ -11,7 +11,7 @@ from tests.graphs.samples import graph_of, only_on
 on_devices = only_on("vulkan", "discrete", "minimal")
 
 BOUNDS = {2: 2e-6, 4: 1e-5}
-"""As docs/operators.md states them."""
+"""As docs/accuracy.md states them."""
 
 
 @pytest.fixture(params=[2, 4])
@@ -60,7 +60,7 @@ def direct(x, w):
 
 
 def assert_as_direct(y, x, w):
-    """Each output is judged beside its own terms and no other's, as docs/operators.md states."""
+    """Each output is judged beside its own terms and no other's, as docs/accuracy.md states."""
     expected, terms = direct(x, w)
     finite = np.isfinite(expected)
     np.testing.assert_array_equal(y[~finite], expected[~finite])

@@ -37,13 +37,13 @@ def advance(reply, outputs, advance=Reply.advance):
         raise lahar.OutOfMemoryError("it cannot fit")
     return advance(reply, outputs)
 
-def with_small_buffer(stream, wrap=listening._SendTimeoutStream):
+def with_small_buffer(stream, wrap=listening._Client):
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     return wrap(stream)
 
 shortages = [0, 1, 9]
 signal.signal(signal.SIGUSR1, report)
-Reply.advance, listening._SendTimeoutStream = advance, with_small_buffer
+Reply.advance, listening._Client = advance, with_small_buffer
 """
 """The server prints its open states on request, soon waits for a reader, and fails after a prompt of three tokens.
 Its first replies to prompts of five tokens run out of memory."""

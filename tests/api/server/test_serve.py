@@ -293,6 +293,13 @@ def test_a_client_that_leaves_cancels_its_run(server, client):
     assert not pending(server, "counting")
 
 
+def test_a_client_that_hangs_up_between_requests_frees_its_socket_at_once(server):
+    before = (files := psutil.Process(server.pid).num_fds)()
+    for _ in range(20):
+        assert ask(server, INFER, GOOD)[0] == 200
+    wait_for(lambda: files() <= before)
+
+
 def test_64_clients_share_batches_and_get_their_own_answers_in_flat_memory(server, client):
     def statistics():
         return client.get_inference_statistics("dense")["model_stats"][0]

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Generator, Mapping, Sequence
-from dataclasses import fields
+import threading
+import time
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lahar._runner import Runner
-from lahar.graphs.errors import InputError, UnsupportedError
+from lahar.graphs.errors import InputError, OutOfMemoryError, UnsupportedError
 from lahar.text._graphs import graph_of
 from lahar.text._options import Options
 from lahar.text._repository import find
@@ -20,9 +24,53 @@ from lahar.text._repository import find
 if TYPE_CHECKING:
     from lahar.text._decoder import Decoder
     from lahar.text._encoder import Encoder
+    from lahar.text._reply import Reply
 
 MAX_BATCH = 32
 """Replies that several threads generate at once share their runs."""
+
+PATIENCE = 5
+"""Seconds for which a reply may go unread, before the others stop waiting for its memory."""
+
+
+@dataclass(eq=False)
+class _Place:
+    alone: bool
+    unread_since: float = math.inf
+
+    def hand_over(self, text: str) -> Iterator[str]:
+        self.unread_since = time.monotonic()
+        yield text
+        self.unread_since = math.inf
+
+
+class _ReplyQueue:
+    """Replies run together, in the order of their arrival. One that asks to be alone waits for all before it to end,
+    and those after it wait for it.
+
+    Nobody waits for a reply that has long gone unread, since its reader may be the very thread that would wait.
+    """
+
+    def __init__(self) -> None:
+        self._places: list[_Place] = []
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def place(self, *, alone: bool) -> Iterator[_Place]:
+        self._places.append(place := _Place(alone))
+        try:
+            with self._changed:
+                while self._must_wait(place):
+                    self._changed.wait(PATIENCE / 10)
+            yield place
+        finally:
+            with self._changed:
+                self._places.remove(place)
+                self._changed.notify_all()
+
+    def _must_wait(self, place: _Place) -> bool:
+        earlier = self._places[: self._places.index(place)]
+        return any((place.alone or x.alone) and time.monotonic() < x.unread_since + PATIENCE for x in earlier)
 
 
 class TextModel:
@@ -32,6 +80,7 @@ class TextModel:
         self, name: str, runner: Runner, decoder: Decoder | None = None, encoder: Encoder | None = None
     ) -> None:
         self._name, self._runner, self._decoder, self._encoder = name, runner, decoder, encoder
+        self._replies = _ReplyQueue()
 
     @property
     def device(self) -> str:
@@ -74,13 +123,23 @@ class TextModel:
         self.close()
 
     def _generate(self, decoder: Decoder, prompt: Sequence[int], options: Options) -> Generator[str, None, None]:
-        """Yields an empty piece first, once the reply has begun."""
-        with decoder.begin(self._runner, prompt, options) as reply:
-            yield ""
-            while not reply.finish_reason:
-                piece = reply.advance(self._runner.run(reply.feeds(), state=reply.state))
-                if piece and piece.text:
-                    yield piece.text
+        """Yields an empty piece first, once the reply has begun.
+
+        A reply that runs out of memory beside others gives up its state, and goes on when it can have the memory alone.
+        """
+        reply = decoder.begin(self._runner, prompt, options)
+        with suppress(OutOfMemoryError), self._replies.place(alone=False) as place, reply:
+            yield from place.hand_over("")
+            yield from self._pieces(reply, place)
+        if not reply.finish_reason:
+            with self._replies.place(alone=True) as place, reply:
+                yield from self._pieces(reply, place)
+
+    def _pieces(self, reply: Reply, place: _Place) -> Iterator[str]:
+        while not reply.finish_reason:
+            piece = reply.advance(self._runner.run(reply.feeds(), state=reply.state))
+            if piece and piece.text:
+                yield from place.hand_over(piece.text)
 
 
 def load(name: str | os.PathLike[str], *, quantize: str | None = None, **options: Any) -> TextModel:

@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import lahar
-from lahar.text import _reply
+from lahar.text import _model, _reply
 from tests.answers import from_hub
 from tests.api.text.tiny import END, decoder_logits, tiny_decoder, write_json
 
@@ -117,6 +117,31 @@ def test_an_iterator_that_the_garbage_collector_ends_leaves_no_emptied_state_in_
         gc.collect()
         entries = model._decoder._prefixes._entries
         assert [entry.state.length for entry in entries] == [len(entry.tokens) for entry in entries] != []
+
+
+@pytest.mark.no_device
+def test_replies_that_outgrow_the_memory_together_wait_and_are_unchanged(folder, monkeypatch):
+    """A reply does not wait for one that goes unread."""
+
+    def reply(seed):
+        return model.chat(said("Hello"), seed=seed, max_tokens=8)
+
+    def run(feeds, state):
+        if len(states := states_of_replies()) > 2 or (len(states) == 2 and not refused.count(2)):
+            refused.append(len(states))
+            raise lahar.OutOfMemoryError("it cannot fit")
+        return usual(feeds, state=state)
+
+    with lahar.text.load(folder, quantize="none", device="host") as model, ThreadPoolExecutor(4) as pool:
+        alone, usual, refused = ["".join(reply(seed)) for seed in range(4)], model._runner.run, []
+        (states_of_replies,) = [x.open_slots.copy for x in model._runner._queue.dispatcher.states.values()]
+        monkeypatch.setattr(model._runner, "run", run)
+        monkeypatch.setattr(_model, "PATIENCE", 0.2)
+        unread = reply(1)
+        assert ["".join(reply(0)), "".join(unread), refused] == [*alone[:2], [2]]
+        monkeypatch.setattr(_model, "PATIENCE", 60)
+        assert list(pool.map("".join, list(map(reply, range(4))))) == alone
+        assert 4 in refused
 
 
 @pytest.mark.no_device

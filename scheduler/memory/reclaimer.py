@@ -3,7 +3,8 @@
 The memory manager has already freed idle allocations and waited for other runs. If the work still does not fit:
 
 1. Allocations that are idle are freed, in case it was the driver that ran out.
-2. States that are kept only as a cache are evicted, the older half at a time, whenever there are any.
+2. States that are kept only as a cache are evicted, the older half at a time, whenever there are any. If that is
+   not enough, their pools shrink before any more are evicted.
 3. The asker uses less: exact plans in place of its buckets', and pools with no rows to spare.
 4. The pools of every model's states shrink to the rows that are in use.
 5. Models that may stream their weights keep fewer on the device, again and again.
@@ -70,10 +71,9 @@ class Reclaimer:
 
     async def _make_room(self, untried: list[Remedy], requester: Requester | None) -> bool:
         while untried or self.evictable:
-            if self.evictable and self._trim not in untried:
+            if self.evictable and untried[:1] not in ([self._trim], [self._shrink_pools]):
                 self._evict_older_half()
-                if self._shrink_pools not in untried:  # The rows are free now, but their pools still hold them.
-                    untried.append(self._shrink_pools)
+                untried.insert(0, self._shrink_pools)  # The rows are free now, but their pools still hold them.
                 return True
             if await untried.pop(0)(requester):
                 return True

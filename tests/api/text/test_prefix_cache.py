@@ -80,6 +80,15 @@ def test_cached_states_give_way_to_a_new_state_and_to_a_tensor_oldest_first(devi
         assert read(runner, prefixes, [1] * 10)[1]["past"].shape == (10, WIDTH)
 
 
+def test_a_tensor_evicts_no_more_cached_states_than_it_must(device):
+    with lahar.Runner(recorder(), device, memory_limit=24 << 20) as runner:
+        prefixes = PrefixCache()
+        for token in range(1, 9):  # 8 MiB in all
+            read(runner, prefixes, [token] * 1024)
+        with runner.empty((18 << 20,), np.uint8):
+            assert [bool(prefixes.longest([token])) for token in range(1, 9)] == [False] * 4 + [True] * 4
+
+
 @pytest.mark.no_device
 def test_a_state_that_is_cached_while_a_run_looks_for_room_gives_way_too():
     room, evict = Reclaimer(Mock(), Mock(stream_more=AsyncMock(return_value=False))), Mock()

@@ -7,11 +7,21 @@ does a threshold that the application sets meanwhile.
 
 import gc
 import sys
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 THRESHOLD = 1_000_003
 """How many new objects set off a collection. No application is likely to choose this very number."""
+
+_phases = OrderedDict.fromkeys(["start", "stop"])
+"""The collector's latest phase comes last. In a callback written in Python, a Ctrl-C could strike and be lost."""
+gc.callbacks.append(_phases.move_to_end)  # type: ignore[arg-type]
+
+
+def is_collecting() -> bool:
+    """Whether the caller may be a finalizer that the collector has called, in the middle of any other code."""
+    return list(_phases)[-1] == "start"
 
 
 @contextmanager

@@ -16,6 +16,8 @@ from functools import partial
 
 import trio
 
+from lahar.graphs.collector import is_collecting
+
 
 class Mailbox:
     """Make it in the engine's thread."""
@@ -82,9 +84,10 @@ class Finalizer:
         mailbox.finalizers.add(self)
 
     def close(self) -> None:
+        """The cycle collector may call it while the engine is halfway through a change, so that call is posted."""
         self.closed = True
         if self._references:
-            self._mailbox.call(self._finalize, now=True)
+            self._mailbox.call(self._finalize, now=not is_collecting())
             self._references = []
 
     def _finalize(self) -> None:

@@ -1,5 +1,6 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -151,3 +152,17 @@ def test_an_output_can_be_kept_by_a_thread_that_has_set_no_context_variable():
     with lahar.Runner(scaling(), "host") as runner, ThreadPoolExecutor(1) as pool:
         kept = pool.submit(runner.run, {"x": [[1, 2]]}, keep=["y"]).result()["y"]
         assert runner.download(kept).tolist() == [[2, 4]]
+
+
+async def test_a_close_that_the_collector_makes_waits_until_the_engine_is_between_changes():
+    def reading(tensor):
+        with closing(tensor):
+            yield
+
+    async with lahar.open_engine("host") as engine:
+        cycle = [reading(tensor := engine.empty((1000,)))]
+        cycle += [cycle, next(cycle[0])]
+        del cycle
+        gc.collect()
+        assert (tensor.closed, engine.memory().used) == (True, 4000)
+        await until(lambda: not engine.memory().used)

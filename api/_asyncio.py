@@ -18,11 +18,15 @@ from lahar.graphs.errors import DisposedError
 T = TypeVar("T")
 
 Link: TypeAlias = "Future[tuple[Any, Link] | None]"
+"""One future of the chain. Its result is an item and the next future, or None when the items have ended."""
 
 
 @asynccontextmanager
 async def read_for_trio(items: AsyncIterable[T]) -> AsyncIterator[AsyncIterator[T]]:
-    """An item is read only when trio asks for one, and none is read once the block has been left."""
+    """Yields an iterator with which a trio task can read these items.
+
+    An item is read only when trio asks for one, and none is read once the block has been left.
+    """
     asked, link = asyncio.Semaphore(0), Future[Any]()
     reader = asyncio.create_task(_read(items, asked, link))
     followed = _follow(link, partial(asyncio.get_running_loop().call_soon_threadsafe, asked.release))
@@ -35,6 +39,7 @@ async def read_for_trio(items: AsyncIterable[T]) -> AsyncIterator[AsyncIterator[
 
 
 async def _read(items: AsyncIterable[T], asked: asyncio.Semaphore, link: Link) -> None:
+    """The asyncio side: puts one item in the chain each time that `asked` is released."""
     try:
         async with aclosing(items) if isinstance(items, AsyncGenerator) else nullcontext():
             await asked.acquire()
@@ -51,6 +56,7 @@ async def _read(items: AsyncIterable[T], asked: asyncio.Semaphore, link: Link) -
 
 
 async def _follow(link: Link, ask: Callable[[], object]) -> AsyncIterator[Any]:
+    """The trio side: asks for an item, waits for its link, and yields it."""
     token = trio.lowlevel.current_trio_token()
 
     def wake(done: trio.Event, _: Link) -> None:

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class _Condition(threading.Condition):
-    """`with` goes straight to the lock. The usual methods are Python, and can be interrupted while they hold it."""
+    """A condition whose `with` calls the lock directly. Ctrl-C could interrupt the usual methods with the lock held."""
 
     __enter__ = property(attrgetter("_lock.__enter__"))
     __exit__ = property(attrgetter("_lock.__exit__"))
@@ -22,7 +22,7 @@ class InterruptibleFuture(Future[T]):
         self._condition = _Condition()
 
     def wait(self) -> None:
-        """Blocks until it is done. Unlike a condition's wait, a queue's is a single call."""
+        """Blocks until the future is done. It waits on a queue, which unlike a condition takes a single C call."""
         done = SimpleQueue[object]()
         self.add_done_callback(done.put)
         done.get()

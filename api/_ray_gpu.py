@@ -11,7 +11,7 @@ from lahar.workers.vulkan import discovery
 
 
 def assigned_device() -> str | int | None:
-    """As `device=` takes it, or None if Ray assigned no GPU. Of several, the first."""
+    """Returns the actor's first GPU as a value for `device=`, or None if Ray assigned none."""
     if not ray.is_initialized() or not (ids := sorted(map(str, ray.get_gpu_ids()))):  # Asking would start Ray.
         return None
     gpu = ids[0]
@@ -28,6 +28,7 @@ def assigned_device() -> str | int | None:
 
 
 def _nvidia(gpu: str) -> str:
+    """Returns the UUID of the GPU with this CUDA index."""
     query = ["nvidia-smi", "--query-gpu=uuid,name", "--format=csv,noheader"]
     if (process := subprocess.run(query, capture_output=True, text=True)).returncode:
         raise _unknown(gpu, f"nvidia-smi failed: {process.stdout.strip()}")
@@ -41,6 +42,7 @@ def _nvidia(gpu: str) -> str:
 
 
 def _amd(gpu: str) -> str:
+    """Returns the PCI address of the GPU with this HIP index."""
     import amdsmi  # Ray found these GPUs with it.
 
     if "ROCR_VISIBLE_DEVICES" in os.environ:
@@ -56,6 +58,7 @@ def _amd(gpu: str) -> str:
 
 
 def _only_one(gpu: str) -> int:
+    """Returns the Vulkan index of the machine's only GPU. With more than one, nothing says which Ray means."""
     with discovery.instance() as instance:
         found = [adapter.index for adapter in discovery.adapters(instance) if adapter.kind != "software"]
     if gpu != "0" or len(found) != 1:

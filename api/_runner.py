@@ -1,6 +1,6 @@
-"""The blocking, thread-safe face of an engine and one model.
+"""`lahar.Runner`: a blocking, thread-safe interface to one model and the engine that runs it.
 
-It imports trio and the scheduler only when the first runner is made, so that the driver can start meanwhile.
+This module imports trio and the scheduler only when the first runner is made, so that the driver can start meanwhile.
 """
 
 from __future__ import annotations
@@ -46,7 +46,10 @@ W = TypeVar("W", bound="Observer")
 
 
 class Runner:
-    """Takes the options of `open_engine` and of `engine.load`. The engine ends when its last runner is closed."""
+    """Loads a graph on a device, and runs it from any thread. Close it, or use it in a `with` block.
+
+    It takes the options of `open_engine` and of `Engine.load`. The engine ends when its last runner is closed.
+    """
 
     _closed: bool
 
@@ -91,7 +94,7 @@ class Runner:
         queues: int = 1,
         stream_weights: bool = False,
     ) -> Runner:
-        """A runner for another graph, on the same engine and budget. Close it too."""
+        """Returns a runner for another graph, on the same engine and memory budget. That runner must be closed too."""
         options = {"max_batch": max_batch, "max_delay": max_delay, "stream_weights": stream_weights}
         return runner_on(self._open_thread(), graph, precision=precision, queues=queues, **options)
 
@@ -103,7 +106,7 @@ class Runner:
         into: Mapping[str, Tensor] | None = None,
         state: State | None = None,
     ) -> Outputs:
-        """See `Model.run`."""
+        """Runs the model, and returns its outputs by name. `Model.run` describes the arguments."""
         self._thread.check_may_wait()
         request = self._request(feeds, keep, into, state, copy=False)
         try:
@@ -123,7 +126,10 @@ class Runner:
         into: Mapping[str, Tensor] | None = None,
         state: State | None = None,
     ) -> Future[Outputs]:
-        """Starts a run. The caller may reuse its arrays at once. The future reports errors, and can cancel it."""
+        """Starts a run, and returns a future that reports its outputs or its error and can cancel it.
+
+        The feeds are copied, so the caller may reuse its arrays at once.
+        """
         future, request = InterruptibleFuture["Outputs"](), None
         try:
             self._start(request := self._request(feeds, keep, into, state, copy=True), future)
@@ -145,7 +151,7 @@ class Runner:
         into: Mapping[str, Tensor] | None = None,
         state: State | None = None,
     ) -> Outputs:
-        """`run` for asyncio. Cancelling the task cancels the run."""
+        """Runs the model from an asyncio task. Cancelling the task cancels the run."""
         asyncio = _asyncio_running("run_async", "model.run")
         request, future = self._request(feeds, keep, into, state, copy=True), InterruptibleFuture["Outputs"]()
         if request.turn:
@@ -161,7 +167,7 @@ class Runner:
             raise
 
     def state(self, carry: Mapping[str, str] | None = None, initial: Mapping[str, Any] | None = None) -> State:
-        """See `Model.state`."""
+        """Returns a new state to pass to `run`. `Model.state` describes the arguments."""
         from lahar.scheduler.model import state_for
 
         return state_for(self._model, carry, initial, self._open_thread().wait)
@@ -175,7 +181,10 @@ class Runner:
         pad: Mapping[str, int] | None = None,
         errors: Literal["raise", "return"] = "raise",
     ) -> Iterator[Any]:
-        """See `Model.stream`. The items are read in another thread. Dropping the iterator cancels the rest."""
+        """Runs each of `items` in batches, and yields their outputs in order. `Model.stream` describes the options.
+
+        The items are read in another thread. Dropping the iterator cancels the runs that have not ended.
+        """
         make = partial(self._model.stream, items, max_batch=max_batch, max_delay=max_delay, pad=pad, errors=errors)
         return self._stream_results(self._open_thread().call(make))
 
@@ -188,7 +197,10 @@ class Runner:
         pad: Mapping[str, int] | None = None,
         errors: Literal["raise", "return"] = "raise",
     ) -> AsyncIterator[Any]:
-        """`stream` for asyncio, whose items may come from an asyncio iterator. Closing it cancels the rest."""
+        """Does what `stream` does, under asyncio. The items may come from an asyncio iterator.
+
+        Closing the returned iterator cancels the runs that have not ended.
+        """
         from lahar._asyncio import read_for_trio
         from lahar.scheduler.requests.stream import next_results
 
@@ -204,39 +216,45 @@ class Runner:
                 self._thread.submit_cleanup(stream.__aexit__)
 
     def plan(self, feeds: Mapping[str, Any]) -> Plan:
-        """See `Model.plan`."""
+        """Compiles the model for these feeds, and reports the steps and the memory of a run. See `Model.plan`."""
         return self._open_thread().wait(partial(self._model.plan, feeds))
 
     def profile(self, feeds: Mapping[str, Any]) -> Profile:
-        """See `Model.profile`."""
+        """Runs the model with every step timed, and reports where the time and the memory went."""
         return self._open_thread().wait(partial(self._model.profile, feeds))
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
-        """See `Engine.trace`."""
+        """Records the engine's work inside a `with` block to a file, in Chrome's trace format."""
         return self._open_thread().engine.trace(path)
 
     def upload(self, array: ArrayLike) -> Tensor:
+        """Copies an array to the device."""
         return self._open_thread().wait(partial(self._thread.engine.upload, array))
 
     def empty(self, shape: Iterable[int], dtype: DTypeLike = np.float32) -> Tensor:
+        """Allocates a tensor on the device without setting its contents, as a destination for `into`."""
         from lahar.scheduler.engine import empty_with_room
 
         return self._open_thread().wait(partial(empty_with_room, self._thread.engine, shape, dtype))
 
     def download(self, tensor: Tensor) -> Array:
+        """Copies a tensor from the device to a new array."""
         return self._open_thread().wait(partial(self._thread.engine.download, tensor))
 
     def scope(self) -> Scope:
+        """Returns a `with` block that closes the tensors which this thread makes inside it."""
         return self._open_thread().engine.scope()
 
     def trim(self) -> None:
+        """Returns the engine's cached memory to the driver."""
         self._open_thread().call(self._thread.engine.trim)
 
     def memory(self) -> Memory:
+        """Returns a snapshot of the engine's memory, for all its models together."""
         return self._open_thread().call(self._thread.engine.memory)
 
     def close(self) -> None:
-        """Waits for the runs that were submitted, and frees the model. Harmless twice."""
+        """Waits for the runs that were submitted, and frees the model. Closing twice does nothing."""
         if not self._thread.is_forked_copy:
             try:
                 submitted = {} if self._thread.is_current else self._submitted.copy()
@@ -261,6 +279,7 @@ class Runner:
         self.close()
 
     def _attach(self, thread: EngineThread, graph: Graph, **options: Any) -> None:
+        """Loads the graph on a thread's engine, and keeps that thread running until this runner is closed."""
         from lahar.scheduler.model import queue_of, request_for
 
         self._thread, self._user, self._closed = thread, object(), False
@@ -317,7 +336,10 @@ class Runner:
 
 
 def _starting_the_driver(device: object, workers: object, queues: object) -> AbstractContextManager[None]:
-    """Only for a process's first engine, on one Vulkan device. The engine itself reports what is wrong with these."""
+    """Opens the Vulkan device in the background while the caller imports the scheduler.
+
+    It does so only for a process's first engine, on one device. Invalid arguments are left for the engine to report.
+    """
     if "lahar.scheduler.engine" in sys.modules or not isinstance(device, str | int) or device in ("host", "all"):
         return nullcontext()
     if not (isinstance(workers, int | None) and isinstance(queues, int)) or (workers or 1) < 1:
@@ -326,7 +348,7 @@ def _starting_the_driver(device: object, workers: object, queues: object) -> Abs
 
 
 def _asyncio_running(method: str, instead: str) -> ModuleType:
-    """Importing asyncio takes a while, and its users have done so."""
+    """Returns the asyncio module, or raises under trio. The import is slow, so only asyncio's users pay for it."""
     import asyncio
 
     import trio
@@ -355,12 +377,12 @@ def shares_engine(one: Runner, other: Runner) -> bool:
 
 
 def with_model(runner: Runner, work: Callable[[Model], Awaitable[T]]) -> T:
-    """Does some work on a runner's model in the engine's thread. It is no method, since those are all public."""
+    """Awaits `work(model)` in the engine's thread, and returns its result."""
     return runner._open_thread().wait(partial(work, runner._model))
 
 
 def run_observed(runner: Runner, feeds: Mapping[str, Any], kind: Callable[[Executable], W]) -> tuple[Outputs, W]:
-    """Runs once under a new observer, and gives the outputs and the observer."""
+    """Runs the model once under a new observer of this kind. Returns the outputs and the observer."""
     from lahar.scheduler.model import executable_of, observe
 
     observer = kind(executable_of(runner._model))

@@ -5,7 +5,7 @@ from lahar.graphs.model.graph import Graph
 
 
 def output_types(graph: Graph) -> dict[str, TensorType]:
-    """As the file declares them. A type, a shape or a size that it leaves out is inferred, where that takes no data."""
+    """Returns each output's declared type, with what the file leaves out inferred wherever that takes no data."""
     types = dict(graph.outputs)
     if partial := [name for name, (dtype, shape) in types.items() if dtype is None or shape is None or None in shape]:
         for name, inferred in Graph(layers_of(graph), {}).select(partial).outputs.items():

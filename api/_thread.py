@@ -25,14 +25,14 @@ from lahar.workers.opening import DeviceChoice
 T = TypeVar("T")
 
 LOCK_TIMEOUT = 1e-3
-"""How many seconds a caller waits for the loop, which may still be tidying up after that caller's last run."""
+"""How many seconds a caller waits for `EngineLock`. The loop may still be cleaning up after that caller's last run."""
 
 _running: set["EngineThread"] = set()
 
 
 @atexit.register
 def _stop_all() -> None:
-    """Drivers crash if the interpreter ends under their work, so cancel it and close the devices first."""
+    """Closes every engine at exit, because drivers crash if the interpreter ends while they are working."""
     for thread in _running.copy():
         if not thread.is_forked_copy:
             thread.stop()
@@ -40,11 +40,14 @@ def _stop_all() -> None:
 
 
 class EngineLock(trio.abc.Instrument):
-    """The engine's loop holds this whenever it is awake. While it sleeps, a caller may take it to run eagerly.
+    """Lets a caller's thread run a request eagerly (workers/eager.py) while the engine's trio loop sleeps.
 
-    If the loop wakes meanwhile, the caller leaves its run behind within a few milliseconds, and the loop takes that
-    over before it does anything else. So no other caller, timer or closing of the engine waits long. Make it in the
-    loop.
+    1. The loop holds the lock whenever it is awake, so an eager run never overlaps with any of the loop's work.
+    2. If the loop wakes during an eager run, the caller stops and releases the lock within a few milliseconds. So no
+       other caller, timer or closing of the engine waits long.
+    3. The loop takes over an unfinished eager run before it does anything else.
+
+    It must be created inside the loop, which then owns the lock.
     """
 
     def __init__(self) -> None:
@@ -52,6 +55,7 @@ class EngineLock(trio.abc.Instrument):
         self._lock.acquire()
         self._wanted = self._taken = False
         self._take_over: Callable[[], None] | None = None
+        """Hands the loop an eager run that its caller has left unfinished."""
 
     def before_io_wait(self, timeout: float) -> None:
         if timeout:
@@ -66,7 +70,10 @@ class EngineLock(trio.abc.Instrument):
                 take_over()
 
     def start(self, queue: RequestQueue, request: Request, mailbox: Mailbox) -> bool:
-        """Returns whether it has started the request. Unless that has also ended, the caller must wake the loop."""
+        """Tries to start the request in this thread, and returns whether it has.
+
+        If the request has started but not ended, the caller must wake the loop, which then takes it over.
+        """
         if self._wanted or self._taken:
             return False
         try:
@@ -116,7 +123,7 @@ class EngineThread:
 
     @property
     def is_forked_copy(self) -> bool:
-        """Whether this is a forked child's copy, which has no thread behind it."""
+        """Whether this object was copied into a forked child, where its thread does not exist."""
         return os.getpid() != self._process
 
     @property
@@ -131,9 +138,9 @@ class EngineThread:
         return self._send_work(work, InterruptibleFuture())
 
     def run(self, queue: RequestQueue, request: Request) -> Outputs:
-        """Blocks for a request's outputs. It starts in this very thread, unless that would overtake other work.
+        """Blocks until a request ends, and returns its outputs. If this raises, the caller must `withdraw` it.
 
-        If this raises, the caller must `withdraw` the request.
+        The request starts in the calling thread, unless it would then overtake work that was sent earlier.
         """
         started = not (self._pending or self.is_forked_copy) and self._lock.start(queue, request, self._mailbox)
         if started and request.done.is_set():
@@ -143,7 +150,7 @@ class EngineThread:
         )
 
     def submit_request(self, queue: RequestQueue, request: Request, future: Future[Outputs]) -> None:
-        """The request takes its place in the queue before whatever this thread asks for next."""
+        """Queues a request, ahead of whatever this thread sends next. The future reports how it ends."""
         future.add_done_callback(lambda done: self.withdraw(queue, request) if done.cancelled() else None)
         self._send(partial(_notify_when_done, queue, request, future, submit=True), future, now=self.is_current)
 
@@ -151,7 +158,7 @@ class EngineThread:
         self._mailbox.call(queue.withdraw, request, now=True)
 
     def submit_cleanup(self, work: Callable[[], Awaitable[object]]) -> None:
-        """Starts cleanup work without waiting for it. It is skipped if the engine has closed, which cleans up too."""
+        """Starts work without waiting for it. It is skipped if the engine has closed, since closing cleans up too."""
         with suppress(LaharError):
             self.submit(work)
 
@@ -201,7 +208,7 @@ class EngineThread:
         return future
 
     def _send(self, begin: Callable[[], None], future: Future[Any], *, now: bool = False) -> None:
-        """Has the engine's thread call `begin`, which must see to it that the future ends."""
+        """Has the engine's thread call `begin`, which must make sure that the future ends."""
         if self.is_forked_copy:
             raise DeviceError("a runner cannot be used after a fork. Start processes with the 'spawn' method.")
         future.add_done_callback(self._pending.discard)
@@ -214,7 +221,7 @@ class EngineThread:
             raise
 
     def _main(self, opened: Future[Engine], device: DeviceChoice, options: dict[str, Any]) -> None:
-        """Whatever keeps the engine from opening, trio's own start included, is raised in the thread that waits."""
+        """The thread's body. An error that keeps trio or the engine from starting goes to the `opened` future."""
         try:
             trio.run(self._serve, opened, device, options)
         except Exception as error:
@@ -245,7 +252,7 @@ class EngineThread:
 
 
 def _wait_for_future(send: Callable[[Future[T]], object]) -> T:
-    """Sends a new future to the engine, and waits for its result. An interrupt cancels it."""
+    """Passes a new future to `send`, and waits for its result. An interrupt such as Ctrl-C cancels the future."""
     future = InterruptibleFuture[T]()
     try:
         send(future)
@@ -277,7 +284,7 @@ async def _run_into_future(work: Callable[[], Awaitable[T]], future: Future[T], 
 
 
 def _notify_when_done(queue: RequestQueue, request: Request, future: Future[Outputs], *, submit: bool) -> None:
-    """Has a request's end told to a future. If that has been cancelled by then, the request is undone."""
+    """Puts the request's result in the future when it ends, or withdraws it if the future was cancelled."""
 
     def tell() -> None:
         if not future.set_running_or_notify_cancel():

@@ -38,7 +38,7 @@ class Predictor:
         self._max_batch, self._pad = max_batch, pad
 
     def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
-        """Each row is an item of a stream, so that no answer depends on where Ray cut the batches."""
+        """Runs one batch of columns. Each row is an item of a stream, so no answer depends on Ray's batch size."""
         graph = self._runner.graph
         if not isinstance(batch, Mapping):
             raise InputError(f"a batch must be a dict of columns but is a {type(batch).__name__}. Omit batch_format.")
@@ -56,7 +56,7 @@ class Predictor:
 
 
 def _cell(name: str, cell: Any) -> Array:
-    """Parquet's lists of lists come as arrays of arrays."""
+    """Converts one cell of a column to an array. Parquet's lists of lists arrive as arrays of arrays."""
     if cell is None:
         raise InputError(f"column {name!r} holds a null")
     if not isinstance(cell, np.ndarray) or cell.dtype != object:
@@ -68,6 +68,7 @@ def _cell(name: str, cell: Any) -> Array:
 
 
 def _column(name: str, rows: Sequence[Array]) -> Array:
+    """Joins the rows of one output: into one array if their shapes agree, and otherwise into an array of objects."""
     shapes = {row.shape for row in rows}
     if wrong := [shape for shape in shapes if shape[:1] != (1,)]:
         raise InputError(f"output {name!r} must have the batch as its first axis, but one row gave shape {wrong[0]}")

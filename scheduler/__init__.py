@@ -1,1 +1,1 @@
-"""When and where: order, the tensor store, plans, runs and batches."""
+"""Decides when and where a model's work runs: its queue, memory, plans, runs and states."""

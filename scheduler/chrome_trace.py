@@ -13,7 +13,10 @@ from lahar.graphs.cache.atomic import replacing
 
 
 class TraceFile:
-    """Events go straight to the file, so a long trace takes no memory. Any thread may write or finish it."""
+    """One trace that is being written. Any thread may write to it or finish it.
+
+    Events go straight to the file, so a long trace takes no memory.
+    """
 
     def __init__(self, file: BinaryIO, device: str, origin: float) -> None:
         self._file: BinaryIO | None = file
@@ -24,7 +27,7 @@ class TraceFile:
         file.write(f'{{"displayTimeUnit": "ms", "traceEvents": [\n{json.dumps(title)}'.encode())
 
     def work(self, track: str, name: str, start: float, end: float, **details: object) -> None:
-        """A slice of a worker's track, on which nothing overlaps."""
+        """Writes a slice on a worker's track. The slices of one track must not overlap."""
         if track not in self._tracks:
             self._tracks[track] = len(self._tracks) + 1
             self._write(ph="M", name="thread_name", tid=self._tracks[track], args={"name": track})
@@ -32,7 +35,7 @@ class TraceFile:
         self._write(ph="X", name=name, tid=self._tracks[track], ts=start, dur=round(end - start, 3), args=details)
 
     def span(self, name: str, start: float, end: float, **details: object) -> None:
-        """Something that may overlap others of its name."""
+        """Writes an interval that may overlap others of the same name."""
         number = next(self._ids)
         self._write(ph="b", name=name, cat="lahar", id=number, ts=self._microseconds(start), args=details)
         self._write(ph="e", name=name, cat="lahar", id=number, ts=self._microseconds(end))
@@ -61,14 +64,16 @@ class TraceFile:
 
 
 class ChromeTraces:
+    """The traces that one engine is recording."""
+
     def __init__(self) -> None:
         self.files: tuple[TraceFile, ...] = ()
-        """The traces that are being recorded, which is usually none."""
+        """One for each open `recording` block. Usually there is none."""
         self._lock = threading.Lock()
 
     @contextmanager
     def recording(self, path: str | os.PathLike[str], device: str) -> Iterator[None]:
-        """The file is kept even if the block raises, since that is when it is most wanted."""
+        """Records to a file inside the block. The file is kept if the block raises, since it is then most wanted."""
         failure = None
         with replacing(path) as file:
             trace = TraceFile(file, device, time.perf_counter())
@@ -86,6 +91,7 @@ class ChromeTraces:
 
     @contextmanager
     def during(self, name: str, **details: object) -> Iterator[None]:
+        """Writes the block as a span in every open trace."""
         start = time.perf_counter()
         try:
             yield

@@ -46,14 +46,14 @@ class LiveTensor:
 
 @dataclass(frozen=True)
 class Memory:
-    """A snapshot, in bytes."""
+    """A snapshot of an engine's memory, in bytes."""
 
     used: int
-    """What weights, runs and tensors need."""
+    """What weights, runs and tensors have asked for."""
     busy: int
-    """What was handed out for them."""
+    """The size of the blocks that they were given, which may be larger."""
     free: int
-    """What is allocated but not handed out."""
+    """What is allocated from the driver but not given to anyone."""
     total: int
     peak: int
     device_peak: int
@@ -62,14 +62,14 @@ class Memory:
 
 
 class Engine:
-    """Get one from `lahar.open_engine`."""
+    """Holds one or more devices, and loads models on them. Get one from `lahar.open_engine`."""
 
     def __init__(self, devices: Sequence[Device], jobs: Jobs, chrome_traces: ChromeTraces) -> None:
         self._devices, self._jobs, self._chrome_traces, self._models = devices, jobs, chrome_traces, count(1)
 
     @property
     def device(self) -> str:
-        """The name of the device in use, or `host`. Those of several are joined by ` + `."""
+        """The name of the device in use, or `host`. The names of several devices are joined by ` + `."""
         return " + ".join(device.backend.name for device in self._devices)
 
     async def load(
@@ -114,7 +114,7 @@ class Engine:
         return Model(replicas, self.download, max_batch, max_delay)
 
     async def upload(self, array: ArrayLike) -> Tensor:
-        """A copy of an array on the device, or on the first of several."""
+        """Copies an array to the device, or to the first device of several."""
         await trio.lowlevel.checkpoint_if_cancelled()
         array, device = to_numpy(array, "this"), self._first_device()
         array = array.astype(tensor_io.tensor_dtype(array.dtype), copy=False)
@@ -122,7 +122,7 @@ class Engine:
         return await self._jobs.start(partial(device.reclaimer.fit, upload)).wait()
 
     def empty(self, shape: Iterable[int], dtype: DTypeLike = "float32") -> Tensor:
-        """A tensor with no set contents, for `into`. It does not wait for memory."""
+        """Allocates a tensor without setting its contents, as a destination for `into`. It does not wait for memory."""
         self._jobs.check_open()
         device = self._first_device()
         return tensor_io.empty(
@@ -130,6 +130,7 @@ class Engine:
         )
 
     async def download(self, tensor: Tensor) -> Array:
+        """Copies a tensor from its device to a new array."""
         await trio.lowlevel.checkpoint_if_cancelled()
         device = next(
             (x for x in self._devices if isinstance(tensor, Tensor) and x.tensors.has(tensor)), self._first_device()
@@ -147,7 +148,7 @@ class Engine:
         return await self._jobs.start(download).wait()
 
     def scope(self) -> Scope:
-        """A `with` block that closes the tensors which its task or thread makes inside it."""
+        """Returns a `with` block that closes the tensors which its task or thread makes inside it."""
         self._jobs.check_open()
         return Scope(self._devices[0].tensors)
 
@@ -157,7 +158,7 @@ class Engine:
             device.tensors.memory.trim()
 
     def memory(self) -> Memory:
-        """With several devices, each figure is the sum of theirs."""
+        """Returns a snapshot of the engine's memory. With several devices, each figure is the sum of theirs."""
         figures, tensors = [], list[LiveTensor]()
         for device in self._devices:
             memory, place = device.tensors.memory, device.backend.place
@@ -170,7 +171,7 @@ class Engine:
 
     @contextmanager
     def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
-        """A `with` block whose runs, batches, waits and memory are recorded in Chrome's trace format, for Perfetto."""
+        """Records the runs, batches, waits and memory of a `with` block in Chrome's trace format, for Perfetto."""
         self._jobs.check_open()
         with self._chrome_traces.recording(path, self.device):
             for device in self._devices:
@@ -178,12 +179,13 @@ class Engine:
             yield
 
     def _first_device(self) -> Device:
+        """Returns the first device that is not lost, if there is one."""
         return next((device for device in self._devices if not device.backend.lost), self._devices[0])
 
 
 @collecting_seldom()
 def _check_graph_once(graph: Graph) -> ProgramCache:
-    """Checks a graph, unless an earlier process has. Returns its entries in the cache."""
+    """Checks a graph, unless the cache says that an earlier process has. Returns the graph's entries in the cache."""
     on_disk = ProgramCache(graph)
     if not ((key := on_disk.key("checked")) and on_disk.is_marked(key)):
         from lahar.graphs.model.checking import check_graph
@@ -195,12 +197,12 @@ def _check_graph_once(graph: Graph) -> ProgramCache:
 
 
 def devices_of(engine: Engine) -> Sequence[Device]:
-    """It is no method, since those are all public."""
+    """Returns the engine's devices. This is a function because every method of `Engine` is public."""
     return engine._devices
 
 
 async def empty_with_room(engine: Engine, shape: Iterable[int], dtype: DTypeLike) -> Tensor:
-    """`Engine.empty` for a caller who can wait while states and streamed weights make room."""
+    """Does what `Engine.empty` does, but waits while states and streamed weights make room."""
     sizes = as_shape(shape, "a tensor's shape")
 
     async def attempt() -> Tensor:
@@ -229,7 +231,7 @@ def open_engine(
 async def engine_for(
     queues: int, device: DeviceChoice, *, workers: int | None, memory_limit: int | None, resident_limit: int | None
 ) -> AsyncIterator[Engine]:
-    """An engine that, by default, has workers enough for a model with this many `queues`."""
+    """Opens an engine as `open_engine` does, by default with enough workers for a model with this many `queues`."""
     if not trio.lowlevel.in_trio_task():
         raise InputError("open_engine needs trio. Under asyncio, make a lahar.Runner and await its run_async.")
     check_count("queues", queues)

@@ -1,8 +1,8 @@
-"""The one way by which other threads have the engine's thread change something.
+"""The mailbox, through which other threads ask the engine's thread to change something.
 
-Python raises KeyboardInterrupt between any two calls of the main thread. So a caller's thread never changes the
-engine's accounts step by step. It posts the whole change as one call, which is either in the mailbox or not. The one
-exception is the commit of a run that it drives itself (workers/eager.py).
+Python may raise KeyboardInterrupt between any two calls of the main thread. So a caller's thread never changes the
+engine's data step by step. It posts the whole change as one call, which is either in the mailbox or not. The one
+exception is the commit of a run that the caller's thread drives itself (workers/eager.py).
 """
 
 from __future__ import annotations
@@ -20,19 +20,19 @@ from lahar.graphs.collector import is_collecting
 
 
 class Mailbox:
-    """Make it in the engine's thread."""
+    """A queue of calls for the engine's thread, in which it must be created."""
 
     def __init__(self) -> None:
         self._token, self._thread = trio.lowlevel.current_trio_token(), threading.get_ident()
         self._process = os.getpid()
         self.waiting: deque[Callable[[], object]] = deque()
         self.delivery_hooks: set[Callable[[], None]] = set()
-        """Tidying that is not worth waking the engine for. Each is called before every delivery, until removed."""
+        """Cleanup that is not worth waking the engine for. Each is called before every delivery, until removed."""
         self.finalizers: set[Finalizer] = set()
 
     @trio.lowlevel.enable_ki_protection
     def call(self, function: Callable[..., object], *arguments: object, now: bool = False) -> bool:
-        """Calls a function in the engine's thread, in order, and with `now` at once if this is that thread.
+        """Has the engine's thread call a function, in the order of posting. With `now`, that thread calls it at once.
 
         Returns False if the thread has ended, or was lost in a fork.
         """
@@ -43,6 +43,7 @@ class Mailbox:
         return self.wake()
 
     def wake(self) -> bool:
+        """Has the engine's thread make the calls that wait. Returns False if there is no such thread any more."""
         if os.getpid() != self._process:  # A forked child has no engine, and trio's lock may have been copied locked.
             return False
         try:

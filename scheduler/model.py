@@ -1,4 +1,4 @@
-"""`lahar.Model`: the public face of a graph's executables, one on each device, which checks its caller's options."""
+"""`lahar.Model`, which checks a caller's arguments and turns them into requests for the model's queue."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def _check_batching(max_batch: int, max_delay: object) -> None:
 
 
 class Model:
-    """Get one from `engine.load`. Any number of tasks may run it at once."""
+    """A graph that is loaded on an engine's devices. Get one from `engine.load`. Many tasks may run it at once."""
 
     def __init__(
         self, replicas: Replicas, download: Callable[[Tensor], Awaitable[Array]], max_batch: int, max_delay: float
@@ -73,10 +73,10 @@ class Model:
         into: Mapping[str, Tensor] | None = None,
         state: State | None = None,
     ) -> Outputs:
-        """The outputs by name, as NumPy arrays that are the caller's to keep.
+        """Runs the model, and returns its outputs by name, as NumPy arrays that the caller owns.
 
-        Those named in `keep` stay on the device as new tensors, and those in `into` are written to the tensors given.
-        With a `state`, the inputs that it carries are not fed, and the outputs that it carries are not returned.
+        The outputs named in `keep` stay on the device as new tensors, and those in `into` are written to the tensors
+        given. With a `state`, the inputs that it carries are not fed, and the outputs that it carries are not returned.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
         for name, tensor in tensors_on_other_devices(self, feeds, into, state).items():
@@ -84,9 +84,11 @@ class Model:
         return await run_request(self, make_request(self, feeds, keep, into, state))
 
     def state(self, carry: Mapping[str, str] | None = None, initial: Mapping[str, Any] | None = None) -> State:
-        """A state for `run`. `carry` maps outputs to the inputs that they become, by default `present…` to `past…`.
+        """Returns a new state to pass to `run`, which feeds some of each run's outputs to the next run.
 
-        `initial` has arrays by input name. Any other input starts empty along an axis that grows, and else as zeros.
+        `carry` maps those outputs to the inputs that they become, by default `present…` to `past…`. `initial` has their
+        first contents by input name. Any other carried input starts empty if it has an axis that grows, and otherwise
+        as zeros.
         """
         return state_for(self, carry, initial, None)
 
@@ -141,11 +143,11 @@ class Model:
         return await trio.to_thread.run_sync(profiler.profile)
 
     def close(self) -> None:
-        """Frees its weights and plans, once the runs that have begun are over. Harmless twice."""
+        """Frees the model's weights and plans, once the runs that have begun are over. Closing twice does nothing."""
         self._finalizer.close()
 
     def _executable_for(self, feeds: object) -> Executable:
-        """The one whose device has the tensors among the feeds, or else the first that works."""
+        """Returns the executable on the device that holds the fed tensors, or else on the first usable device."""
         found = self._replicas.executable_holding(_values(feeds))
         return found or self._replicas.usable()[0].executable
 
@@ -171,7 +173,7 @@ def make_request(
     *,
     copy: bool = False,
 ) -> Request:
-    """Checks the arguments of `Model.run`. It is safe in any thread."""
+    """Checks the arguments of `Model.run`, and returns them as a request. Any thread may call it."""
     bound, slot = _bound_by_tensors(model, feeds, into), None
     inputs: Mapping[str, TensorType] = model._executable.stage.inputs
     if state is not None:
@@ -211,7 +213,7 @@ def request_for(
     *,
     copy: bool,
 ) -> Request:
-    """`make_request` for a thread that can wait while a tensor is fetched from another of the engine's devices."""
+    """Does what `make_request` does, after fetching with `download` the fed tensors that are on other devices."""
     for name, tensor in tensors_on_other_devices(model, feeds, into, state).items():
         feeds = {**feeds, name: download(tensor)}
     return make_request(model, feeds, keep, into, state, copy=copy)
@@ -219,7 +221,7 @@ def request_for(
 
 @trio.lowlevel.enable_ki_protection
 async def run_request(model: Model, request: Request) -> Outputs:
-    """Takes a request through the model's queue, for a caller in one of the engine's own tasks."""
+    """Takes a request through the model's queue and returns its outputs, for a caller in the engine's own loop."""
     queue = model._queue
     if not (eager_run := queue.eager(request)):
         queue.submit(request)
@@ -247,7 +249,10 @@ async def observe(model: Model, feeds: Mapping[str, Any], observer: Observer | N
 
 
 async def plans_of(model: Model, feeds: Mapping[str, Any]) -> tuple[list[DetailedPlan], list[str]]:
-    """The plan of each stage, and the layers that the host computes between stages. Finding those takes a run."""
+    """Returns the plan of each stage, and the layers that the host computes between stages.
+
+    A model with several stages is run to find them.
+    """
     executable = model._executable_for(feeds)
     executable.check_open()
     checked = executable.check(feeds, shapes_only=True)
@@ -267,7 +272,7 @@ async def plans_of(model: Model, feeds: Mapping[str, Any]) -> tuple[list[Detaile
 def state_for(
     model: Model, carry: Mapping[str, str] | None, initial: Mapping[str, Any] | None, wait: Waiter | None
 ) -> State:
-    """`Model.state`, in any thread. It stays on the device where one more state would be served soonest."""
+    """Does what `Model.state` does, in any thread. The state goes to the device that would serve it soonest."""
     states, working = model._states_by_device, model._replicas.usable()
     known = all(len(x.seconds_per_element) > 1 for x in working)
     best = min(
@@ -279,9 +284,9 @@ def state_for(
 def tensors_on_other_devices(
     model: Model, feeds: Mapping[str, Any], into: object, state: State | None
 ) -> dict[str, Tensor]:
-    """The fed tensors that are on another of the engine's devices than the run's. They must go through the host.
+    """Returns the fed tensors that are not on the run's device, and so must be copied through the host.
 
-    Finding the run's device binds its state to that.
+    As a side effect, a state that has never run is bound to that device.
     """
     if len(model._states_by_device) == 1 or not (bound := _bound_by_tensors(model, feeds, into)) or not _values(feeds):
         return {}
@@ -291,7 +296,7 @@ def tensors_on_other_devices(
 
 
 def _bound_by_tensors(model: Model, feeds: object, into: object) -> Executable | None:
-    """The executable that a run must use: the only one, or that on the device of its first tensor."""
+    """Returns the executable that a run must use: the only one, or the one on the device of the run's first tensor."""
     if len(model._states_by_device) == 1:
         return model._executable
     return model._replicas.executable_holding(x for group in (into, feeds) for x in _values(group))

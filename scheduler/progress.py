@@ -10,13 +10,13 @@ import trio
 from lahar.scheduler.chrome_trace import ChromeTraces
 
 LOG_INTERVAL = 1.0
-"""Seconds before the first line, and between two lines."""
+"""How many seconds pass before the first log line, and between two lines."""
 
 logger = logging.getLogger("lahar.progress")
 
 
 class Progress:
-    """Phases that follow one another closely count as one wait, so many short ones are reported too."""
+    """Logs one model's slow phases. Phases in close succession count as one, so many short ones are reported too."""
 
     def __init__(self, model: str, chrome_traces: ChromeTraces) -> None:
         self._model, self._chrome_traces = model, chrome_traces

@@ -40,19 +40,21 @@ class Block(NamedTuple):
 
 
 class Backend(ABC):
+    """One open device: a Vulkan device, or the host with NumPy."""
+
     name: str
     target: Target
     workers: int
     budget: int
-    """How many bytes it is reasonable to take."""
+    """How many bytes the engine may allocate, unless the user sets a limit."""
     in_process_memory: bool
     """Whether the device's memory is part of this process."""
     place: Literal["device", "host"]
-    """Which side reports count its memory on."""
+    """Which side reports count the device's memory on."""
     most_stages: int = 0
-    """The most stages or phases that any model has had. The backend keeps enough prepared work for them all."""
+    """The most stages or phases that any model has had. The backend keeps enough recorded work for them all."""
     label: str = ""
-    """What follows the names of its workers and its memory in a trace, if the engine has other devices."""
+    """A suffix for the names of its workers and its memory in a trace, if the engine has other devices."""
 
     @property
     def lost(self) -> bool:
@@ -72,14 +74,14 @@ class Backend(ABC):
         key: Hashable = None,
         sizes: Sequence[Sizes] = (NO_SIZES,),
     ) -> list[Span]:
-        """Runs the segments, and gives a span for each. However it ends, the device is done with the blocks by then.
+        """Runs the segments, and returns a span for each. However it ends, the device is done with the blocks by then.
 
         Work that has a `key` is prepared once, and replayed when the same key comes with the same blocks. It runs once
         for each of `sizes`, in order, and the spans are then those of the last submission. It may be awaited eagerly.
         """
 
     def spills(self, kernels: Sequence[Kernel]) -> dict[Kernel, int]:
-        """How badly each runs out of registers, if the driver tells. That compiles them, so call it in a thread."""
+        """Returns how badly each kernel spills registers, if the driver tells. This compiles, so call it in a thread."""
         return {}
 
     @asynccontextmanager

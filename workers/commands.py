@@ -21,16 +21,18 @@ class Region(NamedTuple):
 
 
 class Dispatch(NamedTuple):
+    """One launch of a kernel."""
+
     kernel: Kernel
     bindings: tuple[Region, ...]
-    """One for each of the kernel's slots."""
+    """The region for each of the kernel's slots."""
     constants: tuple[int, ...]
-    """Its push constants."""
+    """The kernel's push constants."""
     groups: int
     results: int = 1
     """How many of the kernel's tensors, from the first, it writes. It may read those too."""
     sizes: tuple[Size, ...] = ()
-    """The words of its uniform buffer. Those that are symbolic are worked out for each run."""
+    """The words of the kernel's uniform buffer. Those that are symbolic are worked out for each run."""
     limits: tuple[Size, ...] = ()
     """If there are any, a run launches no more workgroups than the least of these."""
     planes: tuple[int, int] = (1, 1)
@@ -46,6 +48,8 @@ class Dispatch(NamedTuple):
 
 
 class Transfer(NamedTuple):
+    """A copy between two regions."""
+
     source: Region
     destination: Region
 
@@ -64,9 +68,9 @@ class Evaluation(NamedTuple):
     step: Step
     sizes: Sizes
     writes: list[Region]
-    """One for each result."""
+    """The region of each result."""
     reads: list[Region]
-    """One for each operand."""
+    """The region of each operand."""
 
 
 Command: TypeAlias = Dispatch | Transfer | Evaluation
@@ -78,15 +82,15 @@ class Segment:
 
     commands: tuple[Command, ...]
     barriers: frozenset[int] = frozenset()
-    """The commands that wait for all before them on this queue, those of earlier segments included."""
+    """The positions of the commands that wait for all before them on this queue, in earlier segments too."""
     queue: int = 0
-    """Which of the run's queues takes it."""
+    """Which of the run's queues takes the segment."""
     waits: tuple[int, ...] = ()
     """Earlier segments, on other queues, that must end before it starts."""
     brief: bool = False
-    """Whether it is likely to take less time than waking a thread does."""
+    """Whether the segment is likely to take less time than waking a thread does."""
     repeats: int = 1
-    """How many times over it fits in the bound on one submission."""
+    """How many copies of the segment fit in the bound on one submission, for the iterations of a loop."""
     on_first_worker: bool = False
     """Whether it goes to the first workers, and not the idlest, since runs that write one pool must not overlap.
 
@@ -95,7 +99,7 @@ class Segment:
 
 
 def single_command_segment(command: Command) -> Segment:
-    """A segment that waits for all before it on the first queue."""
+    """Returns a segment of one command, which waits for all before it on the first queue."""
     return Segment((command,), frozenset({0}), brief=True)
 
 

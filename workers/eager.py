@@ -1,14 +1,14 @@
-"""Eager coroutines: one starts in its caller's own thread, and gets a trio task only if it has to wait.
+"""Eager coroutines: each starts in its caller's own thread, and gets a trio task only if it has to wait.
 
 A run takes the same steps either way. Two things let it begin outside a task:
 
-    await in_task()    comes before every wait. An eager coroutine stops there, and a task goes on with it.
-    book(change)       makes a change in the engine's accounts, such as holding memory or releasing it again.
+    await ensure_task()         comes before every wait. An eager coroutine stops there, and a task continues it.
+    apply_or_journal(change)    makes a change in the engine's bookkeeping, such as holding or releasing memory.
 
-The accounts only tell other runs what this one is using. Nothing else moves in the engine while a coroutine is eager,
-so its changes wait in a journal, and `take_over` makes them in order. If a run ends without having waited, its changes
-would have cancelled out, and its caller just drops them. So a warm run pays for neither a task nor a lease, and Ctrl-C
-cannot leave those accounts half written.
+That bookkeeping only tells other runs what this one is using. Nothing else happens in the engine while a coroutine is
+eager, so its changes wait in a journal, and `take_over` applies them in order. If a run ends without having waited, its
+changes would have cancelled out, and its caller just drops them. So a warm run pays for neither a task nor a lease, and
+Ctrl-C cannot leave the bookkeeping half written.
 
 Only what outlasts an eager run is changed directly: its state's commit, and the counts of that state's rows. If Ctrl-C
 strikes among those changes, `StateSlot.repair` mends them.
@@ -29,7 +29,7 @@ current = _running.get
 
 
 class Eager(Generic[T]):
-    """`may_block` tells whether the coroutine may go on waiting for the device in place."""
+    """A coroutine that starts outside any task. While `may_block()` is true, it may block its thread on the device."""
 
     result: T
     _coroutine: Any = None
@@ -41,7 +41,7 @@ class Eager(Generic[T]):
         self.journal: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
 
     def start(self) -> bool:
-        """Runs it until it must wait. Returns whether it has ended, with its `result`."""
+        """Runs the coroutine until it must wait. Returns whether it has ended, in which case `result` is set."""
         context = copy_context()
         context.run(_running.set, self)
         self._coroutine = self._steps()
@@ -57,7 +57,10 @@ class Eager(Generic[T]):
         return bool(self._coroutine and self._coroutine.cr_suspended)
 
     def take_over(self) -> Callable[[], Awaitable[T]]:
-        """Writes the accounts, and returns the rest, if any, for a task. Nothing else may have moved in the engine."""
+        """Applies the journal, and returns the rest of the coroutine for a task to await.
+
+        Nothing else may have happened in the engine since `start`.
+        """
         for change, arguments in self.journal:
             change(*arguments)
         return self._resume
@@ -74,15 +77,16 @@ class Eager(Generic[T]):
 
 @types.coroutine
 def ensure_task() -> Generator[None, None, None]:
-    """Returns in a trio task of the engine's. In one, it returns at once, and is no checkpoint.
+    """Suspends an eager coroutine until a trio task takes it over. In a task it does nothing, and is no checkpoint.
 
-    Other tasks may have run before it returns, so look again at whatever was to be waited for.
+    Other tasks may have run before it returns, so check again whatever was to be waited for.
     """
     if current():
         yield
 
 
 def apply_or_journal(change: Callable[[*Ts], object], *arguments: *Ts) -> None:
+    """Calls `change(*arguments)` now or, in an eager coroutine, only if and when a task takes that over."""
     if eager := current():
         eager.journal.append((change, arguments))
     else:

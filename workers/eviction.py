@@ -13,7 +13,7 @@ _random = random.Random(0)
 
 
 def victims(entries: Collection[K], bound: int) -> list[K]:
-    """The entries to evict, chosen at random among all but the last, which is the one in use.
+    """Returns the entries to evict, chosen at random among all but the last, which is the one in use.
 
     Evicting the least recently used has a cliff: work that cycles through one entry too many would never get a hit.
     """

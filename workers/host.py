@@ -18,7 +18,7 @@ from lahar.workers.eager import ensure_task
 
 
 def host_budget() -> int:
-    """Importing psutil takes several milliseconds of every start, so it is left to the systems that need it."""
+    """Returns 80% of the machine's memory. psutil is slow to import, so it is used only where there is no sysconf."""
     if hasattr(os, "sysconf"):
         return int(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 0.8)
     import psutil

@@ -18,11 +18,14 @@ from lahar.workers.vulkan.backend import VulkanBackend
 DeviceChoice: TypeAlias = str | int | Sequence[str | int]
 
 _openers: list[int] = []
-"""The process behind each open device. A forked child inherits the list, but none of the driver's threads."""
+"""The id of the process that opened each open device. A forked child inherits the list, but no driver's threads."""
 
 
 def chosen_devices(choice: DeviceChoice) -> Sequence[str | int]:
-    """With "all", a software driver counts only if there is no GPU, since it would take the cores that feed one."""
+    """Returns a caller's `device` as a list.
+
+    With "all", a software driver counts only if there is no GPU, since it would take the cores that feed one.
+    """
     if isinstance(choice, list | tuple | range):
         if not choice:
             raise InputError("the list of devices is empty")
@@ -37,6 +40,7 @@ def chosen_devices(choice: DeviceChoice) -> Sequence[str | int]:
 
 @asynccontextmanager
 async def open_backend(device: str | int, workers: int | None, queues: int) -> AsyncIterator[Backend]:
+    """Opens one device, and serves its queues inside the block. "auto" falls back to the host, with a warning."""
     if device != "host" and set(_openers) - {os.getpid()}:
         raise DeviceError("this process was forked while a device was open. Start processes with the 'spawn' method.")
     with ExitStack() as owner:

@@ -38,14 +38,17 @@ def pinning_new_compute_threads() -> Iterator[None]:
 
 
 def compute_threads(names: dict[int, str]) -> list[int]:
-    """They have no names of their own. Lavapipe starts them right after its threads for drawing, and just as many."""
+    """Picks lavapipe's compute threads from the names of the new threads, which are given oldest first.
+
+    They have no names of their own. Lavapipe starts them right after its threads for drawing, and just as many.
+    """
     drawing = [thread for thread, name in names.items() if re.fullmatch(r"llvmpipe-\d+", name)]
     later = list(names)[list(names).index(drawing[-1]) :] if drawing else []
     return [thread for thread in later if names[thread] == MARK][: len(drawing)]
 
 
 def _names_of_threads(known: set[str]) -> dict[int, str]:
-    """Of those that are new, oldest first."""
+    """Returns the names of this process's threads that are not `known`, oldest first."""
     names = {}
     for thread in os.listdir(TASKS):
         with suppress(OSError):  # It has ended.

@@ -16,13 +16,13 @@ from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.values import Value, evaluate
 
 TOLERANCES = {"float16": 4e-3, "float32": 1e-4, "float64": 1e-9}
-"""Relative. That of the coarsest type that a step reads or writes applies."""
+"""Relative tolerances. A step gets that of the coarsest type that it reads or writes."""
 
 TRIALS = 24
 
 
 def disagreement(step: Step, sizes: Sizes, operands: Mapping[Value, Array], *results: Array) -> str | None:
-    """How a step's results differ from what the host makes of the same operands, if they do."""
+    """Says how a step's results differ from the host's for the same operands, or returns None if they agree."""
     differences = (_difference(step, x, sizes, operands, got) for x, got in zip(step.results, results, strict=True))
     return next(filter(None, differences), None)
 
@@ -48,6 +48,7 @@ def _difference(step: Step, result: Value, sizes: Sizes, operands: Mapping[Value
 
 
 def _slack(step: Step, expected: Array) -> Array | int:
+    """Returns the absolute error that each element may have."""
     if expected.dtype.kind != "f":
         return 0
     tolerance = max(TOLERANCES.get(x.dtype.name, 0) for x in step.tensors)
@@ -59,6 +60,7 @@ def _slack(step: Step, expected: Array) -> Array | int:
 def _perturbed(
     step: Step, sizes: Sizes, operands: Mapping[Value, Array], random: np.random.Generator
 ) -> dict[Value, Array]:
+    """Computes a step's members on the host, each with a random error as large as its rounding could be."""
     arrays = dict(operands)
     for x in step.members:
         arrays[x] = exact = evaluate(x, sizes, arrays)

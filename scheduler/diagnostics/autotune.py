@@ -17,17 +17,17 @@ from lahar.workers.commands import Command, Dispatch, single_command_segment
 
 ROUNDS = 7
 MARGIN = 0.97
-"""A rival has to be clearly faster than the candidate whose estimated cost is least."""
+"""To win, a kernel must take less than this fraction of the time of the one whose estimated cost is least."""
 
 
 class TuningResult(NamedTuple):
     layer: str
     seconds: dict[str, float]
-    """Of the candidates that were right, in the order of their estimated costs."""
+    """The time of each candidate that was right, in the order of their estimated costs."""
     wrong: list[str]
     winner: str
     spilling: list[str]
-    """Those that were left out, since the driver says that they spill more registers than another."""
+    """The candidates that were left out, since the driver says that they spill more registers than another."""
 
 
 class Autotuner(Stepper):
@@ -62,6 +62,7 @@ class Autotuner(Stepper):
 
 
 async def _race(paused: PausedRun, step: Step, rivals: dict[str, list[Dispatch]]) -> TuningResult:
+    """Checks each candidate against the host, times those that are right, and picks the winner."""
     assert step.core is not None
     wrong = [name for name, commands in rivals.items() if await paused.check_step(step, commands)]
     right = {name: commands[0].kernel for name, commands in rivals.items() if name not in wrong}

@@ -7,28 +7,28 @@ from typing import Any, NamedTuple
 @dataclass(frozen=True, kw_only=True)
 class ProfileStep:
     name: str
-    """That of the layer which does most of its work."""
+    """The name of the layer that does most of the step's work."""
     operator: str
     layers: tuple[str, ...]
     kernel: str
     dispatches: int = 0
     workgroups: int = 0
-    """In all its dispatches."""
+    """The workgroups of all the step's dispatches."""
     worker: str
     start: float = 0
-    """Since the run's first command began."""
+    """Seconds since the run's first command began."""
     seconds: float = 0
     operations: int = 0
     bytes: int = 0
-    """The least that it must read and write."""
+    """The least that the step must read and write."""
     scratch_bytes: int = 0
     alive: tuple[str, ...] = field(default=(), repr=False)
-    """The tensors of its stage that are alive after it."""
+    """The stage's tensors that are alive after the step."""
     disposed: tuple[str, ...] = ()
     live_bytes: int = 0
-    """How much of the arena is in use during it."""
+    """How much of the arena is in use during the step."""
     used: int = 0
-    """With the next three, as in `engine.memory()`, except that only the live part of the arena counts as used."""
+    """`used`, `busy`, `free` and `total` are as in `engine.memory()`, but only the arena's live part counts as used."""
     busy: int = 0
     free: int = 0
     total: int = 0
@@ -70,11 +70,11 @@ class Measurements:
 
     device: str
     steps: tuple[ProfileStep, ...] = field(repr=False)
-    """In the plan's order, stage after stage."""
+    """The steps in the plan's order, stage after stage."""
     seconds: float
-    """Of all the steps together."""
+    """The time of all the steps together."""
     peak: int
-    """With the next two, the engine's highest so far."""
+    """`peak`, `device_peak` and `host_peak` are the engine's highest figures so far, as in `engine.memory()`."""
     device_peak: int
     host_peak: int
 
@@ -83,7 +83,7 @@ class Measurements:
 
 
 def operator_totals(profile: Measurements) -> list[dict[str, Any]]:
-    """The totals by operator, costliest first."""
+    """Returns the steps' totals for each operator, costliest first."""
     groups: dict[str, list[ProfileStep]] = {}
     for step in profile.steps:
         groups.setdefault(step.operator, []).append(step)

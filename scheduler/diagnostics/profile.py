@@ -7,16 +7,16 @@ from lahar.scheduler.diagnostics.measurements import Measurements
 
 
 class Profile(Measurements):
-    """Get one from `model.profile`."""
+    """Where the time and the memory of one run went. Get one from `model.profile`."""
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """A row for each step."""
+        """Writes a table with a row for each step."""
         exports.write_csv(self, path)
 
     def to_trace(self, path: str | os.PathLike[str]) -> None:
-        """In Chrome's trace format, for Perfetto."""
+        """Writes the steps in Chrome's trace format, for Perfetto."""
         exports.write_trace(self, path)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
-        """One page, which needs no network."""
+        """Writes a report as one page, which needs no network."""
         exports.write_page(self, path)

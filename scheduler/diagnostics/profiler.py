@@ -25,7 +25,7 @@ from lahar.workers.commands import BlockName, Dispatch, Span
 
 
 class _Timed(NamedTuple):
-    """A stage with a span for each of its commands, or a layer of the host's with one."""
+    """A stage with a span for each of its commands, or a host layer with its one span."""
 
     what: ObservedStage | Layer
     spans: list[Span]
@@ -33,7 +33,7 @@ class _Timed(NamedTuple):
 
 
 class Profiler:
-    """It only takes notes while the run lasts, so that the gaps between stages are the run's own."""
+    """An observer that times every command. It only takes notes during the run, so it adds no gaps between stages."""
 
     def __init__(self, executable: Executable) -> None:
         self._backend, self._memory = executable.backend, executable.memory
@@ -69,7 +69,7 @@ class Profiler:
 
 
 class _Stage:
-    """What is the same in every run of one plan."""
+    """The parts of a profile that are the same in every run of one plan."""
 
     def __init__(self, observed: ObservedStage, target: Target) -> None:
         self._plan, self._copier = observed.plan, "queue 0" if target.runs_kernels else "host"
@@ -93,7 +93,7 @@ class _Stage:
 
 
 def _slots(observed: ObservedStage, block_bytes: int) -> Iterator[ArenaSlot]:
-    """An arena of several blocks is shown as one."""
+    """Yields the place and the lifetime of each tensor in the arena. An arena of several blocks is shown as one."""
     planner, plan = observed.planner, observed.plan
     results = {x for step in plan.steps for x in step.results}
     regions = plan.placement.regions
@@ -114,6 +114,7 @@ def _slots(observed: ObservedStage, block_bytes: int) -> Iterator[ArenaSlot]:
 
 
 def _described(observed: ObservedStage, slots: list[ArenaSlot]) -> Iterator[ProfileStep]:
+    """Yields each step of a plan with all that is known of it before it is timed."""
     planner, plan, sizes = observed.planner, observed.plan, observed.sizes
     schedule, operators = planner.schedule, dict(_operators(planner.stage.layers))
     changes = [0] * (len(plan.steps) + 1)
@@ -169,7 +170,7 @@ def _chief_layer(step: Step, sizes: Sizes) -> str:
 
 
 def _operators(layers: Iterable[Layer]) -> Iterator[tuple[str, str]]:
-    """By the names that layers have once the tracer has spliced their branches in."""
+    """Yields each layer's name and operator. A subgraph's layers have the names that the tracer gives them."""
     for layer in layers:
         yield layer.name, layer.op
         for key, body in layer.attributes.items():

@@ -1,4 +1,4 @@
-"""Runs a plan one step at a time, for those who look at each step's tensors."""
+"""Runs a plan one step at a time, for the observers that look at each step's tensors."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -65,7 +65,8 @@ class Stepper(ABC):
             raise InputError("this compares a Vulkan device's kernels with the host, but would run on the host itself")
         self._backend, self._memory = executable.backend, executable.memory
         self.steps = 0
-        """How many are done. The host's layers count, so that steps have the numbers that a profile gives them."""
+        """How many steps are done. The host's layers count, so that steps have the numbers that a profile gives them.
+        """
 
     @abstractmethod
     async def run_step(self, paused: PausedRun, step: Step, commands: Sequence[Command]) -> None:

@@ -21,12 +21,14 @@ from lahar.workers.backend import Allocation, Backend, Block
 from lahar.workers.commands import BlockKind
 
 GROWTH = 3
-"""A new shared allocation has room for this many times as many blocks as its kind has now."""
+"""A new shared allocation has room for this many times the number of blocks that its kind has now."""
 
 
 class Need(NamedTuple):
+    """A request for one block."""
+
     size: int
-    """A multiple of the target's alignment."""
+    """In bytes, and a multiple of the target's alignment."""
     kind: BlockKind
 
 
@@ -42,7 +44,8 @@ class _Slab:
     starts: dict[int, int] = field(default_factory=dict)
     """Where each gap starts, by its end."""
     written: int = 0
-    """The bytes from here on have never been written, and so do not yet show in the process's resident memory."""
+    """The bytes from this offset on have never been written, and so do not yet show in the process's resident memory.
+    """
 
     @property
     def idle(self) -> bool:
@@ -50,11 +53,11 @@ class _Slab:
 
 
 _Gap = tuple[int, int, int, _Slab]
-"""Its size, its slab's number, its start and its slab."""
+"""A gap as its size, its slab's number, its start and its slab, so that gaps sort by size."""
 
 
 def _around(block: Block, gap: _Gap) -> list[_Gap]:
-    """What is left of a gap beside a block."""
+    """Returns what is left of a gap once a block is cut from it."""
     size, number, start, slab = gap
     if block.allocation is not slab.allocation or not start <= block.offset < start + size:
         return [gap]
@@ -63,20 +66,20 @@ def _around(block: Block, gap: _Gap) -> list[_Gap]:
 
 
 class Allocator:
-    """It tells the budget of each allocation that it makes or frees, but leaves it to its caller to ask first."""
+    """Cuts blocks from allocations. It charges each allocation to the budget, but its caller must check for room."""
 
     def __init__(self, backend: Backend, budget: Budget) -> None:
         self._backend, self._budget = backend, budget
         self._slabs: dict[Allocation, _Slab] = {}
         self._gaps: defaultdict[BlockKind, list[_Gap]] = defaultdict(list)
-        """In order."""
+        """The gaps of each kind of block, smallest first."""
         self._found: dict[Need, Block | None] = {}
-        """What `find` has answered since the gaps last changed. Eager runs change none, and ask the same again."""
+        """What `find` has answered since the gaps last changed. Eager runs change no gap, and ask the same again."""
         self._blocks: Counter[BlockKind] = Counter()
         self._numbers = count()
 
     def find(self, need: Need, taken: Iterable[Block] = ()) -> Block | None:
-        """The block that `take` would give after `taken`, if an allocation has room. It changes nothing."""
+        """Returns the block that `take` would give after the blocks `taken`, or None. It changes nothing."""
         gaps = self._gaps[need.kind]
         for block in taken:
             if self._slabs[block.allocation].kind == need.kind:
@@ -86,10 +89,11 @@ class Allocator:
         return self._found.get(need) or self._found.setdefault(need, self._best_fit(need, gaps))
 
     def take(self, need: Need) -> Block | None:
+        """Returns a block from an existing allocation, or None if none has room."""
         return (block := self.find(need)) and self.cut(block)
 
     def cut(self, block: Block) -> Block:
-        """Takes a block that `find` has shown."""
+        """Takes the block that `find` has returned."""
         slab = self._slabs[block.allocation]
         if (start := block.offset + block.size) < (end := self._remove_gap(slab, block.offset)):
             self._add_gap(slab, start, end)
@@ -97,7 +101,7 @@ class Allocator:
         return block
 
     def grow(self, need: Need, spare: int) -> Block:
-        """A block from a new allocation, which is larger than the need by at most an eighth of `spare`."""
+        """Returns a block from a new allocation, which is larger than the need by at most an eighth of `spare`."""
         # Shapes that grow leave smaller allocations behind. A few small ones stay, and with them their recordings.
         outgrown = [slab for slab in self._idle() if slab.kind == need.kind and slab.allocation.size < need.size]
         while sum(slab.allocation.size for slab in outgrown) > min(2 * need.size, self._budget.shared_bytes):
@@ -113,7 +117,7 @@ class Allocator:
         return self.cut(self._block(slab, 0, need.size))
 
     def release(self, block: Block) -> None:
-        """An allocation that is left idle is kept for reuse, unless it held weights."""
+        """Gives a block back. An allocation that is left idle is kept for reuse, unless it held weights."""
         slab, start, end = self._slabs[block.allocation], block.offset, block.offset + block.size
         if start in slab.starts:
             self._remove_gap(slab, start := slab.starts[start])
@@ -125,7 +129,7 @@ class Allocator:
             self._free(slab)
 
     def trim(self, until: Callable[[], bool] = lambda: False) -> bool:
-        """Frees idle allocations, oldest first, and says whether there were any."""
+        """Frees idle allocations, oldest first, until `until()` is true. Returns whether there were any."""
         idle = self._idle()
         for slab in idle:
             if not until():
@@ -140,7 +144,7 @@ class Allocator:
         slab.written = max(slab.written, block.offset + block.size)
 
     def unwritten_bytes(self) -> int:
-        """How much the process will grow as what has been allocated comes into use."""
+        """Returns how much the process will grow as what has been allocated comes into use."""
         slabs = self._slabs.values()
         return sum(
             x.allocation.size - x.written for x in slabs if self._backend.in_process_memory or x.allocation.staging
@@ -154,7 +158,7 @@ class Allocator:
         return None
 
     def _with_headroom(self, need: Need, extra: int) -> int:
-        """The size to allocate: with room for more blocks like this one, or for a slightly larger one."""
+        """Returns the size to allocate: with room for more blocks like this one, or for a slightly larger one."""
         most = min(need.size + extra, self._backend.target.allocation_bytes)
         copies = min(GROWTH * self._blocks[need.kind], min(self._budget.shared_bytes, most) // need.size)
         if copies > 1:

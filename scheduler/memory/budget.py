@@ -9,7 +9,7 @@ from lahar.graphs.ir.target import MIB
 
 LARGEST_SHARED = 64 * MIB
 SHARES = 32
-"""A shared allocation takes at most this part of the limit, so a half-empty one wastes little of a small limit."""
+"""A shared allocation takes at most the limit divided by this, so a half-empty one wastes little of a small limit."""
 
 
 @dataclass
@@ -39,14 +39,17 @@ class Budget:
         self.charge(-size, on_host=on_host)
 
     def room(self, resident: int | None) -> int:
-        """How much more may be allocated. `resident` is the size of the process, if the allocation would add to it."""
+        """Returns how much more may be allocated. `resident` is the process's size, if allocating adds to it."""
         room = self.limit - self.total
         return room if resident is None or self.resident_limit is None else min(room, self.resident_limit - resident)
 
     def refusal(
         self, requester: str, needed: int, held: Mapping[str, int], pinned: int, resident: int
     ) -> OutOfMemoryError:
-        """`held` gives each holder's bytes, and `pinned` the whole of the allocations that those lie in."""
+        """Returns the error for a request that cannot fit, which says who holds the memory and what to try.
+
+        `held` has each holder's bytes, and `pinned` is the size of all the allocations that their blocks are in.
+        """
         shares = [f"{size:,} held by {name}" for name, size in Counter(held).most_common(5)]
         if between := pinned - sum(held.values()):
             shares.append(f"{between:,} in gaps beside them")

@@ -1,17 +1,17 @@
 """Bundles of weights on a device: who holds each, and how it gets and keeps its contents.
 
-    model 1 ── program ── claim ──┬──▶ bundle ── block        A plan names a weight by its bundle and its offset there.
-    model 2 ── program ── claim ──┴──▶ bundle ── block        A bundle gets its block when a run first needs it.
-                            run ───────▶
+    model 1 ── program ── placement ──┬──▶ bundle ── block    A plan names a weight by its bundle and its offset there.
+    model 2 ── program ── placement ──┴──▶ bundle ── block    A bundle gets its block when a run first needs it.
+                                run ───────▶
 
 Invariants:
 
-1. A bundle lives while a claim or a run holds it, and its weights never move.
-2. To change what is resident, a bundle is *retired*: the claims on it let go and become out of date. Their programs
-   are placed and planned again at their next run, but not compiled again.
+1. A bundle lives while a placement or a run holds it, and its weights never move.
+2. To change what is resident, a bundle is *retired*: the placements that hold it let go and become out of date. Their
+   programs are placed and planned again at their next run, but not compiled again.
 3. A plan can always run. If its bundles have gone meanwhile, they are uploaded again, for that run alone.
-4. A run gets a bundle's block only with the parameters' contents of its own epoch. For another epoch those are repacked
-   in place, and only while every run that holds the bundle is waiting for an upload itself.
+4. A run gets a bundle's block only with the parameters' contents of its own epoch. For another epoch the parameters
+   are repacked in place, and only while every run that holds the bundle is waiting for an upload itself.
 5. One run at a time repacks, and it does all its bundles. So runs of two epochs cannot keep undoing each other's work.
 """
 
@@ -47,19 +47,20 @@ class Bundle:
     """Each weight's offset and size."""
     weights: dict[bytes, Weight] = field(default_factory=dict)
     derived: dict[Parameter, list[bytes]] = field(default_factory=dict)
-    """The weights that come from each parameter."""
+    """The keys of the weights that are computed from each parameter."""
     memory: Block | None = None
+    """The bundle's block, once it has been uploaded."""
     versions: dict[Parameter, object] = field(default_factory=dict)
-    """Of the parameters' contents in `memory`."""
+    """The version of each parameter whose contents are in `memory`."""
     uploading: trio.Lock = field(default_factory=trio.Lock)
     dropped: trio.Event = field(default_factory=trio.Event)
     is_repacking: bool = False
-    """While a run waits to repack it, and then does, no other run may begin to read it."""
+    """True while a run waits to repack the bundle and then does. No other run may begin to read it meanwhile."""
     _checked_epoch: int | None = None
     """The number of the last epoch that was found to have these versions."""
 
     def block(self, epoch: Epoch) -> Block | None:
-        """None until a run of this epoch may read it."""
+        """Returns the bundle's block if a run of this epoch may read it now, and otherwise None."""
         if self._checked_epoch != epoch.number:
             if self.stale(epoch):
                 return None
@@ -67,7 +68,7 @@ class Bundle:
         return None if self.is_repacking else self.memory
 
     def stale(self, epoch: Epoch) -> list[Parameter]:
-        """The parameters that have other contents in this epoch than in `memory`."""
+        """Returns the parameters whose contents in this epoch differ from those in `memory`."""
         return [x for x in self.derived if epoch[x].version is not self.versions.get(x)]
 
     def add(self, weight: Weight, size: int) -> None:
@@ -85,17 +86,17 @@ class Bundle:
 
 
 class Uploader(NamedTuple):
-    """What an upload needs to know of the model whose run has set it off."""
+    """What an upload needs to know of the model whose run has started it."""
 
     progress: Progress
     window: int
-    """The most staging to take."""
+    """The most bytes of staging memory to take."""
     cached: bool
-    """Whether packed weights are read from disk, and left there."""
+    """Whether packed weights are read from the disk cache, and written to it."""
 
 
 class Owner(Protocol):
-    """The model that a claim belongs to."""
+    """The model that a placement belongs to."""
 
     name: str
     streams: bool
@@ -108,12 +109,12 @@ class WeightPlacement:
 
     owner: Owner
     weights: dict[bytes, Weight]
-    """The resident ones, by their keys."""
+    """The resident weights, by their keys."""
     regions: dict[Weight, Region]
-    """A block of weights is named by its place in `bundles`, so that a plan does not depend on what else is loaded."""
+    """Each resident weight's region. Blocks are numbered as in `bundles`, so no plan depends on what else is loaded."""
     bundles: tuple[Bundle, ...]
     streamed: dict[Weight, int]
-    """The other weights, and their bytes."""
+    """The weights that are copied in for each run, and their bytes."""
     current: bool = True
     """False once the program should be placed again."""
 
@@ -139,11 +140,13 @@ class Bundles:
         self._rename(placement.bundles)
 
     def release(self, placement: WeightPlacement, keeping: Collection[Bundle] = ()) -> None:
+        """Has a placement let go of its bundles, except for `keeping`, and marks it as out of date."""
         self.store.dispose_after(placement, keeping)
         self._rename(placement.bundles)
         placement.bundles, placement.current = tuple(x for x in placement.bundles if x in keeping), False
 
     def retire(self, bundle: Bundle) -> None:
+        """Has every placement let go of a bundle, which is freed when the runs that hold it have ended."""
         for placement in self.placements(bundle):
             self.release(placement, keeping=set(placement.bundles) - {bundle})
 
@@ -179,6 +182,7 @@ class Bundles:
 
     @asynccontextmanager
     async def _without_readers(self, bundle: Bundle) -> AsyncIterator[None]:
+        """Waits until no run is reading the bundle, and keeps new runs from reading it inside the block."""
         bundle.is_repacking = True
         try:
             while bundle.memory and not self._waiting.issuperset(self.runs(bundle)):
@@ -190,6 +194,7 @@ class Bundles:
     async def _pack(
         self, bundle: Bundle, run: Lease, epoch: Epoch, own: Mapping[bytes, Weight], uploader: Uploader
     ) -> None:
+        """Packs all of a bundle's weights into a new block or, if it has a block, only the stale ones in place."""
         stale = bundle.stale(epoch)
         keys = {key for x in stale for key in bundle.derived[x]} if bundle.memory else bundle.places.keys()
         places = {own.get(key, bundle.weights[key]): place for key, place in bundle.places.items() if key in keys}
@@ -212,12 +217,13 @@ class Bundles:
             self._memory.release(lease)
 
     def _rename(self, bundles: Iterable[Bundle]) -> None:
+        """Names each bundle's lease after the models that use it, for the message of an OutOfMemoryError."""
         for bundle in bundles:
             if names := {placement.owner.name for placement in self.placements(bundle)}:
                 bundle.lease.name = f"the weights of {' and '.join(sorted(names, key=lambda x: (len(x), x)))}"
 
     def _users(self, bundle: Bundle) -> Iterator[Hashable]:
-        """A closed model's claims go when its last runs end, so those runs stand for them."""
+        """Yields the holders of a bundle. A closed model's last runs stand for its placements, which go with them."""
         for holder in self.store.alive.get(bundle, ()):
             last_runs = holder.owner.last_runs if isinstance(holder, WeightPlacement) else None
             yield from [holder] if last_runs is None else last_runs

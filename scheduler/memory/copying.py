@@ -16,7 +16,7 @@ from lahar.workers.eager import ensure_task
 
 STAGING_BYTES = 8 * MIB
 INLINE_COPY_BYTES = 2 * MIB
-"""A copy of no more than this takes less time than handing it to a thread."""
+"""A copy of no more than this many bytes takes less time than handing it to a thread."""
 BYTE = np.dtype(np.uint8)
 
 T = TypeVar("T")
@@ -31,10 +31,12 @@ async def off_thread_if_large(size: int, copy: Callable[[*Ts], T], *arguments: *
 
 
 def staging_for(size: int, target: Target) -> list[Need]:
+    """Returns the need for a staging block through which to copy `size` bytes, if the device needs one."""
     return [Need(min(size, STAGING_BYTES), "staging")] if target.staged else []
 
 
 async def write(backend: Backend, array: Array, block: Block, offset: int, staging: Block | None = None) -> None:
+    """Copies an array into a block at `offset`."""
     if staging is None:
         await off_thread_if_large(array.nbytes, lambda: np.copyto(block.array(offset, array.shape, array.dtype), array))
         return
@@ -46,7 +48,7 @@ async def write(backend: Backend, array: Array, block: Block, offset: int, stagi
 
 
 async def read(backend: Backend, array: Array, block: Block, offset: int, staging: Block | None = None) -> None:
-    """Fills a contiguous array."""
+    """Fills a contiguous array from a block at `offset`."""
     if staging is None:
         await off_thread_if_large(array.nbytes, lambda: np.copyto(array, block.array(offset, array.shape, array.dtype)))
         return
@@ -62,7 +64,10 @@ async def transfer(backend: Backend, source: Block, start: int, destination: Blo
 
 
 async def transfer_all(backend: Backend, copies: Sequence[tuple[Block, int, Block, int, int]]) -> None:
-    """Makes transfers that do not overlap, in one submission. A software driver would leave all but one core idle."""
+    """Makes copies that do not overlap, each given as (source, start, destination, offset, size).
+
+    They share one submission. On a software driver threads make them, since the driver would use only one core.
+    """
     if len(copies) > 1 and not (backend.target.staged or backend.target.needs_many_workgroups):
         await ensure_task()
         await trio.to_thread.run_sync(for_each, _copy, copies, sum(x[-1] for x in copies) // INLINE_COPY_BYTES)

@@ -11,27 +11,28 @@ _arrivals = count()
 
 
 class Lease:
-    """`name` says who holds it, for `OutOfMemoryError`."""
+    """A holder of blocks. `name` says whose it is, for the message of an `OutOfMemoryError`."""
 
     fully_reserved: bool = False
     """True while its run has all the memory that it needs, and so will release it soon without anyone's help."""
     users: Callable[[], Iterable[Hashable]] | None = None
-    """If set, it is released when all of these have been. Weights are held for the programs and runs that use them."""
+    """If set, it lists the holders that this lease lasts for. A bundle's lasts for the programs and runs that use it.
+    """
     resuming: bool = False
     """Whether its run has finished a stage, and holds that stage's results."""
     scope: trio.CancelScope | None = None
-    """Set while its run waits for memory and may be preempted, which cancelling this does."""
+    """Set while its run waits for memory and may be preempted. Cancelling the scope preempts the run."""
     restart: trio.Event | None = None
-    """Set from the moment that its run is preempted until it has let go. The run then waits for this event."""
+    """Set from when its run is preempted until the run has released its memory. The run then waits for this event."""
     eager_blocks: Sequence[Block] = ()
-    """The blocks that its run has taken eagerly, which the allocator still takes to be free."""
+    """The blocks that its run has reserved eagerly, which the allocator still counts as free."""
 
     def __init__(self, name: str) -> None:
         self.name, self.arrival = name, next(_arrivals)
 
     @property
     def rank(self) -> tuple[bool, int]:
-        """Its place in the queue. A resuming run goes first, since others may be waiting for what it holds."""
+        """Orders the leases that wait for memory. A resuming run goes first, since others may need what it holds."""
         return not self.resuming, self.arrival
 
     @property
@@ -40,7 +41,7 @@ class Lease:
 
 
 def will_release_soon(holder: Hashable) -> bool:
-    """Whether it is worth waiting for a holder to let go."""
+    """Whether a holder will let go of its blocks without anyone's help, so that it is worth waiting for."""
     if not isinstance(holder, Lease):
         return False
     if holder.users:

@@ -73,7 +73,7 @@ class MemoryManager:
         self._restarts: dict[Lease, trio.Event] = {}
 
     async def reserve(self, lease: Lease, needs: Sequence[Need]) -> list[Block]:
-        """A block for each need, when its turn comes. From then on the lease is fully reserved."""
+        """Waits for a block for each need, and returns them. From then on the lease is fully reserved."""
         await ensure_task()
         if lease.restart is not None:
             await trio.lowlevel.checkpoint_if_cancelled()
@@ -94,13 +94,13 @@ class MemoryManager:
         return waiter.outcome
 
     def take(self, lease: Lease, need: Need) -> Block:
-        """A block now, ahead of the queue, or an error."""
+        """Returns a block at once, ahead of the queue, or raises OutOfMemoryError."""
         if (blocks := self._grant(lease, [need])) is None:
             raise self._refusal(lease, need.size, lambda _: True)
         return blocks[0]
 
     def reserve_eagerly(self, lease: Lease, needs: Collection[Need]) -> list[Block] | None:
-        """For an eager run, what `reserve` would give at once. None if that would wait or allocate."""
+        """Returns the blocks that `reserve` would give an eager run, or None if `reserve` would wait or allocate."""
         if self._queue:
             return None
         taken = [*lease.eager_blocks]
@@ -119,7 +119,7 @@ class MemoryManager:
         )
 
     def release(self, lease: Lease, keeping: Collection[Block] | None = None) -> None:
-        """Ends a lease or, with `keeping`, cuts it down to those blocks. Harmless twice."""
+        """Ends a lease or, with `keeping`, cuts it down to those blocks. Calling it twice is safe."""
         lease.eager_blocks = [block for block in lease.eager_blocks if block in keeping] if keeping else ()
         apply_or_journal(self._release, lease, keeping)
 
@@ -157,11 +157,11 @@ class MemoryManager:
         return trimmed
 
     def capacity(self) -> int:
-        """The most that could be allocated, if all that is were freed."""
+        """Returns how many bytes could be allocated if every present allocation were freed."""
         return self.budget.total + self._headroom_after([Need(1, "weights")]) + 1
 
     def long_lived_bytes(self) -> int:
-        """What is held by models and tensors, and so is not worth waiting for."""
+        """Returns the bytes that models and tensors hold, which are not worth waiting for."""
         return sum(
             block.size for block, holders in self.store.alive.items() if not all(map(will_release_soon, holders))
         )
@@ -171,7 +171,7 @@ class MemoryManager:
         return Usage(sum(need.size for need in self._needs.values()), busy, total - busy, total)
 
     def report(self) -> None:
-        """Tells the traces that are being recorded how the memory stands."""
+        """Writes the memory's present usage to the traces that are being recorded."""
         for file in self._chrome_traces.files:
             usage = self.usage()
             file.counter(f"memory{self._backend.label}", time.perf_counter(), busy=usage.busy, free=usage.free)
@@ -182,6 +182,7 @@ class MemoryManager:
         self.trim()
 
     def _serve(self) -> None:
+        """Answers the waiting requests in order, until one has to go on waiting."""
         while self._queue:
             waiter = self._queue[0]
             try:
@@ -194,7 +195,7 @@ class MemoryManager:
             self._queue.pop(0).served.set()
 
     def _admit(self, lease: Lease, needs: Sequence[Need]) -> list[Block] | None:
-        """The blocks, or None if they are worth waiting for."""
+        """Returns the blocks, or None if they are worth waiting for. Otherwise it raises OutOfMemoryError."""
         if (blocks := self._grant(lease, needs)) is not None:
             return blocks
 
@@ -228,7 +229,7 @@ class MemoryManager:
             self._restarts.pop(favoured).set()
 
     def _grant(self, lease: Lease, needs: Sequence[Need]) -> list[Block] | None:
-        """All the blocks, or None if there is no room for them now."""
+        """Returns all the blocks, allocating if the budget allows, or None if there is no room for them now."""
         blocks = [self._allocator.take(need) for need in needs]
         missing = [need for need, block in zip(needs, blocks, strict=True) if block is None]
         if missing and self._headroom_after(missing) + self._allocator.idle_bytes() < 0:
@@ -268,7 +269,7 @@ class MemoryManager:
         self._serve()
 
     def _headroom_after(self, needs: Sequence[Need]) -> int:
-        """What would be left of the budget after new allocations of exactly these sizes."""
+        """Returns what would be left of the budget after new allocations of exactly these sizes."""
         resident = None
         if self.budget.resident_limit is not None:
             inside = [need.size for need in needs if self._backend.in_process_memory or need.kind == "staging"]
@@ -287,6 +288,7 @@ class MemoryManager:
         self._allocator.release(block)
 
     def _refusal(self, requester: Lease, needed: int, counts: Callable[[Hashable], bool]) -> OutOfMemoryError:
+        """Returns the error for a request that cannot fit. It names the holders for which `counts` is true."""
         held: Counter[str] = Counter()
         pinned = set()
         for block, holders in self.store.alive.items():

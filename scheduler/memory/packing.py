@@ -1,6 +1,6 @@
 """Packs weights into the form that their kernels read, or reads them from disk as an earlier process packed them.
 
-The unit of both is a *batch*: some megabytes of neighbouring weights, which are one entry and one transfer.
+Both work on a *batch* at a time: some megabytes of neighbouring weights, which make one cache entry and one transfer.
 """
 
 from collections.abc import Iterator, Mapping
@@ -44,7 +44,7 @@ async def pack_into(
     *,
     cached: bool,
 ) -> None:
-    """Fills the weights' places in a block. If they are `cached`, they are looked for on disk, and left there."""
+    """Fills the weights' places in a block. With `cached`, they are read from the disk cache or else added to it."""
     batches, errors = iter(list(_batches(weights, staging.size if staging else copying.STAGING_BYTES))), []
 
     def fill_in_place() -> None:
@@ -73,7 +73,7 @@ async def pack_into(
 
 
 def _batches(weights: Places, most: int) -> Iterator[Places]:
-    """Runs of adjacent weights that come to at most so many bytes, or that are one weight."""
+    """Yields groups of adjacent weights that take at most `most` bytes. A larger weight is a group by itself."""
     batch: dict[Weight, tuple[int, int]] = {}
     start = end = 0
     for weight, (offset, size) in weights.items():
@@ -86,10 +86,12 @@ def _batches(weights: Places, most: int) -> Iterator[Places]:
 
 
 def _extent(batch: Places) -> tuple[int, int]:
+    """Returns a batch's offset and size."""
     return next(iter(batch.values()))[0], sum(size for _, size in batch.values())
 
 
 def _fill(batch: Places, data: Array, epoch: Epoch, cached: bool) -> None:
+    """Fills `data` with a batch's packed weights, from the disk cache if they are there."""
     key = cached and all(x.is_persistent for x in batch) and repr([(x.key, size) for x, (_, size) in batch.items()])
     if key and versioned.read("weights", key, data.data):
         return

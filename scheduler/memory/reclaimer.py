@@ -1,15 +1,15 @@
-"""The ways to make room on a device, in their order. They serve every run, state and upload alike.
+"""The ways to reclaim memory on a device, in their order. They serve every run, state and upload alike.
 
 The memory manager has already freed idle allocations and waited for other runs. If the work still does not fit:
 
 1. Allocations that are idle are freed, in case it was the driver that ran out.
 2. States that are kept only as a cache are evicted, the older half at a time, whenever there are any. If that is
    not enough, their pools shrink before any more are evicted.
-3. The asker uses less: exact plans in place of its buckets', and pools with no rows to spare.
+3. The requester uses less: exact plans in place of its buckets', and pools with no spare rows.
 4. The pools of every model's states shrink to the rows that are in use.
 5. Models that may stream their weights keep fewer on the device, again and again.
 
-If it fails even so, those weights come back. What is left is the queue's: a smaller batch, or another device.
+If the work fails even so, those weights come back. The dispatcher may then try a smaller batch, or another device.
 """
 
 from collections.abc import Awaitable, Callable
@@ -25,14 +25,17 @@ T = TypeVar("T")
 
 
 class Requester(Protocol):
-    def may_retry(self, error: OutOfMemoryError) -> bool: ...
+    """Work that can adapt to a lack of memory, as a run can."""
+
+    def may_retry(self, error: OutOfMemoryError) -> bool:
+        """Whether another attempt is safe after this error."""
 
     def reduce_memory_use(self) -> bool:
         """Returns whether the next attempt will need less than the last."""
 
 
 Remedy = Callable[[Requester | None], Awaitable[bool]]
-"""Returns whether it has made any room."""
+"""One way to reclaim memory. It returns whether another attempt is worthwhile."""
 
 
 class Shrinkable(Protocol):
@@ -41,14 +44,16 @@ class Shrinkable(Protocol):
 
 
 class Reclaimer:
+    """Retries work that runs out of memory on one device, reclaiming more before each attempt."""
+
     def __init__(self, memory: MemoryManager, weights: WeightStore) -> None:
         self._memory, self._weights = memory, weights
         self.pools: WeakSet[Shrinkable] = WeakSet()
         self.evictable: dict[object, Callable[[], None]] = {}
-        """What is kept only as a cache, oldest first, and how to evict it."""
+        """The states that are kept only as a cache, oldest first, each with the function that evicts it."""
 
     async def fit(self, attempt: Callable[[], Awaitable[T]], requester: Requester | None = None) -> T:
-        """Repeats `attempt` until it finds room. An attempt that fails must have let go of what it reserved."""
+        """Repeats `attempt` until it fits, and returns its result. A failed attempt must release what it reserved."""
         untried: list[Remedy] = [self._trim, self._ask_for_less, self._shrink_pools]
         while True:
             try:
@@ -65,11 +70,12 @@ class Reclaimer:
                 self._memory.trim()  # Or the next attempt would be given the same generous blocks.
 
     def note_freed(self, size: int) -> None:
-        """A tensor or a state of so many bytes has been closed. If that is much, streamed weights may come back."""
+        """Notes that a tensor or a state of this size has closed. If it was large, streamed weights may come back."""
         if size > self._memory.budget.shared_bytes:
             self._weights.stream_less()
 
     async def _make_room(self, untried: list[Remedy], requester: Requester | None) -> bool:
+        """Applies the next remedy that has any effect, and returns whether there was one."""
         while untried or self.evictable:
             if self.evictable and untried[:1] not in ([self._trim], [self._shrink_pools]):
                 self._evict_older_half()

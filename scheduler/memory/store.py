@@ -7,7 +7,7 @@ T = TypeVar("T", bound=Hashable)
 
 
 class TensorStore(Generic[T]):
-    """A tensor is alive while it has holders: layers yet to read it, a run, a model, or a caller's handle.
+    """Keeps each tensor alive while it has holders: layers yet to read it, a run, a model, or a caller's handle.
 
     Planning walks it over a program's steps to find lifetimes, and an engine keeps one for the memory that outlasts a
     step. The count is a set of holders, so `x + x` is safe and a leak names its holder.
@@ -23,7 +23,7 @@ class TensorStore(Generic[T]):
         return self._holders
 
     def hold(self, holder: Hashable, tensors: Iterable[T]) -> None:
-        """A layer holds its own result and scratch space too, so they go with it if nobody else wants them."""
+        """Adds a holder to each tensor. A layer holds its own result too, so one that nobody reads goes with it."""
         for tensor in tensors:
             self._holders.setdefault(tensor, set()).add(holder)
             self._held.setdefault(holder, {})[tensor] = None
@@ -33,7 +33,7 @@ class TensorStore(Generic[T]):
         return self._holders.get(tensor) == {holder}
 
     def dispose_after(self, holder: Hashable, keeping: Container[T] = ()) -> list[T]:
-        """Strikes a finished holder from all that it held, and releases what is left with none. Harmless twice."""
+        """Removes a finished holder, and releases and returns the tensors left with none. Calling it twice is safe."""
         disposed = []
         for tensor in self._held.pop(holder, ()):
             if tensor in keeping:

@@ -21,16 +21,17 @@ from lahar.workers.commands import BlockName, Region
 
 
 class StreamingFile:
-    """The file has no name, so it goes with the process. It is read, not mapped, so it is never resident.
+    """A temporary file of one model's packed weights. It has no name, so it goes with the process.
 
-    It lies in the cache's folder if there is one, since the system's temporary one may itself be in memory.
+    It is read and not mapped, so it never counts as resident memory. It is in the cache's folder if there is one, since
+    the system's temporary folder may itself be in memory.
     """
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._lock = backend, threading.Lock()
         self._file: io.BufferedRandom | None = None
         self._entries: dict[bytes | None, tuple[int, list[object] | None]] = {}
-        """By a weight's recipe, its offset and the versions of its parameters."""
+        """For each weight's recipe, its offset in the file and the versions of the parameters that it came from."""
 
     async def load(
         self, loads: Mapping[Value, Region], epoch: Epoch, blocks: Mapping[BlockName, Block], *staging: Block
@@ -51,12 +52,13 @@ class StreamingFile:
                 await copying.transfer(self._backend, staging[0], 0, blocks[block], offset + start, piece.size)
 
     def close(self) -> None:
-        """A run that still waited for its batch when the model was closed opens another."""
+        """Deletes the file. A run that was still waiting for its batch when the model closed opens a new one."""
         if self._file:
             self._file.raw.close()
         self._file, self._entries = None, {}
 
     def _read(self, weight: Value, epoch: Epoch, start: int, target: Array) -> None:
+        """Fills `target` with a weight's bytes from `start` on. The weight is first packed, if it is new or stale."""
         versions = [epoch[x].version for x in parameters_of([weight]).values()]
         with self._lock:
             try:

@@ -13,7 +13,7 @@ from lahar.workers.backend import Backend
 
 
 def tensor_dtype(given: DTypeLike) -> DType:
-    """In this machine's byte order."""
+    """Returns the type in this machine's byte order, or raises InputError if a tensor cannot have it."""
     try:
         dtype = np.dtype(given)
     except TypeError as error:
@@ -43,7 +43,7 @@ async def upload(backend: Backend, tensors: DeviceTensors, array: Array) -> Tens
 
 
 async def download(backend: Backend, tensors: DeviceTensors, source: DeviceArray) -> Array:
-    """The caller must hold the source."""
+    """Copies a device array to the host. The caller must hold its block."""
     lease = Lease("a download")
     try:
         staging = await tensors.memory.reserve(lease, copying.staging_for(source.block.size, backend.target))

@@ -23,6 +23,7 @@ from lahar.workers.backend import Block
 
 
 def as_shape(sizes: Any, what: str) -> tuple[int, ...]:
+    """Converts a caller's sizes to a shape, or raises an InputError that calls them `what`."""
     try:
         shape = tuple(map(operator.index, sizes if isinstance(sizes, Iterable) else [sizes]))
     except TypeError:
@@ -39,7 +40,7 @@ class DeviceArray(NamedTuple):
     shape: tuple[int, ...]
     dtype: DType
     owner: Lease | None = None
-    """If it is a caller's `Tensor`, that tensor's lease."""
+    """The lease of the caller's `Tensor`, if the array is one."""
 
 
 class Tensor:
@@ -71,7 +72,7 @@ class Tensor:
         return self._home.closed or self._finalizer.closed
 
     def view(self, shape: Iterable[int] | int) -> Tensor:
-        """The same memory in another shape, in which one size may be -1. It stays valid when this tensor closes."""
+        """Returns the same memory in another shape, in which one size may be -1. It stays valid if this one closes."""
         sizes, count = list(shape) if isinstance(shape, Iterable) else [shape], math.prod(self.shape)
         if sizes.count(-1) == 1 and 0 not in sizes:
             sizes[sizes.index(-1)] = count // -math.prod(sizes)
@@ -82,11 +83,11 @@ class Tensor:
         )
 
     def close(self) -> None:
-        """Frees it, once the runs that use it have ended."""
+        """Frees the tensor, once the runs that use it have ended."""
         self._finalizer.close()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        """Downloads a `Runner`'s tensor. Under trio that takes an `await`."""
+        """Downloads a `Runner`'s tensor, for `np.asarray`. Under trio, use `await engine.download(tensor)`."""
         if not self._home.download:
             raise InputError(
                 f"tensor {self.name!r} is on the device. Get its array with `await engine.download(tensor)`."
@@ -106,7 +107,7 @@ class Tensor:
 
 
 class Scope:
-    """Closes the tensors made inside it, last first."""
+    """A `with` block that closes the tensors made inside it, last first."""
 
     def __init__(self, home: DeviceTensors) -> None:
         self._home = home
@@ -142,14 +143,14 @@ class Scope:
 
 
 _scopes: ContextVar[tuple[weakref.ref[Scope], ...]] = ContextVar("scopes", default=())
-"""Innermost first. The references are weak, so a scope whose exit Ctrl-C has cut short does not live on here."""
+"""The open scopes, innermost first. The references are weak, so a scope whose exit Ctrl-C skipped does not live on."""
 
 
 class DeviceTensors:
-    """One device's tensors. A handle may be used from any thread, but the store only from the engine's."""
+    """The caller's tensors on one device. Any thread may use a `Tensor`, but only the engine's may use the store."""
 
     def __init__(self, memory: MemoryManager, reclaimer: Reclaimer, mailbox: Mailbox) -> None:
-        """All of one engine's devices have the same mailbox."""
+        """All the devices of one engine share a mailbox, so the mailbox also tells which engine a tensor is on."""
         self.memory, self._reclaimer, self.mailbox = memory, reclaimer, mailbox
         self.download: Callable[[Tensor], Array] | None = None
         """How a caller outside trio gets a tensor's contents."""
@@ -161,12 +162,12 @@ class DeviceTensors:
         self._reclaimer.note_freed(size)
 
     def are_held(self, arrays: Iterable[DeviceArray]) -> bool:
-        """False if another thread has closed one of them since it was checked."""
+        """Whether the arrays are all still open. Another thread may have closed one since it was checked."""
         alive = self.memory.store.alive
         return all(x.owner is None or x.owner in alive.get(x.block, ()) for x in arrays)
 
     def share(self, lease: Lease, arrays: Collection[DeviceArray]) -> bool:
-        """Adds their blocks to a lease, if they are still held."""
+        """Adds the arrays' blocks to a lease if they are all still open, and returns whether they are."""
         if intact := self.are_held(arrays):
             self.memory.store.hold(lease, [x.block for x in arrays])
         return intact
@@ -190,6 +191,7 @@ class DeviceTensors:
         return tensor._home is self
 
     def block_of(self, tensor: Tensor) -> Block:
+        """Returns a tensor's block, or raises if it is no tensor, is closed, or is on another device."""
         if not isinstance(tensor, Tensor):
             raise InputError(f"a lahar.Tensor is needed here, but this is a {type(tensor).__name__}")
         if tensor.closed:
@@ -203,4 +205,5 @@ class DeviceTensors:
         return DeviceArray(self.block_of(tensor), tensor.shape, tensor.dtype, tensor._lease)
 
     def innermost(self, scopes: Iterable[weakref.ref[Scope]]) -> Scope | None:
+        """Returns the first of these scopes that is open and belongs to this engine."""
         return next((x for ref in scopes if (x := ref()) and x._open and x._home.mailbox is self.mailbox), None)

@@ -20,7 +20,7 @@ from lahar.graphs.ir.values import Value, make_recipe, toposort
 class WeightKey(NamedTuple):
     digest: bytes
     is_persistent: bool
-    """Whether it stands for the same contents for ever, and in other processes."""
+    """Whether the key stands for the same contents for ever and in other processes, so that it may go to disk."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,13 +31,13 @@ class Weight:
     is_persistent: bool
     nbytes: int
     parameters: tuple[Parameter, ...]
-    """Those that it comes from."""
+    """The parameters that the weight is computed from."""
     value: Callable[[], Value]
-    """Gives what it is packed from. That may mean reading its program from disk."""
+    """Returns the value that the weight is packed from. That may mean reading its program from disk."""
 
 
 def weight_keys(weights: Sequence[Value]) -> list[WeightKey]:
-    """Finding them may take reading the weights."""
+    """Returns each weight's key. It reads the weights whose digests are not known yet."""
     values, keys = toposort(weights), dict[Value, WeightKey]()
     named = [x.primitive.source for x in values if isinstance(x.primitive, Constant) and x.primitive.by_name]
     contents = digests(x for x in named if not isinstance(x, Parameter))

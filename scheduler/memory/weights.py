@@ -32,7 +32,7 @@ __all__ = ["Bundle", "ModelWeights", "WeightPlacement", "WeightStore"]
 BUNDLE_BYTES = 256 * MIB
 
 WINDOWS, LARGEST_WINDOW = 16, 64 * MIB
-"""Streamed weights come in a sixteenth of the budget at a time, or this much."""
+"""Streamed weights are copied in a sixteenth of the budget at a time, or `LARGEST_WINDOW` if that is less."""
 
 
 class WeightStore:
@@ -41,7 +41,7 @@ class WeightStore:
     def __init__(self, backend: Backend, memory: MemoryManager) -> None:
         self.backend, self.memory, self.bundles = backend, memory, Bundles(backend, memory)
         self.models: WeakKeyDictionary[ModelWeights, None] = WeakKeyDictionary()
-        """In the order that they were loaded."""
+        """The device's models, in the order that they were loaded."""
         self._evicting = trio.Lock()
         self._informed: WeakSet[trio.lowlevel.Task] | None = None
         """The tasks that have been told of the latest eviction, if there has been one."""
@@ -76,7 +76,10 @@ class WeightStore:
             model.keep_what_fits()
 
     def compact(self, bundles: Iterable[Bundle]) -> None:
-        """After a model has closed, frees what only it used of these bundles, and lets go of its arrays."""
+        """Retires those of a closed model's bundles that have weights which no other model uses.
+
+        The other bundles switch to the remaining models' sources, so that the closed model's arrays can be freed.
+        """
         for bundle in bundles:
             placements = self.bundles.placements(bundle)
             wanted = {key: x.weights[key] for x in placements for key in x.weights.keys() & bundle.places.keys()}
@@ -97,7 +100,7 @@ class ModelWeights:
         self._ever_used: WeakSet[Bundle] = WeakSet()
         self._file = StreamingFile(store.backend)
         self._resident_bound = math.inf
-        """A bound on the bytes that stay, once something has found that more would leave it no room."""
+        """The most bytes of weights to keep on the device. It falls each time that other work finds no room."""
         store.models[self] = None
 
     @property
@@ -112,7 +115,7 @@ class ModelWeights:
     # What a run needs.
 
     def hold(self, run: Lease, bundles: Sequence[Bundle]) -> None:
-        """Until `release`, the bundles stay, and the run sees no parameter change once it has got their blocks."""
+        """Holds bundles for a run until `release`. Once the run has their blocks, no parameter in them changes."""
         self._bundles.store.hold(run, bundles)
 
     def release(self, run: Lease) -> None:
@@ -134,18 +137,18 @@ class ModelWeights:
         await self._file.load(loads, epoch, blocks, *staging)
 
     def suggest_streaming(self, error: OutOfMemoryError) -> None:
-        """Adds to a run's error that streaming would help, if it might."""
+        """Adds to a run's error that `stream_weights=True` would help, if the weights take much of the memory."""
         if not self.streams and self.resident_bytes > self._store.memory.capacity() // 4:
             error.args = (f"{error} With stream_weights=True, weights need not fit all at once.",)
 
     def close(self, last_runs: Collection[Lease]) -> None:
-        """Says that the model is closed. Its compiler calls `clear` when the last of these runs has ended."""
+        """Notes that the model is closed. Its compiler calls `clear` when the last of these runs has ended."""
         self.last_runs = last_runs
 
     # What a compiler needs.
 
     def place(self, weights: Sequence[Weight], arena: int) -> WeightPlacement:
-        """Says where a program's weights will be, given the bytes of its arena. Nothing is allocated yet."""
+        """Decides where a program's weights will be, given the bytes of its arena. Nothing is allocated yet."""
         by_key = {x.key: x for x in weights}
         bundle_of = self._existing_bundles(by_key.keys())
         absent = {key: x for key, x in by_key.items() if key not in bundle_of}
@@ -181,7 +184,7 @@ class ModelWeights:
     # What the store needs.
 
     def evictable(self) -> dict[Bundle, int]:
-        """The bundles with weights that this model could stream and no other must keep, and their bytes."""
+        """Returns the bundles with weights that this model could stream and no other must keep, with their bytes."""
         found = {}
         for bundle in self._own_bundles():
             placements = self._bundles.placements(bundle)
@@ -192,10 +195,12 @@ class ModelWeights:
         return found
 
     def keep_half_of(self, size: int) -> None:
+        """Lowers the bound on resident weights to half of `size`, or to 0 once no more than a window is left."""
         most = min(size, self._resident_bound)
         self._resident_bound = most // 2 * (most > self.window)
 
     def keep_what_fits(self) -> None:
+        """Lifts the bound on resident weights, and has the programs that stream any be placed again."""
         self._resident_bound = math.inf
         for placement in self._placements if self.streams else ():
             placement.current &= not placement.streamed
@@ -204,12 +209,12 @@ class ModelWeights:
         return dict.fromkeys(bundle for placement in self._placements for bundle in placement.bundles)
 
     def _other_bundles(self) -> list[Bundle]:
-        """The bundles that only other models claim."""
+        """Returns the bundles that only other models' placements hold."""
         own = self._own_bundles()
         return [x for x in self._bundles.store.alive if x not in own and self._bundles.placements(x)]
 
     def _existing_bundles(self, keys: Set[bytes]) -> dict[bytes, Bundle]:
-        """Finds weights in this model's bundles, and in those of others that are uploaded or about to be."""
+        """Finds weights in this model's bundles, and in other models' bundles that are uploaded or about to be."""
         bundle_of = {key: bundle for bundle in self._own_bundles() for key in bundle.places.keys() & keys}
         for bundle in self._other_bundles():
             common = (bundle.places.keys() & keys) - bundle_of.keys()
@@ -218,10 +223,10 @@ class ModelWeights:
         return bundle_of
 
     def _pending_bundles(self, weights: Mapping[bytes, Weight]) -> dict[bytes, Bundle]:
-        """Gives weights bundles that are yet to be uploaded.
+        """Returns a bundle that is yet to be uploaded for each of these weights.
 
-        If another model has planned some of them, those get a bundle to themselves, which that model then joins. So
-        neither has to find room for weights that only the other needs.
+        If another model has planned some of the weights, those get a bundle to themselves, which that model then joins.
+        So neither model has to find room for weights that only the other needs.
         """
         bundle_of: dict[bytes, Bundle] = {}
         for bundle in self._other_bundles():
@@ -249,7 +254,7 @@ class ModelWeights:
     def _to_stream(
         self, new: Mapping[bytes, Weight], bundle_of: Mapping[bytes, Bundle], arena: int
     ) -> dict[bytes, int]:
-        """Which of a program's new weights cannot stay beside its arena, and their bytes."""
+        """Returns those of a program's new weights that cannot stay on the device beside its arena, and their bytes."""
         memory, window, own = self._store.memory, self.window, self._own_bundles()
         sizes = {key: self._target.room_for(x.nbytes) for key, x in new.items()}
         promised = sum(bundle.size for bundle in {*own, *bundle_of.values()} if not bundle.memory) + arena
@@ -279,11 +284,11 @@ class ModelWeights:
 
 
 def _worth_sharing(bundle: Bundle, keys: Collection[bytes]) -> bool:
-    """Unrelated models have a few small constants in common. Those should not tie one to the other's bundles."""
+    """Whether a bundle has enough of these weights to share. A few small constants should not tie unrelated models."""
     return bundle.bytes_of(keys) >= min(bundle.size, SMALL_WEIGHT)
 
 
 def _can_be_packed(weights: Iterable[Weight]) -> bool:
-    """False if a file that they come from has changed. The device then has their only copy, which must stay."""
+    """Whether the weights can be packed again. If their file has changed, the device has the only copy."""
     sources = sources_of(x.value() for x in weights).values()
     return all(is_readable(x) for x in sources if not isinstance(x, Parameter))

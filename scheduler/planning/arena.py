@@ -7,10 +7,10 @@ from random import Random
 from typing import NamedTuple
 
 DENSE = 48
-"""With more overlaps than this for the average tensor, listing them costs more than it saves."""
+"""If the average tensor overlaps more lifetimes than this, listing the overlaps costs more than it saves."""
 
 PLACEMENTS = 4096
-"""A small graph gets more than 16 attempts, up to this many tensors placed in all: some milliseconds."""
+"""A small graph gets more than 16 attempts, until this many tensors have been placed in all. That takes some ms."""
 
 
 class Lifetime(NamedTuple):
@@ -21,7 +21,7 @@ class Lifetime(NamedTuple):
 
 
 def peak_bytes(lifetimes: Sequence[Lifetime], sizes: Iterable[int]) -> int:
-    """The most bytes alive at one step, which no packing can beat."""
+    """Returns the most bytes alive at one step, which no packing can beat."""
     changes = [0] * (2 + max((last for _, last in lifetimes), default=0))
     for (first, last), size in zip(lifetimes, sizes, strict=True):
         changes[first] += size
@@ -30,7 +30,7 @@ def peak_bytes(lifetimes: Sequence[Lifetime], sizes: Iterable[int]) -> int:
 
 
 class Packer:
-    """Which lifetimes overlap is found once, and serves for any sizes."""
+    """Packs one set of lifetimes, for any sizes. It finds which lifetimes overlap only once."""
 
     def __init__(self, lifetimes: Sequence[Lifetime]) -> None:
         self.lifetimes = lifetimes
@@ -38,7 +38,7 @@ class Packer:
         self._overlaps = self._find_overlaps()
 
     def pack(self, sizes: Sequence[int], block: int) -> list[int]:
-        """An offset for each tensor. None lies across a multiple of `block`."""
+        """Returns an offset for each tensor. No tensor crosses a multiple of `block`."""
         if self._overlaps is None:
             return self._sweep(sizes, block)
         order = sorted(self._by_birth, key=lambda tensor: -sizes[tensor])
@@ -63,7 +63,10 @@ class Packer:
         return best
 
     def _place(self, order: Sequence[int], sizes: Sequence[int], block: int, ceiling: int) -> dict[int, int]:
-        """A tensor that cannot lie at the bottom goes against the ceiling if it can, which leaves one wide gap."""
+        """Gives each tensor in turn the lowest free offset.
+
+        A tensor that cannot start at 0 is placed against `ceiling` if it can be, which leaves one wide gap below it.
+        """
         assert self._overlaps is not None
         offsets: dict[int, int] = {}
         for tensor in order:
@@ -74,6 +77,7 @@ class Packer:
         return offsets
 
     def _find_overlaps(self) -> list[list[int]] | None:
+        """Returns for each tensor the others that are alive with it, or None if there are too many (`DENSE`)."""
         overlaps: list[list[int]] = [[] for _ in self.lifetimes]
         alive: list[int] = []
         allowance = DENSE * len(overlaps)
@@ -88,7 +92,7 @@ class Packer:
         return overlaps
 
     def _sweep(self, sizes: Sequence[int], block: int) -> list[int]:
-        """Allocates and frees in step order, from a list of gaps."""
+        """Packs a dense graph, by allocating and freeing in step order from a list of gaps."""
         offsets, gaps = [0] * len(sizes), [(0, 1 << 62)]
         dying = sorted(self._by_birth, key=lambda tensor: -self.lifetimes[tensor].last)
         for tensor in self._by_birth:
@@ -103,6 +107,7 @@ class Packer:
 
 
 def _within_block(offset: int, size: int, block: int) -> int:
+    """Returns `offset`, or the start of the next block if a tensor of this size would cross into it."""
     return offset if offset % block + size <= block else offset + block - offset % block
 
 

@@ -30,16 +30,17 @@ from lahar.scheduler.planning.arena import Lifetime, peak_bytes
 from lahar.scheduler.planning.schedule import Schedule
 
 MOST_GROWTH = 1.28
-"""Packing may add a further 2%."""
+"""The most by which a bucket's arena may exceed what its smallest run needs. Packing may add a further 2%."""
 
 MOST_CACHED = 256
-"""The most octaves, and the most buckets in each. One that is forgotten is worked out again."""
+"""The most octaves that are remembered, and the most buckets in each. A forgotten bucket is worked out again."""
 
 Ranges: TypeAlias = tuple[Interval, ...]
 """A bucket as a key: the range of each free size, in the program's order."""
 
 
 def exactly(sizes: Sizes) -> Ranges:
+    """Returns the bucket that holds these sizes and no others."""
     return tuple((value, value) for value in sizes.values.values())
 
 
@@ -48,11 +49,11 @@ class Footprint(NamedTuple):
 
     lifetimes: list[Lifetime]
     bytes: list[Size]
-    """Of each tensor in the arena."""
+    """The size of each tensor in the arena."""
     pools: dict[Symbol, int]
-    """For each count of rows in pools, the bytes of the longest such row. A pool is no part of the arena."""
+    """For each symbol that counts a pool's rows, the bytes of the longest such row. A pool is no part of the arena."""
     grows: bool
-    """Whether it appends to a state, so that its next run is sure to have other sizes."""
+    """Whether the program appends to a state, so that its next run is sure to have other sizes."""
     costly: frozenset[Symbol]
     """The symbols that set an amount of memory or of work. The others, such as a slice's start, need no bound."""
 
@@ -76,6 +77,8 @@ def footprint(trace: Trace, schedule: Schedule, layouts: Mapping[Value, Layout])
 
 
 class Buckets:
+    """One program's buckets, which are made as its runs bring new sizes."""
+
     _first: tuple[int, ...] = ()
     """The sizes of the first run."""
 
@@ -86,7 +89,7 @@ class Buckets:
         """The buckets so far, by their octaves."""
 
     def around(self, sizes: Sizes) -> Ranges:
-        """The bucket for a run. The host records nothing, and so gains nothing from a wide one."""
+        """Returns the bucket for a run. The host records no commands, and so gains nothing from a wide bucket."""
         if not sizes.values:
             return ()
         if not self._target.runs_kernels:
@@ -106,6 +109,7 @@ class Buckets:
         return made[-1]
 
     def _make(self, sizes: Sizes) -> Ranges:
+        """Returns the widest bucket around these sizes that is narrow enough. Only sizes that have varied widen."""
         values = tuple(sizes.values.values())
         self._first = self._first or values
         if values == self._first and not self._grows:
@@ -128,12 +132,15 @@ class Buckets:
         return exactly(sizes)
 
     def _rows(self, count: int, row_bytes: int) -> Interval:
-        """One plan serves a pool as it grows, for as long as a kernel can bind all of it."""
+        """Returns the range for a pool's rows. One plan serves a growing pool for as long as a kernel can bind it."""
         most = min(self._target.binding_bytes, self._target.allocation_bytes) // row_bytes
         return (1, most) if 0 < count <= most else (count, count)
 
     def _is_narrow(self, bucket: Bucket) -> bool:
-        """A tensor must also be empty in all of the bucket or in none of it, since its step is then left out."""
+        """Whether the arena grows by at most `MOST_GROWTH` across the bucket.
+
+        Each tensor must also be empty in all of the bucket or in none of it, since an empty tensor's step is left out.
+        """
         bounds = list(map(bucket.bounds, self._bytes))
         if any(low <= 0 < high for low, high in bounds):
             return False
@@ -142,7 +149,7 @@ class Buckets:
 
 
 def _part(value: int, parts: int) -> Interval:
-    """The range that holds a value, if its octave is cut into so many parts."""
+    """Returns the range that holds a value, if its octave is cut into this many parts."""
     if value < 3:
         return value, value
     low = bottom = 1 << (value - 1).bit_length() - 1

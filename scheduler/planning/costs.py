@@ -8,13 +8,13 @@ from lahar.graphs.ir.steps import Step, is_view
 
 
 def effort(step: Step) -> Size:
-    """A rough time, in arithmetic operations, which only sets the length of segments."""
+    """Returns a step's rough time, in arithmetic operations. It only sets the length of segments."""
     stored = sum(x.count for x in step.results if x not in step.overwrites)
     return stored * ELEMENT_OPERATIONS + sum(x.primitive.effort(x) for x in step.members)
 
 
 def traffic(step: Step, sizes: Sizes) -> int:
-    """The bytes of the results and, once each, of the operands. A slice, lookup or scatter counts what it touches."""
+    """Returns the bytes that a step must write and read. A slice, lookup or scatter counts only what it touches."""
     wanted = Counter({x: sizes(x.count) for x in step.results})
     for member in reversed(step.members):
         for position, x in enumerate(member.inputs):
@@ -30,5 +30,5 @@ def traffic(step: Step, sizes: Sizes) -> int:
 
 
 def scratch(step: Step) -> Size:
-    """What NumPy allocates for the step on the host. The arena leaves that much unused, so that the budget holds."""
+    """Returns the bytes that NumPy allocates for a step. The arena leaves that much unused, so the budget holds."""
     return sum(x.primitive.scratch(x) for x in step.members)

@@ -9,14 +9,16 @@ from typing import NamedTuple
 from lahar.workers.commands import BlockName, Command, Region, Segment
 
 MOST_COMMANDS = 256
-"""In one segment, on a CPU. A faster device takes more."""
+"""The most commands in one segment on a CPU. A faster device takes more."""
 
 
 class Work(NamedTuple):
+    """A command, with the queue that takes it."""
+
     command: Command
     queue: int = 0
     share: float = 0
-    """How much of one segment's allowance it takes."""
+    """The fraction of one segment's bound on work that the command takes."""
 
 
 class _History:
@@ -63,7 +65,7 @@ class _Queue:
 
 
 def synchronize(work: Iterable[Work], most_commands: int = MOST_COMMANDS) -> tuple[Segment, ...]:
-    """A segment waits only for segments that come before it in the result."""
+    """Cuts the commands into segments. A segment waits only for segments that come before it in the result."""
     histories: defaultdict[BlockName, _History] = defaultdict(_History)
     queues: defaultdict[int, _Queue] = defaultdict(_Queue)
     segments: list[Segment] = []

@@ -29,6 +29,7 @@ class _Dag:
 
 
 def schedule(program: Program, queues: int) -> Schedule:
+    """Orders a program's steps, spreads them over `queues`, and finds lifetimes and the steps that work in place."""
     dag = _Dag(program.steps)
     steps = _memory_saving_order(dag, program)
 
@@ -53,14 +54,15 @@ def schedule(program: Program, queues: int) -> Schedule:
 
 
 def _reads_once(step: Step, operand: Value) -> bool:
-    """A step that takes its updates from the very tensor that it changes must see that tensor as it was."""
+    """Whether a step reads an operand only once. If it also takes its updates from it, it cannot work in place."""
     return sum(member.inputs.count(operand) for member in step.members) == 1
 
 
 def _memory_saving_order(dag: _Dag, program: Program) -> list[Step]:
-    """A topological order that is depth first, with two exceptions among the steps that are ready.
+    """Returns a topological order that is depth first, with two exceptions among the steps that are ready.
 
-    One that frees more than it takes goes first. One that could work in place goes after its operand's other readers.
+    A step that frees more than it takes goes first. A step that could work in place goes after its operand's other
+    readers.
     """
     size = {x: traced_value(layout.count) * x.dtype.itemsize for x, layout in program.layouts.items()}
     steps, kept = program.steps, set(program.results)
@@ -96,7 +98,7 @@ def _memory_saving_order(dag: _Dag, program: Program) -> list[Step]:
 
 
 def _assign(dag: _Dag, steps: list[Step], queues: int) -> tuple[int, ...]:
-    """A step stays on the queue of an input that nothing has followed yet. A new branch takes the idlest queue."""
+    """Returns each step's queue: that of an input which no step has followed yet, or else the idlest one."""
     assigned: dict[Step, int] = {}
     followed: set[Step] = set()
     load: Counter[int] = Counter()
@@ -110,7 +112,7 @@ def _assign(dag: _Dag, steps: list[Step], queues: int) -> tuple[int, ...]:
 
 
 def _joins(dag: _Dag, steps: list[Step]) -> list[int]:
-    """For each place, the next one whose step follows from all the steps before it."""
+    """Returns for each position the next one at which all branches have joined: its step depends on all before it."""
     places = {step: place for place, step in enumerate(steps)}
     soonest = [min((places[after] for after in dag.successors[step]), default=len(steps)) for step in steps]
     pending = [0, *accumulate(soonest, max)]

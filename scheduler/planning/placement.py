@@ -16,7 +16,7 @@ from lahar.workers.commands import Region
 
 
 class Placer:
-    """Finding which lifetimes overlap takes longer than packing them, so that is kept from one plan to the next."""
+    """Places one program's tensors for each of its plans. It keeps its packers, since finding overlaps is slow."""
 
     def __init__(self, program: Program, schedule: Schedule, target: Target) -> None:
         self._program, self._schedule, self._target = program, schedule, target
@@ -28,7 +28,7 @@ class Placer:
     def place(
         self, sizes: Sizes, padded_bytes: Mapping[Value, int], weights: Mapping[Value, Region], bindings: DeviceBindings
     ) -> Placement:
-        """`padded_bytes` gives the bytes of each tensor that has a lifetime."""
+        """Returns the region of every value. `padded_bytes` has the aligned size of each tensor that has a lifetime."""
         trace, most = self._program.trace, self._target.allocation_bytes
         fed = {trace.inputs[name]: number for name, number in bindings.feeds}
         pools = trace.pooling.pools if trace.pooling else {}
@@ -59,7 +59,10 @@ class Placer:
         )
 
     def _written(self, bindings: DeviceBindings) -> dict[str, int]:
-        """A stage that others follow keeps all its outputs on the device, but for those that the host must read."""
+        """Returns the number of the device tensor that each output goes to, for the outputs that stay on the device.
+
+        A stage that others follow keeps all its outputs there, except for those that the host must read.
+        """
         trace = self._program.trace
         own = trace.outputs.keys() - (trace.pooling.pools if trace.pooling else ())
         kept = sorted(own - trace.cut.read_back) if trace.cut else bindings.keep
@@ -74,7 +77,7 @@ class Placer:
         return into | {name: -number for number, name in enumerate(kept, 1)}
 
     def _share(self, fed: dict[Value, int], wanted: dict[Value, int]) -> tuple[dict[Value, int], dict[Value, Value]]:
-        """Gives (value → its device tensor, result written in place → the value whose memory it reuses).
+        """Returns two maps: from a value to its device tensor, and from an in-place result to the value it overwrites.
 
         Kernels use a device tensor in place, unless it is to be written while it is still being read. A feed is
         overwritten only if the caller asked for that very tensor to receive the end of the chain.

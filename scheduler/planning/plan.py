@@ -20,11 +20,11 @@ from lahar.workers.commands import BlockName, Command, Dispatch, Region, Segment
 
 
 class TensorTooLargeError(OutOfMemoryError):
-    """One tensor is past the largest allocation that the device makes, and has to be whole."""
+    """One tensor is larger than the device's largest allocation, and cannot be sharded."""
 
 
 class DeviceBindings(NamedTuple):
-    """The feeds and outputs of a run that are device tensors. Those that exist have the number of their block.
+    """The feeds and outputs of a run that are device tensors. Those that exist already have their block's number.
 
     A state's pools are not listed. They have the first numbers, in their order.
     """
@@ -35,10 +35,12 @@ class DeviceBindings(NamedTuple):
 
 
 class Placement(NamedTuple):
+    """Where a plan keeps each of its values."""
+
     regions: dict[Value, Region]
-    """Of every stored value, weights included."""
+    """The region of every stored value, weights included."""
     scratch: dict[Step, Region]
-    """Of the steps that need any."""
+    """The scratch space of each step that needs any."""
     written: dict[str, int]
     """The number of the tensor that each output ends in, if it stays on the device. New tensors count from -1 down."""
     results: tuple[Value, ...]
@@ -50,22 +52,22 @@ class Placement(NamedTuple):
 @dataclass(frozen=True)
 class PlanStep:
     layers: tuple[str, ...]
-    """The layers that it computes, wholly or in part."""
+    """The layers that the step computes, wholly or in part."""
     worker: str
     """`host`, or `queue 0`, `queue 1` and so on among the queues of one run."""
     disposed: tuple[str, ...]
-    """The tensors whose last consumer it is."""
+    """The tensors that the step is the last to read."""
     scratch_bytes: int
 
 
 class Port(NamedTuple):
-    """Where an array enters or leaves a run. It lies in row-major order, from the start of the region."""
+    """Where an array enters or leaves a run. It is stored in row-major order, from the start of the region."""
 
     region: Region
     shape: Shape
     dtype: DType
     shards: Mapping[Corner, "Port"] = {}
-    """If the array is past one allocation, the ports that stand in for this one."""
+    """If the array is too large for one allocation, the ports of its shards, which stand in for this one."""
 
     @property
     def size(self) -> int:
@@ -80,9 +82,9 @@ class Plan:
     arena_bytes: int
     """What a run leases for its inputs, intermediates and outputs."""
     peak_live_bytes: int
-    """The most that is alive at any one step."""
+    """The most bytes that are alive at any one step."""
     unshared_bytes: int
-    """What it would need if no memory were reused."""
+    """What the run would need if no memory were reused."""
     dispatches: int
     host_layers: tuple[str, ...]
     """The layers that the host computes in every run."""
@@ -92,7 +94,7 @@ class Phase(NamedTuple):
     """What the device does without the host. A plan has one, unless weights are streamed (streaming.py)."""
 
     loads: Mapping[Value, Region]
-    """The weights that must be copied in before it."""
+    """The weights that must be copied in before the phase, and their regions."""
     segments: tuple[Segment, ...]
     steps: tuple[Step, ...]
 
@@ -103,7 +105,7 @@ class ExecutionPlan:
 
     segments: tuple[Segment, ...]
     block_bytes: dict[BlockName, int]
-    """How much it uses of each block."""
+    """How many bytes of each block the plan uses."""
     feeds: dict[str, Port]
     outputs: dict[str, Port]
     checks: tuple[tuple[Port, str | None], ...]
@@ -111,7 +113,7 @@ class ExecutionPlan:
     device_outputs: frozenset[str]
     """The outputs that are left on the device."""
     widened: bool
-    """Whether its bucket holds more than one set of sizes, so that a run may lease more than it needs."""
+    """Whether the plan's bucket holds more than one set of sizes, so that a run may lease more than it needs."""
     phases: tuple[Phase, ...]
 
     @cached_property
@@ -120,6 +122,7 @@ class ExecutionPlan:
 
     @cached_property
     def streams(self) -> bool:
+        """Whether any weights are copied in for each run."""
         return any(phase.loads for phase in self.phases)
 
     @cached_property
@@ -133,7 +136,7 @@ class ExecutionPlan:
 
     @cached_property
     def output_shapes(self) -> Callable[[Mapping[Symbol, int]], tuple[tuple[int, ...], ...]]:
-        """From the values of the free sizes to the shape of each output."""
+        """A function from the values of the free sizes to the shape of each output."""
         return compile_shapes(port.shape for port in self.outputs.values())
 
     @cached_property
@@ -149,7 +152,7 @@ class ExecutionPlan:
 
     @cached_property
     def output_bytes(self) -> int:
-        """Of the outputs that the host reads."""
+        """The size of the outputs that the host reads."""
         return sum(port.size for name, port in self.outputs.items() if name not in self.device_outputs)
 
 
@@ -160,18 +163,21 @@ class DetailedPlan(ExecutionPlan):
     summary: Plan
     uploads: Sequence[Command]
     steps: Mapping[Step, Sequence[Command]]
-    """With `uploads` and `downloads`, the same commands before they were cut into segments."""
+    """Each step's commands. With `uploads` and `downloads`, these are the commands that the segments hold."""
     downloads: Sequence[Command]
     placement: Placement
 
     def without_details(self) -> ExecutionPlan:
-        """It refers to no value or step of the program's, unless weights are streamed or the host computes."""
+        """Returns the plan as it goes to disk.
+
+        The result refers to no value or step of the program's, unless weights are streamed or the host computes.
+        """
         plan = ExecutionPlan(*(getattr(self, x.name) for x in fields(ExecutionPlan)))
         return replace(plan, phases=tuple(x._replace(steps=()) for x in self.phases))
 
 
 def combine_plans(plans: Sequence[Plan], host_layers: Sequence[str]) -> Plan:
-    """What the plans of a run's stages come to. The sizes are those of the largest."""
+    """Returns one summary for the plans of a run's stages. Its arena and peak are those of the largest stage."""
     return replace(
         max(plans, key=lambda plan: plan.arena_bytes),
         steps=tuple(step for plan in plans for step in plan.steps),

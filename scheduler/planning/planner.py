@@ -59,10 +59,16 @@ from lahar.shaders.launch import Kernels
 from lahar.workers.commands import BlockName, Dispatch, Evaluation, Region, Segment, Transfer
 
 SEGMENT_OPERATIONS = 4e9
-"""Some tens of milliseconds on a CPU. It is scaled by `Target.relative_speed`, and stays far from a watchdog's 2 s."""
+"""The bound on a segment's work, which is some tens of milliseconds on a CPU and far from a watchdog's 2 s.
+
+It is scaled by `Target.relative_speed`.
+"""
 
 SERIAL_ITERATIONS = 250_000
-"""How many may follow one another in a submission. At a microsecond each, that is an eighth of a watchdog's time."""
+"""How many of a kernel's iterations may follow one another in a submission.
+
+At a microsecond each, that is an eighth of a watchdog's time.
+"""
 
 
 class Planner:
@@ -81,6 +87,7 @@ class Planner:
 
     @collecting_seldom()
     def plan(self, bucket: Bucket, weights: Mapping[Value, Region], bindings: DeviceBindings) -> DetailedPlan:
+        """Places the tensors, opens the ports, builds each step's commands, and cuts those into segments."""
         placement = self._placer.place(bucket, self._measure(bucket), weights, bindings)
         ports = Ports(self.target, placement.regions)
         feeds, outputs, checks = self._open_ports(ports, placement, bindings)
@@ -107,12 +114,12 @@ class Planner:
     def dispatches(
         self, step: Step, bucket: Bucket, regions: Mapping[Value, Region], config: KernelConfig
     ) -> list[Dispatch]:
-        """The dispatches of one step with another kernel than the plan's, for autotuning."""
+        """Returns the dispatches of one step with another kernel than the plan's, for autotuning."""
         launches = self.kernels.launches(step, bucket, config, math.ceil(bucket(costs.effort(step)) / self._allowance))
         return [self._dispatch(launch, step, regions) for launch in launches]
 
     def peak_bytes(self, sizes: Sizes) -> int:
-        """About what a run's arena takes, without planning it."""
+        """Estimates the size of a run's arena, without planning it."""
         padded_bytes = (self.target.room_for(sizes(size)) for size in self._bytes.values())
         scratch = 0 if self.target.runs_kernels else max(map(sizes, map(costs.scratch, self.schedule.steps)), default=0)
         return peak_bytes(list(self.schedule.lifetimes.values()), padded_bytes) + scratch
@@ -120,7 +127,11 @@ class Planner:
     def _phases(
         self, work: Mapping[Step, list[Work]], ports: Ports, regions: Mapping[Value, Region]
     ) -> Iterator[Phase]:
-        """A phase may follow the last on another queue, so it starts with a barrier. So does a run on shared pools."""
+        """Cuts each phase's commands into segments.
+
+        A phase with streamed weights may follow the last on another queue, so its segments start with a barrier. So do
+        those of a run on pools, which other runs share.
+        """
         streamed, pooled = self.schedule.streamed, bool(self.program.trace.pooling)
         for (start, loads), (end, _) in pairwise([*streamed, (None, ())]):
             steps = self.schedule.steps[start:end]
@@ -133,6 +144,7 @@ class Planner:
             yield Phase({x: regions[x] for x in loads}, segments, steps)
 
     def _measure(self, bucket: Bucket) -> dict[Value, int]:
+        """Returns each tensor's aligned size at the bucket's upper bounds, or raises TensorTooLargeError."""
         padded_bytes = {x: self.target.room_for(bucket(size)) for x, size in self._bytes.items()}
         for x, room in padded_bytes.items():
             if room > self.target.allocation_bytes:
@@ -146,7 +158,7 @@ class Planner:
     def _open_ports(
         self, ports: Ports, placement: Placement, bindings: DeviceBindings
     ) -> tuple[dict[str, Port], dict[str, Port], tuple[tuple[Port, str | None], ...]]:
-        """The ports of the feeds that are arrays and that some step reads, of the outputs, and of the checks."""
+        """Returns the ports of the array feeds that some step reads, of the outputs, and of the checks."""
         trace, stored_outputs, on_device = self.program.trace, self._placer.stored_outputs, dict(bindings.feeds)
         inputs = trace.inputs | trace.supplied
         feeds = {name: ports.feed(x) for name, x in inputs.items() if ports.has_feed(x) and name not in on_device}
@@ -162,7 +174,7 @@ class Planner:
         return feeds, outputs, tuple((ports.output(flag, flag), message) for flag, message in messages.items())
 
     def _work(self, bucket: Bucket, regions: Mapping[Value, Region]) -> Iterator[list[Work]]:
-        """Each step's commands. Steps with one signature, as in a transformer's blocks, share their launches."""
+        """Yields each step's commands. Steps with one signature, as in a transformer's blocks, share their launches."""
         by_signature: dict[int, list[Launch]] = {}
         for step, queue, effort in zip(self.schedule.steps, self.schedule.queues, self._efforts, strict=True):
             share = bucket(effort) / self._allowance
@@ -178,7 +190,7 @@ class Planner:
             yield copies + [Work(self._dispatch(launch, step, regions), queue, each) for launch in launches]
 
     def _serial_share(self, launch: Launch, bucket: Bucket) -> float:
-        """Waves follow one another, so a GPU's many cores do not shorten them."""
+        """Returns the share of a segment that a kernel's sequential iterations take, whatever the number of cores."""
         serial = self.target.needs_many_workgroups and launch.kernel.waves != 1
         return bucket(launch.kernel.iterations) / SERIAL_ITERATIONS if serial else 0
 
@@ -223,7 +235,7 @@ def _block_bytes(placement: Placement, ports: Ports) -> dict[BlockName, int]:
 
 
 def _names(stage: Stage, tensors: list[Value]) -> dict[Value, str]:
-    """A layer's last tensor bears the name of its result. Any other gets a number after that."""
+    """Names the tensors for reports. A layer's last tensor has the name of its output, and the others add a number."""
     results = {layer.name: layer.outputs[0] for layer in stage.layers if layer.outputs}
     lasts = {x.layer: x for x in tensors if not (x.folded or isinstance(x.primitive, Copy))}
     counts: Counter[str] = Counter()

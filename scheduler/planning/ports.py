@@ -11,7 +11,7 @@ from lahar.workers.commands import Region, Transfer
 
 
 class Ports:
-    """The host reads and writes the arena itself if it can be mapped, and otherwise a staging block."""
+    """Collects one plan's ports. The host uses the arena itself if that can be mapped, and otherwise staging."""
 
     def __init__(self, target: Target, regions: Mapping[Value, Region]) -> None:
         self._target, self._regions = target, regions
@@ -40,7 +40,7 @@ class Ports:
         return Port(outside, value.shape, value.dtype)
 
     def output(self, value: Value, stored: Value, tensor: int | None = None) -> Port:
-        """`stored` is the stored value that has its elements. With `tensor`, it goes to that device tensor."""
+        """Returns the port of an output whose elements are in `stored`. With `tensor`, it goes to that tensor."""
         if isinstance(first := stored.primitive, OutputShard):
             shards = self._output_shards[first.output]
             return _joined(value, {corner: self._output(x, x, None) for corner, x in shards.items()})

@@ -13,9 +13,9 @@ class Schedule:
     queues: tuple[int, ...]
     """Which of a run's queues takes each step."""
     disposed: tuple[tuple[Value, ...], ...]
-    """The tensors whose last consumer each step is."""
+    """For each step, the tensors that it is the last to read."""
     lifetimes: dict[Value, Lifetime]
-    """Of the inputs and of every step's results."""
+    """The lifetime of each input and of every step's results."""
     in_place: tuple[tuple[Value, ...], ...]
     """Chains of values, in which each may overwrite the one before it because its step is that one's last consumer."""
     streamed: tuple[tuple[int, tuple[Value, ...]], ...] = ((0, ()),)

@@ -18,7 +18,10 @@ from lahar.scheduler.planning.schedule import Schedule
 
 
 def with_streamed(schedule: Schedule, sizes: Mapping[Value, int], window: int) -> Schedule:
-    """`sizes` has the bytes of the weights to stream. A phase takes up to `window` bytes, or one step's if more."""
+    """Returns the schedule cut into phases, for streaming the weights whose bytes are in `sizes`.
+
+    A phase takes up to `window` bytes of weights, or one step's weights if those are more.
+    """
     phases = list(_phases(schedule, sizes, window))
     starts = [0, *(start for start, _ in phases)]
     firsts = {weight: starts[number] for number, (_, weights) in enumerate(phases) for weight in weights}

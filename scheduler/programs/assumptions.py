@@ -13,13 +13,13 @@ class CheckedAssumptions:
     """One program's assumptions, and the versions of the parameters for which they last held."""
 
     def __init__(self, assumptions: Sequence[Assumption], epoch: Epoch) -> None:
-        """They must hold in `epoch`."""
+        """The assumptions must hold in `epoch`."""
         self._parameters = {x: set(parameters_of(x.weights).values()) for x in assumptions}
         self._versions = {x: epoch[x].version for group in self._parameters.values() for x in group}
         self._checked_epoch = epoch.number
 
     def are_known_to_hold(self, epoch: Epoch) -> bool:
-        """Whether none of their parameters differs from when they last held."""
+        """Whether none of the assumptions' parameters has changed since they last held. It reads no contents."""
         if self._checked_epoch != epoch.number:
             if any(epoch[x].version is not version for x, version in self._versions.items()):
                 return False
@@ -27,7 +27,7 @@ class CheckedAssumptions:
         return True
 
     async def hold(self, epoch: Epoch) -> bool:
-        """Reads the parameters that differ, in a thread."""
+        """Returns whether the assumptions hold in this epoch. The parameters that have changed are read in a thread."""
         changed = {x: epoch[x].version for x, version in self._versions.items() if epoch[x].version is not version}
         doubtful = [x for x, parameters in self._parameters.items() if not parameters.isdisjoint(changed)]
         if doubtful and not await trio.to_thread.run_sync(all, (x.holds(epoch) for x in doubtful)):

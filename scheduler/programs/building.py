@@ -30,6 +30,7 @@ def build(
     budget: int,
     epoch: Epoch,
 ) -> tuple[Outline, ScheduledProgram]:
+    """Traces a stage for these feeds, compiles the trace and orders its steps. Returns the outline and the program."""
     with hiding_parameters(), recording_assumptions(epoch) as assumptions:
         program = compile_program(trace(stage, shapes, arrays, dtypes, target, varying), target, budget)
     program = replace(program, assumptions=tuple(assumptions))
@@ -48,6 +49,9 @@ def build(
 
 
 def is_past_the_budget(program: Program, budget: int) -> bool:
-    """Then it may have been left unsharded, and is of no use to a process with a larger budget."""
+    """Whether a tensor is larger than the budget, and so may have been left unsharded.
+
+    Such a program is of no use to a process with a larger budget, so it is kept out of the disk cache.
+    """
     sizes = (traced_value(layout.count) * x.dtype.itemsize for x, layout in program.layouts.items())
     return program.oversized and max(sizes) > budget

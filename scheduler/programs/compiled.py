@@ -1,4 +1,4 @@
-"""One program on one device: where its weights are placed, and how it comes by a plan."""
+"""One program on one device: where its weights are placed, and how its plans are made."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ if TYPE_CHECKING:
 
 
 class CompiledProgram:
-    """It is made in a thread, and so is its planner, since both may read weights or files."""
+    """A program with its weights' placement, its buckets and its planner.
+
+    Create it in a thread, and its planner too, since both may read weights or files.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,7 @@ class CompiledProgram:
         self.assumptions = CheckedAssumptions(outline.assumptions, epoch)
         self.buckets = Buckets(outline.footprint, target)
         self.placement: WeightPlacement | None = None
-        """Where the weights are placed, as all its plans assume."""
+        """Where the weights are placed, as all the program's plans assume."""
         self._streaming: Planner | None = None
         self._tuning = winners(target)
 
@@ -59,7 +62,7 @@ class CompiledProgram:
         return self._streaming or self.unstreamed
 
     def stream(self, weights: Mapping[Weight, int], window: int) -> int:
-        """Has later plans copy in these weights, so many bytes at a time. Returns the number of their phases."""
+        """Has later plans copy in these weights, `window` bytes at a time. Returns the number of their phases."""
         if not weights:
             self._streaming, self.buckets = None, Buckets(self.outline.footprint, self._target)
             return 1
@@ -71,7 +74,10 @@ class CompiledProgram:
         return len(schedule.streamed)
 
     def plan_key(self, ranges: Ranges, bindings: DeviceBindings) -> str | None:
-        """All that decides a plan. None if the plan would need the program, or `lahar tune` has run meanwhile."""
+        """Returns a plan's key in the disk cache, which covers all that decides the plan.
+
+        It is None if the plan would refer to the program's values, or if `lahar tune` has run meanwhile.
+        """
         assert self.placement
         if self._streaming or not self._target.runs_kernels or winners(self._target) != self._tuning:
             return None
@@ -85,7 +91,11 @@ class CompiledProgram:
         offer: Callable[[Kernel], None],
         spills: Callable[[Sequence[Kernel]], Mapping[Kernel, int]],
     ) -> DetailedPlan:
-        """A whole plan's kernels are tried at once, so that they compile in parallel. Seldom does one spill."""
+        """Makes a plan, and makes it again with other kernels for as long as the driver says that some spill.
+
+        A whole plan's kernels are tried at once, so that they compile in parallel. It is rare that one spills
+        registers.
+        """
         from lahar.shaders.launch import on_built
 
         on_built.set(offer)  # Trio gives each call in a thread a context of its own.

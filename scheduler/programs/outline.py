@@ -1,4 +1,4 @@
-"""A program as a run knows it. Its values and steps are needed only to make a plan, or to pack a weight."""
+"""A program's outline: the part that every run needs. The rest is needed only to make a plan or to pack a weight."""
 
 from __future__ import annotations
 
@@ -24,17 +24,20 @@ ScheduledProgram: TypeAlias = "tuple[Program, Schedule]"
 @dataclass(frozen=True, eq=False)
 class Outline:
     name: str
-    """Random. The program's plans are kept under it, since two programs of one stage may order their weights apart."""
+    """A random name for the keys of the program's plans. Two programs of one stage may order their weights differently.
+    """
     guarded: Trace
-    """Its `bind` tells which feeds the program serves."""
+    """A trace with only the guards, whose `bind` tells which feeds the program serves."""
     trace: Trace
-    """With no values behind its outputs."""
+    """The program's trace, with no values behind its outputs."""
     weights: list[tuple[bytes | Value, int]]
-    """Each one's key and bytes. One whose key does not last, such as a parameter, is here itself."""
+    """Each weight's key and bytes. One whose key is not persistent, such as a parameter, has its value here instead."""
     footprint: Footprint
     assumptions: tuple[Assumption, ...]
     oversized: bool
+    """Whether some tensor is too large for one allocation."""
     steps: int
+    """How many steps the program has."""
 
 
 class LazyProgram:
@@ -63,7 +66,7 @@ class LazyProgram:
 
 
 def weights_of(outline: Outline, details: LazyProgram) -> list[Weight]:
-    """In the program's order. It may take reading those whose keys do not last."""
+    """Returns a program's weights in order. It may read those whose keys are not persistent."""
     keys = iter(weight_keys([x for x, _ in outline.weights if isinstance(x, Value)]))
     return [
         Weight(x, True, size, (), partial(details.weight, number))

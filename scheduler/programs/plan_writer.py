@@ -10,13 +10,13 @@ from lahar.graphs.ir.sizes import Sizes
 from lahar.scheduler.planning.plan import ExecutionPlan
 
 IDLE, LONGEST_WAIT = 0.25, 60
-"""Seconds with no run's end, and the most to wait for those."""
+"""A model counts as idle after `IDLE` seconds in which no run ends. Plans wait at most `LONGEST_WAIT` for that."""
 
 MOST_WAITING = 128
 
 
 class PlanWriter:
-    """It holds nothing of the graph, so a closed model's weights do not wait for it."""
+    """The plans that wait to be written. It holds nothing of the graph, so it keeps no closed model's weights alive."""
 
     def __init__(self) -> None:
         self._waiting: deque[tuple[str, Sizes, ExecutionPlan]] = deque(maxlen=MOST_WAITING)
@@ -26,7 +26,7 @@ class PlanWriter:
         self._waiting.append((key, sizes, plan))
 
     def note_run(self) -> bool:
-        """Returns whether the caller must start `write_when_idle`."""
+        """Notes that a run has ended. Returns whether the caller must start `write_when_idle`."""
         self._has_run = True
         if self._has_task or not self._waiting:
             return False
@@ -34,7 +34,7 @@ class PlanWriter:
         return True
 
     async def write_when_idle(self) -> None:
-        """If it is cancelled, as by closing the engine, it writes at once."""
+        """Writes the waiting plans once the model is idle, or at once if cancelled, as by closing the engine."""
         try:
             with trio.move_on_after(LONGEST_WAIT):
                 while self._has_run:

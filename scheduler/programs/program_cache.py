@@ -48,7 +48,7 @@ from lahar.shaders.kernel import Access, Kernel, Slot, Window
 from lahar.workers.commands import Dispatch, Region, Segment, Transfer
 
 ENTRIES_PER_KEY = 8
-"""For one key."""
+"""How many entries with different guards one key may have."""
 
 _IN_PROGRAMS = (
     *(Assumption, Body, Carried, Cut, FirstState, Footprint, Guard, Layer, Layout, Lifetime, Outline, Pooling),
@@ -58,17 +58,18 @@ _IN_PLANS = Access, Dispatch, ExecutionPlan, Kernel, Phase, Port, Region, Segmen
 
 
 class ProgramCache:
-    """One graph's entries. If the graph is not worth any, nothing is found and nothing is kept."""
+    """One graph's entries on disk. If the graph is too small to be worth any, nothing is found and nothing is kept."""
 
     def __init__(self, graph: LayerGraph) -> None:
-        """It reads the weights, unless their digests are known."""
+        """This reads the graph's weights, unless their digests are known."""
         self._fingerprint = Fingerprint(graph) if versioned.is_on() and is_worth_caching(graph) else None
         self._parts = self._fingerprint.parts if self._fingerprint else []
         self.unsaved: deque[Callable[[], None]] = deque()
-        """Each writes one entry. That takes a good part of the time of compiling, so it is left until after the run."""
+        """Functions that each write one entry. Writing takes a good part of compiling's time, so it waits for the run.
+        """
         self.plans = PlanWriter()
         self._writing = threading.Lock()
-        """Two entries of one key would otherwise both take its first free number."""
+        """Keeps two entries of one key from both taking its first free number."""
 
     @property
     def is_on(self) -> bool:
@@ -76,11 +77,15 @@ class ProgramCache:
 
     @property
     def keeps_weights(self) -> bool:
-        """A small constant's key has its contents as they were at tracing, so an edit would slip past that key."""
+        """Whether packed weights may be cached on disk.
+
+        They may not if the graph's arrays can be edited, since a small constant's key has its contents as they were at
+        tracing.
+        """
         return self._fingerprint is not None and not self._fingerprint.editable
 
     def key(self, *settings: object, stage: Stage | None = None) -> str | None:
-        """`settings` are all that decides an entry, beside the graph and the stage."""
+        """Returns an entry's key, or None with no cache. `settings` are all that decides it, beside graph and stage."""
         if not self._fingerprint:
             return None
         return repr([self._fingerprint.key, settings, stage and disk.digest(Writer(self._parts).write(stage))])
@@ -100,6 +105,7 @@ class ProgramCache:
     def program(
         self, key: str, shapes: Shapes, arrays: Mapping[str, Array], epoch: Epoch
     ) -> tuple[Outline, LazyProgram] | None:
+        """Returns the first program under this key whose guards and assumptions hold, if there is one."""
         for guards, rest, details in self._entries(key):
             if (reader := Reader(self._parts)).read(guards, _classes()).bind(shapes, arrays):
                 outline: Outline = reader.read(rest, _classes())
@@ -114,7 +120,7 @@ class ProgramCache:
 
     @collecting_seldom()
     def plan(self, key: str, sizes: Sizes) -> ExecutionPlan | None:
-        """`sizes` has the program's symbols, which its plans share."""
+        """Returns the plan under this key, if there is one. `sizes` has the program's symbols, which plans refer to."""
         data = versioned.read("plans", key)
         return Reader(list(sizes.values)).read(data, _IN_PLANS) if data else None
 

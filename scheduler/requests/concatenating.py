@@ -18,7 +18,7 @@ def row_count(feeds: Feeds, axes: BatchAxes) -> int:
 
 
 def declared_rows(graph: LayerGraph, feeds: Feeds) -> int:
-    """The size of the first free axis of the first input, or 1."""
+    """Returns the fed size of the first input's first free axis, or 1 if it has none."""
     for name, (_, shape) in list(graph.inputs.items())[:1]:
         for size, declared in zip(feeds.shapes.get(name, ()), shape or [None], strict=False):
             if not isinstance(declared, int):
@@ -27,7 +27,10 @@ def declared_rows(graph: LayerGraph, feeds: Feeds) -> int:
 
 
 def batch_key(feeds: Feeds, axes: BatchAxes) -> Hashable:
-    """Equal for items that can be joined."""
+    """Returns a key that is equal for feeds which can be concatenated.
+
+    Their batched inputs must agree on every other axis, and their other inputs must be identical.
+    """
     return tuple(
         (*array.shape[: axes.inputs[name]], *array.shape[axes.inputs[name] + 1 :])
         if name in axes.inputs
@@ -37,6 +40,7 @@ def batch_key(feeds: Feeds, axes: BatchAxes) -> Hashable:
 
 
 def join(items: Sequence[Mapping[str, Array]], axes: Mapping[str, int]) -> dict[str, Array]:
+    """Concatenates each array along its axis in `axes`. An array with no such axis is taken from the first item."""
     return {
         name: np.concatenate([item[name] for item in items], axes[name]) if name in axes else first
         for name, first in items[0].items()
@@ -44,7 +48,7 @@ def join(items: Sequence[Mapping[str, Array]], axes: Mapping[str, int]) -> dict[
 
 
 def split(arrays: Mapping[str, Array], axes: Mapping[str, int], counts: Sequence[int]) -> list[dict[str, Array]]:
-    """Copies, so that keeping one part does not keep the whole batch."""
+    """Cuts the arrays into parts of `counts` rows. Parts are copies, so keeping one does not keep the whole batch."""
     return [
         {
             name: array[(*[slice(None)] * axes[name], slice(end - count, end))].copy() if name in axes else array

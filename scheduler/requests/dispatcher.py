@@ -1,7 +1,7 @@
-"""Takes a batch from the queue to its commit: picks a device, joins the feeds, runs, and parts the outputs again.
+"""Takes a batch from the queue to its commit: picks a device, joins the feeds, runs, and splits the outputs again.
 
-One request cannot fail the others. A batch that holds a bad request, or does not fit, is halved until the fault is
-alone. A single request whose tensors are too large for the device has its rows halved.
+One request cannot fail the others. A batch that holds a bad request, or does not fit, is halved until the failing
+request runs alone. A single request whose tensors are too large for the device has its rows halved.
 """
 
 import math
@@ -32,14 +32,16 @@ _SEED = attrgetter("seed")
 
 
 class Dispatcher:
+    """Runs one model's batches, on any of its devices."""
+
     def __init__(self, replicas: Replicas) -> None:
         self.replicas, self.classifier = replicas, Classifier(replicas.first)
         self.states = {x.executable: States(x.executable) for x in replicas.all}
         self.on_batch: Callable[[Sequence[Request], float], None] | None = None
-        """Is told of each batch that succeeds, and how many seconds it ran."""
+        """If set, it is called with each batch that succeeds and the seconds that the batch took."""
 
     async def perform(self, requests: Sequence[Request], kind: BatchKind | None = None) -> None:
-        """Ends each of the requests, unless it is cancelled."""
+        """Runs the requests as one batch, and ends each with its outputs or its error, unless this is cancelled."""
         start, first = time.perf_counter(), requests[0]
         try:
             if first.executable and len(requests) == 1:  # It runs under its own lease, which its commit releases.
@@ -61,7 +63,7 @@ class Dispatcher:
         await self._recover(requests, kind, failure)
 
     def end(self, request: Request, result: Outputs | Exception | None = None) -> None:
-        """With no result, the request was withdrawn or the engine is closing."""
+        """Ends a request with its outputs or its error. With neither, it was withdrawn or the engine is closing."""
         request.end(engine_closed() if result is None else result)
         if request.turn and request.withdrawn and request.executable:  # Its state may have been closed since.
             self.states[request.executable].release_unused()
@@ -69,6 +71,7 @@ class Dispatcher:
     async def _join_and_run(
         self, requests: Sequence[Request], kind: BatchKind | None, executable: Executable
     ) -> list[Outputs]:
+        """Runs the requests under a new lease, concatenated or stacked as their kind says. Returns their outputs."""
         axes = kind.axes if kind and len(requests) > 1 else None
         members = [request.feeds for request in requests]
         if kind and axes:
@@ -105,7 +108,7 @@ class Dispatcher:
         return results
 
     async def _recover(self, requests: Sequence[Request], kind: BatchKind | None, error: Exception) -> None:
-        """Goes on in smaller parts, where those may not have the error."""
+        """Handles a batch's error: retries in smaller parts if those may succeed, and otherwise fails every request."""
         first, size = requests[0], (len(requests) + 1) // 2
         if kind and isinstance(error, NotStackable):
             self.classifier.never_batch(kind.trace, str(error))
@@ -127,6 +130,7 @@ class Dispatcher:
         return any(x.executor.compiler.is_oversized(x.stage, request.feeds) for x in executables)
 
     async def _run_in_halves(self, request: Request, too_large: OutOfMemoryError) -> Outputs | Exception:
+        """Runs a request's rows in two halves and joins the outputs. Returns the error if it cannot be halved."""
         await ensure_task()
         feeds, trace = request.feeds, await self.replicas.first.full_trace(request.feeds)
         if isinstance(axes := batch_axes(trace), str) or (total := concatenating.row_count(feeds, axes)) < 2:
@@ -147,6 +151,7 @@ class Dispatcher:
 
 
 def _element_count(requests: Sequence[Request]) -> int:
+    """Returns how many elements are fed, at least 1, as a measure of a batch's work."""
     return 1 + sum(math.prod(shape) for request in requests for shape in request.feeds.shapes.values())
 
 

@@ -1,8 +1,8 @@
-"""The two ways in which requests join into one run. Their trace decides which, if either.
+"""The two ways to join requests into one run. The requests' trace decides which applies, if either does.
 
 concatenated   along the batch's own axis, where that is proven not to mix rows (tracing/batching_proof.py)
 stacked        along a new axis, which no primitive can mix (tracing/stacking.py). This serves what the proof cannot
-               cover: states, random draws, and what comes after a cut.
+               cover: states, random draws, and graphs that run in several stages.
 """
 
 import logging
@@ -27,12 +27,12 @@ logger = logging.getLogger("lahar")
 
 @dataclass(frozen=True)
 class BatchKind:
-    """Equal for requests that may share a batch."""
+    """A request's class for batching. Requests may share a batch only if their kinds are equal."""
 
     trace: Trace
     key: Hashable
     axes: BatchAxes | None = field(default=None, compare=False)
-    """Those to concatenate along. With none, the requests are stacked."""
+    """The axes to concatenate along. If this is None, the requests are stacked."""
 
 
 def is_stacked(trace: Trace) -> bool:
@@ -40,7 +40,7 @@ def is_stacked(trace: Trace) -> bool:
 
 
 def why_not_joined(stage: Stage, trace: Trace) -> str | None:
-    """The reason why requests with this first trace must take turns, if that trace shows one."""
+    """Returns why requests with this trace of their first stage cannot share a batch, or None if it shows no reason."""
     if not is_stacked(trace):
         return found if isinstance(found := batch_axes(trace), str) else None
     from lahar.graphs.tracing.stacking import stacked
@@ -54,7 +54,7 @@ def why_not_joined(stage: Stage, trace: Trace) -> str | None:
 
 
 class Classifier:
-    """Tells each request's kind, for one model. `executable` traces the requests that have no state."""
+    """Finds the kind of each of one model's requests. `executable` traces the requests that have no state."""
 
     def __init__(self, executable: Executable) -> None:
         self._executable = executable
@@ -63,9 +63,9 @@ class Classifier:
         self._axes: WeakKeyDictionary[Trace, BatchAxes | str] = WeakKeyDictionary()
 
     async def kind_of(self, request: Request, states: States | None) -> BatchKind | None:
-        """None for one that must run alone.
+        """Returns the request's kind, or None if the request must run alone.
 
-        On the way it pads the request, counts its rows, and takes hold of its state's contents.
+        As side effects, it pads the request, counts its rows, and holds its state's contents.
         """
         if request.turn and states:
             return await self._kind_on_state(request, states)
@@ -84,7 +84,7 @@ class Classifier:
         return BatchKind(trace, concatenating.batch_key(feeds, axes), axes)
 
     def never_batch(self, trace: Trace, reason: str) -> None:
-        """Has this trace's requests take turns from now on. Each reason is logged once."""
+        """Makes the requests with this trace run one at a time from now on. Each reason is logged once."""
         self._never_batched.add(trace)
         if reason not in self._reasons:
             self._reasons.add(reason)
@@ -102,7 +102,7 @@ class Classifier:
         return None if trace in self._never_batched else BatchKind(trace, trace.batch_key(sizes))
 
     def _proven_axes(self, trace: Trace) -> BatchAxes | None:
-        """The axes that have a trace's rows, if those are proven independent."""
+        """Returns the trace's batch axes if its rows are proven independent, and otherwise None."""
         if not (found := self._axes.get(trace)):
             found = self._axes[trace] = batch_axes(trace)
         if isinstance(found, str):
@@ -111,7 +111,7 @@ class Classifier:
         return found
 
     async def _pad(self, request: Request) -> Trace | None:
-        """Takes the padded feeds, if one trace holds both for them and for the feeds as they came."""
+        """Switches the request to its padded feeds and returns their trace, if that holds for the unpadded ones too."""
         if request.padded is None:
             return None
         try:

@@ -36,4 +36,5 @@ class Padding:
 
 
 def trim(outputs: Mapping[str, Array], shapes: Shapes) -> dict[str, Array]:
+    """Cuts each output down to the shape that it would have had without padding."""
     return {name: np.array(array[tuple(slice(max(n, 0)) for n in shapes[name])]) for name, array in outputs.items()}

@@ -1,21 +1,23 @@
 """A model's queue. Runs, streams and HTTP requests all go through it, and share its batches.
 
-    submit ─▶ its state's turn ─▶ _arrive ─▶ _classify ─▶ _place ─▶ _launch ─▶ Dispatcher.perform
-                                     └── one that can join no other ───────────────────▲
+    submit ─▶ its state's turn ─▶ _arrive ─▶ _classify ─▶ _add_to_batch ─▶ _start_due_batches ─▶ Dispatcher.perform
+                                     └── a request that can join no other ───────────────────────────▲
 
     _unclassified   the requests whose kind (joining.py) is not known until something has been compiled, oldest first
     _filling        for each kind, the batch that can still take requests
-    _full           the batches that can take no more, oldest first: a line for each kind on states, and one more
+    _full           the batches that can take no more, oldest first. Each kind with states has a line of its own, and
+                    all batches without states share the line under None.
     _running        the batches that waited here and have started. Only these count as keeping a device busy.
 
 It keeps these invariants:
 
-1. Requests share a batch only if they are of one kind, and it has no more rows than any of them allows.
-2. A batch that is full starts when there is a place. Any other waits until its oldest request is due, and goes on
+1. Requests share a batch only if they are of one kind, and the batch has no more rows than any of them allows.
+2. A full batch starts as soon as a device can take it. Any other waits until its oldest request is due, and goes on
    filling for as long as every device is busy: with a batch of its own kind, or with any two.
-3. Batches on states wait only for their own kind, so tokens never queue behind a prompt. They are full when every
-   state that could join has, and each waits afresh when the one before ends, whose members may be about to come back.
-4. Every request ends exactly once. One that is withdrawn leaves its batch, and a batch that is left empty is cancelled.
+3. A batch with states waits only for batches of its own kind, so tokens never queue behind a prompt. It counts as full
+   once every open state is in it or busy elsewhere. Its delay starts again when the batch before it ends, since that
+   batch's states may be about to submit their next tokens.
+4. Every request ends exactly once. A withdrawn request leaves its batch, and a batch that is left empty is cancelled.
 """
 
 import math
@@ -57,7 +59,7 @@ class RequestQueue:
         self._jobs = self._executable.jobs
         self._unclassified: deque[tuple[Request, Callable[[], Awaitable[BatchKind | Exception | None]]]] = deque()
         self._batches: dict[Request, _Batch | None] = {}
-        """Of the requests that have arrived and not ended. Those that are unclassified have none."""
+        """The batch of each request that has arrived and not ended, or None while the request is unclassified."""
         self._filling: dict[BatchKind | None, _Batch] = {}
         self._full: defaultdict[BatchKind | None, deque[_Batch]] = defaultdict(deque)
         self._running: set[_Batch] = set()
@@ -67,6 +69,7 @@ class RequestQueue:
     # The doors
 
     def submit(self, request: Request) -> None:
+        """Queues a request. One with a state first waits for the earlier operations on that state."""
         if not request.admit():
             return
         if request.turn:
@@ -75,9 +78,10 @@ class RequestQueue:
             self._arrive(request)
 
     def eager(self, request: Request, may_block: Callable[[], bool] = lambda: False) -> Eager[None] | None:
-        """In place of `submit`, the same steps for the caller to start, if the request would not wait in the queue.
+        """Returns the request's run as an eager coroutine, or None if it must wait in the queue through `submit`.
 
-        Unless they end at once, give them to `take_over` before anything else moves in the engine.
+        The caller starts the coroutine. Unless it ends at once, pass it to `take_over` before anything else happens in
+        the engine.
         """
         self._jobs.check_open()
         if (
@@ -89,6 +93,7 @@ class RequestQueue:
         return Eager(partial(self._run_at_once, request), may_block)
 
     def take_over(self, request: Request, eager_run: Eager[None]) -> None:
+        """Continues in a task an eager run that has to wait, or cleans up after one that Ctrl-C has interrupted."""
         if eager_run.is_waiting:
             self._start(_Batch(None, {request: None}), eager_run.take_over())
             return
@@ -106,7 +111,7 @@ class RequestQueue:
             self._wake_server()
 
     def withdraw(self, request: Request) -> None:
-        """Cancels a request however far it has come, and leaves its state as it was. The rest of its batch goes on."""
+        """Cancels a request at any point, and leaves its state as it was. The rest of its batch goes on."""
         request.withdrawn, batch = True, self._batches.get(request)
         if request.turn:
             request.turn.slot.undo(request.turn)
@@ -122,7 +127,7 @@ class RequestQueue:
     # From arrival to a batch
 
     async def _run_at_once(self, request: Request) -> None:
-        """What `submit` comes to for a request that has nothing to wait for."""
+        """Does what `submit` would do for a request that has nothing to wait for."""
         if not request.admit():
             return
         if turn := request.turn:
@@ -131,11 +136,13 @@ class RequestQueue:
         await self.dispatcher.perform([request])
 
     def _may_join(self, request: Request) -> bool:
+        """Whether the request could share a batch with another, now or after a delay."""
         if request.turn and request.executable and len(self.dispatcher.states[request.executable].open_slots) < 2:
             return False
         return (request.max_batch > 1 and request.is_batchable) or request.padded is not None
 
     def _arrive(self, request: Request) -> None:
+        """Starts a request that can join no other, and classifies the rest. Its state's turn has come by now."""
         request.deadline = min(request.deadline, trio.current_time() + request.max_delay)
         if self._jobs.closed or not self._may_join(request):
             self._start(_Batch(None, {request: None}))
@@ -159,7 +166,7 @@ class RequestQueue:
             return error
 
     async def _classify_backlog(self) -> None:
-        """One task takes them all, so that those which waited for one trace are placed together."""
+        """Classifies the unclassified requests in one task, so that those which waited for one trace share a batch."""
         try:
             while self._unclassified:
                 request, rest = self._unclassified[0]
@@ -170,6 +177,7 @@ class RequestQueue:
             self._unclassified.clear()
 
     def _add_to_batch(self, request: Request, kind: BatchKind | Exception | None) -> None:
+        """Puts a classified request in the batch that is filling for its kind, or ends it if it has failed."""
         if request.withdrawn or isinstance(kind, Exception):
             self._remove_from_batch(request)
             self.dispatcher.end(request, kind if isinstance(kind, Exception) else None)
@@ -205,6 +213,7 @@ class RequestQueue:
             self._wake.set()
 
     async def _serve(self) -> None:
+        """The task that starts each waiting batch when its time comes. It ends when no batch waits."""
         for states in self.dispatcher.states.values():
             states.on_close = self._wake_server
         try:
@@ -221,7 +230,7 @@ class RequestQueue:
             self._abandon([request for batch in self._waiting() for request in batch.requests])
 
     def _start_due_batches(self) -> float:
-        """Starts the batches that should go, and says when the next will be due."""
+        """Starts the batches that are full or due and that a device can take. Returns when the next will be due."""
         now, due = trio.current_time(), math.inf
         for kind, batch in list(self._filling.items()):
             if not batch.requests:
@@ -240,7 +249,7 @@ class RequestQueue:
         return due
 
     def _start_waiting(self, batch: _Batch) -> None:
-        """All its requests may have been withdrawn."""
+        """Starts a batch that has waited in the queue, unless all its requests have been withdrawn."""
         if batch.requests:
             for file in self._executable.chrome_traces.files:
                 details = {"model": self._executable.name, "items": len(batch.requests)}
@@ -260,6 +269,7 @@ class RequestQueue:
         return batch.rows + elsewhere >= len(self.dispatcher.states[executable].open_slots)
 
     def _may_start(self, batch: _Batch, deadline: float) -> bool:
+        """Whether the devices can take this batch now. A `deadline` of -inf means that waiting would not fill it."""
         alike = sum(other.kind == batch.kind for other in self._running)
         if batch.first.turn:
             return not alike
@@ -270,12 +280,13 @@ class RequestQueue:
         return running < 2 * len(devices) and alike < len(devices)
 
     def _start(self, batch: _Batch, rest: Callable[[], Awaitable[None]] | None = None) -> None:
-        """`rest` is what is left of a run that began eagerly."""
+        """Starts a task for the batch. If its run began eagerly, `rest` is what remains of that run."""
         requests = list(batch.requests)
         self._batches.update(dict.fromkeys(requests, batch))
         batch.job = self._spawn(partial(self._perform, batch, rest), requests)
 
     async def _perform(self, batch: _Batch, rest: Callable[[], Awaitable[None]] | None) -> None:
+        """A batch's task: runs it, and makes sure that each of its requests ends."""
         error = None
         try:
             if rest:

@@ -1,4 +1,4 @@
-"""A request: what a caller asks of a model, from the door to the commit. Every door makes the same kind."""
+"""A request: one run that a caller asks of a model. `run`, `submit`, streams and the server all make the same type."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -20,41 +20,45 @@ from lahar.workers.eager import apply_or_journal
 
 
 class Request(Outcome[Outputs]):
-    """Any thread may make one. From `RequestQueue.submit` on, it belongs to the engine's.
+    """A run's checked arguments, and its outcome once it has ended.
 
-    `executable` is the one that it is bound to, by its state or its tensors or because there is no other. `seed` sets
-    its random draws.
+    Any thread may make one. From `RequestQueue.submit` on, only the engine's thread may change it. `executable` is set
+    if the request is bound to one device: by its state, by its tensors, or because there is no other. `seed` sets its
+    random draws.
     """
 
     keep: tuple[str, ...] = ()
+    """The outputs that stay on the device as new tensors."""
     destinations: Mapping[str, Tensor] = {}
+    """The caller's tensors that outputs are written into, by output name."""
     into: Mapping[str, DeviceArray] = {}
-    """The same, as a run knows them."""
+    """The device arrays behind `destinations`."""
     context: Context | None = None
-    """The caller's, whose scope takes the outputs that are kept."""
+    """The caller's context, whose innermost scope takes the tensors in `keep`."""
     borrowed: Sequence[Block] = ()
     """The blocks of the caller's tensors."""
     is_batchable = True
-    """Whether it goes from arrays to arrays, so that it may share a batch."""
+    """Whether its feeds and outputs are all host arrays and no observer watches it, so that it may share a batch."""
     turn: Turn | None = None
+    """Its place in its state's queue, if it has a state."""
     observer: Observer | None = None
     epoch: Epoch | None = None
     """Set for the parts of one request, which must all see the same parameters."""
 
     max_batch = 1
     max_delay = 0.0
-    """How long it may wait for other requests."""
+    """How many seconds it may wait for other requests to share its batch."""
     deadline = math.inf
     rows = 1
     padded: Feeds | None = None
-    """The feeds to take instead, if that changes nothing but lengths."""
+    """Its feeds with a stream's padding. They replace `feeds` if one trace holds for both."""
     unpadded: Shapes | None = None
-    """What to trim its outputs to."""
+    """The shapes to trim its outputs to, once the padded feeds have been taken."""
 
     withdrawn = False
     on_done: Callable[[], None] | None = None
     seconds = 0.0
-    """How long its batch ran."""
+    """How long its batch took to run."""
 
     def __init__(self, name: str, feeds: Feeds, executable: Executable | None, seed: tuple[int, int]) -> None:
         super().__init__()
@@ -63,6 +67,7 @@ class Request(Outcome[Outputs]):
             self.borrowed, self.is_batchable = [x.block for x in feeds.tensors.values()], False
 
     def leave_on_device(self, keep: list[str], into: Mapping[str, Tensor], executable: Executable) -> None:
+        """Says which outputs stay on the device: as new tensors, or in the caller's."""
         self.keep, self.destinations = tuple(name for name in keep if name not in into), into
         self.into = {name: executable.tensors.device_array(tensor) for name, tensor in into.items()}
         if len({array.block for array in self.into.values()}) < len(into):
@@ -71,7 +76,10 @@ class Request(Outcome[Outputs]):
         self.context, self.is_batchable = copy_context(), not (self.keep or self.borrowed)
 
     def admit(self) -> bool:
-        """From here on the caller may close the model and the tensors. If it has closed a tensor, the request ends."""
+        """Holds the model and the caller's tensors for the run, so that closing them is safe from here on.
+
+        If a tensor has been closed already, the request ends with an error and this returns False.
+        """
         if executable := self.executable:
             if self.borrowed and not executable.tensors.are_held([*self.feeds.tensors.values(), *self.into.values()]):
                 self.end(DisposedError("a tensor was closed before the run that uses it had begun"))
@@ -80,7 +88,10 @@ class Request(Outcome[Outputs]):
         return True
 
     def end(self, result: Outputs | Exception) -> None:
-        """Commits: the outputs go to the caller, and the new contents to the state, together. Harmless twice."""
+        """Ends the request. On success the caller gets the outputs and the state its new contents, in one step.
+
+        Ending it again does nothing.
+        """
         if self.done.is_set():
             return
         if self.executable:

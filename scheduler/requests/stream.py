@@ -21,7 +21,10 @@ Items: TypeAlias = Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]
 
 
 class Stream:
-    """Enter it with `async with`, and iterate over it. Leaving early cancels the items that were read ahead."""
+    """A model's results for a series of items. Enter it with `async with`, and iterate over it.
+
+    At most `window` items are read ahead of the result that is taken. Leaving the block early cancels them.
+    """
 
     def __init__(
         self,
@@ -38,7 +41,9 @@ class Stream:
         self._items, self._check, self._queue, self._jobs = items, check, queue, jobs
         self._window, self._return_errors = window, return_errors
         self._pending: deque[Outcome[Outputs]] = deque()
+        """The items that have been read and whose results have not been taken, in order."""
         self._free_places = threading.Semaphore(window)
+        """How many more items a blocking source's thread may read ahead."""
         self._changed = trio.lowlevel.ParkingLot()
         self._reader: Job[None] | None = None
         self._ended = self._closed = False
@@ -87,11 +92,12 @@ class Stream:
         return item.error if self._return_errors and isinstance(item.error, LaharError) else item.result()
 
     def _make_first_due(self) -> None:
-        """With the window full, nothing can join the first item until it has been taken."""
+        """Stops the first item from waiting for a batch if the window is full, since no more items can then come."""
         if len(self._pending) >= self._window and isinstance(self._pending[0], Request):
             self._queue.make_due(self._pending[0])
 
     async def _read(self) -> None:
+        """The task that reads the source, and submits each item."""
         self._failure = DisposedError("the engine was closed before the stream ended")
         try:
             if isinstance(self._items, AsyncIterable):
@@ -126,7 +132,7 @@ class Stream:
                 token.run_sync_soon(self._add, self._request_or_error(item))
 
     def _request_or_error(self, item: Mapping[str, Any]) -> Outcome[Outputs]:
-        """The item's request, or an error to be raised at its position."""
+        """Returns the item's request or, if the item is invalid, an outcome that raises at the item's position."""
         try:
             return self._check(item)
         except LaharError as error:
@@ -144,7 +150,7 @@ class Stream:
 
 
 def _with_asyncio_hint(error: BaseException) -> BaseException:
-    """Under trio, asyncio's own calls fail with one of two types of error."""
+    """Returns the source's error or, if it came from calling asyncio under trio, one that says what to do."""
     modules = (frame.f_globals.get("__package__") for frame, _ in traceback.walk_tb(error.__traceback__))
     if not (isinstance(error, RuntimeError | TypeError) and "asyncio" in modules):
         return error
@@ -156,7 +162,7 @@ def _with_asyncio_hint(error: BaseException) -> BaseException:
 
 
 async def next_results(stream: Stream) -> list[Any]:
-    """Waits for the next result, and gives it with all that are ready behind it. The list is empty at the end."""
+    """Waits for the next result, and returns it with all that are ready behind it. The list is empty at the end."""
     async for first in stream:
         results = [first]
         while stream._pending and stream._pending[0].done.is_set() and not stream._pending[0].error:

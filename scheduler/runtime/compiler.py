@@ -38,13 +38,14 @@ MOST_PROGRAMS = 256
 MOST_PLANS = 128
 
 MOST_PINNED = 3
-"""An input that sets a shape gets a program for each of so many values. After that, it counts as varying."""
+"""An input whose contents set a shape gets a program for each of this many values. After that it counts as varying."""
 
 Upload: TypeAlias = Callable[[Sequence[Bundle]], Awaitable[None]]
+"""Uploads a program's weights. It runs while the program's plan is being made."""
 
 
 class PreparedStage(NamedTuple):
-    """A plan for some feeds, with their exact sizes, what the plan was made from, and the weights that it needs."""
+    """All that running a stage takes: its plan, the feeds' exact sizes, its weights, and where the plan came from."""
 
     plan: ExecutionPlan
     trace: Trace
@@ -55,10 +56,10 @@ class PreparedStage(NamedTuple):
 
 @dataclass(eq=False)
 class _StagePrograms:
-    """What has been learnt of one stage."""
+    """One stage's programs, and what compiling them has shown about its inputs."""
 
     depth: int = 0
-    """How many cuts lie before it."""
+    """How many stages run before this one."""
     programs: list[CompiledProgram] = field(default_factory=list)
     pinned: dict[str, set[bytes]] = field(default_factory=dict)
     """The inputs whose contents some program depends on, and the contents that have been traced."""
@@ -67,6 +68,13 @@ class _StagePrograms:
 
 
 class Compiler:
+    """Finds or makes the program and the plan for a stage's feeds.
+
+    1. `find` never waits, so a warm run can call it eagerly. Whatever compiles, places weights or plans holds `_lock`.
+    2. A cached plan always matches the present placement of its program's weights. Moving those drops the plans.
+    3. Both caches are bounded. Dropping a program drops its plans, and the later stages that only it led to.
+    """
+
     def __init__(
         self,
         on_disk: ProgramCache,
@@ -82,16 +90,16 @@ class Compiler:
         self.on_disk = on_disk
         self._programs: list[CompiledProgram] = []
         self._plans: dict[tuple[CompiledProgram, Ranges, DeviceBindings], ExecutionPlan | None] = {}
-        """None for a bucket that passes a limit of the device's. Its runs get plans for their exact sizes."""
+        """The value is None for a bucket that exceeds a device limit. Its runs get plans for their exact sizes."""
         self._known: WeakKeyDictionary[Stage, _StagePrograms] = WeakKeyDictionary()
         self._stages: WeakValueDictionary[Hashable, Stage] = WeakValueDictionary()
-        """One of each kind of later stage, so that the programs which lead to it share its programs."""
+        """One object for each distinct later stage, so that the programs which lead to it share its programs."""
         self._depth, self._lock = 0, trio.Lock()
 
     def find(
         self, stage: Stage, feeds: Feeds, bindings: DeviceBindings, epoch: Epoch, *, exact: bool = False
     ) -> PreparedStage | None:
-        """As `prepare`, if there is nothing to check, compile or plan."""
+        """Returns what `prepare` would if that takes no checking, compiling or planning, and otherwise None."""
         if not (found := self._find_program(stage, feeds)):
             return None
         compiled, sizes = found
@@ -115,9 +123,10 @@ class Compiler:
         detailed: bool = False,
         upload: Upload | None = None,
     ) -> PreparedStage:
-        """The plan for the feeds' bucket or, with `exact`, for their very sizes. One from disk is not `detailed`.
+        """Returns the plan for the feeds' bucket or, with `exact`, for their exact sizes. It compiles what it must.
 
-        `upload` is given the program's weights, to work on while a plan is being made.
+        With `detailed`, the plan is a `DetailedPlan`, and so is never read from disk. `upload` is given the program's
+        weights, to work on while a plan is being made.
         """
         while not _serves(prepared := self.find(stage, feeds, bindings, epoch, exact=exact), detailed):
             await ensure_task()
@@ -132,7 +141,7 @@ class Compiler:
         return prepared
 
     async def program(self, stage: Stage, feeds: Feeds) -> tuple[CompiledProgram, Sizes]:
-        """The program that holds for these feeds, and their sizes in it."""
+        """Returns the program whose guards these feeds pass, and their sizes in it. It is compiled if need be."""
         if not (found := self._find_program(stage, feeds)):
             await ensure_task()
             found = self._find_program(stage, feeds)  # Another request may have had it compiled meanwhile.
@@ -142,21 +151,21 @@ class Compiler:
         return found
 
     async def trace(self, stage: Stage, feeds: Feeds) -> tuple[Trace, Sizes]:
-        """As `program`, for its outline's trace."""
+        """Returns the trace of the program for these feeds, without its values, and their sizes in it."""
         compiled, sizes = await self.program(stage, feeds)
         return compiled.outline.trace, sizes
 
     def is_oversized(self, stage: Stage, feeds: Feeds) -> bool:
-        """Whether the program for these feeds, if there is one, has a tensor that is too large to be whole."""
+        """Whether a program is cached for these feeds, and has a tensor too large for one allocation."""
         return bool((found := self._find_program(stage, feeds)) and found[0].outline.oversized)
 
     def clear(self) -> None:
-        """For a closed model, whose last run has ended."""
+        """Drops every program, plan and weight. The model must be closed, and its last run over."""
         self._weights.clear()
         self._forget(self._programs)
 
     async def _place_weights(self, compiled: CompiledProgram, sizes: Sizes) -> None:
-        """Places a program's weights, unless they are placed. Its plans are kept if that changes nothing for them."""
+        """Places a program's weights, unless their placement is current. Its plans are dropped if any has moved."""
         if (old := compiled.placement) and old.current:
             return
         streams = self._weights.streams
@@ -179,6 +188,7 @@ class Compiler:
         detailed: bool,
         upload: Upload | None,
     ) -> ExecutionPlan | None:
+        """Returns a bucket's plan from memory, from disk or newly made. It is None if the bucket exceeds a limit."""
         plan = self._plans.get(key := (compiled, ranges, bindings))
         if key not in self._plans or (plan and detailed and not isinstance(plan, DetailedPlan)):
             name = compiled.plan_key(ranges, bindings) if self.on_disk.is_on else None
@@ -194,6 +204,7 @@ class Compiler:
     async def _make_plan(
         self, compiled: CompiledProgram, sizes: Sizes, ranges: Ranges, bindings: DeviceBindings, upload: Upload | None
     ) -> DetailedPlan | None:
+        """Plans in a thread, while the weights are uploaded and the driver compiles the new kernels."""
         bucket = Bucket(dict(zip(sizes.values, ranges, strict=True)))
         limits = () if ranges == exactly(sizes) else (NeedsExactSizes, TensorTooLargeError, UnsupportedError)
         made: list[DetailedPlan] = []
@@ -217,6 +228,7 @@ class Compiler:
         return None
 
     async def _program(self, stage: Stage, feeds: Feeds, epoch: Epoch) -> tuple[CompiledProgram, Sizes]:
+        """Returns a program whose guards and assumptions hold, compiling one if there is none. It needs `_lock`."""
         while found := self._find_program(stage, feeds):
             if await found[0].assumptions.hold(epoch):
                 return found
@@ -236,6 +248,7 @@ class Compiler:
 
     @collecting_seldom()
     def _compile(self, stage: Stage, known: _StagePrograms, feeds: Feeds, epoch: Epoch) -> CompiledProgram:
+        """Reads a program from the disk cache, or else builds it. It runs in a thread."""
         dtypes, target, budget = _undeclared_types(stage, feeds), self.target, self._budget.limit
         arrays = {name: array for name, array in feeds.arrays.items() if name in stage.inputs}
         key = self.on_disk.key(target, self._queues, dtypes, list(arrays), sorted(known.varying), stage=stage)
@@ -252,13 +265,17 @@ class Compiler:
         return CompiledProgram(stage, dtypes, self._sharing_its_next_stage(outline), details, target, epoch)
 
     def _sharing_its_next_stage(self, outline: Outline) -> Outline:
+        """Returns the outline with its next stage replaced by the equal one that other programs already lead to."""
         if not (cut := outline.trace.cut):
             return outline
         shared = replace(cut, rest=self._stages.setdefault(cut.rest.key, cut.rest))
         return replace(outline, trace=replace(outline.trace, cut=shared))
 
     def _find_varying(self, stage: Stage, known: _StagePrograms, feeds: Feeds) -> None:
-        """Gives up on the inputs that keep bringing new contents. What was itself read back has no other way in."""
+        """Marks as varying each pinned input that keeps bringing new contents, and drops the programs that pin it.
+
+        An input that was read back from the device is exempt, since its stage cannot be traced without its contents.
+        """
         for name, seen in list(known.pinned.items()):
             fresh = name in feeds.arrays and feeds.arrays[name].tobytes() not in seen
             if fresh and len(seen) >= MOST_PINNED and name not in stage.read_back:
@@ -267,6 +284,7 @@ class Compiler:
                 self._forget([x for x in known.programs if name in x.outline.trace.pinned])
 
     def _note_program(self, compiled: CompiledProgram, known: _StagePrograms) -> None:
+        """Records the contents that a new program pins, and the later stages that it leads to."""
         for name, contents in compiled.outline.trace.pinned.items():
             if len(seen := known.pinned.setdefault(name, set())) < MOST_PINNED:
                 seen.add(contents)
@@ -275,7 +293,7 @@ class Compiler:
         self._backend.most_stages = max(self._backend.most_stages, self._depth)
 
     def _forget(self, programs: list[CompiledProgram]) -> None:
-        """Drops these, and then the programs of the later stages that nothing leads to any more."""
+        """Drops these programs, and then the programs of the later stages that nothing leads to any more."""
         while doomed := list(programs):
             for compiled in doomed:
                 self._programs.remove(compiled)

@@ -1,4 +1,4 @@
-"""Stages of one or two layers, with which the scheduler itself moves tensors about."""
+"""Stages of one or two layers, with which the scheduler itself copies tensors on the device."""
 
 from functools import cache
 
@@ -14,7 +14,7 @@ INDEX = TensorType(np.dtype(np.int64), None)
 
 @cache
 def concat_stage(parts: int, dtype: DType) -> Stage:
-    """Concatenates its inputs `0`, `1`… as `y`."""
+    """Returns a stage that concatenates its inputs `0`, `1`… as its output `y`."""
     names = tuple(map(str, range(parts)))
     layer = Layer("join", "Concat", names, ("y",), {"axis": 0})
     return Stage((layer,), ("y",), dict.fromkeys(names, TensorType(dtype, None)))
@@ -22,7 +22,7 @@ def concat_stage(parts: int, dtype: DType) -> Stage:
 
 @cache
 def gather_stage(rank: int, dtype: DType) -> Stage:
-    """Gives some `rows` of `x` as `y`, cut down to `shape`."""
+    """Returns a stage whose output `y` has some `rows` of `x`, cut down to `shape`."""
     layers = Layer("rows", "Gather", ("x", "rows"), ("taken",)), Layer("cut", "Slice", ("taken", "0", "shape"), ("y",))
     inputs = {"x": TensorType(dtype, None), "rows": INDEX, "shape": INDEX}
     return Stage(layers, ("y",), inputs, {"shape": (rank,)}, {"0": constant(np.zeros(rank, np.int64))})
@@ -30,6 +30,6 @@ def gather_stage(rank: int, dtype: DType) -> Stage:
 
 @cache
 def scatter_stage(dtype: DType) -> Stage:
-    """Gives `x` as `y`, with `updates` in some `rows`."""
+    """Returns a stage whose output `y` is `x` with `updates` written to some `rows`."""
     inputs = {"x": TensorType(dtype, None), "rows": INDEX, "updates": TensorType(dtype, None)}
     return Stage((Layer("rows", "ScatterND", tuple(inputs), ("y",)),), ("y",), inputs)

@@ -16,10 +16,13 @@ class Device:
     weights: WeightStore
     reclaimer: Reclaimer
     pending: list[float] = field(default_factory=list)
-    """The seconds that each unfinished run should take, if the engine has other devices."""
+    """The expected seconds of each unfinished run. They are kept only if the engine has other devices."""
     busy_since: float = 0
-    """When it last finished a run, or stopped being idle."""
+    """When the device last finished a run, or stopped being idle."""
 
     def backlog(self) -> float:
-        """A run that is overdue is taken to need as long again, so a device that has stalled gets no more."""
+        """Returns how many more seconds the unfinished runs should take.
+
+        A run that is overdue is taken to need as long again, so a device that has stalled gets no more work.
+        """
         return abs(sum(self.pending) - (time.perf_counter() - self.busy_since)) if self.pending else 0

@@ -30,6 +30,8 @@ from lahar.workers.eager import ensure_task
 
 
 class Executable:
+    """One model on one device. It tracks the runs under way, so that a closed model is freed only after them."""
+
     def __init__(
         self,
         name: str,
@@ -53,7 +55,7 @@ class Executable:
         self._running: set[Lease] = set()
 
     def check(self, feeds: Mapping[str, Any], *, shapes_only: bool = False) -> Feeds:
-        """Checks a caller's feeds against the graph's inputs. It is safe in any thread."""
+        """Checks a caller's feeds against the graph's inputs. Any thread may call it."""
         return check_feeds(self.stage.inputs, self.tensors, feeds, shapes_only=shapes_only)
 
     def check_open(self) -> None:
@@ -62,19 +64,19 @@ class Executable:
             raise DisposedError(f"{self.name} has been closed")
 
     def begin(self, lease: Lease, borrowed: Iterable[Block] = ()) -> None:
-        """From here to `end` the lease holds these blocks, and closing the model leaves its programs and weights."""
+        """Registers a run. Until `end`, its lease holds these blocks, and closing the model frees nothing."""
         self._running.add(lease)
         self.memory.store.hold(lease, borrowed)
 
     def end(self, lease: Lease) -> None:
-        """Harmless twice."""
+        """Releases a run's lease, and frees a closed model if this was its last run. Calling it twice is safe."""
         self._running.discard(lease)
         self._free_if_over()
         self.memory.release(lease)
         self.save_programs()
 
     async def compute(self, stage: Stage, given: Mapping[str, Data], into: Mapping[str, DeviceArray] = {}) -> Outputs:
-        """Runs one of the scheduler's own stages (copies.py), with no making of room. The caller holds the tensors."""
+        """Runs one of the stages in copy_stages.py. It reclaims no memory, and the caller must hold the tensors."""
         self.begin(lease := Lease(f"a copy for {self.name}"))
         try:
             run = Run(self.executor, lease)
@@ -84,7 +86,7 @@ class Executable:
             self.end(lease)
 
     async def full_trace(self, feeds: Feeds) -> Trace:
-        """The trace of the first stage that holds for these feeds, with the values that its outline lacks."""
+        """Returns the first stage's trace for these feeds, with the values that the program's outline lacks."""
         details = (await self.executor.compiler.program(self.stage, feeds))[0].details
         if not details.is_read:
             await ensure_task()
@@ -98,7 +100,10 @@ class Executable:
         self._free_if_over()
 
     def save_programs(self) -> None:
-        """In the background, one after another, so that runs still find threads. Closing the engine waits for it."""
+        """Starts writing new programs and plans to disk. Closing the engine waits for the writes.
+
+        They go one after another, so that they leave threads for runs.
+        """
         on_disk = self.executor.compiler.on_disk
         if on_disk.plans.note_run():
             with suppress(DisposedError):

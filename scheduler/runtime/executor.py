@@ -1,4 +1,4 @@
-"""Runs one stage of a model: gets its plan weights and memory, and has the backend execute it."""
+"""Runs one stage of a model: gets the weights and the memory for its plan, and has the backend execute the plan."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
@@ -57,6 +57,8 @@ class Observer(Protocol):
 
 
 class Executor:
+    """Executes one model's plans on one device. It owns the model's compiler and its view of the weights."""
+
     def __init__(
         self,
         name: str,
@@ -74,8 +76,10 @@ class Executor:
         self.weights = ModelWeights(weights, self.progress, name, streams=stream_weights, cached=on_disk.keeps_weights)
         self.compiler = Compiler(on_disk, backend, target, self.weights, queues, self.progress, memory.budget)
         self._executed: WeakSet[ExecutionPlan] = WeakSet()
+        """The plans that have run, and whose kernels the driver has therefore compiled."""
 
     def has_room(self, prepared: PreparedStage) -> bool:
+        """Whether the stage's blocks, and its weights that are not yet uploaded, would be granted without a wait."""
         needs = list(prepared.plan.needs.values())
         for bundle in prepared.bundles:
             if bundle.memory is None:
@@ -83,7 +87,7 @@ class Executor:
         return self.memory.has_room(needs)
 
     async def upload_ahead(self, lease: Lease, epoch: Epoch, bundles: Sequence[Bundle]) -> None:
-        """Uploads large weights before their plan is ready, if that waits for nobody. A failure is left to the run."""
+        """Uploads large weights before their plan is ready, unless that might wait. The run reports any failure."""
         size = sum(bundle.size for bundle in bundles if bundle.memory is None)
         may_wait = any(bundle.derived for bundle in bundles) or not self.memory.has_room([Need(2 * size, "weights")])
         if size <= STAGING_BYTES or may_wait:
@@ -133,7 +137,10 @@ class Executor:
     def _reserve_eagerly(
         self, lease: Lease, epoch: Epoch, prepared: PreparedStage, blocks: dict[BlockName, Block]
     ) -> bool:
-        """As `_reserve`, if the weights are on the device and the other blocks are free. Returns whether they are."""
+        """Adds the plan's blocks to `blocks` as `_reserve` does, if that takes no upload, allocation or wait.
+
+        Returns whether it has.
+        """
         for number, bundle in enumerate(prepared.bundles):
             if (block := bundle.block(epoch)) is None:
                 return False
@@ -191,6 +198,7 @@ class Executor:
         observer: Observer | None,
         number: int = 0,
     ) -> None:
+        """Executes phase `number` of the plan, or hands it to the observer."""
         plan, phase = prepared.plan, prepared.plan.phases[number]
         if observer:
             assert isinstance(plan, DetailedPlan)
@@ -205,7 +213,7 @@ class Executor:
 def bind_tensors(
     feeds: Feeds, keep: tuple[str, ...], into: Mapping[str, DeviceArray], pools: Mapping[BlockName, Block] = {}
 ) -> tuple[DeviceBindings, Mapping[BlockName, Block]]:
-    """Numbers the blocks of a stage's device tensors, after its pools, for its plan to name them by."""
+    """Numbers the blocks of a stage's device tensors, after its pools. Returns the plan's bindings, and the blocks."""
     if not (feeds.tensors or into):
         return DeviceBindings(keep=keep) if keep else NO_BINDINGS, pools
     blocks = dict.fromkeys(array.block for array in (*feeds.tensors.values(), *into.values()))
@@ -215,7 +223,7 @@ def bind_tensors(
 
 
 def destination_error(prepared: PreparedStage, into: Mapping[str, DeviceArray]) -> InputError | None:
-    """The error to raise if an output does not fit the tensor that it is to be written into."""
+    """Returns the error to raise if an output's shape or type differs from its tensor's in `into`, or else None."""
     outputs = prepared.plan.outputs
     shapes = prepared.plan.output_shapes(prepared.sizes.values)
     for (name, port), shape in zip(outputs.items(), shapes, strict=True):

@@ -1,4 +1,4 @@
-"""A stage's feeds. A caller's are checked against what the graph declares."""
+"""A stage's feeds, and the check of a caller's feeds against what the graph declares."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -21,9 +21,10 @@ Outputs: TypeAlias = dict[str, Any]
 
 @dataclass(slots=True)
 class Feeds:
-    """Each has the declared type and a shape that fits. `shapes` has them all, in the order of the graph's inputs."""
+    """A stage's inputs, sorted by where they are. Each has its declared type and a shape that fits."""
 
     shapes: dict[str, tuple[int, ...]]
+    """The shapes of the arrays and the tensors, in the order of the stage's inputs."""
     arrays: dict[str, Array]
     tensors: dict[str, DeviceArray] = field(default_factory=dict)
     containers: dict[str, Any] = field(default_factory=dict)
@@ -64,7 +65,10 @@ def check_feeds(
     copy: bool = False,
     shapes_only: bool = False,
 ) -> Feeds:
-    """With `copy`, nothing is shared with the caller's arrays. With `shapes_only`, a tuple is a shape."""
+    """Converts a caller's feeds to the declared types, and raises InputError for any that does not fit.
+
+    With `copy`, nothing is shared with the caller's arrays. With `shapes_only`, a tuple stands for an array's shape.
+    """
     if not isinstance(given, (dict, Mapping)):
         raise InputError(f"feeds must be a dict with the keys {list(inputs)}, but are a {type(given).__name__}")
     if given.keys() != inputs.keys():
@@ -95,7 +99,7 @@ def check_feeds(
 
 
 def _as_container(name: str, feed: Any, declared: TensorType) -> Array | list[Array] | None:
-    """Its arrays are copies, since they may come out again as outputs."""
+    """Checks the feed of a sequence or an optional. Its arrays are copied, since they may come back as outputs."""
 
     def element(name: str, given: Any) -> Array:
         assert declared.dtype is not None
@@ -125,6 +129,7 @@ def to_numpy(given: Any, what: str) -> Array:
 
 
 def _as_array(name: str, feed: Any, dtype: DType, copy: bool) -> Array:
+    """Converts a feed to `dtype`. It refuses a change of kind, as from float to int, and integers that do not fit."""
     array = feed if type(feed) is np.ndarray else to_numpy(feed, f"input {name!r}")
     if array.dtype is dtype:
         return array.copy("K") if copy else array

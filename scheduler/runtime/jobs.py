@@ -36,7 +36,7 @@ class Outcome(Generic[T]):
 
 
 class Job(Outcome[T]):
-    """It runs in a task of the engine's, so a cancelled caller returns at once while the job tidies up."""
+    """Work that runs in a task of the engine's, so a cancelled caller returns at once while the job cleans up."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -54,6 +54,7 @@ class Job(Outcome[T]):
                 self.fail(engine_closed())
 
     async def wait(self) -> T:
+        """Returns the job's result. If the caller is cancelled, so is the job."""
         try:
             await self.done.wait()
         except BaseException:
@@ -67,7 +68,7 @@ def engine_closed() -> DisposedError:
 
 
 async def run_concurrently(*works: Callable[[], Awaitable[None]]) -> None:
-    """Runs them side by side, each to its end. It then raises the first one's error as it is, and not in a group."""
+    """Runs the works concurrently, each to its end. It then raises the first one's error as it is, not in a group."""
     jobs = [Job[None]() for _ in works]
     async with trio.open_nursery() as nursery:
         for job, work in zip(jobs, works, strict=True):
@@ -95,6 +96,6 @@ class Jobs:
             raise DisposedError("the engine has been closed")
 
     def close(self) -> None:
-        """Cancels those that still run."""
+        """Cancels the jobs that still run, and refuses new ones."""
         self.closed = True
         self._nursery.cancel_scope.cancel()

@@ -23,7 +23,7 @@ FEWEST_REPEATED = 4
 """A shorter loop saves too few submissions to pay for compiling its body twice."""
 
 FAN_IN = 8
-"""Scan outputs are joined this many at a time, so that a long loop holds few tensors and copies each few times."""
+"""Scan outputs are concatenated this many at a time, so a long loop holds few tensors and seldom copies each."""
 
 
 class StageRunner(Protocol):
@@ -48,6 +48,7 @@ class StageRunner(Protocol):
 async def run_loop(
     run: StageRunner, layer: Layer, body: Body, inputs: Sequence[Any], around: Mapping[str, Data]
 ) -> list[Data]:
+    """Returns a Loop's outputs. `around` has the values that its body may read from the enclosing graph."""
     trips, condition, *_ = inputs
     counted = body.steady and run.can_repeat and (condition is None or condition.item())
     if counted and FEWEST_REPEATED <= trips.item() <= LARGEST_SIZE:
@@ -60,7 +61,10 @@ async def run_loop(
 async def _run_in_shared_submissions(
     run: StageRunner, body: Body, inputs: Sequence[Any], around: Mapping[str, Data]
 ) -> list[Data] | None:
-    """None if it turns out that the loop cannot run so. Its inputs are then as they were."""
+    """Runs a counted loop with many iterations in each submission.
+
+    Returns None if the body turns out to need the host or to change a shape. The loop's inputs are then unchanged.
+    """
     (plain, first, steady), (trips, _, *initial) = body, inputs
     assert first and steady
     iteration, _, *carried = list(plain.inputs)[: len(inputs)]
@@ -120,7 +124,7 @@ async def _run_iteration_by_iteration(
 async def _empty_scan_outputs(
     run: StageRunner, layer: Layer, body: Stage, given: Mapping[str, Data], names: Sequence[str]
 ) -> list[Data]:
-    """The scan outputs of a loop that never ran. What its body does not declare of them comes from tracing it."""
+    """Returns the scan outputs of a loop that never ran. Types that its body does not declare come from tracing it."""
     declared = list(layer.attributes["body"].outputs.values())[len(body.outputs) - len(names) :]
     types = {
         name: TensorType(x.dtype, None if x.shape is None else (0, *x.shape))

@@ -30,7 +30,10 @@ def write_feeds(
 
 
 def read_outputs(plan: ExecutionPlan, sizes: Sizes, blocks: Mapping[BlockName, Block]) -> dict[str, Data]:
-    """Raises InputError if one of the run's checks has failed."""
+    """Returns a run's outputs: copies of those that the host reads, and device arrays for those that stay.
+
+    If one of the run's checks has failed, it raises InputError, or NotAppended for the check on a state's rows.
+    """
     if plan.checks and any_check_failed(plan, blocks):
         message = next(text for (x, *_), text in plan.checks if blocks[x.block].array(x.offset, (), WORD))
         raise InputError(message) if message else NotAppended
@@ -52,13 +55,14 @@ def read_outputs(plan: ExecutionPlan, sizes: Sizes, blocks: Mapping[BlockName, B
 def _shard_views(
     whole: Array, shards: Mapping[Corner, Port], sizes: Sizes, blocks: Mapping[BlockName, Block]
 ) -> Iterator[tuple[Array, Array]]:
-    """Each shard's part of an array, and the mapped memory for it."""
+    """Yields each shard's part of an array, with the mapped memory for that shard."""
     for corner, ((block, offset, _), shape, dtype, _) in shards.items():
         mapped = blocks[block].array(offset, sizes.shape(shape), dtype)
         yield whole[tuple(slice(start, start + n) for start, n in zip(corner, mapped.shape, strict=True))], mapped
 
 
 def any_check_failed(plan: ExecutionPlan, blocks: Mapping[BlockName, Block]) -> bool:
+    """Whether the device has set the flag of any of the plan's checks."""
     return any(
         np.count_nonzero(blocks[block].array(0, (plan.block_bytes[block] // 4,), WORD)[words])
         for block, words in plan.flags.items()

@@ -1,13 +1,13 @@
-"""A model on each of an engine's devices, and the choice of the one that would finish a run first.
+"""A model's replicas, one on each of an engine's devices, and the choice of the one that would finish a run first.
 
-Each replica notes how long its device took over its last few runs, for each element that was fed. The least of those is
-its pace, since compiling and other programs only ever add time. A device's backlog is what its unfinished runs should
-take at their models' paces. A run goes where the backlog and its own time come to the least:
+Each replica records the seconds that its last few runs took for each element that was fed. The least of those figures
+is its estimate, since compiling and other programs only ever add time. A device's backlog is what its unfinished runs
+should take by those estimates. A run goes where the backlog and its own time add up to the least:
 
     fast card   |██ ██ ██ ░░|
     slow GPU    |░░░░░░░░░░░░░░░░|      so this one gets work only once the other's queue is that long
 
-A replica that has no pace yet takes one run at a time, whenever its device is idle.
+A replica that has no estimate yet takes one run at a time, whenever its device is idle.
 """
 
 import logging
@@ -37,7 +37,7 @@ class Replica:
     seconds_per_element: deque[float] = field(default_factory=lambda: deque(maxlen=TIMED_RUNS))
 
     def seconds(self, elements: int) -> float:
-        """A first run is mostly compiling, so it takes two to tell."""
+        """Estimates how long a run of this size would take. A first run is mostly compiling, so this needs two."""
         if len(self.seconds_per_element) > 1:
             return min(self.seconds_per_element) * elements
         return math.inf if self.device.pending else 0
@@ -47,14 +47,14 @@ class Replicas:
     def __init__(self, each: Sequence[Replica]) -> None:
         self.all = each
         self.first = each[0].executable
-        """It speaks for all in what needs no device, such as tracing."""
+        """The executable on the first device. It serves for whatever needs no particular device, such as tracing."""
 
     def usable(self) -> list[Replica]:
-        """If all are lost, the first is left to say so."""
+        """Returns the replicas whose devices are not lost. If all are, it returns the first, which reports the loss."""
         return [x for x in self.all if not x.device.backend.lost] or [self.all[0]]
 
     def executable_holding(self, given: Iterable[object]) -> Executable | None:
-        """Returns the executable on the device of the first tensor among these, if there is any."""
+        """Returns the executable on the device of the first tensor in `given`, or None if there is no tensor."""
         tensors = (x for x in given if isinstance(x, Tensor))
         return next((x.executable for tensor in tensors for x in self.all if x.device.tensors.has(tensor)), None)
 
@@ -63,7 +63,7 @@ class Replicas:
             replica.executable.close()
 
     async def run(self, perform: Callable[[Executable], Awaitable[T]], elements: int) -> T:
-        """Performs a run of this size on the best device. If that is lost or has no room, another takes it."""
+        """Performs a run of this size on the best device. If that device is lost or has no room, another takes it."""
         left = self.usable()
         while True:
             replica = min(left, key=lambda x: (x.device.backlog() + x.seconds(elements), len(x.device.pending)))
@@ -78,7 +78,7 @@ class Replicas:
 
 
 async def _timed(replica: Replica, perform: Callable[[Executable], Awaitable[T]], elements: int) -> T:
-    """Runs that overlap share a device, so each is charged its share of the time that it took."""
+    """Performs a run, and records its speed. Runs that overlap share the device, so each is charged only its share."""
     device, expected = replica.device, min(replica.seconds_per_element, default=0) * elements
     if not device.pending:
         device.busy_since = time.perf_counter()

@@ -1,13 +1,15 @@
 """A run: one batch's way through a model's stages, on one device and under one lease.
 
-There is more than one stage where a size or a branch depends on computed data (graphs/tracing/stages.py). Between two
-stages the tensors stay on the device, the few deciding numbers are read back, and a Loop or a layer for the host may be
-carried out. The next stage begins with the layer that needed those numbers, such as an If. They are among its feeds, so
-the compiler finds the program for the branch that they choose.
+A model has several stages where a size or a branch depends on computed data (graphs/tracing/stages.py). The point
+between two stages is a *cut*. There the tensors stay on the device, the few deciding numbers are read back, and a Loop
+or a layer for the host may be carried out. The next stage begins with the layer that needed those numbers, such as an
+If. They are among its feeds, so the compiler finds the program for the branch that they choose.
 
-    attempt ─▶ _alone    ─▶ _stage ─▶ _across ─▶ _stage …      one set of feeds
-            └▶ _together ─▶ _stage ─▶ _across ┬▶ _stage …      several members, stacked. They part where their
-                                              └▶ _stage …      deciding numbers differ.
+    attempt ─▶ _run_single  ─▶ _run_stage ─▶ _cross_cut ─▶ _run_stage …     one set of feeds
+            └▶ _run_stacked ─▶ _run_stage ─▶ _cross_cut ┬▶ _run_stage …     several, which split into groups where
+                                                        └▶ _run_stage …     their deciding numbers differ
+
+The *members* of a run are the requests that it stacks. Requests that were concatenated count as one member.
 """
 
 import time
@@ -42,27 +44,34 @@ from lahar.workers.commands import BlockName
 from lahar.workers.eager import ensure_task
 
 MOST_ITERATIONS = 4096
-"""The most iterations of a loop whose sizes are worked out ahead."""
+"""The most iterations of a loop whose sizes are worked out before they are executed."""
 
 DRAW_STRIDE = 0x9E3779B9
-"""Between the numbers of one request's draws. As 2³² over the golden ratio, it avoids other requests' numbers."""
+"""The step between the counters of one request's draws. As 2³² over the golden ratio, it avoids other requests'."""
 
 
 class RowSource(Protocol):
     """Tells a run on states where in the pools to read and to write."""
 
     blocks: Mapping[BlockName, Block]
-    """Of the pools."""
+    """The pools' blocks, under the names that plans give them."""
 
     def supply(self, pooling: Pooling, sizes: Mapping[int, Sizes]) -> dict[int, dict[str, Array]]:
-        """The row numbers to feed one stage, for each member of the batch that is in it. Harmless twice."""
+        """Returns the row numbers to feed one stage, for each member in that stage. Calling it twice is safe."""
 
 
 class Run:
-    """`seeds` has two random words for each member of the batch. `borrowed` are the blocks of the caller's tensors."""
+    """Runs a batch's stages, and may be attempted again after memory has been reclaimed.
+
+    1. Every stage sees the parameters of one epoch.
+    2. Before each stage, the lease is cut down to that stage's feeds, the caller's tensors and what `keep_alive` lists.
+    3. A failed attempt leaves the lease holding only the caller's tensors.
+
+    `seeds` has two random words for each member. `borrowed` has the blocks of the caller's tensors.
+    """
 
     has_memory_to_give_up = False
-    """Whether it has taken more memory than it needs, as a bucket's plan does."""
+    """Whether an attempt has taken more memory than it needs, as a bucket's plan does."""
     _may_restart = True
 
     def __init__(
@@ -77,9 +86,9 @@ class Run:
         self._executor, self.lease, self._seeds = executor, lease, seeds
         self._borrowed, self._observer = borrowed, observer
         self._epoch = epoch or Epoch.current
-        """Every stage sees the parameters as they are in it."""
+        """Every stage sees the parameters as they are in this epoch."""
         self.exact = observer is not None
-        """Whether it must take no more memory than it needs, and so have plans for its very sizes."""
+        """Whether the run must take no more memory than it needs, and so use plans for its exact sizes."""
 
     async def attempt(
         self,
@@ -89,7 +98,10 @@ class Run:
         into: Mapping[str, DeviceArray] = {},
         row_source: RowSource | None = None,
     ) -> list[Outputs]:
-        """Each member's outputs. Those that stay on the device are left to the lease. A failure releases the rest."""
+        """Runs every stage from `stage` on, and returns each member's outputs.
+
+        The lease is left holding the outputs that stay on the device. A failure releases all but the caller's tensors.
+        """
         self._row_source, self._draws = row_source, [0] * len(members)
         self._kept_alive: list[Mapping[Any, Data]] = []
         try:
@@ -106,10 +118,15 @@ class Run:
             raise
 
     def may_retry(self, error: OutOfMemoryError) -> bool:
-        """Not once it may have overwritten a feed or shown a stage to an observer, nor if no budget would do."""
+        """Whether another attempt is safe and could succeed.
+
+        It is not safe once a feed may have been overwritten or an observer has seen a stage. It cannot succeed if one
+        tensor is too large for the device.
+        """
         return self._may_restart and not isinstance(error, TensorTooLargeError)
 
     def reduce_memory_use(self) -> bool:
+        """Switches to plans for exact sizes. Returns whether the next attempt will need less memory than the last."""
         self.exact = True
         return self.has_memory_to_give_up
 
@@ -118,6 +135,7 @@ class Run:
     async def _run_single(
         self, stage: Stage, feeds: Feeds, keep: tuple[str, ...], into: Mapping[str, DeviceArray]
     ) -> dict[str, Data]:
+        """Runs the stages for one set of feeds, and returns the outputs of the last."""
         while True:
             trace, sizes, outputs = await self._run_stage(stage, feeds, keep, into)
             if trace.is_whole:
@@ -129,6 +147,7 @@ class Run:
             stage, feeds = cut.rest, Feeds.for_stage(cut.rest, await self._cross_cut(cut, feeds, outputs))
 
     async def _run_stacked(self, first: Stack) -> list[Outputs]:
+        """Runs the stages for several members at once. At each cut, the stack splits by the deciding numbers."""
         stacks, results = [first], dict[int, Outputs]()
         while stacks:
             stack = stacks.pop()
@@ -150,7 +169,7 @@ class Run:
         into: Mapping[str, DeviceArray],
         stack: Stack | None = None,
     ) -> tuple[Trace, dict[int, Sizes], dict[str, Data]]:
-        """Runs one stage. Returns its trace, each member's sizes in that, and its outputs."""
+        """Runs one stage. Returns its trace, each member's sizes in that trace, and the stage's outputs."""
         self._release_the_last_stage(feeds)
         bindings, tensors = bind_tensors(
             feeds, keep, into, self._row_source.blocks if stage.carry and self._row_source else {}
@@ -183,14 +202,14 @@ class Run:
         return prepared if self._may_use(prepared) else await prepare(exact=True)
 
     def _may_use(self, prepared: PreparedStage) -> bool:
-        """A bucket's plan takes more memory than an exact one, so it is used only where there is room to spare."""
+        """Whether to run this plan. A bucket's takes more memory than an exact one, so it needs room to spare."""
         if prepared.plan.widened and not self._executor.has_room(prepared):
             return False
         self.has_memory_to_give_up |= prepared.plan.widened
         return True
 
     def _supplied_inputs(self, trace: Trace, sizes: Sizes, own: Mapping[int, Sizes]) -> dict[str, Array]:
-        """The inputs that the run itself makes: row numbers, random words and, in a stack, each member's sizes."""
+        """Returns the inputs that the run itself makes: row numbers, random words and each stacked member's sizes."""
         made = (
             self._row_source.supply(trace.pooling, own) if self._row_source and trace.pooling else {x: {} for x in own}
         )
@@ -207,13 +226,13 @@ class Run:
         }
 
     def _draw(self, member: int) -> Array:
-        """A member's random words follow from its own seed, so other requests change none of its draws."""
+        """Returns a member's next random words. They follow from its own seed, so other requests never change them."""
         (number, entropy), draws = self._seeds[member], self._draws[member]
         self._draws[member] += 1
         return np.array([(number + draws * DRAW_STRIDE) % (1 << 32), entropy], np.uint32)
 
     def _release_the_last_stage(self, feeds: Feeds) -> None:
-        """Gives up its arena, and every tensor that is neither among the next stage's feeds nor in a frame."""
+        """Releases the last stage's arena, and every tensor that is neither among `feeds` nor kept alive."""
         if self.lease.resuming:
             values = (x for frame in (feeds.tensors, *self._kept_alive) for x in frame.values())
             needed = {x.block for x in values if isinstance(x, DeviceArray)}
@@ -222,7 +241,7 @@ class Run:
     # Between two stages
 
     async def _cross_cut(self, cut: Cut, feeds: Feeds, outputs: dict[str, Data]) -> dict[str, Data]:
-        """The values that the next stage starts from."""
+        """Reads back a cut's deciding numbers and carries out its layer. Returns the values for the next stage."""
         given = feeds.values
         with self.keep_alive({name: given[old] for name, old in cut.passed.items()} | outputs) as values:
             for name in cut.read_back & values.keys():
@@ -238,7 +257,7 @@ class Run:
         return value
 
     async def _run_cut_layer(self, layer: Layer, cut: Cut, values: Mapping[str, Data]) -> Sequence[Data]:
-        """Carries out a Loop, or computes with NumPy a layer that the device cannot."""
+        """Runs a Loop, or computes with NumPy a layer that the device cannot. Returns the layer's outputs."""
         await ensure_task()
         constants = {name: cut.constants[name] for name in layer.inputs if name in cut.constants}
         given = parameter_contents(constants.values(), self._epoch)
@@ -276,12 +295,12 @@ class Run:
     # What a Loop needs
 
     async def run_stages(self, stage: Stage, given: Mapping[str, Data], keep: tuple[str, ...] = ()) -> dict[str, Data]:
-        """Runs a stage and all that follow it. Put the outputs in a `frame` before running anything else."""
+        """Runs a stage and all that follow it. Pass the outputs to `keep_alive` before running anything else."""
         return await self._run_single(stage, Feeds.for_stage(stage, given), keep, {})
 
     @contextmanager
     def keep_alive(self, values: dict[Any, Data]) -> Iterator[dict[Any, Data]]:
-        """Inside this block, the tensors that `values` has at any moment outlast the next stage."""
+        """Inside this block, no stage releases the tensors that are in `values` at the time."""
         self._kept_alive.append(values)
         try:
             yield values
@@ -289,7 +308,7 @@ class Run:
             self._kept_alive.pop()
 
     async def output_types(self, stage: Stage, given: Mapping[str, Data]) -> dict[str, TensorType]:
-        """The types of those of a stage's outputs that can be told without running it."""
+        """Returns the types of those of a stage's outputs that can be known without running it."""
         trace, _ = await self._executor.compiler.trace(stage, Feeds.for_stage(stage, given))
         return {
             name: TensorType(x.dtype, tuple(size if isinstance(size, int) else None for size in x.shape))
@@ -298,7 +317,7 @@ class Run:
 
     @property
     def can_repeat(self) -> bool:
-        """The host gains nothing from `repeat`, and an observer wants to see each iteration."""
+        """Whether `repeat` may be used. The host gains nothing, and an observer wants to see each iteration."""
         return self._executor.backend.target.runs_kernels and not self.exact
 
     async def repeat(
@@ -333,7 +352,7 @@ class Run:
 
 
 def _evaluate_layer(layer: Layer, inputs: Sequence[Any], random: Array) -> list[Any]:
-    """It imports the operators in the thread that calls it, so that the engine's loop does not wait for them."""
+    """Computes a layer with NumPy. The operators are imported here, in a thread, so the engine's loop does not wait."""
     from lahar.graphs.tracing.tracer import evaluate_layer
 
     return evaluate_layer(layer, inputs, random)

@@ -21,20 +21,22 @@ from lahar.scheduler.runtime.feeds import Data, Feeds, Outputs
 
 
 class CannotShareBatch(Exception):
-    """No one trace holds for all these members and for their batch, though one may for a part of them."""
+    """No single trace holds for all the members of a batch, though one may hold for some of them."""
 
 
 @dataclass
 class Stack:
-    stage: Stage
-    """The one that they are to run next."""
-    shapes: dict[int, Shapes]
-    """Of each member's own inputs, by its number in the batch.
+    """Members that are about to run one stage together."""
 
-    A measure is an integer input that a stage takes as sizes. So its entry here is its elements, and not its shape.
+    stage: Stage
+    """The stage that the members run next."""
+    shapes: dict[int, Shapes]
+    """The shapes of each member's own inputs, by the member's number in the batch.
+
+    A *measure* is an integer input that a stage takes as sizes. So its entry here is its elements, and not its shape.
     """
     values: dict[str, Data]
-    """The inputs, but for the measures."""
+    """The stacked inputs, except for the measures."""
 
     @classmethod
     def of(cls, stage: Stage, members: Sequence[Feeds]) -> Stack:
@@ -48,10 +50,11 @@ class Stack:
         return feeds
 
     def largest(self, name: str) -> tuple[int, ...]:
+        """Returns the shape to which the members' values of this input are padded."""
         return _largest(shapes[name] for shapes in self.shapes.values())
 
     def sizes(self, trace: Trace, arrays: Mapping[str, Array]) -> dict[int, Sizes]:
-        """Each member's own sizes in a stacked trace."""
+        """Returns each member's own sizes in a stacked trace. Raises CannotShareBatch if the trace misses a member."""
         assert trace.stacking
         each, found = trace.stacking.each, {}
         for row, (member, shapes) in enumerate(self.shapes.items()):
@@ -63,7 +66,7 @@ class Stack:
         return found
 
     def parts(self, trace: Trace, sizes: Mapping[int, Sizes], values: Mapping[str, Data]) -> list[Stack]:
-        """The members after a cut, in one stack for each way that its deciding numbers came out.
+        """Splits the members after a cut, into one stack for each value that the deciding numbers took.
 
         `values` are those that cross the cut. Each new stack still has the rows of all the members.
         """
@@ -83,14 +86,14 @@ class Stack:
 
 
 def run_sizes(trace: Trace, sizes: Sizes) -> Array:
-    """One member's row of the table of sizes."""
+    """Returns one member's row of the input that tells a stacked stage each member's own sizes."""
     assert trace.stacking
     own = trace.stacking.of_run(sizes.values)[0]
     return np.array([*own, *[0] * (MOST_RUN_SIZES - len(own))], np.int64)
 
 
 def unstacked(trace: Trace, sizes: Mapping[int, Sizes], outputs: Outputs) -> dict[int, Outputs]:
-    """Each member's own outputs. They are copies, so that keeping one does not keep the whole batch."""
+    """Returns each member's own outputs. They are copies, so that keeping one does not keep the whole batch."""
     return {
         member: {name: corner(outputs[name][row, ...], shape).copy() for name, shape in shapes.items()}
         for row, (member, own) in enumerate(sizes.items())
@@ -107,7 +110,7 @@ def padded(arrays: Sequence[Array], fill: int, shape: tuple[int, ...] | None = N
 
 
 def corner(array: Array, shape: tuple[int, ...]) -> Array:
-    """A view of an array's first elements along each axis."""
+    """Returns a view of an array's first elements along each axis."""
     return array[tuple(map(slice, shape))] if shape else array
 
 

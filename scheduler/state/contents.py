@@ -1,7 +1,7 @@
-"""What a state holds between two runs. Contents never change: a run makes new ones, which take the place of the old.
+"""What a state holds between two runs. Contents never change: a run makes new ones, which replace the old.
 
-A carried tensor is a list of rows in a pool, and is appended to in place. Where that cannot be done, as on the host, it
-is kept *whole*: each run is fed it like a caller's tensor, and writes all of it anew.
+A carried tensor is usually a list of rows in a pool, and a run appends to it in place. Where that cannot be done, as on
+the host, the tensor is *unpooled*: each run is fed it like a caller's tensor, and writes all of it anew.
 """
 
 from __future__ import annotations
@@ -23,29 +23,30 @@ from lahar.scheduler.state.pool import Pool, Rows
 from lahar.scheduler.state.pools import Pools
 
 Part = Pool | str
-"""A group of tensors that are in pools, or the name of one that is whole."""
+"""A group of pooled tensors, or the name of one unpooled tensor."""
 
 
 @dataclass(eq=False)
 class Contents:
-    """Making them holds nothing."""
+    """One version of a state's tensors. Creating it holds no memory: that takes `hold`, and ends with `release`."""
 
     executable: Executable
     pools: Pools
-    """They have no groups if every tensor is whole."""
+    """The pools that `lists` refer to. They have no groups if every tensor is unpooled."""
     lists: Sequence[Rows]
+    """The state's rows in each group's pool."""
     unpooled: Mapping[str, Data]
-    """By input name."""
+    """The tensors that are in no pool, by input name."""
     axes: Mapping[str, int]
-    """The axis on which each whole tensor changes its length, if it has one."""
+    """The axis on which each unpooled tensor changes its length, if it has one."""
     growing: frozenset[Part] = frozenset()
     """The parts that runs append to."""
     min_length: int = 0
-    """The least length that it can go back to. A run that rewrites some tensor sets it."""
+    """The least length that the state can be truncated to: its length after the last run that rewrote a tensor."""
     has_run: bool = True
-    """If not, it has only the arrays that the caller gave as `initial`."""
+    """False for a new state, which has only the arrays that the caller gave as `initial`."""
     knows_axes: bool = True
-    """If not, one of those arrays could grow on any of several axes, and its first run will show which."""
+    """False if an `initial` array could grow on any of several axes, so that only the first run can show which."""
     _lease: Lease | None = field(default=None, init=False)
 
     @property
@@ -71,7 +72,7 @@ class Contents:
             self.executable.memory.release(self._lease)
 
     def discard(self) -> None:
-        """Releases them when Ctrl-C may have cut a `hold` or a `release` short."""
+        """Releases the contents after Ctrl-C may have interrupted a `hold` or a `release`, by counting anew."""
         for rows in self.lists:
             rows.pool.lists.discard(rows)
             rows.pool.recount(rows.pool.size)
@@ -79,20 +80,20 @@ class Contents:
             self.executable.memory.release(self._lease)
 
     def copy(self) -> Contents:
-        """The same, to be held and released in its own time."""
+        """Returns equal contents that are held and released independently of these. No tensor is copied."""
         lists = [Rows(rows.pool, rows.numbers) for rows in self.lists]
         history = self.growing, self.min_length, self.has_run, self.knows_axes
         return Contents(self.executable, self.pools, lists, self.unpooled, self.axes, *history)
 
     def with_feeds(self, given: Feeds) -> tuple[Stage, Feeds]:
-        """The first stage of a run that starts from them, and all its feeds."""
+        """Returns the first stage of a run that starts from these contents, and all that stage's feeds."""
         stage, feeds = self.pools.stage(given), self.pools.feeds(given, self.lists)
         for name, x in self.unpooled.items():
             feeds.add(name, x)
         return stage, feeds
 
     def after_run(self, unpooled: Mapping[str, Data], lists: Sequence[Rows], appended: Sequence[bool]) -> Contents:
-        """What a run has made of them. `appended` tells for each list whether it has kept its old rows."""
+        """Returns the contents that a run has made of these. `appended` says which lists have kept their old rows."""
         axes, growing, rewritten = dict(self.axes), set(self.growing), set[Part]()
         for old, new, appends in zip(self.lists, lists, appended, strict=True):
             if not appends:
@@ -119,6 +120,7 @@ class Contents:
         return after
 
     def truncated(self, length: int) -> Contents:
+        """Returns the contents as they were at this length, or raises InputError if those cannot be recovered."""
         if not self.knows_axes:
             raise InputError(
                 "the state cannot be truncated before its first run, since the graph does not declare which axis "
@@ -141,6 +143,7 @@ class Contents:
         return replace(self, unpooled=unpooled, lists=lists)
 
     async def arrays(self) -> dict[str, Array]:
+        """Downloads every carried tensor, by input name."""
         arrays = await self.pools.read(self.lists) if self.lists else {}
         for name, x in self.unpooled.items():
             on_device = self.executable.backend, self.executable.tensors
@@ -148,13 +151,16 @@ class Contents:
         return arrays
 
     def _lengths(self) -> dict[Part, int]:
-        """Of the parts that are appended to or, if there are none, of those that can change their length at all."""
+        """Returns the lengths of the parts that runs append to or, with none, of all parts that can change length."""
         lengths: dict[Part, int] = {x.pool: len(x.numbers) for x in self.lists if x.pool.axis is not None}
         lengths |= {name: self.unpooled[name].shape[axis] for name, axis in self.axes.items()}
         return {part: lengths[part] for part in self.growing} or lengths
 
     def _begins_with(self, tensor: Data, start: Data) -> bool:
-        """Only the host's tensors are looked into. On a device, those that are whole were not simply appended to."""
+        """Whether `tensor` is `start` with something appended, or with nothing.
+
+        Elements are compared only on the host. On a device, a tensor that is only appended to would have been pooled.
+        """
         if tensor is start or self.executable.backend.target.runs_kernels:
             return tensor is start
         head = corner(self._mapped(tensor), start.shape)

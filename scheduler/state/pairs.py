@@ -11,13 +11,13 @@ from lahar.graphs.tracing.first_state import Pairs
 
 
 def usual_carry(graph: LayerGraph) -> dict[str, str]:
-    """Pairs the names that exporters use."""
+    """Pairs each output named `present…` with the input named `past…`, as exporters name a KV cache."""
     inputs = {re.sub(r"past(_key_values)?", "present", name): name for name in graph.inputs if "past" in name}
     return {name: inputs[name] for name in graph.outputs if name in inputs}
 
 
 def carried_pairs(graph: LayerGraph, carry: Mapping[str, str] | None) -> Pairs:
-    """Checks a caller's `carry`."""
+    """Checks a caller's `carry`, and returns it as pairs of an output and the input that it becomes."""
     carry = usual_carry(graph) if carry is None else carry
     if not isinstance(carry, Mapping) or not carry:
         raise InputError(
@@ -38,6 +38,6 @@ def carried_pairs(graph: LayerGraph, carry: Mapping[str, str] | None) -> Pairs:
 
 
 def default_initial(graph: LayerGraph, pairs: Pairs) -> dict[str, Array]:
-    """The first contents that the graph itself has for some carried inputs, as for a module's buffers."""
+    """Returns the initial contents that the graph itself has for some carried inputs, such as a module's buffers."""
     found = {name: constant_named(graph, name + INITIAL) for _, name in pairs}
     return {name: in_memory(x) for name, x in found.items() if x is not None}

@@ -1,7 +1,8 @@
-"""The pools of one group of carried tensors, and the count of how many lists have each row (tracing/carry.py).
+"""A pool: the device memory in which many states keep one group of carried tensors, as rows (tracing/carry.py).
 
-Holding and releasing a list costs only its own length, since the free rows are kept as a stack. Whatever looks at the
-whole pool happens when it doubles, or when three quarters of it have come free.
+Each state lists its rows, and the pool counts how many held lists have each row. Holding or releasing a list costs only
+the list's own length, since the free rows are kept as a stack. Whatever looks at the whole pool happens only when it
+doubles, or when three quarters of it have come free.
 """
 
 from __future__ import annotations
@@ -26,23 +27,30 @@ from lahar.scheduler.runtime.executable import Executable
 from lahar.workers.backend import Block
 
 FIRST_ROWS = 64
-"""A pool of growing tensors starts with so many, if there is room."""
+"""A pool of growing tensors starts with this many rows, if there is room."""
 
 MOVED_AT_ONCE = 4 * MIB
-"""Rows are read and written in pieces of so many bytes, or of a 64th of the budget."""
+"""Rows are read and written in pieces of this many bytes, or of a 64th of the budget if that is less."""
 
 NO_ROWS = np.zeros(0, np.intp)
 
 
 @dataclass(eq=False, slots=True)
 class Rows:
-    """A list of a pool's rows. Making one holds none of them. While it is held, the pool may renumber it."""
+    """A list of a pool's rows. Creating one holds none of them. While it is held, the pool may renumber it."""
 
     pool: Pool
     numbers: Array
 
 
 class Pool:
+    """One block for each tensor of a group. The blocks share their row numbers, and so one count for each row.
+
+    1. A row never changes while a state lists it. Runs write only fresh rows, so forks share the old ones.
+    2. A row is on the stack of free rows exactly if its count is 0.
+    3. Rows move only in `resize`, which renumbers the held lists. No run may be using the pool then.
+    """
+
     def __init__(self, tensors: Sequence[Carried], executable: Executable) -> None:
         self.tensors, self.axis, self._executable = tensors, tensors[0].axis, executable
         self._row_bytes = {x: math.prod(x.row) * x.dtype.itemsize for x in tensors}
@@ -51,10 +59,10 @@ class Pool:
         """Each tensor's block, the lease on it, and how many rows it was made for."""
         self.arrays: dict[str, DeviceArray] = {}
         self.lists: set[Rows] = set()
-        """Those that are held."""
+        """The lists that are held."""
         self._counts = np.zeros(0, np.int32)
         self._free, self.free_rows = NO_ROWS, 0
-        """A stack of the rows that no list has, and its height."""
+        """A stack of the rows that no held list has, and the stack's height."""
 
     @property
     def size(self) -> int:
@@ -65,7 +73,7 @@ class Pool:
         return self.size - self.free_rows
 
     def next_free(self, count: int) -> Rows:
-        """The rows on top of the stack. The next list to be held must have them all, if any is to."""
+        """Returns the top `count` free rows. If they are to be used, no other list may take free rows before them."""
         return Rows(self, self._free[self.free_rows - count : self.free_rows][::-1].copy())
 
     def hold(self, rows: Rows) -> None:
@@ -83,7 +91,7 @@ class Pool:
             self.free_rows += len(freed)
 
     def recount(self, size: int) -> None:
-        """Makes the counts and the stack anew, for a pool of this size. The lowest free row comes out on top."""
+        """Rebuilds the counts and the stack for a pool of this size. The lowest free row ends up on top."""
         self._counts = np.zeros(size, np.int32)
         for rows in self.lists:
             self._counts[rows.numbers] += 1
@@ -91,7 +99,10 @@ class Pool:
         self._free, self.free_rows = np.pad(free, (0, size - len(free))), len(free)
 
     def size_with_headroom(self, least: int) -> int:
-        """The next power of two, or as near to that as leaves room for as much again."""
+        """Returns a size of at least `least` rows: the next power of two, or an eighth more, or no more at all.
+
+        It takes the largest whose growth would leave as much memory free as it uses.
+        """
         most = self._executable.backend.target.allocation_bytes // max(*self._row_bytes.values(), 1)
         for size in (max(1 << (least - 1).bit_length(), 2 if self.axis is None else FIRST_ROWS), least + least // 8):
             more = Need(2 * (size - self.size) * self.row_bytes, "tensor")
@@ -102,9 +113,9 @@ class Pool:
     # No run may be using the pool during any of these.
 
     async def resize(self, size: int) -> None:
-        """Tensors move in one submission or, if room is short, one at a time, which needs little beyond the result.
+        """Moves the pool to blocks of `size` rows. If it fails halfway, every held row is still there.
 
-        If it fails halfway, all that the lists hold is still there.
+        All tensors move in one submission or, if memory is short, one at a time, which needs little beyond the result.
         """
         if size < self.size:
             await self._compact(size)
@@ -125,13 +136,14 @@ class Pool:
             }
 
     def clear(self) -> None:
-        """No list may be held."""
+        """Frees the pool's memory. No list may be held."""
         while self._blocks:
             self._executable.memory.release(self._blocks.popitem()[1][1])
         self.recount(0)
         self.arrays = {}
 
     async def read(self, tensor: Carried, numbers: Array) -> Array:
+        """Downloads these rows of one tensor."""
         stage, rows = (
             gather_stage(1 + len(tensor.row), tensor.dtype),
             np.empty((len(numbers), *tensor.row), tensor.dtype),
@@ -142,6 +154,7 @@ class Pool:
         return rows
 
     async def write(self, tensor: Carried, numbers: Array, rows: Array) -> None:
+        """Uploads `rows` to the rows with these numbers."""
         pool = self.arrays[tensor.pool]
         for piece in self._pieces(tensor, len(numbers)):
             given = {"rows": numbers[piece, None].astype(np.int64), "updates": rows[piece]}
@@ -179,6 +192,7 @@ class Pool:
         return Need(target.room_for(size), "tensor")
 
     async def _move(self, needs: Mapping[Carried, Need], rows: int) -> None:
+        """Copies these tensors to new blocks of this many rows, and releases their old blocks."""
         backend, memory, lease = self._executable.backend, self._executable.memory, Lease(self._name)
         try:
             blocks = dict(zip(needs, await memory.reserve(lease, list(needs.values())), strict=True))

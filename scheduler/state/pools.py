@@ -1,7 +1,7 @@
-"""The pools that all of a model's states share if they have the same shapes, but for their lengths.
+"""The pools of all those states of a model whose tensors differ only in length.
 
-Any number of runs may use the pools at once, since each writes only fresh rows. Whatever moves or reads the pools as a
-whole waits until none does.
+Any number of runs may use the pools at once, since each writes only fresh rows. Whatever resizes the pools, or copies
+rows to or from the host, waits for exclusive access.
 """
 
 from __future__ import annotations
@@ -27,13 +27,20 @@ from lahar.workers.eager import apply_or_journal, ensure_task
 
 
 class PoolFull(Exception):
-    """A run cannot go on until a pool has so many rows to spare."""
+    """A run cannot go on until `pool` has this many free rows."""
 
     def __init__(self, pool: Pool, rows: int) -> None:
         self.pool, self.rows = pool, rows
 
 
 class Pools:
+    """One pool for each group of carried tensors, and the lock between their runs and their resizing.
+
+    1. A run is a user from `enter` to `leave`. While there is any user, no pool moves and no list is renumbered.
+    2. `_exclusive` waits for the users to leave. It keeps new users out only once those that it found have all left.
+    3. `blocks` is brought up to date whenever exclusive access ends.
+    """
+
     def __init__(self, carry: Carry, executable: Executable) -> None:
         self.carry, self._executable = carry, executable
         self.groups = [Pool(group, executable) for group in carry]
@@ -64,7 +71,10 @@ class Pools:
     # One run
 
     def stage(self, feeds: Feeds) -> Stage:
-        """A fed axis is fixed if the state has settled its size. So is one of 1, which gives decoding its kernels."""
+        """Returns the model's first stage, rewritten to use the pools, with some of the feeds' axes fixed.
+
+        An axis is fixed if the state has settled its size. So is an axis of 1, which gives decoding its own kernels.
+        """
         if not self.carry:
             return self._executable.stage
         inputs = self._executable.stage.inputs
@@ -81,14 +91,14 @@ class Pools:
         return self._stages[fixed]
 
     def feeds(self, given: Feeds, lists: Sequence[Rows]) -> Feeds:
-        """With the sizes of the pools and of one state's lists added."""
+        """Returns the given feeds with the sizes of the pools, and of one state's lists, added to their shapes."""
         shapes = dict(given.shapes)
         for names, rows in zip(self.names, lists, strict=True):
             shapes[names.capacity], shapes[names.length] = (rows.pool.size,), rows.numbers.shape
         return Feeds(shapes, dict(given.arrays), dict(given.tensors))
 
     async def enter(self, user: RowWriter) -> None:
-        """From here to `leave`, the pools stay where they are, and no list is renumbered."""
+        """Waits until the pools may be used. Until `leave`, they stay where they are, and no list is renumbered."""
         if self._is_exclusive:
             await ensure_task()
         while self._is_exclusive:
@@ -103,11 +113,12 @@ class Pools:
     # The pools as a whole
 
     async def grow(self, pool: Pool, free_rows: int, *, with_headroom: bool) -> None:
+        """Resizes a pool, if need be, so that it has at least this many free rows."""
         async with self._exclusive():
             await self._ensure_free_rows(pool, free_rows, with_headroom=with_headroom)
 
     async def adopt(self, arrays: Mapping[str, Array]) -> list[Rows]:
-        """Returns held lists of new rows, which have these arrays."""
+        """Writes these arrays to new rows, and returns a held list of rows for each pool."""
         stacks = {
             x: arrays[x.input][None] if x.axis is None else np.moveaxis(arrays[x.input], x.axis, 0)
             for group in self.carry
@@ -131,7 +142,7 @@ class Pools:
             return lists
 
     async def read(self, lists: Sequence[Rows]) -> dict[str, Array]:
-        """The tensors that these lists make up."""
+        """Downloads the tensors that these lists make up, by input name."""
         async with self._exclusive():
             stacks = {x: await rows.pool.read(x, rows.numbers) for rows in lists for x in rows.pool.tensors}
         return {
@@ -140,7 +151,7 @@ class Pools:
         }
 
     def release_unused(self) -> None:
-        """Gives back all the memory if no state is left, and otherwise most of what is far too much."""
+        """Frees the pools if no state is left, and otherwise starts to shrink those that are mostly empty."""
         if not (self.is_held or self._exclusive_lock.locked()):
             for pool in self.groups:
                 pool.clear()
@@ -151,7 +162,7 @@ class Pools:
                 self._is_shrinking = True
 
     async def shrink(self, *, with_headroom: bool = False) -> bool:
-        """Cuts each pool down to the rows in use or, generously, to some more. Returns whether any became smaller."""
+        """Cuts each pool down to the rows in use or, with headroom, to some more. Returns whether any has shrunk."""
         before = sum(pool.size for pool in self.groups)
         async with self._exclusive():
             for pool in self.groups:
@@ -178,7 +189,10 @@ class Pools:
 
     @asynccontextmanager
     async def _exclusive(self) -> AsyncIterator[None]:
-        """The runs that are under way may be long, so others may still begin until those have ended."""
+        """Waits until no run uses the pools, and keeps runs out of them inside the block.
+
+        The runs that are under way may be long, so others may still begin until those have ended.
+        """
         await ensure_task()
         async with self._exclusive_lock:
             present = set(self._users)
@@ -210,10 +224,12 @@ class RowWriter:
         self.blocks: Mapping[BlockName, Block] = {}
         self._fresh: dict[tuple[int, Pool], Rows] = {}
         self.after: dict[int, list[Rows]] = {}
+        """For each member, the lists that its state will have."""
         self.appended: dict[int, list[bool]] = {}
         """For each member and group, whether all its old rows are kept."""
 
     def supply(self, pooling: Pooling, sizes: Mapping[int, Sizes]) -> dict[int, dict[str, Array]]:
+        """Takes the fresh rows that a stage will write, and returns each member's inputs of row numbers."""
         counts = {member: pooling.counts(own.values) for member, own in sizes.items()}
         for group, pool in enumerate(self._pools.groups):
             wanted = {x: fresh[group] for x, (fresh, _) in counts.items() if (x, pool) not in self._fresh}
@@ -221,10 +237,12 @@ class RowWriter:
         return {member: self._supply(member, pooling.appends, dropped) for member, (_, dropped) in counts.items()}
 
     def release(self) -> None:
+        """Lets go of the fresh rows. Those that a state has taken by now stay held by that state."""
         for rows in self._fresh.values():
             apply_or_journal(rows.pool.release, rows)
 
     def _take(self, pool: Pool, counts: Mapping[int, int]) -> None:
+        """Holds `counts` fresh rows for each member, or raises PoolFull."""
         wanted = sum(counts.values())
         wanted += wanted * (self._headroom and wanted > len(counts))
         if pool.free_rows < wanted:

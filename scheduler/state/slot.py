@@ -1,8 +1,8 @@
-"""One state as the engine knows it: its contents, and the queue of what has been asked of it.
+"""A state's slot in the engine: its contents, and the queue of operations on it.
 
-A run *commits* as soon as it ends: its new contents replace the old. But its caller may be cancelled, or struck by
-Ctrl-C, before it has the outputs. So the track keeps the previous contents until the caller has signed for the run's
-turn, and goes back to them if the run is withdrawn. Nothing that is asked later begins before then.
+A run *commits* as soon as it ends: its new contents replace the old. But its caller may be cancelled, or interrupted by
+Ctrl-C, before it has the outputs. So the slot keeps the previous contents until the caller has acknowledged the run,
+and goes back to them if the run is withdrawn.
 """
 
 from __future__ import annotations
@@ -18,26 +18,36 @@ from lahar.graphs.tracing.first_state import Pairs
 from lahar.scheduler.state.contents import Contents
 
 ACKNOWLEDGEMENT_TIMEOUT = 1.0
-"""How many seconds a signature is waited for, if a later call may be blocking the caller's event loop."""
+"""How many seconds to wait for a run to be acknowledged, if a later call may be blocking its caller's event loop."""
 
 
 class Turn:
-    """One operation's place in a track's queue."""
+    """One operation's place in a slot's queue."""
 
     acknowledged = False
-    """A run's caller must set this as the last thing before it returns, or else withdraw the run. It is a plain
-    assignment because Python raises KeyboardInterrupt only around calls and in loops."""
+    """Whether the run's caller has its outputs. The caller sets this just before it returns, or withdraws the run.
+
+    It is a plain assignment, because Python raises KeyboardInterrupt only around calls and in loops.
+    """
     is_async = False
     """Whether the caller is an asyncio task, whose waiting blocks no other."""
     before: Contents | None = None
-    """A run's own hold on the contents that it starts from."""
+    """The contents that the run starts from, on which it has a hold of its own."""
     after: Contents | None = None
+    """The contents that the run has made, until they are committed."""
 
     def __init__(self, slot: StateSlot) -> None:
         self.slot = slot
 
 
 class StateSlot:
+    """The engine's side of one `State`.
+
+    1. Operations take turns, one at a time, in the order that they joined.
+    2. No turn begins until the last run has been acknowledged or undone.
+    3. The slot holds `contents` and, while the last run can be undone, `_previous`.
+    """
+
     def __init__(self, pairs: Pairs, initial: Contents) -> None:
         self.pairs, self.initial, self.contents = pairs, initial, initial
         self._jobs, self._mailbox = initial.executable.jobs, initial.executable.tensors.mailbox
@@ -57,18 +67,18 @@ class StateSlot:
 
     @property
     def may_run_eagerly(self) -> bool:
-        """Whether a run may begin eagerly. `repair` can mend the counts of rows, but not of whole tensors."""
+        """Whether a run may begin eagerly. `repair` can mend the counts of rows, but not of unpooled tensors."""
         return self.is_idle and not self.contents.unpooled
 
     # The queue
 
     def join(self, turn: Turn, begin: Callable[[], None]) -> None:
-        """Calls `begin` when the turn comes, which then lasts until `leave`."""
+        """Queues a turn, and calls `begin` when it comes. The turn then lasts until `leave`."""
         self._waiting[turn] = begin
         self.advance()
 
     def call_in_turn(self, change: Callable[[], object]) -> None:
-        """Calls a function in a turn of its own."""
+        """Calls a function in a turn of its own, after the operations that are queued."""
 
         def begin() -> None:
             change()
@@ -77,14 +87,14 @@ class StateSlot:
         self.join(turn := Turn(self), begin)
 
     def leave(self, turn: Turn) -> None:
-        """Ends a turn, or gives up waiting for it. Harmless twice."""
+        """Ends a turn, or gives up waiting for it. Calling it twice is safe."""
         self._waiting.pop(turn, None)
         if self._current is turn:
             self._current = None
         self.advance()
 
     def advance(self) -> None:
-        """Begins the turns that can begin. It is a loop and no recursion, since many may end at once."""
+        """Begins the turns that can begin. It loops and does not recurse, since many turns may end at once."""
         if self._advancing:
             return
         self._advancing = True
@@ -101,13 +111,13 @@ class StateSlot:
     # The contents
 
     def replace(self, contents: Contents) -> None:
-        """Takes new contents for good, and holds them."""
+        """Holds new contents and releases the old. This cannot be undone."""
         contents.hold()
         self.contents, old = contents, self.contents
         old.release()
 
     def commit(self, turn: Turn) -> None:
-        """Takes the contents that a run has made, which are held already."""
+        """Takes the contents that a run has made, which are held already, and keeps the old ones for `undo`."""
         assert turn.after and not self._last
         self.contents, self._previous, self._last, turn.after = turn.after, self.contents, turn, None
         self._mailbox.delivery_hooks.add(
@@ -115,17 +125,19 @@ class StateSlot:
         )  # A caller who has signed makes no call with which to wake the engine.
 
     def undo(self, turn: Turn) -> None:
+        """Goes back to the contents before this turn's run, if that run has committed and can still be undone."""
         if self._go_back(turn):
             self.forget_previous()
 
     def forget_previous(self) -> None:
+        """Releases the contents before the last run, which can then no longer be undone."""
         if self._previous:
             self._previous.release()
             self._previous = self._last = self._awaited = None
         self._mailbox.delivery_hooks.discard(self.advance)
 
     def repair(self, turn: Turn) -> None:
-        """Undoes a run that Ctrl-C has broken off in its caller's thread, perhaps in the middle of any of the above."""
+        """Undoes an eager run that Ctrl-C has interrupted, perhaps in the middle of one of this class's methods."""
         self._go_back(turn)
         for stale in filter(None, (turn.after, self._previous)):
             stale.discard()
@@ -139,7 +151,7 @@ class StateSlot:
         return undoable
 
     def _is_acknowledged(self) -> bool:
-        """Whether the last run stands. If not, a task watches for that on behalf of the turns that wait."""
+        """Whether the last run is final. If it is not and turns are waiting, a task starts to poll for that."""
         if not (last := self._last) or last.acknowledged:
             return True
         if self._waiting and self._awaited is not last:
@@ -151,6 +163,7 @@ class StateSlot:
         return False
 
     async def _await_acknowledgement(self, turn: Turn) -> None:
+        """Polls until the turn is acknowledged or undone, since a caller's acknowledgement wakes nobody."""
         deadline = trio.current_time() + ACKNOWLEDGEMENT_TIMEOUT
         try:
             while self._last is turn and not turn.acknowledged:

@@ -1,4 +1,4 @@
-"""`lahar.State`: the public face of a track."""
+"""`lahar.State`: a caller's handle on a state, which any thread may use. The engine's side of it is in slot.py."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ Waiter = Callable[[Callable[[], Awaitable[Any]]], Any]
 class State:
     """Outputs that become the next run's inputs, kept on the device. Get one from `model.state` or `runner.state`.
 
-    Whatever is asked of it happens in the order of asking, after the runs that have been submitted on it.
+    Calls on a state take effect in the order that they are made, after the runs that have been submitted on it.
     """
 
     def __init__(self, states: States, slot: StateSlot, wait: Waiter | None, parent: State | None = None) -> None:
@@ -41,18 +41,18 @@ class State:
 
     @property
     def nbytes(self) -> int:
-        """The size of its tensors. What it shares with a fork counts for both."""
+        """The size of the state's tensors. What it shares with a fork counts for both."""
         slot = self._open_slot()
         return self._in_turn(lambda: slot.contents.nbytes)
 
     @property
     def length(self) -> int:
-        """How long it is along the axis that grows, such as the tokens in a KV cache. It is 0 if no axis does."""
+        """The state's size along the axis that grows, such as the tokens in a KV cache. It is 0 if no axis grows."""
         slot = self._open_slot()
         return self._in_turn(lambda: slot.contents.length)
 
     def truncate(self, n: int) -> None:
-        """Keeps the first `n` of its `length`. If some tensor cannot go back, it raises and changes none."""
+        """Keeps the first `n` of the state's `length`. If some tensor cannot go back, it raises and changes none."""
         slot = self._open_slot()
         if not isinstance(n, Integral) or n < 0:
             raise InputError(f"a state is truncated to a whole number from 0 up, but this is {n!r}")
@@ -62,22 +62,22 @@ class State:
         self._in_turn(lambda: slot.replace(slot.contents.truncated(int(n))))
 
     def fork(self) -> State:
-        """An independent copy. It copies no tensor."""
+        """Returns an independent copy of the state. No tensor is copied."""
         slot = self._open_slot()
         return State(self._states, StateSlot(slot.pairs, slot.initial), self._wait, self)
 
     def arrays(self) -> Any:
-        """Its tensors as NumPy arrays by input name, which are valid as `initial`. Under trio, await it."""
+        """Returns the state's tensors as NumPy arrays by input name, valid as `initial`. Under trio, await it."""
         read = partial(_arrays, self._states, self._open_slot())
         return self._wait(read) if self._wait else read()
 
     def reset(self) -> None:
-        """Takes it back to how it began."""
+        """Takes the state back to its initial contents."""
         slot = self._open_slot()
         self._states.executable.tensors.mailbox.call(slot.call_in_turn, partial(slot.replace, slot.initial), now=True)
 
     def close(self) -> None:
-        """Frees it, once the runs on it have ended. Harmless twice."""
+        """Frees the state, once the runs on it have ended. Closing twice does nothing."""
         self._finalizer.close()
         self._states.open_slots.discard(self._slot)
 
@@ -105,7 +105,10 @@ class State:
         return self._slot
 
     def _in_turn(self, function: Callable[[], T]) -> T:
-        """Under trio a plain call cannot wait, so it sees the state as the runs that have ended left it."""
+        """Calls a function after the earlier operations on the state, and returns its result.
+
+        Under trio a plain call cannot wait, so there the function sees the state as the runs that have ended left it.
+        """
         result: T = self._wait(partial(_in_turn, self._slot, function)) if self._wait else function()
         return result
 
@@ -113,6 +116,7 @@ class State:
 def open_state(
     states: States, carry: Mapping[str, str] | None, initial: Mapping[str, Any] | None, wait: Waiter | None
 ) -> State:
+    """Checks the arguments of `Model.state`, and returns a new state on one device."""
     executable = states.executable
     executable.check_open()
     if any(map(container_of, (*executable.graph.inputs.values(), *executable.graph.outputs.values()))):
@@ -133,9 +137,9 @@ def open_state(
 def bind_state(
     state: State, known: Mapping[Executable, States], wanted: Executable | None
 ) -> tuple[StateSlot, Mapping[str, TensorType], Executable]:
-    """Binds a state to one of a model's executables for good. Returns its track, the inputs fed beside it, and that.
+    """Binds a state to one device for good. Returns its slot, the inputs that it does not carry, and its executable.
 
-    A state that has never run holds nothing on a device. So it moves to the one that is `wanted`, if any is.
+    A state that has never run holds nothing on a device. So it moves to the executable that is `wanted`, if one is.
     """
     if not isinstance(state, State):
         raise InputError(f"state must be a lahar.State, but is a {type(state).__name__}")
@@ -156,7 +160,10 @@ def make_evictable(state: State) -> None:
 
 
 def is_evicted(state: State) -> bool:
-    """A fork is whole if this is false of its parent once any call on the fork, such as `length`, has returned."""
+    """Whether an evictable state has lost its contents.
+
+    To know that a fork of it is intact, first wait for any call on the fork, such as `length`, and then ask this.
+    """
     return state._slot.closed
 
 
@@ -166,7 +173,7 @@ def _fed_inputs(states: States, slot: StateSlot) -> dict[str, TensorType]:
 
 
 def _fill_fork(parent: StateSlot, fork: StateSlot) -> None:
-    """A fork's first turn lasts until its parent's has come."""
+    """Gives a fork its parent's contents, in the parent's next turn. Whatever is asked of the fork waits till then."""
 
     def share() -> None:
         fork.replace(parent.contents.copy())
@@ -192,6 +199,7 @@ async def _in_turn(slot: StateSlot, function: Callable[[], T]) -> T:
 
 
 async def _arrays(states: States, slot: StateSlot) -> dict[str, Array]:
+    """Downloads a state's contents as they are in its next turn. Later runs need not wait for the download."""
     executable = states.executable
 
     def start() -> Job[dict[str, Array]]:

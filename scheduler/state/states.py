@@ -1,4 +1,4 @@
-"""A model's states on one device: what they start as, and how a run takes them from their contents to the next."""
+"""A model's states on one device: their first contents, and how a run takes each from its contents to the next."""
 
 from __future__ import annotations
 
@@ -23,23 +23,24 @@ from lahar.scheduler.state.slot import StateSlot, Turn
 from lahar.workers.eager import apply_or_journal, ensure_task
 
 MOST_CACHED = 16
-"""How many kinds of first run, and how many pools with no state in them."""
+"""How many layouts of a first run are kept, and how many sets of pools with no state in them."""
 
 
 class States:
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
         self.open_slots: set[StateSlot] = set()
-        """Those that are open, and not merely a cache. Any thread may change it."""
+        """The states that are open and not evictable, for which a batch may wait. Any thread may change the set."""
         self.on_close: Callable[[], None] | None = None
         """Tells the queue that a waiting batch has one state fewer to wait for."""
         self._first_states: list[tuple[Pairs, FirstState]] = []
         self._pools: dict[Carry, Pools] = {}
         self._no_pools = Pools((), executable)
+        """Stands in for the pools of contents that have only unpooled tensors."""
         self._probing = trio.Lock()
 
     def initial(self, pairs: Pairs, arrays: Mapping[str, Array]) -> Contents:
-        """The contents of a state that has not run. Any thread may call it."""
+        """Returns the contents of a state that has not run. Any thread may call it."""
         found = growing_axes(self.executable.graph, pairs, {name: x.shape for name, x in arrays.items()})
         axes = {name: own[0] for name, own in found.items() if len(own) == 1}
         contents = Contents(self.executable, self._no_pools, (), arrays, axes, has_run=False)
@@ -49,6 +50,8 @@ class States:
         return contents
 
     def close(self, slot: StateSlot) -> None:
+        """Frees a state's contents, after the operations that are queued on it."""
+
         def close() -> None:
             freed = slot.contents.nbytes
             slot.replace(slot.initial)
@@ -61,7 +64,7 @@ class States:
         self._stop_waiting_for(slot)
 
     def make_evictable(self, slot: StateSlot) -> None:
-        """Takes a state for a cache: no batch waits for it, and the device may close it to make room."""
+        """Keeps a state only as a cache: no batch waits for it, and the device may close it to make room."""
 
         def evict() -> None:
             slot.closed = True
@@ -80,7 +83,7 @@ class States:
             pools.release_unused()
 
     async def hold_contents(self, turn: Turn, given: Feeds) -> Contents:
-        """Takes hold of the contents that a run starts from, if it has not yet."""
+        """Returns the contents that a run starts from, and has its turn hold them if it does not yet."""
         if turn.slot.closed:  # Another thread has closed it since the request was checked.
             raise DisposedError("the state has been closed")
         if not turn.before:
@@ -102,7 +105,10 @@ class States:
         keep: tuple[str, ...],
         into: Mapping[str, DeviceArray],
     ) -> list[Outputs]:
-        """Returns each member's outputs but for the carried ones, and leaves its turn holding the new contents."""
+        """Returns each member's outputs, except for the carried ones, and leaves its turn holding the new contents.
+
+        A state that turns out not to be only appended to is taken out of the pools, and its run is tried again.
+        """
         for turn, feeds in zip(turns, given, strict=True):
             await self.hold_contents(turn, feeds)
         attempt = partial(self._attempt, run, turns, given, keep, into)
@@ -122,7 +128,7 @@ class States:
         keep: tuple[str, ...],
         into: Mapping[str, DeviceArray],
     ) -> list[Outputs]:
-        """A pool that turns out to be full grows, and the run starts again. It has written only rows of its own."""
+        """Runs the batch once. If a pool is full it grows, and the run starts again, having written only fresh rows."""
         befores = [turn.before for turn in turns if turn.before]
         pools, headroom = befores[0].pools, len(self.open_slots) > len(turns) and not run.exact
         unpooled = {y: x for y, x in turns[0].slot.pairs if x in befores[0].unpooled} if befores[0].unpooled else {}
@@ -147,7 +153,7 @@ class States:
             headroom = False
 
     def _carried(self, output: str, made: Data, name: str, before: Contents) -> Data:
-        """What a whole tensor is after a run that has made this of it."""
+        """Checks an unpooled output against the input that it becomes, and returns that input's next value."""
         if 0 in made.shape and may_be_omitted(output, self.executable.stage.inputs):
             return before.unpooled[name]
         dtype, shape = self.executable.stage.inputs[name]
@@ -164,7 +170,7 @@ class States:
         return made
 
     async def _leave_pools(self, turn: Turn, *, for_good: bool) -> None:
-        """Has a run start from whole tensors. If it succeeds, its state keeps them so."""
+        """Makes a run start from unpooled copies of its state's tensors. If it succeeds, the state stays unpooled."""
         await ensure_task()
         assert turn.before
         pooled = turn.before
@@ -175,7 +181,7 @@ class States:
         pooled.release()
 
     async def _first_contents(self, slot: StateSlot, initial: Contents, feeds: Feeds) -> Contents:
-        """What a state starts as, for these feeds. They are held."""
+        """Returns held contents for a state's first run, whose feeds settle the shapes that `initial` leaves open."""
         executable, given = self.executable, {name: np.asarray(x) for name, x in initial.unpooled.items()}
         shapes = feeds.shapes | {name: x.shape for name, x in given.items()}
         first, all_shapes = await self._probe(slot.pairs, shapes, feeds.arrays | given)
@@ -198,6 +204,7 @@ class States:
         return self._no_pools if self._pools[carry].cannot_pool else self._pools[carry]
 
     async def _probe(self, pairs: Pairs, given: Shapes, arrays: Mapping[str, Array]) -> tuple[FirstState, Shapes]:
+        """Returns the layout of a state for these first feeds, and the shapes of all the inputs."""
         stage = self.executable.stage
         async with self._probing:
             for known, first in self._first_states:

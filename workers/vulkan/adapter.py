@@ -68,7 +68,7 @@ class Adapter:
 
     @property
     def heaps(self) -> set[Heap]:
-        """Where tensors may lie. An integrated GPU's own heap may be tiny, and is the same RAM as the host's."""
+        """The heaps for tensors. An integrated GPU's own heap may be tiny, and is the same RAM as the host's."""
         if self.kind == "integrated":
             return {heap for _, heap in self.memory_types}
         local = [heap for flags, heap in self.memory_types if flags & vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT]
@@ -118,14 +118,14 @@ def describe(instance: vk.Handle, handle: vk.Handle) -> Adapter:
 
 
 def _queue_families(handle: vk.Handle) -> dict[int, int]:
-    """Those without graphics come first, since the desktop waits for whatever is in a graphics queue."""
+    """Counts each compute family's queues. Graphics families come last, since the desktop waits for their queues."""
     families = vk.listing("GetPhysicalDeviceQueueFamilyProperties", "VkQueueFamilyProperties", handle)
     ranked = sorted(enumerate(families), key=lambda pair: pair[1].queueFlags & vk.QUEUE_GRAPHICS_BIT)
     return {index: family.queueCount for index, family in ranked if family.queueFlags & vk.QUEUE_COMPUTE_BIT}
 
 
 def _imports_host_memory(handle: vk.Handle, extensions: frozenset[str]) -> bool:
-    """SwiftShader has the extension, but not for buffers."""
+    """Whether a buffer can use memory that the host allocated. SwiftShader has the extension, but not for buffers."""
     if "VK_EXT_external_memory_host" not in extensions:
         return False
     usage, kind = vk.BUFFER_USAGE_STORAGE_BUFFER_BIT, vk.EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT

@@ -35,12 +35,12 @@ _Key = tuple[Hashable, tuple[Block, ...], tuple[int, ...], int]
 
 
 class VulkanBackend(Backend):
-    """`owner` destroys all of it. Each of `queue_workers` must be serving before anything is executed."""
+    """One open Vulkan device. Closing `owner` destroys it. Its `queue_workers` must be serving before any work."""
 
     place = "device"
 
     def __init__(self, owner: ExitStack, device: str | int, workers: int | None, branches: int) -> None:
-        """By default there is a worker for each queue that is opened: enough for `branches`, if there are so many."""
+        """By default there is a worker for each queue that is opened: enough for `branches`, if the device has them."""
         self._device = owner.enter_context(open_device(device, queues_for(workers, branches)))
         adapter, queues = self._device.adapter, self._device.queues
         self.name, self.target, self.workers = adapter.name, adapter.target, workers or len(queues)
@@ -54,7 +54,7 @@ class VulkanBackend(Backend):
             self._device, self.pipelines, self._tables, owner, dispatches=is_lavapipe(adapter)
         )
         self._recordings: dict[_Key, Recording] = {}
-        """Those not in use."""
+        """The recordings that no run is using."""
         self._coherent = True
         """Whether all memory so far needs no flushing."""
         owner.callback(self._forget_all)
@@ -167,13 +167,14 @@ class VulkanBackend(Backend):
         return record(self._device, self.pipelines, self._tables, segments, blocks, families, copies, timed=timed)
 
     def _begin_use(self, workers: Sequence[QueueWorker], key: _Key | None = None) -> None:
-        """Counts a run among these workers', and takes its recording out of others' reach."""
+        """Counts a run on each of these workers, and takes its recording out of the cache, so no other run uses it."""
         for worker in workers:
             worker.runs += 1
         if key:
             self._recordings.pop(key, None)
 
     def _end_use(self, workers: Sequence[QueueWorker], key: _Key | None = None, used: Recording | None = None) -> None:
+        """Undoes `_begin_use`, and caches the run's recording. One with no key, or a duplicate, is destroyed."""
         for worker in workers:
             worker.runs -= 1
         if key and used and (key[0] is None or self._recordings.setdefault(key, used) is not used):
@@ -187,7 +188,7 @@ class VulkanBackend(Backend):
 
 
 def _idlest(workers: Sequence[QueueWorker], segments: Sequence[Segment]) -> tuple[list[QueueWorker], tuple[int, ...]]:
-    """A worker for each of the segments' queues, and the family of each worker's own."""
+    """Returns a worker for each of the segments' queues, and each worker's queue family."""
     ranked = list(workers) if segments[0].on_first_worker else sorted(workers, key=_RUNS)
     if len(segments) == 1 and not segments[0].queue:
         return ranked[:1], (ranked[0].queue.family,)
@@ -199,7 +200,10 @@ def _queues(segments: Sequence[Segment]) -> int:
 
 
 async def _replay(segments: Sequence[Segment], buffers: Sequence[Any], workers: Sequence[QueueWorker]) -> list[Span]:
-    """A run queues no more segments than a worker keeps in flight, so a later run is next in line."""
+    """Submits the segments' command buffers in order, and waits for them all.
+
+    A run queues no more segments than a worker keeps in flight, so a later run is next in line.
+    """
     await ensure_task()
     await trio.lowlevel.checkpoint_if_cancelled()
     tickets: list[Ticket] = []

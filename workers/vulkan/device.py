@@ -16,8 +16,10 @@ from lahar.workers.vulkan.adapter import FEATURES, Adapter, Heap
 from lahar.workers.vulkan.vendors import MATRIX_FEATURES, WIDTHS, is_lavapipe
 
 QUEUES = 2
-"""How many are opened unless more are asked for. Runs that share a GPU only slow one another, and NVIDIA's driver,
-which offers 24, runs out after about 170 in all."""
+"""How many queues are opened unless more are asked for.
+
+Runs that share a GPU only slow one another, and NVIDIA's driver, which offers 24, runs out after about 170 in all.
+"""
 
 _ahead: dict[tuple[str | int, int], "Future[tuple[Device, ExitStack]]"] = {}
 """The devices that are being opened before `open_device` has been asked for them, by its arguments."""
@@ -46,7 +48,7 @@ class Device:
         self.families = sorted({queue.family for queue in self.queues})
 
     def heap_usage_with(self, size: int) -> Counter[Heap]:
-        """How many bytes each heap would hold with so many more."""
+        """Returns how many bytes each heap would hold if `size` more were allocated from it."""
         totals = Counter(dict.fromkeys(self.adapter.heaps, size))
         for heap, taken in self.allocations.copy().values():
             totals[heap] += taken
@@ -80,6 +82,7 @@ class Device:
 
 
 def queues_for(workers: int | None, branches: int) -> int:
+    """Returns how many queues to open: one for each worker, or by default enough for a model's branches."""
     return workers or max(branches, QUEUES)
 
 
@@ -116,6 +119,7 @@ def opening_ahead(wanted: str | int, most_queues: int) -> Iterator[None]:
 
 
 def _create_device(wanted: str | int, most_queues: int) -> tuple[Device, ExitStack]:
+    """Opens a device now. Returns it with the stack whose closing destroys it."""
     with ExitStack() as owner:
         instance = owner.enter_context(discovery.instance())
         adapter = discovery.choose(discovery.adapters(instance), wanted)

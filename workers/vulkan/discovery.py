@@ -15,7 +15,7 @@ from lahar.workers.vulkan.adapter import Adapter, describe
 from lahar.workers.vulkan.vendors import target_of
 
 _KINDS = ("discrete", "integrated", "virtual", "other", "software")
-"""Best first."""
+"""The kinds of device, best first."""
 
 _PORTABILITY = "VK_KHR_portability_enumeration"
 """The loader hides MoltenVK from an instance that does not ask for this."""
@@ -48,7 +48,7 @@ def instance() -> Iterator[vk.Handle]:
 
 
 def moltenvk_settings() -> Any:
-    """Fast math "on demand". By default, an older MoltenVK ignores a kernel's wish to keep NaN and infinities."""
+    """Sets fast math to "on demand". By default, an older MoltenVK ignores a kernel's request to keep NaN and Inf."""
     setting = vk.struct(
         "LayerSettingEXT",
         pLayerName=vk.array("char", b"MoltenVK"),
@@ -97,7 +97,7 @@ def describe_devices() -> list[dict[str, Any]]:
 
 
 def devices() -> list[dict[str, Any]]:
-    """The Vulkan devices, best first, as `lahar devices --json` lists them. It is empty if there is no driver."""
+    """Returns the Vulkan devices, best first, as `lahar devices --json` lists them, or [] if there is no driver."""
     try:
         return describe_devices()
     except DeviceError:
@@ -120,7 +120,7 @@ def ranked(found: list[Adapter]) -> list[Adapter]:
 
 
 def _identifiers(adapter: Adapter) -> list[Hashable]:
-    """What tells one GPU from another. On Windows, two drivers may agree only on the LUID."""
+    """Returns the ids that tell one GPU from another. On Windows, two drivers may agree only on the LUID."""
     properties = adapter.properties
     return [adapter.uuid, bytes(properties["deviceLUID"])] if properties["deviceLUIDValid"] else [adapter.uuid]
 

@@ -40,7 +40,7 @@ def allocation_of(block: Block) -> VulkanAllocation:
 
 
 def allocate(device: Device, size: int, staging: bool) -> VulkanAllocation:
-    """Device-local memory, or with `staging`, host memory that the device can copy to and from."""
+    """Allocates device-local memory or, with `staging`, host memory that the device can copy to and from."""
     usage = vk.BUFFER_USAGE_TRANSFER_SRC_BIT | vk.BUFFER_USAGE_TRANSFER_DST_BIT
     if not staging:
         usage |= vk.BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.BUFFER_USAGE_UNIFORM_TEXEL_BUFFER_BIT
@@ -51,7 +51,7 @@ def allocate(device: Device, size: int, staging: bool) -> VulkanAllocation:
 
 
 def allocate_table(device: Device, size: int) -> VulkanAllocation:
-    """Memory for size tables, which the host only writes and every dispatch reads."""
+    """Allocates memory for size tables, which the host only writes and every dispatch reads."""
     usage = vk.BUFFER_USAGE_UNIFORM_BUFFER_BIT | vk.BUFFER_USAGE_INDIRECT_BUFFER_BIT
     return _allocate(device, size, usage, partial(table_memory_type, device.adapter), staging=False, mapped=True)
 
@@ -125,9 +125,10 @@ def _host_pages(device: Device, owner: ExitStack, size: int, allowed: int) -> tu
 
 
 def memory_type(adapter: Adapter, allowed: int, *, local: bool, mapped: bool, wanted: Mapping[Heap, int] = {}) -> int:
-    """Kernels use mapped memory only if it is coherent. Staging need not be, and had better be cached.
+    """Returns the best memory type among the bits of `allowed`.
 
-    `wanted` says how full each heap would be if it were chosen. An integrated GPU goes on in the next when one is full.
+    Kernels use mapped memory only if it is coherent. Staging need not be coherent, and had better be cached. `wanted`
+    says how full each heap would be if it were chosen. An integrated GPU goes on in the next heap when one is full.
     """
     coherent, cached = vk.MEMORY_PROPERTY_HOST_COHERENT_BIT, vk.MEMORY_PROPERTY_HOST_CACHED_BIT
     required = vk.MEMORY_PROPERTY_HOST_VISIBLE_BIT * mapped | coherent * (local and mapped)
@@ -153,7 +154,7 @@ def memory_type(adapter: Adapter, allowed: int, *, local: bool, mapped: bool, wa
 
 
 def table_memory_type(adapter: Adapter, allowed: int) -> int:
-    """The card's own memory if the host can write to it, and otherwise the host's."""
+    """Returns a type in the card's own memory if the host can write to it, and otherwise one in the host's."""
     with suppress(DeviceError):
         return memory_type(adapter, allowed, local=True, mapped=True)
     return memory_type(adapter, allowed, local=False, mapped=True)

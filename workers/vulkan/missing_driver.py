@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 MAKERS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
-"""By PCI vendor. The display-only adapters of servers and virtual machines are by others, such as ASPEED and Matrox."""
+"""GPU makers by PCI vendor id. The display-only adapters of servers are by others, such as ASPEED and Matrox."""
 
 WITHOUT_VULKAN = ("radeon", "gma500", "vfio-pci")
 """Kernel drivers for chips that are too old, and for a GPU that is set aside for a virtual machine."""
@@ -36,7 +36,7 @@ def warn_once() -> None:
 
 
 def diagnosis(root: Path, environment: Mapping[str, str]) -> str | None:
-    """Why Vulkan lists no GPU, with the cure. None if there is no GPU, or if the user has picked the drivers."""
+    """Says why Vulkan lists no GPU, and what to do. Returns None with no GPU, or if the user picked the drivers."""
     if any(map(environment.get, CHOICES)):
         return None
     if (root / "dev/dxg").exists():
@@ -67,7 +67,7 @@ def _driver(device: Path) -> str:
 
 
 def _remedy(root: Path, maker: str, *, contained: bool) -> str:
-    """The first that applies, from the kernel's device files up to the Vulkan driver."""
+    """Returns the first advice that applies, checking from the kernel's device files up to the Vulkan driver."""
     if maker == "NVIDIA" and contained:
         return (
             "A container needs its `graphics` capability for Vulkan. Start it with `--gpus all -e "

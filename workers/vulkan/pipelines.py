@@ -25,7 +25,7 @@ CACHE_BYTES = 64 * MIB
 
 
 def cores() -> int:
-    """How many this process may run on."""
+    """Returns how many cores this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -86,7 +86,7 @@ class Pipelines:
         return borrowed
 
     def statistics(self, kernels: Iterable[Kernel]) -> dict[Kernel, dict[str, float]]:
-        """Compiles the kernels, if the driver then has anything to say of them."""
+        """Compiles the kernels and returns the driver's statistics for each, if the driver reports any."""
         if not statistics.is_reported(self._device):
             return {}
         with ExitStack() as borrower:

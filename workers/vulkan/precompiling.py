@@ -39,13 +39,13 @@ Mesa 22 compiles a kernel anew for a texel buffer whose VkBuffer is a power of t
 """
 
 MOST_SPARES = 3
-"""With the device's own queue, so many compile about as fast as Python builds."""
+"""With the device's own queue, this many spare devices compile about as fast as Python builds kernels."""
 
 SPARE_PIPELINES = 16
 """How many pipelines a spare device keeps. They only show that a kernel has been offered before."""
 
 OVERHEAD = 10_000
-"""A kernel takes as long to compile as if its SPIR-V were so many bytes longer. A kilobyte takes about 1 ms."""
+"""A kernel takes as long to compile as if its SPIR-V were this many bytes longer. A kilobyte takes about 1 ms."""
 
 LONG_BACKLOG = 100_000
 """The bytes that must be waiting to make a spare device worth the 20 ms that opening one takes."""
@@ -59,9 +59,10 @@ CompileKernels: TypeAlias = Callable[[Collection[Kernel]], None]
 
 
 class Precompiler:
-    """Any thread may use it, until `owner` closes. Each of its compilers is either idle or has a thread.
+    """Keeps the backlog of kernels, and the threads that compile them. Any thread may use it until `owner` closes.
 
-    A thread ends when the backlog is empty, and the backlog is dropped if no thread is left.
+    Each of its compilers is either idle or has a thread. A thread ends when the backlog is empty, and the backlog is
+    dropped if no thread is left.
     """
 
     def __init__(
@@ -141,7 +142,7 @@ class Precompiler:
                 self._changed.notify_all()
 
     def _next(self, last: Kernel | None, compiler: CompileKernels) -> Kernel | None:
-        """The longest kernel, so that the threads end together. If there is none, the compiler becomes idle."""
+        """Returns the longest kernel, so that the threads end together. With none left, the compiler becomes idle."""
         with self._changed:
             self._begun.discard(last.spirv if last else b"")
             self._changed.notify_all()

@@ -84,6 +84,7 @@ class QueueWorker(trio.abc.Instrument):
     def __init__(self, device: Device, number: int, queue: Queue, owner: ExitStack) -> None:
         self.number, self.queue = number, queue
         self.runs = 0
+        """How many runs are using this worker."""
         self._device = device
         timeline = vk.struct("SemaphoreTypeCreateInfo", semaphoreType=vk.SEMAPHORE_TYPE_TIMELINE)
         self._semaphore = device.create(owner, "Semaphore", pNext=timeline)
@@ -98,12 +99,15 @@ class QueueWorker(trio.abc.Instrument):
             pSignalSemaphores=vk.array("VkSemaphore", [self._semaphore]),
         )
         self._pointees: tuple[Any, ...] = ()
+        """Keeps alive the arrays that the reused structs point to."""
         self._inline_wait = self._new_wait_info()
         self._awaited_value = self._inline_wait.pValues
         self._submitted = self._reached = 0
+        """The last value that a submission signals, and the highest that the semaphore is known to have reached."""
         self._waiting: deque[Ticket] = deque()
         self._in_flight: deque[Ticket] = deque()
         self._awaited: SimpleQueue[int | None] = SimpleQueue()
+        """The values for the watcher thread to wait for. None stops it."""
         self._wake = trio.Event()
         self._stopping = False
         # A software driver needs every core for itself, and any driver's threads need one.
@@ -112,7 +116,7 @@ class QueueWorker(trio.abc.Instrument):
         """If it spins, how many seconds each array of command buffers took when it last ran alone."""
 
     async def perform(self, commands: Any, *, brief: bool) -> Span:
-        """Runs a run's only segment. However it ends, the device is done with the segment by then."""
+        """Runs a run's only segment, without a task if it can. However it ends, the device is done with it by then."""
         if not (run := eager.current()):
             await trio.lowlevel.checkpoint_if_cancelled()
         if self._waiting or self._in_flight:
@@ -192,7 +196,7 @@ class QueueWorker(trio.abc.Instrument):
                 self._device.lose(error)
 
     def _counter(self, pointer: Any) -> int:
-        """The semaphore's value. After a GPU reset, some drivers end every wait with success and set it to 2⁶⁴ − 1."""
+        """Returns the semaphore's value. After a GPU reset, some drivers report success and set it to 2⁶⁴ − 1."""
         vk.call("GetSemaphoreCounterValue", self._device.handle, self._semaphore, pointer)
         value: int = pointer[0]
         if value > self._submitted:
@@ -224,7 +228,10 @@ class QueueWorker(trio.abc.Instrument):
             self._watch_ticket(ticket)
 
     def _wait_in_place(self, value: int, due: float, run: Eager[Any] | None, *, brief: bool) -> bool:
-        """The trio loop waits only for a brief segment. A caller's own thread waits until the loop has other work."""
+        """Blocks this thread for a while, and returns whether the semaphore has reached `value`.
+
+        The trio loop blocks only for a brief segment. A caller's own thread blocks until the loop has other work.
+        """
         while run and run.may_block() and not self._device.lost:
             if self._wait_for(value, _sleep_time(due, POLL_INTERVAL)):
                 return True
@@ -235,7 +242,7 @@ class QueueWorker(trio.abc.Instrument):
         return False
 
     def _queue_submit(self, commands: Any, waits: Sequence[Ticket]) -> int:
-        """Submits at once, and gives the value that the semaphore will then reach."""
+        """Calls vkQueueSubmit, and returns the value that the semaphore will reach when the commands have finished."""
         self._submitted += 1  # First, so that no interrupt can make two submissions signal one value.
         info, timeline = self._submission, self._timeline
         info.pCommandBuffers, info.commandBufferCount = commands, len(commands)
@@ -295,6 +302,6 @@ class QueueWorker(trio.abc.Instrument):
 
 
 def _sleep_time(due: float, most: float) -> float:
-    """How long the next wait may sleep: until `SPIN` before the device is due, and then not at all until it is late."""
+    """Returns how long the next wait may sleep: until `SPIN` before `due`, and then not at all until `SPIN` after."""
     early = due - time.perf_counter()
     return most if early < -SPIN else min(max(early - SPIN, 0), most)

@@ -21,17 +21,20 @@ from lahar.workers.vulkan.timestamps import TimestampQueries
 
 @dataclass(frozen=True, eq=False)
 class Recording:
-    """It has command pools of its own, so it can be made in any thread while the workers go on submitting."""
+    """The command buffers of some segments, for one set of blocks.
+
+    It has command pools of its own, so it can be made in any thread while the workers go on submitting.
+    """
 
     buffers: tuple[Any, ...]
     """For each segment, a C array with a command buffer for each copy."""
     table: SizeTable
     stamps: tuple[TimestampQueries, ...]
-    """One for each segment, if it is timed."""
+    """The timestamp queries of each segment, if the recording is timed."""
     owner: ExitStack
 
     def filled(self, sizes: Sequence[Sizes]) -> list[Any]:
-        """Sets the sizes of as many copies, and gives each segment's command buffers for those."""
+        """Writes each of `sizes` to one copy's table, and returns each segment's command buffers for those copies."""
         for copy, own in enumerate(sizes):
             self.table.fill(own, copy)
         return [buffers[0 : len(sizes)] for buffers in self.buffers]
@@ -48,7 +51,7 @@ def record(
     *,
     timed: bool = False,
 ) -> Recording:
-    """`families` gives the queue family of each of the run's queues.
+    """Records segments on these blocks. `families` has the queue family of each of the run's queues.
 
     Several `copies` serve the iterations of a loop. Each has sizes of its own, and waits for the one before it.
     """
@@ -126,7 +129,7 @@ class _Recorder:
         vk.call("CmdCopyBuffer", buffer, source.buffer, destination.buffer, 1, copy)
 
     def _locate(self, region: Region) -> tuple[VulkanAllocation, int, int]:
-        """The allocation that a region lies in, and its offset and size there."""
+        """Returns the allocation that holds a region, and the region's offset and size there."""
         block = self._blocks[region.block]
         return allocation_of(block), block.offset + region.offset, min(region.size, block.size - region.offset)
 

@@ -22,7 +22,7 @@ from lahar.workers.vulkan import memory, vk
 from lahar.workers.vulkan.device import Device
 
 SMALLEST, SHARED = 256, 256 << 10
-"""Bytes of a table and of an allocation. The first is a multiple of every alignment that Vulkan may demand."""
+"""The least bytes of a table, which every alignment divides, and of an allocation that tables share."""
 
 
 class TableMemory:
@@ -50,7 +50,7 @@ class TableMemory:
 
 
 class SizeTable:
-    """It has `copies` of the table, one after another, for as many iterations of a loop."""
+    """One recording's table, in `copies` that follow one another, for as many iterations of a loop."""
 
     def __init__(self, room: TableMemory, owner: ExitStack, dispatches: Iterable[Dispatch], copies: int) -> None:
         self._device = device = room.device
@@ -84,6 +84,7 @@ class SizeTable:
         return self._allocation.buffer, self._start(copy) + self._counts[dispatch.groups, dispatch.limits]
 
     def fill(self, sizes: Sizes, copy: int) -> None:
+        """Writes the words for these sizes to one copy of the table, unless it has them already."""
         if self._length and self._held[copy] != sizes.values:
             self._held[copy] = None  # In case the write is interrupted.
             self._write(sizes.values, self._allocation.mapped, self._start(copy))

@@ -6,7 +6,7 @@ from lahar.workers.vulkan import vk
 from lahar.workers.vulkan.device import Device
 
 SPILLS = "Spilled VGPRs", "Spills to memory", "STP Count", "Spills", "Spill Count", "scratchMemUsageInBytes"
-"""What RADV, NVK, Turnip, Mesa's drivers for Apple and Intel, and AMD's own call them."""
+"""What RADV, NVK, Turnip, Mesa's drivers for Apple and Intel, and AMD's own driver call their counts of spills."""
 
 
 def is_reported(device: Device) -> bool:
@@ -14,7 +14,7 @@ def is_reported(device: Device) -> bool:
 
 
 def statistics(device: Device, pipeline: vk.Handle) -> dict[str, float]:
-    """Under the driver's own names. The pipeline must have been created to capture them."""
+    """Returns a pipeline's statistics under the driver's own names. It must have been created to capture them."""
     name = "GetPipelineExecutableStatisticsKHR"
     vk.find(device.instance, name)
     info = vk.struct("PipelineExecutableInfoKHR", pipeline=pipeline)

@@ -1,4 +1,4 @@
-"""From what a driver says, and what is known against it, to a target."""
+"""Derives the compiler's target from what a driver reports, and from the faults that it is known to have."""
 
 import platform
 import re
@@ -24,7 +24,7 @@ _LARGEST_ALLOCATION = (1 << 31) - (1 << 16)  # Kernels index with signed 32-bit 
 
 
 def _vendor(adapter: Adapter) -> int:
-    """Apple's GPUs are on no PCI bus, so on Linux they have Mesa's own number."""
+    """Returns the PCI vendor id. Apple's GPUs are on no PCI bus, so on Linux they report Mesa's own number."""
     properties = adapter.properties
     return APPLE if properties["driverID"] == vk.DRIVER_ID_MESA_AGXV else int(properties["vendorID"])
 
@@ -35,15 +35,18 @@ def _is_gcn(adapter: Adapter) -> bool:
 
 
 def _is_from_rdna3(adapter: Adapter) -> bool:
-    """RDNA3 brought a dot product of signed with unsigned bytes. A name proves nothing: many are "Radeon Graphics"."""
+    """Whether a Radeon is RDNA3 or later, which brought a dot product of signed with unsigned bytes.
+
+    A name proves nothing: many are "Radeon Graphics".
+    """
     mixed = adapter.properties.get("integerDotProduct4x8BitPackedMixedSignednessAccelerated")
     return bool(mixed) and not _is_gcn(adapter)
 
 
 def _faults(adapter: Adapter) -> Iterator[dict[str, Any]]:
-    """The table of drivers' faults and weaknesses, each with its cure.
+    """Yields a change to the target for each of this driver's known faults and weaknesses.
 
-    Others are cured for every device: tanh never sees a large argument, only 32-bit values are shuffled, every
+    Other faults are avoided on every device: tanh never sees a large argument, only 32-bit values are shuffled, every
     access is clamped, and devices are destroyed before the process ends.
     """
     vendor, driver = _vendor(adapter), adapter.properties["driverID"]
@@ -121,14 +124,14 @@ def target_of(adapter: Adapter) -> Target:
 
 
 def times_each_command(adapter: Adapter) -> bool:
-    """Before macOS 15, MoltenVK writes all of a submission's timestamps at its end."""
+    """Whether timestamps are of use. Before macOS 15, MoltenVK writes all of a submission's at its end."""
     if adapter.properties["driverID"] != vk.DRIVER_ID_MOLTENVK:
         return True
     return int(platform.mac_ver()[0].partition(".")[0] or 0) >= 15
 
 
 def is_lavapipe(adapter: Adapter) -> bool:
-    """It has threads of its own, and makes a kernel's machine code when that first runs, not with its pipeline."""
+    """Whether the driver is lavapipe, which has threads of its own and compiles a kernel only when it first runs."""
     return bool(adapter.properties["driverID"] == vk.DRIVER_ID_MESA_LLVMPIPE)
 
 
@@ -138,7 +141,7 @@ def can_require_subgroups(adapter: Adapter) -> bool:
 
 
 def _subgroup(adapter: Adapter) -> int:
-    """1, unless a size can be required or there is only one, and subgroups can be made full."""
+    """Returns the subgroup size for kernels. It is 1 unless the size is certain and subgroups can be made full."""
     properties = adapter.properties
     shuffles = properties["subgroupSupportedOperations"] & vk.SUBGROUP_FEATURE_SHUFFLE_BIT
     if "computeFullSubgroups" not in adapter.features or not shuffles:
@@ -153,7 +156,10 @@ def _subgroup(adapter: Adapter) -> int:
 
 
 def _cores(adapter: Adapter) -> int:
-    """Only NVIDIA and AMD tell. A guess that is too high would bring a phone's watchdog down on a submission."""
+    """Returns the GPU's number of cores, which only NVIDIA and AMD report, or else a guess.
+
+    A guess that is too high would make submissions long enough to set off a phone's watchdog.
+    """
     properties = adapter.properties
     units = properties.get("shaderEngineCount", 0) * properties.get("shaderArraysPerEngineCount", 0)
     told: int = properties.get("shaderSMCount") or units * properties.get("computeUnitsPerShaderArray", 0)

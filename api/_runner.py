@@ -259,7 +259,7 @@ class Runner:
             try:
                 submitted = {} if self._thread.is_current else self._submitted.copy()
                 for turn in filter(None, submitted.values()):
-                    turn.is_async = False  # This call may be blocking their event loop.
+                    turn.is_async = False  # This call may block the event loop that would acknowledge the run before.
                 for future in submitted:
                     future.wait()
             finally:
@@ -284,12 +284,13 @@ class Runner:
 
         self._thread, self._user, self._closed = thread, object(), False
         self._submitted: dict[Any, Turn | None] = {}
-        """The futures of the runs that are not over."""
+        """The future of each submitted run that has not ended, and the run's turn on its state, if it has one."""
         self._close = weakref.finalize(self, thread.remove_user, self._user)
         self._close.atexit = False
         try:
             thread.add_user(self._user)
             self._model = thread.wait(partial(thread.engine.load, graph, **options))
+            # The function is kept here because importing it in each run would slow the warm path.
             self._queue, self._request_for = queue_of(self._model), request_for
         except BaseException:
             thread.remove_user(self._user)

@@ -51,7 +51,7 @@ class EngineLock(trio.abc.Instrument):
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # Only its owner can release this kind, which `start` relies on.
+        self._lock = threading.RLock()  # Only its owner can release an RLock, so `start` may always try to.
         self._lock.acquire()
         self._wanted = self._taken = False
         self._take_over: Callable[[], None] | None = None

@@ -28,7 +28,7 @@ from lahar.scheduler.requests.stream import Items, Stream
 from lahar.scheduler.runtime.executable import Executable
 from lahar.scheduler.runtime.executor import Observer
 from lahar.scheduler.runtime.feeds import Outputs, check_feeds
-from lahar.scheduler.runtime.replicas import Replicas
+from lahar.scheduler.runtime.replicas import Replica, Replicas
 from lahar.scheduler.state.slot import Turn
 from lahar.scheduler.state.state import State, Waiter, bind_state, open_state
 
@@ -122,6 +122,7 @@ class Model:
             request.padded = padding.pad(request.feeds) if padding else None
             return request
 
+        # Padded items fall into several lengths, and so it takes more of them to fill a batch of each.
         window = max_batch * (8 if pad else 3) * len(self._replicas.all)
         jobs = self._executable.jobs
         return Stream(items, check=check, queue=self._queue, jobs=jobs, window=window, return_errors=errors == "return")
@@ -178,28 +179,16 @@ def make_request(
     inputs: Mapping[str, TensorType] = model._executable.stage.inputs
     if state is not None:
         slot, inputs, bound = bind_state(state, model._states_by_device, bound)
-        if isinstance(feeds, Mapping) and (
-            carried := [x for x in feeds if x not in inputs and x in model.graph.inputs]
-        ):
+        names = feeds if isinstance(feeds, Mapping) else ()
+        if carried := [x for x in names if x not in inputs and x in model.graph.inputs]:
             raise InputError(f"input {carried[0]!r} is carried by the state, so it is not fed. Give it as `initial`.")
     checked = check_feeds(inputs, (bound or model._executable).tensors, feeds, copy=copy)
     model._executable.check_open()
     request = Request(model._run_name, checked, bound, (next(model._numbers), model._entropy))
     request.max_batch, request.max_delay = model._max_batch, model._max_delay
     request.turn = Turn(slot) if slot else None
-    if isinstance(keep, tuple) and not keep and into is None:
-        return request
-
-    if not isinstance(keep or (), Collection) or not isinstance(into, Mapping | None):
-        raise InputError("keep must be a list of outputs' names, and into a dict from names to tensors")
-    keep, into = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep or ())), dict(into or {})
-    carry = dict(slot.pairs if slot else ())
-    outputs = [name for name in model.graph.outputs if name not in carry]
-    if unknown := [name for name in (*keep, *into) if name not in outputs]:
-        raise InputError(
-            f"there is no output {unknown[0]!r}{' beside the state' * bool(slot)}. The outputs are {outputs}."
-        )
-    request.leave_on_device(keep, into, bound or model._executable)
+    if not isinstance(keep, tuple) or keep or into is not None:
+        request.leave_on_device(keep, into, bound or model._executable)
     return request
 
 
@@ -273,12 +262,14 @@ def state_for(
     model: Model, carry: Mapping[str, str] | None, initial: Mapping[str, Any] | None, wait: Waiter | None
 ) -> State:
     """Does what `Model.state` does, in any thread. The state goes to the device that would serve it soonest."""
-    states, working = model._states_by_device, model._replicas.usable()
-    known = all(len(x.seconds_per_element) > 1 for x in working)
-    best = min(
-        working, key=lambda x: (len(states[x.executable].open_slots) + 1) * (min(x.seconds_per_element) if known else 1)
-    )
-    return open_state(states[best.executable], carry, initial, wait)
+    states, usable = model._states_by_device, model._replicas.usable()
+    all_timed = all(len(x.seconds_per_element) > 1 for x in usable)
+
+    def load_with_one_more(replica: Replica) -> float:
+        count = len(states[replica.executable].open_slots) + 1
+        return count * min(replica.seconds_per_element) if all_timed else count
+
+    return open_state(states[min(usable, key=load_with_one_more).executable], carry, initial, wait)
 
 
 def tensors_on_other_devices(

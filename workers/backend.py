@@ -1,8 +1,7 @@
 """The backend protocol: all that the scheduler knows of a device. It allocates memory and executes segments."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -81,13 +80,11 @@ class Backend(ABC):
         """
 
     def spills(self, kernels: Sequence[Kernel]) -> dict[Kernel, int]:
-        """Returns how badly each kernel spills registers, if the driver tells. This compiles, so call it in a thread."""
+        """Returns how badly each kernel spills registers, if the driver tells. It compiles, so call it in a thread."""
         return {}
 
-    @asynccontextmanager
-    async def precompiling(self) -> AsyncIterator[Callable[[Kernel], None]]:
-        """Gives a function that a trio thread may call with each new kernel, for the driver to make an early start."""
-        yield lambda kernel: None
+    def precompile(self, kernel: Kernel) -> None:  # noqa: B027
+        """Lets the driver start on a kernel that has just been built. It returns at once, in any thread."""
 
     async def compile_kernels(self, kernels: Sequence[Kernel]) -> None:  # noqa: B027
         """Has the driver compile these kernels, so that a run need not. A failure is left for the run to report."""

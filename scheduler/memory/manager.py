@@ -206,16 +206,14 @@ class MemoryManager:
             return not (will_release_soon(holder) or may_yield(holder))
 
         needed, alive = sum(need.size for need in needs), self.store.alive
-        if (
-            needed + sum(block.size for block, holders in alive.items() if any(map(stays, holders)))
-            <= self.budget.limit
-        ):
+        staying = sum(block.size for block, holders in alive.items() if any(map(stays, holders)))
+        if needed + staying <= self.budget.limit:
             if any(all(map(will_release_soon, holders)) for holders in alive.values()):
                 return None
             if victims := [x for holders in alive.values() for x in holders if isinstance(x, Lease) and may_yield(x)]:
                 self._preempt(max(victims, key=lambda victim: victim.arrival), lease)
                 return None
-            if self._allocator.trim():  # The process may shrink by more than the accounts show.
+            if self._allocator.trim():  # The process may shrink by more than the budget expects.
                 return self._admit(lease, needs)
         raise self._refusal(lease, needed, stays)
 

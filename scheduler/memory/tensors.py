@@ -118,7 +118,7 @@ class Scope:
     def keep(self, tensor: Tensor) -> Tensor:
         """Hands a tensor to the enclosing scope or, if there is none, to the caller."""
         ours = isinstance(tensor, Tensor) and tensor._home.mailbox is self._home.mailbox
-        (tensor._home if ours else self._home).block_of(tensor)
+        (tensor._home if ours else self._home).block_of(tensor)  # Raises unless it is an open tensor of this engine.
         if tensor in self._tensors:
             del self._tensors[tensor]
             if outer := self._home.innermost(self._outer):

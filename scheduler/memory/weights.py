@@ -27,8 +27,6 @@ from lahar.scheduler.progress import Progress
 from lahar.workers.backend import Backend, Block
 from lahar.workers.commands import BlockName, Region
 
-__all__ = ["Bundle", "ModelWeights", "WeightPlacement", "WeightStore"]
-
 BUNDLE_BYTES = 256 * MIB
 
 WINDOWS, LARGEST_WINDOW = 16, 64 * MIB
@@ -163,7 +161,7 @@ class ModelWeights:
             bundles=tuple(numbers),
             streamed={x: streamed[x.key] for x in weights if x.key in streamed},
         )
-        if self.last_runs is None or self.last_runs:  # Otherwise `clear` has been, and will not come again.
+        if self.last_runs is None or self.last_runs:  # Otherwise `clear` has been called, and nothing would free these.
             self._placements[placement] = None
             self._bundles.hold(placement)
             self._ever_used.update(placement.bundles)
@@ -197,7 +195,7 @@ class ModelWeights:
     def keep_half_of(self, size: int) -> None:
         """Lowers the bound on resident weights to half of `size`, or to 0 once no more than a window is left."""
         most = min(size, self._resident_bound)
-        self._resident_bound = most // 2 * (most > self.window)
+        self._resident_bound = most // 2 if most > self.window else 0
 
     def keep_what_fits(self) -> None:
         """Lifts the bound on resident weights, and has the programs that stream any be placed again."""
@@ -267,20 +265,28 @@ class ModelWeights:
         if not sizes or sum(sizes.values()) <= min(room, most):
             return {}
         # Room is left for two phases, for a state, and for what the allocator wastes.
-        left = min(room - 2 * max(window, *sizes.values()) - memory.capacity() // 16, most)
-        # Tiny weights stay first, since each copy has its overhead, and then those that would stretch a phase. Of the
-        # rest, those that stay are spread evenly, by the golden ratio, so that there is always work to hide a copy.
-        ranks = {
-            key: (size > SMALL_WEIGHT, -size * (size > window), n * 0.618 % 1)
-            for n, (key, size) in enumerate(sizes.items())
-        }
-        for key in sorted(sizes, key=ranks.__getitem__):
-            if sizes[key] <= left:
-                left -= sizes.pop(key)
-        return sizes
+        allowance = min(room - 2 * max(window, *sizes.values()) - memory.capacity() // 16, most)
+        return _left_over(sizes, allowance, window)
 
     def _all_stream(self, bundle: Bundle) -> bool:
         return all(placement.owner.streams for placement in self._bundles.placements(bundle))
+
+
+def _left_over(sizes: Mapping[bytes, int], allowance: float, window: int) -> dict[bytes, int]:
+    """Picks up to `allowance` bytes of weights to stay on the device, and returns the others.
+
+    Tiny weights stay first, since each copy has its overhead, and then those that would stretch a phase past `window`.
+    Of the rest, those that stay are spread evenly, by the golden ratio, so that there is always work to hide a copy.
+    """
+    ranks = {
+        key: (size > SMALL_WEIGHT, -size if size > window else 0, position * 0.618 % 1)
+        for position, (key, size) in enumerate(sizes.items())
+    }
+    left_over = dict(sizes)
+    for key in sorted(sizes, key=ranks.__getitem__):
+        if sizes[key] <= allowance:
+            allowance -= left_over.pop(key)
+    return left_over
 
 
 def _worth_sharing(bundle: Bundle, keys: Collection[bytes]) -> bool:

@@ -13,6 +13,10 @@ PLACEMENTS = 4096
 """A small graph gets more than 16 attempts, until this many tensors have been placed in all. That takes some ms."""
 
 
+GOOD_ENOUGH = 1.02
+"""The search ends at a packing that is within this factor of the peak."""
+
+
 class Lifetime(NamedTuple):
     """The first and the last step during which a tensor exists."""
 
@@ -52,12 +56,12 @@ class Packer:
             top = max((offsets[tensor] + sizes[tensor] for tensor in order), default=0)
             if least is None or top < least:
                 best, least = [offsets[tensor] for tensor in range(len(sizes))], top
-            if least <= peak * 1.02:
+            if least <= peak * GOOD_ENOUGH:
                 break
             if attempt % 2:
                 continue
             if attempt % 8 or attempt < 16:
-                order.sort(key=lambda tensor: offsets[tensor] + sizes[tensor] <= peak * 1.02)
+                order.sort(key=lambda tensor: offsets[tensor] + sizes[tensor] <= peak * GOOD_ENOUGH)
             else:
                 order.sort(key=lambda tensor: -sizes[tensor] * shake(0.2, 1))
         return best

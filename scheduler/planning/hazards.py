@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +10,10 @@ from lahar.workers.commands import BlockName, Command, Region, Segment
 
 MOST_COMMANDS = 256
 """The most commands in one segment on a CPU. A faster device takes more."""
+
+
+BRIEF_COMMANDS, BRIEF_SHARE = 8, 0.002
+"""A segment is brief if it has no more commands than this, and less than this share of the bound on work."""
 
 
 class Work(NamedTuple):
@@ -57,11 +61,31 @@ class _Queue:
 
     commands: list[Command] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
+    """The position of each of `commands` among those of all queues."""
     barriers: set[int] = field(default_factory=set)
     waits: tuple[int, ...] = ()
     share: float = 0
     last_barrier: int = 0
+    """The number of the last command with a barrier. All of this queue's commands before it are over."""
     awaited: dict[int, int] = field(default_factory=dict)
+    """For each other queue, its latest segment that this queue has waited for."""
+
+    def segment(self, queue: int, most_commands: int) -> Segment:
+        brief = len(self.commands) <= BRIEF_COMMANDS and self.share < BRIEF_SHARE
+        repeats = max(int(1 / max(self.share, len(self.commands) / most_commands)), 1)
+        return Segment(tuple(self.commands), frozenset(self.barriers), queue, self.waits, brief, repeats)
+
+
+def _conflicts(histories: Mapping[BlockName, _History], command: Command, queue: int, number: int) -> dict[int, int]:
+    """Notes a command's accesses. Returns for each queue the number of the latest command that it must follow."""
+    latest: dict[int, int] = {}
+    for writes, regions in ((True, command.writes), (False, command.reads)):
+        for region in regions:
+            if writes or region.block[0] != "weights":
+                for other, earlier in histories[region.block].access(region, writes, queue, number):
+                    if earlier != number:
+                        latest[other] = max(earlier, latest.get(other, 0))
+    return latest
 
 
 def synchronize(work: Iterable[Work], most_commands: int = MOST_COMMANDS) -> tuple[Segment, ...]:
@@ -74,21 +98,12 @@ def synchronize(work: Iterable[Work], most_commands: int = MOST_COMMANDS) -> tup
     def close(which: int) -> None:
         if (queue := queues[which]).commands:
             segment_of.update(dict.fromkeys(queue.numbers, len(segments)))
-            brief = len(queue.commands) <= 8 and queue.share < 0.002
-            repeats = max(int(1 / max(queue.share, len(queue.commands) / most_commands)), 1)
-            commands, barriers = tuple(queue.commands), frozenset(queue.barriers)
-            segments.append(Segment(commands, barriers, which, queue.waits, brief, repeats))
+            segments.append(queue.segment(which, most_commands))
             queues[which] = _Queue(last_barrier=queue.last_barrier, awaited=queue.awaited)
 
     for number, (command, which, share) in enumerate(work):
-        latest: dict[int, int] = {}
-        for writes, regions in ((True, command.writes), (False, command.reads)):
-            for region in regions:
-                if writes or region.block[0] != "weights":
-                    for other, earlier in histories[region.block].access(region, writes, which, number):
-                        if earlier != number:
-                            latest[other] = max(earlier, latest.get(other, 0))
-
+        # A conflict on the same queue takes a barrier. One on another queue takes a wait, which starts a new segment.
+        latest = _conflicts(histories, command, which, number)
         own, waits = latest.pop(which, -1), {}
         for other, earlier in latest.items():
             if earlier not in segment_of:

@@ -71,6 +71,13 @@ At a microsecond each, that is an eighth of a watchdog's time.
 """
 
 
+MOST_SPEED = 16
+"""A faster device's segments may have up to this many times `MOST_COMMANDS`.
+
+A run on pools always gets the most, so that a token is one submission.
+"""
+
+
 class Planner:
     def __init__(self, stage: Stage, program: Program, schedule: Schedule, target: Target) -> None:
         self.stage, self.program, self.schedule, self.target = stage, program, schedule, target
@@ -137,7 +144,7 @@ class Planner:
             steps = self.schedule.steps[start:end]
             before, after = ports.uploads if start == 0 else (), ports.downloads if end is None else ()
             commands = [*map(Work, before), *chain(*(work[step] for step in steps)), *map(Work, after)]
-            speed = 16 if pooled else min(max(self.target.relative_speed, 1), 16)  # A token should be one piece.
+            speed = MOST_SPEED if pooled else min(max(self.target.relative_speed, 1), MOST_SPEED)
             segments = synchronize(commands, int(MOST_COMMANDS * speed))
             if pooled or loads:
                 segments = tuple(replace(x, barriers=x.barriers | {0}, on_first_worker=pooled) for x in segments)
@@ -209,8 +216,16 @@ class Planner:
                 size = min(self.target.room_for(length - skipped), self.target.binding_bytes)
                 region = Region(region.block, region.offset + start + skipped, size)
             bindings.append(region._replace(size=launch.lengths[slot.tensor]) if launch.lengths else region)
-        kernel, groups, constants, sizes, limits, _, _, planes = launch
-        return Dispatch(kernel, tuple(bindings), constants, groups, len(step.results), sizes, limits, planes)
+        return Dispatch(
+            kernel=launch.kernel,
+            bindings=tuple(bindings),
+            constants=launch.constants,
+            groups=launch.groups,
+            results=len(step.results),
+            sizes=launch.sizes,
+            limits=launch.limits,
+            planes=launch.planes,
+        )
 
     def _summary(self, placement: Placement, block_bytes: Mapping[BlockName, int], segments: Iterable[Segment]) -> Plan:
         scratch = [region.size for region in placement.scratch.values()] or [0] * len(self._described)

@@ -49,10 +49,8 @@ def verify_contents(plan: DetailedPlan) -> None:
         demand(step.operands, f"step {number}")
         for x in step.results:
             overwrite(regions[x], x)
-        reads, first_commands = (
-            [x for member in step.members for x in member.inputs if x in step.operands],
-            iter(commands),
-        )
+        reads = [x for member in step.members for x in member.inputs if x in step.operands]
+        first_commands = iter(commands)
         for new, old in step.overwrites.items():
             if regions[old] == regions[new]:
                 reads.remove(old)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -11,15 +11,15 @@ from lahar.graphs.ir.dtypes import DType
 from lahar.graphs.ir.primitives import Epoch
 from lahar.graphs.ir.target import Target
 from lahar.graphs.tracing.stages import Stage
+from lahar.scheduler.memory.bundles import WeightPlacement
 from lahar.scheduler.memory.weight_keys import Weight
-from lahar.scheduler.memory.weights import WeightPlacement
 from lahar.scheduler.planning.buckets import Buckets, Ranges, footprint
 from lahar.scheduler.planning.plan import DetailedPlan, DeviceBindings
 from lahar.scheduler.planning.streaming import with_streamed
 from lahar.scheduler.programs.assumptions import CheckedAssumptions
 from lahar.scheduler.programs.outline import LazyProgram, Outline, weights_of
-from lahar.shaders.kernel import Kernel
 from lahar.shaders.tuning import winners
+from lahar.workers.backend import Backend
 
 if TYPE_CHECKING:
     from lahar.scheduler.planning.planner import Planner
@@ -66,10 +66,12 @@ class CompiledProgram:
         if not weights:
             self._streaming, self.buckets = None, Buckets(self.outline.footprint, self._target)
             return 1
-        program, whole = self.unstreamed.program, self.unstreamed
-        schedule = with_streamed(whole.schedule, {x.value(): size for x, size in weights.items()}, window)
-        self._streaming = type(whole)(self.stage, program, schedule, self._target)
-        self._streaming.kernels = whole.kernels
+        from lahar.scheduler.planning.planner import Planner
+
+        program = self.unstreamed.program
+        schedule = with_streamed(self.unstreamed.schedule, {x.value(): size for x, size in weights.items()}, window)
+        self._streaming = Planner(self.stage, program, schedule, self._target)
+        self._streaming.kernels = self.unstreamed.kernels
         self.buckets = Buckets(footprint(program.trace, schedule, program.layouts), self._target)
         return len(schedule.streamed)
 
@@ -84,13 +86,7 @@ class CompiledProgram:
         regions = [(number, offset) for (_, number), offset, _ in self.placement.regions.values()]
         return repr([self.outline.name, ranges, bindings, regions, self._tuning])
 
-    def plan(
-        self,
-        bucket: Bucket,
-        bindings: DeviceBindings,
-        offer: Callable[[Kernel], None],
-        spills: Callable[[Sequence[Kernel]], Mapping[Kernel, int]],
-    ) -> DetailedPlan:
+    def plan(self, bucket: Bucket, bindings: DeviceBindings, backend: Backend) -> DetailedPlan:
         """Makes a plan, and makes it again with other kernels for as long as the driver says that some spill.
 
         A whole plan's kernels are tried at once, so that they compile in parallel. It is rare that one spills
@@ -98,10 +94,10 @@ class CompiledProgram:
         """
         from lahar.shaders.launch import on_built
 
-        on_built.set(offer)  # Trio gives each call in a thread a context of its own.
+        on_built.set(backend.precompile)  # Trio gives each call in a thread a context of its own.
         assert self.placement
         regions = {x.value(): region for x, region in self.placement.regions.items()}
         while True:
             plan = self.planner.plan(bucket, regions, bindings)
-            if not self.planner.kernels.learn(spills):
+            if not self.planner.kernels.learn(backend.spills):
                 return plan

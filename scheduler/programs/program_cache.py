@@ -110,7 +110,8 @@ class ProgramCache:
             if (reader := Reader(self._parts)).read(guards, _classes()).bind(shapes, arrays):
                 outline: Outline = reader.read(rest, _classes())
                 if outline.assumptions:
-                    import_module("lahar.scheduler.programs.building")  # The operators and passes ask the questions.
+                    # An assumption names a function of some operator or pass, which registers it on import.
+                    import_module("lahar.scheduler.programs.building")
                 if all(x.holds(epoch) for x in outline.assumptions):
                     return outline, LazyProgram(partial(_read_details, reader, details))
         return None

@@ -29,6 +29,7 @@ from lahar.scheduler.state.states import States
 from lahar.workers.eager import ensure_task
 
 _SEED = attrgetter("seed")
+"""Mapping this over the requests makes no Python call, as a comprehension would on every warm run."""
 
 
 class Dispatcher:
@@ -158,7 +159,7 @@ def _element_count(requests: Sequence[Request]) -> int:
 async def _hand_over_tensors(request: Request, executable: Executable, outputs: Outputs) -> None:
     """Puts the caller's tensors in place of the outputs that stay on the device."""
     for name in request.keep:
-        await ensure_task()  # A new tensor outlasts the run, so it must be in the accounts.
+        await ensure_task()  # A new tensor outlasts the run, so the run's journal must be applied first.
         assert request.context is not None
         executable.memory.mark_written(outputs[name].block)
         outputs[name] = request.context.run(executable.tensors.adopt, outputs[name], name)

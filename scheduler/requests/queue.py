@@ -64,9 +64,9 @@ class RequestQueue:
         self._full: defaultdict[BatchKind | None, deque[_Batch]] = defaultdict(deque)
         self._running: set[_Batch] = set()
         self._wake: trio.Event | None = None
-        """Set while the `_serve` task exists, which is only while a batch waits."""
+        """Wakes the `_serve` task. It is None while no batch waits, since that task then does not exist."""
 
-    # The doors
+    # What callers use
 
     def submit(self, request: Request) -> None:
         """Queues a request. One with a state first waits for the earlier operations on that state."""
@@ -97,7 +97,7 @@ class RequestQueue:
         if eager_run.is_waiting:
             self._start(_Batch(None, {request: None}), eager_run.take_over())
             return
-        # Ctrl-C has broken it off, perhaps with the device still using blocks that nobody holds.
+        # Ctrl-C has interrupted the run, perhaps with the device still using blocks that nobody holds.
         assert request.executable
         eager_run.close()
         request.executable.backend.drain()
@@ -185,7 +185,7 @@ class RequestQueue:
         if request.turn and not kind:
             self._start(_Batch(None, {request: None}))
             return
-        line = kind if request.turn else None
+        line = kind if request.turn else None  # The key in `_full`.
         if (batch := self._filling.pop(kind, None)) and batch.rows + request.rows > min(batch.limit, request.max_batch):
             self._full[line].append(batch)
             batch = None
@@ -270,14 +270,14 @@ class RequestQueue:
 
     def _may_start(self, batch: _Batch, deadline: float) -> bool:
         """Whether the devices can take this batch now. A `deadline` of -inf means that waiting would not fill it."""
-        alike = sum(other.kind == batch.kind for other in self._running)
+        same_kind = sum(other.kind == batch.kind for other in self._running)
         if batch.first.turn:
-            return not alike
+            return not same_kind
         devices = [replica.device.backend for replica in self.dispatcher.replicas.usable()]
         running = sum(not other.first.turn for other in self._running)
-        if deadline == -math.inf:
+        if deadline == -math.inf:  # One batch for each worker, and one more that is ready when a worker comes free.
             return running < sum(device.workers + 1 for device in devices)
-        return running < 2 * len(devices) and alike < len(devices)
+        return running < 2 * len(devices) and same_kind < len(devices)
 
     def _start(self, batch: _Batch, rest: Callable[[], Awaitable[None]] | None = None) -> None:
         """Starts a task for the batch. If its run began eagerly, `rest` is what remains of that run."""

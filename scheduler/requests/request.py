@@ -1,7 +1,7 @@
 """A request: one run that a caller asks of a model. `run`, `submit`, streams and the server all make the same type."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import Context, copy_context
 
 from lahar.graphs.errors import DisposedError, InputError
@@ -66,9 +66,17 @@ class Request(Outcome[Outputs]):
         if feeds.tensors:
             self.borrowed, self.is_batchable = [x.block for x in feeds.tensors.values()], False
 
-    def leave_on_device(self, keep: list[str], into: Mapping[str, Tensor], executable: Executable) -> None:
-        """Says which outputs stay on the device: as new tensors, or in the caller's."""
-        self.keep, self.destinations = tuple(name for name in keep if name not in into), into
+    def leave_on_device(self, keep: Collection[str], into: Mapping[str, Tensor] | None, executable: Executable) -> None:
+        """Checks and notes which outputs stay on the device: `keep` as new tensors, and `into` in the caller's."""
+        if not isinstance(keep or (), Collection) or not isinstance(into, Mapping | None):
+            raise InputError("keep must be a list of outputs' names, and into a dict from names to tensors")
+        keep, into = [keep] if isinstance(keep, str) else keep or (), dict(into or {})
+        carry = dict(self.turn.slot.pairs if self.turn else ())
+        outputs = [name for name in executable.graph.outputs if name not in carry]
+        if unknown := [name for name in (*keep, *into) if name not in outputs]:
+            beside = " beside the state" if self.turn else ""
+            raise InputError(f"there is no output {unknown[0]!r}{beside}. The outputs are {outputs}.")
+        self.keep, self.destinations = tuple(name for name in dict.fromkeys(keep) if name not in into), into
         self.into = {name: executable.tensors.device_array(tensor) for name, tensor in into.items()}
         if len({array.block for array in self.into.values()}) < len(into):
             raise InputError("two outputs cannot be written into the same tensor")

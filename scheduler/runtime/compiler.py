@@ -19,7 +19,8 @@ from lahar.graphs.ir.target import Target
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.traces import Trace
 from lahar.scheduler.memory.budget import Budget
-from lahar.scheduler.memory.weights import Bundle, ModelWeights
+from lahar.scheduler.memory.bundles import Bundle
+from lahar.scheduler.memory.weights import ModelWeights
 from lahar.scheduler.planning.buckets import Ranges, exactly
 from lahar.scheduler.planning.plan import DetailedPlan, DeviceBindings, ExecutionPlan, TensorTooLargeError
 from lahar.scheduler.programs.compiled import CompiledProgram
@@ -189,16 +190,19 @@ class Compiler:
         upload: Upload | None,
     ) -> ExecutionPlan | None:
         """Returns a bucket's plan from memory, from disk or newly made. It is None if the bucket exceeds a limit."""
-        plan = self._plans.get(key := (compiled, ranges, bindings))
-        if key not in self._plans or (plan and detailed and not isinstance(plan, DetailedPlan)):
-            name = compiled.plan_key(ranges, bindings) if self.on_disk.is_on else None
-            plan = await trio.to_thread.run_sync(self.on_disk.plan, name, sizes) if name and not detailed else None
-            if not plan and (plan := await self._make_plan(compiled, sizes, ranges, bindings, upload)):  # noqa: SIM102
-                if name and name == compiled.plan_key(ranges, bindings):
-                    self.on_disk.keep_plan(name, sizes, plan)
-            self._plans[key] = plan
-            for old in victims(self._plans, MOST_PLANS + PER_STAGE * self._depth):
-                del self._plans[old]
+        key = compiled, ranges, bindings
+        plan = self._plans.get(key)
+        if key in self._plans and not (plan and detailed and not isinstance(plan, DetailedPlan)):
+            return plan
+        disk_key = compiled.plan_key(ranges, bindings) if self.on_disk.is_on else None
+        plan = await trio.to_thread.run_sync(self.on_disk.plan, disk_key, sizes) if disk_key and not detailed else None
+        if not plan:
+            plan = await self._make_plan(compiled, sizes, ranges, bindings, upload)
+            if plan and disk_key and disk_key == compiled.plan_key(ranges, bindings):  # Tuning may have changed it.
+                self.on_disk.keep_plan(disk_key, sizes, plan)
+        self._plans[key] = plan
+        for old in victims(self._plans, MOST_PLANS + PER_STAGE * self._depth):
+            del self._plans[old]
         return plan
 
     async def _make_plan(
@@ -206,14 +210,13 @@ class Compiler:
     ) -> DetailedPlan | None:
         """Plans in a thread, while the weights are uploaded and the driver compiles the new kernels."""
         bucket = Bucket(dict(zip(sizes.values, ranges, strict=True)))
-        limits = () if ranges == exactly(sizes) else (NeedsExactSizes, TensorTooLargeError, UnsupportedError)
+        # A wide bucket may exceed a limit that its exact sizes keep to, so for a wide one these are no errors.
+        too_wide = () if ranges == exactly(sizes) else (NeedsExactSizes, TensorTooLargeError, UnsupportedError)
         made: list[DetailedPlan] = []
 
         async def plan() -> None:
-            with suppress(*limits), self._progress.during("planning", f"{compiled.outline.steps:,} steps"):
-                async with self._backend.precompiling() as offer:
-                    given = bucket, bindings, offer, self._backend.spills
-                    made.append(await trio.to_thread.run_sync(compiled.plan, *given))
+            with suppress(*too_wide), self._progress.during("planning", f"{compiled.outline.steps:,} steps"):
+                made.append(await trio.to_thread.run_sync(compiled.plan, bucket, bindings, self._backend))
 
         assert compiled.placement
         await run_concurrently(plan, *[partial(upload, compiled.placement.bundles)] if upload else [])

@@ -49,9 +49,7 @@ class Executable:
         self.backend, self.tensors, self.memory = device.backend, device.tensors, device.tensors.memory
         self.stage, self.closed = Stage.of(graph), False
         target, queues = replace(self.backend.target, precision=precision), min(queues, self.backend.workers)
-        self.executor = Executor(
-            name, on_disk, self.backend, self.memory, device.weights, chrome_traces, target, queues, stream_weights
-        )
+        self.executor = Executor(name, on_disk, device, chrome_traces, target, queues, stream_weights)
         self._running: set[Lease] = set()
 
     def check(self, feeds: Mapping[str, Any], *, shapes_only: bool = False) -> Feeds:
@@ -119,7 +117,7 @@ class Executable:
 
 
 async def _save(writes: Iterable[Callable[[], None]]) -> None:
-    check_interrupted.set(lambda: None)
+    check_interrupted.set(lambda: None)  # A job is interrupted when its engine closes, but this one must finish.
     with trio.CancelScope(shield=True):
         for write in writes:
             await trio.to_thread.run_sync(write)

@@ -14,20 +14,21 @@ from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.target import Target
 from lahar.scheduler.chrome_trace import ChromeTraces
 from lahar.scheduler.memory.allocator import Need
+from lahar.scheduler.memory.bundles import Bundle
 from lahar.scheduler.memory.copying import STAGING_BYTES, off_thread_if_large, staging_for
 from lahar.scheduler.memory.lease import Lease
-from lahar.scheduler.memory.manager import MemoryManager
 from lahar.scheduler.memory.tensors import DeviceArray
-from lahar.scheduler.memory.weights import Bundle, ModelWeights, WeightStore
+from lahar.scheduler.memory.weights import ModelWeights
 from lahar.scheduler.planning.plan import DetailedPlan, DeviceBindings, ExecutionPlan, Phase
 from lahar.scheduler.programs.program_cache import ProgramCache
 from lahar.scheduler.progress import Progress
 from lahar.scheduler.runtime.compiler import Compiler, PreparedStage
+from lahar.scheduler.runtime.device import Device
 from lahar.scheduler.runtime.feeds import Data, Feeds
 from lahar.scheduler.runtime.jobs import run_concurrently
 from lahar.scheduler.runtime.port_io import read_outputs, write_feeds
 from lahar.workers import eager
-from lahar.workers.backend import Backend, Block
+from lahar.workers.backend import Block
 from lahar.workers.commands import BlockName
 from lahar.workers.eager import apply_or_journal, ensure_task
 
@@ -63,18 +64,19 @@ class Executor:
         self,
         name: str,
         on_disk: ProgramCache,
-        backend: Backend,
-        memory: MemoryManager,
-        weights: WeightStore,
+        device: Device,
         chrome_traces: ChromeTraces,
         target: Target,
         queues: int,
         stream_weights: bool,
     ) -> None:
-        self.name, self.backend, self.memory, self.chrome_traces = name, backend, memory, chrome_traces
+        self.name, self.chrome_traces = name, chrome_traces
+        self.backend, self.memory = device.backend, device.tensors.memory
         self.progress = Progress(name, chrome_traces)
-        self.weights = ModelWeights(weights, self.progress, name, streams=stream_weights, cached=on_disk.keeps_weights)
-        self.compiler = Compiler(on_disk, backend, target, self.weights, queues, self.progress, memory.budget)
+        self.weights = ModelWeights(
+            device.weights, self.progress, name, streams=stream_weights, cached=on_disk.keeps_weights
+        )
+        self.compiler = Compiler(on_disk, self.backend, target, self.weights, queues, self.progress, self.memory.budget)
         self._executed: WeakSet[ExecutionPlan] = WeakSet()
         """The plans that have run, and whose kernels the driver has therefore compiled."""
 

@@ -27,7 +27,7 @@ FAN_IN = 8
 
 
 class StageRunner(Protocol):
-    """What a loop needs of the run that it is part of."""
+    """What a loop needs of the run that it is part of. `Run` describes each method."""
 
     has_memory_to_give_up: bool
 
@@ -80,45 +80,61 @@ async def _run_in_shared_submissions(
 async def _run_iteration_by_iteration(
     run: StageRunner, layer: Layer, body: Stage, inputs: Sequence[Any], around: Mapping[str, Data]
 ) -> list[Data]:
+    """Runs any loop, with each iteration as stages of its own. The body's inputs and outputs are in ONNX's order."""
     trips, condition, *initial = inputs
-    iteration, going, *carried = list(body.inputs)[: len(inputs)]
-    limit, still = math.inf if trips is None else trips.item(), np.array(True) if condition is None else condition
-    stacks: dict[str, list[tuple[str, int]]] = {name: [] for name in body.outputs[1 + len(carried) :]}
-    on_host = {end for name, end in zip(carried, body.outputs[1:], strict=False) if name not in body.tensors}
-    keep = tuple(name for name in body.outputs[1:] if name not in on_host)
+    iteration, condition_input, *carried = list(body.inputs)[: len(inputs)]
+    condition_output, *results = body.outputs
+    scanned = results[len(carried) :]
+    on_host = {output for name, output in zip(carried, results, strict=False) if name not in body.tensors}
+    keep = tuple(name for name in results if name not in on_host)
+    limit, goes_on = math.inf if trips is None else trips.item(), np.array(True) if condition is None else condition
 
-    with run.keep_alive(dict(zip(carried, initial, strict=True))) as values:
-
-        async def join(stack: list[tuple[str, int]], parts: int) -> None:
-            given = {str(number): values.pop(key) for number, key in enumerate(stack[-parts:])}
-            del stack[len(stack) - parts + 1 :]
-            values[stack[-1]] = (await run.run_stages(concat_stage(parts, given["0"].dtype), given, ("y",)))["y"]
-
+    with run.keep_alive(dict(zip(carried, initial, strict=True))) as values, run.keep_alive({}) as pieces:
+        scans = {name: _ScanOutput(run, pieces) for name in scanned}
         for number in count():
-            if number >= limit or not (condition is None or still.item()):
+            given = {**around, **values, iteration: np.array(number), condition_input: goes_on}
+            if number >= limit or not (condition is None or goes_on.item()):
                 break
-            given = {**around, **{name: values[name] for name in carried}, iteration: np.array(number), going: still}
             outputs = await run.run_stages(body, given, keep)
-            still = outputs[body.outputs[0]]
-            values.update(zip(carried, map(outputs.__getitem__, body.outputs[1:]), strict=False))
-            for name, stack in stacks.items():
-                stack.append((name, number))
-                values[name, number] = outputs[name]
-            done = number + 1
-            while done % FAN_IN == 0:
-                done //= FAN_IN
-                for stack in stacks.values():
-                    await join(stack, FAN_IN)
-
-        results = [values[name] for name in carried]
+            goes_on = outputs[condition_output]
+            values.update((name, outputs[output]) for name, output in zip(carried, results, strict=False))
+            for name, scan in scans.items():  # All must be kept alive before any runs a stage to merge.
+                scan.append(outputs[name])
+            for scan in scans.values():
+                await scan.merge(number + 1)
         if not number:
-            given = {**around, **values, iteration: np.array(0), going: still}
-            return results + await _empty_scan_outputs(run, layer, body, given, list(stacks))
-        for stack in stacks.values():
-            while len(stack) > 1:
-                await join(stack, min(len(stack), FAN_IN))
-            results.append(values[stack[0]])
-        return results
+            return [*values.values(), *await _empty_scan_outputs(run, layer, body, given, scanned)]
+        return [*values.values(), *[await scan.finish() for scan in scans.values()]]
+
+
+class _ScanOutput:
+    """Collects one scan output of a loop. Its pieces are merged like the digits of a counter in base `FAN_IN`."""
+
+    def __init__(self, run: StageRunner, kept_alive: dict[object, Data]) -> None:
+        self._run, self._kept_alive = run, kept_alive
+        self._keys: list[object] = []
+        """The key of each piece in `kept_alive`, in the order of the iterations."""
+
+    def append(self, piece: Data) -> None:
+        self._keys.append(key := object())
+        self._kept_alive[key] = piece
+
+    async def merge(self, iterations: int) -> None:
+        """Concatenates the last `FAN_IN` pieces, once for each power of `FAN_IN` that divides `iterations`."""
+        while iterations % FAN_IN == 0:
+            iterations //= FAN_IN
+            await self._concatenate_last(FAN_IN)
+
+    async def finish(self) -> Data:
+        """Returns the whole output, which stays in `kept_alive`."""
+        while len(self._keys) > 1:
+            await self._concatenate_last(min(len(self._keys), FAN_IN))
+        return self._kept_alive[self._keys[0]]
+
+    async def _concatenate_last(self, pieces: int) -> None:
+        given = {str(number): self._kept_alive.pop(key) for number, key in enumerate(self._keys[-pieces:])}
+        del self._keys[-pieces:]
+        self.append((await self._run.run_stages(concat_stage(pieces, given["0"].dtype), given, ("y",)))["y"])
 
 
 async def _empty_scan_outputs(

@@ -44,9 +44,9 @@ class Replica:
 
 
 class Replicas:
-    def __init__(self, each: Sequence[Replica]) -> None:
-        self.all = each
-        self.first = each[0].executable
+    def __init__(self, replicas: Sequence[Replica]) -> None:
+        self.all = replicas
+        self.first = replicas[0].executable
         """The executable on the first device. It serves for whatever needs no particular device, such as tracing."""
 
     def usable(self) -> list[Replica]:

@@ -113,7 +113,7 @@ class Run:
                 self._executor.weights.suggest_streaming(error)
             fed = {x.block for x in members[0].tensors.values() if x.owner}
             if self.lease.fully_reserved and any(x.block in fed for x in into.values()):
-                self._may_restart = False
+                self._may_restart = False  # The device may have begun to overwrite a tensor that is also a feed.
             self._executor.memory.reset(self.lease, self._borrowed)
             raise
 
@@ -171,21 +171,18 @@ class Run:
     ) -> tuple[Trace, dict[int, Sizes], dict[str, Data]]:
         """Runs one stage. Returns its trace, each member's sizes in that trace, and the stage's outputs."""
         self._release_the_last_stage(feeds)
-        bindings, tensors = bind_tensors(
-            feeds, keep, into, self._row_source.blocks if stage.carry and self._row_source else {}
-        )
+        pools = self._row_source if stage.carry else None
+        bindings, tensors = bind_tensors(feeds, keep, into, pools.blocks if pools else {})
         prepared = self._executor.compiler.find(stage, feeds, bindings, self._epoch, exact=self.exact)
         if self._observer or not (prepared and self._may_use(prepared)):
-            if (
-                stage.carry and self._row_source
-            ):  # A plan is for one size of the pools, so first see whether they must grow.
+            if pools:  # A plan is for one size of the pools, so first see whether they must grow.
                 trace, sizes = await self._executor.compiler.trace(stage, feeds)
                 assert trace.pooling
-                self._row_source.supply(trace.pooling, stack.sizes(trace, feeds.arrays) if stack else {0: sizes})
+                pools.supply(trace.pooling, stack.sizes(trace, feeds.arrays) if stack else {0: sizes})
             prepared = await self._prepare(stage, feeds, bindings)
         trace, sizes = prepared.trace, prepared.sizes
-        own = stack.sizes(trace, feeds.arrays) if stack else {0: sizes}
-        arrays = feeds.arrays | self._supplied_inputs(trace, sizes, own) if trace.supplied else feeds.arrays
+        member_sizes = stack.sizes(trace, feeds.arrays) if stack else {0: sizes}
+        arrays = feeds.arrays | self._supplied_inputs(trace, sizes, member_sizes) if trace.supplied else feeds.arrays
         if into and not trace.cut and (error := destination_error(prepared, into)):
             raise error
         outputs = await self._executor.execute(
@@ -193,7 +190,7 @@ class Run:
         )
         self.lease.resuming = True
         self._may_restart &= not self._observer
-        return trace, own, outputs
+        return trace, member_sizes, outputs
 
     async def _prepare(self, stage: Stage, feeds: Feeds, bindings: DeviceBindings) -> PreparedStage:
         prepare = partial(self._executor.compiler.prepare, stage, feeds, bindings, self._epoch)
@@ -208,20 +205,21 @@ class Run:
         self.has_memory_to_give_up |= prepared.plan.widened
         return True
 
-    def _supplied_inputs(self, trace: Trace, sizes: Sizes, own: Mapping[int, Sizes]) -> dict[str, Array]:
+    def _supplied_inputs(self, trace: Trace, sizes: Sizes, member_sizes: Mapping[int, Sizes]) -> dict[str, Array]:
         """Returns the inputs that the run itself makes: row numbers, random words and each stacked member's sizes."""
-        made = (
-            self._row_source.supply(trace.pooling, own) if self._row_source and trace.pooling else {x: {} for x in own}
-        )
+        if self._row_source and trace.pooling:
+            made = self._row_source.supply(trace.pooling, member_sizes)
+        else:
+            made = {member: {} for member in member_sizes}
         for member, arrays in made.items():
             if RANDOM in trace.supplied:
                 arrays[RANDOM] = self._draw(member)
             if trace.stacking:
-                arrays[RUN_SIZES] = run_sizes(trace, own[member])
+                arrays[RUN_SIZES] = run_sizes(trace, member_sizes[member])
         if not trace.stacking:
             return made[0]
         return {
-            name: padded([arrays[name] for arrays in made.values()], -(name != RANDOM), sizes.shape(x.shape))
+            name: padded([arrays[name] for arrays in made.values()], 0 if name == RANDOM else -1, sizes.shape(x.shape))
             for name, x in trace.supplied.items()
         }
 

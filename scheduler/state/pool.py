@@ -11,6 +11,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,6 +44,15 @@ class Rows:
     numbers: Array
 
 
+class _Storage(NamedTuple):
+    """The memory of one of a pool's tensors."""
+
+    block: Block
+    lease: Lease
+    rows: int
+    """How many rows the block was made for."""
+
+
 class Pool:
     """One block for each tensor of a group. The blocks share their row numbers, and so one count for each row.
 
@@ -55,8 +65,7 @@ class Pool:
         self.tensors, self.axis, self._executable = tensors, tensors[0].axis, executable
         self._row_bytes = {x: math.prod(x.row) * x.dtype.itemsize for x in tensors}
         self.row_bytes = sum(self._row_bytes.values())
-        self._blocks: dict[Carried, tuple[Block, Lease, int]] = {}
-        """Each tensor's block, the lease on it, and how many rows it was made for."""
+        self._storage: dict[Carried, _Storage] = {}
         self.arrays: dict[str, DeviceArray] = {}
         self.lists: set[Rows] = set()
         """The lists that are held."""
@@ -120,9 +129,8 @@ class Pool:
         if size < self.size:
             await self._compact(size)
         try:
-            needs = {
-                x: self._need(x, size) for x in self.tensors if x not in self._blocks or self._blocks[x][2] != size
-            }
+            resized = {x for x, storage in self._storage.items() if storage.rows == size}  # By a call that failed.
+            needs = {x: self._need(x, size) for x in self.tensors if x not in resized}
             if self._executable.memory.has_room([Need(sum(x.size for x in needs.values()), "tensor")]):
                 with suppress(OutOfMemoryError):
                     await self._move(needs, size)
@@ -132,22 +140,23 @@ class Pool:
             self.recount(size)
         finally:
             self.arrays = {
-                x.pool: DeviceArray(self._blocks[x][0], (self.size, *x.row), x.dtype) for x in self.tensors if self.size
+                x.pool: DeviceArray(self._storage[x].block, (self.size, *x.row), x.dtype)
+                for x in self.tensors
+                if self.size
             }
 
     def clear(self) -> None:
         """Frees the pool's memory. No list may be held."""
-        while self._blocks:
-            self._executable.memory.release(self._blocks.popitem()[1][1])
+        while self._storage:
+            _, storage = self._storage.popitem()
+            self._executable.memory.release(storage.lease)
         self.recount(0)
         self.arrays = {}
 
     async def read(self, tensor: Carried, numbers: Array) -> Array:
         """Downloads these rows of one tensor."""
-        stage, rows = (
-            gather_stage(1 + len(tensor.row), tensor.dtype),
-            np.empty((len(numbers), *tensor.row), tensor.dtype),
-        )
+        stage = gather_stage(1 + len(tensor.row), tensor.dtype)
+        rows = np.empty((len(numbers), *tensor.row), tensor.dtype)
         for piece in self._pieces(tensor, len(numbers)):
             given = {"rows": numbers[piece].astype(np.int64), "shape": np.array(rows[piece].shape)}
             rows[piece] = (await self._executable.compute(stage, {"x": self.arrays[tensor.pool], **given}))["y"]
@@ -162,7 +171,7 @@ class Pool:
 
     def _pieces(self, tensor: Carried, count: int) -> list[slice]:
         most = min(MOVED_AT_ONCE, self._executable.memory.budget.limit // 64)
-        step = max(most // (self._row_bytes[tensor] + 8), 1)
+        step = max(most // (self._row_bytes[tensor] + 8), 1)  # Each row also has its number, as an int64.
         return [slice(start, start + step) for start in range(0, count, step)]
 
     async def _compact(self, size: int) -> None:
@@ -196,14 +205,14 @@ class Pool:
         backend, memory, lease = self._executable.backend, self._executable.memory, Lease(self._name)
         try:
             blocks = dict(zip(needs, await memory.reserve(lease, list(needs.values())), strict=True))
-            old = {x: self._blocks[x] for x in needs if x in self._blocks}
+            old = {x: self._storage[x] for x in needs if x in self._storage}
             if self.used:
-                kept = {x: backend.target.room_for(self.size * self._row_bytes[x]) for x in old}
-                await copying.transfer_all(backend, [(old[x][0], 0, blocks[x], 0, size) for x, size in kept.items()])
+                sizes = {x: backend.target.room_for(self.size * self._row_bytes[x]) for x in old}
+                await copying.transfer_all(backend, [(old[x].block, 0, blocks[x], 0, sizes[x]) for x in old])
             for tensor, block in blocks.items():
                 memory.store.hold(holder := Lease(self._name), [block])
-                self._blocks[tensor] = block, holder, rows
-            for _, holder, _ in old.values():
-                memory.release(holder)
+                self._storage[tensor] = _Storage(block, holder, rows)
+            for storage in old.values():
+                memory.release(storage.lease)
         finally:
             memory.release(lease)

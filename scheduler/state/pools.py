@@ -244,7 +244,8 @@ class RowWriter:
     def _take(self, pool: Pool, counts: Mapping[int, int]) -> None:
         """Holds `counts` fresh rows for each member, or raises PoolFull."""
         wanted = sum(counts.values())
-        wanted += wanted * (self._headroom and wanted > len(counts))
+        if self._headroom and wanted > len(counts):  # More than one row for each member makes it a prompt.
+            wanted *= 2
         if pool.free_rows < wanted:
             raise PoolFull(pool, wanted + sum(len(x.numbers) for x in self._fresh.values() if x.pool is pool))
         for member, count in counts.items():

@@ -59,6 +59,7 @@ class StateSlot:
         self._waiting: OrderedDict[Turn, Callable[[], None]] = OrderedDict()
         self.closed = self._advancing = False
         self._awaited: Turn | None = None
+        """The turn for which `_await_acknowledgement` has been started."""
 
     @property
     def is_idle(self) -> bool:
@@ -120,9 +121,7 @@ class StateSlot:
         """Takes the contents that a run has made, which are held already, and keeps the old ones for `undo`."""
         assert turn.after and not self._last
         self.contents, self._previous, self._last, turn.after = turn.after, self.contents, turn, None
-        self._mailbox.delivery_hooks.add(
-            self.advance
-        )  # A caller who has signed makes no call with which to wake the engine.
+        self._mailbox.delivery_hooks.add(self.advance)  # Acknowledging is no call, and so does not wake the engine.
 
     def undo(self, turn: Turn) -> None:
         """Goes back to the contents before this turn's run, if that run has committed and can still be undone."""

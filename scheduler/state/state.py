@@ -109,7 +109,7 @@ class State:
 
         Under trio a plain call cannot wait, so there the function sees the state as the runs that have ended left it.
         """
-        result: T = self._wait(partial(_in_turn, self._slot, function)) if self._wait else function()
+        result: T = self._wait(partial(_await_in_turn, self._slot, function)) if self._wait else function()
         return result
 
 
@@ -184,7 +184,8 @@ def _fill_fork(parent: StateSlot, fork: StateSlot) -> None:
     parent.call_in_turn(share)
 
 
-async def _in_turn(slot: StateSlot, function: Callable[[], T]) -> T:
+async def _await_in_turn(slot: StateSlot, function: Callable[[], T]) -> T:
+    """Calls a function in the slot's next free turn, and returns its result."""
     outcome = Outcome[T]()
 
     def call() -> None:
@@ -215,4 +216,4 @@ async def _arrays(states: States, slot: StateSlot) -> dict[str, Array]:
         contents.hold()
         return job
 
-    return await (await _in_turn(slot, start)).wait()
+    return await (await _await_in_turn(slot, start)).wait()

@@ -130,7 +130,8 @@ class States:
     ) -> list[Outputs]:
         """Runs the batch once. If a pool is full it grows, and the run starts again, having written only fresh rows."""
         befores = [turn.before for turn in turns if turn.before]
-        pools, headroom = befores[0].pools, len(self.open_slots) > len(turns) and not run.exact
+        pools = befores[0].pools
+        headroom = len(self.open_slots) > len(turns) and not run.exact  # Other states may want rows meanwhile.
         unpooled = {y: x for y, x in turns[0].slot.pairs if x in befores[0].unpooled} if befores[0].unpooled else {}
         while True:
             rows = RowWriter(pools, [x.lists for x in befores], headroom)

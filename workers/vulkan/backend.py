@@ -1,7 +1,7 @@
 """The Vulkan backend: a device, its queue workers, and the recordings that they replay."""
 
-from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -26,7 +26,6 @@ from lahar.workers.vulkan.size_table import TableMemory
 from lahar.workers.vulkan.vendors import is_lavapipe
 
 MOST_RECORDINGS = 64
-
 
 _RUNS = attrgetter("runs")
 
@@ -87,7 +86,9 @@ class VulkanBackend(Backend):
             return []
         first, used = segments[0], tuple(blocks.values())
         workers, families = _idlest(self.queue_workers, segments)
-        copies = min(first.repeats, 1 << (len(sizes) - 1).bit_length()) if len(sizes) > 1 == len(segments) else 1
+        copies = 1
+        if len(sizes) > 1 and len(segments) == 1:  # A loop. Powers of two let loops of similar length share recordings.
+            copies = min(first.repeats, 1 << (len(sizes) - 1).bit_length())
         recording = self._recordings.get(entry := (key, used, families, copies))
         apply_or_journal(self._begin_use, workers, entry)
         try:
@@ -114,9 +115,8 @@ class VulkanBackend(Backend):
     def spills(self, kernels: Sequence[Kernel]) -> dict[Kernel, int]:
         return {kernel: statistics.spills(reported) for kernel, reported in self.pipelines.statistics(kernels).items()}
 
-    @asynccontextmanager
-    async def precompiling(self) -> AsyncIterator[Callable[[Kernel], None]]:
-        yield lambda kernel: self._precompiler.offer(kernel, busy=any(map(_RUNS, self.queue_workers)))
+    def precompile(self, kernel: Kernel) -> None:
+        self._precompiler.offer(kernel, busy=any(map(_RUNS, self.queue_workers)))
 
     async def compile_kernels(self, kernels: Sequence[Kernel]) -> None:
         await ensure_task()

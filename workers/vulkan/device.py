@@ -126,15 +126,7 @@ def _create_device(wanted: str | int, most_queues: int) -> tuple[Device, ExitSta
         # The first queue of every family comes before any second, since families are what overlap on most cards.
         offered = ((i, family) for family, n in adapter.queue_families.items() for i in range(n))
         slots = sorted(offered, key=lambda slot: slot[0])[:most_queues]
-        queues = [
-            vk.struct(
-                "DeviceQueueCreateInfo",
-                queueFamilyIndex=family,
-                queueCount=count,
-                pQueuePriorities=vk.array("float", [1.0] * count),
-            )
-            for family, count in Counter(family for _, family in slots).items()
-        ]
+        queues = _queue_infos(slots)
         features, extensions = _features(adapter)
         extensions += adapter.extensions & {"VK_KHR_portability_subset"}
         if adapter.takes_host_pages:
@@ -152,6 +144,19 @@ def _create_device(wanted: str | int, most_queues: int) -> tuple[Device, ExitSta
             handle = vk.output("CreateDevice", "VkDevice", adapter.handle, info, vk.ffi.NULL)
         owner.callback(vk.call, "DestroyDevice", handle, vk.ffi.NULL)
         return Device(instance, adapter, handle, slots), owner.pop_all()
+
+
+def _queue_infos(slots: Sequence[tuple[int, int]]) -> list[Any]:
+    """Returns a VkDeviceQueueCreateInfo for each family among `slots`."""
+    return [
+        vk.struct(
+            "DeviceQueueCreateInfo",
+            queueFamilyIndex=family,
+            queueCount=count,
+            pQueuePriorities=vk.array("float", [1.0] * count),
+        )
+        for family, count in Counter(family for _, family in slots).items()
+    ]
 
 
 def _features(adapter: Adapter) -> tuple[Any, list[str]]:

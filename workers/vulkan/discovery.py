@@ -14,8 +14,7 @@ from lahar.workers.vulkan import missing_driver, vk
 from lahar.workers.vulkan.adapter import Adapter, describe
 from lahar.workers.vulkan.vendors import target_of
 
-_KINDS = ("discrete", "integrated", "virtual", "other", "software")
-"""The kinds of device, best first."""
+_BEST_FIRST = ("discrete", "integrated", "virtual", "other", "software")
 
 _PORTABILITY = "VK_KHR_portability_enumeration"
 """The loader hides MoltenVK from an instance that does not ask for this."""
@@ -115,7 +114,7 @@ def ranked(found: list[Adapter]) -> list[Adapter]:
             drivers.setdefault(name, adapter.properties["driverID"])
     kept = [x for x in found if all(drivers[name] == x.properties["driverID"] for name in _identifiers(x))]
     return sorted(
-        kept, key=lambda x: (x.kind == "software", _driver_rank(x) > 0, _KINDS.index(x.kind), -x.memory_bytes)
+        kept, key=lambda x: (x.kind == "software", _driver_rank(x) > 0, _BEST_FIRST.index(x.kind), -x.memory_bytes)
     )
 
 

@@ -59,27 +59,17 @@ def allocate_table(device: Device, size: int) -> VulkanAllocation:
 def _allocate(
     device: Device, size: int, usage: int, choose_type: Callable[[int], int], *, staging: bool, mapped: bool
 ) -> VulkanAllocation:
-    families, addressed = device.families, bool(usage & vk.BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT)
+    """Creates a buffer, allocates and binds its memory, and maps it or takes its address as `usage` asks."""
+    addressed = bool(usage & vk.BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT)
     if len(device.allocations) >= (most := device.adapter.properties["maxMemoryAllocationCount"]):
         raise OutOfMemoryError(f"{device.adapter.name} allows {most:,} allocations. Close some models or tensors.")
-    host = vk.EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT * (
-        device.adapter.takes_host_pages and size >= HUGE_PAGE
-    )
+    imported = device.adapter.takes_host_pages and size >= HUGE_PAGE
     with ExitStack() as owner:
-        buffer = device.create(
-            owner,
-            "Buffer",
-            pNext=vk.struct("ExternalMemoryBufferCreateInfo", handleTypes=host) if host else vk.ffi.NULL,
-            size=size,
-            usage=usage,
-            sharingMode=vk.SHARING_MODE_CONCURRENT if len(families) > 1 else vk.SHARING_MODE_EXCLUSIVE,
-            queueFamilyIndexCount=len(families),
-            pQueueFamilyIndices=vk.array("uint32_t", families),
-        )
+        buffer = _create_buffer(device, owner, size, usage, imported=imported)
         needs = vk.output("GetBufferMemoryRequirements", "VkMemoryRequirements", device.handle, buffer)
         margin = device.target.margin
         total, allowed, pages = needs.size + 2 * margin, needs.memoryTypeBits, vk.ffi.NULL
-        if host:
+        if imported:
             total += -total % device.adapter.properties["minImportedHostPointerAlignment"]
             pages, allowed = _host_pages(device, owner, total, allowed)
         kind, wanted = choose_type(allowed), vk.MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT * addressed
@@ -104,6 +94,21 @@ def _allocate(
             asked = vk.struct("BufferDeviceAddressInfo", buffer=buffer)
             address = vk.call("GetBufferDeviceAddress", device.handle, asked)
         return VulkanAllocation(size, staging, contents, buffer, memory, coherent, address, owner.pop_all())
+
+
+def _create_buffer(device: Device, owner: ExitStack, size: int, usage: int, *, imported: bool) -> vk.Handle:
+    """Creates a buffer that all the device's queues may use. An `imported` one is for memory from `_host_pages`."""
+    host = vk.EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
+    return device.create(
+        owner,
+        "Buffer",
+        pNext=vk.struct("ExternalMemoryBufferCreateInfo", handleTypes=host) if imported else vk.ffi.NULL,
+        size=size,
+        usage=usage,
+        sharingMode=vk.SHARING_MODE_CONCURRENT if len(device.families) > 1 else vk.SHARING_MODE_EXCLUSIVE,
+        queueFamilyIndexCount=len(device.families),
+        pQueueFamilyIndices=vk.array("uint32_t", device.families),
+    )
 
 
 def _host_pages(device: Device, owner: ExitStack, size: int, allowed: int) -> tuple[vk.Handle, int]:

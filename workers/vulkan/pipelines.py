@@ -118,27 +118,33 @@ class Pipelines:
             if pipeline.handle is None:
                 self._compile(pipeline, kernel)
 
-    def _compile(self, pipeline: Pipeline, kernel: Kernel) -> None:
+    def _create_layouts(self, owner: ExitStack, kernel: Kernel) -> tuple[vk.Handle, vk.Handle]:
+        """Returns the layout of a kernel's descriptor set, and that of its pipeline."""
         device, stage = self._device, vk.SHADER_STAGE_COMPUTE_BIT
         bindings = [
             {"binding": number, "descriptorType": kind, "descriptorCount": 1, "stageFlags": stage}
             for number, kind in descriptor_types(kernel).items()
         ]
+        set_layout = device.create(
+            owner,
+            "DescriptorSetLayout",
+            bindingCount=len(bindings),
+            pBindings=vk.array("VkDescriptorSetLayoutBinding", bindings),
+        )
+        layout = device.create(
+            owner,
+            "PipelineLayout",
+            setLayoutCount=1,
+            pSetLayouts=vk.array("VkDescriptorSetLayout", [set_layout]),
+            pushConstantRangeCount=1,
+            pPushConstantRanges=vk.struct("PushConstantRange", stageFlags=stage, size=4 * device.target.push_words),
+        )
+        return set_layout, layout
+
+    def _compile(self, pipeline: Pipeline, kernel: Kernel) -> None:
+        device = self._device
         with ExitStack() as owner, ExitStack() as temporary:
-            pipeline.set_layout = device.create(
-                owner,
-                "DescriptorSetLayout",
-                bindingCount=len(bindings),
-                pBindings=vk.array("VkDescriptorSetLayoutBinding", bindings),
-            )
-            pipeline.layout = device.create(
-                owner,
-                "PipelineLayout",
-                setLayoutCount=1,
-                pSetLayouts=vk.array("VkDescriptorSetLayout", [pipeline.set_layout]),
-                pushConstantRangeCount=1,
-                pPushConstantRanges=vk.struct("PushConstantRange", stageFlags=stage, size=4 * device.target.push_words),
-            )
+            pipeline.set_layout, pipeline.layout = self._create_layouts(owner, kernel)
             code = vk.ffi.from_buffer("uint32_t[]", kernel.spirv)
             module = device.create(temporary, "ShaderModule", codeSize=len(kernel.spirv), pCode=code)
             size = vk.struct("PipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=kernel.subgroup)
@@ -146,7 +152,7 @@ class Pipelines:
                 "PipelineShaderStageCreateInfo",
                 pNext=size if kernel.subgroup and can_require_subgroups(device.adapter) else vk.ffi.NULL,
                 flags=vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT if kernel.subgroup else 0,
-                stage=stage,
+                stage=vk.SHADER_STAGE_COMPUTE_BIT,
                 module=module,
                 pName=vk.array("char", kernel.entry.encode()),
             )

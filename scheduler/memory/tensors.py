@@ -74,13 +74,11 @@ class Tensor:
     def view(self, shape: Iterable[int] | int) -> Tensor:
         """Returns the same memory in another shape, in which one size may be -1. It stays valid if this one closes."""
         sizes, count = list(shape) if isinstance(shape, Iterable) else [shape], math.prod(self.shape)
-        if sizes.count(-1) == 1 and 0 not in sizes:
-            sizes[sizes.index(-1)] = count // -math.prod(sizes)
-        if math.prod(as_shape(sizes, "a view's shape")) != count:
+        if sizes.count(-1) == 1 and (others := math.prod(as_shape([n for n in sizes if n != -1], "a view's shape"))):
+            sizes[sizes.index(-1)] = count // others
+        if math.prod(new_shape := as_shape(sizes, "a view's shape")) != count:
             raise InputError(f"a tensor of shape {self.shape} cannot be viewed as {tuple(sizes)}")
-        return self._home.adopt(
-            self._home.device_array(self)._replace(shape=as_shape(sizes, "a view's shape")), self.name
-        )
+        return self._home.adopt(self._home.device_array(self)._replace(shape=new_shape), self.name)
 
     def close(self) -> None:
         """Frees the tensor, once the runs that use it have ended."""

@@ -34,7 +34,7 @@ def batch_key(feeds: Feeds, axes: BatchAxes) -> Hashable:
     return tuple(
         (*array.shape[: axes.inputs[name]], *array.shape[axes.inputs[name] + 1 :])
         if name in axes.inputs
-        else (array.shape, hashlib.blake2b(array.ravel().data).digest())
+        else (array.shape, hashlib.blake2b(array.ravel().view(np.uint8).data).digest())
         for name, array in feeds.arrays.items()
     )
 

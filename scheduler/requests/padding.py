@@ -7,6 +7,7 @@ import numpy as np
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.formulas import Shapes
+from lahar.graphs.ir.layers import container_of
 from lahar.graphs.model.graph import Graph
 from lahar.scheduler.runtime.feeds import Feeds
 
@@ -18,7 +19,7 @@ class Padding:
         self._multiples = {
             name: [multiples.get(size, 1) if isinstance(size, str) else 1 for size in declared.shape]
             for name, declared in graph.inputs.items()
-            if declared.shape and any(size in multiples for size in declared.shape)
+            if declared.shape and not container_of(declared) and any(size in multiples for size in declared.shape)
         }
         named = sorted({size for _, shape in graph.inputs.values() for size in shape or () if isinstance(size, str)})
         if unknown := [name for name in multiples if name not in named]:

@@ -81,6 +81,8 @@ def test_misuse_is_named(runner):
         mistakes = {
             "another engine": lambda: stranger.run({"x": tensor}),
             "cannot be viewed": lambda: tensor.view((7,)),
+            "a view's shape must consist": lambda: tensor.view(("7", -1)),
+            "there is no output .'y'.": lambda: runner.run({"x": X}, keep=[["y"]]),
             "there is no output 'z'": lambda: runner.run({"x": X}, keep=["z"]),
             "cannot be written into": lambda: runner.run({"x": X[:1]}, into={"y": tensor}),
             "but the tensor is int32": lambda: runner.run({"x": runner.empty((1, 1), "int32")}),

@@ -2,7 +2,9 @@ import itertools
 import sys
 import threading
 
+import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
@@ -62,6 +64,26 @@ def test_inputs_without_a_batch_axis_must_be_equal_to_be_joined(load, batches):
     results = runner.stream([{"x": [[1]], "scale": scale} for scale in (2, 3, 2)], max_delay=NEVER)
     assert [result["y"].item() for result in results] == [2, 3, 2]
     assert sorted(batches) == [(1, 1), (2, 1)]
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.int4])
+def test_inputs_without_a_batch_axis_may_be_of_types_that_numpy_lacks(dtype, load, batches):
+    graph = graph_of(lambda b, x, scale: x * b.Cast(scale, to=onnx.TensorProto.FLOAT), x=("batch", 1), scale=(dtype, 1))
+    items = [{"x": [[5]], "scale": np.array([scale], dtype)} for scale in (2, 3, 2)]
+    assert [result["y"].item() for result in load(graph).stream(items, max_delay=NEVER)] == [10, 15, 10]
+    assert sorted(batches) == [(1, 1), (2, 1)]
+
+
+def test_pad_leaves_an_optional_input_with_the_same_axis_alone(load):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 18]>
+        add (float[batch, length] x, optional(float[1, length]) bias) => (float[batch, length] y) {
+            element = OptionalGetElement(bias)
+            y = Add(x, element)
+        }
+    """)
+    items = [{"x": [[1, 2, 3]], "bias": [[10, 20, 30]]}]
+    assert [r["y"].tolist() for r in load(lahar.load(model)).stream(items, pad={"length": 4})] == [[[11, 22, 33]]]
 
 
 def test_rows_that_are_not_independent_go_singly_and_the_log_says_why(load, batches, caplog):

@@ -37,6 +37,8 @@ from lahar.workers.opening import DeviceChoice, chosen_devices, open_backend
 
 @dataclass(frozen=True)
 class LiveTensor:
+    """One of the caller's open tensors, as `Memory.tensors` lists it."""
+
     name: str
     shape: tuple[int, ...]
     dtype: DType

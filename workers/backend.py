@@ -22,7 +22,7 @@ class Allocation:
     staging: bool
     """Whether it is host memory that the device copies to and from."""
     mapped: Array | None
-    """Its bytes, if the host can reach them."""
+    """The allocation's bytes, if the host can reach them."""
 
 
 class Block(NamedTuple):

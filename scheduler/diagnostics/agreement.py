@@ -29,6 +29,7 @@ def disagreement(step: Step, sizes: Sizes, operands: Mapping[Value, Array], *res
 
 @np.errstate(all="ignore")
 def _difference(step: Step, result: Value, sizes: Sizes, operands: Mapping[Value, Array], got: Array) -> str | None:
+    """Describes the elements of one result that no rounding could explain, or returns None if there are none."""
     got = got.astype(wide := wide_type(got.dtype), copy=False)
     low = high = expected = evaluate(result, sizes, operands).astype(wide, copy=False)
     slack, random = _slack(step, expected), np.random.default_rng(0)

@@ -21,6 +21,8 @@ MARGIN = 0.97
 
 
 class TuningResult(NamedTuple):
+    """How the candidate kernels did on one step."""
+
     layer: str
     seconds: dict[str, float]
     """The time of each candidate that was right, in the order of their estimated costs."""
@@ -31,6 +33,8 @@ class TuningResult(NamedTuple):
 
 
 class Autotuner(Stepper):
+    """An observer that races the kernels for each distinct step. `save` keeps the winners for later plans."""
+
     def __init__(self, executable: Executable) -> None:
         super().__init__(executable)
         self._target = executable.backend.target

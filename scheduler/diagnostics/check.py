@@ -10,6 +10,8 @@ from lahar.workers.commands import Command, Dispatch
 
 
 class Checker(Stepper):
+    """An observer that compares every step with the host, and raises DeviceError at the first that differs."""
+
     async def run_step(self, paused: PausedRun, step: Step, commands: Sequence[Command]) -> None:
         if isinstance(step.result.primitive, Custom):  # The host has nothing to compare it with.
             await paused.execute(commands)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 @dataclass(frozen=True, kw_only=True)
 class ProfileStep:
+    """One step of a `Profile`."""
+
     name: str
     """The name of the layer that does most of the step's work."""
     operator: str

@@ -28,7 +28,7 @@ class Need(NamedTuple):
     """A request for one block."""
 
     size: int
-    """In bytes, and a multiple of the target's alignment."""
+    """The block's bytes, which are a multiple of the target's alignment."""
     kind: BlockKind
 
 

@@ -14,6 +14,8 @@ SHARES = 32
 
 @dataclass
 class Budget:
+    """The limits on one device's memory, and what has been allocated against them, in bytes."""
+
     limit: int
     resident_limit: int | None = None
     """A bound on the whole process, which also holds what Lahar did not allocate."""

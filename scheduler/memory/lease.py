@@ -16,7 +16,7 @@ class Lease:
     fully_reserved: bool = False
     """True while its run has all the memory that it needs, and so will release it soon without anyone's help."""
     users: Callable[[], Iterable[Hashable]] | None = None
-    """If set, it lists the holders that this lease lasts for. A bundle's lasts for the programs and runs that use it.
+    """If set, the lease lasts as long as the holders that this returns, as a bundle's does for its programs and runs.
     """
     resuming: bool = False
     """Whether its run has finished a stage, and holds that stage's results."""

@@ -49,6 +49,8 @@ class Preempted(Exception):
 
 
 class Usage(NamedTuple):
+    """Bytes, as in the fields of `engine.memory()` with these names."""
+
     used: int
     busy: int
     free: int
@@ -57,6 +59,8 @@ class Usage(NamedTuple):
 
 @dataclass(eq=False)
 class _Waiter:
+    """A request in the queue. `outcome` is None until it has been granted or refused."""
+
     lease: Lease
     needs: Sequence[Need]
     outcome: list[Block] | LaharError | None = None
@@ -64,6 +68,8 @@ class _Waiter:
 
 
 class MemoryManager:
+    """Grants one device's blocks to leases. The module's docstring has its invariants."""
+
     def __init__(self, backend: Backend, budget: Budget, chrome_traces: ChromeTraces) -> None:
         self.budget, self._backend, self._chrome_traces = budget, backend, chrome_traces
         self.store: TensorStore[Block] = TensorStore(self._dispose)

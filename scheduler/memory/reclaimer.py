@@ -39,6 +39,8 @@ Remedy = Callable[[Requester | None], Awaitable[bool]]
 
 
 class Shrinkable(Protocol):
+    """Pools, as far as the reclaimer knows them."""
+
     async def shrink(self) -> bool:
         """Gives back the memory that it does not need, and returns whether there was any."""
 

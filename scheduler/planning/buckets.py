@@ -59,6 +59,7 @@ class Footprint(NamedTuple):
 
 
 def footprint(trace: Trace, schedule: Schedule, layouts: Mapping[Value, Layout]) -> Footprint:
+    """Collects from a scheduled program what choosing its buckets needs."""
     pools: dict[Symbol, int] = {}
     for pool in trace.pooling.pools.values() if trace.pooling else ():
         for symbol in symbols(pool.shape[0]):

@@ -51,6 +51,8 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class PlanStep:
+    """One step of a `Plan`."""
+
     layers: tuple[str, ...]
     """The layers that the step computes, wholly or in part."""
     worker: str

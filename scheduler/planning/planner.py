@@ -79,6 +79,8 @@ A run on pools always gets the most, so that a token is one submission.
 
 
 class Planner:
+    """Makes one program's plans. The module's docstring has their invariants."""
+
     def __init__(self, stage: Stage, program: Program, schedule: Schedule, target: Target) -> None:
         self.stage, self.program, self.schedule, self.target = stage, program, schedule, target
         self.kernels = Kernels(program.layouts, target)
@@ -207,6 +209,7 @@ class Planner:
         return self.kernels.launches(step, bucket, self.kernels.choose(step, bucket), pieces)
 
     def _dispatch(self, launch: Launch, step: Step, regions: Mapping[Value, Region]) -> Dispatch:
+        """Binds a launch to the regions of its step's tensors, or to the parts of them that its windows select."""
         bindings, tensors = [], step.tensors
         for slot in launch.kernel.slots:
             region = regions[tensors[slot.tensor]]

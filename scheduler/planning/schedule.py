@@ -9,6 +9,8 @@ from lahar.scheduler.planning.arena import Lifetime
 
 @dataclass(frozen=True)
 class Schedule:
+    """The order of a program's steps, and what follows from it for their tensors. No size affects it once made."""
+
     steps: tuple[Step, ...]
     queues: tuple[int, ...]
     """Which of a run's queues takes each step."""

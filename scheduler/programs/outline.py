@@ -23,6 +23,8 @@ ScheduledProgram: TypeAlias = "tuple[Program, Schedule]"
 
 @dataclass(frozen=True, eq=False)
 class Outline:
+    """What a run needs of a program, as plain data that can be read without importing the compiler."""
+
     name: str
     """A random name for the keys of the program's plans. Two programs of one stage may order their weights differently.
     """

@@ -40,6 +40,8 @@ from lahar.workers.eager import Eager, apply_or_journal
 
 @dataclass(eq=False)
 class _Batch:
+    """Requests that will run together. `kind` is None for a request that runs alone, and `job` is set at the start."""
+
     kind: BatchKind | None
     requests: dict[Request, None]
     rows: int = 0
@@ -54,6 +56,8 @@ class _Batch:
 
 
 class RequestQueue:
+    """Joins one model's requests into batches, and starts them. The module's docstring has its invariants."""
+
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher, self._executable = dispatcher, dispatcher.replicas.first
         self._jobs = self._executable.jobs

@@ -40,7 +40,7 @@ class Request(Outcome[Outputs]):
     is_batchable = True
     """Whether its feeds and outputs are all host arrays and no observer watches it, so that it may share a batch."""
     turn: Turn | None = None
-    """Its place in its state's queue, if it has a state."""
+    """The request's place in its state's queue, if it has a state."""
     observer: Observer | None = None
     epoch: Epoch | None = None
     """Set for the parts of one request, which must all see the same parameters."""
@@ -51,7 +51,7 @@ class Request(Outcome[Outputs]):
     deadline = math.inf
     rows = 1
     padded: Feeds | None = None
-    """Its feeds with a stream's padding. They replace `feeds` if one trace holds for both."""
+    """The feeds with a stream's padding. They replace `feeds` if one trace holds for both."""
     unpadded: Shapes | None = None
     """The shapes to trim its outputs to, once the padded feeds have been taken."""
 

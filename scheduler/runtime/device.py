@@ -11,6 +11,8 @@ from lahar.workers.backend import Backend
 
 @dataclass(eq=False)
 class Device:
+    """A backend, with the tensors, the weights and the reclaimer that all models on it share."""
+
     backend: Backend
     tensors: DeviceTensors
     weights: WeightStore

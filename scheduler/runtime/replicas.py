@@ -32,6 +32,8 @@ TIMED_RUNS = 8
 
 @dataclass(eq=False)
 class Replica:
+    """A model's executable on one device, and how fast its last runs there were."""
+
     device: Device
     executable: Executable
     seconds_per_element: deque[float] = field(default_factory=lambda: deque(maxlen=TIMED_RUNS))
@@ -44,6 +46,8 @@ class Replica:
 
 
 class Replicas:
+    """A model's replicas, in the order of the engine's devices."""
+
     def __init__(self, replicas: Sequence[Replica]) -> None:
         self.all = replicas
         self.first = replicas[0].executable

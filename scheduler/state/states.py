@@ -27,6 +27,8 @@ MOST_CACHED = 16
 
 
 class States:
+    """Runs one model's states on one device, and keeps the pools that they share."""
+
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
         self.open_slots: set[StateSlot] = set()

@@ -35,6 +35,8 @@ _PROPERTIES = {
 
 
 class Heap(NamedTuple):
+    """One of a device's memory heaps."""
+
     number: int
     size: int
     budget: int

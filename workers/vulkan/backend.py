@@ -81,6 +81,7 @@ class VulkanBackend(Backend):
         key: Hashable = None,
         sizes: Sequence[Sizes] = (NO_SIZES,),
     ) -> list[Span]:
+        """Finds or makes the recording, writes the sizes to its table, and has the workers submit it."""
         self._device.check()
         if not segments:
             return []
@@ -126,6 +127,7 @@ class VulkanBackend(Backend):
         self._device.drain()
 
     async def measure(self, segments: Sequence[Segment], blocks: Mapping[BlockName, Block]) -> list[Span]:
+        """Times each command with timestamp queries, or on the host if the queues have no clocks."""
         self._device.check()
         timed = [worker for worker in self.queue_workers if worker.queue.family in self._clocks]
         if not segments or len(timed) < _queues(segments):

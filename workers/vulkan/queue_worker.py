@@ -43,10 +43,7 @@ POLL_INTERVAL = 5e-3
 """How many seconds a caller's thread waits for the device before it looks whether the loop wants the engine back."""
 
 SPIN = 250e-6
-"""For how many seconds before a GPU is due to finish, and after, a wait in place polls and does not sleep.
-
-A sleeping thread learns of the end only after an interrupt and a wake-up. Each poll releases the GIL.
-"""
+"""A wait in place polls, and does not sleep, from this many seconds before a GPU is due until as many after. …"""
 
 
 @dataclass(eq=False)
@@ -113,7 +110,7 @@ class QueueWorker(trio.abc.Instrument):
         # A software driver needs every core for itself, and any driver's threads need one.
         self._spins = device.adapter.kind in ("discrete", "integrated") and cores() > 1
         self._durations: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
-        """If it spins, how many seconds each array of command buffers took when it last ran alone."""
+        """How many seconds each array of command buffers took when it last ran alone. It is kept only for spinning."""
 
     async def perform(self, commands: Any, *, brief: bool) -> Span:
         """Runs a run's only segment, without a task if it can. However it ends, the device is done with it by then."""

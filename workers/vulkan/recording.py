@@ -64,6 +64,8 @@ def record(
 
 
 class _Recorder:
+    """Writes the command buffers of one recording, with the descriptor sets and views that they need."""
+
     def __init__(
         self,
         device: Device,
@@ -134,6 +136,7 @@ class _Recorder:
         return allocation_of(block), block.offset + region.offset, min(region.size, block.size - region.offset)
 
     def _dispatch(self, buffer: vk.Handle, dispatch: Dispatch, copy: int) -> None:
+        """Records one dispatch: its pipeline, descriptors and push constants, and then the launch."""
         pipeline, compute = self._pipelines[dispatch.kernel], vk.PIPELINE_BIND_POINT_COMPUTE
         words, described = list(dispatch.constants), []
         if dispatch.sizes:
@@ -174,6 +177,7 @@ class _Recorder:
         return descriptors
 
     def _view(self, region: Region) -> Any:
+        """Returns a texel buffer view of a region, which all the recording's dispatches share."""
         if region not in self._views:
             allocation, offset, size = self._locate(region)
             room, target = allocation.size - offset, self._device.target
@@ -192,6 +196,7 @@ class _Recorder:
         return self._views[region]
 
     def _allocate_sets(self, kernels: Sequence[Kernel]) -> Any:
+        """Allocates a descriptor set for each of these dispatches' kernels, from a pool of just that size."""
         sizes = list(Counter(kind for kernel in kernels for kind in self._types[kernel].values()).items())
         pool = self._device.create(
             self._owner,

@@ -79,6 +79,7 @@ def _faults(adapter: Adapter) -> Iterator[dict[str, Any]]:
 
 
 def target_of(adapter: Adapter) -> Target:
+    """Returns the target that the driver's limits and features allow, less what its known faults rule out."""
     properties, subgroup = adapter.properties, _subgroup(adapter)
     software = adapter.kind == "software" and subgroup > 1
     mesa = int(version[1]) if (version := re.search(r"llvmpipe Mesa (\d+)", adapter.driver)) else 0

@@ -7,6 +7,7 @@ dispatch is over. A token, which is all short dispatches, then takes as long as 
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,9 @@ TASKS, OWN_NAME = Path("/proc/self/task"), Path("/proc/thread-self/comm")
 
 MARK = "lahar lavapipe"
 """A thread inherits its creator's name, so this tells the driver's threads from others that start meanwhile."""
+
+NAMING_TIMEOUT = 0.25
+"""The most seconds to wait for the driver's new threads to name themselves."""
 
 
 @contextmanager
@@ -48,10 +52,20 @@ def compute_threads(names: dict[int, str]) -> list[int]:
 
 
 def _names_of_threads(known: set[str]) -> dict[int, str]:
-    """Returns the names of this process's threads that are not `known`, oldest first."""
-    names = {}
-    for thread in os.listdir(TASKS):
-        with suppress(OSError):  # It has ended.
-            if thread not in known:
-                names[int(thread)] = (TASKS / thread / "comm").read_text(errors="replace").rstrip("\n")
-    return names
+    """Returns the names of this process's threads that are not `known`, oldest first.
+
+    A thread names itself when it first runs, which on a busy machine is some time after its creation. So this waits
+    until each of the driver's threads has another name or has gone to sleep.
+    """
+    deadline = time.monotonic() + NAMING_TIMEOUT
+    while True:
+        names, are_final = {}, True
+        for thread in os.listdir(TASKS):
+            with suppress(OSError):  # It has ended.
+                if thread not in known:
+                    head, _, fields = (TASKS / thread / "stat").read_text(errors="replace").rpartition(") ")
+                    names[int(thread)] = name = head.partition("(")[2]
+                    are_final &= name != MARK or fields.startswith("S")
+        if are_final or time.monotonic() > deadline:
+            return names
+        time.sleep(1e-4)

@@ -2,6 +2,8 @@
 
 import os
 import sys
+import time
+from unittest.mock import Mock
 
 import pytest
 
@@ -26,6 +28,20 @@ def test_a_thread_that_the_program_starts_meanwhile_is_not_taken_for_the_drivers
     names = [pinning.MARK, "llvmpipe-0", "python", "llvmpipe-1", "python", *[pinning.MARK] * 3]
     assert pinning.compute_threads(dict(enumerate(names))) == [5, 6]
     assert pinning.compute_threads({1: pinning.MARK}) == []
+
+
+def test_a_thread_that_has_not_run_yet_is_given_time_to_name_itself(monkeypatch, tmp_path):
+    (stat := tmp_path / "7" / "stat").parent.mkdir()
+    stat.write_text(f"7 ({pinning.MARK}) R 1")
+    monkeypatch.setattr(pinning, "TASKS", tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(pinning, "NAMING_TIMEOUT", 0)
+        assert pinning._names_of_threads(set()) == {7: pinning.MARK}
+    monkeypatch.setattr(pinning, "NAMING_TIMEOUT", 60)
+    monkeypatch.setattr(
+        pinning, "time", Mock(monotonic=time.monotonic, sleep=lambda _: stat.write_text("7 (a) b) S 1"))
+    )
+    assert pinning._names_of_threads(set()) == {7: "a) b"}
 
 
 def test_a_failure_leaves_the_thread_its_name():

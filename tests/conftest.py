@@ -73,14 +73,16 @@ def kind_of(item):
 
 
 def on_one_target_each(items, validation):
-    """Compiling kernels is most of the tests' time, so a test of `load` compiles them for one target in each run.
+    """Compiling kernels is most of the tests' time, so a test compiles them for one target in each run.
 
     Without validation that is the first that it allows, which is the driver's own. Under validation it is a stand-in
     for a GPU or, for one test in four, the driver's own again. A test marked `every_target` keeps them all.
+    So does a test of `device` that never runs under validation.
     """
     cases, kept = defaultdict(list), set()
     for item in items:
-        if parameters_of(item).get("load", "host") == "host" or item.get_closest_marker("every_target"):
+        never_validated = "device" in parameters_of(item) and item.get_closest_marker("no_device")
+        if kind_of(item) in (None, "host") or never_validated or item.get_closest_marker("every_target"):
             kept.add(item)
         else:
             cases[re.sub(rf"(?<=[\[-]){kind_of(item)}(?=[\]-])", "", item.nodeid, count=1)].append(item)

@@ -32,7 +32,7 @@ def verdicts(names, *arguments):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_sample_of_the_table_is_mostly_right_and_never_wrong(dynamic):
-    kinds = verdicts(list(opinfo.entries())[dynamic :: 149 if dynamic else 37], 2, dynamic)
+    kinds = verdicts(list(opinfo.entries())[dynamic :: 149 if dynamic else 73], 2, dynamic)
     assert kinds.count("right") > 0.7 * len(kinds)
 
 

@@ -1,5 +1,7 @@
 """Parameters compile as constants do, and a program is compiled again only if what it assumed of them has failed."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -68,8 +70,13 @@ def precision_on(load, precision):
 
 
 @only_on("vulkan", "discrete")
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("model", "precision"),
+    [
+        pytest.param(*case, marks=[pytest.mark.slow] * (case == (attention, "fp16")))  # Its kernel compiles slowly.
+        for case in itertools.product(MODELS, ["fp32", "fp16"])
+    ],
+)
 def test_parameters_get_the_kernels_the_memory_and_the_answer_of_constants(load, traces, model, precision):
     feeds, precision = {"x": MODELS[model][0]}, precision_on(load, precision)
     parameters, weights = list(map(Parameter, weights_for(model, 0))), weights_for(model, 1)

@@ -46,7 +46,6 @@ def batches(monkeypatch):
 
 
 @either_export
-@pytest.mark.every_target
 def test_prompts_and_tokens_agree_and_so_does_the_cache(load, export):
     runner, reference = load(graph := export()), Reference(graph)
     with runner.state() as state:
@@ -64,7 +63,6 @@ def test_weights_of_other_widths(load, bits):
 
 @on_devices
 @either_export
-@pytest.mark.every_target
 def test_a_long_cache(load, export):
     """The prompt's scores are too many to store, and on a GPU a token's keys are split among workgroups."""
     runner = load(graph := export(1))

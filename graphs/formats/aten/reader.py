@@ -125,7 +125,8 @@ class Reader:
     def _lowered(self, node: Node) -> Any:
         fakes = node.meta.get("val")
         is_complex = has_complex((fakes, map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))))
-        if not (lowering := (COMPLEX_LOWERINGS if is_complex else LOWERINGS).get(node.target)):
+        lowerings = COMPLEX_LOWERINGS if is_complex else LOWERINGS
+        if not (lowering := lowerings.get(node.target) or lowerings.get(str(node.target))):
             raise UnsupportedError("Lahar lacks this operator" + " for complex numbers" * is_complex)
         if isinstance(fakes, torch.Tensor):
             check_plain(fakes)

@@ -20,6 +20,8 @@ def lowers(*operators: Any) -> Callable[[Function], Function]:
     It gets a `Tensor` for each tensor, and a `Number` for each size or scalar. It may return a wider type than the
     operator has, since the reader casts its result, and None for one of several results that is not used. It raises
     `UnsupportedError` for what it cannot do.
+
+    Another library's operator is given by its name, since it exists only once that library has been imported.
     """
     return _entering(LOWERINGS, operators)
 

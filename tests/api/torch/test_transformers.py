@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from lahar._torch import mirrors, parts
 from tests.answers import from_hub
-from tests.api.torch.compiling import compiled
+from tests.api.torch.compiling import assert_as_eager, compiled
 
 pytestmark = pytest.mark.no_device
 
@@ -64,6 +64,12 @@ def unet():
     ).eval()
 
 
+def small_mixtral():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=20_000, num_hidden_layers=2, num_local_experts=4, **sizes)
+    return transformers.MixtralForCausalLM(config).eval()
+
+
 MODELS = {
     "minilm": (lambda: pretrained(MINILM), tokens),
     "resnet50": (lambda: pretrained("microsoft/resnet-50", "AutoModelForImageClassification"), pictures_of_any_size),
@@ -73,6 +79,7 @@ MODELS = {
     "t5": (lambda: pretrained("google-t5/t5-small", "AutoModelForSeq2SeqLM"), two_texts),
     "gpt2": (lambda: pretrained("openai-community/gpt2", "AutoModelForCausalLM"), tokens),
     "smollm2": (lambda: pretrained(SMOLLM2, "AutoModelForCausalLM"), tokens),
+    "mixtral": (small_mixtral, tokens),
     "unet": (unet, latents),
 }
 
@@ -103,6 +110,14 @@ def test_a_model_agrees_with_eager_mode_at_changing_sizes(name, dtype):
         else:
             truth = exact(**{key: x.float() if x.is_floating_point() else x for key, x in given.items()})[0]
             assert error(got, truth) < 2 * error(expected, truth)
+
+
+def test_the_experts_of_transformers_run_on_the_device():
+    import transformers.integrations.moe  # noqa: F401, since that defines the operator.
+
+    x, experts = torch.randn(7, 16), torch.randn(3, 16, 8)
+    calls = [(x, experts, torch.tensor(ends, dtype=torch.int32)) for ends in ([2, 2, 7], [0, 7, 7], [1, 3, 4])]
+    assert_as_eager(lambda *given: torch.ops.transformers.grouped_mm_fallback(*given), *calls)
 
 
 def small_llama():

@@ -100,3 +100,10 @@ def grouped_matmul(
         raise UnsupportedError("only the rows of its first operand can be grouped")
     earlier = b.Unsqueeze(b.arange(x.shape[0]), [1]) >= b.cast(b.Slice(ends, [0], [-1]), "int64")
     return b.Squeeze(b.GroupedMatMul(x, matrices, b.ReduceSum(b.cast(earlier, "int64"), [1])), [1])
+
+
+@lowers("transformers.grouped_mm_fallback.default")
+def transformers_grouped_matmul(b: AtenBuilder, x: Tensor, matrices: Tensor, ends: Tensor) -> Any:
+    """Transformers' mixtures of experts call this for any type but bfloat16. Rows after the last run give zeros."""
+    is_in_a_run = b.arange(x.shape[0], trailing=1) < b.cast(b.Gather(ends, -1), "int64")
+    return b.Where(is_in_a_run, grouped_matmul(b, x, matrices, ends), 0)

@@ -11,6 +11,7 @@ from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import DimDynamic
+from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 
 from lahar._torch.gradients import Gradients
 from lahar._torch.options import Options
@@ -47,7 +48,7 @@ class Compiled:
     def __call__(self, *arguments: Any) -> Any:
         if not (function := self._function):
             return self._eager(*arguments)
-        if reason := self._unfit(arguments):
+        if reason := self._reason_to_fall_back(arguments):
             self._fall_back(reason)
             return self._eager(*arguments)
         generator = torch.get_rng_state() if self._draws else None
@@ -67,7 +68,7 @@ class Compiled:
         self._warn(f"a graph that fails on the device: {failure}")
         return results
 
-    def _unfit(self, arguments: Sequence[Any]) -> str | None:
+    def _reason_to_fall_back(self, arguments: Sequence[Any]) -> str | None:
         if self._options.engine.is_forked_copy:
             return "a call in a forked process. Start processes with the 'spawn' method to use the device in them"
         if torch.autograd.forward_ad._current_level >= 0:
@@ -91,20 +92,23 @@ class Compiled:
         is_parameter = [isinstance(x, torch.nn.Parameter) for x in examples]
 
         def partition(aten_graph: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-            facts, nodes = context.fw_metadata, aten_graph.graph.find_nodes(op="placeholder")
-            self._written = {place for place, x in enumerate(facts.input_info) if x.mutates_data}
+            if (shapes := context.fake_mode.shape_env).deferred_runtime_asserts:
+                # Tracing into ATen may assume more about sizes that depend on data, and leaves the checks to us.
+                insert_deferred_runtime_asserts(aten_graph, shapes, "lahar")
+            metadata, nodes = context.fw_metadata, aten_graph.graph.find_nodes(op="placeholder")
+            self._written = {place for place, x in enumerate(metadata.input_info) if x.mutates_data}
             self._reads_storage = any(map(reads_storage, aten_graph.graph.nodes))
             self._draws = any(is_random(node.target) for node in aten_graph.graph.nodes)
             # A tensor subclass arrives as several inputs, so their places then differ from the examples'.
             static = {
-                nodes[place]: len(nodes) == inputs and is_parameter[place] for place in facts.static_input_indices
+                nodes[place]: len(nodes) == inputs and is_parameter[place] for place in metadata.static_input_indices
             }
             parameters = {node for node in static if static[node]}
-            cut = Partition(aten_graph, self._options, parameters, static.keys() - parameters)
-            reasons.extend(cut.fallbacks)
-            return _boxed(cut.function)
+            partitioned = Partition(aten_graph, self._options, parameters, static.keys() - parameters)
+            reasons.extend(partitioned.fallbacks)
+            return _boxed(partitioned.function)
 
-        fakes = [_apart(x, context) for x in examples]
+        fakes = [_stand_in(x, context) for x in examples]
         table = decompositions(keep_random=True)
         # Without `fallback_random`, a draw that nothing reads is dropped, and those after it differ from eager's.
         with upsamplings_kept_whole(), torch._inductor.config.patch(fallback_random=True):
@@ -124,8 +128,8 @@ def _boxed(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _apart(example: Any, context: Any) -> Any:
-    """A stand-in that needs no gradient and shares no memory, so that the graph is for inference and for any offset."""
+def _stand_in(example: Any, context: Any) -> Any:
+    """Returns a fake tensor with no gradient and no shared memory, so the graph is for inference at any offset."""
     if not torch.is_tensor(example):
         return example
     fake_mode = context.fake_mode

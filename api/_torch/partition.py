@@ -21,7 +21,7 @@ from lahar.graphs.formats.aten.decompositions import is_random
 from lahar.graphs.formats.aten.operators.indexing.strides import reads_storage
 from lahar.graphs.formats.aten.reader import Reader, is_assertion, is_number
 from lahar.graphs.formats.aten.registry import aten
-from lahar.graphs.formats.aten.types import as_pairs, has_complex, is_symbolic, number_of
+from lahar.graphs.formats.aten.types import as_pairs, has_complex, is_symbolic, number_of, symbols_of
 
 
 class Partition:
@@ -34,7 +34,7 @@ class Partition:
         }
         self._parameters, self._buffers = ({x for x in group if self._may_pack(x)} for group in (parameters, buffers))
         tensors = filter(torch.is_tensor, tree_leaves([x.meta.get("val") for x in source.graph.nodes]))
-        self._sizes = {x for tensor in tensors for size in tensor.shape for x in _symbols(size)}
+        self._sizes = {x for tensor in tensors for size in tensor.shape for x in symbols_of(size)}
         """The symbols that some tensor's shape depends on."""
         self._on_host: dict[Node, Node] = {}
         """For each node of the source that PyTorch has so far, its node in the new graph."""
@@ -71,7 +71,8 @@ class Partition:
     def _joins_part(self, node: Node, follows_part: bool) -> bool:
         if is_assertion(node):
             return follows_part
-        if not follows_part and (_is_on_numbers(node) or node.target is operator.getitem or _is_on_python_floats(node)):
+        is_trivial = _is_on_numbers(node) or node.target is operator.getitem or _is_on_python_floats(node)
+        if is_trivial and not (follows_part or self._is_assumed(node)):
             return False
         if (_writes(node) and node.target is aten.copy_.default) or is_random(node.target):
             return False
@@ -88,9 +89,13 @@ class Partition:
             return False
         return True
 
+    def _is_assumed(self, node: Node) -> bool:
+        """Such a number must come out of a part, since the part checks the assumption."""
+        return self._reader.is_assumed(node, node.meta.get("val"))
+
     def _may_overflow(self, node: Node) -> bool:
         """Whether a node is an integer such as `seed * 2**62 % 7`, which Python must compute, as int64 might wrap."""
-        symbols = _symbols(fake := node.meta.get("val"))
+        symbols = symbols_of(fake := node.meta.get("val"))
         is_integer = isinstance(fake, torch.SymInt) and bool(symbols)
         return is_integer and symbols.isdisjoint(self._sizes) and not number_of(fake).is_polynomial()
 
@@ -104,6 +109,7 @@ class Partition:
         members = self._members
         writes = {x: x.args[0] for x in members if self._stays_on_device(x)}
         wanted = [x for x in members if x not in writes and (_must_be_on_host(x) or x.users.keys() - members.keys())]
+        wanted += filter(self._is_assumed, members)
         wanted += [x for write in writes for x in write.all_input_nodes if x in members]
         sources = {x: self._sources(x) for x in wanted}
         for view in [x for x in wanted if _is_small_view(x, sources)]:
@@ -135,7 +141,7 @@ class Partition:
         if node not in self._members:
             return []
         is_device_view = reads_storage(node) and _base(node).op != "placeholder"
-        is_derived = _is_on_numbers(node) and node.target is not operator.getitem
+        is_derived = _is_on_numbers(node) and node.target is not operator.getitem and not self._is_assumed(node)
         if is_derived or is_assertion(node) or (_is_view(node) and not is_device_view):
             return [source for x in node.all_input_nodes for source in self._sources(x)]
         return [node]
@@ -186,10 +192,6 @@ def _is_on_python_floats(node: Node) -> bool:
     """Dynamo passes a float that changes as a float64 of no axes, and many GPUs cannot even convert one."""
     fakes = [x.meta.get("val") for x in (node, *node.all_input_nodes)]
     return all(getattr(x, "ndim", None) == 0 for x in fakes) and any(x.dtype == torch.float64 for x in fakes[1:])
-
-
-def _symbols(number: Any) -> Set[Any]:
-    return getattr(number_of(number), "free_symbols", frozenset())
 
 
 def _is_complex(node: Node) -> bool:

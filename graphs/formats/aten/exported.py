@@ -35,19 +35,13 @@ def read_exported(program: ExportedProgram) -> Graph:
             raise UnsupportedError(f"PyTorch fails to decompose the program: {error!r}") from error
     reader = Reader(program.graph)
     initial = _add_inputs(reader, program)
-    conditions = {f"the export requires {text}": x for text, x in _size_conditions(reader, program)}
-    conditions |= _lower_nodes(reader, program.graph)
-    outputs: dict[str, Result] = {}
+    reader.conditions |= {f"the export requires {text}": x for text, x in _size_conditions(reader, program)}
+    _lower_nodes(reader, program.graph)
     named = [(f"{name}.output" if name in reader.inputs else name, x) for name, x in _outputs(program)]
     _check_distinct("outputs", (name for name, _ in named))
     if not named:
         raise UnsupportedError("the program returns no tensor or number, and updates none")
-    for name, node in named:
-        result = reader.result(node)
-        for message, condition in conditions.items() if not outputs else ():
-            result = reader.builder.Assert(result, condition, message=message)
-        outputs[name] = result
-    graph = reader.builder.build(outputs)
+    graph = reader.build_with_all_inputs(dict(named))
     return Graph([*layers_of(graph), *initial], graph.outputs)
 
 
@@ -93,13 +87,13 @@ def _solve_derived_sizes(b: AtenBuilder, sizes: list[Number]) -> None:
             b.define(symbol, (b.scalar(size) - int(size.subs(symbol, 0))) / _step(size))
 
 
-def _lower_nodes(reader: Reader, graph: torch.fx.Graph) -> dict[str, Result]:
-    """Returns the program's assertions, by their messages. Raises with every operator that Lahar lacks."""
-    conditions, lacking = dict[str, Result](), list[str]()
+def _lower_nodes(reader: Reader, graph: torch.fx.Graph) -> None:
+    """Raises with every operator that Lahar lacks, and not only the first."""
+    lacking: list[str] = []
     for node in graph.nodes:
         try:
             if is_assertion(node):
-                conditions |= reader.conditions(node)
+                reader.require(node)
             elif node.op == "call_function":
                 reader.lower(node)
         except UnsupportedError as error:
@@ -107,7 +101,6 @@ def _lower_nodes(reader: Reader, graph: torch.fx.Graph) -> dict[str, Result]:
             lacking += [] if is_consequence else [str(error)]
     if lacking:
         raise UnsupportedError(f"Lahar cannot run {'; '.join(dict.fromkeys(lacking))}")
-    return conditions
 
 
 # Names

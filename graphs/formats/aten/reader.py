@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from lahar.graphs.errors import GraphError, UnsupportedError
 from lahar.graphs.formats.aten import operators  # noqa: F401, since importing them registers them.
 from lahar.graphs.formats.aten.builder import AtenBuilder, Complex, Tensor, declared_shape
 from lahar.graphs.formats.aten.decompositions import is_random
-from lahar.graphs.formats.aten.registry import COMPLEX_LOWERINGS, LOWERINGS
+from lahar.graphs.formats.aten.registry import COMPLEX_LOWERINGS, LOWERINGS, aten
 from lahar.graphs.formats.aten.types import (
     SYMBOLIC,
     Number,
@@ -26,6 +27,7 @@ from lahar.graphs.formats.aten.types import (
     is_symbolic,
     number_of,
     numpy_dtype,
+    symbols_of,
 )
 from lahar.graphs.ir.layers import needed_layers
 from lahar.graphs.ir.storage.immutable import immutable
@@ -53,6 +55,8 @@ class Reader:
     def __init__(self, source: torch.fx.Graph) -> None:
         self.builder, self._source = AtenBuilder(self._fetch), source
         self.inputs: dict[str, Node] = {}
+        self.conditions: dict[str, Result] = {}
+        """What must be true in each run, by the message of the error if it is not."""
         self._values: dict[Node, Any] = {}
 
     def lower(self, node: Node) -> None:
@@ -106,21 +110,54 @@ class Reader:
         value = map_arg(x, self.value)
         return self.builder.pairs(value) if isinstance(value, Complex) else self.builder.scalar(value)
 
-    def conditions(self, node: Node) -> dict[str, Result]:
-        """What an assertion requires of the data, by its message, for a graph that runs without PyTorch."""
+    def require(self, node: Node) -> None:
+        """Adds an assertion to the conditions, for a graph that runs without PyTorch."""
         target, *arguments = node.args[1:] if node.target is _WITH_EFFECTS else (node.target, *node.args)
         if str(target).startswith("aten._linalg_check_errors"):
             message = f"{arguments[1]}: a matrix is singular, or not positive-definite"
-            return {f"{message} ({node.name})": self.result(arguments[0]) == 0}
-        if str(target).startswith(("aten._assert_scalar", "aten._assert_async")):
+            self.conditions[f"{message} ({node.name})"] = self.result(arguments[0]) == 0
+        elif str(target).startswith(("aten._assert_scalar", "aten._assert_async")):
             message = "".join(arguments[1:]) or "an assertion fails"
-            return {f"{message} ({node.name})": self.builder.cast(self.result(arguments[0]), bool)}
-        return {}
+            self.conditions[f"{message} ({node.name})"] = self.builder.cast(self.result(arguments[0]), bool)
 
-    def build(self, outputs: Mapping[str, Node]) -> Graph:
+    def is_assumed(self, node: Node, number: Any) -> bool:
+        """Whether a node finds a number or a size in its data, and PyTorch has put a known one in that one's place.
+
+        It does so after `torch.arange(n) + x`, taking n to be the length of x. Its own assertion then compares that
+        length with itself, so it cannot fail.
+        """
+        if not (isinstance(number, int | torch.SymInt | torch.SymBool) and _measures_data(node)):
+            return False
+        return all(self._origins[symbol] is not node for symbol in symbols_of(number))
+
+    def build(self, outputs: Mapping[str, Node | Number]) -> Graph:
         """Returns a graph of some nodes, by name, with only the inputs that they need."""
-        graph = self.builder.build({name: self.result(node) for name, node in outputs.items()})
+        graph = self.build_with_all_inputs(outputs)
         return Graph(needed_layers(graph), graph.outputs)
+
+    def build_with_all_inputs(self, outputs: Mapping[str, Node | Number]) -> Graph:
+        """The first output is not given until the conditions have been checked."""
+        results = {name: self.result(node) for name, node in outputs.items()}
+        for first in list(results)[:1]:
+            for message, condition in self.conditions.items():
+                results[first] = self.builder.Assert(results[first], condition, message=message)
+        return self.builder.build(results)
+
+    @cached_property
+    def _origins(self) -> dict[sympy.Symbol, Node]:
+        """For each symbol, the first node that has it in its value or its shape."""
+        return {
+            symbol: node
+            for node in reversed(self._source.nodes)
+            for fake in tree_leaves(node.meta.get("val"))
+            for number in getattr(fake, "shape", [fake])
+            for symbol in symbols_of(number)
+        }
+
+    def _require_as_assumed(self, found: Result, assumed: Any) -> None:
+        expression, name = number_of(assumed), self.builder.node.name
+        message = f"PyTorch assumes that a number which depends on the data is {expression} ({name})"
+        self.conditions[message] = self.builder.cast(found, np.int64) == self.builder.cast(expression, np.int64)
 
     def _lowered(self, node: Node) -> Any:
         fakes = node.meta.get("val")
@@ -148,9 +185,11 @@ class Reader:
         if isinstance(result, Complex):
             return Complex(self._checked(result.real, fake, base), self._checked(result.imag, fake, base))
         if not isinstance(fake, torch.Tensor):
-            if is_symbolic(number := number_of(fake)):
-                self.builder.define(number, self.builder.cast(result, _SCALAR_TYPES[type(fake)]))
-            return number
+            if self.is_assumed(self.builder.node, fake):
+                self._require_as_assumed(result, fake)
+            elif is_symbolic(number_of(fake)):
+                self.builder.define(number_of(fake), self.builder.cast(result, _SCALAR_TYPES[type(fake)]))
+            return number_of(fake)
         check_plain(fake)
         dtype, wanted = numpy_dtype(fake.dtype.to_real()), _declared(fake)
         result = self.builder.cast(result, dtype)
@@ -160,6 +199,9 @@ class Reader:
             isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(shape, wanted, strict=True)
         ):
             raise UnsupportedError(f"its result would have the shape {shape} and not {wanted}")
+        for axis, size in enumerate(fake.shape):
+            if self.is_assumed(self.builder.node, size) and not (shape and isinstance(shape[axis], int)):
+                self._require_as_assumed(self.builder.Gather(self.builder.Shape(result), axis), size)
         return self._as_tensor(result, fake, base)
 
     def _entered(self, result: Result, fake: torch.Tensor) -> Tensor | Complex:
@@ -187,20 +229,27 @@ class Reader:
 
 def _read_function(source: torch.fx.Graph) -> Graph:
     """Reads a branch or a loop's body. PyTorch cannot step in there to draw random numbers or to check assertions."""
-    reader, conditions = Reader(source), dict[str, Result]()
+    reader = Reader(source)
     for node in source.nodes:
         if node.op == "placeholder":
             reader.add_input(node, node.name)
         elif is_random(node.target):
             raise UnsupportedError(f"it draws random numbers inside, with {node.target}")
         elif is_assertion(node):
-            conditions |= reader.conditions(node)
+            reader.require(node)
         elif node.op == "call_function":
             reader.lower(node)
-    b, results = reader.builder, list(map(reader.result, tree_leaves(source.output_node().args)))
-    for message, condition in conditions.items() if results else ():
-        results[0] = b.Assert(results[0], condition, message=message)
-    return b.build({f"result:{number}": result for number, result in enumerate(results)})
+    results = tree_leaves(source.output_node().args)
+    return reader.build_with_all_inputs({f"result:{number}": result for number, result in enumerate(results)})
+
+
+def _measures_data(node: Node) -> bool:
+    """Whether a node's number, or its shape, depends on the elements of its operands."""
+    if node.target is aten.index.Tensor:
+        return any(x is not None and x.meta["val"].dtype in (torch.bool, torch.uint8) for x in node.args[1])
+    return any(
+        x in (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape) for x in getattr(node.target, "tags", ())
+    )
 
 
 def _base(tensor: Tensor) -> Tensor:

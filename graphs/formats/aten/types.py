@@ -1,5 +1,6 @@
 """PyTorch's element types, sizes and tensors, in NumPy's terms."""
 
+from collections.abc import Set
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -37,6 +38,10 @@ def number_of(x: Any) -> Number:
 
 def is_symbolic(x: object) -> bool:
     return isinstance(x, sympy.Basic) and bool(x.free_symbols)
+
+
+def symbols_of(number: Any) -> Set[sympy.Symbol]:
+    return getattr(number_of(number), "free_symbols", frozenset())
 
 
 def has_complex(nest: Any) -> bool:

@@ -41,15 +41,15 @@ def test_strides_and_offsets_of_inputs_are_honoured_and_results_have_eagers():
 
 
 def test_only_inputs_with_symbols_take_the_slow_way_to_a_stand_in(monkeypatch):
-    slow, apart = [], compiling._apart
+    slow, stand_in = [], compiling._stand_in
 
     def watched(example, context):
         with patch.object(context.fake_mode, "from_tensor", wraps=context.fake_mode.from_tensor) as from_tensor:
-            fake = apart(example, context)
+            fake = stand_in(example, context)
         slow.extend([tuple(example.shape)] if from_tensor.called else [])
         return fake
 
-    monkeypatch.setattr(compiling, "_apart", watched)
+    monkeypatch.setattr(compiling, "_stand_in", watched)
     weight = torch.rand(3)
     assert_as_eager(lambda x: x * weight, torch.rand(2, 3), torch.rand(4, 3), torch.rand(5, 3))
     assert slow == [(4, 3)]
@@ -187,6 +187,35 @@ def test_sizes_that_depend_on_data_cross_between_the_device_and_pytorch():
 
     with warnings.catch_warnings(action="ignore"):
         assert_as_eager(function, iota(6), iota(6) - 9, iota(8), fallback=True)
+
+
+def masked_sum(x, n):
+    chosen = x[x < n]
+    return (chosen + x[:3]) * chosen.shape[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: torch.arange(n) + x[:3],
+        lambda x, n: torch.arange(n.sum()) + x[:3],
+        lambda x, n: (torch.arange(n) + torch.arange((x < 3).sum())).float().mean(),
+        masked_sum,
+    ],
+    ids=["input", "computed", "two numbers", "mask"],
+)
+def test_a_size_that_pytorch_assumes_of_the_data_is_checked(function):
+    """PyTorch takes both operands to have 3 elements, but eager mode broadcasts one that has only 1."""
+    fast, x = compiled(function), torch.arange(6.0)
+    assert_close(fast(x, torch.tensor(3)), function(x, torch.tensor(3)))
+    with pytest.raises((lahar.InputError, RuntimeError), match=r"PyTorch assumes|Runtime assertion"):
+        fast(x, torch.tensor(1))
+
+
+def test_a_call_that_breaks_such_an_assumption_falls_back():
+    calls = [(iota(3), torch.tensor(n)) for n in (3, 1)]
+    with pytest.warns(match="PyTorch assumes"):
+        assert_as_eager(lambda x, n: torch.arange(n) + x, *calls, fallback=True)
 
 
 def test_a_loop_on_the_device_gives_back_a_python_number():

@@ -146,3 +146,15 @@ def test_a_state_starts_from_a_complex_buffer():
         np.testing.assert_allclose(
             runner.run({"x": np.ones(1, np.float32)}, state=runner.state())["output_0"], [5], 1e-6
         )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda self, x, n: torch.arange(n) + x[:3], lambda self, x, n: (x[x < n] + x[:3]) * x[x < n].mean()],
+    ids=["number", "mask"],
+)
+def test_a_size_that_the_export_assumes_of_the_data_is_checked(function):
+    program = export(module_of(function), (x := torch.arange(6.0), torch.tensor(3)))
+    np.testing.assert_allclose(run(program, x=x, n=3)["output_0"], function(None, x, torch.tensor(3)))
+    with pytest.raises(lahar.InputError, match="PyTorch assumes"):
+        run(program, x=x, n=1)

@@ -57,7 +57,7 @@ class Kernels:
         winner = self._winners and len(configs) > 1 and self._winners.get(self.tuning_key(step, sizes))
         return min(configs, key=lambda x: (not winner or str(x) != winner, self._spills.get((signature, x), 0)))
 
-    def learn(self, spills: Callable[[Sequence[Kernel]], Mapping[Kernel, int]]) -> bool:
+    def learn_spills(self, spills: Callable[[Sequence[Kernel]], Mapping[Kernel, int]]) -> bool:
         """Asks the driver about the kernels built since the last time, and says whether a choice may have changed."""
         untried, self._untried = self._untried, {}
         found = {untried[kernel]: count for kernel, count in spills(list(untried)).items() if count}
@@ -128,7 +128,7 @@ class Kernels:
         key = self.signature(step), config, tuple(pages.items())
         if key not in self._kernels:
             spec = KernelSpec(step, self._layouts, self._target, dict(pages))
-            if pages or not all(x.primitive.lasting_name for x in step.members):  # Neither can be written to disk.
+            if pages or not all(x.primitive.has_stable_repr for x in step.members):  # Neither can be written to disk.
                 self._kernels[key] = _build(spec, config)
             elif general := (granule := config.granule(spec)) and generalize(spec, granule):
                 spec = general.spec

@@ -4,10 +4,10 @@ from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.ir.sizes import Sizes
 from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.target import Target
+from lahar.shaders.kernels.attention.flash_decoding import FlashDecoding
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.kernels.depthwise import Depthwise
 from lahar.shaders.kernels.elementwise import Elementwise
-from lahar.shaders.kernels.flash_decoding import FlashDecoding
 from lahar.shaders.kernels.gpu.bitonic_sort import BitonicSort
 from lahar.shaders.kernels.gpu.block_scan import BlockScan
 from lahar.shaders.kernels.gpu.cooperative_attention import CooperativeAttention

@@ -21,7 +21,7 @@ def picks(backend, precision, stage, shapes, feeds, dtypes):
     program = compile_program(trace(stage, shapes, feeds, dtypes, target), target)
     kernels, bucket = Kernels(program.layouts, target), Bucket.of(program.guarded.bind(shapes, feeds))
     steps, rounds = {kernels.signature(step): step for step in program.steps}.values(), []
-    while not rounds or kernels.learn(backend.spills):
+    while not rounds or kernels.learn_spills(backend.spills):
         launches = [(step, kernels.launches(step, bucket, kernels.choose(step, bucket), 1)) for step in steps]
         rounds.append({own[0].kernel: step.result.layer for step, own in launches if own})
     return rounds[0], rounds[-1]

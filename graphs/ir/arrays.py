@@ -213,8 +213,8 @@ def reduce_chunks(function: str, x: Value, axis: int, chunk: int) -> Value:
     return reshape(reduce(function, whole, [axis + 1]), replaced(x.shape, axis, chunks))
 
 
-def softmax(x: Value, axes: Iterable[int], *, forgiving: bool = False) -> Value:
-    return make(Softmax(tuple(sorted(axis_of(x.rank, axis) for axis in axes)), forgiving), [x])
+def softmax(x: Value, axes: Iterable[int], *, zero_if_masked: bool = False) -> Value:
+    return make(Softmax(tuple(sorted(axis_of(x.rank, axis) for axis in axes)), zero_if_masked), [x])
 
 
 def scan(function: str, x: Value, axis: int, *, reverse: bool = False) -> Value:

@@ -3,7 +3,6 @@
 Constants and shape arithmetic are folded here. A small feed is read and guarded or, if it keeps changing, becomes
 symbolic sizes. Anything else ends the stage, so that the value can be computed and read back.
 
-Operators and passes ask about a weight's contents through an `assumable` function, which serves parameters too.
 """
 
 import operator
@@ -11,15 +10,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir import arrays
 from lahar.graphs.ir.dtypes import Array, DType
-from lahar.graphs.ir.layers import OWN
-from lahar.graphs.ir.primitives import Concat, Epoch, Gather, Input, Map, Reduce, Reshape, SizeData, View
+from lahar.graphs.ir.layers import RESERVED
+from lahar.graphs.ir.primitives import Concat, Gather, Input, Map, Reduce, Reshape, SizeData, View
 from lahar.graphs.ir.sizes import LARGEST_SIZE, Expression, Shape, Size, Sizes, Symbol, equal, is_symbol, symbols, terms
 from lahar.graphs.ir.values import (
     Value,
@@ -29,12 +28,9 @@ from lahar.graphs.ir.values import (
     evaluate,
     is_cheap_on_host,
     make,
-    parameter_contents,
     size_data,
     toposort,
 )
-
-T = TypeVar("T")
 
 SMALL = 256
 """The most elements that count as shape arithmetic, and the most that an input may have if it is to set a shape."""
@@ -101,56 +97,7 @@ def tracing(feeds: Mapping[str, Array]) -> Iterator[TraceState]:
         _state.reset(token)
 
 
-@dataclass(frozen=True, eq=False)
-class Assumption:
-    """The answer that a question about some parameters had when a program was compiled. It is the guard of contents."""
-
-    question: str
-    weights: tuple[Value, ...]
-    answer: object
-
-    def holds(self, epoch: Epoch) -> bool:
-        return bool(_ask(self.question, self.weights, epoch) == self.answer)
-
-
-_questions: dict[str, Callable[..., Any]] = {}
-_assuming: ContextVar[tuple[Epoch, list[Assumption]]] = ContextVar("assuming")
-
-
-@contextmanager
-def recording_assumptions(epoch: Epoch) -> Iterator[list[Assumption]]:
-    """Inside this block, `assumable` functions see parameters as they are in `epoch`, and add to the list."""
-    token = _assuming.set((epoch, assumptions := list[Assumption]()))
-    try:
-        yield assumptions
-    finally:
-        _assuming.reset(token)
-
-
-def assumable(function: Callable[..., T]) -> Callable[..., T]:
-    """Turns a function of arrays into one of folded values, whose answer is recorded if they come from parameters.
-
-    A replacement that changes the answer compiles the program again, so most weights should give the same one.
-    """
-    _questions[question := f"{function.__module__}.{function.__name__}"] = function
-
-    def ask(*weights: Value) -> T:
-        if not ((assuming := _assuming.get(None)) and any(x.replaceable for x in weights)):
-            return function(*map(evaluate, weights))
-        epoch, assumptions = assuming
-        answer: T = _ask(question, weights, epoch)
-        assumptions.append(Assumption(question, weights, answer))
-        return answer
-
-    return ask
-
-
-def _ask(question: str, weights: Sequence[Value], epoch: Epoch) -> Any:
-    given = parameter_contents(weights, epoch)
-    return _questions[question](*(evaluate(x, given=given) for x in weights))
-
-
-def forbid(fault: Value, message: str | None) -> Value:
+def fail_if(fault: Value, message: str | None) -> Value:
     """Fails any run in which an element of `fault` is true. Gives a scalar that is true in such a run."""
     if not fault.folded:
         flag = apply("maximum", arrays.reduce("maximum", cast(fault, np.int32), range(fault.rank)), 0)
@@ -170,7 +117,7 @@ def may_assume_appending(otherwise: Value) -> bool:
     """Whether an operator may write its cache's update as a plain concatenation, though it is not one `otherwise`."""
     if not is_pooled() or (otherwise.folded and evaluate(otherwise).any()):
         return False
-    forbid(otherwise, None)
+    fail_if(otherwise, None)
     return True
 
 
@@ -201,7 +148,7 @@ def on_host(value: Value) -> Array:
     return evaluate(value)
 
 
-def decide(value: Value, *carried: Value) -> list[Value]:
+def read_back(value: Value, *carried: Value) -> list[Value]:
     """Ends the stage, so that `value` is computed and read back. The operator is then called again in the next stage.
 
     That time it gets the same values, the first as symbolic sizes if it is of integers and otherwise as a feed.
@@ -209,7 +156,7 @@ def decide(value: Value, *carried: Value) -> list[Value]:
     """
     state = _state.get()
     state.read_backs += 1
-    names = [f"{state.layer}#{OWN}{state.read_backs}" + "+" * number for number in range(1 + len(carried))]
+    names = [f"{state.layer}#{RESERVED}{state.read_backs}" + "+" * number for number in range(1 + len(carried))]
     if names[0] in state.values:
         return [state.values[name] for name in names]
     if value.folded or isinstance(value.primitive, SizeData):
@@ -247,11 +194,11 @@ def _knowable(value: Value) -> Value:
         name in state.feeds and state.feeds[name].size <= (SMALL if x is value else 8) for name, x in inputs.items()
     )
     cheap = all(x.folded or is_cheap_on_host(x) for x in sources)
-    undecided = cheap and f"{state.layer}#{OWN}{state.read_backs + 1}" not in state.values
+    undecided = cheap and f"{state.layer}#{RESERVED}{state.read_backs + 1}" not in state.values
     if undecided and (found := value if fed else _as_sizes(value, inputs)) is not None:
         state.read_backs += 1
         return found
-    return decide(value)[0]
+    return read_back(value)[0]
 
 
 def _as_sizes(value: Value, inputs: Mapping[str, Value]) -> Value | None:

@@ -25,7 +25,7 @@ NEWEST_OPSET = 29
 SMALLEST_MAPPED_WEIGHT = 4096
 """A smaller constant may set a shape, and so is read while tracing, as other layers' attributes are."""
 
-OWN = "<lahar>"
+RESERVED = "<lahar>"
 """Marks the name of every value that tracing makes up. A model's names may not contain it, so the two never collide."""
 
 INITIAL = ".initial"

@@ -49,6 +49,11 @@ def fastest_axis(value: Value) -> int | None:
     return next((axis for axis in reversed(value.order) if value.shape[axis] != 1), None)
 
 
+def is_transposed(matrix: Value) -> bool:
+    """Whether the matrix is column-major, so that neighbours in memory lie down a column."""
+    return fastest_axis(matrix) == matrix.rank - 2
+
+
 def keeps_order(value: Value) -> bool:
     """Whether it has all its input's elements, in the same row-major order."""
     if not isinstance(view := value.primitive, View):

@@ -14,10 +14,10 @@ from lahar.graphs.ir.sizes import Shape, Size, Sizes, equal
 from lahar.graphs.ir.values import Value, broadcast, evaluate, make, toposort
 
 Sums = dict[int, Value]
-"""For each gate of a turn, what stands for the product with its weights."""
+"""For each gate of a substep, what stands for the product with its weights."""
 
 
-class Turn(NamedTuple):
+class Substep(NamedTuple):
     """A matmul, and the elementwise work after it. Most cells take one for each time step, and some GRUs take two."""
 
     source: int
@@ -29,26 +29,29 @@ class Turn(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Recurrence(Primitive):
-    """From weights (gates, hidden, hidden), a first state (parts, batch, hidden) and some inputs (time, batch, hidden)
-    to the parts before the first time step and after each, (1 + time, parts, batch, hidden). There is at
-    least one time step.
+    """A recurrent layer over a whole sequence, which has at least one time step.
 
-    The last turn sets the state, which is the first parts. Each earlier turn adds parts of its own after those, which
-    start as zeros. A turn computes its parts from its sums, the `parts` that were set before it, and the `series`.
+    Its inputs are the weights (gates, hidden, hidden), the first state (parts, batch, hidden) and the `series`, each
+    (time, batch, hidden). A *part* is one vector of the state, such as an LSTM's h or c. The result is the parts before
+    the first time step and after each, as (1 + time, parts, batch, hidden).
+
+    The last substep sets the state, which is the first parts. Each earlier substep adds parts of its own after those,
+    which start as zeros. A substep computes its parts from its sums, the `parts` that were set before it, and the
+    `series`.
     """
 
     parts: tuple[Value, ...] = field(repr=False)
     """What stands for the newest value of each part."""
     series: tuple[Value, ...] = field(repr=False)
     """What stands for each input at this time step."""
-    turns: tuple[Turn, ...] = field(repr=False)
+    substeps: tuple[Substep, ...] = field(repr=False)
     identity: uuid.UUID = field(default_factory=uuid.uuid4)
 
-    lasting_name = False
+    has_stable_repr = False
 
     @property
     def transcendental(self) -> bool:
-        cells = toposort([value for turn in self.turns for value in turn.parts.values()])
+        cells = toposort([value for substep in self.substeps for value in substep.parts.values()])
         return any(value.primitive.transcendental for value in cells)
 
     def shape(self, inputs: Sequence[Node]) -> Shape:
@@ -67,37 +70,40 @@ class Recurrence(Primitive):
         result[0, : len(first)] = first
         for time in range(1, shape[0]):
             given.update(zip(self.series, (x[time - 1] for x in series), strict=True))
-            for turn in self.turns:
-                given |= {total: given[self.parts[turn.source]] @ weights[gate] for gate, total in turn.sums.items()}
-                for part, value in turn.parts.items():
+            for substep in self.substeps:
+                given |= {
+                    total: given[self.parts[substep.source]] @ weights[gate] for gate, total in substep.sums.items()
+                }
+                for part, value in substep.parts.items():
                     result[time, part] = evaluate(value, sizes, given)
-                given |= {self.parts[part]: result[time, part] for part in turn.parts}
+                given |= {self.parts[part]: result[time, part] for part in substep.parts}
         return result
 
 
-Cell = Callable[[Sums, Sequence[Value], Sequence[Value]], Sequence[Value]]
-"""From the sums, the parts that have been set and the inputs at this time step, to the parts that a turn sets."""
+CellFunction = Callable[[Sums, Sequence[Value], Sequence[Value]], Sequence[Value]]
+"""From the sums, the parts that have been set and the inputs at this time step, to the parts that a substep sets."""
 
 
-def recur(cells: Sequence[tuple[range, Cell]], weights: Value, state: Value, series: Sequence[Value]) -> Value:
+def recur(cells: Sequence[tuple[range, CellFunction]], weights: Value, state: Value, series: Sequence[Value]) -> Value:
     """The state after each time step. `weights` has a row for each unit of each gate, as ONNX stores them.
 
-    Each cell is a turn, and comes with its gates. Their weights multiply the first part that the turn before it set.
+    Each cell is a substep, and comes with its gates. Their weights multiply the first part that the substep before it
+    set.
     """
 
     def argument() -> Value:
         return make(Input("cell"), (), (), state.dtype)
 
     parts, inputs = [argument() for _ in range(int(state.shape[0]))], [argument() for _ in series]
-    turns: list[Turn] = []
+    substeps: list[Substep] = []
     for number, (gates, cell) in enumerate(cells, 1):
         sums, is_last = {gate: argument() for gate in gates}, number == len(cells)
         values = dict(enumerate(cell(sums, parts, inputs), 0 if is_last else len(parts)))
-        turns.append(Turn(min(turns[-1].parts) if turns else 0, sums, values))
+        substeps.append(Substep(min(substeps[-1].parts) if substeps else 0, sums, values))
         parts += [argument() for _ in values if not is_last]
     shape = series[0].shape[0], *state.shape[1:]
     if equal(shape[0], 0):
         return full((shape[0], *state.shape), 0, state.dtype)
     operands = [transpose(weights, (0, 2, 1)), state, *(broadcast(x, shape) for x in series)]
-    result = make(Recurrence(tuple(parts), tuple(inputs), tuple(turns)), operands)
+    result = make(Recurrence(tuple(parts), tuple(inputs), tuple(substeps)), operands)
     return narrow(narrow(result, 0, 1, shape[0]), 1, 0, state.shape[0])

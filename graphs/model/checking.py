@@ -11,13 +11,21 @@ from typing import Any
 from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.errors import GraphError, LaharError
 from lahar.graphs.ir.constants import NeedsData, NeedsHost, tracing
-from lahar.graphs.ir.layers import OWN, Layer, LayerGraph, container_of, declared_type, needed_layers, nested_layers
+from lahar.graphs.ir.layers import (
+    RESERVED,
+    Layer,
+    LayerGraph,
+    container_of,
+    declared_type,
+    needed_layers,
+    nested_layers,
+)
 from lahar.graphs.ir.primitives import Input, ParameterRead, hiding_parameters
 from lahar.graphs.ir.sizes import Symbol, recording_guards
 from lahar.graphs.ir.values import Value, make
 from lahar.graphs.operators import check_supported
 from lahar.graphs.operators.operands import NotKnown, Unknown, is_known_tensor
-from lahar.graphs.tracing.rewritten import REWRITTEN
+from lahar.graphs.tracing.desugaring import DESUGARED
 from lahar.graphs.tracing.tracer import trace_layer
 
 
@@ -26,8 +34,8 @@ def check_graph(graph: LayerGraph) -> None:
     layers = needed_layers(graph, [*graph.inputs, *graph.outputs])
     check_supported(layers)
     for layer in nested_layers(graph):
-        if reserved := [name for name in layer.outputs if OWN in name]:
-            raise GraphError(f"{layer}: rename {reserved[0]!r}, since names with {OWN!r} in them are Lahar's own")
+        if reserved := [name for name in layer.outputs if RESERVED in name]:
+            raise GraphError(f"{layer}: rename {reserved[0]!r}, since names with {RESERVED!r} in them are Lahar's own")
     with collecting_seldom(), hiding_parameters():
         _check_layers(layers, {}, nested=False)
 
@@ -42,7 +50,7 @@ def _check_layers(layers: Iterable[Layer], around: Mapping[str, Any], *, nested:
             continue
         operands = [values.get(name, unknown) if name else None for name in layer.inputs]
         bodies = [body for body in layer.attributes.values() if isinstance(body, LayerGraph)]
-        if bodies or layer.op in REWRITTEN:
+        if bodies or layer.op in DESUGARED:
             for body in bodies:
                 _check_layers(needed_layers(body), values, nested=True)
         elif layer.is_a("Input"):

@@ -16,7 +16,7 @@ from lahar.graphs.ir.sizes import Guard, Size, Sizes, Symbol, recording_guards, 
 from lahar.graphs.ir.values import Value, make
 from lahar.graphs.operators import check_supported
 from lahar.graphs.operators.sequences import Items
-from lahar.graphs.tracing.rewritten import REWRITTEN
+from lahar.graphs.tracing.desugaring import DESUGARED
 from lahar.graphs.tracing.tracer import trace_layer
 
 _PLACEHOLDER, _SECOND_PLACEHOLDER = 48, 720720
@@ -47,7 +47,7 @@ class Inference:
             self._add_input(layer)
             return
         check_supported([layer])
-        if any(name not in self._values for name in layer.reads) or layer.op in ("If", "Loop", *REWRITTEN):
+        if any(name not in self._values for name in layer.reads) or layer.op in ("If", "Loop", *DESUGARED):
             return
         uncertain = not self._uncertain.isdisjoint(layer.inputs)
         with recording_guards() as guards, hiding_parameters(), tracing({}):

@@ -21,7 +21,7 @@ from lahar.graphs.ir.arrays import (
     softmax,
     split_axis,
 )
-from lahar.graphs.ir.constants import forbid
+from lahar.graphs.ir.constants import fail_if
 from lahar.graphs.ir.sizes import Size, equal
 from lahar.graphs.ir.values import Operand, Value, apply, cast, constant, describe, present, where
 from lahar.graphs.operators.indexing import checked
@@ -88,7 +88,7 @@ def attend(
         is_key = arange(k.shape[2]) < k.shape[2] - 1
         masked = where(is_key, masked, reshape(cast(sink, masked.dtype), (q.shape[1], 1, 1)))
         v = where(insert_axis(is_key, 1), v, 0)
-    shares = softmax(masked, [3], forgiving=True)
+    shares = softmax(masked, [3], zero_if_masked=True)
     return [cast(x, q.dtype) for x in (_grouped(shares, cast(v, shares.dtype)), scaled, capped, masked, shares)]
 
 
@@ -124,7 +124,7 @@ def attention(
     keys, visible, bias = arange(k.shape[2], 4, 3, fold=fold), [], None
     if lengths is not None:
         expect("lengths", lengths, q.shape[:1])
-        forbid((lengths < 0) | (lengths > k.shape[2]), "a sequence's length is out of range")
+        fail_if((lengths < 0) | (lengths > k.shape[2]), "a sequence's length is out of range")
         ends = reshape(cast(lengths, np.int32), (*lengths.shape, 1, 1, 1))
         visible.append(keys < ends)
         offset = offset if past_key is not None else ends - q.shape[2]

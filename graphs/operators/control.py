@@ -2,7 +2,7 @@
 
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.arrays import fold_barrier
-from lahar.graphs.ir.constants import forbid
+from lahar.graphs.ir.constants import fail_if
 from lahar.graphs.ir.values import Value, apply, evaluate
 from lahar.graphs.operators.registry import operator
 
@@ -22,5 +22,5 @@ def control_flow(*inputs: Value, **attributes: object) -> Value:
 def asserting(x: Value, condition: Value, *, message: str) -> Value:
     """Gives x, and fails the run with the message unless all of the condition is true."""
     if not (condition.folded and not condition.replaceable and evaluate(condition).all()):
-        forbid(fold_barrier(apply("equal", condition, False)), message)
+        fail_if(fold_barrier(apply("equal", condition, False)), message)
     return x

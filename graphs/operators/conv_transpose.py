@@ -20,7 +20,8 @@ from lahar.graphs.ir.arrays import (
     split_axis,
     transpose,
 )
-from lahar.graphs.ir.constants import assumable, known_integers
+from lahar.graphs.ir.assumptions import assumable
+from lahar.graphs.ir.constants import known_integers
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.sizes import Size, ceil_div, equal, product, replaced
 from lahar.graphs.ir.values import Value, apply, cast, describe, size_data, where

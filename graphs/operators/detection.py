@@ -23,7 +23,7 @@ from lahar.graphs.ir.arrays import (
     scan,
     split_axis,
 )
-from lahar.graphs.ir.constants import decide, forbid, known_sizes
+from lahar.graphs.ir.constants import fail_if, known_sizes, read_back
 from lahar.graphs.ir.primitives import RoiPool, Suppress
 from lahar.graphs.ir.sizes import Size, ceil_div, equal
 from lahar.graphs.ir.values import Value, apply, cast, constant, describe, make, where
@@ -102,7 +102,9 @@ def _candidates(scores: Value, threshold: Value | None, least: Size) -> _Candida
     lengths = narrow(starts, 0, 1, rows) - narrow(starts, 0, 0, rows)
     incomplete = full([rows], 0, np.int32) if everything else cast(lengths < pick(totals, 1, 0), np.int32)
     longest = reduce("maximum", lengths, [0])
-    sizes, running, starts, incomplete = decide(_scalars(pick(starts, 0, rows), longest), running, starts, incomplete)
+    sizes, running, starts, incomplete = read_back(
+        _scalars(pick(starts, 0, rows), longest), running, starts, incomplete
+    )
     total, most = known_sizes(sizes)
     places = counted_places(running, total)
     places = gather(places, argsort(gather(reshape(scores, [scores.count]), places, 0), descending=True), 0)
@@ -117,7 +119,9 @@ def _suppressed(candidates: _Candidates, corners: Value, wanted: Size, limit: Va
     kept, counts = narrow(result, 0, 0, total), narrow(result, 0, total, rows)
     short = reduce("maximum", where(counts < wanted, incomplete, 0), [0])
     running = scan("add", cast(kept > 0, np.int32), 0)
-    sizes, running, places = decide(_scalars(pick(running, 0, total - 1), short), running, gather(places, kept - 1, 0))
+    sizes, running, places = read_back(
+        _scalars(pick(running, 0, total - 1), short), running, gather(places, kept - 1, 0)
+    )
     selected, again = known_sizes(sizes)
     return gather(places, counted_places(running, selected), 0) if equal(again, 0) else None
 
@@ -138,7 +142,7 @@ def non_max_suppression(
     expect("boxes", boxes, (batch, count, 4))
     expect_single("max_output_boxes_per_class", most)
     limit = constant(0, np.float32) if iou_threshold is None else cast(reshape(iou_threshold, ()), np.float32)
-    forbid(logical_not((limit >= 0) & (limit <= 1)), "its iou_threshold must be from 0 to 1")
+    fail_if(logical_not((limit >= 0) & (limit <= 1)), "its iou_threshold must be from 0 to 1")
     wanted = 0 if most is None else min(known_sizes(most)[0], count)
     if wanted <= 0 or equal(scores.count, 0):
         return full((0, 3), 0, np.int64)
@@ -188,9 +192,9 @@ def roi_align(
     typical = most
     if sampling_ratio <= 0:
         bounded = where(samples <= MOST_SAMPLES, samples, MOST_SAMPLES + 1024)
-        forbid(bounded > MOST_SAMPLES, f"a region is not finite, or has more than {MOST_SAMPLES:,} samples in a cell")
+        fail_if(bounded > MOST_SAMPLES, f"a region is not finite, or has more than {MOST_SAMPLES:,} samples in a cell")
         measures = _scalars(reduce("maximum", bounded, [0]), reduce("add", bounded, [0]) / regions)
-        most, typical = (size + 1 for size in known_sizes(decide(measures)[0]))
+        most, typical = (size + 1 for size in known_sizes(read_back(measures)[0]))
 
     table = concat([insert_axis(field, 1) for field in (starts, sizes, counts)], 1)
     pool = RoiPool(cells, {"avg": "add", "max": "maximum"}[mode], most, typical)

@@ -7,7 +7,7 @@ import numpy as np
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir import arrays
 from lahar.graphs.ir.arrays import arange, axis_of, full, merge_axes, narrow, pick, reshape, take_along
-from lahar.graphs.ir.constants import forbid, is_pooled, known_integers, known_sizes
+from lahar.graphs.ir.constants import fail_if, is_pooled, known_integers, known_sizes
 from lahar.graphs.ir.primitives import SizeData
 from lahar.graphs.ir.sizes import Size, ceil_div, minimum, product, replaced, traced_value
 from lahar.graphs.ir.values import Value, apply, broadcast, cast, constant, describe, where
@@ -83,7 +83,7 @@ def _checked(indices: Value, size: Size, *, from_end: bool = True) -> tuple[Valu
     """Also gives a scalar that is true if the run will fail."""
     lowest = -size if from_end else 0
     limits = f": it must be from {lowest} to {size - 1}" if isinstance(size, int) else ""
-    failed = forbid((indices < lowest) | (indices >= size), f"an index is out of range{limits}")
+    failed = fail_if((indices < lowest) | (indices >= size), f"an index is out of range{limits}")
     indices = cast(indices, np.int32)
     return where(indices < 0, indices + size, indices) if from_end else indices, failed
 
@@ -165,7 +165,7 @@ def tensor_scatter(
     source = arange(size, cache.rank, axis)
     if indices is not None:
         if mode == "linear":
-            forbid((indices < 0) | (indices > size - count), "an update would lie outside the cache")
+            fail_if((indices < 0) | (indices > size - count), "an update would lie outside the cache")
         start = reshape(cast(apply("fmod", indices, size), np.int32), indices.shape + (1,) * (cache.rank - 1))
         source = apply("fmod", source - start + size, size)
     return where(source < count, take_along(update, broadcast(source, cache.shape), axis), cache)
@@ -176,7 +176,7 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis
     if batch_axis == time_axis:
         raise GraphError("its batch_axis and time_axis must differ")
     expect("lengths", lengths, [x.shape[batch_axis]])
-    forbid((lengths < 0) | (lengths > x.shape[time_axis]), "a sequence's length is out of range")
+    fail_if((lengths < 0) | (lengths > x.shape[time_axis]), "a sequence's length is out of range")
     time, ends = arange(x.shape[time_axis], x.rank, time_axis), cast(lengths, np.int32)
     ends = reshape(ends, replaced((1,) * x.rank, batch_axis, *lengths.shape))
     return take_along(x, broadcast(where(time < ends, ends - 1 - time, time), x.shape), time_axis)

@@ -20,8 +20,8 @@ from lahar.graphs.ir.arrays import (
     split_axis,
     transpose,
 )
-from lahar.graphs.ir.constants import forbid
-from lahar.graphs.ir.recurrence import Cell, Sums, recur
+from lahar.graphs.ir.constants import fail_if
+from lahar.graphs.ir.recurrence import CellFunction, Sums, recur
 from lahar.graphs.ir.sizes import equal
 from lahar.graphs.ir.values import Value, cast, where
 from lahar.graphs.operators.activations import ACTIVATIONS, parameters_of
@@ -31,8 +31,8 @@ from lahar.graphs.operators.reductions import widened
 from lahar.graphs.operators.registry import operator
 
 Activation = Callable[[Value], Value]
-Design = tuple[list[tuple[range, Cell]], list[Value]]
-"""The gates and the cell of each turn in a time step, and the cells' inputs over time."""
+Design = tuple[list[tuple[range, CellFunction]], list[Value]]
+"""The gates and the cell of each substep in a time step, and the cells' inputs over time."""
 
 _SPELLINGS = {name.lower(): name for name in ACTIVATIONS}
 
@@ -91,7 +91,7 @@ def _recurrent(
         functions = [f if n % len(defaults) == 2 else partial(_clipped, f, clip) for n, f in enumerate(functions)]
     going = None
     if lengths is not None:
-        forbid((lengths < 0) | (lengths > times), "a sequence's length is out of range")
+        fail_if((lengths < 0) | (lengths > times), "a sequence's length is out of range")
         going = arange(times, 3, 0) < insert_axis(cast(lengths, np.int32), 1)
 
     series, finals = [], []
@@ -126,7 +126,7 @@ def _clipped(function: Activation, limit: float, x: Value) -> Value:
     return function(limited(x, -limit, limit))
 
 
-def _masked(cell: Cell) -> Cell:
+def _masked(cell: CellFunction) -> CellFunction:
     """A sequence that has ended, as its last input says, keeps its state."""
     return lambda sums, parts, inputs: [
         where(inputs[-1] > 0, new, old) for new, old in zip(cell(sums, parts, inputs), parts, strict=False)
@@ -170,7 +170,7 @@ def gru(
             return [(1 - update) * f[1](xs[2] + reset * (sums[2] + xs[5])) + update * state[0]]
 
         def resetting(sums: Sums, state: Sequence[Value], xs: Sequence[Value]) -> list[Value]:
-            """The reset state has to be known for all units before it is multiplied, so that takes a turn."""
+            """The reset state has to be known for all units before it is multiplied, so that takes a substep."""
             update, reset = gates(sums, xs)
             return [reset * state[0], update]
 

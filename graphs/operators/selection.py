@@ -24,7 +24,7 @@ from lahar.graphs.ir.arrays import (
     shift,
     take_along,
 )
-from lahar.graphs.ir.constants import decide, forbid, known, known_integers, known_sizes, on_host
+from lahar.graphs.ir.constants import fail_if, known, known_integers, known_sizes, on_host, read_back
 from lahar.graphs.ir.dtypes import extremes
 from lahar.graphs.ir.primitives import identity_of
 from lahar.graphs.ir.sizes import Size, equal, product, replaced, traced_value
@@ -111,7 +111,7 @@ def true_places(mask: Value) -> Value:
     if equal(mask.count, 0):
         return full([0], 0, np.int32)
     counts = scan("add", cast(reshape(mask, [mask.count]), np.int32), 0)
-    total, counts = decide(pick(counts, 0, mask.count - 1), counts)
+    total, counts = read_back(pick(counts, 0, mask.count - 1), counts)
     return counted_places(counts, known_sizes(total)[0])
 
 
@@ -135,7 +135,7 @@ def non_zero(x: Value) -> Value:
 def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     x, axis = (reshape(x, [x.count]), 0) if axis is None else (x, axis_of(x.rank, axis))
     places = true_places(condition)
-    forbid(places >= x.shape[axis], "its condition selects past the end of the axis")
+    fail_if(places >= x.shape[axis], "its condition selects past the end of the axis")
     return gather(x, places, axis)
 
 

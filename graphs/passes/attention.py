@@ -52,8 +52,8 @@ def fuse_attention(value: Value, context: Context) -> Value | None:
     logits = _with_scores_marked(source.inputs[0], context, LONGEST_CHAIN)
     inputs = [reshape(source.inputs[0] if logits is None else logits, shares.shape), values]
     if _leaves_cores_idle(value, target) and keys > MANY_KEYS:
-        return cast(_in_parts(Attention(softmax.forgiving, no_nan, PARTS), inputs), value.dtype)
-    return make(Attention(softmax.forgiving, no_nan), inputs, value.shape, value.dtype)
+        return cast(_in_parts(Attention(softmax.zero_if_masked, no_nan, PARTS), inputs), value.dtype)
+    return make(Attention(softmax.zero_if_masked, no_nan), inputs, value.shape, value.dtype)
 
 
 def _with_scores_marked(x: Value, context: Context, most: int) -> Value | None:
@@ -90,5 +90,5 @@ def _in_parts(attention: Attention, inputs: list[Value]) -> Value:
     if attention.zeroes_nan:
         scales, factor = where(apply("equal", scales, scales), scales, 0), where(total > 0, 1 / total, 0)
     else:
-        factor = where(apply("equal", total, 0), 0 if attention.forgiving else np.nan, 1 / total)
+        factor = where(apply("equal", total, 0), 0 if attention.zero_if_masked else np.nan, 1 / total)
     return pick(reduce("add", scales * weighted, [-2]) * factor, -2, 0)

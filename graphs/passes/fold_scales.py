@@ -9,7 +9,7 @@ order, at next to no cost.
 import numpy as np
 
 from lahar.graphs.ir.arrays import copy, narrow, reshape
-from lahar.graphs.ir.constants import assumable
+from lahar.graphs.ir.assumptions import assumable
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.primitives import Convolution, Map, MatMul, View
 from lahar.graphs.ir.values import Value, make, within_layer

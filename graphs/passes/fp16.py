@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lahar.graphs.ir.arrays import copy, fold_barrier
-from lahar.graphs.ir.constants import assumable
+from lahar.graphs.ir.assumptions import assumable
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.primitives import (
     Attention,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lahar.graphs.ir.constants import Assumption
+from lahar.graphs.ir.assumptions import Assumption
 from lahar.graphs.ir.layout import Layout, aligned, dense
 from lahar.graphs.ir.primitives import (
     ArgSort,
@@ -29,16 +29,17 @@ from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
 from lahar.graphs.passes.attention import fuse_attention
+from lahar.graphs.passes.common_subexpressions import eliminate_common_subexpressions
 from lahar.graphs.passes.custom import prepare_custom
 from lahar.graphs.passes.fold_scales import fold_scale
 from lahar.graphs.passes.fp16 import to_fp16
-from lahar.graphs.passes.fusion.grouping import fuse
+from lahar.graphs.passes.fusion.fuse import fuse
 from lahar.graphs.passes.fusion.reshapes import cancel_reshape
 from lahar.graphs.passes.im2col import lower_convolution
 from lahar.graphs.passes.in_place import prepare_in_place, store_results
 from lahar.graphs.passes.indexed_matmul import index_weights
+from lahar.graphs.passes.lowering.image_reductions import reduce_rows_first
 from lahar.graphs.passes.lowering.linear_attention import lower_linear_attention
-from lahar.graphs.passes.lowering.pictures import reduce_rows_first
 from lahar.graphs.passes.lowering.recurrence import prepare_recurrence
 from lahar.graphs.passes.lowering.sharding import shard
 from lahar.graphs.passes.lowering.softmax import lower_softmax
@@ -54,17 +55,16 @@ from lahar.graphs.passes.quantized.integer_matmul import multiply_in_floats
 from lahar.graphs.passes.quantized.qdq import multiply_codes
 from lahar.graphs.passes.quantized.weights import keep_quantized
 from lahar.graphs.passes.rewrite import Pass, rewriting
-from lahar.graphs.passes.sharing import share_equal_values
-from lahar.graphs.passes.slices import compute_only_slices
+from lahar.graphs.passes.slice_pushdown import push_down_slices
 from lahar.graphs.passes.winograd import use_winograd
 from lahar.graphs.tracing.traces import Trace
 
 PASSES: list[Pass] = [
-    compute_only_slices,
+    push_down_slices,
     rewriting(use_dot_products, on=MatMul | Convolution),
     rewriting(multiply_codes, on=MatMul | Convolution),
     rewriting(index_weights, on=MatMul),
-    share_equal_values,
+    eliminate_common_subexpressions,
     rewriting(fold_scale, on=Map),
     merge_matmuls,
     rewriting(fuse_attention, on=MatMul),

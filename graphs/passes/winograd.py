@@ -10,7 +10,7 @@ The plain filters are kept too. The output transform sums directly whatever a Na
 import numpy as np
 
 from lahar.graphs.ir.arrays import copy, matmul, move_axis, reshape, transpose
-from lahar.graphs.ir.constants import assumable
+from lahar.graphs.ir.assumptions import assumable
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.primitives import Convolution, Pad, WinogradInput, WinogradOutput
 from lahar.graphs.ir.primitives.winograd import matrices

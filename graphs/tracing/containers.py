@@ -8,7 +8,7 @@ it is an output.
 
 from collections.abc import Iterable, Mapping
 
-from lahar.graphs.ir.layers import OWN, UNKNOWN, Layer, OptionalType, SequenceType, TensorType, container_of
+from lahar.graphs.ir.layers import RESERVED, UNKNOWN, Layer, OptionalType, SequenceType, TensorType, container_of
 from lahar.graphs.ir.values import Value
 from lahar.graphs.operators.sequences import Items
 
@@ -32,7 +32,7 @@ class Containers:
         layers = []
         for name in dict.fromkeys(name for name in names if name in self.traced):
             items = self.traced[name]
-            elements = {f"{name}/#{OWN}{place}": x for place, x in enumerate(items.elements if items else ())}
+            elements = {f"{name}/#{RESERVED}{place}": x for place, x in enumerate(items.elements if items else ())}
             self._values.update(elements)
             layers.append(Layer(name, "SequenceConstruct" if items else "Optional", tuple(elements), (name,)))
         return layers

@@ -24,7 +24,7 @@ def stacked(trace: Trace, stage: Stage, count: int) -> Trace:
     if len(stage.tensors) < len(stage.inputs):
         raise NotStackable("it has sequences or optionals")
     pools = trace.pooling.pools if trace.pooling else {}
-    batch = Vectorizer(runs, trace.ragged, {*pools.values(), *(trace.inputs[name] for name in stage.measures)})
+    batch = Vectorizer(runs, trace.ragged, {*pools.values(), *(trace.inputs[name] for name in stage.size_inputs)})
     flags = [flag for flag, _ in trace.checks]
     ends = [*trace.inputs.values(), *trace.supplied.values(), *trace.outputs.values(), *flags]
     for value in toposort(ends, lambda x: x.folded):

@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lahar.graphs.ir.layers import OWN, Layer, LayerGraph, TensorType, container_of, needed_layers
+from lahar.graphs.ir.layers import RESERVED, Layer, LayerGraph, TensorType, container_of, needed_layers
 from lahar.graphs.ir.primitives import SizeData
 from lahar.graphs.ir.sizes import Shape, Size
 from lahar.graphs.ir.values import Value
 from lahar.graphs.tracing.carry import Carry, GroupInputs
 
-TRIPS, FAULT, NEXT = f"#trips{OWN}", f"#fault{OWN}", f"next/{OWN}"
+TRIPS, FAULT, NEXT = f"#trips{RESERVED}", f"#fault{RESERVED}", f"next/{RESERVED}"
 """A stage with an input `FAULT` runs many times before anyone looks at its checks, so it notes there which failed."""
 
 COUNT = np.dtype(np.int32)
@@ -32,17 +32,17 @@ class Stage:
     layers: tuple[Layer, ...]
     outputs: tuple[str, ...]
     inputs: dict[str, TensorType]
-    measures: dict[str, Shape] = field(default_factory=dict)
+    size_inputs: dict[str, Shape] = field(default_factory=dict)
     """Integer inputs that are traced as symbolic sizes, with their real shapes. `inputs` lists the elements as axes."""
     constants: dict[str, Value] = field(default_factory=dict)
     read_back: frozenset[str] = frozenset()
     """The inputs that were read back because its first layer asked for their contents."""
     carry: Carry = ()
     """The part of its state that is in pools. Those tensors are not among its `inputs`."""
-    stand_ins: dict[str, str] = field(default_factory=dict)
+    placeholders: dict[str, str] = field(default_factory=dict)
     """The values that are read from pools, each with the `input` or the `appended` of its carried tensor."""
     stacked: bool = False
-    """Whether it serves several runs at once, with a first axis for them on all its inputs but the measures."""
+    """Whether it serves several runs at once, with a first axis for them on all its inputs but the size inputs."""
 
     @cached_property
     def tensors(self) -> dict[str, TensorType]:
@@ -55,7 +55,7 @@ class Stage:
         return [name for name, declared in self.tensors.items() if declared.dtype is None]
 
     @cached_property
-    def for_several(self) -> Stage:
+    def as_stacked(self) -> Stage:
         return replace(self, stacked=True)
 
     @property
@@ -66,11 +66,11 @@ class Stage:
             self.layers,
             self.outputs,
             tuple((name, container_of(declared), declared) for name, declared in self.inputs.items()),
-            tuple(self.measures.items()),
+            tuple(self.size_inputs.items()),
             constants,
             self.read_back,
             self.carry,
-            tuple(self.stand_ins.items()),
+            tuple(self.placeholders.items()),
             self.stacked,
         )
 
@@ -83,7 +83,7 @@ class Stage:
     def continuing(cls, layers: Iterable[Layer], outputs: Iterable[str], values: Mapping[str, Value]) -> Stage:
         """A stage that starts from values of an earlier trace. Its inputs keep their fixed sizes.
 
-        Each free size gets a name that begins with `OWN`, so that axes which were known to be equal still are.
+        Each free size gets a name that begins with `RESERVED`, so that axes which were known to be equal still are.
         """
         stage, labels = cls(tuple(layers), tuple(outputs), {}), dict[Size, str]()
         for name, value in values.items():
@@ -92,13 +92,13 @@ class Stage:
                 stage.constants[name] = value
                 continue
             if isinstance(value.primitive, SizeData):
-                stage.measures[name], sizes = value.shape, value.primitive.elements
-            shape = tuple(n if isinstance(n, int) else labels.setdefault(n, f"{OWN}{len(labels)}") for n in sizes)
+                stage.size_inputs[name], sizes = value.shape, value.primitive.elements
+            shape = tuple(n if isinstance(n, int) else labels.setdefault(n, f"{RESERVED}{len(labels)}") for n in sizes)
             stage.inputs[name] = TensorType(value.dtype, shape)
         return stage
 
 
-class Body(NamedTuple):
+class LoopBody(NamedTuple):
     """A Loop's body. If only a count can end the loop, it also comes in a form that leaves the host out."""
 
     plain: Stage
@@ -116,7 +116,7 @@ class Cut:
     rest: Stage
     passed: dict[str, str]
     """Values that are the stage's own inputs, with the names that they had."""
-    measured: dict[str, Value]
+    size_values: dict[str, Value]
     """Values that follow from sizes alone."""
     read_back: frozenset[str]
     """The outputs that the host needs."""
@@ -124,7 +124,7 @@ class Cut:
     """A layer that the run itself carries out first: a Loop, or one for the host."""
     constants: dict[str, Value] = field(default_factory=dict)
     """That layer's constant inputs."""
-    body: Body | None = None
+    body: LoopBody | None = None
 
     @property
     def stages(self) -> list[Stage]:
@@ -145,8 +145,8 @@ def pooled_stage(stage: Stage, carry: Carry, fixed: Iterable[tuple[str, int, int
     return with_pools(replace(stage, inputs=inputs), carry, carried, counts)
 
 
-def with_pools(stage: Stage, carry: Carry, stand_ins: dict[str, str], counts: Mapping[str, int | None]) -> Stage:
+def with_pools(stage: Stage, carry: Carry, placeholders: dict[str, str], counts: Mapping[str, int | None]) -> Stage:
     """`counts` are the inputs that give numbers of rows. Those that are None may vary."""
     inputs = stage.inputs | {name: TensorType(COUNT, (count,)) for name, count in counts.items()}
-    measures = stage.measures | dict.fromkeys(counts, (1,))
-    return replace(stage, inputs=inputs, measures=measures, carry=carry, stand_ins=stand_ins)
+    size_inputs = stage.size_inputs | dict.fromkeys(counts, (1,))
+    return replace(stage, inputs=inputs, size_inputs=size_inputs, carry=carry, placeholders=placeholders)

@@ -16,7 +16,7 @@ from lahar.graphs.ir.primitives import hiding_parameters
 from lahar.graphs.ir.sizes import Guard, Size, Symbol, recording_guards, symbols, traced_value
 from lahar.graphs.ir.target import Target
 from lahar.graphs.tracing.first_state import FirstState, Groups, Pairs, cannot_tell, filled_shapes, growing_axes
-from lahar.graphs.tracing.pooling import appended
+from lahar.graphs.tracing.pooled_state import appended
 from lahar.graphs.tracing.stages import Stage
 from lahar.graphs.tracing.tracer import free_axes, trace_once
 from lahar.graphs.tracing.traces import Trace

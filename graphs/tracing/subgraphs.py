@@ -10,7 +10,7 @@ from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.arrays import axis_of, scatter
 from lahar.graphs.ir.constants import known_sizes
 from lahar.graphs.ir.layers import (
-    OWN,
+    RESERVED,
     UNKNOWN,
     Layer,
     LayerGraph,
@@ -24,7 +24,7 @@ from lahar.graphs.ir.layers import (
 from lahar.graphs.ir.sizes import equal
 from lahar.graphs.ir.values import Value, broadcast, cast, constant, describe, evaluate
 from lahar.graphs.operators.operands import expect_single
-from lahar.graphs.tracing.stages import FAULT, NEXT, TRIPS, Body, Stage
+from lahar.graphs.tracing.stages import FAULT, NEXT, TRIPS, LoopBody, Stage
 
 INTERNAL = "lahar.internal"
 """The domain of the layers that only tracing makes. They are not registered, so no graph can have one."""
@@ -59,7 +59,7 @@ def opened(layer: Layer, key: str) -> tuple[list[str], list[Layer], list[str]]:
         raise GraphError(f"it needs a graph as its attribute {key!r}")
 
     def rename(name: str) -> str:
-        return f"{layer.name}/{key}/{OWN}{name}" if computes(body, name) else name
+        return f"{layer.name}/{key}/{RESERVED}{name}" if computes(body, name) else name
 
     inner = [x for x in needed_layers(body) if not x.is_a("Input")]
     layers = [replace(renamed(x, rename), name=opened_name(layer.name, key, x)) for x in inner]
@@ -104,7 +104,7 @@ def check_scan(layer: Layer, inputs: Sequence[Any]) -> None:
         raise GraphError(f"its scan inputs must have one length, but have {describe(lengths)}")
 
 
-def loop_body(layer: Layer, around: Mapping[str, Value], containers: Mapping[str, TensorType]) -> Body:
+def loop_body(layer: Layer, around: Mapping[str, Value], containers: Mapping[str, TensorType]) -> LoopBody:
     """`containers` has the types of the sequences and optionals that it reads, which are on the host."""
     inputs, layers, results = opened(layer, "body")
     carried = len(layer.inputs) - 2
@@ -113,7 +113,7 @@ def loop_body(layer: Layer, around: Mapping[str, Value], containers: Mapping[str
     for name, kinds in zip(layer.inputs, ("iu", "b"), strict=False):
         if name in around and (around[name].dtype.kind not in kinds or not equal(around[name].count, 1)):
             raise GraphError("its trip count must be one integer, and its condition one bool")
-    ends = [f"{layer.name}/{OWN}next{number}" for number in range(len(results))]
+    ends = [f"{layer.name}/{RESERVED}next{number}" for number in range(len(results))]
     for number, (result, end) in enumerate(zip(results, ends, strict=True)):
         op, attributes = ("Unsqueeze", {"axes": (0,)}) if number > carried else ("Identity", {})
         op, domain = ("Condition", INTERNAL) if number == 0 and layer.inputs[1] else (op, "")
@@ -124,11 +124,11 @@ def loop_body(layer: Layer, around: Mapping[str, Value], containers: Mapping[str
     own = {inputs[0]: TensorType(np.dtype(np.int64), (None,)), inputs[1]: UNKNOWN}
     for name, first, declared in zip(inputs[2:], layer.inputs[2:], list(body.inputs.values())[2:], strict=True):
         own[name] = declared if container_of(declared) else containers.get(first, UNKNOWN)
-    plain = replace(stage, inputs=own | stage.inputs, measures={inputs[0]: ()} | stage.measures)
+    plain = replace(stage, inputs=own | stage.inputs, size_inputs={inputs[0]: ()} | stage.size_inputs)
     counted = layer.inputs[0] and (not layer.inputs[1] or _goes_on(plain, results[0], inputs[1]))
     if not counted or plain.tensors != plain.inputs:
-        return Body(plain)
-    return Body(plain, *_counted_stages(layer.name, plain, carried))
+        return LoopBody(plain)
+    return LoopBody(plain, *_counted_stages(layer.name, plain, carried))
 
 
 def _goes_on(body: Stage, condition: str, going: str) -> bool:
@@ -142,11 +142,11 @@ def _goes_on(body: Stage, condition: str, going: str) -> bool:
 
 
 def _counted_stages(name: str, plain: Stage, count: int) -> tuple[Stage, Stage]:
-    """See `Body`. A scan output has a tensor with a row for each iteration, which is filled in place."""
+    """See `LoopBody`. A scan output has a tensor with a row for each iteration, which is filled in place."""
     iteration, going, *others = plain.inputs
-    carried, captured = others[:count], [x for x in others[count:] if x not in plain.measures]
+    carried, captured = others[:count], [x for x in others[count:] if x not in plain.size_inputs]
     ends, rows = plain.outputs[1 : 1 + count], plain.outputs[1 + count :]
-    stacks = [f"{row}/{OWN}stack" for row in rows]
+    stacks = [f"{row}/{RESERVED}stack" for row in rows]
 
     def giving(x: str, op: str, *inputs: str, domain: str = "") -> Layer:
         return Layer(name, op, inputs, (NEXT + x,), domain=domain)
@@ -168,7 +168,7 @@ def _counted_stages(name: str, plain: Stage, count: int) -> tuple[Stage, Stage]:
             *(giving(x, "Identity", x) for x in (*captured, FAULT)),
         ],
         {TRIPS: plain.inputs[iteration]},
-        measures=plain.measures | {TRIPS: ()},
+        size_inputs=plain.size_inputs | {TRIPS: ()},
         constants={FAULT: constant(0, np.int32)},
     )
     steady = stage(

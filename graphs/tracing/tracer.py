@@ -13,7 +13,7 @@ from lahar.graphs.ir.arrays import copy, fold_barrier
 from lahar.graphs.ir.constants import RANDOM, NeedsData, NeedsHost, TraceState, first_fault, fold_sizes, known, tracing
 from lahar.graphs.ir.dtypes import Array, DType
 from lahar.graphs.ir.formulas import Shapes
-from lahar.graphs.ir.layers import OWN, Layer, TensorType, container_of
+from lahar.graphs.ir.layers import RESERVED, Layer, TensorType, container_of
 from lahar.graphs.ir.primitives import Custom, Input, ParameterRead, SizeData
 from lahar.graphs.ir.sizes import LARGEST_SIZE, Guard, Size, Symbol, recording_guards
 from lahar.graphs.ir.target import HOST, Target
@@ -31,15 +31,15 @@ from lahar.graphs.operators import call
 from lahar.graphs.operators.sequences import Items
 from lahar.graphs.tracing import subgraphs
 from lahar.graphs.tracing.containers import Containers
-from lahar.graphs.tracing.pooling import PooledState
-from lahar.graphs.tracing.rewritten import REWRITTEN
+from lahar.graphs.tracing.desugaring import DESUGARED
+from lahar.graphs.tracing.pooled_state import PooledState
 from lahar.graphs.tracing.stacking import stacked
-from lahar.graphs.tracing.stages import FAULT, NEXT, Body, Cut, Stage
+from lahar.graphs.tracing.stages import FAULT, NEXT, Cut, LoopBody, Stage
 from lahar.graphs.tracing.traces import RUNS, Trace
 
 F64 = np.dtype(np.float64)
 
-COUNTED = f"/{OWN}counted"
+COUNTED = f"/{RESERVED}counted"
 """After the name of a mask, this names the question of how many of its elements are true."""
 
 
@@ -56,11 +56,11 @@ def trace(
     The trace may not depend on the contents of the feeds that are `varying`, except as symbols.
     """
     if stage.stacked:
-        own = {name: shapes[name][name not in stage.measures :] for name in stage.tensors}
+        own = {name: shapes[name][name not in stage.size_inputs :] for name in stage.tensors}
         first = {
             name: np.asarray(x.max(0)) if name in varying else x[0, ...]
             for name, x in feeds.items()
-            if name not in stage.measures
+            if name not in stage.size_inputs
         }
         one = trace(replace(stage, stacked=False), own, first, dtypes, target, varying)
         with recording_guards() as guards:
@@ -94,13 +94,13 @@ def trace_once(
     inputs = {}
     for name, (dtype, _) in stage.tensors.items():
         shape: list[Size] = [free[name, i].size if (name, i) in free else n for i, n in enumerate(shapes[name])]
-        with within_layer(name.replace(OWN, "")):
+        with within_layer(name.replace(RESERVED, "")):
             inputs[name] = make(Input(name), (), shape, dtypes[name] if dtype is None else dtype)
     in_pools = PooledState(stage, inputs)
     with tracing({name: x for name, x in feeds.items() if name not in varying}) as state:
         state.pooled = pooled or bool(stage.carry)
         state.varying = {name: x for name, x in feeds.items() if name in varying}
-        tracer = _Tracer(stage, inputs | in_pools.stand_ins, state, guards, target, shapes)
+        tracer = _Tracer(stage, inputs | in_pools.placeholders, state, guards, target, shapes)
         outputs, cut = tracer.run()
     passed = {} if cut else tracer.on_host(stage.outputs)
     supplied = {} if state.random is None else {RANDOM: state.random}
@@ -122,7 +122,7 @@ def free_axes(stage: Stage, shapes: Shapes) -> dict[tuple[str, int], Symbol]:
         for axis, size in enumerate(shapes[name]):
             label = None if declared.shape is None else declared.shape[axis]
             if not isinstance(label, int) and 0 <= size <= LARGEST_SIZE:
-                key = label or number, None if label and label.startswith(OWN) else axis, size
+                key = label or number, None if label and label.startswith(RESERVED) else axis, size
                 free[name, axis] = alike.setdefault(key, Symbol(f"n{number}_{axis}", value=size))
     return free
 
@@ -162,9 +162,9 @@ class _Tracer:
         self._values = state.values
         self._values.update(stage.constants | inputs)
         self._containers = Containers(stage.inputs, self._values)
-        for name, shape in stage.measures.items():
+        for name, shape in stage.size_inputs.items():
             self._values[name] = size_data(inputs[name].shape, shape, inputs[name].dtype)
-        self._read_backs = {name: x for name, x in self._values.items() if f"#{OWN}" in name}
+        self._read_backs = {name: x for name, x in self._values.items() if f"#{RESERVED}" in name}
 
     def run(self) -> tuple[dict[str, Value], Cut | None]:
         while self._layers:
@@ -210,10 +210,10 @@ class _Tracer:
             self._values[layer.outputs[0]] = trace_layer(layer, ())[0]
         elif layer.is_a("If") and len(inputs) == 1 and isinstance(inputs[0], Value) and inputs[0].count == 1:
             self._layers.extendleft(reversed(subgraphs.branch(layer, bool(known(inputs[0]).item()))))
-        elif layer.op in REWRITTEN:
+        elif layer.op in DESUGARED:
             if layer.is_a("Scan"):
                 subgraphs.check_scan(layer, inputs)
-            self._layers.extendleft(reversed(REWRITTEN[layer.op](layer, inputs)))
+            self._layers.extendleft(reversed(DESUGARED[layer.op](layer, inputs)))
         elif layer.is_a("Identity") and self.on_host(layer.inputs):
             containers.on_host[layer.outputs[0]] = containers.on_host[layer.inputs[0]]
         else:
@@ -228,7 +228,7 @@ class _Tracer:
         if layer.is_a("Loop"):
             return True
         on_host = not self._containers.on_host.keys().isdisjoint(layer.inputs)
-        return on_host and not (layer.is_a("Identity") or layer.op in REWRITTEN)
+        return on_host and not (layer.is_a("Identity") or layer.op in DESUGARED)
 
     def _hand_over(self, layer: Layer) -> tuple[dict[str, Value], Cut]:
         """Leaves a layer to the run. The sequences that it reads go first, one in each cut."""
@@ -273,7 +273,7 @@ class _Tracer:
 
     def _answers(self, question: str) -> dict[str, Value]:
         """What earlier stages have worked out for a question."""
-        return {name: x for name, x in self._read_backs.items() if name.startswith(f"{question}#{OWN}")}
+        return {name: x for name, x in self._read_backs.items() if name.startswith(f"{question}#{RESERVED}")}
 
     def _cut_before_reading(self, layer: Layer) -> tuple[dict[str, Value], Cut]:
         """Ends the stage before a layer that needs a parameter's contents. The next stage gets them as data."""
@@ -286,10 +286,10 @@ class _Tracer:
         earlier = self._answers(self._question(layer))
         (rest, carried), (name, deciding) = self._rest(earlier | need.values), need.deciding
         if deciding.dtype.kind in "iu":
-            rest.inputs[name], rest.measures[name] = TensorType(deciding.dtype, None), deciding.shape
+            rest.inputs[name], rest.size_inputs[name] = TensorType(deciding.dtype, None), deciding.shape
         return self._cut(replace(rest, read_back=frozenset([*earlier, name])), carried, [name])
 
-    def _cut_around(self, layer: Layer, body: Body | None) -> tuple[dict[str, Value], Cut]:
+    def _cut_around(self, layer: Layer, body: LoopBody | None) -> tuple[dict[str, Value], Cut]:
         for name in layer.outputs:
             self._containers.traced.pop(name, None)
         rest, carried = self._rest({})
@@ -326,9 +326,9 @@ class _Tracer:
     ) -> tuple[dict[str, Value], Cut]:
         passed = {name: x.primitive.name for name, x in carried.items() if isinstance(x.primitive, Input)}
         passed |= self.on_host([*rest.inputs, *read])
-        measured = {name: x for name, x in carried.items() if isinstance(x.primitive, SizeData) and not x.folded}
-        outputs = {n: x for n, x in carried.items() if not (x.folded or n in passed or n in measured)}
-        return outputs, Cut(rest, passed, measured, frozenset(read_back))
+        size_values = {name: x for name, x in carried.items() if isinstance(x.primitive, SizeData) and not x.folded}
+        outputs = {n: x for n, x in carried.items() if not (x.folded or n in passed or n in size_values)}
+        return outputs, Cut(rest, passed, size_values, frozenset(read_back))
 
 
 def trace_layer(layer: Layer, inputs: Sequence[Value | Items | None]) -> list[Any]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from lahar.graphs.ir.constants import Check
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.formulas import Shapes, compile_guards, compile_shapes
-from lahar.graphs.ir.layers import OWN
+from lahar.graphs.ir.layers import RESERVED
 from lahar.graphs.ir.primitives import Input
 from lahar.graphs.ir.sizes import Guard, Shape, Size, Sizes, Symbol, symbols
 from lahar.graphs.ir.values import Value, make
@@ -58,7 +58,10 @@ class Trace:
                 return None
         for name, shape in self.contents.items():
             numbers, count = feeds[name].ravel().tolist() if name in feeds else [], len(shape)
-            shapes = {**shapes, OWN + name: tuple([max(numbers[n::count]) for n in range(min(count, len(numbers)))])}
+            shapes = {
+                **shapes,
+                RESERVED + name: tuple([max(numbers[n::count]) for n in range(min(count, len(numbers)))]),
+            }
         return self._check_guards(shapes)
 
     def only_guards(self) -> "Trace":
@@ -81,7 +84,7 @@ class Trace:
 
     @cached_property
     def _check_guards(self) -> Callable[[Shapes], Sizes | None]:
-        contents = {OWN + name: shape for name, shape in self.contents.items()}
+        contents = {RESERVED + name: shape for name, shape in self.contents.items()}
         return compile_guards({name: x.shape for name, x in self.inputs.items()} | contents, self.guards)
 
 
@@ -108,7 +111,7 @@ class Pooling:
 class Stacking:
     """What a run needs to know of a trace that serves several runs (stacking.py)."""
 
-    each: Trace
+    run_guards: Trace
     """The guards that each run must pass by itself."""
     run_sizes: tuple[Size, ...]
     """What each run's row of `RUN_SIZES` holds."""
@@ -116,6 +119,6 @@ class Stacking:
     """Each run's own part of the outputs, but for the pools."""
 
     @cached_property
-    def of_run(self) -> Callable[[Mapping[Symbol, int]], tuple[tuple[int, ...], ...]]:
+    def shapes_of_run(self) -> Callable[[Mapping[Symbol, int]], tuple[tuple[int, ...], ...]]:
         """From one run's free sizes to `run_sizes` and then each of `output_shapes`."""
         return compile_shapes([self.run_sizes, *self.output_shapes.values()])

@@ -65,7 +65,7 @@ def _perturbed(
     arrays = dict(operands)
     for x in step.members:
         arrays[x] = exact = evaluate(x, sizes, arrays)
-        if x.dtype.kind == "f" and x.primitive.rounds:
+        if x.dtype.kind == "f" and x.primitive.is_inexact:
             terms = exact
             if x.primitive.role in (Role.CORE, Role.REDUCTION):  # A sum's error follows its terms, not its total.
                 terms = evaluate(x, sizes, {y: abs(evaluate(y, sizes, arrays)) for y in x.inputs})

@@ -55,7 +55,7 @@ def weight_keys(weights: Sequence[Value]) -> list[WeightKey]:
         what, is_persistent = (
             identify(x.primitive)
             if isinstance(x.primitive, Constant)
-            else (x.primitive, bool(x.primitive.lasting_name))
+            else (x.primitive, bool(x.primitive.has_stable_repr))
         )
         inputs = [keys[source] for source in x.inputs]
         digest = make_recipe(what, x.shape, x.dtype, [key.digest for key in inputs])

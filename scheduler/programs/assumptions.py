@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import trio
 
-from lahar.graphs.ir.constants import Assumption
+from lahar.graphs.ir.assumptions import Assumption
 from lahar.graphs.ir.primitives import Epoch
 from lahar.graphs.ir.values import parameters_of
 

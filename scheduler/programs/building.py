@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from lahar.graphs.ir.constants import recording_assumptions
+from lahar.graphs.ir.assumptions import recording_assumptions
 from lahar.graphs.ir.dtypes import Array, DType
 from lahar.graphs.ir.formulas import Shapes
 from lahar.graphs.ir.primitives import Epoch, hiding_parameters

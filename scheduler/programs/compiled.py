@@ -99,5 +99,5 @@ class CompiledProgram:
         regions = {x.value(): region for x, region in self.placement.regions.items()}
         while True:
             plan = self.planner.plan(bucket, regions, bindings)
-            if not self.planner.kernels.learn(backend.spills):
+            if not self.planner.kernels.learn_spills(backend.spills):
                 return plan

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
-from lahar.graphs.ir.constants import Assumption
+from lahar.graphs.ir.assumptions import Assumption
 from lahar.graphs.ir.values import Value, parameters_of
 from lahar.graphs.tracing.traces import Trace
 from lahar.scheduler.memory.weight_keys import Weight, weight_keys

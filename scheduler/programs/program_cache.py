@@ -24,19 +24,19 @@ from lahar.graphs.cache import disk, versioned
 from lahar.graphs.cache.fingerprints import Fingerprint, is_worth_caching
 from lahar.graphs.cache.objects import Reader, Writer
 from lahar.graphs.collector import collecting_seldom
-from lahar.graphs.ir.constants import Assumption
+from lahar.graphs.ir.assumptions import Assumption
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.formulas import Shapes
 from lahar.graphs.ir.layers import CONTAINERS, Layer, LayerGraph, TensorType
 from lahar.graphs.ir.layout import Layout
 from lahar.graphs.ir.primitives import Epoch, Primitive, Walk
-from lahar.graphs.ir.recurrence import Turn
+from lahar.graphs.ir.recurrence import Substep
 from lahar.graphs.ir.sizes import Guard, Sizes
 from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.values import Value
 from lahar.graphs.tracing.carry import Carried
 from lahar.graphs.tracing.first_state import FirstState
-from lahar.graphs.tracing.stages import Body, Cut, Stage
+from lahar.graphs.tracing.stages import Cut, LoopBody, Stage
 from lahar.graphs.tracing.traces import Pooling, Stacking, Trace
 from lahar.scheduler.planning.arena import Lifetime
 from lahar.scheduler.planning.buckets import Footprint
@@ -51,8 +51,8 @@ ENTRIES_PER_KEY = 8
 """How many entries with different guards one key may have."""
 
 _IN_PROGRAMS = (
-    *(Assumption, Body, Carried, Cut, FirstState, Footprint, Guard, Layer, Layout, Lifetime, Outline, Pooling),
-    *(Schedule, Stacking, Stage, Step, TensorType, Trace, Turn, Value, Walk, *CONTAINERS.values()),
+    *(Assumption, LoopBody, Carried, Cut, FirstState, Footprint, Guard, Layer, Layout, Lifetime, Outline, Pooling),
+    *(Schedule, Stacking, Stage, Step, TensorType, Substep, Trace, Value, Walk, *CONTAINERS.values()),
 )
 _IN_PLANS = Access, Dispatch, ExecutionPlan, Kernel, Phase, Port, Region, Segment, Slot, Transfer, Window
 

@@ -40,7 +40,7 @@ class Feeds:
         feeds = cls({}, {}, {}, {name: values[name] for name in stage.inputs.keys() - stage.tensors.keys()})
         for name in stage.tensors:
             feeds.add(name, values[name])
-        feeds.shapes.update((name, tuple(feeds.arrays[name].ravel().tolist())) for name in stage.measures)
+        feeds.shapes.update((name, tuple(feeds.arrays[name].ravel().tolist())) for name in stage.size_inputs)
         return feeds
 
     def add(self, name: str, value: Data) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from lahar.graphs.errors import GraphError, InputError
 from lahar.graphs.ir.layers import Layer, TensorType
 from lahar.graphs.ir.sizes import LARGEST_SIZE
-from lahar.graphs.tracing.stages import NEXT, TRIPS, Body, Stage
+from lahar.graphs.tracing.stages import NEXT, TRIPS, LoopBody, Stage
 from lahar.scheduler.memory.tensors import DeviceArray
 from lahar.scheduler.runtime.copy_stages import concat_stage
 from lahar.scheduler.runtime.feeds import Data
@@ -46,7 +46,7 @@ class StageRunner(Protocol):
 
 
 async def run_loop(
-    run: StageRunner, layer: Layer, body: Body, inputs: Sequence[Any], around: Mapping[str, Data]
+    run: StageRunner, layer: Layer, body: LoopBody, inputs: Sequence[Any], around: Mapping[str, Data]
 ) -> list[Data]:
     """Returns a Loop's outputs. `around` has the values that its body may read from the enclosing graph."""
     trips, condition, *_ = inputs
@@ -59,7 +59,7 @@ async def run_loop(
 
 
 async def _run_in_shared_submissions(
-    run: StageRunner, body: Body, inputs: Sequence[Any], around: Mapping[str, Data]
+    run: StageRunner, body: LoopBody, inputs: Sequence[Any], around: Mapping[str, Data]
 ) -> list[Data] | None:
     """Runs a counted loop with many iterations in each submission.
 

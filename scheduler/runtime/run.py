@@ -143,7 +143,7 @@ class Run:
             if not (cut := trace.cut):
                 outputs |= {name: feeds.containers[old] for name, old in trace.passed.items()}
                 return {name: outputs[name] for name in stage.outputs}
-            outputs |= {name: evaluate(value, sizes[0]) for name, value in cut.measured.items()}
+            outputs |= {name: evaluate(value, sizes[0]) for name, value in cut.size_values.items()}
             stage, feeds = cut.rest, Feeds.for_stage(cut.rest, await self._cross_cut(cut, feeds, outputs))
 
     async def _run_stacked(self, first: Stack) -> list[Outputs]:

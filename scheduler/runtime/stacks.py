@@ -41,10 +41,10 @@ class Stack:
     @classmethod
     def of(cls, stage: Stage, members: Sequence[Feeds]) -> Stack:
         arrays = {name: padded([x.arrays[name] for x in members], 0) for name in members[0].arrays}
-        return cls(stage.for_several, dict(enumerate(x.shapes for x in members)), dict(arrays))
+        return cls(stage.as_stacked, dict(enumerate(x.shapes for x in members)), dict(arrays))
 
     def feeds(self) -> Feeds:
-        measures = {name: np.array(self.largest(name), np.int64) for name in self.stage.measures}
+        measures = {name: np.array(self.largest(name), np.int64) for name in self.stage.size_inputs}
         feeds = Feeds.for_stage(self.stage, self.values | measures)
         feeds.shapes[RUNS] = (len(self.shapes),)
         return feeds
@@ -56,7 +56,7 @@ class Stack:
     def sizes(self, trace: Trace, arrays: Mapping[str, Array]) -> dict[int, Sizes]:
         """Returns each member's own sizes in a stacked trace. Raises CannotShareBatch if the trace misses a member."""
         assert trace.stacking
-        each, found = trace.stacking.each, {}
+        each, found = trace.stacking.run_guards, {}
         for row, (member, shapes) in enumerate(self.shapes.items()):
             if not (sizes := each.bind(shapes, {x: arrays[x][row, ...] for x in (*each.pinned, *each.contents)})):
                 raise CannotShareBatch
@@ -75,20 +75,20 @@ class Stack:
         rest, parts = cut.rest, defaultdict[tuple[bytes, ...], dict[int, Shapes]](dict)
         for row, (member, before) in enumerate(self.shapes.items()):
             deciding = {name: np.asarray(values[name])[row, ...] for name in sorted(cut.read_back)}
-            measures = {name: evaluate(x, sizes[member]) for name, x in cut.measured.items()} | deciding
+            measures = {name: evaluate(x, sizes[member]) for name, x in cut.size_values.items()} | deciding
             parts[tuple(x.tobytes() for x in deciding.values())][member] = {
                 **_output_shapes(trace, sizes[member]),
                 **{name: before[old] for name, old in cut.passed.items()},
-                **{name: tuple(measures[name].ravel().tolist()) for name in rest.measures},
+                **{name: tuple(measures[name].ravel().tolist()) for name in rest.size_inputs},
             }
-        inputs = {name: values[name] for name in rest.inputs if name not in rest.measures}
+        inputs = {name: values[name] for name in rest.inputs if name not in rest.size_inputs}
         return [Stack(rest, shapes, dict(inputs)) for shapes in parts.values()]
 
 
 def run_sizes(trace: Trace, sizes: Sizes) -> Array:
     """Returns one member's row of the input that tells a stacked stage each member's own sizes."""
     assert trace.stacking
-    own = trace.stacking.of_run(sizes.values)[0]
+    own = trace.stacking.shapes_of_run(sizes.values)[0]
     return np.array([*own, *[0] * (MOST_RUN_SIZES - len(own))], np.int64)
 
 
@@ -116,7 +116,7 @@ def corner(array: Array, shape: tuple[int, ...]) -> Array:
 
 def _output_shapes(trace: Trace, sizes: Sizes) -> Shapes:
     assert trace.stacking
-    return dict(zip(trace.stacking.output_shapes, trace.stacking.of_run(sizes.values)[1:], strict=True))
+    return dict(zip(trace.stacking.output_shapes, trace.stacking.shapes_of_run(sizes.values)[1:], strict=True))
 
 
 def _largest(shapes: Iterable[tuple[int, ...]]) -> tuple[int, ...]:

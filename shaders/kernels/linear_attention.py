@@ -142,7 +142,7 @@ class _Emitter:
 
     def store_result(self, state: Tile, token: Size) -> None:
         """Emits scale * q @ S for each query of the head. The first lane of a row group stores it."""
-        if not any(result.primitive.result == 0 for result in self._spec.step.results):
+        if not any(result.primitive.result_index == 0 for result in self._spec.step.results):
             return
         with self._k.loop(self._queries.shape[3] // self._size) as query:
             sums = self._times(self._vector(self._queries, token, query * self._size), state)
@@ -193,7 +193,7 @@ class _Emitter:
     def _store(self, output: int, elements: Sequence[tuple[Place, Var, Var | None]]) -> None:
         """Stores in one of the primitive's results, if the step has that result."""
         for tensor, result in enumerate(self._spec.step.results):
-            if result.primitive.result == output:
+            if result.primitive.result_index == output:
                 position = self._spec.layouts[result].position
                 stores = [(position(place), value, condition) for place, value, condition in elements]
                 self.elements.tensors.store(stores, padded=False, tensor=tensor)

@@ -45,7 +45,7 @@ def store_sorted(
     with k.when(k.inside((rank, kept), (block * kept + rank, result.shape[-1]))):
         for output in spec.step.results:
             value = key
-            if output.primitive.result:
+            if output.primitive.result_index:
                 value, real = elements.read(result.inputs[1], (*line, source), {}), k.inside((source, keys.shape[-1]))
                 value = value if real is None else real.select(value, 0)
             elements.store(output, (*line, block * kept + rank), value)

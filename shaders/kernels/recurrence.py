@@ -8,8 +8,8 @@
                       a panel
 
 A time step needs all the units of the one before it. In `PersistentRecurrence`, one workgroup therefore takes all the
-panels of its sequences, and loops over time with a barrier for each turn. In `SteppedRecurrence`, each panel has its
-own workgroup and each turn its own dispatch, which is faster for a large state.
+panels of its sequences, and loops over time with a barrier for each substep. In `SteppedRecurrence`, each panel has its
+own workgroup and each substep its own dispatch, which is faster for a large state.
 """
 
 import math
@@ -19,7 +19,7 @@ from itertools import product
 from typing import Self
 
 from lahar.graphs.ir.layout import dense
-from lahar.graphs.ir.recurrence import Recurrence, Turn
+from lahar.graphs.ir.recurrence import Recurrence, Substep
 from lahar.graphs.ir.sizes import Size, ceil_div, divide
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
@@ -66,24 +66,24 @@ class SteppedRecurrence(KernelConfig):
 
     def cost(self, problem: Problem) -> float:
         (times, _, batch, hidden), lanes = problem.shape, panel_width(problem.target)
-        groups, turns = math.ceil(batch / self.rows) * math.ceil(hidden / lanes), _turns(problem.core)
-        return _time(problem, self.rows, groups, lanes, dispatches=1 + (times - 1) * len(turns))
+        groups, substeps = math.ceil(batch / self.rows) * math.ceil(hidden / lanes), _substeps(problem.core)
+        return _time(problem, self.rows, groups, lanes, dispatches=1 + (times - 1) * len(substeps))
 
     def build(self, spec: KernelSpec) -> Elements:
-        """The first wave stores the first state, and each of the others takes a turn."""
+        """The first wave stores the first state, and each of the others runs a substep."""
         result, lanes = spec.step.result, panel_width(spec.target)
-        turns, (steps, batch, _) = _turns(result), result.inputs[2].shape
+        substeps, (steps, batch, _) = _substeps(result), result.inputs[2].shape
         grid = dense((ceil_div(result.inputs[0].shape[2], lanes), ceil_div(batch, self.rows)))
-        elements = Elements(spec, grid.count, lanes, waves=1 + steps * len(turns))
+        elements = Elements(spec, grid.count, lanes, waves=1 + steps * len(substeps))
         k = elements.k
         panel, tile = map(k.bounded, unravel(k.group, grid), grid.extents)
         cells, unit = _Emitter(spec, elements, tile, self.rows), panel * lanes + k.lane
         with k.when(k.index(k.wave).equals(0)):
             cells.start(0, unit)
-        begun, number = divide(k.wave + len(turns) - 1, len(turns))
-        for turn in turns:
-            with k.when((k.index(begun) > 0) & k.index(number).equals(turns.index(turn))):
-                cells.advance(turn, k.clamp(begun - 1, steps), unit)
+        begun, number = divide(k.wave + len(substeps) - 1, len(substeps))
+        for substep in substeps:
+            with k.when((k.index(begun) > 0) & k.index(number).equals(substeps.index(substep))):
+                cells.advance(substep, k.clamp(begun - 1, steps), unit)
         return elements
 
 
@@ -108,11 +108,11 @@ class PersistentRecurrence(KernelConfig):
             return
         width = panel_width(target)
         lanes = width if target.subgroup_is_simd else min(math.ceil(hidden / width) * width, BUSY_LANES, target.lanes)
-        panels, turns = math.ceil(hidden / lanes), len(_turns(problem.core))
+        panels, substeps = math.ceil(hidden / lanes), len(_substeps(problem.core))
         # What one dispatch touches of a tensor should fit one binding.
         bound = target.binding_bytes // (2 * size * batch * hidden * len(problem.core.inputs))
         for rows in ROWS if bound > 1 else ():
-            iterations = 1 + turns * panels * (1 + hidden // _unroll_factor(target, hidden, rows))
+            iterations = 1 + substeps * panels * (1 + hidden // _unroll_factor(target, hidden, rows))
             most = ((target.loop_iterations or LONGEST_LOOP) - panels) // iterations
             fits = _reads_back(target, problem.core) or 2 * parts * rows * panels * lanes * size <= target.shared_bytes
             if fits and most > 1:
@@ -136,12 +136,12 @@ class PersistentRecurrence(KernelConfig):
         with k.repeat(self.span, together=True) as again:
             step = k.name(counter.get(), self.span, varying=False)
             time = k.bounded(start + step, steps)
-            for turn in _turns(result):
+            for substep in _substeps(result):
                 cells.wait()
                 with k.loop(cells.panels) as number:
                     # Odd steps go backwards, and so begin with the weights that are still in the cache.
                     panel = k.bounded(number + step % 2 * (cells.panels - 1 - 2 * number), cells.panels)
-                    cells.advance(turn, time, panel * self.lanes + k.lane)
+                    cells.advance(substep, time, panel * self.lanes + k.lane)
             counter.set(following := k.index(step + 1))
             again((following < self.span) & (k.index(time + 1) < k.index(steps)))
         return elements
@@ -155,7 +155,7 @@ class _Emitter:
         assert isinstance(result.primitive, Recurrence)
         self._elements, self._k, self._layout = elements, elements.k, spec.layouts[result]
         self._primitive, (self._weights, self._first, *self._series) = result.primitive, result.inputs
-        self._hidden, self._state = int(self._weights.shape[2]), self._primitive.turns[-1].parts.keys()
+        self._hidden, self._state = int(self._weights.shape[2]), self._primitive.substeps[-1].parts.keys()
         self._batch, self._sequences = result.shape[2], [tile * rows + row for row in range(rows)]
         self._clamped = [self._k.clamp(sequence, self._batch) for sequence in self._sequences]
         self.panels = math.ceil(self._hidden / self._k.lanes)
@@ -171,17 +171,20 @@ class _Emitter:
         words = Scope.Subgroup, Scope.Subgroup, ACQUIRE_RELEASE_BUFFERS
         self._k.statement(Op.ControlBarrier, *map(self._k.module.word, words))
 
-    def advance(self, turn: Turn, time: Size, unit: Size) -> Parts:
-        """Emits one turn of one unit, and stores it in the result."""
+    def advance(self, substep: Substep, time: Size, unit: Size) -> Parts:
+        """Emits one substep of one unit, and stores it in the result."""
         read, primitive = self._elements.read, self._primitive
-        sums, new = self._multiply(turn, time, unit), Parts()
-        known = [*self._state, *(x for other in primitive.turns[: primitive.turns.index(turn)] for x in other.parts)]
+        sums, new = self._multiply(substep, time, unit), Parts()
+        known = [
+            *self._state,
+            *(x for other in primitive.substeps[: primitive.substeps.index(substep)] for x in other.parts),
+        ]
         for row, sequence in enumerate(self._clamped):
-            given = {total: sums[gate, row] for gate, total in turn.sums.items()}
+            given = {total: sums[gate, row] for gate, total in substep.sums.items()}
             given |= {primitive.parts[part]: self._newest(time, part, row, unit) for part in known}
             for argument, x in zip(primitive.series, self._series, strict=True):
                 given[argument] = read(x, (time, sequence, unit), {}, exists=True)
-            new |= {(part, row): read(value, (), given) for part, value in turn.parts.items()}
+            new |= {(part, row): read(value, (), given) for part, value in substep.parts.items()}
         self._store(time + 1, unit, new)
         return new
 
@@ -209,9 +212,9 @@ class _Emitter:
         ]
         self._elements.tensors.store(stores, padded=False)
 
-    def _multiply(self, turn: Turn, time: Size, unit: Size) -> dict[tuple[int, int], Var]:
+    def _multiply(self, substep: Substep, time: Size, unit: Size) -> dict[tuple[int, int], Var]:
         """The source times each gate's weights, by gate and row."""
-        k, target, gates, rows = self._k, self._k.target, list(turn.sums), range(len(self._sequences))
+        k, target, gates, rows = self._k, self._k.target, list(substep.sums), range(len(self._sequences))
         cells = {(gate, row): k.cell(k.constant(0, self._first.dtype)) for gate in gates for row in rows}
         # A CPU has registers for only some of the sums at once, and LLVM is slow to compile many gates' loads in turn.
         # Where the sums are few, each has several parts, so that a multiply-add need not wait for the one before it.
@@ -221,9 +224,9 @@ class _Emitter:
         def source(row: int, index: Size) -> Var:
             """Where a broadcast load is slow, the lanes load neighbouring elements, and shuffles broadcast those."""
             if not target.subgroup_is_simd or target.uniform_pointers or self._first.dtype.itemsize > 4:
-                return self._newest(time, turn.source, row, index)
+                return self._newest(time, substep.source, row, index)
             lane = int(index % k.lanes)
-            return from_lane(self._newest(time, turn.source, row, index - lane + k.lane), lane)
+            return from_lane(self._newest(time, substep.source, row, index - lane + k.lane), lane)
 
         def accumulate(indices: Sequence[Size]) -> None:
             for first in range(0, len(gates), at_once):
@@ -253,7 +256,7 @@ class _Emitter:
 class _SharingEmitter(_Emitter):
     """It keeps the state in shared memory too, and finds it there.
 
-    Even and odd entries have their own copies, so that a turn overwrites nothing that other lanes still read.
+    Even and odd entries have their own copies, so that a substep overwrites nothing that other lanes still read.
     """
 
     def __init__(self, spec: KernelSpec, elements: Elements, tile: Size, rows: int) -> None:
@@ -271,8 +274,8 @@ class _SharingEmitter(_Emitter):
     def wait(self) -> None:
         barrier(self._k, Scope.Subgroup if self._k.lanes == self._k.subgroup else Scope.Workgroup)
 
-    def advance(self, turn: Turn, time: Size, unit: Size) -> Parts:
-        for (part, row), value in (new := super().advance(turn, time, unit)).items():
+    def advance(self, substep: Substep, time: Size, unit: Size) -> Parts:
+        for (part, row), value in (new := super().advance(substep, time, unit)).items():
             self._shared[self._copies.position(((time + 1) % 2, part, row, unit))] = [value]
         return new
 
@@ -281,9 +284,9 @@ class _SharingEmitter(_Emitter):
         return self._k.once((self._shared, position), lambda: self._shared[position][0])
 
 
-def _turns(recurrence: Value) -> tuple[Turn, ...]:
+def _substeps(recurrence: Value) -> tuple[Substep, ...]:
     assert isinstance(recurrence.primitive, Recurrence)
-    return recurrence.primitive.turns
+    return recurrence.primitive.substeps
 
 
 def _reads_back(target: Target, recurrence: Value) -> bool:

@@ -91,7 +91,7 @@ class Primitive:
     foldable: ClassVar[bool] = True
     """Whether it is computed once, on the host, when all its inputs are constant."""
 
-    lasting_name: ClassVar[bool] = True
+    has_stable_repr: ClassVar[bool] = True
     """Whether its `repr` says all about it in any process, so that its kernels can be cached on disk."""
 
     def shape(self, inputs: Sequence[Node]) -> Shape | None:
@@ -118,7 +118,7 @@ class Primitive:
         return ()
 
     @property
-    def result(self) -> int:
+    def result_index(self) -> int:
         """For a primitive with several results, which of them this value is."""
         return 0
 
@@ -128,7 +128,7 @@ class Primitive:
         return self
 
     @property
-    def rounds(self) -> bool:
+    def is_inexact(self) -> bool:
         """Whether a float result may differ in its last bits from one device to another."""
         return True
 

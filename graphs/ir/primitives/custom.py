@@ -27,7 +27,7 @@ class Custom(Primitive):
         return (*self.groups, *(x for x in self.constants if not isinstance(x, float)))
 
     @property
-    def result(self) -> int:
+    def result_index(self) -> int:
         return self.output
 
     @property

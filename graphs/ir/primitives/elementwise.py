@@ -81,7 +81,7 @@ class Map(Primitive):
     role = Role.INLINE
 
     @property
-    def rounds(self) -> bool:
+    def is_inexact(self) -> bool:
         return self.function not in _EXACT
 
     @property

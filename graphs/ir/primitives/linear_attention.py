@@ -42,7 +42,7 @@ class LinearAttention(Primitive):
         return (self.keep,)
 
     @property
-    def result(self) -> int:
+    def result_index(self) -> int:
         return self.output
 
     @property

@@ -71,7 +71,7 @@ class QuantizingMatMul(MatMul):
 class Attention(Primitive):
     """The softmax of logits (*batch, queries, keys), times values (*batch, keys, features)."""
 
-    forgiving: bool
+    zero_if_masked: bool
     zeroes_nan: bool = False
     """Whether a row of the softmax that is NaN becomes zeros, as PyTorch exports it."""
     parts: int = 0
@@ -97,7 +97,7 @@ class Attention(Primitive):
     def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
         logits, values = inputs
         if not self.parts:
-            shares = Softmax((-1,), self.forgiving).evaluate(inputs, shape, sizes)
+            shares = Softmax((-1,), self.zero_if_masked).evaluate(inputs, shape, sizes)
             return np.asarray(np.where(self.zeroes_nan & np.isnan(shares), 0, shares) @ values)
         results, length = [], int(self.part_length(logits.shape[-1]))
         for start in range(0, self.parts * length, length):

@@ -20,7 +20,7 @@ class Movement(Primitive):
     only_moves = True
 
     @property
-    def rounds(self) -> bool:
+    def is_inexact(self) -> bool:
         return False
 
     def operations(self, node: Node) -> Size:
@@ -244,7 +244,7 @@ class Gather(Movement):
 
 
 class PoolRows(Gather):
-    """A gather of a state's rows from its pool (tracing/pooling.py). Attention reads them in place."""
+    """A gather of a state's rows from its pool (tracing/pooled_state.py). Attention reads them in place."""
 
 
 class IndexedWeights(Gather):

@@ -36,8 +36,8 @@ class Reduce(Primitive):
     role = Role.REDUCTION
 
     @property
-    def rounds(self) -> bool:
-        return Map(self.function).rounds
+    def is_inexact(self) -> bool:
+        return Map(self.function).is_inexact
 
     def identity(self, dtype: DType) -> Scalar:
         return identity_of(self.function, dtype)
@@ -68,10 +68,10 @@ class Reduce(Primitive):
 
 @dataclass(frozen=True)
 class Softmax(Primitive):
-    """If it is `forgiving`, a row that is all -inf gives zeros and not NaN."""
+    """If it is `zero_if_masked`, a row that is all -inf gives zeros and not NaN."""
 
     axes: tuple[int, ...]
-    forgiving: bool = False
+    zero_if_masked: bool = False
 
     role = Role.LOWERED
 
@@ -85,7 +85,7 @@ class Softmax(Primitive):
     def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
         top = inputs[0].max(self.axes, keepdims=True, initial=-np.inf)
         powers = np.exp(inputs[0] - top)
-        return np.where(self.forgiving & (top == -np.inf), 0, powers / powers.sum(self.axes, keepdims=True))
+        return np.where(self.zero_if_masked & (top == -np.inf), 0, powers / powers.sum(self.axes, keepdims=True))
 
     def operations(self, node: Node) -> Size:
         return 5 * node.count
@@ -117,8 +117,8 @@ class Scan(Primitive):
         return self.function != "multiply" or dtype.kind != "f"
 
     @property
-    def rounds(self) -> bool:
-        return Map(self.function).rounds
+    def is_inexact(self) -> bool:
+        return Map(self.function).is_inexact
 
     def shape(self, inputs: Sequence[Node]) -> Shape:
         return inputs[0].shape

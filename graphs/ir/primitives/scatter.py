@@ -29,8 +29,8 @@ class Scatter(Primitive):
     overwrites = 0
 
     @property
-    def rounds(self) -> bool:
-        return self.function is not None and Map(self.function).rounds
+    def is_inexact(self) -> bool:
+        return self.function is not None and Map(self.function).is_inexact
 
     def shape(self, inputs: Sequence[Node]) -> None:
         return None

@@ -65,7 +65,7 @@ class Merge(Primitive):
         return () if self.keep is None else (self.keep,)
 
     @property
-    def result(self) -> int:
+    def result_index(self) -> int:
         return self.output
 
     @property

@@ -2,7 +2,7 @@
 
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.arrays import arange, full, gather, insert_axis, narrow, pad, pick, reshape, take_along
-from lahar.graphs.ir.constants import decide, known_sizes
+from lahar.graphs.ir.constants import known_sizes, read_back
 from lahar.graphs.ir.sizes import Size, equal
 from lahar.graphs.ir.values import Value, apply, broadcast, cast, present, where
 from lahar.graphs.operators.attention import attend, by_head, rotate, side_by_side, with_spare_row
@@ -136,7 +136,7 @@ def group_query_attention(
     if pasts:
         expect("past key", past_key, (batch, kv_num_heads, None, size * bits // 8 if is_quantized else size))
         expect("past value", past_value, pasts[0].shape)
-    (total,), appends = known_sizes(decide(sizes)[0]), equal(k.shape[2], length)
+    (total,), appends = known_sizes(read_back(sizes)[0]), equal(k.shape[2], length)
     if not (appends or (equal(k.shape[2], 0) and pasts and not sliding_window_cache)):
         raise GraphError("it needs a key and a value for each query, or else none and a past that does not slide")
     end = reshape(lengths, (batch, 1, 1, 1)) + 1

@@ -12,7 +12,7 @@ import numpy as np
 
 from lahar.graphs.errors import GraphError, UnsupportedError
 from lahar.graphs.ir.arrays import arange, concat, narrow, pad, pick, reshape, split_axis, take_along
-from lahar.graphs.ir.constants import forbid, may_assume_appending
+from lahar.graphs.ir.constants import fail_if, may_assume_appending
 from lahar.graphs.ir.primitives import Bits
 from lahar.graphs.ir.sizes import Size, equal, minimum
 from lahar.graphs.ir.values import Value, apply, broadcast, cast, describe, make, where
@@ -35,7 +35,7 @@ def full_cache(pasts: Sequence[Value], news: Sequence[Value], start: Value, end:
     """A cache with a row for every position. The past grows to `total` rows, unless it is a longer buffer already."""
     length = news[0].shape[2]
     capacity = max(total, pasts[0].shape[2] if pasts else length)
-    forbid((end < 1) | (end > capacity), "a sequence's length is out of range")
+    fail_if((end < 1) | (end > capacity), "a sequence's length is out of range")
     if pasts and equal(pasts[0].shape[2] + length, capacity):
         capacity = pasts[0].shape[2] + length
         if may_assume_appending(start < pasts[0].shape[2]):  # Only a padded sequence starts before the end.
@@ -61,7 +61,7 @@ def sliding_cache(
         return excess if at_once == 1 else (excess + (at_once - 1)) / at_once * at_once
 
     kept = start - (before := evicted(start))
-    forbid((end < 1) | (kept > rows), "a sequence's length is out of range")
+    fail_if((end < 1) | (kept > rows), "a sequence's length is out of range")
     is_compact = rows <= window and equal(rows, minimum(total - length, window))
     if is_compact and may_assume_appending((kept < rows) | (end < length)):
         attended = [concat(pair, 2) for pair in zip(pasts, news, strict=True)]

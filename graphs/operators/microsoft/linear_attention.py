@@ -18,7 +18,7 @@ from lahar.graphs.ir.arrays import (
     search,
     split_axis,
 )
-from lahar.graphs.ir.constants import forbid, known_sizes
+from lahar.graphs.ir.constants import fail_if, known_sizes
 from lahar.graphs.ir.primitives import Walk
 from lahar.graphs.ir.sizes import Size, equal, minimum
 from lahar.graphs.ir.values import Value, apply, cast, describe, view, where
@@ -189,7 +189,7 @@ class _Ragged:
         falls = pick(reduce("maximum", cast(self._ends < self._starts, np.int32), [0]), 0, 0) > 0
         first, last = pick(offsets, 0, 0), pick(offsets, 0, self._batch)
         wrong = falls | (first < 0) | (first > 0) | (last < self._total) | (last > self._total)
-        forbid(wrong, "its cu_seqlens must rise from 0 to the number of tokens")
+        fail_if(wrong, "its cu_seqlens must rise from 0 to the number of tokens")
         self._longest: Size
         (self._longest,) = known_sizes(where(wrong, 0, reduce("maximum", self._ends - self._starts, [0])))
 

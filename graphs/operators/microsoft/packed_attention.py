@@ -18,7 +18,7 @@ from lahar.graphs.ir.arrays import (
     scatter,
     search,
 )
-from lahar.graphs.ir.constants import forbid
+from lahar.graphs.ir.constants import fail_if
 from lahar.graphs.ir.primitives import PoolRows
 from lahar.graphs.ir.sizes import Size, minimum
 from lahar.graphs.ir.values import Value, apply, broadcast, cast, make, present, where
@@ -36,7 +36,7 @@ def _locate(bounds: Value, tokens: Size) -> tuple[Value, Value, Value]:
     lengths = ends - narrow(bounds, 0, 0, batch)
     first, last = pick(bounds, 0, 0), pick(bounds, 0, batch)
     for fault in (lengths < 0, cast(first | (last - tokens), bool)):
-        forbid(fault, "its cumulative_sequence_length must rise from 0 to the number of tokens")
+        fail_if(fault, "its cumulative_sequence_length must rise from 0 to the number of tokens")
     sequences = search(lambda number: gather(ends, number, 0) <= token, token * 0, batch, batch)
     return lengths, sequences, token - gather(bounds, sequences, 0)
 
@@ -68,7 +68,7 @@ def packed_multi_head_attention(
     if (k is None) != (v is None):
         raise GraphError("it needs both a key and a value, or neither")
     lengths, sequences, places = _locate(bounds, tokens)
-    forbid(lengths > longest, "a sequence is longer than token_offset has room for")
+    fail_if(lengths > longest, "a sequence is longer than token_offset has room for")
 
     # Padding repeats a sequence's last token, so that no other sequence's NaN can reach it.
     lengths, starts = (insert_axis(narrow(cast(x, np.int32), 0, 0, batch), 1) for x in (lengths, bounds))
@@ -135,8 +135,8 @@ def paged_attention(
     expect("past_seqlens", past_lengths, [batch])
     lengths, sequences, places = _locate(bounds, tokens)
     table, before = cast(block_table, np.int32), cast(past_lengths, np.int32)
-    forbid((before < 0) | (before > pages * block - lengths), "a sequence's length is out of range")
-    forbid((table < -1) | (table >= blocks), "its block_table names a block that the cache does not have")
+    fail_if((before < 0) | (before > pages * block - lengths), "a sequence's length is out of range")
+    fail_if((table < -1) | (table >= blocks), "its block_table names a block that the cache does not have")
     positions = insert_axis(gather(before, sequences, 0) + places, 1)
 
     q, k = normalized(q, q_norm_weight, qk_norm_epsilon), normalized(k, k_norm_weight, qk_norm_epsilon)

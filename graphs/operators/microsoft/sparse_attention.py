@@ -4,7 +4,7 @@ import numpy as np
 
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.arrays import arange, gather, merge_axes, narrow, pick, repeat, reshape, search
-from lahar.graphs.ir.constants import decide, forbid, known_sizes
+from lahar.graphs.ir.constants import fail_if, known_sizes, read_back
 from lahar.graphs.ir.sizes import Size, ceil_div
 from lahar.graphs.ir.values import Value, apply, cast
 from lahar.graphs.operators.attention import attend, rotate, side_by_side
@@ -24,7 +24,7 @@ def _check_sorted(rows: Value, columns: Value) -> None:
     layouts, entry = arange(count, 2), arange(entries) + 1
     row = search(lambda place: _look_up(rows, layouts, place) < entry, layouts * 0, width - 1, width)
     falls = narrow(columns, 1, 1, entries) < narrow(columns, 1, 0, entries)
-    forbid(falls & (_look_up(rows, layouts, row) > entry), "each row of its block_col_indices must be in order")
+    fail_if(falls & (_look_up(rows, layouts, row) > entry), "each row of its block_col_indices must be in order")
 
 
 def _visible_blocks(rows: Value, columns: Value, heads: int, queries: Value, blocks: Size) -> Value:
@@ -73,8 +73,8 @@ def sparse_attention(
     expect("keys", k, (batch, kv_num_heads, length, size))
     expect("past key", past_key, (batch, kv_num_heads, None, size))
     expect("past value", past_value, past_key.shape)
-    (total,), end = known_sizes(decide(sizes)[0]), reshape(cast(lengths, np.int32), (batch, 1, 1, 1))
-    forbid(end > (rows.shape[1] - 1) * sparse_block_size, "a sequence is longer than its mask of blocks")
+    (total,), end = known_sizes(read_back(sizes)[0]), reshape(cast(lengths, np.int32), (batch, 1, 1, 1))
+    fail_if(end > (rows.shape[1] - 1) * sparse_block_size, "a sequence is longer than its mask of blocks")
     start = apply("maximum", end - length, 0)
     queries = start + arange(length, 4, 2)
     if do_rotary:

@@ -40,6 +40,7 @@ from lahar.graphs.ir.sizes import LARGEST_SIZE, equal, recording_guards, traced_
 from lahar.graphs.ir.steps import is_free, is_view
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, make, present, toposort, within_layer
+from lahar.graphs.passes.common_subexpressions import eliminate_common_subexpressions
 from lahar.graphs.passes.fusion.survey import beneath
 from lahar.graphs.passes.lowering.slicing import (
     Slice,
@@ -52,7 +53,6 @@ from lahar.graphs.passes.lowering.slicing import (
     slice_of,
 )
 from lahar.graphs.passes.matmul import DEQUANTIZING
-from lahar.graphs.passes.sharing import share_equal_values
 
 MOST_SHARDS = 4096
 """A value that would need more is left whole. It can then run only if it is never stored."""
@@ -75,7 +75,9 @@ def shard(results: Sequence[Value], target: Target, shrink: int = 1) -> list[Val
     for number, old in enumerate(results):
         with within_layer(old.layer):
             outputs.append(sharder.output(new.get(old, old), number))
-    return share_equal_values([*(own[0] for own in outputs), *(x for own in outputs for x in own[1:])], target)
+    return eliminate_common_subexpressions(
+        [*(own[0] for own in outputs), *(x for own in outputs for x in own[1:])], target
+    )
 
 
 def _bytes(value: Value) -> int:

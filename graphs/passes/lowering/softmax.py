@@ -13,6 +13,6 @@ def lower_softmax(value: Value, context: Context) -> Value | None:
         return None
     (x,) = value.inputs
     top = reduce("maximum", x, softmax.axes)
-    powers = apply("exp", x - (where(top > -math.inf, top, 0) if softmax.forgiving else top))
+    powers = apply("exp", x - (where(top > -math.inf, top, 0) if softmax.zero_if_masked else top))
     total = reduce("add", powers, softmax.axes)
-    return powers * (where(apply("equal", total, 0), 0, 1 / total) if softmax.forgiving else 1 / total)
+    return powers * (where(apply("equal", total, 0), 0, 1 / total) if softmax.zero_if_masked else 1 / total)

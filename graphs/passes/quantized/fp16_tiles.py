@@ -14,7 +14,7 @@ from functools import cache
 import numpy as np
 
 from lahar.graphs.ir.arrays import reduce
-from lahar.graphs.ir.constants import assumable
+from lahar.graphs.ir.assumptions import assumable
 from lahar.graphs.ir.dtypes import E8M0, NARROW, Array, limits
 from lahar.graphs.ir.primitives import Bits, FoldBarrier, Map, MatMul, Pad, Reshape, View
 from lahar.graphs.ir.target import Target

@@ -23,7 +23,7 @@ from lahar.graphs.ir.arrays import (
     reshape,
     split_axis,
 )
-from lahar.graphs.ir.constants import assumable
+from lahar.graphs.ir.assumptions import assumable
 from lahar.graphs.ir.dtypes import NARROW, Array, DType, limits, storage_type, wide_type
 from lahar.graphs.ir.primitives import Bits, Gather, Map, MatMul
 from lahar.graphs.ir.steps import is_view

@@ -19,10 +19,10 @@ from lahar.graphs.ir.sizes import Size, ceil_div, divide
 from lahar.graphs.passes.attention import FEW_QUERIES
 from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.functions import pack_fp16, unpack_fp16
+from lahar.shaders.kernels.attention.hidden_keys import KeyRuns, may_skip
+from lahar.shaders.kernels.attention.online_softmax import OnlineSoftmax
 from lahar.shaders.kernels.base import KernelConfig, Problem
-from lahar.shaders.kernels.gpu.hidden_keys import KeyRuns, may_skip
 from lahar.shaders.kernels.gpu.matrices import SPEEDUP, Matrices, padded_tile, pitch
-from lahar.shaders.kernels.gpu.online_softmax import OnlineSoftmax
 from lahar.shaders.kernels.gpu.staging import STAGING, Part, fetch, is_fp16
 from lahar.shaders.kernels.tiling import start_tile
 from lahar.shaders.spirv.assembler import F16, F32, U32, Scope
@@ -42,7 +42,7 @@ class CooperativeAttention(KernelConfig):
 
     subgroups: int
     skips: bool = False
-    """Whether it skips the keys that a mask hides (hidden_keys.py)."""
+    """Whether it skips the keys that a mask hides (attention/hidden_keys.py)."""
 
     @classmethod
     def applies(cls, problem: Problem) -> bool:

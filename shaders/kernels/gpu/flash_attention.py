@@ -23,9 +23,9 @@ from lahar.graphs.ir.primitives import Attention
 from lahar.graphs.ir.sizes import Size, ceil_div
 from lahar.graphs.passes.attention import FEW_QUERIES
 from lahar.shaders.codegen.elements import Elements, KernelSpec
+from lahar.shaders.kernels.attention.hidden_keys import KeyRuns, may_skip
+from lahar.shaders.kernels.attention.online_softmax import OnlineSoftmax
 from lahar.shaders.kernels.base import KernelConfig, Problem
-from lahar.shaders.kernels.gpu.hidden_keys import KeyRuns, may_skip
-from lahar.shaders.kernels.gpu.online_softmax import OnlineSoftmax
 from lahar.shaders.kernels.gpu.register_tile import RegisterTile
 from lahar.shaders.kernels.gpu.staging import STAGING, Part, fetch
 from lahar.shaders.kernels.tiling import start_tile
@@ -51,7 +51,7 @@ class FlashAttention(KernelConfig):
     height: int
     lanes: int
     skips: bool = False
-    """Whether it skips the keys that a mask hides (hidden_keys.py)."""
+    """Whether it skips the keys that a mask hides (attention/hidden_keys.py)."""
 
     @classmethod
     def applies(cls, problem: Problem) -> bool:

@@ -23,6 +23,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from lahar.graphs.ir.dtypes import DType
+from lahar.graphs.ir.layout import is_transposed
 from lahar.graphs.ir.primitives import MatMul
 from lahar.graphs.ir.sizes import Size, ceil_div, divide, multiple_of
 from lahar.graphs.ir.steps import Step
@@ -34,7 +35,6 @@ from lahar.shaders.codegen.functions import multiply_add, register_type, unless
 from lahar.shaders.codegen.pipelining import Pipeline
 from lahar.shaders.codegen.places import Place
 from lahar.shaders.kernels.base import KernelConfig, Problem
-from lahar.shaders.kernels.gpu.staging import is_transposed
 from lahar.shaders.kernels.prologue import sum_prologue
 from lahar.shaders.kernels.tiling import start_tile
 from lahar.shaders.spirv.language import Builder, Cell, Var

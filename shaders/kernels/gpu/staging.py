@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lahar.graphs.ir.dtypes import E8M0, DType
-from lahar.graphs.ir.layout import Layout, fastest_axis
+from lahar.graphs.ir.layout import Layout, is_transposed
 from lahar.graphs.ir.primitives import Map, MatMul, Pad
 from lahar.graphs.ir.sizes import Size
 from lahar.graphs.ir.steps import Step, is_free
@@ -118,11 +118,6 @@ def is_fp16(operand: Value, step: Step) -> bool:
         return widens or is_free(x) or (isinstance(x.primitive, Pad) and x.primitive.fill == 0)
 
     return all(map(is_exact, toposort([matrices_of(operand)], is_source)))
-
-
-def is_transposed(matrix: Value) -> bool:
-    """Whether the matrix is column-major, so that neighbours in memory lie down a column."""
-    return fastest_axis(matrix) == matrix.rank - 2
 
 
 def reader(elements: Elements, matrix: Value, batch: Place, k_axis: int) -> Callable[[Size, Size], Var]:

@@ -24,9 +24,9 @@ from lahar.graphs.ir.values import Value
 from lahar.graphs.passes.attention import is_few
 from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.places import Place, unravel
+from lahar.shaders.kernels.attention.hidden_keys import KeyRuns, may_skip
+from lahar.shaders.kernels.attention.online_softmax import OnlineSoftmax
 from lahar.shaders.kernels.base import KernelConfig, Problem
-from lahar.shaders.kernels.gpu.hidden_keys import KeyRuns, may_skip
-from lahar.shaders.kernels.gpu.online_softmax import OnlineSoftmax
 from lahar.shaders.spirv.assembler import F32, Glsl
 from lahar.shaders.spirv.language import Cell, Var
 from lahar.shaders.spirv.workgroup import exchanged
@@ -51,7 +51,7 @@ class WideAttention(KernelConfig):
 
     block: int
     skips: bool = False
-    """Whether it skips the keys that a mask hides (gpu/hidden_keys.py)."""
+    """Whether it skips the keys that a mask hides (attention/hidden_keys.py)."""
     turns: int = 1
     """How many tiles of queries a workgroup takes, one after another. They share one check of the hidden values."""
 

@@ -12,7 +12,7 @@ from lahar.graphs.ir.primitives import Input, Map, Reshape, View
 from lahar.graphs.ir.sizes import NO_SIZES
 from lahar.graphs.ir.target import HOST, Target
 from lahar.graphs.ir.values import constant, evaluate, make, toposort
-from lahar.graphs.passes.fusion.grouping import fuse
+from lahar.graphs.passes.fusion.fuse import fuse
 from lahar.graphs.passes.fusion.reshapes import cancel_reshape
 from lahar.graphs.passes.rewrite import rewriting
 from lahar.scheduler.planning.planner import Planner

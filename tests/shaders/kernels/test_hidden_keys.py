@@ -5,7 +5,7 @@ import pytest
 
 import lahar
 from lahar.graphs.passes import attention
-from lahar.shaders.kernels.gpu.hidden_keys import KeyRuns
+from lahar.shaders.kernels.attention.hidden_keys import KeyRuns
 from tests.answers import as_onnx, assert_agrees, assert_close, kernels_of, normal, segments_of
 from tests.graphs.samples import graph_of, only_on
 

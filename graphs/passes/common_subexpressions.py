@@ -8,7 +8,7 @@ from lahar.graphs.ir.values import Value
 from lahar.graphs.passes.rewrite import Context, rewriting
 
 
-def share_equal_values(results: Sequence[Value], target: Target) -> list[Value]:
+def eliminate_common_subexpressions(results: Sequence[Value], target: Target) -> list[Value]:
     firsts: dict[Hashable, Value] = {}
 
     def first(value: Value, context: Context) -> Value | None:

@@ -77,7 +77,7 @@ def fuse(results: Sequence[Value], target: Target) -> list[Step]:
     outside = {*literals, *fusion.groups, *filter(_is_supplied, order)}
     steps = []
     for group in dict.fromkeys(reversed(fusion.groups.values())):
-        own = tuple(sorted(group.results, key=lambda value: value.primitive.result))
+        own = tuple(sorted(group.results, key=lambda value: value.primitive.result_index))
         reached = toposort(own[0].inputs, outside.__contains__)
         members = (*[value for value in reached if value not in outside], *own)
         operands = tuple([value for value in reached if value in outside and value not in literals])

@@ -32,8 +32,8 @@ from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.functions import compute, unless, zero_if_nan
 from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.codegen.spread import Spread
+from lahar.shaders.kernels.attention.hidden_keys import KeyRuns, may_skip
 from lahar.shaders.kernels.base import KernelConfig, Problem
-from lahar.shaders.kernels.gpu.hidden_keys import KeyRuns, may_skip
 from lahar.shaders.spirv.assembler import F32, Glsl
 from lahar.shaders.spirv.language import Var
 from lahar.shaders.spirv.workgroup import all_reduce, exchanged, from_lane, shuffle
@@ -57,7 +57,7 @@ class FlashDecoding(KernelConfig):
     height: int
     row_groups: int
     skips: bool = False
-    """Whether it skips the keys that a mask hides, for a prompt on a software driver (gpu/hidden_keys.py)."""
+    """Whether it skips the keys that a mask hides, for a prompt on a software driver (attention/hidden_keys.py)."""
 
     @classmethod
     def applies(cls, problem: Problem) -> bool:
@@ -200,7 +200,9 @@ class _Emitter:
     def _normalizer(self, denominator: Var) -> Var:
         """A denominator is zero if every key is masked, or if there are no keys, which always gives zeros."""
         k = self._k
-        if_zero = k.index(self._keys).equals(0).select(k.constant(0, F32), 0 if self._attention.forgiving else math.nan)
+        if_zero = (
+            k.index(self._keys).equals(0).select(k.constant(0, F32), 0 if self._attention.zero_if_masked else math.nan)
+        )
         return self._usable(denominator.equals(0).select(if_zero, 1 / denominator))
 
     def _indices(self, count: Size) -> list[Size]:

@@ -33,7 +33,7 @@ class Position(NamedTuple):
         return replaced(x.shape, self.axis, self.outer * self.inner)
 
 
-def compute_only_slices(results: Sequence[Value], target: Target) -> list[Value]:
+def push_down_slices(results: Sequence[Value], target: Target) -> list[Value]:
     results = Surveyed.of(results)
     order = results.unfolded
     wanted: dict[Value, Position | None] = dict.fromkeys(results)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lahar.graphs.errors import GraphError
-from lahar.graphs.ir.layers import OWN, UNKNOWN, Layer, LayerGraph
+from lahar.graphs.ir.layers import RESERVED, UNKNOWN, Layer, LayerGraph
 from lahar.graphs.ir.values import Value
 from lahar.graphs.operators.arithmetic import ONNX_DTYPES
 from lahar.graphs.operators.sequences import Items
@@ -24,7 +24,7 @@ class _Draft(list[Layer]):
         self._prefix = prefix
 
     def add(self, op: str, *inputs: str, output: str = "", **attributes: Any) -> str:
-        output = output or f"{self._prefix}{OWN}{len(self)}"
+        output = output or f"{self._prefix}{RESERVED}{len(self)}"
         self.append(Layer(f"{self._prefix}{len(self)}", op, inputs, (output,), attributes))
         return output
 
@@ -33,7 +33,7 @@ class _Draft(list[Layer]):
 
     def splice(self, layer: Layer, key: str, inputs: Sequence[str], count: int) -> list[str]:
         name = f"{self._prefix}{len(self)}"
-        outputs = [f"{name}:{OWN}{number}" for number in range(count)]
+        outputs = [f"{name}:{RESERVED}{number}" for number in range(count)]
         for inner in spliced(replace(layer, name=name), key, inputs, outputs):
             self.append(replace(inner, name=f"{inner.name}/{len(self)}"))
         return outputs
@@ -69,7 +69,7 @@ def _scan(layer: Layer, operands: Sequence[Any]) -> list[Layer]:
 
     axis = axes[0] % operands[carried].rank
     trips = outer.add("Shape", layer.inputs[carried], start=axis, end=axis + 1)
-    stacks = [f"{layer.name}/{OWN}stack{number}" for number in range(len(layer.outputs) - carried)]
+    stacks = [f"{layer.name}/{RESERVED}stack{number}" for number in range(len(layer.outputs) - carried)]
     initial = (trips, "", *layer.inputs[:carried])
     outer.append(Layer(layer.name, "Loop", initial, (*layer.outputs[:carried], *stacks), {"body": graph}))
     ways = listed("scan_output_axes", len(stacks)), listed("scan_output_directions", len(stacks))
@@ -140,7 +140,7 @@ def _flex_attention(layer: Layer, operands: Sequence[Any]) -> list[Layer]:
     return d
 
 
-REWRITTEN: dict[str, Callable[[Layer, Sequence[Any]], list[Layer]]] = {
+DESUGARED: dict[str, Callable[[Layer, Sequence[Any]], list[Layer]]] = {
     "Scan": _scan,
     "SequenceMap": _sequence_map,
     "FlexAttention": _flex_attention,

@@ -73,7 +73,7 @@ class OnlineSoftmax:
 
     def normalizers(self) -> list[Var]:
         """What each query's output is multiplied by in the end."""
-        k, fully_masked = self._k, 0 if self._attention.forgiving else math.nan
+        k, fully_masked = self._k, 0 if self._attention.zero_if_masked else math.nan
         # A denominator is zero if every key is masked, or if there are no keys, which always gives zeros.
         if_zero = k.index(self._logits.shape[-1]).equals(0).select(k.constant(0, F32), fully_masked)
         denominators = all_reduce(Var.__add__, [each.get() for each in self._sums], self._row_lanes)

@@ -7,8 +7,8 @@ A sliding window concatenates only the last rows of `past`, or keeps only the la
 the same way, and its state then drops rows from the front of its list. Any other output is written whole, to fresh
 rows, by the last stage. So is a window that is shorter than the new rows, which would not all be worth a place.
 
-The layers are traced with a *stand-in* for each tensor that is in a pool. Neither `past` nor an appended `present`
-crosses a cut. They stay in their pool, and the next stage has stand-ins for them in turn.
+The layers are traced with a *placeholder* for each tensor that is in a pool. Neither `past` nor an appended `present`
+crosses a cut. They stay in their pool, and the next stage has placeholders for them in turn.
 """
 
 from collections.abc import Iterable, Mapping
@@ -56,14 +56,14 @@ def _unsliced(x: Value, axis: int) -> Value:
 
 
 class PooledState:
-    """A stage's state while the stage is traced. The layers get `stand_ins`, and `rewrite` then removes those."""
+    """A stage's state while the stage is traced. The layers get `placeholders`, and `rewrite` then removes those."""
 
     def __init__(self, stage: Stage, inputs: Mapping[str, Value]) -> None:
         self._stage = stage
         self._groups = [_Group(GroupInputs.of(n), group, stage, inputs) for n, group in enumerate(stage.carry)]
         self._tensors = [tensor for group in self._groups for tensor in group.tensors]
-        self._made = {name: x for tensor in self._tensors for name, x in tensor.stand_ins.items()}
-        self.stand_ins = {name: self._made[source] for name, source in stage.stand_ins.items()}
+        self._made = {name: x for tensor in self._tensors for name, x in tensor.placeholders.items()}
+        self.placeholders = {name: self._made[source] for name, source in stage.placeholders.items()}
 
     def rewrite(self, trace: Trace) -> Trace:
         cut, groups, tensors = trace.cut, self._groups, self._tensors
@@ -78,13 +78,13 @@ class PooledState:
         new = _Rewriter(tensors).rewrite([*outputs.values(), *(flag for flag, _ in trace.checks)])
 
         if cut:
-            pooled = {x: name for tensor in tensors for name, x in tensor.stand_ins.items()}
+            pooled = {x: name for tensor in tensors for name, x in tensor.placeholders.items()}
             pooled |= {tensor.present: tensor.carried.appended for tensor in tensors if tensor.grows}
-            stand_ins = {
+            placeholders = {
                 name: pooled[x] for name, x in outputs.items() if x in pooled and name not in cut.rest.read_back
             }
-            unwanted = stand_ins.keys() - cut.read_back - set(cut.layer.reads if cut.layer else ())
-            cut = self._carry_across(cut, stand_ins)
+            unwanted = placeholders.keys() - cut.read_back - set(cut.layer.reads if cut.layer else ())
+            cut = self._carry_across(cut, placeholders)
         else:
             unwanted = {tensor.carried.output for tensor in tensors}
         outputs = {name: new[x] for name, x in outputs.items() if name not in unwanted}
@@ -98,18 +98,18 @@ class PooledState:
             ragged=self._ragged(trace, () if cut else outputs.values(), pools.values()),
         )
 
-    def _carry_across(self, cut: Cut, stand_ins: dict[str, str]) -> Cut:
+    def _carry_across(self, cut: Cut, placeholders: dict[str, str]) -> Cut:
         counts = {group.names.length: group.length for group in self._groups}
         counts |= {group.names.capacity: group.capacity for group in self._groups}
         counts |= {group.names.added: group.change.written for group in self._groups}
         counts |= {group.names.dropped: group.change.dropped for group in self._groups}
-        rest = replace(cut.rest, inputs={name: x for name, x in cut.rest.inputs.items() if name not in stand_ins})
+        rest = replace(cut.rest, inputs={name: x for name, x in cut.rest.inputs.items() if name not in placeholders})
         fixed = {name: size if isinstance(size, int) else None for name, size in counts.items()}
         return replace(
             cut,
-            rest=with_pools(rest, self._stage.carry, stand_ins, fixed),
+            rest=with_pools(rest, self._stage.carry, placeholders, fixed),
             passed={name: x for name, x in cut.passed.items() if x not in self._made},
-            measured=cut.measured | {name: size_data([size], (1,), COUNT) for name, size in counts.items()},
+            size_values=cut.size_values | {name: size_data([size], (1,), COUNT) for name, size in counts.items()},
         )
 
     def _ragged(self, trace: Trace, *common: Iterable[Value]) -> frozenset[Symbol]:
@@ -136,7 +136,7 @@ class _Group:
         self.names, (self.capacity,), (self.length,) = names, inputs[names.capacity].shape, inputs[names.length].shape
         self.earlier = _Change(True, *(inputs[x].shape[0] if x in inputs else 0 for x in (names.added, names.dropped)))
         """What the stages before this one have done."""
-        standing = set(stage.stand_ins.values())
+        standing = set(stage.placeholders.values())
         self.tensors = [_Tensor(x, proxy(self), x.appended in standing) for x in group]  # A cycle would keep weights.
 
     def settle(self) -> None:
@@ -160,10 +160,10 @@ class _Tensor:
         if was_appended:
             _, count, dropped = group.earlier
             spans[carried.appended] = dropped, group.length + count - dropped
-        self.stand_ins = {x: make(Input(x), (), carried.shape(n), carried.dtype) for x, (_, n) in spans.items()}
-        self.starts: dict[Value, Size] = {self.stand_ins[name]: start for name, (start, _) in spans.items()}
+        self.placeholders = {x: make(Input(x), (), carried.shape(n), carried.dtype) for x, (_, n) in spans.items()}
+        self.starts: dict[Value, Size] = {self.placeholders[name]: start for name, (start, _) in spans.items()}
         """The values that are read from the pool, and the place of each one's first row in the list."""
-        self.past = self.present = self.stand_ins[carried.input]
+        self.past = self.present = self.placeholders[carried.input]
         self.appending: Appending | None = Appending(self.past, (), self.past)
         """What this stage appends, or None if it writes the tensor whole."""
         self.is_settled = False
@@ -179,7 +179,7 @@ class _Tensor:
         for layer in reversed(cut.rest.layers if cut else ()):
             if layer.is_a("Identity") and layer.outputs[0] == name:
                 name = layer.inputs[0]
-        if (earlier := self.stand_ins.get(self.carried.appended)) is not None:
+        if (earlier := self.placeholders.get(self.carried.appended)) is not None:
             self.present, self.is_settled = earlier, True
         elif (present := outputs.get(name)) is not None:
             present = self.past if self.carried.may_be_omitted and 0 in present.shape else present
@@ -195,7 +195,7 @@ class _Tensor:
         wanted = self.carried.shape(length)
         if self.present.dtype != self.carried.dtype or len(shape) != len(wanted) or not all(map(equal, shape, wanted)):
             raise NotPooled(f"output {self.carried.output!r} changes its shape along more than one axis")
-        if self.carried.appended in self.stand_ins:
+        if self.carried.appended in self.placeholders:
             return self.group.earlier
         if not self.appending:
             return _Change(False, length, 0)

@@ -24,6 +24,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 
+from lahar.graphs.ir.layout import is_transposed
 from lahar.graphs.ir.primitives import Map, View
 from lahar.graphs.ir.sizes import Size, ceil_div
 from lahar.graphs.ir.steps import Step, is_literal, is_view
@@ -32,9 +33,8 @@ from lahar.shaders.codegen.elements import Elements
 from lahar.shaders.codegen.functions import unless
 from lahar.shaders.codegen.places import Place
 from lahar.shaders.codegen.spread import Spread
+from lahar.shaders.kernels.attention.online_softmax import maximum
 from lahar.shaders.kernels.base import Problem
-from lahar.shaders.kernels.gpu.online_softmax import maximum
-from lahar.shaders.kernels.gpu.staging import is_transposed
 from lahar.shaders.spirv.assembler import F32, I32, RELAXED, Glsl, Op, Scope
 from lahar.shaders.spirv.language import Cell, Var
 from lahar.shaders.spirv.workgroup import Shared, all_reduce, barrier

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import lahar
-from lahar._runner import observed
+from lahar._runner import run_observed
 from lahar.graphs.cache import disk
 from lahar.scheduler.diagnostics.autotune import Autotuner
 from lahar.shaders import launch
@@ -92,7 +92,7 @@ def tuned(monkeypatch):
 
     monkeypatch.setattr(VulkanBackend, "measure", favouring_the_last)
     with lahar.Runner(PRODUCT, "vulkan") as runner:
-        _, tuner = observed(runner, FEEDS, Autotuner)
+        _, tuner = run_observed(runner, FEEDS, Autotuner)
     tuner.save()
     return next(iter(tuner.results.values()))
 

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import experts
 from benchmarks.plans import planning_with
-from lahar._runner import observed
+from lahar._runner import run_observed
 from lahar.scheduler.diagnostics import autotune
 from lahar.scheduler.planning.planner import Planner
 from tests.answers import assert_close, kernels_of, normal, onnxruntime_outputs
@@ -73,7 +73,7 @@ def test_a_workgroup_shares_the_maximum_of_each_part_of_a_split_row(load):
 def test_every_tile_unpacks_weights_and_the_check_allows_for_their_rounding(load, monkeypatch):
     monkeypatch.setattr(autotune, "ROUNDS", 1)
     graph, weights = quantized(192, 140, size=30.0, accuracy_level=4)
-    outputs, observer = observed(load(graph), {"x": (x := normal(131, 192))}, autotune.Autotuner)
+    outputs, observer = run_observed(load(graph), {"x": (x := normal(131, 192))}, autotune.Autotuner)
     assert_close(outputs["y"], np.float32(x @ weights), 1e-3)
     assert [name for contest in observer.results.values() for name in contest.wrong] == []
     assert sum("cooperative" in name for contest in observer.results.values() for name in contest.seconds) == 4

@@ -9,7 +9,7 @@ import pytest
 import lahar
 from benchmarks import experts
 from lahar._cli.sample_graphs import octets
-from lahar._runner import observed
+from lahar._runner import run_observed
 from lahar.scheduler.diagnostics import autotune
 from tests.answers import as_onnx, assert_agrees, assert_close, kernels_of, normal
 from tests.graphs.samples import graph_of, only_on
@@ -103,7 +103,7 @@ def test_every_variant_is_right_over_ragged_edges(gpu, monkeypatch, rows, limits
     monkeypatch.setattr(autotune, "ROUNDS", 1)
     layer, x = Layer(1120, 271), normal(rows, 1120)
     runner = gpu(graph_of(lambda b, x: b.Relu(layer(b, x)), x=("n", 1120)), **limits)
-    outputs, observer = observed(runner, {"x": x}, autotune.Autotuner)
+    outputs, observer = run_observed(runner, {"x": x}, autotune.Autotuner)
     assert_close(outputs["y"], np.maximum(layer.answer(x), 0))
     (contest,) = observer.results.values()
     assert not contest.wrong

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lahar
-from lahar._runner import observed
+from lahar._runner import run_observed
 from lahar.scheduler.diagnostics import autotune
 from lahar.shaders.codegen.tensors import Tensors
 from lahar.shaders.kernels.gpu import shared_tile
@@ -23,7 +23,7 @@ def all_candidates(load, monkeypatch):
     def check(layers, precision="fp32", **feeds):
         graph = graph_of(layers, **{name: (None, *x.shape[1:]) for name, x in feeds.items()})
         runner = load(graph, precision=precision)
-        outputs, observer = observed(runner, feeds, autotune.Autotuner)
+        outputs, observer = run_observed(runner, feeds, autotune.Autotuner)
         assert_close(outputs, onnxruntime_outputs(as_onnx(graph), feeds), 1e-5 if precision == "fp32" else 2e-3)
         assert [name for contest in observer.results.values() for name in contest.wrong] == []
         return [name for contest in observer.results.values() for name in contest.seconds]
@@ -180,5 +180,5 @@ def test_a_kernel_that_the_driver_says_spills_gives_way_to_the_next_and_is_not_t
     monkeypatch.setattr(VulkanBackend, "spills", lambda _, kernels: {x: 9 * (x.name == favourite) for x in kernels})
     assert_close((runner := load(graph)).run({"x": x})["y"], x @ w)
     assert kernels_of(runner, {"x": x}, whole=True) != [favourite]
-    (contest,) = observed(runner, {"x": x}, autotune.Autotuner)[1].results.values()
+    (contest,) = run_observed(runner, {"x": x}, autotune.Autotuner)[1].results.values()
     assert contest.spilling == [favourite] and favourite not in contest.seconds

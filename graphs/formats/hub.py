@@ -47,10 +47,11 @@ def snapshot(repo: str, revision: str | None, wanted: re.Pattern[str]) -> tuple[
     try:
         try:
             files = tuple(file.rfilename for file in hub.model_info(repo, revision=revision).siblings)
-        except Exception:
+        except Exception as error:  # As in `download`.
             if not isinstance(config := hub.try_to_load_from_cache(repo, "config.json", revision=revision), str):
                 raise
-            warnings.warn(f"the hub did not answer, so {repo!r} has only the files downloaded before", stacklevel=1)
+            problem = f"the hub did not answer, so {repo!r} has only the files downloaded before: {error}"
+            warnings.warn(problem, stacklevel=1)
             folder = Path(config).parent
             at_hand = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
             return Commit(repo, folder.name, tuple(at_hand)), folder, False

@@ -115,7 +115,7 @@ def test_without_the_hub_or_a_record_the_files_at_hand_serve_but_are_not_taken_f
     find("owner/tiny")
     shutil.rmtree(tmp_path / "lahar")
     hub.is_up = False
-    with pytest.warns(UserWarning, match="did not answer"):
+    with pytest.warns(UserWarning, match="did not answer.*no route"):
         assert "onnx/model.onnx" not in find("owner/tiny").files
     hub.is_up = True
     assert "onnx/model.onnx" in find("owner/tiny").files

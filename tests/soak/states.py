@@ -1,28 +1,24 @@
-"""Fifty conversations under a tight budget, with forks, resets, truncations, cancellations and closes. `./dev soak`.
+"""Fifty conversations under a tight budget, with forks, resets, truncations, cancellations and closes.
 
 Each answer is checked against the same tokens run alone, in onnxruntime.
 """
 
 import math
 import random
-import sys
-from collections import Counter
 from copy import copy
-from unittest.mock import patch
 
 import trio
 
 import lahar
-from lahar.workers.vulkan import vk
-from tests.answers import VulkanCalls, assert_close, until
+from tests.answers import assert_close, until
 from tests.graphs.decoders import Reference, grouped, spelled_out
 
 STATES, BUDGET = 50, 1 << 20
 
 
-class Soak:
-    def __init__(self, models, runs):
-        self.models, self.runs, self.random, self.counts = models, runs, random.Random(0), Counter()
+class Clients:
+    def __init__(self, models, trial):
+        self.models, self.trial, self.random, self.counts = models, trial, random.Random(0), trial.counts
         self.talks = [self.fresh() for _ in range(STATES)]
         self.running = set()
 
@@ -32,7 +28,7 @@ class Soak:
 
     async def client(self, place):
         """It alone changes the conversation at its place."""
-        while self.counts["right"] < self.runs:
+        while not self.trial.is_over:
             model, state, reference = self.talks[place]
             match act := self.random.choices(
                 ["run", "fork", "reset", "close", "read", "truncate"], [60, 3, 1, 1, 1, 2]
@@ -75,7 +71,7 @@ class Soak:
         try:
             with trio.fail_after(300), trio.move_on_after(patience) as scope:
                 assert_close(await model.run(feeds, state=state), reference.run(feeds), 1e-3)
-                self.counts["right"] += 1
+                self.trial.count("right")
             self.counts["cancelled"] += scope.cancelled_caught
         except lahar.OutOfMemoryError:
             self.counts["refused"] += 1
@@ -84,21 +80,20 @@ class Soak:
         self.running.remove(place)
 
 
-async def soak(runs, budget=BUDGET):
-    with patch.object(vk, "call", calls := VulkanCalls(vk.call)):
-        async with lahar.open_engine("vulkan", workers=3, memory_limit=budget) as engine:
-            models = [await engine.load(export(1), max_batch=8) for export in (grouped, spelled_out)]
-            trial = Soak(models, runs)
+async def exercise(trial):
+    async with lahar.open_engine("vulkan", workers=3, memory_limit=BUDGET) as engine:
+        models = [await engine.load(export(1), max_batch=8) for export in (grouped, spelled_out)]
+        clients = Clients(models, trial)
+        with trial.faults():
             async with trio.open_nursery() as nursery:
                 for place in range(STATES):
-                    nursery.start_soon(trial.client, place)
-            for thing in (*(state for _, state, _ in trial.talks), *models):
-                thing.close()
-            await until(lambda: engine.memory().busy == 0)
-            assert engine.memory().peak <= budget
-    assert calls.alive() == {}
-    return trial.counts
+                    nursery.start_soon(clients.client, place)
+        for thing in (*(state for _, state, _ in clients.talks), *models):
+            thing.close()
+        await until(lambda: engine.memory().busy == 0)
+        assert engine.memory().peak <= BUDGET
 
 
-if __name__ == "__main__":
-    print(dict(trio.run(soak, int(sys.argv[1]) // 20 if sys.argv[1:] else 10_000)))
+def soak(trial):
+    with trial.watching_the_driver():
+        trio.run(exercise, trial)

@@ -1,30 +1,16 @@
-"""Mixed models and shapes, states, streamed weights, cancellations and a driver that fails, under a tight budget.
+"""Mixed models and shapes, states, streamed weights, cancellations and a driver that fails, under a tight budget."""
 
-`./dev soak [RUNS]`.
-"""
-
-import ctypes
-import logging
 import math
 import random
-import sys
-import threading
-from collections import Counter
-from unittest.mock import patch
 
 import numpy as np
-import psutil
 import trio
 
 import lahar
-from lahar.workers.vulkan import vk
-from tests.answers import VulkanCalls, assert_close, normal, until
+from tests.answers import assert_close, normal, until
 from tests.graphs.samples import chain, graph_of, scaling
 
 BUDGET, CLIENTS, WIDTH = 1 << 20, 8, 32
-
-FAILING = {"AllocateMemory", "CreateBuffer", "CreateDescriptorPool", "AllocateCommandBuffers", "QueueSubmit"}
-"""One in 500 of these calls reports that the driver is out of memory."""
 
 HEAVY = [(normal(WIDTH, 256, seed=n) / 8, normal(256, WIDTH, seed=n) / 32) for n in range(20)]
 """More weights than the whole budget."""
@@ -66,32 +52,17 @@ def models():
     ]
 
 
-class _Heap(ctypes.Structure):
-    """glibc's `mallinfo2`."""
-
-    _fields_ = tuple((name, ctypes.c_size_t) for name in [*"abcd", "mapped", *"ef", "used", "free", "g"])
-
-
-def heap():
-    """Resident memory is what is in use and the gaps that glibc keeps, in a heap for each of several threads."""
-    if not (ask := getattr(ctypes.CDLL(None), "mallinfo2", None)):
-        return {}
-    ask.restype = _Heap
-    return {"MiB in use by malloc": (ask().used + ask().mapped) >> 20, "MiB in malloc's gaps": ask().free >> 20}
-
-
-class Soak:
-    def __init__(self, engine, remembering, calls, runs):
-        self.engine, self.remembering, self.calls, self.runs = engine, remembering, calls, runs
-        self.kinds, self.random, self.pool = models(), random.Random(0), normal(4000, WIDTH)
-        self.loaded, self.counts, self.samples = {}, Counter(), []
+class Clients:
+    def __init__(self, engine, remembering, trial):
+        self.engine, self.remembering, self.trial, self.counts = engine, remembering, trial, trial.counts
+        self.kinds, self.random, self.pool, self.loaded = models(), random.Random(0), normal(4000, WIDTH), {}
 
     def rows(self):
         start = self.random.randrange(3000)
         return self.pool[start : start + int(2 ** self.random.uniform(0, 8))]
 
     async def client(self):
-        while self.counts["right"] < self.runs:
+        while not self.trial.is_over:
             number = self.random.randrange(len(self.kinds))
             graph, answer = self.kinds[number]
             if number not in self.loaded or self.random.random() < 0.002:
@@ -129,52 +100,25 @@ class Soak:
                 outputs = await self.remembering.run({"x": rows[count - 1 : count]}, state=state)
                 self.check(outputs["y"], rows[:count].max(0, keepdims=True))
 
-    def fail_now_and_then(self, name):
-        if name in FAILING and self.random.random() < 0.002:
-            self.counts["injected"] += 1
-            raise vk.failure(name, vk.ERROR_OUT_OF_DEVICE_MEMORY)
-
     def check(self, got, expected):
         assert_close(got, expected.astype(np.float32), 1e-4)
-        self.counts["right"] += 1
-        if self.counts["right"] % (self.runs // 100) == 0:
-            sample = {"MiB resident": psutil.Process().memory_info().rss >> 20, **heap()}
-            sample |= {"Python's blocks": sys.getallocatedblocks(), "threads": threading.active_count()}
-            self.samples.append(sample | {"Vulkan objects": sum(self.calls.alive().values())})
+        self.trial.count("right")
 
 
-async def soak(runs):
-    """Gives the counts of outcomes, and the highest of each sample in every quarter."""
-    with patch.object(vk, "call", calls := VulkanCalls(vk.call)):
-        async with lahar.open_engine("vulkan", workers=3, memory_limit=BUDGET) as engine:
-            remembering = await engine.load(graph_of(growing, x=("new", WIDTH), past=("length", WIDTH)), max_batch=8)
-            state = Soak(engine, remembering, calls, runs)
-            calls.before = state.fail_now_and_then
+async def exercise(trial):
+    async with lahar.open_engine("vulkan", workers=3, memory_limit=BUDGET) as engine:
+        remembering = await engine.load(graph_of(growing, x=("new", WIDTH), past=("length", WIDTH)), max_batch=8)
+        clients = Clients(engine, remembering, trial)
+        with trial.faults():
             async with trio.open_nursery() as nursery:
                 for _ in range(CLIENTS):
-                    nursery.start_soon(state.client)
-            for model in (*state.loaded.values(), remembering):
-                model.close()
-            await until(lambda: engine.memory().busy == 0)
-            assert engine.memory().peak <= BUDGET
-    assert calls.alive() == {}
-    quarters = [state.samples[start : start + 25] for start in range(0, 100, 25)]
-    return state.counts, {what: [max(x[what] for x in quarter) for quarter in quarters] for what in state.samples[0]}
+                    nursery.start_soon(clients.client)
+        for model in (*clients.loaded.values(), remembering):
+            model.close()
+        await until(lambda: engine.memory().busy == 0)
+        assert engine.memory().peak <= BUDGET
 
 
-if __name__ == "__main__":
-    logging.getLogger("lahar").setLevel(logging.ERROR)  # Some of the models cannot be batched, and say so.
-    counts, highs = trio.run(soak, int(sys.argv[1]) if sys.argv[1:] else 200_000)
-    print(dict(counts))
-    for what, quarters in highs.items():
-        print(f"{what}, the most in each quarter: {quarters}")
-    # The first quarter fills the caches.
-    slack = {
-        "MiB resident": 1.05,
-        "MiB in use by malloc": 1.05,
-        "Python's blocks": 1.1,
-        "threads": 1.5,
-        "Vulkan objects": 1.5,
-    }
-    if growing := [what for what, (_, second, _, last) in highs.items() if last > slack.get(what, math.inf) * second]:
-        sys.exit(f"not flat: {', '.join(growing)}")
+def soak(trial):
+    with trial.watching_the_driver():
+        trio.run(exercise, trial)

@@ -6,6 +6,7 @@ from typing import Any
 import msgpack
 
 from lahar.graphs.cache import versioned
+from lahar.graphs.cache.unpacking import unpack
 from lahar.graphs.ir.size_lists import from_lists, to_lists
 from lahar.graphs.ir.sizes import Symbol
 from lahar.shaders.kernel import Access, Kernel, Slot
@@ -16,8 +17,8 @@ def cached_kernel(key: str, symbols: Iterable[Symbol], build: Callable[[], Kerne
 
     `symbols` are the free sizes that its launch may depend on. They are stored by name, and matched up on reading.
     """
-    if data := versioned.read("kernels", key):
-        return _deserialize(msgpack.unpackb(data), symbols)
+    if kernel := versioned.load("kernels", key, lambda data: _deserialize(unpack(data), symbols)):
+        return kernel
     kernel = build()
     versioned.keep("kernels", key, msgpack.packb(_serialize(kernel)))
     return kernel
@@ -38,7 +39,7 @@ def _serialize(kernel: Kernel) -> list[Any]:
     ]
 
 
-def _deserialize(fields: list[Any], symbols: Iterable[Symbol]) -> Kernel:
+def _deserialize(fields: tuple[Any, ...], symbols: Iterable[Symbol]) -> Kernel:
     named = {symbol.name: symbol.size for symbol in symbols}
     name, spirv, slots, parameters, launch, lanes, subgroup, shared_bytes = fields
     groups, iterations, waves, *sizes = (from_lists(x, named) for x in launch)
@@ -46,7 +47,7 @@ def _deserialize(fields: list[Any], symbols: Iterable[Symbol]) -> Kernel:
         name=name,
         spirv=spirv,
         slots=tuple(Slot(tensor, Access[access], page, word) for tensor, access, page, word in slots),
-        parameters=tuple(parameters),
+        parameters=parameters,
         groups=groups,
         sizes=tuple(sizes),
         waves=waves,

@@ -9,8 +9,7 @@ from lahar.graphs.ir.target import Target
 
 def winners(target: Target) -> dict[str, str]:
     """Maps each tuned case (a step's form and rough sizes) to the name of its fastest kernel config."""
-    table: dict[str, str] = json.loads(bytes(disk.read("tuning", _key(target)) or b"{}"))
-    return table
+    return disk.load("tuning", _key(target), lambda data: dict(json.loads(bytes(data)).items())) or {}
 
 
 def add_winners(target: Target, found: Mapping[str, str]) -> None:

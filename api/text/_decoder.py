@@ -111,10 +111,11 @@ def _generation_config(repository: Repository) -> Mapping[str, Any]:
 def _sampling_graph(dtype: str, vocabulary: int) -> Graph:
     """Building it imports the compiler, which a second process has no other need of. So it is kept on disk."""
     sources = [files("lahar.text").joinpath(f"_sampling_{name}.py").read_bytes() for name in ("layers", "feeds")]
-    if not (saved := versioned.read("graphs", key := repr([sources, dtype, vocabulary]))):
-        from lahar.text._sampling_layers import sampling_layers
+    if graph := versioned.load("graphs", key := repr([sources, dtype, vocabulary]), lahar_file.read):
+        return graph
+    from lahar.text._sampling_layers import sampling_layers
 
-        versioned.keep("graphs", key, saved := memoryview(lahar_file.to_bytes(sampling_layers(dtype, vocabulary))))
+    versioned.keep("graphs", key, saved := memoryview(lahar_file.to_bytes(sampling_layers(dtype, vocabulary))))
     return lahar_file.read(saved)
 
 

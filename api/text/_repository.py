@@ -113,11 +113,15 @@ def find(name: str | os.PathLike[str]) -> Repository:
 
 
 def _on_the_hub(name: str, repo: str, revision: str | None) -> Repository:
-    key = repr([repo, revision, *map(os.environ.get, ["HF_ENDPOINT", "HF_HOME", "HF_HUB_CACHE"])])
-    if record := disk.read("repositories", key):
+    def recall(record: memoryview) -> Repository | None:
         folder, sha, files = json.loads(bytes(record))
         if all(os.path.exists(os.path.join(folder, file)) for file in filter(_SMALL_FILE.fullmatch, files)):
             return Repository(name, Path(folder), hub.Commit(repo, sha, tuple(files)))
+        return None
+
+    key = repr([repo, revision, *map(os.environ.get, ["HF_ENDPOINT", "HF_HOME", "HF_HUB_CACHE"])])
+    if known := disk.load("repositories", key, recall):
+        return known
     try:
         commit, folder, is_current = hub.snapshot(repo, revision, _SMALL_FILE)
     except FormatError as error:

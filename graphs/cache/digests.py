@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 import msgpack
 
 from lahar.graphs.cache import disk
+from lahar.graphs.cache.unpacking import unpack
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.storage.immutable import is_immutable
 from lahar.graphs.ir.storage.mapped_file import pieces, place_in_file
@@ -39,7 +40,7 @@ def digests(arrays: Iterable[Array]) -> dict[int, bytes]:
     for number, array in large.items():
         if place := place_in_file(array):
             by_file[place[0]][number] = f"{place[1]}+{array.nbytes}"
-    indexes = {stamp: msgpack.unpackb(disk.read("digests", stamp) or msgpack.packb({})) for stamp in by_file}
+    indexes = {stamp: disk.load("digests", stamp, _parse_index) or {} for stamp in by_file}
     for stamp, places in by_file.items():
         found |= {number: indexes[stamp][place] for number, place in places.items() if place in indexes[stamp]}
 
@@ -52,6 +53,10 @@ def digests(arrays: Iterable[Array]) -> dict[int, bytes]:
             weakref.finalize(array, _known.pop, number, None).atexit = False
             _known[number] = found[number]
     return found
+
+
+def _parse_index(data: memoryview) -> dict[str, bytes]:
+    return dict(unpack(data).items())
 
 
 def _hash(array: Array) -> bytes:

@@ -9,6 +9,7 @@ and is closed to everyone else.
 """
 
 import hashlib
+import logging
 import os
 import re
 import shutil
@@ -16,13 +17,17 @@ import stat
 import sys
 import time
 import zlib
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import platformdirs
 
 from lahar.graphs.cache.atomic import replacing
 from lahar.graphs.errors import FormatError
+
+T = TypeVar("T")
 
 MIB = 1 << 20
 
@@ -55,6 +60,10 @@ _ENTRY = re.compile(r"[0-9a-f]{32}\.entry|\.[0-9a-f]{32}\.partial")
 _room: dict[Path, int] = {}
 """How much this process may still write to each subfolder before it looks again."""
 
+_logged: set[str] = set()
+
+logger = logging.getLogger("lahar")
+
 
 def digest(*parts: bytes | memoryview) -> bytes:
     summed = hashlib.sha256()
@@ -77,7 +86,8 @@ def read(subfolder: str, key: str, into: memoryview | None = None) -> memoryview
     found = None
     with suppress(OSError), open(path := path_of(subfolder, key), "rb") as file:
         checksum, size = file.read(CHECKSUM_BYTES), os.fstat(file.fileno()).st_size - CHECKSUM_BYTES
-        data = memoryview(file.read()) if into is None else into[: file.readinto(into)]
+        most = max(size, 0) if size <= BOUNDS[subfolder] else 0  # A file of any size may have taken an entry's place.
+        data = memoryview(file.read(most)) if into is None else into[: file.readinto(into)]
         if checksum == _checksum(key, data) and size == len(data if into is None else into):
             found = data
             os.utime(path)  # Eviction takes what has gone longest unused.
@@ -85,6 +95,19 @@ def read(subfolder: str, key: str, into: memoryview | None = None) -> memoryview
             file.close()
             path.unlink()
     return found
+
+
+def load(subfolder: str, key: str, parse: Callable[[memoryview], T]) -> T | None:
+    """Returns what `parse` makes of the entry. One that it fails on counts as missing too, whatever its checksum."""
+    if (data := read(subfolder, key)) is None:
+        return None
+    try:
+        return parse(data)
+    except Exception as error:
+        _log_once("an entry of Lahar's cache could not be read, and is made again", error)
+        with suppress(OSError):
+            path_of(subfolder, key).unlink()
+        return None
 
 
 def write(subfolder: str, key: str, contents: bytes | memoryview) -> None:
@@ -112,9 +135,25 @@ def make_room(subfolder: str, key: str, size: int) -> Path:
 
 
 def keep(subfolder: str, key: str, contents: bytes | memoryview) -> None:
-    """Stores an entry and ignores a failure, for contents that only save time."""
-    with suppress(FormatError):
-        write(subfolder, key, contents)
+    """Stores an entry and only logs a failure, for contents that only save time."""
+    with optional_write():
+        if folder():
+            write(subfolder, key, contents)
+
+
+@contextmanager
+def optional_write() -> Iterator[None]:
+    """For making and storing an entry that nobody waits for. The first failure in a process is logged."""
+    try:
+        yield
+    except Exception as error:
+        _log_once("an entry of Lahar's cache could not be written, so the next start will be slower", error)
+
+
+def _log_once(problem: str, error: Exception) -> None:
+    if problem not in _logged:
+        _logged.add(problem)
+        logger.warning("%s (%s: %.300s)", problem, type(error).__name__, error)
 
 
 def folder() -> Path | None:

@@ -23,6 +23,7 @@ from uuid import UUID
 import msgpack
 import numpy as np
 
+from lahar.graphs.cache.unpacking import unpack
 from lahar.graphs.ir.layers import LayerGraph, layers_of
 from lahar.graphs.ir.sizes import Division, Expression, Symbol, division
 from lahar.graphs.ir.values import Value, toposort
@@ -136,7 +137,7 @@ class Reader:
         makers: Mapping[str, Callable[..., object]] = _MAKERS | {kind.__name__: kind for kind in classes}
         objects = list(self._objects)  # A failure must not shift the numbers of a second attempt.
         numbered = objects.__getitem__
-        rows, number = msgpack.unpackb(data, use_list=False)
+        rows, number = unpack(data)
         for row in rows:
             objects.append(makers[row[0]](*map(numbered, row[1:])) if type(row) is tuple else row)
         self._objects = objects

@@ -8,15 +8,18 @@ as in a zip archive or a frozen application, has no entries at all.
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from lahar.graphs.cache import disk
 from lahar.graphs.ir.storage.stamps import stamp_of
+
+T = TypeVar("T")
 
 FOLDERS = [Path(__file__).parents[2] / name for name in ("graphs", "scheduler", "shaders", "workers")]
 
@@ -33,6 +36,10 @@ def is_on() -> bool:
 
 def read(subfolder: str, key: str, into: memoryview | None = None) -> memoryview | None:
     return disk.read(subfolder, VERSION + key, into) if VERSION else None
+
+
+def load(subfolder: str, key: str, parse: Callable[[memoryview], T]) -> T | None:
+    return disk.load(subfolder, VERSION + key, parse) if VERSION else None
 
 
 def has(subfolder: str, key: str) -> bool:

@@ -11,6 +11,7 @@ import msgpack
 import numpy as np
 
 from lahar.graphs.cache.atomic import replacing
+from lahar.graphs.cache.unpacking import unpack
 from lahar.graphs.errors import FormatError, GraphError, InputError
 from lahar.graphs.formats.description import describe_graph, rebuild_graph
 from lahar.graphs.ir.dtypes import Array, DType
@@ -113,15 +114,11 @@ def read(data: memoryview) -> Graph:
         ).reshape(shape)
 
     try:
-        # Skipping builds nothing, so a list that declares more items than the file has is refused before it is made.
-        unpacker = msgpack.Unpacker(max_buffer_size=LARGEST_DESCRIPTION)
-        unpacker.feed(head[_PREAMBLE:])
-        unpacker.skip()
-        graph = rebuild_graph(msgpack.unpackb(head[_PREAMBLE:], use_list=False), next_array)
+        graph = rebuild_graph(unpack(head[_PREAMBLE:]), next_array)
     except msgpack.StackError:
         raise FormatError("its graph nests too deep") from None
     except (msgpack.UnpackException, ValueError, TypeError, GraphError) as error:
-        raise FormatError(f"its graph is malformed: {error}") from None
+        raise FormatError(f"its graph is malformed: {error!s:.500}") from None
     if position != len(data):
         raise FormatError(f"it has {len(data) - position:,} bytes too many at its end")
     return graph

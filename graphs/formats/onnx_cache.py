@@ -12,6 +12,7 @@ import numpy as np
 
 from lahar.graphs.cache import disk, versioned
 from lahar.graphs.cache.objects import Reader, Writer
+from lahar.graphs.cache.unpacking import unpack
 from lahar.graphs.errors import LaharError
 from lahar.graphs.formats.description import describe_graph, rebuild_graph
 from lahar.graphs.formats.external_data import ExternalData
@@ -30,9 +31,10 @@ class OnnxEntry:
 
     def read(self) -> ModelFile | None:
         """None also if external data is missing, since parsing the file then tells what is wrong."""
-        if not (entry := versioned.read("graphs", self._key)):
-            return None
-        identities, description, arrays, rest = msgpack.unpackb(entry, use_list=False)
+        return versioned.load("graphs", self._key, self._parse)
+
+    def _parse(self, entry: memoryview) -> ModelFile | None:
+        identities, description, arrays, rest = unpack(entry)
         files, places = {self._identity: self._data}, iter(arrays)
 
         def next_array(dtype: DType, shape: tuple[int, ...]) -> Array:

@@ -4,7 +4,7 @@ from collections import deque
 
 import trio
 
-from lahar.graphs.cache import versioned
+from lahar.graphs.cache import disk, versioned
 from lahar.graphs.cache.objects import Writer
 from lahar.graphs.ir.sizes import Sizes
 from lahar.scheduler.planning.plan import ExecutionPlan
@@ -49,5 +49,6 @@ class PlanWriter:
                 self._has_task = False
 
 
+@disk.optional_write()
 def _write(key: str, sizes: Sizes, plan: ExecutionPlan) -> None:
     versioned.keep("plans", key, Writer(list(sizes.values)).write(plan))

@@ -17,12 +17,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from importlib import import_module
 from itertools import count
+from typing import TypeVar
 
 import msgpack
 
 from lahar.graphs.cache import disk, versioned
 from lahar.graphs.cache.fingerprints import Fingerprint, is_worth_caching
 from lahar.graphs.cache.objects import Reader, Writer
+from lahar.graphs.cache.unpacking import unpack
 from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.ir.assumptions import Assumption
 from lahar.graphs.ir.dtypes import Array
@@ -46,6 +48,8 @@ from lahar.scheduler.programs.outline import LazyProgram, Outline, ScheduledProg
 from lahar.scheduler.programs.plan_writer import PlanWriter
 from lahar.shaders.kernel import Access, Kernel, Slot, Window
 from lahar.workers.commands import Dispatch, Region, Segment, Transfer
+
+T = TypeVar("T")
 
 ENTRIES_PER_KEY = 8
 """How many entries with different guards one key may have."""
@@ -97,7 +101,7 @@ class ProgramCache:
         versioned.keep("programs", key, b"")
 
     def first_states(self, key: str) -> Iterator[FirstState]:
-        return (Reader(self._parts).read(data, _classes()) for (data,) in self._entries(key))
+        return self._entries(key, lambda data: Reader(self._parts).read(data, _classes()))
 
     def keep_first_state(self, key: str, first: FirstState) -> None:
         self.unsaved.append(partial(self._write, key, [first]))
@@ -106,14 +110,18 @@ class ProgramCache:
         self, key: str, shapes: Shapes, arrays: Mapping[str, Array], epoch: Epoch
     ) -> tuple[Outline, LazyProgram] | None:
         """Returns the first program under this key whose guards and assumptions hold, if there is one."""
-        for guards, rest, details in self._entries(key):
+
+        def parse(guards: bytes, rest: bytes, details: bytes) -> tuple[Outline, LazyProgram] | None:
             if (reader := Reader(self._parts)).read(guards, _classes()).bind(shapes, arrays):
-                outline: Outline = reader.read(rest, _classes())
-                if outline.assumptions:
-                    # An assumption names a function of some operator or pass, which registers it on import.
-                    import_module("lahar.scheduler.programs.building")
-                if all(x.holds(epoch) for x in outline.assumptions):
-                    return outline, LazyProgram(partial(_read_details, reader, details))
+                return reader.read(rest, _classes()), LazyProgram(partial(_read_details, reader, details))
+            return None
+
+        for outline, program in self._entries(key, parse):
+            if outline.assumptions:
+                # An assumption names a function of some operator or pass, which registers it on import.
+                import_module("lahar.scheduler.programs.building")
+            if all(x.holds(epoch) for x in outline.assumptions):
+                return outline, program
         return None
 
     def keep_program(self, key: str, outline: Outline, details: ScheduledProgram) -> None:
@@ -122,12 +130,12 @@ class ProgramCache:
     @collecting_seldom()
     def plan(self, key: str, sizes: Sizes) -> ExecutionPlan | None:
         """Returns the plan under this key, if there is one. `sizes` has the program's symbols, which plans refer to."""
-        data = versioned.read("plans", key)
-        return Reader(list(sizes.values)).read(data, _IN_PLANS) if data else None
+        return versioned.load("plans", key, lambda data: Reader(list(sizes.values)).read(data, _IN_PLANS))
 
     def keep_plan(self, key: str, sizes: Sizes, plan: DetailedPlan) -> None:
         self.plans.add(key, sizes, plan.without_details())
 
+    @disk.optional_write()
     def _write(self, key: str, parts: Sequence[object]) -> None:
         if self._fingerprint and self._fingerprint.holds():
             entry = msgpack.packb(list(map(Writer(self._parts).write, parts)))
@@ -137,10 +145,11 @@ class ProgramCache:
                     "programs", f"{key} {free if free < ENTRIES_PER_KEY else secrets.randbelow(ENTRIES_PER_KEY)}", entry
                 )
 
-    def _entries(self, key: str) -> Iterator[list[bytes]]:
+    def _entries(self, key: str, parse: Callable[..., T | None]) -> Iterator[T]:
+        """Yields what `parse` makes of the parts of each entry, unless that is None."""
         for number in range(ENTRIES_PER_KEY):
-            if data := versioned.read("programs", f"{key} {number}"):
-                yield msgpack.unpackb(data)
+            if found := versioned.load("programs", f"{key} {number}", lambda data: parse(*unpack(data))):
+                yield found
 
 
 @collecting_seldom()

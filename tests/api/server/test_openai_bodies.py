@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import os
 import pickle
 import random
 from collections import Counter
@@ -15,7 +14,7 @@ import lahar
 from lahar._server.errors import FieldError
 from lahar._server.openai.requests import decode_chat, decode_completion, decode_embedding
 from lahar.text._options import Options
-from tests.api.server.test_fuzzed_bodies import mutated
+from tests.fuzzing import as_json, capped, inputs, mutated
 
 pytestmark = pytest.mark.no_device
 
@@ -141,12 +140,14 @@ def test_a_mutated_body_is_a_request_or_an_input_error():
         decode_embedding: {"model": "m", "input": ["a", "b"], "dimensions": 2, "encoding_format": "float"},
     }
     choose, outcomes = random.Random(0), Counter()
-    for _ in range(int(os.environ.get("LAHAR_FILES", 3000))):
+    for _ in inputs(1500):
         decode = choose.choice(list(good))
-        try:
-            decode(bytearray(json.dumps(mutated(good[decode], choose)).encode()))
-            outcomes["accepted"] += 1
-        except lahar.InputError as error:
-            outcomes["refused"] += 1
-            assert len(str(error).encode()) < 1000
+        with capped(body := bytearray(as_json(mutated(good[decode], choose)).encode())):
+            try:
+                pickle.dumps(decode(body))  # As the JSON worker does.
+                outcomes["accepted"] += 1
+            except lahar.InputError as error:
+                outcomes["refused"] += 1
+                assert len(str(error).encode()) < 1000
+    print(outcomes)
     assert min(outcomes["accepted"], outcomes["refused"]) > outcomes.total() / 20

@@ -1,24 +1,25 @@
 import os
+import random
 import signal
 import struct
 import zlib
+from collections import Counter
 from contextlib import suppress
 
 import msgpack
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import lahar
 from benchmarks.drafting import Draft
 from lahar.graphs.formats import lahar_file
 from tests.answers import ROOT, assert_close, iota, printed_by, python
+from tests.fuzzing import as_msgpack, capped, inputs, mutated, with_a_byte_changed
 
 pytestmark = pytest.mark.no_device
 
-VERSION_1 = ROOT / "tests/data/version-1.lahar"
+VERSION_1, VERSION_2 = (ROOT / f"tests/data/version-{number}.lahar" for number in (1, 2))
 
 
 def sample():
@@ -125,21 +126,41 @@ def test_absurd_declarations_are_named(data, words):
         lahar.load(data)
 
 
-@settings(max_examples=int(os.environ.get("LAHAR_FILES", 1500)))
-@given(st.lists(st.tuples(st.integers(0, 9999), st.integers(0, 255)), min_size=1, max_size=3))
-def test_a_graph_with_a_right_checksum_and_wrong_contents_fails_cleanly(changes):
-    data = VERSION_1.read_bytes()
+@pytest.mark.parametrize("path", [VERSION_1, VERSION_2], ids=lambda path: path.stem)
+def test_a_graph_with_a_right_checksum_and_wrong_contents_fails_cleanly(path, shared_runners):
+    data, choose, outcomes = path.read_bytes(), random.Random(0), Counter()
     (length,) = struct.unpack_from(">I", data, 12)
-    description = bytearray(data[16 : 16 + length])
-    for place, byte in changes:
-        description[place * 7919 % length] = byte
+    good, rest = data[16 : 16 + length], data[21 + length :]
+    outcome_of(data, host := shared_runners("host"))  # Its imports count against no cap.
+    for _ in inputs(300):
+        is_bytewise = choose.random() < 0.2
+        wrong = with_a_byte_changed(good, choose) if is_bytewise else as_msgpack(mutated(msgpack.unpackb(good), choose))
+        with capped(file := framed(wrong, realigned(rest, 21 + len(wrong)), version=data[10])):
+            outcomes[outcome_of(file, host)] += 1
+    print(outcomes)
+    assert min(outcomes["refused"], outcomes["opened"]) > outcomes.total() / 50
+
+
+def realigned(chunks, position):
+    """The first chunk's padding depends on where it begins."""
+    padding = -(position + 13) % 64
+    return chunks[:7] + bytes([padding]) + bytes(padding) + chunks[8 + chunks[7] :]
+
+
+def outcome_of(file, runner):
+    """A graph that opens can be inspected and saved, and an engine takes it or says why not."""
     try:
-        graph = lahar.load(framed(bytes(description), data[21 + length :]))
-    except lahar.FormatError:
-        return
+        graph = lahar.load(file)
+    except lahar.FormatError as error:
+        assert len(str(error)) < 1000
+        return "refused"
     assert len(graph.dag) >= len(graph.inputs) + len(graph.constants)
+    assert lahar.load(lahar_file.to_bytes(graph)).outputs == graph.outputs
     with suppress(lahar.GraphError):
         graph.select(graph.outputs)
+    with suppress(lahar.GraphError, lahar.UnsupportedError):
+        runner.load(graph).close()
+    return "opened"
 
 
 @pytest.mark.parametrize("killed", [False, True])
@@ -183,9 +204,6 @@ def test_a_gibibyte_of_weights_is_mapped_and_uploaded_without_a_copy_or_onnx(tmp
     """
     assert int(printed_by(script, path)) < 1.3 * 2**30
     path.unlink()
-
-
-VERSION_2 = ROOT / "tests/data/version-2.lahar"
 
 
 def test_the_committed_file_of_version_2_opens_whole_and_is_written_again_as_it_was(tmp_path):

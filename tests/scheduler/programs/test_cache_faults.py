@@ -1,22 +1,34 @@
 """Whatever befalls the cache costs only time. A second process that finds it whole imports no compiler."""
 
 import compileall
+import json
+import os
 import random
 import resource
 import shutil
 import signal
 import subprocess
 import sys
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
+import msgpack
 import numpy as np
 import onnx
 import pytest
 
 import lahar
+import lahar.text
 from benchmarks.drafting import Draft
 from lahar.graphs.cache import disk, versioned
+from lahar.scheduler.programs import plan_writer
+from lahar.shaders import tuning
 from tests.answers import as_onnx, assert_close, normal, printed_by, python
+from tests.api.text.fake_hub import FakeHub
+from tests.api.text.tiny import tiny_decoder
+from tests.fuzzing import as_json, as_msgpack, capped, inputs, mutated, with_a_byte_changed
 from tests.graphs.decoders import Reference, grouped
 
 pytestmark = pytest.mark.no_device
@@ -63,14 +75,103 @@ def test_every_kind_of_entry_is_made_again_if_it_is_cut_short_or_has_a_bit_chang
     assert {path.parent.name for path, contents in entries(cache).items() if contents != damaged.get(path)} == KINDS
 
 
-def test_no_damage_to_any_entries_changes_an_answer(model, cache):
-    expected, choose = check(model), random.Random(0)
-    for _ in range(20):
-        for path, data in choose.sample(list((found := entries(cache)).items()), 4):
+@pytest.fixture
+def use_every_kind(model, cache, tmp_path, monkeypatch):
+    """A function that uses entries of every kind, and returns answers that depend on them."""
+    hub = FakeHub(tmp_path, monkeypatch)
+    monkeypatch.setenv("LAHAR_CACHE", str(cache))
+    tiny_decoder(hub.served / "m")
+
+    def use():
+        with lahar.text.load("owner/m", device="host") as chat:
+            reply = "".join(chat.chat([{"role": "user", "content": "Hi"}], temperature=0, max_tokens=3))
+        with lahar.Runner(lahar.load(model), "vulkan") as runner:
+            tuning.add_winners(runner._thread.engine._devices[0].backend.target, {"a case": "a config"})
+            return reply, runner.run({"x": X})["y"].tobytes()
+
+    return use
+
+
+def test_no_damage_to_any_entries_changes_an_answer(use_every_kind, cache):
+    expected, choose, damaged = use_every_kind(), random.Random(0), Counter()
+    for number in inputs(5):
+        kinds = sorted(disk.BOUNDS) if number < 2 else choose.sample(sorted(disk.BOUNDS), 4)
+        found = entries(cache)
+        for kind in kinds:
+            data = found[path := choose.choice([path for path in found if path.parent.name == kind])]
             at, other = choose.randrange(len(data)), choose.choice(list(found.values()))
             flipped = data[:at] + bytes([data[at] ^ 1 << choose.randrange(8)]) + data[at + 1 :]
             path.write_bytes(choose.choice([flipped, data[: at + 1], data + b".", other, data[:at] + other[at:]]))
-        assert check(model) == expected
+            damaged[kind] += 1
+        assert use_every_kind() == expected
+    print(damaged)
+
+
+def test_an_entry_that_is_far_too_large_is_not_read(cache):
+    disk.write("plans", "key", b"plan")
+    os.truncate(disk.path_of("plans", "key"), 1 << 36)
+    with capped(b""):
+        assert disk.read("plans", "key") is None
+
+
+@pytest.fixture
+def parsed(use_every_kind, cache, monkeypatch):
+    """The answers, and each entry that is parsed for them: its contents and its parser, by its kind and key."""
+    answers, found, load = use_every_kind(), {}, disk.load
+
+    def noting(kind, key, parse):
+        if data := disk.read(kind, key):
+            found[kind, key] = bytes(data), parse
+        return load(kind, key, parse)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(disk, "load", noting)
+        use_every_kind()
+        shutil.rmtree(cache / "plans")  # So the kernels are looked for.
+        use_every_kind()
+    assert {kind for kind, _ in found} == disk.BOUNDS.keys() - {"models", "pipelines", "weights"}
+    return answers, found
+
+
+def wrong_contents(data, choose):
+    """Keeps the syntax, if it can. An entry's parts may be tables of their own."""
+    if choose.random() < 0.9:
+        with suppress(ValueError):
+            return as_json(mutated(json.loads(data), choose)).encode()
+        with suppress(ValueError):
+            parts = msgpack.unpackb(data)
+            tables = [n for n, x in enumerate(parts) if isinstance(x, bytes) and x.startswith(b"\x92")]
+            if tables and choose.random() < 0.6:
+                place = choose.choice(tables)
+                parts[place] = wrong_contents(parts[place], choose)
+                return as_msgpack(parts)
+            return as_msgpack(mutated(parts, choose))
+    return with_a_byte_changed(data, choose)
+
+
+def test_an_entry_with_a_right_checksum_and_wrong_contents_fails_cleanly(parsed, use_every_kind, caplog, monkeypatch):
+    """Contents that do parse may say anything, so only the others are run with."""
+    (expected, found), choose, outcomes = parsed, random.Random(0), Counter()
+    monkeypatch.setattr(disk, "_logged", set())
+    for _ in inputs(150):
+        (kind, key), (data, parse) = choose.choice(list(found.items()))
+        disk.write(kind, key, wrong := wrong_contents(data, choose))
+        with capped(wrong):
+            disk.load(kind, key, parse)
+        outcomes[kind, "parsed" if disk.has(kind, key) else "missed"] += 1
+    print(sorted(outcomes.items()))
+    for spoil in (lambda data: data[: len(data) // 2], lambda _: b"\x91" * 5000, lambda _: b"7"):
+        for (kind, key), (data, _) in found.items():
+            disk.write(kind, key, spoil(data))
+        assert use_every_kind() == expected
+    assert ["could not be read" in line for line in caplog.messages] == [True]
+
+
+def test_an_entry_that_cannot_be_made_is_logged_once(model, caplog, monkeypatch):
+    monkeypatch.setattr(disk, "_logged", set())
+    monkeypatch.setattr(plan_writer, "Writer", Mock(side_effect=TypeError("a new kind of part")))
+    assert check(model) == check(model)
+    assert ["could not be written" in line and "a new kind" in line for line in caplog.messages] == [True]
 
 
 def test_a_cache_that_is_cleared_under_a_model_leaves_it_all_that_it_needs(model, cache):

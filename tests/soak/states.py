@@ -80,8 +80,8 @@ class Clients:
         self.running.remove(place)
 
 
-async def exercise(trial):
-    async with lahar.open_engine("vulkan", workers=3, memory_limit=BUDGET) as engine:
+async def exercise(trial, budget):
+    async with lahar.open_engine("vulkan", workers=3, memory_limit=budget) as engine:
         models = [await engine.load(export(1), max_batch=8) for export in (grouped, spelled_out)]
         clients = Clients(models, trial)
         with trial.faults():
@@ -91,9 +91,9 @@ async def exercise(trial):
         for thing in (*(state for _, state, _ in clients.talks), *models):
             thing.close()
         await until(lambda: engine.memory().busy == 0)
-        assert engine.memory().peak <= BUDGET
+        assert engine.memory().peak <= budget
 
 
-def soak(trial):
+def soak(trial, budget=BUDGET):
     with trial.watching_the_driver():
-        trio.run(exercise, trial)
+        trio.run(exercise, trial, budget)

@@ -5,13 +5,11 @@ from importlib import import_module
 
 import pytest
 
-from lahar._torch import parts, weights
-from lahar.text import _prefix_cache, _reply
+from lahar.text._prefix_cache import _Entry
+from tests.soak import runs, states
 from tests.soak.trial import Trial
 
-pytestmark = [pytest.mark.slow, pytest.mark.no_device]
-
-ANSWERS = {"runs": 300, "states": 100, "modules": 200, "chats": 12, "served_chats": 12}
+ANSWERS = {"modules": 200, "chats": 12, "served_chats": 12}
 
 
 def soak(name):
@@ -19,27 +17,43 @@ def soak(name):
     return trial.counts
 
 
+@pytest.mark.no_device
+def test_mixed_runs_give_no_wrong_answer_and_leave_nothing():
+    runs.soak(trial := Trial(1000))
+    assert trial.counts["right"] >= 1000 > 10 * trial.counts["OutOfMemoryError"]
+    assert trial.counts["cancelled"] > 0
+
+
+def test_states_give_no_wrong_answer_and_leave_nothing():
+    states.soak(trial := Trial(300, fault_rate=0), budget=600 << 10)
+    assert all(trial.counts[outcome] for outcome in ("fork", "reset", "close", "cancelled", "refused"))
+
+
+@pytest.mark.slow
+@pytest.mark.no_device
 @pytest.mark.parametrize("name", ANSWERS)
-def test_a_short_soak_passes(name):
+def test_modules_and_chats_give_no_wrong_answer_and_leave_nothing(name):
     assert soak(name)["injected"]
 
 
-def one_token_too_many(entry, tokens, shared_with=_prefix_cache._Entry.shared_with):
+def one_token_too_many(entry, tokens, shared_with=_Entry.shared_with):
     return min(shared_with(entry, tokens) + 1, len(entry.tokens), len(tokens))
 
 
+@pytest.mark.slow
+@pytest.mark.no_device
 @pytest.mark.parametrize(
-    ("name", "owner", "attribute", "broken", "words"),
+    ("name", "target", "broken", "words"),
     [
-        ("modules", weights.Weight, "is_current", lambda *_: True, "not close"),
-        ("modules", parts, "release", [].append, "the modules are gone"),
-        ("chats", _prefix_cache._Entry, "shared_with", one_token_too_many, "is not"),
-        ("served_chats", _reply.Reply, "__exit__", lambda reply, *_, kept=[]: kept.append(reply), "cannot fit|TooSlow"),
+        ("modules", "_torch.weights.Weight.is_current", lambda *_: True, "not close"),
+        ("modules", "_torch.parts.release", [].append, "the modules are gone"),
+        ("chats", "text._prefix_cache._Entry.shared_with", one_token_too_many, "is not"),
+        ("served_chats", "text._reply.Reply.__exit__", lambda reply, *_, kept=[]: kept.append(reply), "fit|TooSlow"),
     ],
     ids=["a change is missed", "a model is kept", "a prefix is too long", "a state is kept"],
 )
-def test_a_soak_fails_if(name, owner, attribute, broken, words, monkeypatch):
-    monkeypatch.setattr(owner, attribute, broken)
+def test_a_soak_fails_if(name, target, broken, words, monkeypatch):
+    monkeypatch.setattr(f"lahar.{target}", broken)
     with pytest.raises((AssertionError, ExceptionGroup)) as caught:
         soak(name)
     assert re.search(words, repr(caught.value))

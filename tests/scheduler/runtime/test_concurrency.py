@@ -12,7 +12,6 @@ from lahar.scheduler.programs import building
 from lahar.workers.vulkan.queue_worker import QueueWorker
 from tests.answers import assert_close, normal, until
 from tests.graphs.samples import chain, scaling
-from tests.soak import soak
 
 X = normal(8, 64)
 
@@ -160,10 +159,3 @@ async def test_the_weights_of_a_closed_model_are_waited_for_while_its_last_run_g
         await wait_all_tasks_blocked(0.02)
         assert len(engine._devices[0].tensors.memory._queue) == 1
         await brake.release()
-
-
-@pytest.mark.no_device
-async def test_a_short_soak_gives_no_wrong_answer_and_leaves_nothing():
-    counts, _ = await soak(1000)
-    assert counts["right"] >= 1000 > 10 * counts["OutOfMemoryError"]
-    assert counts["cancelled"] > 0

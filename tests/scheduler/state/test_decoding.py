@@ -12,7 +12,6 @@ from lahar.scheduler.state.states import States
 from tests.answers import assert_close
 from tests.graphs.decoders import HEAD, KV_HEADS, VOCABULARY, Reference, grouped, spelled_out
 from tests.graphs.samples import only_on
-from tests.soak_states import soak
 
 either_export = pytest.mark.parametrize("export", [grouped, spelled_out])
 on_devices = only_on("vulkan", "discrete", "minimal")
@@ -197,11 +196,6 @@ def test_a_long_prompt_stores_neither_scores_nor_a_mask(load, export, last_only,
         assert_close(runner.run(feeds, state=state)["logits"], expected[:, -1] if last_only else expected, 1e-4)
     if load.kind != "minimal":  # Its four bindings leave attention no room for what a mask is made of.
         assert max(traced_value(x.count) for step in plans[-1].steps for x in step.results) < length**2
-
-
-async def test_a_short_soak_gives_no_wrong_answer_and_leaves_nothing():
-    counts = await soak(300, budget=600 << 10)
-    assert all(counts[outcome] for outcome in ("fork", "reset", "close", "cancelled", "refused"))
 
 
 @on_devices

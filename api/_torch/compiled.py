@@ -93,7 +93,7 @@ class Compiled:
 
         def partition(aten_graph: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
             if (shapes := context.fake_mode.shape_env).deferred_runtime_asserts:
-                # Tracing into ATen may assume more about sizes that depend on data, and leaves the checks to us.
+                # Tracing into ATen may assume more about sizes that depend on data, and a back end must check that.
                 insert_deferred_runtime_asserts(aten_graph, shapes, "lahar")
             metadata, nodes = context.fw_metadata, aten_graph.graph.find_nodes(op="placeholder")
             self._written = {place for place, x in enumerate(metadata.input_info) if x.mutates_data}

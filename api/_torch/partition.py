@@ -1,7 +1,7 @@
 """Cuts an ATen graph into parts for the device, and what PyTorch does before, between and after them.
 
-PyTorch keeps what is no arithmetic: numbers, assertions, random draws, the writes to inputs, and the views that are
-returned. So results share memory, and are laid out, as in eager mode. Any other operator left to it *falls back*.
+PyTorch always keeps Python's numbers, assertions, random draws, the writes to inputs, and the views that are returned.
+So results share memory, and are laid out, as in eager mode. Any other operator that is left to PyTorch *falls back*.
 """
 
 import operator
@@ -32,7 +32,9 @@ class Partition:
         self._updates = {
             x.args[0]: x.args[1] for x in source.graph.find_nodes(op="call_function", target=aten.copy_.default)
         }
-        self._parameters, self._buffers = ({x for x in group if self._may_pack(x)} for group in (parameters, buffers))
+        self._parameters, self._buffers = (
+            {x for x in group if self._can_be_weight(x)} for group in (parameters, buffers)
+        )
         tensors = filter(torch.is_tensor, tree_leaves([x.meta.get("val") for x in source.graph.nodes]))
         self._sizes = {x for tensor in tensors for size in tensor.shape for x in symbols_of(size)}
         """The symbols that some tensor's shape depends on."""
@@ -47,7 +49,7 @@ class Partition:
             self._add(node)
         self.function = GraphModule(source, self._graph).forward
 
-    def _may_pack(self, node: Node) -> bool:
+    def _can_be_weight(self, node: Node) -> bool:
         fake = node.meta["val"]
         is_fixed = not any(map(is_symbolic, map(number_of, (*fake.shape, *fake.stride()))))
         return node not in self._updates and is_fixed and not fake.is_complex()
@@ -57,18 +59,19 @@ class Partition:
 
     def _add(self, node: Node) -> None:
         follows_part = any(x in self._members for x in node.all_input_nodes)
-        if node.op == "call_function" and self._joins_part(node, follows_part):
+        if node.op == "call_function" and self._try_adding_to_part(node, follows_part):
             self._members[node] = None
             return
         if follows_part or node.op == "output" or _writes(node):
             self._close_part()
         if _writes(node) and (write := node.args[-1]) in self._mirrors:
             arguments = map_arg((write.args, write.kwargs), self._on_host.__getitem__)
-            self._graph.call_function(_catch_up(write.target), (self._mirrors[write], *arguments[0]), arguments[1])
+            self._graph.call_function(_host_write(write.target), (self._mirrors[write], *arguments[0]), arguments[1])
         else:
             self._copy(node)
 
-    def _joins_part(self, node: Node, follows_part: bool) -> bool:
+    def _try_adding_to_part(self, node: Node, follows_part: bool) -> bool:
+        """Lowers a node into the open part, unless PyTorch is to run it. `follows_part` says if it reads the part."""
         if is_assertion(node):
             return follows_part
         is_trivial = _is_on_numbers(node) or node.target is operator.getitem or _is_on_python_floats(node)
@@ -90,7 +93,7 @@ class Partition:
         return True
 
     def _is_assumed(self, node: Node) -> bool:
-        """Such a number must come out of a part, since the part checks the assumption."""
+        """Whether PyTorch assumes a node's number. It must then come out of a part, which checks the assumption."""
         return self._reader.is_assumed(node, node.meta.get("val"))
 
     def _may_overflow(self, node: Node) -> bool:
@@ -100,7 +103,7 @@ class Partition:
         return is_integer and symbols.isdisjoint(self._sizes) and not number_of(fake).is_polynomial()
 
     def _copy(self, node: Node) -> Node:
-        """Has PyTorch compute a node, and any views and numbers between that and the parts' outputs."""
+        """Copies a node into PyTorch's graph, with the views and numbers that lead to it from the parts' outputs."""
         if node not in self._on_host:
             self._on_host[node] = self._graph.node_copy(node, self._copy)
         return self._on_host[node]
@@ -169,7 +172,9 @@ class Partition:
             (self._mirrors if node in writes else self._on_host)[node] = found
 
 
-def _catch_up(write: Any) -> Any:
+def _host_write(write: Any) -> Any:
+    """Returns a function that repeats, in PyTorch's tensor, a partial write that the device has made."""
+
     def catch_up(mirror: Mirror, *arguments: Any, **keywords: Any) -> None:
         mirror.catch_up(write, *arguments, **keywords)
 

@@ -53,21 +53,24 @@ class Complex:
 
 
 class AtenBuilder(GraphBuilder):
-    """`fetch` is asked for each symbol that is no size of a tensor so far. It must `note` one, or return the value."""
+    """Calls `find_symbol` for a symbol that is not the size of any tensor that it has seen.
+
+    That function either returns the symbol's value, or calls `record_sizes` with a tensor that has that size.
+    """
 
     node: torch.fx.Node
     """The node that is being lowered."""
 
-    def __init__(self, fetch: Callable[[sympy.Symbol], Result | None]) -> None:
+    def __init__(self, find_symbol: Callable[[sympy.Symbol], Result | None]) -> None:
         super().__init__()
-        self._fetch = fetch
+        self._find_symbol = find_symbol
         self._axes: dict[Number, tuple[Result, int]] = {}
         self._scalars: dict[Number, Result] = {}
         self._lists: dict[tuple[Number, ...], Result] = {}
 
     @property
     def result(self) -> Tensor:
-        """The type and shape of the node's result, or of its first. It is no operand."""
+        """The type and shape of the node's first result. It has no layer, so it cannot be used as an operand."""
         fake = self.node.meta["val"]
         return Tensor(self, "", fake[0] if isinstance(fake, list | tuple) else fake)
 
@@ -168,7 +171,7 @@ class AtenBuilder(GraphBuilder):
 
     # Symbolic numbers
 
-    def note(self, tensor: Tensor) -> None:
+    def record_sizes(self, tensor: Tensor) -> None:
         """Remembers which sizes can be read off this tensor."""
         for axis, size in enumerate(tensor.shape):
             if is_symbolic(size):
@@ -185,16 +188,16 @@ class AtenBuilder(GraphBuilder):
             return self.constant(_plain(expression))
         if expression not in self._scalars:
             is_new = expression.is_Symbol and expression not in self._axes
-            if is_new and (given := self._fetch(expression)) is not None:
+            if is_new and (given := self._find_symbol(expression)) is not None:
                 self._scalars[expression] = given
             elif expression in self._axes:
                 tensor, axis = self._axes[expression]
                 self._scalars[expression] = self.Gather(self.Shape(tensor), axis)
             else:
-                self._scalars[expression] = self._applied(expression)
+                self._scalars[expression] = self._compute_function(expression)
         return self._scalars[expression]
 
-    def _applied(self, expression: Number) -> Any:
+    def _compute_function(self, expression: Number) -> Any:
         name, terms = type(expression).__name__, expression.args
         if name in ("floor", "FloorDiv", "CleanDiv"):
             up, down = terms if name != "floor" else sympy.fraction(sympy.together(terms[0]))

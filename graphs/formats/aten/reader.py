@@ -53,14 +53,14 @@ class Reader:
     """Builds one graph. Any node whose value it needs, but which it was not asked to lower, becomes an input."""
 
     def __init__(self, source: torch.fx.Graph) -> None:
-        self.builder, self._source = AtenBuilder(self._fetch), source
+        self.builder, self._source = AtenBuilder(self._add_input_for), source
         self.inputs: dict[str, Node] = {}
         self.conditions: dict[str, Result] = {}
         """What must be true in each run, by the message of the error if it is not."""
         self._values: dict[Node, Any] = {}
 
     def lower(self, node: Node) -> None:
-        """Adds a node's layers. If it raises `UnsupportedError`, the reader is still of use."""
+        """Adds a node's layers. After an `UnsupportedError`, the reader can go on with other nodes."""
         if node.target is operator.getitem:
             self._values[node] = self.value(node.args[0])[node.args[1]]
         elif not is_number(node) or node.target in LOWERINGS or node.meta.get("unbacked_bindings"):
@@ -89,9 +89,9 @@ class Reader:
             self.builder.define(number_of(fake), result)
         elif isinstance(fake, torch.Tensor):
             check_plain(fake)
-            shape = (*_declared(fake), 2) if fake.is_complex() else _declared(fake)
+            shape = (*_declared_shape_of(fake), 2) if fake.is_complex() else _declared_shape_of(fake)
             result = self.builder.input(name, numpy_dtype(fake.dtype.to_real()), shape)
-            self._values[node] = self._entered(result, fake)
+            self._values[node] = self._as_operand(result, fake)
         else:
             raise UnsupportedError(f"it takes a {type(fake).__name__}")
         self.inputs[name] = node
@@ -102,7 +102,7 @@ class Reader:
         check_plain(tensor)
         with unset_fake_temporarily():
             array = immutable(as_array(as_pairs(tensor) if tensor.is_complex() else tensor))
-        result = self._values[node] = self._entered(self.builder.constant(array, name), tensor)
+        result = self._values[node] = self._as_operand(self.builder.constant(array, name), tensor)
         return result
 
     def result(self, x: Node | Number) -> Result:
@@ -121,10 +121,10 @@ class Reader:
             self.conditions[f"{message} ({node.name})"] = self.builder.cast(self.result(arguments[0]), bool)
 
     def is_assumed(self, node: Node, number: Any) -> bool:
-        """Whether a node finds a number or a size in its data, and PyTorch has put a known one in that one's place.
+        """Whether PyTorch has replaced a number or size that a node finds in its data with a constant or a known size.
 
-        It does so after `torch.arange(n) + x`, taking n to be the length of x. Its own assertion then compares that
-        length with itself, so it cannot fail.
+        After `torch.arange(n) + x`, for example, it takes n to be the length of x. Its own assertion then compares
+        that length with itself and cannot fail, so the reader adds a condition on the real number.
         """
         if not (isinstance(number, int | torch.SymInt | torch.SymBool) and _measures_data(node)):
             return False
@@ -136,7 +136,7 @@ class Reader:
         return Graph(needed_layers(graph), graph.outputs)
 
     def build_with_all_inputs(self, outputs: Mapping[str, Node | Number]) -> Graph:
-        """The first output is not given until the conditions have been checked."""
+        """Returns a graph that keeps its unused inputs. A run of it fails unless all the conditions are true."""
         results = {name: self.result(node) for name, node in outputs.items()}
         for first in list(results)[:1]:
             for message, condition in self.conditions.items():
@@ -172,18 +172,18 @@ class Reader:
         results = lowering(self.builder, *arguments, **keywords)
         base = _base(arguments[0]) if getattr(node.target, "is_view", False) and not is_complex else None
         if not isinstance(fakes, list | tuple):
-            return self._checked(results, fakes, base)
+            return self._conformed(results, fakes, base)
         pairs = enumerate(zip(results, fakes, strict=True))
-        return [self._checked(*pair, base) if self.builder.is_used(place) else None for place, pair in pairs]
+        return [self._conformed(*pair, base) if self.builder.is_used(place) else None for place, pair in pairs]
 
-    def _checked(self, result: Result | Complex | None, fake: Any, base: Tensor | None) -> Any:
+    def _conformed(self, result: Result | Complex | None, fake: Any, base: Tensor | None) -> Any:
         """Gives a result the type that PyTorch says it has, and refuses one of another shape."""
         if fake is None:
             return None
         if result is None:
             raise UnsupportedError("one of its results cannot be computed")
         if isinstance(result, Complex):
-            return Complex(self._checked(result.real, fake, base), self._checked(result.imag, fake, base))
+            return Complex(self._conformed(result.real, fake, base), self._conformed(result.imag, fake, base))
         if not isinstance(fake, torch.Tensor):
             if self.is_assumed(self.builder.node, fake):
                 self._require_as_assumed(result, fake)
@@ -191,7 +191,7 @@ class Reader:
                 self.builder.define(number_of(fake), self.builder.cast(result, _SCALAR_TYPES[type(fake)]))
             return number_of(fake)
         check_plain(fake)
-        dtype, wanted = numpy_dtype(fake.dtype.to_real()), _declared(fake)
+        dtype, wanted = numpy_dtype(fake.dtype.to_real()), _declared_shape_of(fake)
         result = self.builder.cast(result, dtype)
         if (shape := Result(self.builder, result.name).shape) is None:
             assume_type(result, dtype, wanted)
@@ -204,18 +204,18 @@ class Reader:
                 self._require_as_assumed(self.builder.Gather(self.builder.Shape(result), axis), size)
         return self._as_tensor(result, fake, base)
 
-    def _entered(self, result: Result, fake: torch.Tensor) -> Tensor | Complex:
-        """The value of an input or a constant."""
+    def _as_operand(self, result: Result, fake: torch.Tensor) -> Tensor | Complex:
+        """Wraps a graph's input or constant for the lowerings. A complex one is split into its parts."""
         if not fake.is_complex():
             return self._as_tensor(result, fake)
         z = self.builder.from_pairs(result)
         return Complex(self._as_tensor(z.real, fake), self._as_tensor(z.imag, fake))
 
     def _as_tensor(self, result: Result, fake: torch.Tensor, base: Tensor | None = None) -> Tensor:
-        self.builder.note(tensor := Tensor(self.builder, result.name, fake, base))
+        self.builder.record_sizes(tensor := Tensor(self.builder, result.name, fake, base))
         return tensor
 
-    def _fetch(self, symbol: sympy.Symbol) -> Result | None:
+    def _add_input_for(self, symbol: sympy.Symbol) -> Result | None:
         """Adds an input that has this symbol: a tensor with such an axis if there is one, or else the number."""
         for node in self._source.find_nodes(op="placeholder"):
             if isinstance(fake := node.meta.get("val"), torch.Tensor) and symbol in map(number_of, fake.shape):
@@ -256,5 +256,5 @@ def _base(tensor: Tensor) -> Tensor:
     return tensor if tensor.base is None else tensor.base
 
 
-def _declared(fake: torch.Tensor) -> tuple[int | str, ...]:
+def _declared_shape_of(fake: torch.Tensor) -> tuple[int | str, ...]:
     return declared_shape(map(number_of, fake.shape))

@@ -23,17 +23,17 @@ def lowers(*operators: Any) -> Callable[[Function], Function]:
 
     Another library's operator is given by its name, since it exists only once that library has been imported.
     """
-    return _entering(LOWERINGS, operators)
+    return _registers_in(LOWERINGS, operators)
 
 
 def lowers_complex(*operators: Any) -> Callable[[Function], Function]:
     """As `lowers`, for a complex operand or result, which is a `Complex`. No other function gets those."""
-    return _entering(COMPLEX_LOWERINGS, operators)
+    return _registers_in(COMPLEX_LOWERINGS, operators)
 
 
 def decomposes(*operators: Any) -> Callable[[Function], Function]:
     """Registers a function of PyTorch's tensors, to be traced in the operators' place. It may return NotImplemented."""
-    return _entering(DECOMPOSITIONS, operators)
+    return _registers_in(DECOMPOSITIONS, operators)
 
 
 def overloads(operator: Any) -> list[Any]:
@@ -43,7 +43,7 @@ def overloads(operator: Any) -> list[Any]:
     return [x for x in operator.op_overloads() if not x._schema.is_mutable]
 
 
-def _entering(table: dict[Any, Callable[..., Any]], operators: tuple[Any, ...]) -> Callable[[Function], Function]:
+def _registers_in(table: dict[Any, Callable[..., Any]], operators: tuple[Any, ...]) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         table.update((overload, function) for operator in operators for overload in overloads(operator))
         return function

@@ -129,7 +129,7 @@ class Executor:
                 await compute(prepared, blocks, iterations, observer)
             else:  # A driver compiles a kernel when it is first recorded or, as lavapipe does, first run.
                 await ensure_task()
-                with self.progress.during("first run", "the driver compiles its kernels"):
+                with self.progress.during("first run", "at these sizes; the driver compiles any new kernels"):
                     await compute(prepared, blocks, iterations, observer)
                 self._executed.add(plan)
         finally:

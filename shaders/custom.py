@@ -26,7 +26,7 @@ def custom_launches(step: Step, custom: Custom, bucket: Bucket, target: Target) 
     """Its sizes are push constants and buffers' lengths, which are recorded. So each set of sizes has its own plan."""
 
     def exact(size: Size) -> int:
-        if not isinstance(settled := bucket.settled(size), int):
+        if not isinstance(settled := bucket.simplified(size), int):
             raise NeedsExactSizes
         return settled
 

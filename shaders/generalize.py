@@ -38,29 +38,29 @@ from lahar.graphs.ir.sizes import Size, Symbol, multiple_of, product, terms
 from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.values import Value
 from lahar.shaders.codegen.elements import KernelSpec
-from lahar.shaders.codegen.places import runs
+from lahar.shaders.codegen.places import matching_axis_groups
 from lahar.shaders.kernel import Kernel
 from lahar.shaders.spirv.indices import Positive
 
-FOLLOWED = Map, Copy, View, Reshape, Pad, Concat, MatMul, WinogradInput, WinogradOutput
+GENERALIZABLE = Map, Copy, View, Reshape, Pad, Concat, MatMul, WinogradInput, WinogradOutput
 """The primitives whose axes `_Axes` can relate. A step with any other keeps its sizes."""
 
 
-class General(NamedTuple):
+class GeneralizedStep(NamedTuple):
     """A step whose sizes are symbols, and the size that each of those stands for."""
 
     spec: KernelSpec
-    meanings: Mapping[Symbol, Size]
+    actual_sizes: Mapping[Symbol, Size]
 
     def specialize(self, kernel: Kernel) -> Kernel:
         """Returns the same SPIR-V, with its launch in the sizes of the original step."""
-        named = {symbol.name: size for symbol, size in self.meanings.items()}
+        named = {symbol.name: size for symbol, size in self.actual_sizes.items()}
         launch = kernel.groups, kernel.waves, kernel.iterations, *kernel.sizes
         groups, waves, iterations, *sizes = (from_lists(to_lists(size), named) for size in launch)
         return replace(kernel, groups=groups, waves=waves, iterations=iterations, sizes=tuple(sizes))
 
 
-def generalize(spec: KernelSpec, granule: int) -> General | None:
+def generalize(spec: KernelSpec, granule: int) -> GeneralizedStep | None:
     """Returns None if some size cannot be followed through the step."""
     step = spec.step
     try:
@@ -71,16 +71,18 @@ def generalize(spec: KernelSpec, granule: int) -> General | None:
         for value in step.members:
             new[value].primitive = axes.primitive(value)
             new[value].inputs = tuple(new.get(x, x) for x in value.inputs)
-    except _Unfollowed:
+    except _CannotGeneralize:
         return None
     results, members, operands, path = (
         tuple(new[x] for x in values) for values in (step.results, step.members, step.operands, step.path)
     )
     step = Step(results, members, operands, None if step.core is None else new[step.core], path)
-    return General(spec._replace(step=step, layouts={new[x]: own for x, own in layouts.items()}), axes.meanings)
+    return GeneralizedStep(
+        spec._replace(step=step, layouts={new[x]: own for x, own in layouts.items()}), axes.actual_sizes
+    )
 
 
-class _Unfollowed(Exception):
+class _CannotGeneralize(Exception):
     pass
 
 
@@ -115,7 +117,7 @@ class _Axis:
         elif not root.factors:
             root.factors = factors
         elif factors and [x.size for x in factors] != [x.size for x in root.factors]:
-            raise _Unfollowed
+            raise _CannotGeneralize
         else:
             for own, other in zip(root.factors, factors, strict=False):
                 own.join(other)
@@ -127,17 +129,17 @@ class _Axes:
     def __init__(self, spec: KernelSpec, granule: int) -> None:
         step, self._granule, self._target = spec.step, granule, spec.target
         self._of = {x: [_Axis(size) for size in x.shape] for value in step.members for x in (value, *value.inputs)}
-        if not all(isinstance(x.primitive, FOLLOWED) for x in step.members) or any(0 in x.shape for x in self._of):
-            raise _Unfollowed
+        if not all(isinstance(x.primitive, GENERALIZABLE) for x in step.members) or any(0 in x.shape for x in self._of):
+            raise _CannotGeneralize
         self._parallel: list[tuple[_Axis, _Axis]] = []
         """Pairs of axes, of any sizes, on which neighbours are the same elements."""
         self._fixed: set[_Axis] = set()
         for value in step.members:
             self._relate(value)
         fastest = [self._of[x][i] for x in step.tensors for i in _fastest(x, spec.layouts[x])]
-        self._contiguous = self._along([*fastest, *map(self._unrolled_axis, step.matmuls)])
+        self._contiguous = self._with_parallel_axes([*fastest, *map(self._unrolled_axis, step.matmuls)])
         self._general: dict[_Axis, Size] = {}
-        self.meanings: dict[Symbol, Size] = {}
+        self.actual_sizes: dict[Symbol, Size] = {}
 
     def layout(self, value: Value, layout: Layout) -> Layout:
         extents = list(layout.extents)
@@ -175,10 +177,10 @@ class _Axes:
                     if walk and walk.step == 1:
                         self._match([axis], [source[walk.axis]])
             case Reshape():
-                for to, start in runs(value.shape, value.inputs[0].shape):
+                for to, start in matching_axis_groups(value.shape, value.inputs[0].shape):
                     few, many = sorted(([x for x in run if x.size != 1] for run in (own[to], source[start])), key=len)
                     if len(few) > 1 or product(x.size for x in few) != product(x.size for x in many):
-                        raise _Unfollowed
+                        raise _CannotGeneralize
                     for axis in few:
                         axis.split(many)
                         self._parallel.append((axis, many[-1]))
@@ -207,14 +209,14 @@ class _Axes:
     def _unrolled_axis(self, matmul: Value) -> _Axis:
         """Fixes what a matmul's tile must know: the width of a panel, and any size that it cannot cut up as usual."""
         depth, columns = (axis.leaves for axis in self._of[matmul.inputs[1]][-2:])
-        self._fixed |= self._along(columns[-1:])
+        self._fixed |= self._with_parallel_axes(columns[-1:])
         if self._target.panel_width(matmul.shape[-1]) != self._target.panel_width(1 << 20):
             self._fixed.update(columns)
         if not multiple_of(depth[-1].size, self._granule):
             self._fixed.update(depth)
         return depth[-1]
 
-    def _along(self, axes: Iterable[_Axis]) -> set[_Axis]:
+    def _with_parallel_axes(self, axes: Iterable[_Axis]) -> set[_Axis]:
         """The roots of these axes, and of all that are parallel to them."""
         found, pairs = {axis.root for axis in axes}, [{a.root, b.root} for a, b in self._parallel]
         while more := {axis for pair in pairs if pair & found for axis in pair} - found:
@@ -234,14 +236,14 @@ class _Axes:
 
     def _offset(self, size: Size, axis: _Axis) -> Size:
         if not isinstance(size, int):
-            raise _Unfollowed
+            raise _CannotGeneralize
         return size if size < 2 or axis.root in self._contiguous else self._symbol(size, 1)
 
     def _symbol(self, size: Size, granule: int) -> Size:
         """A new symbol for a size, times as much of the granule as divides that."""
         factor = math.gcd(granule, *terms(size).values())
         kind, letter = (Positive, "p") if isinstance(size, int) else (Symbol, "s")  # A kernel's key has only names.
-        self.meanings[symbol := kind(f"{letter}{len(self.meanings):02}")] = size // factor
+        self.actual_sizes[symbol := kind(f"{letter}{len(self.actual_sizes):02}")] = size // factor
         return symbol.size * factor
 
 

@@ -33,11 +33,11 @@ class Kernels:
     def __init__(self, layouts: Mapping[Value, Layout], target: Target) -> None:
         self._layouts, self._target = layouts, target
         self._winners = winners(target)
-        self._names: dict[int, str] = {}
+        self._digests: dict[int, str] = {}
         self._signatures: dict[Step, int] = {}
         self._numbers: dict[Hashable, int] = {}
         self._kernels: dict[Hashable, Kernel] = {}
-        self._untried: dict[Kernel, tuple[int, KernelConfig]] = {}
+        self._spills_unknown: dict[Kernel, tuple[int, KernelConfig]] = {}
         self._spills: dict[tuple[int, KernelConfig], int] = {}
 
     def signature(self, step: Step) -> int:
@@ -49,7 +49,7 @@ class Kernels:
     def tuning_key(self, step: Step, sizes: Sizes) -> str:
         """Equal, in any process, for steps with one signature whose free sizes are within the same powers of two."""
         inputs = (step.result if step.core is None else step.core).inputs
-        return f"{self._name(step)} {[(n - 1).bit_length() for x in inputs for n in sizes.shape(x.shape)]}"
+        return f"{self._signature_digest(step)} {[(n - 1).bit_length() for x in inputs for n in sizes.shape(x.shape)]}"
 
     def choose(self, step: Step, sizes: Sizes) -> KernelConfig:
         """The tuned winner, or else the cheapest candidate among those that spill least, as far as is known."""
@@ -59,7 +59,7 @@ class Kernels:
 
     def learn_spills(self, spills: Callable[[Sequence[Kernel]], Mapping[Kernel, int]]) -> bool:
         """Asks the driver about the kernels built since the last time, and says whether a choice may have changed."""
-        untried, self._untried = self._untried, {}
+        untried, self._spills_unknown = self._spills_unknown, {}
         found = {untried[kernel]: count for kernel, count in spills(list(untried)).items() if count}
         self._spills |= found
         return bool(found)
@@ -76,7 +76,9 @@ class Kernels:
         pages = {tensor: 1 for tensor in sorted(bound) if counts[tensor] > room[tensor]}
         while True:
             kernel = self._kernel(step, config, pages, bucket)
-            if any(bucket.settled(self._layouts[tensors[tensor]].count) != counts[tensor] for tensor in kernel.windows):
+            if any(
+                bucket.simplified(self._layouts[tensors[tensor]].count) != counts[tensor] for tensor in kernel.windows
+            ):
                 raise NeedsExactSizes
             if target.loop_iterations and bucket(kernel.iterations) > target.loop_iterations:
                 raise UnsupportedError(f"layer {step.result.layer!r} loops for longer than this driver allows")
@@ -87,12 +89,14 @@ class Kernels:
                     launch
                     for wave in range(waves)
                     for first in groups[::most]
-                    for launch in self._pieces(kernel, bucket, wave, groups[first : first + most], counts, room)
+                    for launch in self._launches_that_fit(
+                        kernel, bucket, wave, groups[first : first + most], counts, room
+                    )
                 ]
-            except _TooWide as error:
+            except _NeedsMorePages as error:
                 pages[error.tensor] = error.pages
 
-    def _pieces(
+    def _launches_that_fit(
         self, kernel: Kernel, bucket: Bucket, wave: int, groups: range, counts: list[int], room: list[int]
     ) -> Iterator[Launch]:
         """Halves a range of workgroups until what it touches of each tensor fits in that tensor's bindings."""
@@ -103,9 +107,9 @@ class Kernels:
             start = max(min(low // step, -((length - counts[tensor]) // step)), 0) * step
             if high >= start + length:
                 if len(groups) == 1:
-                    raise _TooWide(tensor, math.ceil((high + 1 - low // step * step) / room[tensor]))
+                    raise _NeedsMorePages(tensor, math.ceil((high + 1 - low // step * step) / room[tensor]))
                 for half in (groups[: len(groups) // 2], groups[len(groups) // 2 :]):
-                    yield from self._pieces(kernel, bucket, wave, half, counts, room)
+                    yield from self._launches_that_fit(kernel, bucket, wave, half, counts, room)
                 return
             windows[tensor] = start, min(length, counts[tensor] - start)
             pushed[f"start{tensor}"], pushed[f"length{tensor}"] = windows[tensor]
@@ -114,15 +118,15 @@ class Kernels:
             kernel=kernel,
             groups=len(groups),
             constants=tuple(pushed.get(name, 0) for name in kernel.parameters),  # The recorder fills in addresses.
-            sizes=tuple(map(bucket.settled, kernel.sizes)),
+            sizes=tuple(map(bucket.simplified, kernel.sizes)),
             limits=tuple(limit for limit in limits if bucket.bounds(limit)[0] < len(groups)),
             windows=windows,
         )
 
-    def _name(self, step: Step) -> str:
-        if (signature := self.signature(step)) not in self._names:
-            self._names[signature] = _name(step, self._layouts)
-        return self._names[signature]
+    def _signature_digest(self, step: Step) -> str:
+        if (signature := self.signature(step)) not in self._digests:
+            self._digests[signature] = _signature_digest(step, self._layouts)
+        return self._digests[signature]
 
     def _kernel(self, step: Step, config: KernelConfig, pages: dict[int, int], sizes: Sizes) -> Kernel:
         key = self.signature(step), config, tuple(pages.items())
@@ -132,11 +136,11 @@ class Kernels:
                 self._kernels[key] = _build(spec, config)
             elif general := (granule := config.granule(spec)) and generalize(spec, granule):
                 spec = general.spec
-                kernel = self._cached(_name(spec.step, spec.layouts), spec, config, general.meanings)
+                kernel = self._cached(_signature_digest(spec.step, spec.layouts), spec, config, general.actual_sizes)
                 self._kernels[key] = general.specialize(kernel)
             else:
-                self._kernels[key] = self._cached(self._name(step), spec, config, sizes.values)
-            self._untried[self._kernels[key]] = key[:2]
+                self._kernels[key] = self._cached(self._signature_digest(step), spec, config, sizes.values)
+            self._spills_unknown[self._kernels[key]] = key[:2]
         return self._kernels[key]
 
     def _cached(self, name: str, spec: KernelSpec, config: KernelConfig, symbols: Iterable[Symbol]) -> Kernel:
@@ -146,14 +150,14 @@ class Kernels:
         return self._kernels[name, config]
 
 
-class _TooWide(Exception):
+class _NeedsMorePages(Exception):
     """One workgroup reaches over more of a tensor than its bindings hold, as a gather from a large table does."""
 
     def __init__(self, tensor: int, pages: int) -> None:
         self.tensor, self.pages = tensor, pages
 
 
-def _name(step: Step, layouts: Mapping[Value, Layout]) -> str:
+def _signature_digest(step: Step, layouts: Mapping[Value, Layout]) -> str:
     """The signature as text that is the same in every process."""
     return disk.digest(repr(_signature(step, layouts)).encode()).hex()
 

@@ -28,7 +28,7 @@ class Bucket(Sizes):
     def __call__(self, size: Size) -> int:
         return size if isinstance(size, int) else self.bounds(size)[1]
 
-    def settled(self, size: Size) -> Size:
+    def simplified(self, size: Size) -> Size:
         """A plain number if the size is the same throughout the bucket, and otherwise the size as it is."""
         low, high = self.bounds(size)
         return low if low == high else size

@@ -19,7 +19,19 @@ from lahar.graphs.ir import arrays
 from lahar.graphs.ir.dtypes import Array, DType
 from lahar.graphs.ir.layers import RESERVED
 from lahar.graphs.ir.primitives import Concat, Gather, Input, Map, Reduce, Reshape, SizeData, View
-from lahar.graphs.ir.sizes import LARGEST_SIZE, Expression, Shape, Size, Sizes, Symbol, equal, is_symbol, symbols, terms
+from lahar.graphs.ir.sizes import (
+    LARGEST_SIZE,
+    NO_SIZES,
+    Expression,
+    Shape,
+    Size,
+    Sizes,
+    Symbol,
+    equal,
+    is_symbol,
+    symbols,
+    terms,
+)
 from lahar.graphs.ir.values import (
     Value,
     apply,
@@ -51,7 +63,7 @@ class TraceState:
     """The feeds of this trace whose contents the host has."""
     varying: Mapping[str, Array] = field(default_factory=dict)
     """The feeds whose contents keep changing, and so may not be pinned."""
-    contents: dict[str, Shape] = field(default_factory=dict)
+    symbolic_feeds: dict[str, Shape] = field(default_factory=dict)
     """For each of the varying feeds that sets a shape, its elements. Those that can be sizes are symbols."""
     values: dict[str, Value] = field(default_factory=dict)
     """By name. What an earlier stage worked out for a layer's nth read-back is under `layer#n`."""
@@ -68,7 +80,7 @@ class TraceState:
 
     @property
     def has_read_feeds(self) -> bool:
-        return bool(self.pinned or self.contents)
+        return bool(self.pinned or self.symbolic_feeds)
 
     def begin(self, layer: str) -> None:
         self.layer, self.read_backs = layer, 0
@@ -121,7 +133,7 @@ def may_assume_appending(otherwise: Value) -> bool:
     return True
 
 
-def first_fault(earlier: Value) -> Value:
+def first_failed_check(earlier: Value) -> Value:
     """The number of the first check to fail, from 1, unless `earlier` has one. The checks then follow that number.
 
     So if a stage runs many times, and each takes the number from the one before, a failure is still seen at the end.
@@ -213,7 +225,7 @@ def _as_sizes(value: Value, inputs: Mapping[str, Value]) -> Value | None:
             elements = (
                 Symbol(f"{name}[{i}]", value=n).size if 0 <= n <= LARGEST_SIZE else n for i, n in enumerate(numbers)
             )
-            given[x] = state.contents.setdefault(name, tuple(elements))
+            given[x] = state.symbolic_feeds.setdefault(name, tuple(elements))
     if (sizes := fold_sizes(value, given)) is value:
         return None
     state.pinned.update((name, state.feeds[name].tobytes()) for name in inputs if name not in state.varying)
@@ -281,7 +293,7 @@ def fold_sizes(result: Value, given: Mapping[Value, Sequence[Size]] = {}) -> Val
             return result
         if value.dtype.kind in "iu" and isinstance(value.primitive, Map | Reduce):
             elements = [_wrapped(size, value.dtype) for size in np.array(elements, object).flat]
-        held[value] = np.array(elements, object).reshape(Sizes({}).shape(value.shape))
+        held[value] = np.array(elements, object).reshape(NO_SIZES.shape(value.shape))
     if any(isinstance(size, Expression) for size in held[result].flat):
         return size_data(list(held[result].flat), result.shape, result.dtype)
     return constant(held[result].astype(result.dtype))
@@ -298,7 +310,7 @@ def _wrapped(size: Size, dtype: DType) -> Size:
 
 def _on_sizes(value: Value, inputs: list[Array]) -> Any:
     """A primitive's result over object arrays of sizes, or None if it cannot be had."""
-    shape = Sizes({}).shape(value.shape)
+    shape = NO_SIZES.shape(value.shape)
     match value.primitive:
         case _ if value.folded:
             return evaluate(value).tolist()
@@ -320,8 +332,8 @@ def _on_sizes(value: Value, inputs: list[Array]) -> Any:
         case Gather(axis) if inputs[0].size:
             return np.take(inputs[0], inputs[1].astype(np.int64), axis, mode="clip")
         case Reshape() | Concat():
-            return value.primitive.evaluate(inputs, shape, Sizes({}))
+            return value.primitive.evaluate(inputs, shape, NO_SIZES)
         case View(starts) if all(isinstance(start, int) for start in starts):
             places = np.arange(inputs[0].size).reshape(inputs[0].shape)
-            return inputs[0].ravel()[value.primitive.evaluate([places], shape, Sizes({}))]
+            return inputs[0].ravel()[value.primitive.evaluate([places], shape, NO_SIZES)]
     return None

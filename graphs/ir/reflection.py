@@ -64,7 +64,7 @@ def _text(words: list[int]) -> str:
 
 class _Module:
     def __init__(self, words: tuple[int, ...]) -> None:
-        self._listed: defaultdict[int, list[list[int]]] = defaultdict(list)
+        self._instructions: defaultdict[int, list[list[int]]] = defaultdict(list)
         self._types: dict[int, tuple[int, list[int]]] = {}
         self._bytes: dict[int, int] = {}
         start, op = 5, 0
@@ -72,19 +72,23 @@ class _Module:
             count, op = divmod(words[start], 1 << 16)
             if not 0 < count <= len(words) - start:
                 raise ValueError
-            self._listed[op].append(operands := list(words[start + 1 : start + count]))
+            self._instructions[op].append(operands := list(words[start + 1 : start + count]))
             if _Op.TypeBool <= op <= _Op.TypePointer:
                 self._types[operands[0]] = op, operands[1:]
             start += count
         if op != _Op.FunctionEnd:
             raise ValueError
         constants = (_Op.Constant, _Op.SpecConstant, _Op.ConstantComposite, _Op.SpecConstantComposite)
-        self._constants = {name: value for op in constants for _, name, *value in self._listed[op]}
-        self._notes = {(name, kind): value for name, kind, *value in self._listed[_Op.Decorate]}
-        self._member_notes = {(name, n, kind): value for name, n, kind, *value in self._listed[_Op.MemberDecorate]}
+        self._constants = {name: value for op in constants for _, name, *value in self._instructions[op]}
+        self._decorations = {(name, kind): value for name, kind, *value in self._instructions[_Op.Decorate]}
+        self._member_decorations = {
+            (name, n, kind): value for name, n, kind, *value in self._instructions[_Op.MemberDecorate]
+        }
 
     def interface(self) -> Interface:
-        entries = {_text(rest): name for model, name, *rest in self._listed[_Op.EntryPoint] if model == _GL_COMPUTE}
+        entries = {
+            _text(rest): name for model, name, *rest in self._instructions[_Op.EntryPoint] if model == _GL_COMPUTE
+        }
         if len(entries) != 1 and "main" not in entries:
             raise GraphError(f"its SPIR-V needs one compute entry point, or one named 'main', but has {list(entries)}")
         entry = "main" if "main" in entries else next(iter(entries))
@@ -92,10 +96,10 @@ class _Module:
         floats: dict[int, set[str]] = {}
         constants: dict[int, str] = {}
         shared = 0
-        for pointer, name, storage, *_ in self._listed[_Op.Variable]:
+        for pointer, name, storage, *_ in self._instructions[_Op.Variable]:
             pointee = self._types[pointer][1][1]
-            if (name, _BINDING) in self._notes:
-                binding = self._notes[name, _BINDING][0]
+            if (name, _BINDING) in self._decorations:
+                binding = self._decorations[name, _BINDING][0]
                 writable[binding] = self._is_writable(name, pointee, storage) or writable.get(binding, False)
                 floats.setdefault(binding, set()).add(self._element(pointee))
             elif storage == _PUSH_CONSTANT:
@@ -105,15 +109,17 @@ class _Module:
                     constants[offset // 4] = kind
             elif storage == _WORKGROUP:
                 shared += self._size(pointee)
-        capabilities = frozenset(number for (number,) in self._listed[_Op.Capability])
-        extensions = frozenset(map(_text, self._listed[_Op.Extension]))
+        capabilities = frozenset(number for (number,) in self._instructions[_Op.Capability])
+        extensions = frozenset(map(_text, self._instructions[_Op.Extension]))
         workgroup = self._workgroup(entries[entry])
         return Interface(entry, workgroup, writable, floats, constants, shared, capabilities, extensions)
 
     def _workgroup(self, entry: int) -> tuple[int, ...]:
         """A constant that is marked as the workgroup's size overrides the entry point's own."""
-        sizes = [rest for name, mode, *rest in self._listed[_Op.ExecutionMode] if (name, mode) == (entry, _LOCAL_SIZE)]
-        for (name, kind), value in self._notes.items():
+        sizes = [
+            rest for name, mode, *rest in self._instructions[_Op.ExecutionMode] if (name, mode) == (entry, _LOCAL_SIZE)
+        ]
+        for (name, kind), value in self._decorations.items():
             if (kind, value) == (_BUILT_IN, [_WORKGROUP_SIZE]):
                 sizes = [[self._constants[part][0] for part in self._constants[name]]]
         if not sizes or len(sizes[0]) != 3 or 0 in sizes[0]:
@@ -122,11 +128,13 @@ class _Module:
 
     def _is_writable(self, name: int, pointee: int, storage: int) -> bool:
         op, members = self._types[pointee]
-        is_buffer = storage == _STORAGE_BUFFER or (storage == _UNIFORM and (pointee, _BUFFER_BLOCK) in self._notes)
-        if not is_buffer or op != _Op.TypeStruct or self._notes.get((name, _SET), [0]) != [0]:
-            raise GraphError(f"its binding {self._notes[name, _BINDING][0]} must be one storage buffer, at set 0")
-        marked = all((pointee, place, _NON_WRITABLE) in self._member_notes for place in range(len(members)))
-        return not (marked or (name, _NON_WRITABLE) in self._notes)
+        is_buffer = storage == _STORAGE_BUFFER or (
+            storage == _UNIFORM and (pointee, _BUFFER_BLOCK) in self._decorations
+        )
+        if not is_buffer or op != _Op.TypeStruct or self._decorations.get((name, _SET), [0]) != [0]:
+            raise GraphError(f"its binding {self._decorations[name, _BINDING][0]} must be one storage buffer, at set 0")
+        marked = all((pointee, place, _NON_WRITABLE) in self._member_decorations for place in range(len(members)))
+        return not (marked or (name, _NON_WRITABLE) in self._decorations)
 
     def _element(self, name: int) -> str:
         match self._types[name]:
@@ -146,11 +154,11 @@ class _Module:
             case (_Op.TypeVector, [part, count]) if count:
                 yield from (x for n in range(count) for x in self._scalars(part, offset + 4 * n))
             case (_Op.TypeArray, [part, length]) if count := self._constants[length][0]:
-                (stride,) = self._notes[name, _ARRAY_STRIDE]
+                (stride,) = self._decorations[name, _ARRAY_STRIDE]
                 yield from (x for n in range(count) for x in self._scalars(part, offset + stride * n))
             case (_Op.TypeStruct, [_, *_] as members):
                 for place, part in enumerate(members):
-                    yield from self._scalars(part, offset + self._member_notes[name, place, _OFFSET][0])
+                    yield from self._scalars(part, offset + self._member_decorations[name, place, _OFFSET][0])
             case _:
                 raise GraphError("its push constants must be 32-bit integers and floats")
 

@@ -20,7 +20,7 @@ from weakref import WeakValueDictionary
 LARGEST_SIZE = (1 << 31) - 1
 """The most that a symbol can stand for, since kernels index with signed 32-bit integers."""
 
-REMEMBERED = 256
+CACHED_RESULTS = 256
 """How many answers each function below keeps. They serve one trace or kernel, whose symbols they keep alive."""
 
 
@@ -201,7 +201,7 @@ def polynomial(parts: Terms) -> Size:
     return Expression(kept) if any(kept) else kept.get((), 0)
 
 
-@lru_cache(maxsize=REMEMBERED)
+@lru_cache(maxsize=CACHED_RESULTS)
 def symbols(size: Size) -> frozenset[Symbol]:
     return frozenset().union(*(atom.symbols for atoms in terms(size) for atom in atoms))
 
@@ -252,13 +252,13 @@ def multiple_of(size: Size, factor: int) -> bool:
     return all(coefficient % factor == 0 for coefficient in terms(size).values())
 
 
-@lru_cache(maxsize=REMEMBERED)
+@lru_cache(maxsize=CACHED_RESULTS)
 def below(size: Size, limit: Size) -> bool:
     """Whether the form alone shows that 0 <= size < limit."""
     return nonnegative(size) and nonnegative(limit - 1 - _upper_bound(size))
 
 
-@lru_cache(maxsize=REMEMBERED)
+@lru_cache(maxsize=CACHED_RESULTS)
 def _upper_bound(size: Size) -> Size:
     """Bounds a `nonnegative` size from above, by putting each kernel index at its highest value."""
 
@@ -273,7 +273,7 @@ def _upper_bound(size: Size) -> Size:
     return sum(coefficient * product(map(bound, atoms)) for atoms, coefficient in terms(size).items())
 
 
-@lru_cache(maxsize=REMEMBERED)
+@lru_cache(maxsize=CACHED_RESULTS)
 def divide(numerator: Size, divisor: Size) -> tuple[Size, Size]:
     """Symbolic divmod. It simplifies as far as the form allows, and leaves the rest in a `Division`.
 

@@ -85,6 +85,12 @@ def is_view(value: Value) -> bool:
     return isinstance(value.primitive, (View, Reshape))
 
 
+def without_views(value: Value) -> Value:
+    while is_view(value):
+        value = value.inputs[0]
+    return value
+
+
 def is_free(value: Value) -> bool:
     """Whether every reader may as well compute it again: a view, or fp16 widened to fp32."""
     if not isinstance(primitive := value.primitive, Map):

@@ -130,7 +130,7 @@ class Target:
         return self.cores * self.core_speed if self.family == "gpu" else 1
 
     @property
-    def balance(self) -> int:
+    def machine_balance(self) -> int:
         """About how many multiply-adds it does in the time that one float takes to come from memory."""
         return 16 if self.family == "software" else 32
 
@@ -171,14 +171,14 @@ class Target:
         return 256 if self.uniform_pointers else 0
 
     @property
-    def operands(self) -> int:
+    def max_operands(self) -> int:
         """How many tensors a step with one result may read. More than 8 addresses would crowd the push constants."""
         return min(self.bindings - 1, 8)
 
     @property
     def tensor_bytes(self) -> int:
         """The largest tensor that any step can reach all over, through the bindings that fusion leaves spare."""
-        return min(self.allocation_bytes, (self.bindings - self.operands) * self.binding_bytes)
+        return min(self.allocation_bytes, (self.bindings - self.max_operands) * self.binding_bytes)
 
     @property
     def shard_bytes(self) -> int:

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.dtypes import NARROW, Array, DType, Scalar, tag, wide_type
 from lahar.graphs.ir.primitives import Constant, Epoch, Map, Parameter, Primitive, Reshape, SizeData, View, Walk
-from lahar.graphs.ir.sizes import Expression, Shape, Size, Sizes, equal, product, traced_value
+from lahar.graphs.ir.sizes import NO_SIZES, Expression, Shape, Size, Sizes, equal, product, traced_value
 from lahar.graphs.ir.storage.mapped_file import in_memory
 
 FOLDED_ELEMENTS, FOLDED_GROWTH, FOLDED_OPERATIONS = 1 << 22, 8, 256
@@ -344,7 +344,7 @@ def evaluate_lazily(result: Value, sizes: Sizes | None = None, given: Mapping[Va
     """As `evaluate`, except that a view of a mapped weight is left in its file."""
     if isinstance(result.primitive, Constant) and not given:
         return result.primitive.array
-    sizes, arrays = sizes or Sizes({}), dict(given or {})
+    sizes, arrays = sizes or NO_SIZES, dict(given or {})
     known = set(arrays)
     order = [value for value in toposort([result], known.__contains__) if value not in known]
     last_use = {x: value for value in order for x in value.inputs}

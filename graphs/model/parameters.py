@@ -6,13 +6,7 @@ from dataclasses import replace
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.layers import Layer, layers_of
 from lahar.graphs.ir.primitives import Parameter
-from lahar.graphs.model.builder import GraphBuilder, Result
 from lahar.graphs.model.graph import Graph
-
-
-def add_parameter(builder: GraphBuilder, parameter: Parameter, name: str | None = None) -> Result:
-    """Adds a parameter as `builder.constant` adds an array. Replacing it changes every graph that has it."""
-    return builder.constant(parameter, name)  # type: ignore[arg-type]  # The public signature shows no internal type.
 
 
 def with_parameters(graph: Graph, names: Collection[str]) -> tuple[Graph, dict[str, Parameter]]:

@@ -24,7 +24,7 @@ MANY_KEYS, PARTS = 512, 16
 """With more keys than the first, few queries leave most of a GPU idle unless the keys are cut into parts."""
 
 
-def is_few(queries: Size) -> bool:
+def are_few_queries(queries: Size) -> bool:
     """Whether attention is for so few queries, as in decoding, that each key is used about once."""
     return isinstance(queries, int) and queries <= FEW_QUERIES
 
@@ -33,8 +33,8 @@ def fuse_attention(value: Value, context: Context) -> Value | None:
     target, floats = context.target, (np.float16, np.float32)
     if not target.runs_kernels or not isinstance(value.primitive, MatMul) or value.dtype not in floats:
         return None
-    (shares, values), features, readers = value.inputs, value.shape[-1], context.readers
-    source = shares
+    (probabilities, values), features, readers = value.inputs, value.shape[-1], context.readers
+    source = probabilities
     while readers[source] == 1 and (keeps_order(source) or source.primitive == Map("cast")):
         source = source.inputs[0]
         if source.dtype not in floats:
@@ -43,14 +43,14 @@ def fuse_attention(value: Value, context: Context) -> Value | None:
         source = source.inputs[2]
     if not isinstance(softmax := source.primitive, Softmax) or readers[source] > (3 if no_nan else 1):
         return None
-    queries, keys = shares.shape[-2:]
+    queries, keys = probabilities.shape[-2:]
     along_rows = softmax.axes == (source.rank - 1,) and source.shape[-1] == keys
     if not along_rows or not isinstance(features, int) or not 0 < features <= WIDEST_HEAD:
         return None
-    if not (target.tiles_attention(features) or is_few(queries) or queries * keys > MOST_SCORES):
+    if not (target.tiles_attention(features) or are_few_queries(queries) or queries * keys > MOST_SCORES):
         return None
     logits = _with_scores_marked(source.inputs[0], context, LONGEST_CHAIN)
-    inputs = [reshape(source.inputs[0] if logits is None else logits, shares.shape), values]
+    inputs = [reshape(source.inputs[0] if logits is None else logits, probabilities.shape), values]
     if _leaves_cores_idle(value, target) and keys > MANY_KEYS:
         return cast(_in_parts(Attention(softmax.zero_if_masked, no_nan, PARTS), inputs), value.dtype)
     return make(Attention(softmax.zero_if_masked, no_nan), inputs, value.shape, value.dtype)
@@ -74,7 +74,7 @@ def _only_zeroes_nan(value: Value, context: Context) -> bool:
 
 
 def _leaves_cores_idle(value: Value, target: Target) -> bool:
-    if not (target.needs_many_workgroups and target.subgroup > 1 and is_few(value.shape[-2])):
+    if not (target.needs_many_workgroups and target.subgroup > 1 and are_few_queries(value.shape[-2])):
         return False
     heads = product(size for size in value.shape[:-2] if isinstance(size, int))
     return heads < 2 * target.cores

@@ -29,7 +29,7 @@ from lahar.graphs.ir.steps import is_free, is_view
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, cast, make, toposort, within_layer
 from lahar.graphs.passes.matmul import is_dequantized
-from lahar.graphs.passes.rewrite import Surveyed
+from lahar.graphs.passes.rewrite import SortedResults
 
 SHALLOW = 4
 """A matmul with a shorter sum does arithmetic on coordinates, as for rotary angles. It keeps every bit."""
@@ -39,34 +39,45 @@ SMALL_TABLE = 4096
 
 def to_fp16(results: Sequence[Value], target: Target) -> list[Value]:
     if target.precision != "fp16":
-        return Surveyed.of(results)
+        return SortedResults.of(results)
     order = toposort(results, lambda value: value.folded and not is_view(value))
-    chosen = set(filter(fits_fp16, _candidates(order) - set(map(_base, results))))
+    chosen = set(filter(fits_fp16, _candidates(order) - set(map(_stored_source, results))))
     new: dict[Value, Value] = {}
     for old in order:
         with within_layer(old.layer):
             inputs = tuple(new[x] for x in old.inputs) if is_view(old) or not old.folded else old.inputs
             value = old if inputs == old.inputs else make(old.primitive, inputs, old.shape, old.dtype)
-            new[old] = cast(fold_barrier(_half(value)), np.float32) if old in chosen else value
+            new[old] = cast(fold_barrier(_as_fp16(value)), np.float32) if old in chosen else value
     return [new[value] for value in results]
 
 
 def _candidates(order: Sequence[Value]) -> set[Value]:
     """A tensor's other readers get it in fp16 too, but only if a matmul reads all of it anyway."""
-    integral = {_base(x.inputs[0]) for x in order if x.primitive == Map("cast") and x.dtype.kind in "iu"}
-    heavy = {value: () if value in integral else _heavy_inputs(value) for value in order}
-    light = {_base(x) for value in order if _base(value) is value for x in value.inputs if x not in heavy[value]}
-    return {_base(x) for inputs in heavy.values() for x in inputs if _base(x) not in light or _shows_all(x)}
+    integral = {_stored_source(x.inputs[0]) for x in order if x.primitive == Map("cast") and x.dtype.kind in "iu"}
+    worth_halving = {value: () if value in integral else _inputs_worth_halving(value) for value in order}
+    read_otherwise = {
+        _stored_source(x)
+        for value in order
+        if _stored_source(value) is value
+        for x in value.inputs
+        if x not in worth_halving[value]
+    }
+    return {
+        _stored_source(x)
+        for inputs in worth_halving.values()
+        for x in inputs
+        if _stored_source(x) not in read_otherwise or _shows_all(x)
+    }
 
 
-def _heavy_inputs(value: Value) -> Sequence[Value]:
+def _inputs_worth_halving(value: Value) -> Sequence[Value]:
     match value.primitive:
         case MatMul() if isinstance(depth := value.inputs[0].shape[-1], int) and depth < SHALLOW:
             return ()
         case MatMul() | Attention():
             left, right = value.inputs
             # A KV cache that is fed is read once, so converting it would only add a pass over it.
-            fed = (right.rank > 3 and isinstance(_base(right).primitive, Input)) or _reads_pool(right)
+            fed = (right.rank > 3 and isinstance(_stored_source(right).primitive, Input)) or _reads_pool(right)
             return [left] * isinstance(value.primitive, MatMul) + [right] * (not fed)
         case Gather(0) if (table := value.inputs[0]).folded and table.rank > 1 and table.count >= SMALL_TABLE:
             return [table]
@@ -75,7 +86,7 @@ def _heavy_inputs(value: Value) -> Sequence[Value]:
     return ()
 
 
-def _base(value: Value) -> Value:
+def _stored_source(value: Value) -> Value:
     """The stored value beneath any views and pads, or the stack behind indexed weights."""
     while is_view(value) or (isinstance(value.primitive, Pad | IndexedWeights) and not value.folded):
         value = value.inputs[0]
@@ -84,19 +95,19 @@ def _base(value: Value) -> Value:
 
 def is_widened(value: Value) -> bool:
     """Whether it is fp16 that has been cast to float32, beneath any views and pads."""
-    return is_free(_base(value))
+    return is_free(_stored_source(value))
 
 
 def _reads_pool(value: Value, depth: int = 2) -> bool:
     """Whether it is a state's rows, perhaps scaled or masked."""
-    if isinstance((base := _base(value)).primitive, Map) and depth:
+    if isinstance((base := _stored_source(value)).primitive, Map) and depth:
         return any(_reads_pool(x, depth - 1) for x in base.inputs)
     return isinstance(base.primitive, PoolRows)
 
 
 def _shows_all(value: Value) -> bool:
     """Whether no slice lies between it and what is stored for it."""
-    if _base(value) is value:
+    if _stored_source(value) is value:
         return True
     if isinstance(view := value.primitive, View) and not slides(value):
         shown = {(walk.axis, size) for walk, size in zip(view.walks, value.shape, strict=True) if walk}
@@ -116,5 +127,5 @@ def _is_in_range(weights: Array) -> bool:
     return bool(2.0**-10 <= max(weights.max(initial=0), -weights.min(initial=0)) <= np.finfo(np.float16).max)
 
 
-def _half(value: Value) -> Value:
+def _as_fp16(value: Value) -> Value:
     return copy(cast(value.inputs[0], np.float16)) if isinstance(value.primitive, Copy) else cast(value, np.float16)

@@ -17,15 +17,14 @@ from typing import NamedTuple
 from lahar.graphs.ir.arrays import concat, full, matmul, narrow, reshape, transpose
 from lahar.graphs.ir.primitives import Map, MatMul, Reshape, View, Walk
 from lahar.graphs.ir.sizes import Size
-from lahar.graphs.ir.steps import is_literal, is_view, rearranges
+from lahar.graphs.ir.steps import is_literal, is_view, rearranges, without_views
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, apply, broadcast, make, with_inputs, within_layer
 from lahar.graphs.passes.fold_scales import channel_vector
 from lahar.graphs.passes.fp16 import fits_fp16
-from lahar.graphs.passes.fusion.survey import beneath
 from lahar.graphs.passes.matmul import is_dequantized
 from lahar.graphs.passes.quantized.weights import is_quantized
-from lahar.graphs.passes.rewrite import Surveyed
+from lahar.graphs.passes.rewrite import SortedResults
 
 MOST_WEIGHTS = 1 << 21
 """For each of the three. Beside a larger matmul a dispatch is nothing, and streamed weights would need more room."""
@@ -45,7 +44,7 @@ class _Projection(NamedTuple):
 
 
 def merge_matmuls(results: Sequence[Value], target: Target) -> list[Value]:
-    results = Surveyed.of(results)
+    results = SortedResults.of(results)
     if not (trios := _trios(results.unfolded, results, target) if target.runs_kernels else {}):
         return results
     absorbed = {old: x for trio in trios.values() for each in trio for old, x in each.absorbed.items()}
@@ -99,8 +98,10 @@ def _packed_side_by_side(weights: Sequence[Value]) -> Value | None:
         if [x.shape[:1] for x in parts] != [(n,) for n in counts] or len({(x.shape[1:], x.dtype) for x in parts}) > 1:
             return None
         if all(x.folded for x in parts):
-            is_one_number = all(is_literal(x) and x.recipe == beneath(first).recipe for x in map(beneath, parts))
-            return broadcast(reshape(beneath(first), ()), shape) if is_one_number else concat(parts, 0)
+            is_one_number = all(
+                is_literal(x) and x.recipe == without_views(first).recipe for x in map(without_views, parts)
+            )
+            return broadcast(reshape(without_views(first), ()), shape) if is_one_number else concat(parts, 0)
         moves_rows = isinstance(view := first.primitive, View) and (view.walks[0], *view.starts[:1]) != (Walk(0), 0)
         if moves_rows or any(x.primitive != first.primitive or x.folded for x in parts):
             return None

@@ -38,7 +38,7 @@ def rewriting(rule: Rule, on: Kinds = Primitive) -> Pass:
     return partial(_rewrite, rule, on)
 
 
-class Surveyed(list[Value]):
+class SortedResults(list[Value]):
     """Results with what lies behind them. Most passes change nothing in a given graph, and hand this on as it is."""
 
     def __init__(self, results: Sequence[Value]) -> None:
@@ -50,13 +50,13 @@ class Surveyed(list[Value]):
         self.kinds = {type(value.primitive) for value in self.unfolded}
 
     @classmethod
-    def of(cls, results: Sequence[Value]) -> "Surveyed":
-        return results if isinstance(results, Surveyed) else cls(results)
+    def of(cls, results: Sequence[Value]) -> "SortedResults":
+        return results if isinstance(results, SortedResults) else cls(results)
 
 
 def _rewrite(rule: Rule, on: Kinds, results: Sequence[Value], target: Target) -> list[Value]:
     """Applies the rule to the values that are not folded, inputs first."""
-    surveyed = Surveyed.of(results)
+    surveyed = SortedResults.of(results)
     kinds, context = {kind for kind in surveyed.kinds if issubclass(kind, on)}, Context(target, surveyed.readers)
     new: dict[Value, Value] = {}
     replaced = new.keys()

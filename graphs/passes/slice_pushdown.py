@@ -13,7 +13,7 @@ from lahar.graphs.ir.primitives import Map, MatMul, Reduce, Reshape, Softmax, Vi
 from lahar.graphs.ir.sizes import Size, product, replaced
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, make, view, with_inputs, within_layer
-from lahar.graphs.passes.rewrite import Surveyed
+from lahar.graphs.passes.rewrite import SortedResults
 
 
 class Position(NamedTuple):
@@ -34,30 +34,30 @@ class Position(NamedTuple):
 
 
 def push_down_slices(results: Sequence[Value], target: Target) -> list[Value]:
-    results = Surveyed.of(results)
+    results = SortedResults.of(results)
     order = results.unfolded
     wanted: dict[Value, Position | None] = dict.fromkeys(results)
-    plans: dict[Value, list[Position | None]] = {}
+    input_needs: dict[Value, list[Position | None]] = {}
     """For each value that is made again, what it needs of each of its inputs."""
     for value in reversed(order):
         position = wanted[value]
-        needs = _needs(value, position) if position else _picked(value)
+        needs = _needs_of_inputs(value, position) if position else _position_shown_by(value)
         if not needs:
             for x in value.inputs:
                 wanted[x] = None
             continue
-        plans[value] = needs
+        input_needs[value] = needs
         for x, need in zip(value.inputs, needs, strict=True):
             wanted[x] = need if wanted.get(x, need) == need else None
-    if not any(isinstance(x.primitive, MatMul) for x in plans):
+    if not any(isinstance(x.primitive, MatMul) for x in input_needs):
         return results
 
     new: dict[Value, Value] = {}
     for value in order:
         with within_layer(value.layer):
             inputs = [new.get(x, x) for x in value.inputs]
-            if needs := plans.get(value):
-                done = [x in plans and wanted[x] is not None for x in value.inputs]
+            if needs := input_needs.get(value):
+                done = [x in input_needs and wanted[x] is not None for x in value.inputs]
                 inputs = [
                     need.of(x) if need and not was else x for x, need, was in zip(inputs, needs, done, strict=True)
                 ]
@@ -67,7 +67,7 @@ def push_down_slices(results: Sequence[Value], target: Target) -> list[Value]:
     return [new.get(x, x) for x in results]
 
 
-def _picked(value: Value) -> list[Position | None] | None:
+def _position_shown_by(value: Value) -> list[Position | None] | None:
     """For a view that shows one place along just one axis of its input, that place."""
     if not isinstance(primitive := value.primitive, View):
         return None
@@ -76,7 +76,7 @@ def _picked(value: Value) -> list[Position | None] | None:
     return [Position(axes[0], 1, x.shape[axes[0]], 1, primitive.starts[axes[0]])] if len(axes) == 1 else None
 
 
-def _needs(value: Value, position: Position) -> list[Position | None] | None:
+def _needs_of_inputs(value: Value, position: Position) -> list[Position | None] | None:
     """What a slice of a value needs of each input, or None if the value has to be computed whole."""
     axis = position.axis
     match value.primitive:

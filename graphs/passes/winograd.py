@@ -29,7 +29,7 @@ MOST_CHANNELS = 2048
 
 LARGEST_WEIGHT = 2.0**40
 
-TOLERATED = 2
+TOLERATED_SLOWDOWN = 2
 """A picture of a new size is compiled anew if a convolution would cost this many times as much as it need."""
 
 
@@ -81,12 +81,18 @@ def _fits_bindings(convolution: Value, tile: int, target: Target) -> bool:
 
 def _cheapest(costs: dict[int, Size]) -> int:
     """The best tile for this picture. Others keep it, with its kernels and weights, unless they would lose much."""
-    likeliest = sorted(costs, key=lambda tile: traced_value(costs[tile]))
-    return next(tile for tile in likeliest if all(costs[tile] <= TOLERATED * cost for cost in costs.values()))
+    cheapest_first = sorted(costs, key=lambda tile: traced_value(costs[tile]))
+    return next(
+        tile for tile in cheapest_first if all(costs[tile] <= TOLERATED_SLOWDOWN * cost for cost in costs.values())
+    )
 
 
 def _cost(tile: int, height: Size, width: Size, channels: int, outputs: int, target: Target) -> Size:
     """In multiply-adds, for one image. The batch is left out, so that all batches share one form of the weights."""
     tiles, points = ceil_div(height, tile) * ceil_div(width, tile), (tile + 2) ** 2
     moved = points * channels * outputs + (2 * points * tiles * (channels + outputs) if tile > 1 else 0)
-    return points * tiles * channels * outputs + target.balance * moved + (3 if tile > 1 else 1) * target.dispatch_cost
+    return (
+        points * tiles * channels * outputs
+        + target.machine_balance * moved
+        + (3 if tile > 1 else 1) * target.dispatch_cost
+    )

@@ -54,11 +54,11 @@ def batch_axes(trace: Trace) -> BatchAxes | str:
 def _follow(value: Value, size: Expression, sources: list[int | None]) -> int | None:
     """The value's batch axis, if it has one. Raises if its rows do not stay independent."""
     batch = Batch(size, None, sources)
-    found = [axis for axis, extent in enumerate(value.shape) if batch.sets(extent)]
+    found = [axis for axis, extent in enumerate(value.shape) if batch.affects(extent)]
     if len(found) > 1:
         raise _Dependent("has two axes that grow with the batch")
     axis = found[0] if found else None
-    if axis is not None and batch.sets(value.shape[axis] // size):
+    if axis is not None and batch.affects(value.shape[axis] // size):
         raise _Dependent("has an axis that is no multiple of the batch")
     if reason := value.primitive.mixes_rows(value, batch._replace(axis=axis)):
         raise _Dependent(reason)

@@ -116,28 +116,30 @@ def _flex_attention(layer: Layer, operands: Sequence[Any]) -> list[Layer]:
     """The heads that share a key are stacked as more queries, for both matmuls."""
     if len(operands) != 3 or any(not isinstance(x, Value) or x.rank != 4 for x in operands):
         raise GraphError("it takes queries, keys and values, each of rank 4")
-    d, attributes = _Draft(f"{layer.name}/part"), layer.attributes
+    draft, attributes = _Draft(f"{layer.name}/part"), layer.attributes
     working = np.dtype(np.float64 if operands[0].dtype == np.float64 else np.float32)
-    own = next(number for number, dtype in ONNX_DTYPES.items() if dtype == working)
-    q, k, v = (d.add("Cast", x, to=own) for x in layer.inputs)
+    working_number = next(number for number, dtype in ONNX_DTYPES.items() if dtype == working)
+    q, k, v = (draft.add("Cast", x, to=working_number) for x in layer.inputs)
 
     def product(a: str, b: str) -> str:
-        rest = d.add("Constant", value=np.array([-1]))
-        stacked = d.add(
-            "Reshape", a, d.add("Concat", d.add("Shape", b, end=2), rest, d.add("Shape", a, start=3), axis=0)
+        rest = draft.add("Constant", value=np.array([-1]))
+        stacked = draft.add(
+            "Reshape",
+            a,
+            draft.add("Concat", draft.add("Shape", b, end=2), rest, draft.add("Shape", a, start=3), axis=0),
         )
-        shape = d.add("Concat", d.add("Shape", a, end=3), d.add("Shape", b, start=3), axis=0)
-        return d.add("Reshape", d.add("MatMul", stacked, b), shape, allowzero=1)
+        shape = draft.add("Concat", draft.add("Shape", a, end=3), draft.add("Shape", b, start=3), axis=0)
+        return draft.add("Reshape", draft.add("MatMul", stacked, b), shape, allowzero=1)
 
     def modified(x: str, key: str) -> str:
-        return d.splice(layer, key, [x], 1)[0] if key in attributes else x
+        return draft.splice(layer, key, [x], 1)[0] if key in attributes else x
 
-    scale = d.add("Constant", value=np.array(attributes.get("scale") or int(operands[0].shape[3]) ** -0.5, working))
-    scores = d.add("Mul", product(q, d.add("Transpose", k, perm=(0, 1, 3, 2))), scale)
-    scores = modified(d.add("Cast", scores, to=attributes.get("softmax_precision") or own), "score_mod")
-    shares = d.add("Cast", modified(d.add("Softmax", scores), "prob_mod"), to=own)
-    d.add("CastLike", product(shares, v), layer.inputs[0], output=layer.outputs[0])
-    return d
+    scale = draft.add("Constant", value=np.array(attributes.get("scale") or int(operands[0].shape[3]) ** -0.5, working))
+    scores = draft.add("Mul", product(q, draft.add("Transpose", k, perm=(0, 1, 3, 2))), scale)
+    scores = modified(draft.add("Cast", scores, to=attributes.get("softmax_precision") or working_number), "score_mod")
+    shares = draft.add("Cast", modified(draft.add("Softmax", scores), "prob_mod"), to=working_number)
+    draft.add("CastLike", product(shares, v), layer.inputs[0], output=layer.outputs[0])
+    return draft
 
 
 DESUGARED: dict[str, Callable[[Layer, Sequence[Any]], list[Layer]]] = {

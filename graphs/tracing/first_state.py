@@ -22,14 +22,14 @@ class FirstState(NamedTuple):
     """What was learnt. It serves any first run that passes the guards."""
 
     guards: Trace
-    demanded: dict[Hashable, int]
+    inferred: dict[Hashable, int]
     """The sizes of the axes that only the graph could tell."""
     groups: Groups
     """The tensors that can be pooled."""
 
     def shapes(self, stage: Stage, pairs: Pairs, given: Shapes, feeds: Mapping[str, Array]) -> Shapes | None:
         """Of all the inputs, or None if this does not hold for these feeds."""
-        shapes = filled_shapes(stage, pairs, given, self.demanded)[0]
+        shapes = filled_shapes(stage, pairs, given, self.inferred)[0]
         return shapes if self.guards.bind(shapes, feeds) else None
 
     def carry(self, shapes: Shapes) -> Carry:
@@ -41,7 +41,7 @@ class FirstState(NamedTuple):
 
 
 def filled_shapes(
-    stage: Stage, pairs: Pairs, given: Shapes, demanded: Mapping[Hashable, int]
+    stage: Stage, pairs: Pairs, given: Shapes, inferred: Mapping[Hashable, int]
 ) -> tuple[Shapes, dict[tuple[str, int], Hashable]]:
     """The shapes of all the inputs, and a key for each axis that nothing given could tell. Like axes share theirs."""
     named: dict[Hashable, int] = {
@@ -56,7 +56,7 @@ def filled_shapes(
             raise cannot_tell(stage, name, None)
         keys = {axis: label or (axis, declared) for axis, label in enumerate(declared) if not isinstance(label, int)}
         unknown |= {(name, axis): key for axis, key in keys.items() if key not in named}
-        sizes = {**demanded, **named}
+        sizes = {**inferred, **named}
         shapes[name] = tuple(x if isinstance(x, int) else sizes.get(keys[axis], 0) for axis, x in enumerate(declared))
     return shapes, unknown
 

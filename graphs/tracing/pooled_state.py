@@ -62,19 +62,19 @@ class PooledState:
         self._stage = stage
         self._groups = [_Group(GroupInputs.of(n), group, stage, inputs) for n, group in enumerate(stage.carry)]
         self._tensors = [tensor for group in self._groups for tensor in group.tensors]
-        self._made = {name: x for tensor in self._tensors for name, x in tensor.placeholders.items()}
-        self.placeholders = {name: self._made[source] for name, source in stage.placeholders.items()}
+        self._by_source = {name: x for tensor in self._tensors for name, x in tensor.placeholders.items()}
+        self.placeholders = {name: self._by_source[source] for name, source in stage.placeholders.items()}
 
     def rewrite(self, trace: Trace) -> Trace:
         cut, groups, tensors = trace.cut, self._groups, self._tensors
         outputs = trace.outputs | {
-            name: self._made[x] for name, x in (cut.passed if cut else {}).items() if x in self._made
+            name: self._by_source[x] for name, x in (cut.passed if cut else {}).items() if x in self._by_source
         }
         pools = {tensor.carried.pool: tensor.pool for tensor in tensors}
         for tensor in tensors:
             tensor.find_present(outputs, cut)
         for group in groups:
-            group.settle()
+            group.find_change()
         new = _Rewriter(tensors).rewrite([*outputs.values(), *(flag for flag, _ in trace.checks)])
 
         if cut:
@@ -108,7 +108,7 @@ class PooledState:
         return replace(
             cut,
             rest=with_pools(rest, self._stage.carry, placeholders, fixed),
-            passed={name: x for name, x in cut.passed.items() if x not in self._made},
+            passed={name: x for name, x in cut.passed.items() if x not in self._by_source},
             size_values=cut.size_values | {name: size_data([size], (1,), COUNT) for name, size in counts.items()},
         )
 
@@ -119,7 +119,7 @@ class PooledState:
         deciding = (trace.inputs[name].shape for name in self._stage.read_back & trace.inputs.keys())
         counts = tuple(group.change.written for group in self._groups)
         alike = _symbols([*(x.shape for values in common for x in values), *deciding, counts])
-        return lengths | _symbols([*(x.shape for x in trace.inputs.values()), *trace.contents.values()]) - alike
+        return lengths | _symbols([*(x.shape for x in trace.inputs.values()), *trace.symbolic_feeds.values()]) - alike
 
 
 class _Change(NamedTuple):
@@ -136,12 +136,14 @@ class _Group:
         self.names, (self.capacity,), (self.length,) = names, inputs[names.capacity].shape, inputs[names.length].shape
         self.earlier = _Change(True, *(inputs[x].shape[0] if x in inputs else 0 for x in (names.added, names.dropped)))
         """What the stages before this one have done."""
-        standing = set(stage.placeholders.values())
-        self.tensors = [_Tensor(x, proxy(self), x.appended in standing) for x in group]  # A cycle would keep weights.
+        sources = set(stage.placeholders.values())
+        self.tensors = [
+            _CarriedTensor(x, proxy(self), x.appended in sources) for x in group
+        ]  # A cycle would keep weights.
 
-    def settle(self) -> None:
+    def find_change(self) -> None:
         """Finds the change that its tensors have in common, and makes the inputs that list the rows."""
-        change, *others = [x.change() for x in self.tensors if x.is_settled] or [_Change(True, 0, 0)]
+        change, *others = [x.change() for x in self.tensors if x.has_present] or [_Change(True, 0, 0)]
         if not all(all(map(equal, other, change)) for other in others):
             raise NotPooled("tensors that grew alike no longer do")
         self.change = change
@@ -150,7 +152,7 @@ class _Group:
         self.supplied = {self.names.rows: self.rows, self.names.fresh: self.fresh}
 
 
-class _Tensor:
+class _CarriedTensor:
     """One carried tensor while the trace is rewritten. `pool` is its pool before the run's write, and then after."""
 
     def __init__(self, carried: Carried, group: _Group, was_appended: bool) -> None:
@@ -166,7 +168,7 @@ class _Tensor:
         self.past = self.present = self.placeholders[carried.input]
         self.appending: Appending | None = Appending(self.past, (), self.past)
         """What this stage appends, or None if it writes the tensor whole."""
-        self.is_settled = False
+        self.has_present = False
         """Whether it is known by now what the run makes of it."""
 
     @property
@@ -180,18 +182,22 @@ class _Tensor:
             if layer.is_a("Identity") and layer.outputs[0] == name:
                 name = layer.inputs[0]
         if (earlier := self.placeholders.get(self.carried.appended)) is not None:
-            self.present, self.is_settled = earlier, True
+            self.present, self.has_present = earlier, True
         elif (present := outputs.get(name)) is not None:
             present = self.past if self.carried.may_be_omitted and 0 in present.shape else present
-            if (found := appended(self.past, present, axis)) and self._rows(*found.parts) > self._rows(present):
+            if (found := appended(self.past, present, axis)) and self._row_count(*found.parts) > self._row_count(
+                present
+            ):
                 found = None
             if (found and found.parts) or not cut:
-                self.present, self.appending, self.is_settled = present, found, True
+                self.present, self.appending, self.has_present = present, found, True
                 if found:
-                    self.starts |= dict.fromkeys([found.kept, found.joined], self.group.length - self._rows(found.kept))
+                    self.starts |= dict.fromkeys(
+                        [found.kept, found.joined], self.group.length - self._row_count(found.kept)
+                    )
 
     def change(self) -> _Change:
-        shape, length = self.present.shape, self._rows(self.present)
+        shape, length = self.present.shape, self._row_count(self.present)
         wanted = self.carried.shape(length)
         if self.present.dtype != self.carried.dtype or len(shape) != len(wanted) or not all(map(equal, shape, wanted)):
             raise NotPooled(f"output {self.carried.output!r} changes its shape along more than one axis")
@@ -199,12 +205,12 @@ class _Tensor:
             return self.group.earlier
         if not self.appending:
             return _Change(False, length, 0)
-        count = self._rows(*self.appending.parts)
+        count = self._row_count(*self.appending.parts)
         return _Change(True, count, self.group.length + count - length)
 
-    def numbers(self, x: Value) -> Value:
+    def row_numbers(self, x: Value) -> Value:
         """The numbers of the rows that one of `starts` is made of."""
-        return narrow(self.group.rows, 0, self.starts[x], self._rows(x))
+        return narrow(self.group.rows, 0, self.starts[x], self._row_count(x))
 
     def read(self, like: Value, numbers: Value) -> Value:
         rows, axis = make(PoolRows(0), [self.pool, numbers]), self.carried.axis
@@ -217,7 +223,7 @@ class _Tensor:
         indices = broadcast(reshape(self.group.fresh, (count, *[1] * len(self.carried.row))), rows.shape)
         self.pool = make(Scatter(0, None, unique=True), [self.pool, indices, rows], self.pool.shape)
 
-    def _rows(self, *values: Value) -> Size:
+    def _row_count(self, *values: Value) -> Size:
         """How many rows of the pool these values would fill."""
         axis = self.carried.axis
         return sum(1 if axis is None or axis >= x.rank else x.shape[axis] for x in values)
@@ -226,9 +232,9 @@ class _Tensor:
 class _Rewriter:
     """Whatever comes after a pool's write reads that pool as written, so that the write can be done in place."""
 
-    def __init__(self, tensors: list[_Tensor]) -> None:
-        self._tensors, self._new, self._read = tensors, dict[Value, Value](), set[_Tensor]()
-        self._pooled = {x: (tensor, tensor.numbers(x)) for tensor in tensors for x in tensor.starts}
+    def __init__(self, tensors: list[_CarriedTensor]) -> None:
+        self._tensors, self._new, self._read = tensors, dict[Value, Value](), set[_CarriedTensor]()
+        self._pooled = {x: (tensor, tensor.row_numbers(x)) for tensor in tensors for x in tensor.starts}
         """The values that are some rows of a pool, with the numbers of those rows."""
 
     def rewrite(self, results: list[Value]) -> dict[Value, Value]:
@@ -244,24 +250,24 @@ class _Rewriter:
                 if value in joins:
                     self._append(self._pooled[value][0], joins[value])
                 elif not (value in self._pooled or self._select_rows(value)):
-                    self._new[value] = with_inputs(value, map(self._now, value.inputs))
-        new = {x: self._now(x) for x in results}
+                    self._new[value] = with_inputs(value, map(self._rewritten, value.inputs))
+        new = {x: self._rewritten(x) for x in results}
         for tensor in self._tensors:
             if not tensor.appending:
                 with within_layer(tensor.present.layer):
                     tensor.write(_stored(new[tensor.present]))
         return new
 
-    def _now(self, x: Value) -> Value:
+    def _rewritten(self, x: Value) -> Value:
         if x not in self._pooled:
             return self._new.get(x, x)
         tensor, numbers = self._pooled[x]
         self._read.add(tensor)
         return tensor.read(x, numbers)
 
-    def _append(self, tensor: _Tensor, parts: Iterable[Value]) -> None:
+    def _append(self, tensor: _CarriedTensor, parts: Iterable[Value]) -> None:
         assert tensor.carried.axis is not None
-        more = concat(list(map(self._now, parts)), tensor.carried.axis)
+        more = concat(list(map(self._rewritten, parts)), tensor.carried.axis)
         tensor.write(_stored(more) if tensor in self._read else more)
 
     def _select_rows(self, x: Value) -> bool:
@@ -273,12 +279,12 @@ class _Rewriter:
             return False
         match x.primitive:
             case Gather(along) if along == axis and x.inputs[1].rank == 1 and source.shape[axis] > 0:
-                self._pooled[x] = tensor, gather(numbers, self._now(x.inputs[1]), 0)
+                self._pooled[x] = tensor, gather(numbers, self._rewritten(x.inputs[1]), 0)
             case View(starts, walks) if starts[axis] != 0 and all(walk.step > 0 for walk in walks if walk):
                 start, rest = starts[axis], source.shape[axis] - starts[axis]
                 last_rows = x if _unsliced(x, axis) is source else narrow(source, axis, start, rest)
                 self._pooled[last_rows] = tensor, narrow(numbers, 0, start, rest)
-                self._new[x] = view(self._now(last_rows), x.shape, walks, replaced(starts, axis, 0))
+                self._new[x] = view(self._rewritten(last_rows), x.shape, walks, replaced(starts, axis, 0))
             case _:
                 return False
         return True

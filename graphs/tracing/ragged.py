@@ -60,7 +60,7 @@ class RaggedSizes:
         """The shape in the batch of a tensor that has this shape in each run."""
         return (self.runs, *map(self.room, shape))
 
-    def own(self, size: Size, rank: int = 0, dtype: type = np.int32) -> Value:
+    def per_run(self, size: Size, rank: int = 0, dtype: type = np.int32) -> Value:
         """Each run's value of a size, in a shape that broadcasts over a tensor with so many axes in each run."""
         return reshape(cast(self._column(size), dtype), (self.runs, *[1] * rank))
 
@@ -69,7 +69,9 @@ class RaggedSizes:
         for axis in axes:
             if shape[axis] in self:
                 room = x.shape[axis + 1]
-                inside = arange(room, 2, 1) < self.own(shape[axis], 1)  # One tensor serves all masks of this length.
+                inside = arange(room, 2, 1) < self.per_run(
+                    shape[axis], 1
+                )  # One tensor serves all masks of this length.
                 x = where(reshape(inside, (self.runs, *replaced((1,) * len(shape), axis, room))), x, fill)
         return x
 

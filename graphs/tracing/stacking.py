@@ -36,8 +36,8 @@ def stacked(trace: Trace, stage: Stage, count: int) -> Trace:
     return replace(
         trace,
         inputs=inputs | {RUNS: make(Input(RUNS), (), (runs,), np.int32)},
-        outputs={name: batch.each(x) if name in shapes else batch.new[x] for name, x in trace.outputs.items()},
-        checks=tuple((arrays.reduce("maximum", batch.each(flag), [0]), text) for flag, text in trace.checks),
+        outputs={name: batch.batched(x) if name in shapes else batch.new[x] for name, x in trace.outputs.items()},
+        checks=tuple((arrays.reduce("maximum", batch.batched(flag), [0]), text) for flag, text in trace.checks),
         supplied={name: batch.new[x] for name, x in trace.supplied.items()} | {RUN_SIZES: batch.table},
         cut=cut and replace(cut, rest=replace(cut.rest, stacked=True)),
         stacking=Stacking(trace.only_guards(), tuple(batch.run_sizes), shapes),

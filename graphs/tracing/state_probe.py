@@ -30,43 +30,43 @@ def first_state(
 ) -> FirstState:
     """`given` has the shapes of the feeds, and of the part of the state that the caller has set."""
     stage, trials, failure = Stage.of(graph), [dict[Hashable, int]()], None
-    for demanded in trials:
-        shapes, unknown = filled_shapes(stage, pairs, given, demanded)
+    for inferred in trials:
+        shapes, unknown = filled_shapes(stage, pairs, given, inferred)
         free = free_axes(stage, shapes)
-        doubtful = {free[place]: key for place, key in unknown.items() if key not in demanded}
+        guessed = {free[place]: key for place, key in unknown.items() if key not in inferred}
         with recording_guards() as guards, hiding_parameters():
             try:
                 traced = trace_once(stage, free, shapes, feeds, {}, target, guards, pooled=True)
             except InputError as error:
-                failure, culprits = failure or error, list(_sizes_that_satisfy(guards[-8:], doubtful))
+                failure, suggestions = failure or error, list(_sizes_that_satisfy(guards[-8:], guessed))
             else:
-                if not (stuck := _never_growing(traced, pairs, doubtful)):
+                if not (stuck := _never_growing(traced, pairs, guessed)):
                     groups = _declared_groups(graph, pairs, shapes) if traced.cut else _groups(traced, pairs)
-                    return FirstState(traced.only_guards(), demanded, groups)
+                    return FirstState(traced.only_guards(), inferred, groups)
                 name, axis = next(place for place, symbol in free.items() if symbol in stuck)
-                failure, culprits = cannot_tell(stage, name, axis), list(_sizes_that_satisfy(guards, stuck))
-        trials += [demanded | {key: size} for key, size in dict.fromkeys(culprits)][: MOST_TRIALS - len(trials)]
+                failure, suggestions = cannot_tell(stage, name, axis), list(_sizes_that_satisfy(guards, stuck))
+        trials += [inferred | {key: size} for key, size in dict.fromkeys(suggestions)][: MOST_TRIALS - len(trials)]
     assert isinstance(failure, LaharError)
     raise failure
 
 
-def _sizes_that_satisfy(guards: Iterable[Guard], doubtful: Mapping[Symbol, Hashable]) -> Iterable[tuple[Hashable, int]]:
-    """For each comparison that failed on one doubtful axis, the size that would have made it hold."""
+def _sizes_that_satisfy(guards: Iterable[Guard], guessed: Mapping[Symbol, Hashable]) -> Iterable[tuple[Hashable, int]]:
+    """For each comparison that failed on one guessed axis, the size that would have made it hold."""
     for size, exact, answer in guards:
-        if exact and not answer and len(involved := symbols(size) & doubtful.keys()) == 1:
+        if exact and not answer and len(involved := symbols(size) & guessed.keys()) == 1:
             (symbol,) = involved
             factor = size.terms.get((symbol,))
             if factor and -traced_value(size) % factor == 0 and (wanted := -traced_value(size) // factor) > 0:
-                yield doubtful[symbol], wanted
+                yield guessed[symbol], wanted
 
 
-def _never_growing(trace: Trace, pairs: Pairs, doubtful: Mapping[Symbol, Hashable]) -> dict[Symbol, Hashable]:
-    """The doubtful axes that would stay empty for ever. What lies past a cut cannot be seen."""
+def _never_growing(trace: Trace, pairs: Pairs, guessed: Mapping[Symbol, Hashable]) -> dict[Symbol, Hashable]:
+    """The guessed axes that would stay empty for ever. What lies past a cut cannot be seen."""
     stuck = {}
     for output, name in () if trace.cut else pairs:
         for before, after in zip(trace.inputs[name].shape, trace.outputs[output].shape, strict=False):
-            if not isinstance(before, int) and before.symbol in doubtful and before == after:
-                stuck[before.symbol] = doubtful[before.symbol]
+            if not isinstance(before, int) and before.symbol in guessed and before == after:
+                stuck[before.symbol] = guessed[before.symbol]
     return stuck
 
 

@@ -125,25 +125,27 @@ def loop_body(layer: Layer, around: Mapping[str, Value], containers: Mapping[str
     for name, first, declared in zip(inputs[2:], layer.inputs[2:], list(body.inputs.values())[2:], strict=True):
         own[name] = declared if container_of(declared) else containers.get(first, UNKNOWN)
     plain = replace(stage, inputs=own | stage.inputs, size_inputs={inputs[0]: ()} | stage.size_inputs)
-    counted = layer.inputs[0] and (not layer.inputs[1] or _goes_on(plain, results[0], inputs[1]))
+    counted = layer.inputs[0] and (not layer.inputs[1] or _condition_stays_true(plain, results[0], inputs[1]))
     if not counted or plain.tensors != plain.inputs:
         return LoopBody(plain)
     return LoopBody(plain, *_counted_stages(layer.name, plain, carried))
 
 
-def _goes_on(body: Stage, condition: str, going: str) -> bool:
+def _condition_stays_true(body: Stage, condition: str, condition_input: str) -> bool:
     """Whether a body's condition is the one that it was given, or a constant true."""
     producers = {name: layer for layer in body.layers for name in layer.outputs}
     while (layer := producers.get(condition)) and layer.is_a("Identity"):
         condition = layer.inputs[0]
     if layer and layer.is_a("Constant"):
         return isinstance(value := layer.attributes["value"], np.ndarray) and bool(value.all())
-    return bool(evaluate(body.constants[condition]).all()) if condition in body.constants else condition == going
+    return (
+        bool(evaluate(body.constants[condition]).all()) if condition in body.constants else condition == condition_input
+    )
 
 
 def _counted_stages(name: str, plain: Stage, count: int) -> tuple[Stage, Stage]:
     """See `LoopBody`. A scan output has a tensor with a row for each iteration, which is filled in place."""
-    iteration, going, *others = plain.inputs
+    iteration, condition_input, *others = plain.inputs
     carried, captured = others[:count], [x for x in others[count:] if x not in plain.size_inputs]
     ends, rows = plain.outputs[1 : 1 + count], plain.outputs[1 + count :]
     stacks = [f"{row}/{RESERVED}stack" for row in rows]
@@ -153,10 +155,10 @@ def _counted_stages(name: str, plain: Stage, count: int) -> tuple[Stage, Stage]:
 
     def stage(more: list[Layer], inputs: Mapping[str, TensorType], **fields: Any) -> Stage:
         more = [*(giving(x, "Identity", end) for x, end in zip(carried, ends, strict=True)), *more]
-        inputs = {x: declared for x, declared in plain.inputs.items() if x != going} | dict(inputs)
+        inputs = {x: declared for x, declared in plain.inputs.items() if x != condition_input} | dict(inputs)
         outputs, constants = (
             tuple(x.outputs[0] for x in more),
-            plain.constants | {going: constant(True)} | fields.pop("constants", {}),
+            plain.constants | {condition_input: constant(True)} | fields.pop("constants", {}),
         )
         return replace(
             plain, layers=(*plain.layers, *more), outputs=outputs, inputs=inputs, constants=constants, **fields
@@ -178,9 +180,9 @@ def _counted_stages(name: str, plain: Stage, count: int) -> tuple[Stage, Stage]:
     return first, steady
 
 
-def _condition(going: Value) -> Value:
-    expect_single("body's condition", going)
-    return going
+def _condition(condition_input: Value) -> Value:
+    expect_single("body's condition", condition_input)
+    return condition_input
 
 
 def _repeat_row(row: Value, count: Value) -> Value:

@@ -10,7 +10,16 @@ import numpy as np
 
 from lahar.graphs.errors import GraphError, InputError, LaharError
 from lahar.graphs.ir.arrays import copy, fold_barrier
-from lahar.graphs.ir.constants import RANDOM, NeedsData, NeedsHost, TraceState, first_fault, fold_sizes, known, tracing
+from lahar.graphs.ir.constants import (
+    RANDOM,
+    NeedsData,
+    NeedsHost,
+    TraceState,
+    first_failed_check,
+    fold_sizes,
+    known,
+    tracing,
+)
 from lahar.graphs.ir.dtypes import Array, DType
 from lahar.graphs.ir.formulas import Shapes
 from lahar.graphs.ir.layers import RESERVED, Layer, TensorType, container_of
@@ -40,7 +49,7 @@ from lahar.graphs.tracing.traces import RUNS, Trace
 F64 = np.dtype(np.float64)
 
 COUNTED = f"/{RESERVED}counted"
-"""After the name of a mask, this names the question of how many of its elements are true."""
+"""After the name of a mask, this names the key of how many of its elements are true."""
 
 
 def trace(
@@ -72,7 +81,7 @@ def trace(
             return trace_once(stage, free, shapes, feeds, dtypes, target, guards, varying=varying)
 
     traced = attempt(free := free_axes(stage, shapes))
-    merged = _merged(free.values(), traced.guards)
+    merged = merge_equal_symbols(free.values(), traced.guards)
     if len(set(merged.values())) == len(set(free.values())):
         return traced
     return attempt({place: merged[symbol] for place, symbol in free.items() if symbol in merged})
@@ -96,17 +105,17 @@ def trace_once(
         shape: list[Size] = [free[name, i].size if (name, i) in free else n for i, n in enumerate(shapes[name])]
         with within_layer(name.replace(RESERVED, "")):
             inputs[name] = make(Input(name), (), shape, dtypes[name] if dtype is None else dtype)
-    in_pools = PooledState(stage, inputs)
+    pooled_state = PooledState(stage, inputs)
     with tracing({name: x for name, x in feeds.items() if name not in varying}) as state:
         state.pooled = pooled or bool(stage.carry)
         state.varying = {name: x for name, x in feeds.items() if name in varying}
-        tracer = _Tracer(stage, inputs | in_pools.placeholders, state, guards, target, shapes)
+        tracer = _Tracer(stage, inputs | pooled_state.placeholders, state, guards, target, shapes)
         outputs, cut = tracer.run()
     passed = {} if cut else tracer.on_host(stage.outputs)
     supplied = {} if state.random is None else {RANDOM: state.random}
     traced = Trace(inputs, outputs, tuple(state.checks), frozenset(), state.pinned, supplied, cut)
-    traced = replace(traced, passed=passed, contents=state.contents)
-    traced = in_pools.rewrite(traced) if stage.carry else traced
+    traced = replace(traced, passed=passed, symbolic_feeds=state.symbolic_feeds)
+    traced = pooled_state.rewrite(traced) if stage.carry else traced
     return replace(traced, guards=frozenset(guards))
 
 
@@ -127,7 +136,7 @@ def free_axes(stage: Stage, shapes: Shapes) -> dict[tuple[str, int], Symbol]:
     return free
 
 
-def _merged(symbols: Iterable[Symbol], guards: Iterable[Guard]) -> dict[Symbol, Symbol]:
+def merge_equal_symbols(symbols: Iterable[Symbol], guards: Iterable[Guard]) -> dict[Symbol, Symbol]:
     """For each symbol that the guards leave free, the first of those that they hold equal to it."""
     groups, fixed = {symbol: {symbol} for symbol in symbols}, []
     for guard in guards:
@@ -168,26 +177,26 @@ class _Tracer:
 
     def run(self) -> tuple[dict[str, Value], Cut | None]:
         while self._layers:
-            layer, assumed, checks = self._layers.popleft(), len(self._guards), len(self._state.checks)
+            layer, guards_before, checks_before = self._layers.popleft(), len(self._guards), len(self._state.checks)
             check_interrupted.get()()
-            self._state.begin(self._question(layer))
+            self._state.begin(self._read_back_key(layer))
             try:
-                if self._takes_a_cut(layer):
-                    return self._hand_over(layer)
+                if self._runs_between_stages(layer):
+                    return self._leave_to_run(layer)
                 self._trace(layer)
             except NeedsData as need:
                 return self._cut_before(layer, need)
             except ParameterRead:
-                del self._state.checks[checks:]
+                del self._state.checks[checks_before:]
                 self._layers.appendleft(layer)
                 if not self._unfold_parameters(layer.reads):
                     return self._cut_before_reading(layer)
             except NeedsHost:
-                del self._state.checks[checks:]
+                del self._state.checks[checks_before:]
                 return self._cut_around(layer, None)
             except LaharError as error:
                 # If the layer looked at something that the feeds decide, other feeds may well suit it.
-                if isinstance(error, GraphError) and (len(self._guards) > assumed or self._state.has_read_feeds):
+                if isinstance(error, GraphError) and (len(self._guards) > guards_before or self._state.has_read_feeds):
                     fed = ", ".join(
                         f"{name!r} {shape}" for name, shape in list(self._shapes.items())[:8] if name[:1] != "#"
                     )
@@ -197,7 +206,7 @@ class _Tracer:
             return self._cut_around(constructor, None)
         outputs = {name: self._values[name] for name in self._stage.outputs if name not in self._containers.on_host}
         if FAULT in self._stage.inputs and self._state.checks:
-            outputs[NEXT + FAULT] = first_fault(self._values[FAULT])
+            outputs[NEXT + FAULT] = first_failed_check(self._values[FAULT])
         return outputs, None
 
     def on_host(self, names: Iterable[str]) -> dict[str, str]:
@@ -224,13 +233,13 @@ class _Tracer:
             self._values.update(tensors)
             containers.traced.update((name, x) for name, x in results.items() if name not in tensors)
 
-    def _takes_a_cut(self, layer: Layer) -> bool:
+    def _runs_between_stages(self, layer: Layer) -> bool:
         if layer.is_a("Loop"):
             return True
         on_host = not self._containers.on_host.keys().isdisjoint(layer.inputs)
         return on_host and not (layer.is_a("Identity") or layer.op in DESUGARED)
 
-    def _hand_over(self, layer: Layer) -> tuple[dict[str, Value], Cut]:
+    def _leave_to_run(self, layer: Layer) -> tuple[dict[str, Value], Cut]:
         """Leaves a layer to the run. The sequences that it reads go first, one in each cut."""
         for constructor in self._containers.constructors(layer.reads)[:1]:
             self._layers.appendleft(layer)
@@ -259,7 +268,7 @@ class _Tracer:
         self._values.update((name, fold_barrier(x)) for name, x in found.items())
         return bool(found)
 
-    def _question(self, layer: Layer) -> str:
+    def _read_back_key(self, layer: Layer) -> str:
         """The name under which the read-backs for a layer are kept.
 
         Exporters write a NonZero for each `x[mask]`. Those go by their mask, so that they take one cut between them.
@@ -267,24 +276,28 @@ class _Tracer:
         if not (layer.is_a("NonZero") and layer.inputs):
             return layer.name
         mask = self._values.get(layer.inputs[0])
-        if mask is not None and isinstance(source := mask.primitive, Input) and self._answers(source.name + COUNTED):
+        if (
+            mask is not None
+            and isinstance(source := mask.primitive, Input)
+            and self._read_backs_under(source.name + COUNTED)
+        ):
             return source.name + COUNTED
         return layer.inputs[0] + COUNTED
 
-    def _answers(self, question: str) -> dict[str, Value]:
-        """What earlier stages have worked out for a question."""
-        return {name: x for name, x in self._read_backs.items() if name.startswith(f"{question}#{RESERVED}")}
+    def _read_backs_under(self, key: str) -> dict[str, Value]:
+        """What earlier stages have worked out for a key."""
+        return {name: x for name, x in self._read_backs.items() if name.startswith(f"{key}#{RESERVED}")}
 
     def _cut_before_reading(self, layer: Layer) -> tuple[dict[str, Value], Cut]:
         """Ends the stage before a layer that needs a parameter's contents. The next stage gets them as data."""
-        earlier = self._answers(self._question(layer))
-        rest, carried = self._rest(earlier)
+        earlier = self._read_backs_under(self._read_back_key(layer))
+        rest, carried = self._next_stage(earlier)
         return self._cut(replace(rest, read_back=frozenset(earlier)), carried, [])
 
     def _cut_before(self, layer: Layer, need: NeedsData) -> tuple[dict[str, Value], Cut]:
         self._layers.appendleft(layer)
-        earlier = self._answers(self._question(layer))
-        (rest, carried), (name, deciding) = self._rest(earlier | need.values), need.deciding
+        earlier = self._read_backs_under(self._read_back_key(layer))
+        (rest, carried), (name, deciding) = self._next_stage(earlier | need.values), need.deciding
         if deciding.dtype.kind in "iu":
             rest.inputs[name], rest.size_inputs[name] = TensorType(deciding.dtype, None), deciding.shape
         return self._cut(replace(rest, read_back=frozenset([*earlier, name])), carried, [name])
@@ -292,7 +305,7 @@ class _Tracer:
     def _cut_around(self, layer: Layer, body: LoopBody | None) -> tuple[dict[str, Value], Cut]:
         for name in layer.outputs:
             self._containers.traced.pop(name, None)
-        rest, carried = self._rest({})
+        rest, carried = self._next_stage({})
         read = {name: self._values[name] for name in layer.reads if name in self._values}
         # A constant that is too large for the host to spell out unasked is made on the device, inside the budget.
         read |= {name: whole for name, x in read.items() if x.folded and not body and not (whole := copy(x)).folded}
@@ -308,15 +321,15 @@ class _Tracer:
     def _needed_names(self) -> list[str]:
         return [*chain.from_iterable([layer.reads for layer in self._layers]), *self._stage.outputs]
 
-    def _rest(self, answers: dict[str, Value]) -> tuple[Stage, dict[str, Value]]:
+    def _next_stage(self, read_backs: dict[str, Value]) -> tuple[Stage, dict[str, Value]]:
         """The next stage, and the tensors that it starts from. It begins by putting traced sequences together again."""
         if self._containers.traced:
             self._layers.extendleft(self._containers.constructors(self._needed_names()))
         needed = self._needed_names()
         carried = {name: self._values[name] for name in needed if name in self._values}
         if any(layer.is_a("NonZero") for layer in self._layers):
-            carried |= {name: x for mask in carried for name, x in self._answers(mask + COUNTED).items()}
-        carried |= answers
+            carried |= {name: x for mask in carried for name, x in self._read_backs_under(mask + COUNTED).items()}
+        carried |= read_backs
         rest = Stage.continuing(self._layers, self._stage.outputs, carried)
         rest.inputs.update(self._containers.types(needed))
         return rest, carried

@@ -37,7 +37,7 @@ class Trace:
     pooling: "Pooling | None" = None
     passed: dict[str, str] = field(default_factory=dict)
     """The outputs that are sequences or optionals on the host, and the stage's inputs that they are."""
-    contents: dict[str, Shape] = field(default_factory=dict)
+    symbolic_feeds: dict[str, Shape] = field(default_factory=dict)
     """The feeds whose elements are symbols, as in `TraceState`."""
     ragged: frozenset[Symbol] = frozenset()
     """The sizes in which runs may differ and still be stacked."""
@@ -56,7 +56,7 @@ class Trace:
         for name, contents in self.pinned.items():
             if name not in feeds or not feeds[name].tobytes().startswith(contents):
                 return None
-        for name, shape in self.contents.items():
+        for name, shape in self.symbolic_feeds.items():
             numbers, count = feeds[name].ravel().tolist() if name in feeds else [], len(shape)
             shapes = {
                 **shapes,
@@ -66,7 +66,7 @@ class Trace:
 
     def only_guards(self) -> "Trace":
         """Just enough for `bind`."""
-        return Trace(self.inputs, {}, (), self.guards, self.pinned, {}, contents=self.contents)
+        return Trace(self.inputs, {}, (), self.guards, self.pinned, {}, symbolic_feeds=self.symbolic_feeds)
 
     def without_values(self) -> "Trace":
         """Just enough for a run, which needs only the shapes and types of the outputs."""
@@ -84,7 +84,7 @@ class Trace:
 
     @cached_property
     def _check_guards(self) -> Callable[[Shapes], Sizes | None]:
-        contents = {RESERVED + name: shape for name, shape in self.contents.items()}
+        contents = {RESERVED + name: shape for name, shape in self.symbolic_feeds.items()}
         return compile_guards({name: x.shape for name, x in self.inputs.items()} | contents, self.guards)
 
 

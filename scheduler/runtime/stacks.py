@@ -58,7 +58,7 @@ class Stack:
         assert trace.stacking
         each, found = trace.stacking.run_guards, {}
         for row, (member, shapes) in enumerate(self.shapes.items()):
-            if not (sizes := each.bind(shapes, {x: arrays[x][row, ...] for x in (*each.pinned, *each.contents)})):
+            if not (sizes := each.bind(shapes, {x: arrays[x][row, ...] for x in (*each.pinned, *each.symbolic_feeds)})):
                 raise CannotShareBatch
             found[member] = sizes
         if len(set(map(trace.batch_key, found.values()))) > 1:

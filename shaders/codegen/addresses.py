@@ -25,16 +25,21 @@ class Addresses:
     def load(self, tensor: int, index: Size, count: Size, exists: bool, dtype: DType = F32) -> Var:
         k = self._k
         offset = terms(index).get((), 0)
-        base, in_step, shared = self._shared_part(index - offset)
+        base, is_contiguous, shared = self._shared_part(index - offset)
         if (exists and shared) or below(base + offset, count):
             position, offset = (k.index(base), offset) if offset >= 0 else (k.index(base + offset), 0)
-        elif in_step:  # A vector may hang over either end of its tensor, so memory has a margin (`Target.margin`).
-            position, offset = k.index(base + (offset + k.lanes)).call(Glsl.UMin, k.last(count) + k.lanes) - k.lanes, 0
+        elif (
+            is_contiguous
+        ):  # A vector may hang over either end of its tensor, so memory has a margin (`Target.margin`).
+            position, offset = (
+                k.index(base + (offset + k.lanes)).call(Glsl.UMin, k.last_index(count) + k.lanes) - k.lanes,
+                0,
+            )
         else:
-            position, offset = k.index(index).call(Glsl.UMin, k.last(count)), 0
+            position, offset = k.index(index).call(Glsl.UMin, k.last_index(count)), 0
         array = self._array(tensor, [position], dtype)
-        load = self._load_vector if in_step else self._load_one
-        return k.once(("load", array, offset, in_step), lambda: Var(k, load(array, offset, dtype), dtype))
+        load = self._load_vector if is_contiguous else self._load_one
+        return k.once(("load", array, offset, is_contiguous), lambda: Var(k, load(array, offset, dtype), dtype))
 
     def _without_lane(self, index: Size) -> tuple[Size, bool, bool]:
         """If the lanes take neighbouring elements, they are in step, and their number is taken from the index.
@@ -42,8 +47,8 @@ class Addresses:
         Returns the index that is left, whether they are in step, and whether all lanes agree on that index.
         """
         k = self._k
-        in_step = k.lanes == k.target.subgroup and not k.varies(index - k.lane)
-        return index - k.lane if in_step else index, in_step, in_step or not k.varies(index)
+        is_contiguous = k.lanes == k.target.subgroup and not k.varies(index - k.lane)
+        return index - k.lane if is_contiguous else index, is_contiguous, is_contiguous or not k.varies(index)
 
     def _load_one(self, array: int, offset: int, dtype: DType) -> int:
         k, pointer = self._k, self._element(array, offset, dtype)
@@ -99,14 +104,14 @@ class Addresses:
         apart = firsts[1] - firsts[0] - k.lanes
         position, offset = self._split(firsts[0])
         own = lane * 2 if apart == 0 else lane * 2 + second.select(k.index(apart), k.index(0))
-        a, b = (x and (x if x.id in k.agreed else from_lane(x, 0)) for x in conditions)
+        a, b = (x and (x if x.id in k.uniform_conditions else from_lane(x, 0)) for x in conditions)
         if (a and a.id) != (b and b.id):
             a = second.select(b or k.constant(True, BOOL), a or k.constant(True, BOOL))
-        with k.when(a or self._own_block()):
+        with k.when(a or self._opaque_true()):
             pointer = self._element(self._array(tensor, [position, own], U64), offset // 2, U64)
             k.statement(Op.Store, pointer, pair, assembler.ACCESS_ALIGNED, 8)
 
-    def after_all(self, values: Sequence[Var]) -> Var:
+    def depending_on_all(self, values: Sequence[Var]) -> Var:
         """The first of the values that are about to be stored, made to depend on all the others.
 
         LLVM would sink each value's arithmetic down to its own store, and spill everything that was loaded for it.
@@ -115,7 +120,7 @@ class Addresses:
         first, *others = (k.op(Op.Bitcast, U32, x) for x in values)
         return k.op(Op.Bitcast, F32, first | reduce(Var.__or__, others) & self._k.hidden_zero())
 
-    def _own_block(self) -> Var | None:
+    def _opaque_true(self) -> Var | None:
         """A condition that always holds, for a store that would otherwise share a basic block with all the rest.
 
         LLVM's time grows faster than a block does. AVX2 has no scatter, so there a store is a branch already.
@@ -142,7 +147,7 @@ class Addresses:
         def start() -> int:
             module.capabilities.add(Capability.PhysicalStorageBufferAddresses)
             halves = f"address{tensor} low", f"address{tensor} high"
-            words = [k.pushed(half).id for half in halves]
+            words = [k.push_constant(half).id for half in halves]
             if (slot := Slot(tensor, Access.ADDRESS, word=k.parameters.index(halves[0]))) not in self._slots:
                 self._slots.append(slot)
             base = k.pure(Op.Bitcast, module.scalar(U64), k.pure(Op.CompositeConstruct, module.vector(U32, 2), *words))

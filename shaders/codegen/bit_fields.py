@@ -20,26 +20,26 @@ EXPONENT, ONE = 0x7F800000, 0x3F800000
 """The bits of a float's exponent, and those of 1.0."""
 
 
-def cut(byte: Var, start: Size, width: int) -> Var:
-    """Some bits of a byte, as an unsigned integer. It is noted in `k.fields` if its place in a word is known."""
+def extract_field(byte: Var, start: Size, width: int) -> Var:
+    """Some bits of a byte, as an unsigned integer. It is noted in `k.bit_fields` if its place in a word is known."""
     k = byte.k
     code = byte >> k.index(start) & (1 << width) - 1
-    if isinstance(start, int) and (field := k.fields.get(byte.id)):
-        k.fields[code.id] = field._replace(start=field.start + start, width=width)
+    if isinstance(start, int) and (field := k.bit_fields.get(byte.id)):
+        k.bit_fields[code.id] = field._replace(start=field.start + start, width=width)
     return code
 
 
 def as_float(code: Var, minus: int = 0) -> Var:
-    """A code that is in `k.fields`, less a zero point, as a float."""
-    field = code.k.fields[code.id]
+    """A code that is in `k.bit_fields`, less a zero point, as a float."""
+    field = code.k.bit_fields[code.id]
     result = _emit(field := field._replace(zero=field.zero + minus), 0)
-    code.k.fields[result.id] = field
+    code.k.bit_fields[result.id] = field
     return result
 
 
 def times_power_of_two(x: Var, power: int) -> Var:
     """It costs nothing if x came from `as_float`."""
-    return _emit(field, power) if (field := x.k.fields.get(x.id)) else x * 2.0**power
+    return _emit(field, power) if (field := x.k.bit_fields.get(x.id)) else x * 2.0**power
 
 
 def _emit(field: BitField, power: int) -> Var:

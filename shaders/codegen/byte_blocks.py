@@ -58,7 +58,7 @@ def _largest_magnitude(values: Sequence[Var]) -> Var:
     """As bits, since a float maximum may drop NaN. Signed, a positive float's bits win; unsigned, a negative one's."""
     words = [x.k.op(Op.Bitcast, I32, x) for x in values]
     signed, unsigned = (
-        reduce(lambda a, b: (a < b).select(b, a), [word.viewed(dtype) for word in words]) for dtype in (I32, U32)
+        reduce(lambda a, b: (a < b).select(b, a), [word.reinterpreted(dtype) for word in words]) for dtype in (I32, U32)
     )
     return signed.call(Glsl.SMax, unsigned & 0x7FFFFFFF)
 
@@ -73,7 +73,7 @@ def unpack(packed: Sequence[Var], scale: Var, zero: Var | int, bits: int) -> Wei
     if bits == 8:
         return Weights([word ^ 0x80 * EACH_BYTE for word in packed], scale, zero - 128, bits)
     mask = ((1 << bits) - 1) * EACH_BYTE
-    words = [word.viewed(U32) >> shift & mask for word in packed for shift in range(0, 8, bits)]
+    words = [word.reinterpreted(U32) >> shift & mask for word in packed for shift in range(0, 8, bits)]
     return Weights(words, scale, zero, bits)
 
 

@@ -29,7 +29,7 @@ from lahar.graphs.ir.steps import Step, is_literal
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, evaluate
 from lahar.shaders.codegen import bit_fields
-from lahar.shaders.codegen.functions import compute, convert, register_type, unless
+from lahar.shaders.codegen.functions import compute, convert, register_type, where
 from lahar.shaders.codegen.narrow_casts import decode, encode
 from lahar.shaders.codegen.narrow_types import pack
 from lahar.shaders.codegen.places import Move, Place, positioning, reshaping, viewing
@@ -46,7 +46,7 @@ def _size_as_data(k: Builder, size: Size, dtype: DType) -> Var:
     if dtype.itemsize < 8 or is_symbol(size):
         return convert(k.index(size), dtype)
     low, high = (convert(word, U64) for word in k.wide_index(size))
-    return (high << 32 | low).viewed(dtype)
+    return (high << 32 | low).reinterpreted(dtype)
 
 
 def _zero_point(difference: Value) -> int | None:
@@ -122,17 +122,17 @@ class Elements:
 
     def read(self, value: Value, place: Place, given: Mapping[Value, Var], *, exists: bool = False) -> Var:
         """`given` holds what the kernel has worked out by itself for this place: its core or its reductions."""
-        return _Reading(self, given, exists).read(value, place)
+        return _ElementReader(self, given, exists).read(value, place)
 
-    def follow(self, value: Value, place: Place, source: Value) -> Place:
+    def place_in_source(self, value: Value, place: Place, source: Value) -> Place:
         """The place in `source` of an element that only views and gathers bring from there."""
-        reading = _Reading(self, {}, exists=False)
+        reading = _ElementReader(self, {}, exists=False)
         while value is not source:
             move = self._moves.get(value)
             value, place = value.inputs[0], move(place) if move else reading.gathered_from(value, place)
         return place
 
-    def locate(self, value: Value, place: Place) -> None:
+    def hoist_index(self, value: Value, place: Place) -> None:
         """Emits the divisions that an element's index takes, so that a loop which follows need not repeat them."""
         while move := self._moves.get(value):
             value, place = value.inputs[0], move(place)
@@ -166,7 +166,7 @@ class Elements:
         return k.once((operand, place, exists), load) if k.prefetched is None else load()
 
 
-class _Reading:
+class _ElementReader:
     def __init__(self, elements: Elements, given: Mapping[Value, Var], exists: bool) -> None:
         self._elements, self._k, self._given, self._exists = elements, elements.k, given, exists
         self._done: dict[tuple[Value, Place], Var] = {}
@@ -194,7 +194,7 @@ class _Reading:
         clamped = wanted.call(Glsl.SMin, k.index(size - 1)).call(Glsl.SMax, 0)
         varying = any(map(k.varies, place[axis:end]))
         extent = size if below(0, size) else size + 1  # No index is below an empty axis, so loads must clamp.
-        index = k.once(("gather", clamped.id), lambda: k.name(clamped, extent, varying=varying))
+        index = k.once(("gather", clamped.id), lambda: k.symbol(clamped, extent, varying=varying))
         return (*place[:axis], index, *place[end:])
 
     def _other_factor(self, product: Value) -> Value | None:
@@ -212,9 +212,9 @@ class _Reading:
                 return encode(self.read(x, place), value.dtype)
             case Map(function) if function in RELABELLING:
                 return self.read(x, place)
-            case Map("cast") if value.dtype == F32 and (code := self.read(x, place)).id in k.fields:
+            case Map("cast") if value.dtype == F32 and (code := self.read(x, place)).id in k.bit_fields:
                 return bit_fields.as_float(code)
-            case Map("subtract") if (zero := zero_point(value)) and (code := self.read(x, place)).id in k.fields:
+            case Map("subtract") if (zero := zero_point(value)) and (code := self.read(x, place)).id in k.bit_fields:
                 return bit_fields.as_float(code, minus=zero)
             case Map("multiply") if value.dtype == F32 and (kept := self._other_factor(value)) is not None:
                 return self.read(kept, place)
@@ -222,11 +222,11 @@ class _Reading:
                 return compute(function, [self.read(x, place) for x in value.inputs], value.dtype)
             case Bits(width):
                 byte, which = divide(place[-1], 8 // width)
-                return bit_fields.cut(self.read(x, (*place[:-1], byte)), which * width, width)
+                return bit_fields.extract_field(self.read(x, (*place[:-1], byte)), which * width, width)
             case Words():
                 return pack(
                     [self.read(x, (*place[:-1], 4 * place[-1] + i)) for i in range(4)], np.dtype(np.int8)
-                ).viewed(I32)
+                ).reinterpreted(I32)
             case Iota():
                 return convert(k.index(place[0]), dtype)
             case SizeData(sizes):
@@ -241,7 +241,7 @@ class _Reading:
                 ]
                 if k.target.uniform_pointers and len(padded) > 1 and value.dtype == F32 and repr(float(fill)) == "0.0":
                     return _masked(self.read(x, inner), [k.inside(bound) for bound in padded])
-                return unless(k.inside(*padded), self.read(x, inner), fill)
+                return where(k.inside(*padded), self.read(x, inner), fill)
             case Concat(axis):
                 index, result = place[axis], self.read(x, place)
                 for before, part in zip(value.inputs, value.inputs[1:], strict=False):

@@ -37,7 +37,7 @@ def convert(x: Var, dtype: DType) -> Var:
         by_kinds = {"ff": Op.FConvert, "fi": Op.ConvertFToS, "fu": Op.ConvertFToU, "if": Op.ConvertSToF}
         return k.op(by_kinds.get(kinds, Op.ConvertUToF), dtype, x)
     if x.dtype.itemsize == dtype.itemsize:
-        return x.viewed(dtype)
+        return x.reinterpreted(dtype)
     if x.dtype == I32 and dtype.itemsize == 8:
         # Mesa 22 miscompiles a comparison of a sign-extended integer with a negative constant, so it must not see one.
         return k.op(Op.UConvert, dtype, x ^ 1 << 31) - (1 << 31)
@@ -59,7 +59,7 @@ def _truncated(x: Var, dtype: DType) -> Var:
     result = (high << 16) + low - int(np.float32(magic).view(I32))
     if dtype == I32:  # A sum of quantised products goes straight back. Unsigned bits would have another value there.
         x.k.once(("as float", result.id), lambda: whole + 0.0)
-    return result.viewed(dtype)
+    return result.reinterpreted(dtype)
 
 
 def wrap(x: Var, dtype: DType) -> Var:
@@ -110,13 +110,14 @@ def _hidden_identities(function: str, a: Var, b: Var) -> list[Var]:
     zeros = () if function == "subtract" else [k.constant(zero, a.dtype).id for zero in (0.0, -0.0)]
     suspects = a.id in zeros, b.id in zeros or (a.id == b.id and function != "multiply")
     return [
-        (k.pushed("first") < 0).select(k.like(3, x), x) if hide else x for x, hide in zip((a, b), suspects, strict=True)
+        (k.push_constant("first") < 0).select(k.like(3, x), x) if hide else x
+        for x, hide in zip((a, b), suspects, strict=True)
     ]
 
 
 def pack_fp16(low: Var, high: Var) -> Var:
     """A word that holds two floats, which have been rounded."""
-    (word, first), (other, second) = (low.k.halves.get(x.id, (x, None)) for x in (low, high))
+    (word, first), (other, second) = (low.k.fp16_sources.get(x.id, (x, None)) for x in (low, high))
     if (word.id, first, second) == (other.id, 0, 1):
         return word
     if low.k.target.packs_nonfinite:
@@ -137,16 +138,16 @@ def _packed_by_driver(low: Var, high: Var) -> Var:
 def unpack_fp16(word: Var, which: int) -> Var:
     k = word.k
     half = k.part(_convert_fp16(k, Glsl.UnpackHalf2x16, k.module.vector(F32, 2), word.id), which, F32)
-    k.halves[half.id] = word, which
+    k.fp16_sources[half.id] = word, which
     return half
 
 
-def unless(condition: Var | None, x: Var, otherwise: Var | Scalar) -> Var:
+def where(condition: Var | None, x: Var, otherwise: Var | Scalar) -> Var:
     """`x` where the condition holds, which None always does. Two fp16 values in one word are zeroed together."""
     if not condition:
         return x
-    if x.id in x.k.halves and not isinstance(otherwise, Var) and repr(float(otherwise)) == "0.0":
-        word, which = x.k.halves[x.id]
+    if x.id in x.k.fp16_sources and not isinstance(otherwise, Var) and repr(float(otherwise)) == "0.0":
+        word, which = x.k.fp16_sources[x.id]
         return unpack_fp16(condition.select(word, 0), which)
     return condition.select(x, otherwise)
 
@@ -168,7 +169,7 @@ def _convert_fp16(k: Builder, function: Glsl, type_: int, operand: int) -> int:
 
 def _shift(x: Var, by: Var, bits: int, *, left: bool) -> Var:
     """By the width of the type or more, or by less than nothing, only the sign is left."""
-    fits = by.viewed(np.dtype(f"u{by.dtype.itemsize}")) < bits
+    fits = by.reinterpreted(np.dtype(f"u{by.dtype.itemsize}")) < bits
     if not left and x.dtype.kind == "i":
         return x >> fits.select(by, bits - 1)
     return fits.select(x << by if left else x >> by, 0)
@@ -219,7 +220,9 @@ def _corrected_quotient(a: Var, b: Var) -> Var:
     quotient = _refined_quotient(*(k.op(Op.Bitcast, F32, word & 0x807FFFFF | 0x3F800000) for word in words))
     bits = k.op(Op.Bitcast, I32, quotient)
     above, below, own = (word >> 23 & 255 for word in (*words, bits))
-    normal = reduce(Var.__and__, ((exponent - 1).viewed(U32) < 254 for exponent in (above, below, own + above - below)))
+    normal = reduce(
+        Var.__and__, ((exponent - 1).reinterpreted(U32) < 254 for exponent in (above, below, own + above - below))
+    )
     return normal.select(k.op(Op.Bitcast, F32, bits + (above - below << 23)), a / b)
 
 

@@ -17,7 +17,7 @@ INFINITY, NAN = 0x7F800000, 0x7FC00000
 def decode(code: Var, dtype: DType) -> Var:
     if (wide := wide_type(dtype)) != F32:
         spare = 32 - int(limits(dtype).bits)
-        return code.viewed(register_type(wide)) << spare >> spare
+        return code.reinterpreted(register_type(wide)) << spare >> spare
     return code.k.op(Op.Bitcast, F32, code << 16 if dtype == BFLOAT16 else _float32_bits(code, dtype))
 
 
@@ -38,7 +38,7 @@ def _float32_bits(code: Var, dtype: DType) -> Var:
 def encode(x: Var, dtype: DType) -> Var:
     k, info = x.k, limits(dtype)
     if wide_type(dtype) != F32:
-        return x.viewed(U32) & (1 << int(info.bits)) - 1
+        return x.reinterpreted(U32) & (1 << int(info.bits)) - 1
     bits = k.op(Op.Bitcast, U32, x)
     if dtype == E8M0:  # Cast rounds to it in several ways, and does that itself. Only powers of two come here.
         return bits >> 23 & 255

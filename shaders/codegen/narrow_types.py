@@ -17,9 +17,9 @@ def extract(word: Var, part: Var | int, dtype: DType) -> Var:
     bits = 8 * dtype.itemsize
     if dtype == F16:
         return unpack_fp16(word, part) if isinstance(part, int) else unpack_fp16(word >> part * bits, 0)
-    number = word.viewed(U32 if dtype == BOOL else register_type(dtype)) << 32 - bits - part * bits >> 32 - bits
+    number = word.reinterpreted(U32 if dtype == BOOL else register_type(dtype)) << 32 - bits - part * bits >> 32 - bits
     if dtype.kind == "u" and isinstance(part, int):
-        word.k.fields[number.id] = BitField(word, part * bits, bits)
+        word.k.bit_fields[number.id] = BitField(word, part * bits, bits)
     return convert(number, register_type(dtype))
 
 

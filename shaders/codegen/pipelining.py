@@ -26,8 +26,8 @@ class Pipeline:
     def __init__(self, k: Builder, tensors: Tensors, count: Size, read: Callable[[Size], object]) -> None:
         self._k, self._tensors, self._count = k, tensors, count
         # It stands for any iteration's number in the loads' positions, and is later replaced by a real one.
-        self._any = k.name(k.index(0), 2 if count == 1 else count, varying=False)
-        with tensors.noting() as loads:
+        self._any = k.symbol(k.index(0), 2 if count == 1 else count, varying=False)
+        with tensors.recording_loads() as loads:
             read(self._any)
         self._loads = [load for load in loads if symbols(self._any) <= symbols(load.position)]
         with prefetching(k) as finish:

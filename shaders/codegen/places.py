@@ -14,7 +14,7 @@ from typing import TypeAlias
 from lahar.graphs.ir.layout import Layout, dense
 from lahar.graphs.ir.primitives import View
 from lahar.graphs.ir.sizes import (
-    REMEMBERED,
+    CACHED_RESULTS,
     Atom,
     Division,
     Shape,
@@ -60,7 +60,7 @@ def viewing(view: View) -> Move:
 
 def reshaping(shape: Shape, other: Shape) -> Move:
     """Returns the function from a place in one shape to the same element's place in another."""
-    parts = [(own, cache(partial(_moved, shape[own], other[to]))) for own, to in runs(shape, other)]
+    parts = [(own, cache(partial(_moved, shape[own], other[to]))) for own, to in matching_axis_groups(shape, other)]
 
     def move(place: Place) -> Place:
         result: Place = ()
@@ -75,7 +75,7 @@ def _moved(shape: Shape, other: Shape, place: Place) -> Place:
     return place if shape == other else unravel(dense(shape).position(place), dense(other))
 
 
-def runs(shape: Shape, other: Shape) -> list[tuple[slice, slice]]:
+def matching_axis_groups(shape: Shape, other: Shape) -> list[tuple[slice, slice]]:
     """Cuts the axes of two shapes with as many elements into the shortest runs that have as many, too."""
     return [(slice(a, b), slice(c, d)) for (a, c), (b, d) in pairwise(_cuts(shape, other))]
 
@@ -121,12 +121,12 @@ def without_remainders(index: Size) -> Size:
     return polynomial(parts)
 
 
-@lru_cache(maxsize=REMEMBERED)
+@lru_cache(maxsize=CACHED_RESULTS)
 def _lacks_remainders(atoms: tuple[Atom, ...]) -> bool:
     return not any(isinstance(atom, Division) and atom.remainder for atom in atoms)
 
 
-@lru_cache(maxsize=REMEMBERED)
+@lru_cache(maxsize=CACHED_RESULTS)
 def _expanded(atoms: tuple[Atom, ...]) -> Size:
     return product(
         without_remainders(atom.numerator - atom.numerator // atom.divisor * atom.divisor)

@@ -29,7 +29,7 @@ def quarter_turns(x: Var) -> list[Var]:
     for part in HALF_PI:  # Cody and Waite's method. It makes an infinity NaN.
         rest = x.k.exact(whole.call(Glsl.Fma, -part, rest))
     usual = turns, rest
-    return _seldom((size > SMALL_ANGLE) & (size < math.inf), lambda: _payne_hanek(x), usual)
+    return _rare_branch((size > SMALL_ANGLE) & (size < math.inf), lambda: _payne_hanek(x), usual)
 
 
 def _payne_hanek(x: Var) -> list[Var]:
@@ -46,7 +46,7 @@ def _payne_hanek(x: Var) -> list[Var]:
 
     low = significand * middle + _high_product(significand, least)
     carry = (low < significand * middle).select(k.constant(1, U32), 0)
-    high = (significand * most + _high_product(significand, middle) + carry).viewed(I32)
+    high = (significand * most + _high_product(significand, middle) + carry).reinterpreted(I32)
     turns, fraction = high + (1 << 29) >> 30, high << 2 >> 2
     rest = (k.op(Op.ConvertSToF, F32, fraction) + k.op(Op.ConvertUToF, F32, low) * 2.0**-32) * (math.pi * 2.0**-31)
     return [(x < 0).select(-each, each) for each in (turns, rest)]
@@ -87,7 +87,7 @@ def fmod(a: Var, b: Var, divide: Callable[[Var, Var], Var]) -> Var:
         return [power]
 
     is_large = (gap > digits) | (sizes[1] < 1 << digits)
-    (power,) = _seldom(is_large, power_by_squaring, [k.like(1, n) << (gap & limits.bits - 1)])
+    (power,) = _rare_branch(is_large, power_by_squaring, [k.like(1, n) << (gap & limits.bits - 1)])
     rest = times(m, power)
     rest = (rest < 0).select(rest + n, rest)
 
@@ -109,7 +109,7 @@ def _nearest(x: Var) -> tuple[Var, Var]:
     return k.op(Op.Bitcast, integer, x + large) - k.op(Op.Bitcast, integer, large), x + large - large
 
 
-def _seldom(condition: Var, compute: Callable[[], Sequence[Var]], usual: Sequence[Var]) -> list[Var]:
+def _rare_branch(condition: Var, compute: Callable[[], Sequence[Var]], usual: Sequence[Var]) -> list[Var]:
     """What `compute` gives where the condition holds, and `usual` elsewhere. It branches, unless prefetching."""
     k = condition.k
     if k.prefetched is not None:
@@ -122,4 +122,4 @@ def _seldom(condition: Var, compute: Callable[[], Sequence[Var]], usual: Sequenc
                 cell.set(value)
         return [cell.get() for cell in cells]
 
-    return k.once(("seldom", condition.id, *(x.id for x in usual)), branch)
+    return k.once(("rare branch", condition.id, *(x.id for x in usual)), branch)

@@ -48,7 +48,7 @@ class Tensors:
         self.windows = {n: Window(x, k.wave, k.group, set()) for n, x in pages.items() if n not in self._unbound}
         self.loaded: Mapping[Load, Sequence[Var]] = {}
         """The `words` of loads that were made earlier (pipelining.py)."""
-        self._noted: dict[Load, None] | None = None
+        self._recorded: dict[Load, None] | None = None
         self._addresses = Addresses(k, self.slots) if k.target.uniform_pointers else None
 
     def load(self, tensor: int, index: Size, *, exists: bool = False) -> Var:
@@ -71,11 +71,11 @@ class Tensors:
         return self._load(tensor, index, 4 // dtype.itemsize, self._k.index(index) & 4 // dtype.itemsize - 1)
 
     @contextmanager
-    def noting(self) -> Iterator[Iterable[Load]]:
+    def recording_loads(self) -> Iterator[Iterable[Load]]:
         """Gives the loads from buffers that are made inside, in their order."""
-        self._noted = {}
-        yield self._noted
-        self._noted = None
+        self._recorded = {}
+        yield self._recorded
+        self._recorded = None
 
     def words(self, load: Load) -> list[Var]:
         """All that a load brings: whole elements, or words of narrower ones."""
@@ -102,7 +102,10 @@ class Tensors:
         """Stores each (index, value, condition) in a result. If its rows are `padded`, a vector may overrun one."""
         if self._addresses and self._dtypes[tensor] == F32 and len(elements) > 2:
             (index, _, condition), *rest = elements
-            elements = [(index, self._addresses.after_all([value for _, value, _ in elements]), condition), *rest]
+            elements = [
+                (index, self._addresses.depending_on_all([value for _, value, _ in elements]), condition),
+                *rest,
+            ]
         indices = [without_remainders(index) for index, _, _ in elements]
         conditions = [condition and condition.id for _, _, condition in elements]
         widths = [
@@ -133,12 +136,12 @@ class Tensors:
         With no scatter instruction, lavapipe takes a test and an address for each lane. It spares those only where the
         lanes agree on a place in a bound buffer.
         """
-        k, is_whole = self._k, padded or condition is None or condition.id in self._k.agreed
+        k, is_whole = self._k, padded or condition is None or condition.id in self._k.uniform_conditions
         if not k.is_one_vector or k.diverged or k.target.has_scatter or tensor in self._unbound:
             return False
         if self._dtypes[tensor] != F32 or not is_whole or not k.starts_vector(first := index - k.lane):
             return False
-        with k.when(condition and (condition if condition.id in k.agreed else k.broadcast(condition, 0))):
+        with k.when(condition and (condition if condition.id in k.uniform_conditions else k.broadcast(condition, 0))):
             lanes = [k.broadcast(value, lane) for lane in range(k.lanes)]
             halves = (k.vector(lanes[lane : lane + 2]) for lane in range(0, k.lanes, 2))
             pairs = [Var(k, k.pure(Op.Bitcast, k.module.scalar(U64), x), U64) for x in halves]
@@ -153,7 +156,7 @@ class Tensors:
         if not self._addresses or self._dtypes[tensor] != F32 or tensor in self.windows or len(indices) < 2:
             return False
         conditions = [condition for _, _, condition in elements]
-        whole = padded or all(x is None or x.id in k.agreed for x in conditions)
+        whole = padded or all(x is None or x.id in k.uniform_conditions for x in conditions)
         if not (self.pairs_stores and whole and all(k.starts_vector(index - k.lane) for index in indices)):
             return False
         firsts = [index - k.lane for index in indices]
@@ -171,8 +174,8 @@ class Tensors:
         load, dtype = Load(tensor, index, width), self._dtypes[tensor]
         each = max(4 // dtype.itemsize, 1)
         which, part = divmod(component, each) if isinstance(component, int) else (0, component)
-        if self._noted is not None:
-            self._noted[load] = None
+        if self._recorded is not None:
+            self._recorded[load] = None
         word = self.loaded[load][which] if load in self.loaded else self._word(load, which)
         return narrow_types.extract(word, part, dtype) if each > 1 else word
 
@@ -231,15 +234,15 @@ class Tensors:
         k = self._k
         position, count = k.index(index // width), ceil_div(self._counts[tensor], width)
         if not (window := self.windows.get(tensor)):
-            return [(position, None if below(index // width, count) else k.last(count), None)]
+            return [(position, None if below(index // width, count) else k.last_index(count), None)]
         window.reach.update([index, index + width - 1])
-        position -= k.pushed(f"start{tensor}") / width
-        last = (k.pushed(f"length{tensor}") - 1) / width
+        position -= k.push_constant(f"start{tensor}") / width
+        last = (k.push_constant(f"length{tensor}") - 1) / width
         if window.pages == 1:
             return [(position, last, None)]
         size = k.target.binding_bytes // self._dtypes[tensor].itemsize // width
         return [
-            (position - start, (last - start).call(Glsl.SMin, size - 1), (position - start).viewed(U32) < size)
+            (position - start, (last - start).call(Glsl.SMin, size - 1), (position - start).reinterpreted(U32) < size)
             for start in range(0, window.pages * size, size)
         ]
 

@@ -15,14 +15,14 @@ A larger window is taken a part at a time, in a loop, so that its weights need n
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product as combinations
+from itertools import product as cartesian_product
 from typing import Self
 
 from lahar.graphs.ir.layout import Layout
 from lahar.graphs.ir.primitives import Reduce, slides
 from lahar.graphs.ir.sizes import Size, ceil_div
 from lahar.shaders.codegen.elements import Elements, KernelSpec
-from lahar.shaders.codegen.functions import register_type, unless
+from lahar.shaders.codegen.functions import register_type, where
 from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.codegen.spread import Spread, spread
 from lahar.shaders.kernels.base import KernelConfig, Problem
@@ -39,7 +39,7 @@ class Depthwise(KernelConfig):
     name = "depthwise"
     primitives = (Reduce,)
 
-    share: Spread
+    spread: Spread
     """How the fastest axis, which is usually the channels', and the blocks are divided among a workgroup's lanes."""
     height: int
     width: int
@@ -77,12 +77,12 @@ class Depthwise(KernelConfig):
         slower = [axis for axis in reversed(source.order) if core.shape[axis] != 1][1:]
         block = [dict(zip(slower, (self.width, self.height), strict=False)).get(axis, 1) for axis in range(source.rank)]
         grid = Layout(source.order, tuple(map(ceil_div, core.shape, block)))
-        elements = Elements(spec, ceil_div(grid.count, self.share.width), self.share.lanes)
+        elements = Elements(spec, ceil_div(grid.count, self.spread.width), self.spread.lanes)
         k = elements.k
 
         outputs: list[tuple[Place, list[tuple[Size, Size]]]] = []
-        for offset in combinations(*map(range, block)):
-            for number in self.share.indices(k.group, k.lane):
+        for offset in cartesian_product(*map(range, block)):
+            for number in self.spread.indices(k.group, k.lane):
                 place = tuple(i * n + j for i, n, j in zip(unravel(number, grid), block, offset, strict=True))
                 bounds = [(place[axis], core.shape[axis]) for axis, n in enumerate(block) if n > 1]
                 outputs.append((place, [(number, grid.count), *bounds]))
@@ -92,10 +92,10 @@ class Depthwise(KernelConfig):
         with k.loop(ceil_div(window.count, unrolled)) as iteration:
             totals = [accumulator.get() for accumulator in accumulators]
             taps = [(tap, unravel(tap, window)) for tap in (iteration * unrolled + i for i in range(unrolled))]
-            for (tap, shift), (number, (start, _)) in combinations(taps, enumerate(outputs)):
+            for (tap, shift), (number, (start, _)) in cartesian_product(taps, enumerate(outputs)):
                 place = tuple(i + j for i, j in zip(start, shift, strict=True))
                 more = accumulate(elements, spec.step, core, totals[number], place, {})
-                totals[number] = unless(k.inside((tap, window.count)), more, totals[number])
+                totals[number] = where(k.inside((tap, window.count)), more, totals[number])
             for accumulator, total in zip(accumulators, totals, strict=True):
                 accumulator.set(total)
 

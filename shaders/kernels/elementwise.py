@@ -46,7 +46,7 @@ class Elementwise(KernelConfig):
         *(Gather, PoolRows, IndexedWeights),
     )
 
-    share: Spread
+    spread: Spread
     """How a workgroup's stretch of the result is divided among its lanes."""
 
     @classmethod
@@ -60,9 +60,9 @@ class Elementwise(KernelConfig):
 
     def build(self, spec: KernelSpec) -> Elements:
         layout, vector_width = spec.layouts[spec.step.result], spec.target.vector_width
-        elements = Elements(spec, ceil_div(layout.count, self.share.width), self.share.lanes)
+        elements = Elements(spec, ceil_div(layout.count, self.spread.width), self.spread.lanes)
         # The bound is rounded up to whole vectors, so that the last vector is stored like any other.
         k, padded_count = elements.k, ceil_div(layout.count, vector_width) * vector_width
-        indices = self.share.indices(k.group, k.lane)
+        indices = self.spread.indices(k.group, k.lane)
         elements.write([(unravel(i, layout), {}, k.inside((i, padded_count))) for i in indices])
         return elements

@@ -25,7 +25,7 @@ from lahar.graphs.ir.primitives import LinearAttention
 from lahar.graphs.ir.sizes import Size, ceil_div
 from lahar.graphs.ir.values import Value
 from lahar.shaders.codegen.elements import Elements, KernelSpec
-from lahar.shaders.codegen.functions import unless
+from lahar.shaders.codegen.functions import where
 from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.codegen.spread import Spread
 from lahar.shaders.kernels.base import KernelConfig, Problem
@@ -39,7 +39,7 @@ LONGEST_COLUMN = 256
 INDEPENDENT_SUMS = 4
 """How many sums a lane adds to in turn, so that a multiply-add need not wait for the one before it."""
 
-Tile = list[list[Var]]
+StatePart = list[list[Var]]
 """A lane's part of S, by row and then by column."""
 
 
@@ -110,20 +110,20 @@ class _Emitter:
         shuffles = rows.lanes > 1 and spec.target.subgroup > 1 and lanes % spec.target.subgroup == 0
         self.elements = Elements(spec, grid.count, lanes, subgroups=shuffles)
         self._k = k = self.elements.k
-        self._batch, self._head, block = map(k.bounded, unravel(k.group, grid), grid.extents)
+        self._batch, self._head, block = map(k.assume_below, unravel(k.group, grid), grid.extents)
         self._row_group = rows.lanes, columns.lanes
         self._member = k.lane // columns.lanes
         runs = range(int(ceil_div(self._size, rows.width)))
         self._rows = [row for run in runs for row in rows.indices(run, self._member)]
         self._columns = columns.indices(block, k.lane % columns.lanes)
 
-    def load_state(self) -> Tile:
+    def load_state(self) -> StatePart:
         return [
             [self._in_row(self._state, (self._batch, *self._in_state(row, column)), row) for column in self._columns]
             for row in self._rows
         ]
 
-    def update(self, state: Tile, token: Size) -> Tile:
+    def update(self, state: StatePart, token: Size) -> StatePart:
         """S after one more token."""
         place, read = (self._batch, token, self._head), self.elements.read
         keys, update = self._vector(self._keys, token), [read(self._values, (*place, j), {}) for j in self._columns]
@@ -140,7 +140,7 @@ class _Emitter:
             for row, key in zip(state, keys, strict=True)
         ]
 
-    def store_result(self, state: Tile, token: Size) -> None:
+    def store_result(self, state: StatePart, token: Size) -> None:
         """Emits scale * q @ S for each query of the head. The first lane of a row group stores it."""
         if not any(result.primitive.result_index == 0 for result in self._spec.step.results):
             return
@@ -156,7 +156,7 @@ class _Emitter:
             ]
             self._store(0, stores)
 
-    def store_state(self, state: Tile, slot: Size) -> None:
+    def store_state(self, state: StatePart, slot: Size) -> None:
         places = product(range(len(self._rows)), range(len(self._columns)))
         stores = [
             (
@@ -168,7 +168,7 @@ class _Emitter:
         ]
         self._store(1, stores)
 
-    def _times(self, vector: Sequence[Var], state: Tile) -> list[Var]:
+    def _times(self, vector: Sequence[Var], state: StatePart) -> list[Var]:
         """vector @ S, for this lane's columns."""
         ways, sums = min(max(INDEPENDENT_SUMS // len(self._columns), 1), len(state)), []
         for column in zip(*state, strict=True):
@@ -185,7 +185,7 @@ class _Emitter:
     def _in_row(self, x: Value, place: Place, row: Size) -> Var:
         """An element that belongs to a row of S, or zero if S has no such row."""
         inside = self._k.inside((row, self._size))
-        return unless(inside, self.elements.read(x, place, {}, exists=inside is None and x is not self._state), 0)
+        return where(inside, self.elements.read(x, place, {}, exists=inside is None and x is not self._state), 0)
 
     def _in_state(self, row: Size, column: Size) -> Place:
         return (self._head, column, row) if self.primitive.transposed else (self._head, row, column)

@@ -91,10 +91,10 @@ class MergeByRank(KernelConfig):
         with k.loop(merge.fan_in or ceil_div(length, merge.run)) as run:
             start, found = block * width + run * merge.run, k.index(0)
             for step in reversed([1 << power for power in range(merge.run.bit_length())]):
-                probe = k.name(found + (step - 1), 2 * merge.run) if merge.run > 1 else 0
+                probe = k.symbol(found + (step - 1), 2 * merge.run) if merge.run > 1 else 0
                 found = goes_before(start + probe, k.inside((probe, merge.run))).select(found + step, found)
             rank.set(rank.get() + found)
 
         with k.when(k.inside((number, grid.count))):
-            store_sorted(elements, spec, line, block, k.name(rank.get(), width), key, mine)
+            store_sorted(elements, spec, line, block, k.symbol(rank.get(), width), key, mine)
         return elements

@@ -11,7 +11,7 @@ from lahar.graphs.ir.sizes import ceil_div
 from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.values import Value
 from lahar.shaders.codegen.elements import Elements
-from lahar.shaders.codegen.functions import register_type, unless
+from lahar.shaders.codegen.functions import register_type, where
 from lahar.shaders.codegen.places import unravel
 from lahar.shaders.codegen.spread import spread
 from lahar.shaders.kernels.reduction import accumulate, vectors_per_iteration
@@ -30,7 +30,7 @@ def sum_prologue(elements: Elements, step: Step) -> dict[Value, Var]:
             total = accumulator.get()
             for index in share.indices(iteration, k.lane):
                 more = accumulate(elements, step, value, total, unravel(index, row), sums)
-                total = unless(k.inside((index, row.count)), more, total)
+                total = where(k.inside((index, row.count)), more, total)
             accumulator.set(total)
         (sums[value],) = all_reduce(Var.__add__, [accumulator.get()], k.lanes)
     if sums:  # What follows from the sums alone, such as a square root, is thus emitted before the loop and not in it.

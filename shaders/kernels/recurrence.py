@@ -76,14 +76,14 @@ class SteppedRecurrence(KernelConfig):
         grid = dense((ceil_div(result.inputs[0].shape[2], lanes), ceil_div(batch, self.rows)))
         elements = Elements(spec, grid.count, lanes, waves=1 + steps * len(substeps))
         k = elements.k
-        panel, tile = map(k.bounded, unravel(k.group, grid), grid.extents)
-        cells, unit = _Emitter(spec, elements, tile, self.rows), panel * lanes + k.lane
+        panel, tile = map(k.assume_below, unravel(k.group, grid), grid.extents)
+        kernel, unit = _Emitter(spec, elements, tile, self.rows), panel * lanes + k.lane
         with k.when(k.index(k.wave).equals(0)):
-            cells.start(0, unit)
-        begun, number = divide(k.wave + len(substeps) - 1, len(substeps))
+            kernel.start(0, unit)
+        steps_begun, number = divide(k.wave + len(substeps) - 1, len(substeps))
         for substep in substeps:
-            with k.when((k.index(begun) > 0) & k.index(number).equals(substeps.index(substep))):
-                cells.advance(substep, k.clamp(begun - 1, steps), unit)
+            with k.when((k.index(steps_begun) > 0) & k.index(number).equals(substeps.index(substep))):
+                kernel.advance(substep, k.clamp(steps_begun - 1, steps), unit)
         return elements
 
 
@@ -114,7 +114,10 @@ class PersistentRecurrence(KernelConfig):
         for rows in ROWS if bound > 1 else ():
             iterations = 1 + substeps * panels * (1 + hidden // _unroll_factor(target, hidden, rows))
             most = ((target.loop_iterations or LONGEST_LOOP) - panels) // iterations
-            fits = _reads_back(target, problem.core) or 2 * parts * rows * panels * lanes * size <= target.shared_bytes
+            fits = (
+                _reads_state_from_result(target, problem.core)
+                or 2 * parts * rows * panels * lanes * size <= target.shared_bytes
+            )
             if fits and most > 1:
                 yield cls(rows, lanes, min(most, 1 << bound.bit_length() - 1, LONGEST_SPAN))
 
@@ -129,19 +132,21 @@ class PersistentRecurrence(KernelConfig):
         steps, batch, _ = result.inputs[2].shape
         elements = Elements(spec, ceil_div(batch, self.rows), self.lanes, waves=ceil_div(steps, self.span))
         k, start = elements.k, elements.k.wave * self.span
-        cells = (_Emitter if _reads_back(spec.target, result) else _SharingEmitter)(spec, elements, k.group, self.rows)
-        with k.loop(cells.panels) as panel:
-            cells.start(start, panel * self.lanes + k.lane)
+        kernel = (_Emitter if _reads_state_from_result(spec.target, result) else _SharedMemoryEmitter)(
+            spec, elements, k.group, self.rows
+        )
+        with k.loop(kernel.panels) as panel:
+            kernel.start(start, panel * self.lanes + k.lane)
         counter = k.cell(k.index(0))
-        with k.repeat(self.span, together=True) as again:
-            step = k.name(counter.get(), self.span, varying=False)
-            time = k.bounded(start + step, steps)
+        with k.do_while(self.span, uniform=True) as again:
+            step = k.symbol(counter.get(), self.span, varying=False)
+            time = k.assume_below(start + step, steps)
             for substep in _substeps(result):
-                cells.wait()
-                with k.loop(cells.panels) as number:
+                kernel.synchronize()
+                with k.loop(kernel.panels) as number:
                     # Odd steps go backwards, and so begin with the weights that are still in the cache.
-                    panel = k.bounded(number + step % 2 * (cells.panels - 1 - 2 * number), cells.panels)
-                    cells.advance(substep, time, panel * self.lanes + k.lane)
+                    panel = k.assume_below(number + step % 2 * (kernel.panels - 1 - 2 * number), kernel.panels)
+                    kernel.advance(substep, time, panel * self.lanes + k.lane)
             counter.set(following := k.index(step + 1))
             again((following < self.span) & (k.index(time + 1) < k.index(steps)))
         return elements
@@ -166,7 +171,7 @@ class _Emitter:
             places = product(range(len(self._primitive.parts)), range(len(self._sequences)))
             self._store(0, unit, {(part, row): self._initial(part, row, unit) for part, row in places})
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         """Orders the stores of a workgroup that is one CPU vector before its later loads."""
         words = Scope.Subgroup, Scope.Subgroup, ACQUIRE_RELEASE_BUFFERS
         self._k.statement(Op.ControlBarrier, *map(self._k.module.word, words))
@@ -253,7 +258,7 @@ class _Emitter:
         return self._k.once(("weight", place), lambda: self._elements.read(self._weights, place, {}, exists=True))
 
 
-class _SharingEmitter(_Emitter):
+class _SharedMemoryEmitter(_Emitter):
     """It keeps the state in shared memory too, and finds it there.
 
     Even and odd entries have their own copies, so that a substep overwrites nothing that other lanes still read.
@@ -271,7 +276,7 @@ class _SharingEmitter(_Emitter):
             value = is_first.select(self._initial(part, row, unit), self._load(time, part, row, unit))
             self._shared[self._copies.position((time % 2, part, row, unit))] = [value]
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         barrier(self._k, Scope.Subgroup if self._k.lanes == self._k.subgroup else Scope.Workgroup)
 
     def advance(self, substep: Substep, time: Size, unit: Size) -> Parts:
@@ -289,7 +294,7 @@ def _substeps(recurrence: Value) -> tuple[Substep, ...]:
     return recurrence.primitive.substeps
 
 
-def _reads_back(target: Target, recurrence: Value) -> bool:
+def _reads_state_from_result(target: Target, recurrence: Value) -> bool:
     """Whether the state is better read from the result. Lavapipe checks bounds in shared memory, but no address."""
     return target.uniform_pointers and recurrence.dtype == F32
 
@@ -310,4 +315,4 @@ def _time(problem: Problem, rows: int, groups: int, units: int, dispatches: int)
     cores = CPU_CORES if target.subgroup_is_simd else target.cores
     units = max(math.ceil(groups / cores) * units, 0 if target.subgroup_is_simd else BUSY_LANES)
     loads = (times - 1) * gates * hidden * units
-    return loads * (rows + target.balance / 4) + dispatches * target.dispatch_cost / cores
+    return loads * (rows + target.machine_balance / 4) + dispatches * target.dispatch_cost / cores

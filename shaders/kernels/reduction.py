@@ -31,7 +31,7 @@ from lahar.graphs.ir.steps import Step
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
 from lahar.shaders.codegen.elements import Elements, KernelSpec
-from lahar.shaders.codegen.functions import compute, register_type, unless
+from lahar.shaders.codegen.functions import compute, register_type, where
 from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.codegen.spread import Spread, spread
 from lahar.shaders.kernels.base import KernelConfig, Problem
@@ -201,7 +201,7 @@ class _Emitter:
                 total = accumulator.get()
                 for index, offset in offsets:
                     more = accumulate(self.elements, self._step, value, total, row.place(offset), row.reduced)
-                    total = unless(k.inside((index, self._row_layout.count)), more, total)
+                    total = where(k.inside((index, self._row_layout.count)), more, total)
                 accumulator.set(total)
         totals = all_reduce(combine, [each.get() for each in accumulators], self._along.lanes, self._lane_stride)
         for row, total in zip(self._rows, totals, strict=True):

@@ -46,8 +46,8 @@ class _Axis(NamedTuple):
         inside = (k.like(-1, place) <= place) & (place <= size)
         place = (place > 0).select((place < size - 1).select(place, size - 1), 0)
         floor = place.call(Glsl.Floor)
-        indices = [(convert(floor, I32) + i).call(Glsl.UMin, k.last(self.size)) for i in range(2)]
-        names = [k.once(("corner", x.id), partial(k.name, x, self.size, varying=k.varies(cell))) for x in indices]
+        indices = [(convert(floor, I32) + i).call(Glsl.UMin, k.last_index(self.size)) for i in range(2)]
+        names = [k.once(("corner", x.id), partial(k.symbol, x, self.size, varying=k.varies(cell))) for x in indices]
         return inside, [(names[0], 1 - (place - floor)), (names[1], place - floor)]
 
 
@@ -56,7 +56,7 @@ class RoiPoolKernel(KernelConfig):
     name = "roi_pool"
     primitives = (RoiPool,)
 
-    share: Spread
+    spread: Spread
     """How a run of a region's result is divided among a workgroup's lanes."""
 
     @classmethod
@@ -68,14 +68,14 @@ class RoiPoolKernel(KernelConfig):
         assert isinstance(primitive, RoiPool)
         images, numbers, regions = result.inputs
         inner, layout = dense(result.shape[1:]), spec.layouts[result]
-        grid = (result.shape[0], ceil_div(inner.count, self.share.width))
-        elements = Elements(spec, product(grid), self.share.lanes, waves=ceil_div(primitive.most, WAVE))
+        grid = (result.shape[0], ceil_div(inner.count, self.spread.width))
+        elements = Elements(spec, product(grid), self.spread.lanes, waves=ceil_div(primitive.most, WAVE))
         k, wave = elements.k, elements.k.wave
-        region, run = (k.bounded(i, n) for i, n in zip(unravel(k.group, dense(grid)), grid, strict=True))
-        indices = self.share.indices(run, k.lane)
+        region, run = (k.assume_below(i, n) for i, n in zip(unravel(k.group, dense(grid)), grid, strict=True))
+        indices = self.spread.indices(run, k.lane)
         places = [unravel(index, inner) for index in indices]
-        number = elements.read(numbers, (region,), {}).call(Glsl.UMin, k.last(images.shape[0]))
-        image = k.name(number, images.shape[0], varying=False)
+        number = elements.read(numbers, (region,), {}).call(Glsl.UMin, k.last_index(images.shape[0]))
+        image = k.symbol(number, images.shape[0], varying=False)
         down, across = (
             _Axis(images.shape[1 + i], *(elements.read(regions, (region, field, i), {}) for field in range(3)))
             for i in range(2)
@@ -95,7 +95,7 @@ class RoiPoolKernel(KernelConfig):
         end = (convert(down.samples, I32) * width).call(Glsl.SMin, first + WAVE)
         with k.when(first < end):
             row, column = k.cell(first / width.call(Glsl.SMax, 1)), k.cell(compute("fmod", [first, width], I32))
-            with k.repeat(WAVE) as again:
+            with k.do_while(WAVE) as again:
                 y, x = row.get(), column.get()
                 for (cell_y, cell_x, channel), accumulator in zip(places, accumulators, strict=True):
                     (has_row, rows), (has_column, columns) = down.corners(cell_y, y), across.corners(cell_x, x)

@@ -31,15 +31,15 @@ WAVE = 16384
 class Updates:
     """A scatter's updates, cut along its axis into waves of equal length. Both scatter kernels work through this."""
 
-    def __init__(self, spec: KernelSpec, lanes: int, *, lane_each: bool) -> None:
-        """With `lane_each` every update of a wave has a lane, and otherwise every line does."""
+    def __init__(self, spec: KernelSpec, lanes: int, *, lane_per_update: bool) -> None:
+        """With `lane_per_update` every update of a wave has a lane, and otherwise every line does."""
         result = self._result = spec.step.result
         assert isinstance(result.primitive, Scatter)
         self._axis, self._function, shape = result.primitive.axis, result.primitive.function, result.inputs[2].shape
         self._layout, self.count = spec.layouts[result], shape[self._axis]
         waves = ceil_div(self.count, WAVE)
         length = ceil_div(self.count, waves)
-        grid = dense(replaced(shape, self._axis, length if lane_each else 1))
+        grid = dense(replaced(shape, self._axis, length if lane_per_update else 1))
 
         self.elements = Elements(spec, ceil_div(grid.count, lanes), lanes, waves=waves)
         k, wave, group = self.elements.k, self.elements.k.wave, self.elements.k.group
@@ -48,16 +48,16 @@ class Updates:
         self.first = self.start + k.index(self._line[self._axis])
         """The number of this lane's first update."""
         inside = k.inside((group * lanes + k.lane, grid.count))
-        self.busy = self.first < self.end if inside is None else inside & (self.first < self.end)
+        self.has_work = self.first < self.end if inside is None else inside & (self.first < self.end)
 
     def index(self, number: Var) -> Var:
         return self._read(1, number)
 
-    def is_wanted(self, index: Var) -> Var:
-        return index.viewed(U32) < index.k.index(self._result.shape[self._axis])
+    def is_in_range(self, index: Var) -> Var:
+        return index.reinterpreted(U32) < index.k.index(self._result.shape[self._axis])
 
     def target(self, index: Var) -> Place:
-        return replaced(self._line, self._axis, index.k.computed(index, self._result.shape[self._axis]))
+        return replaced(self._line, self._axis, index.k.clamped_symbol(index, self._result.shape[self._axis]))
 
     def current(self, target: Place) -> Var:
         """What the result holds there, or anything if updates replace it."""
@@ -73,7 +73,7 @@ class Updates:
         self.elements.store(self._result, target, value)
 
     def _read(self, position: int, number: Var) -> Var:
-        place = replaced(self._line, self._axis, number.k.computed(number, self.count))
+        place = replaced(self._line, self._axis, number.k.clamped_symbol(number, self.count))
         return self.elements.read(self._result.inputs[position], place, {})
 
 
@@ -99,13 +99,13 @@ class SerialScatter(KernelConfig):
         return max(problem.sizes(problem.core.inputs[2].shape[scatter.axis]), 1)
 
     def build(self, spec: KernelSpec) -> Elements:
-        updates = Updates(spec, self.lanes, lane_each=False)
+        updates = Updates(spec, self.lanes, lane_per_update=False)
         k = updates.elements.k
         numbers = k.cell(updates.first)
-        with k.when(updates.busy), k.repeat(WAVE) as again:
+        with k.when(updates.has_work), k.do_while(WAVE) as again:
             number = numbers.get()
             index = updates.index(number)
-            with k.when(updates.is_wanted(index)):
+            with k.when(updates.is_in_range(index)):
                 target = updates.target(index)
                 updates.store(target, updates.applied(updates.current(target), number))
             numbers.set(number + 1)
@@ -120,7 +120,7 @@ class UniqueScatter(KernelConfig):
     name = "unique_scatter"
     primitives = (Scatter,)
 
-    share: Spread
+    spread: Spread
 
     @classmethod
     def applies(cls, problem: Problem) -> bool:
@@ -132,16 +132,16 @@ class UniqueScatter(KernelConfig):
 
     def build(self, spec: KernelSpec) -> Elements:
         grid = dense(spec.step.result.inputs[2].shape)
-        elements = Elements(spec, ceil_div(grid.count, self.share.width), self.share.lanes)
+        elements = Elements(spec, ceil_div(grid.count, self.spread.width), self.spread.lanes)
         k = elements.k
         for tensor, result in enumerate(spec.step.results):
             assert isinstance(result.primitive, Scatter) and result.primitive.function is None
             (_, indices, updates), axis = result.inputs, result.primitive.axis
             size, stores = result.shape[axis], []
-            for number in self.share.indices(k.group, k.lane):
+            for number in self.spread.indices(k.group, k.lane):
                 index = elements.read(indices, place := unravel(number, grid), {})
-                wanted, inside = index.viewed(U32) < k.index(size), k.inside((number, grid.count))
-                target = replaced(place, axis, k.once(("row", index.id), partial(k.computed, index, size)))
+                wanted, inside = index.reinterpreted(U32) < k.index(size), k.inside((number, grid.count))
+                target = replaced(place, axis, k.once(("row", index.id), partial(k.clamped_symbol, index, size)))
                 position, update = spec.layouts[result].position(target), elements.read(updates, place, {})
                 stores.append((position, update, wanted if inside is None else wanted & inside))
             elements.tensors.store(stores, padded=False, tensor=tensor)

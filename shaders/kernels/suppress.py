@@ -60,23 +60,23 @@ class SuppressKernel(KernelConfig):
         kept = k.cell(least(elements.tensors.reload(count + number)))
 
         def box(index: Var) -> list[Var]:
-            row = k.computed(index, count)
+            row = k.clamped_symbol(index, count)
             return [elements.read(boxes, (row, side), {}) for side in range(4)]
 
         def slot(offset: Var) -> Size:
-            return k.computed(start + offset, count)
+            return k.clamped_symbol(start + offset, count)
 
         def first_alive(alive: Var) -> Var:
             """The lane, or `lanes` if there is none."""
             return least(alive.select(k.index(k.lane), lanes))
 
-        with k.when((block.get() < stop) & (kept.get() < most)), k.repeat(blocks) as next_block:
+        with k.when((block.get() < stop) & (kept.get() < most)), k.do_while(blocks) as next_block:
             base, earlier = block.get(), kept.get()
             mine = box(base + k.index(k.lane))
             alive, tested = k.cell(base + k.index(k.lane) < end), k.cell(k.index(0))
             first = k.cell(k.index(0))
 
-            with k.when(earlier > 0), k.repeat(tests) as again:
+            with k.when(earlier > 0), k.do_while(tests) as again:
                 offset, stays = tested.get(), alive.get()
                 for i in range(UNROLL):  # Past the last kept box, that one is tested again.
                     other = elements.tensors.reload(slot((offset + i).call(Glsl.SMin, earlier - 1))) - 1
@@ -86,7 +86,7 @@ class SuppressKernel(KernelConfig):
                 first.set(winner := first_alive(stays))
                 again((offset + UNROLL < earlier) & (winner < lanes))
 
-            with k.when(first.get() < lanes), k.repeat(lanes) as again:
+            with k.when(first.get() < lanes), k.do_while(lanes) as again:
                 winner, total = first.get(), kept.get() + 1
                 elements.store(result, (slot(total - 1),), base + winner + 1)
                 elements.store(result, (count + number,), total, k.inside((k.lane, 1)))

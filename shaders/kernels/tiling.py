@@ -24,7 +24,7 @@ MAX_BAND_ROWS = 32
 """The most tile rows in a band. The bands of one matmul are all of the same height."""
 
 
-class Tile(NamedTuple):
+class OutputTile(NamedTuple):
     """A new kernel, and the position of the tile that its workgroup computes."""
 
     elements: Elements
@@ -35,7 +35,7 @@ class Tile(NamedTuple):
     """Counted in tiles."""
 
 
-def start_tile(spec: KernelSpec, height: int, width: int, lanes: int, *, subgroups: bool = False) -> Tile:
+def start_tile(spec: KernelSpec, height: int, width: int, lanes: int, *, subgroups: bool = False) -> OutputTile:
     """Starts a kernel with one workgroup of `lanes` invocations for each `height` × `width` tile of the output."""
     assert spec.step.core is not None
     *batch, rows, columns = spec.step.core.shape
@@ -44,5 +44,5 @@ def start_tile(spec: KernelSpec, height: int, width: int, lanes: int, *, subgrou
     grid = (*batch, bands, ceil_div(columns, width), band_rows)
     elements = Elements(spec, product(grid), lanes, subgroups=subgroups)
     k = elements.k
-    *place, band, column, row = (k.bounded(i, n) for i, n in zip(unravel(k.group, dense(grid)), grid, strict=True))
-    return Tile(elements, tuple(place), band * band_rows + row, column)
+    *place, band, column, row = (k.assume_below(i, n) for i, n in zip(unravel(k.group, dense(grid)), grid, strict=True))
+    return OutputTile(elements, tuple(place), band * band_rows + row, column)

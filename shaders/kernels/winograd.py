@@ -23,7 +23,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import product as combinations
+from itertools import product as cartesian_product
 from typing import NamedTuple, Self
 
 from lahar.graphs.ir.dtypes import Array
@@ -33,7 +33,7 @@ from lahar.graphs.ir.primitives.winograd import matrices
 from lahar.graphs.ir.sizes import Size, ceil_div, divide
 from lahar.graphs.ir.values import Value
 from lahar.shaders.codegen.elements import Elements, KernelSpec
-from lahar.shaders.codegen.functions import unless
+from lahar.shaders.codegen.functions import where
 from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.codegen.spread import Spread, spread
 from lahar.shaders.kernels.base import KernelConfig, Problem
@@ -68,7 +68,7 @@ class WinogradKernel(KernelConfig):
     name = "winograd"
     primitives = WinogradInput, WinogradOutput
 
-    share: Spread
+    spread: Spread
     """How the tiles' channels are divided among a workgroup's lanes."""
 
     @classmethod
@@ -76,16 +76,18 @@ class WinogradKernel(KernelConfig):
         yield cls(spread(problem.target, 1) if problem.target.subgroup_is_simd else Spread(64, 1))
 
     def granule(self, spec: KernelSpec) -> int:
-        return self.share.width if spec.target.uniform_pointers else 0
+        return self.spread.width if spec.target.uniform_pointers else 0
 
     def build(self, spec: KernelSpec) -> Elements:
         core = spec.step.core
         assert core is not None and isinstance(core.primitive, Winograd)
         source, size, forwards = core.inputs[0], core.primitive.tile, isinstance(core.primitive, WinogradInput)
         _, *counts, channels = (core if forwards else source).shape
-        run = self.share.width if self.share.interleaved else self.share.each  # So many channels are loaded together.
+        run = (
+            self.spread.width if self.spread.interleaved else self.spread.each
+        )  # So many channels are loaded together.
         grid = dense((*counts, ceil_div(channels, run) * run))
-        elements = Elements(spec, ceil_div(grid.count, self.share.width), self.share.lanes)
+        elements = Elements(spec, ceil_div(grid.count, self.spread.width), self.spread.lanes)
         k, side, matrix = elements.k, size + 2, matrices(size).inputs if forwards else matrices(size).outputs
 
         def place(own: Place, i: int, j: int, in_image: bool) -> Place:
@@ -101,9 +103,9 @@ class WinogradKernel(KernelConfig):
             exists = k.inside((number, grid.count), (own[-1], channels))
             return _Tile(own, exists, results, reduce(Var.__add__, magnitudes))
 
-        tiles = {number: transformed(number) for number in self.share.indices(k.group, k.lane)}
+        tiles = {number: transformed(number) for number in self.spread.indices(k.group, k.lane)}
         stores = []
-        for i, j, (number, tile) in combinations(range(len(matrix)), range(len(matrix)), tiles.items()):
+        for i, j, (number, tile) in cartesian_product(range(len(matrix)), range(len(matrix)), tiles.items()):
             at = place(tile.place, i, j, not forwards)
             edges = [] if forwards else list(zip(at[1:3], core.shape[1:3], strict=True))
             stores.append((at, {core: tile.results[i][j]}, k.inside((number, grid.count), (at[-1], channels), *edges)))
@@ -133,15 +135,15 @@ def _repair(elements: Elements, core: Value, tiles: Sequence[_Tile]) -> None:
     """Stores direct sums over the outputs that need them. A lane's tiles differ only in their channel."""
     k, size = elements.k, len(tiles[0].results)
     exponents = [_exponents(core, tile) for tile in tiles]
-    spoilt = []
+    needs_repair = []
     for tile, (least, each) in zip(tiles, exponents, strict=True):
         shortfall = least * len(each) - reduce(Var.__add__, (x.call(Glsl.SMin, least) for x in each))
-        spoilt.append(unless(tile.exists, shortfall > TOLERATED_BITS, False))
+        needs_repair.append(where(tile.exists, shortfall > TOLERATED_BITS, False))
 
-    with k.when(reduce(Var.__or__, spoilt)):
+    with k.when(reduce(Var.__or__, needs_repair)):
         masks = [_mask([x < least for x in each]) for least, each in exponents]
         with k.loop(size * size) as number:
-            doubtful = [x & ((mask >> k.index(number) & 1) > 0) for x, mask in zip(spoilt, masks, strict=True)]
+            doubtful = [x & ((mask >> k.index(number) & 1) > 0) for x, mask in zip(needs_repair, masks, strict=True)]
             with k.when(reduce(Var.__or__, doubtful)):
                 places = [_pixel(tile.place, size, *divide(number, size)) for tile in tiles]
                 _sum_directly(elements, core, places, doubtful, [tile.magnitude * LARGE_TERMS for tile in tiles])
@@ -151,9 +153,9 @@ def _exponents(core: Value, tile: _Tile) -> tuple[Var, list[Var]]:
     """The least exponent that is not doubtful, and each output's own. An output past the image's edge has the least."""
     k, size, top = tile.magnitude.k, len(tile.results), _exponent(tile.magnitude)
     least, each = (top < OVERFLOWING_EXPONENT).select(top - DOUBTFUL_BITS, 1 << 16), []
-    for i, j in combinations(range(size), repeat=2):
+    for i, j in cartesian_product(range(size), repeat=2):
         edges = zip(_pixel(tile.place, size, i, j)[1:3], core.shape[1:3], strict=True)
-        each.append(unless(k.inside(*edges), _exponent(tile.results[i][j]), least))
+        each.append(where(k.inside(*edges), _exponent(tile.results[i][j]), least))
     return least, each
 
 
@@ -164,9 +166,9 @@ def _sum_directly(
     k, (_, image, filters), (batch, row, column, _) = elements.k, core.inputs, places[0]
     totals, sizes = ([k.cell(k.constant(0, F32)) for _ in places] for _ in range(2))
     counter, channels = k.cell(k.index(0)), filters.shape[0]
-    with k.repeat(channels) as again:
-        channel = k.name(counter.get(), channels, varying=False)
-        for i, j in combinations(range(3), repeat=2):
+    with k.do_while(channels) as again:
+        channel = k.symbol(counter.get(), channels, varying=False)
+        for i, j in cartesian_product(range(3), repeat=2):
             pixel = elements.read(image, (batch, row + i, column + j, channel), {})
             for place, total, size in zip(places, totals, sizes, strict=True):
                 term = pixel * elements.read(filters, (channel, i, j, place[-1]), {})

@@ -27,7 +27,7 @@ class Int64Builder(Builder):
         if op not in WORDWISE_OPS and (self.module.is_emulated(dtype) or self.module.is_emulated(operands[0].dtype)):
             return _emulate(self, op, dtype, *operands)
         if op in MASKING_OPS and dtype.itemsize == 8 and not self.target.joins_words:
-            never = self.pushed("first") < 0  # The driver cannot know that, so it sees no constant.
+            never = self.push_constant("first") < 0  # The driver cannot know that, so it sees no constant.
             operands = tuple(never.select(self.like(3, x), x) for x in operands)
         return self.native(op, dtype, *operands)
 
@@ -49,7 +49,7 @@ def _emulate(k: Builder, op: Op, dtype: DType, x: Var, y: Var | None = None) -> 
         case Op.UDiv:
             return _divide_unsigned(x, y)
         case Op.SDiv:
-            magnitude = _divide_unsigned(_magnitude(x), _magnitude(y)).viewed(dtype)
+            magnitude = _divide_unsigned(_magnitude(x), _magnitude(y)).reinterpreted(dtype)
             return ((x < 0) ^ (y < 0)).select(-magnitude, magnitude)
         case Op.IEqual:
             return low.equals(other_low) & high.equals(other_high)
@@ -65,7 +65,7 @@ def _emulate(k: Builder, op: Op, dtype: DType, x: Var, y: Var | None = None) -> 
             pair(k.like(0, low), low << shift), pair(low << shift, high << shift | low >> 1 >> (31 - shift))
         )
     upper = k.op(op, U32, high, shift)
-    fill = high.viewed(I32) >> 31 if op is Op.ShiftRightArithmetic else k.like(0, low)
+    fill = high.reinterpreted(I32) >> 31 if op is Op.ShiftRightArithmetic else k.like(0, low)
     return past_32.select(pair(upper, fill), pair(low >> shift | high << 1 << (31 - shift), upper))
 
 
@@ -83,7 +83,7 @@ def _carry(condition: Var) -> Var:
 
 
 def _magnitude(x: Var) -> Var:
-    return (x < 0).select(-x, x).viewed(U64)
+    return (x < 0).select(-x, x).reinterpreted(U64)
 
 
 def _divide_unsigned(x: Var, y: Var) -> Var:
@@ -109,7 +109,7 @@ def _convert(op: Op, dtype: DType, x: Var) -> Var:
     k = x.k
     match op:
         case Op.SConvert | Op.UConvert if dtype.itemsize == 4:
-            return _words(x)[0].viewed(dtype)
+            return _words(x)[0].reinterpreted(dtype)
         case Op.SConvert | Op.UConvert:
             return _pair(dtype, x, x >> 31 if op is Op.SConvert else k.like(0, x))
         case Op.ConvertUToF:

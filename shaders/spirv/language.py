@@ -109,7 +109,7 @@ class Var:
         result = k.pure(Op.ExtInst, k.module.scalar(self.dtype), k.module.glsl, function, self.id, *operands)
         return Var(k, result, self.dtype)
 
-    def viewed(self, dtype: DType) -> Var:
+    def reinterpreted(self, dtype: DType) -> Var:
         """The same bits as an integer of the other signedness."""
         return Var(self.k, self.id, dtype)
 
@@ -161,21 +161,21 @@ class Builder:
         self.sizes: list[Size] = []
         """What each word of the uniform buffer holds."""
         self.iterations: Size = 0
-        self.halves: dict[int, tuple[Var, int]] = {}
+        self.fp16_sources: dict[int, tuple[Var, int]] = {}
         """For each float that was unpacked from fp16, its word and which half of that it is."""
-        self.fields: dict[int, BitField] = {}
+        self.bit_fields: dict[int, BitField] = {}
         """The codes that were cut from words, and the floats that were made of those (codegen/bit_fields.py)."""
         self.prefetched: set[int] | None = None
         """While `prefetching` (prefetch.py), the results of the loads from tensors."""
-        self.agreed: set[int] = set()
+        self.uniform_conditions: set[int] = set()
         """The results of `inside` that are the same in all lanes."""
-        self._known: dict[Hashable, Any] = {}
+        self._in_scope: dict[Hashable, Any] = {}
         """What `once` has computed that is still in scope, oldest first."""
         self._literals: dict[Hashable, Var] = {}
         self._depth = 1
         self.diverged = False
         """Whether some lanes may be off here."""
-        self._trips: list[Size] = []
+        self._enclosing_loops: list[Size] = []
         self._bound: dict[Atom, Var] = {}
         self._depths: dict[Atom, int] = {}
         self._varying: set[Atom] = set()
@@ -185,19 +185,21 @@ class Builder:
         if target.preserves_nan:
             self.module.capabilities.add(Capability.SignedZeroInfNanPreserve)
 
-        self.group = self.name(self._built_in(BuiltIn.WorkgroupId) + self.pushed("first"), groups, varying=False)
-        self.wave = 0 if waves == 1 else self.name(self.pushed("wave"), waves, varying=False)
+        self.group = self.symbol(
+            self._built_in(BuiltIn.WorkgroupId) + self.push_constant("first"), groups, varying=False
+        )
+        self.wave = 0 if waves == 1 else self.symbol(self.push_constant("wave"), waves, varying=False)
         if self.subgroup:
             self.module.capabilities |= {Capability.GroupNonUniform}
-            self.lane = self.name(self._built_in(BuiltIn.SubgroupLocalInvocationId), self.subgroup)
+            self.lane = self.symbol(self._built_in(BuiltIn.SubgroupLocalInvocationId), self.subgroup)
             if lanes > self.subgroup:
-                self.lane += self.subgroup * self.name(self._built_in(BuiltIn.SubgroupId), lanes // self.subgroup)
+                self.lane += self.subgroup * self.symbol(self._built_in(BuiltIn.SubgroupId), lanes // self.subgroup)
         else:
-            self.lane = self.name(self._built_in(BuiltIn.LocalInvocationId), lanes)
+            self.lane = self.symbol(self._built_in(BuiltIn.LocalInvocationId), lanes)
 
     def finish(self) -> bytes:
         """Returns the SPIR-V. Only the garbage collector frees a builder, so it drops the keys that hold weights."""
-        self._known.clear()
+        self._in_scope.clear()
         return self.module.assemble(self.lanes)
 
     # Instructions
@@ -214,16 +216,16 @@ class Builder:
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """What `compute` gave for this key earlier, if that is still in scope."""
-        result: T | None = self._known.get(key)
+        result: T | None = self._in_scope.get(key)
         if result is None:
-            result = self._known[key] = compute()
+            result = self._in_scope[key] = compute()
         return result
 
     def pure(self, op: Op, type_: int, *operands: int) -> int:
         """An instruction that is emitted `once`. That is written out here, since nearly every instruction passes."""
         key = op, type_, operands
-        if (result := self._known.get(key)) is None:
-            result = self._known[key] = self.emit(op, type_, *operands)
+        if (result := self._in_scope.get(key)) is None:
+            result = self._in_scope[key] = self.emit(op, type_, *operands)
         return result
 
     def op(self, op: Op, dtype: DType, *operands: Var) -> Var:
@@ -289,13 +291,13 @@ class Builder:
     def index(self, size: Size) -> Var:
         if isinstance(size, int):
             return self.constant(size, I32)
-        return self._known.get(size) or self.once(size, lambda: self._sum(size))
+        return self._in_scope.get(size) or self.once(size, lambda: self._sum(size))
 
-    def name(self, value: Var, extent: Size, *, varying: bool = True) -> Size:
+    def symbol(self, value: Var, extent: Size, *, varying: bool = True) -> Size:
         """Makes a register a symbolic index. It is not clamped: the caller guarantees that it is below `extent`."""
         return self._bind(Symbol(f"i{len(self._bound)}", extent=extent), value, varying)
 
-    def bounded(self, index: Size, extent: Size) -> Size:
+    def assume_below(self, index: Size, extent: Size) -> Size:
         """The same index, marked as below `extent` so that loads skip their clamp. The caller guarantees that."""
         if extent == 1:
             return 0
@@ -310,16 +312,16 @@ class Builder:
         value = self.index(index).call(Glsl.UMin, self.index(extent - 1))
         return self._bind(Alias(f"i{len(self._bound)}", index, extent), value, self.varies(index))
 
-    def computed(self, value: Var, extent: Size) -> Size:
+    def clamped_symbol(self, value: Var, extent: Size) -> Size:
         """A symbol for an index that comes from data. It is clamped below `extent`, so it is safe to load from."""
-        return self.name(value.call(Glsl.UMin, self.last(extent)), extent)
+        return self.symbol(value.call(Glsl.UMin, self.last_index(extent)), extent)
 
     def wide_index(self, size: Size) -> tuple[Var, Var]:
         """The low and the high word of a size that may not fit in 32 bits. The host works both out."""
         low, high = (self.index(x) if isinstance(x, int) else self._uniform(x) for x in (size, size // 2**32))
-        return low.viewed(U32), high.viewed(U32)
+        return low.reinterpreted(U32), high.reinterpreted(U32)
 
-    def last(self, count: Size) -> Var:
+    def last_index(self, count: Size) -> Var:
         """The highest index into `count` things. Even an empty tensor has room for one load."""
         return self.index(max(count - 1, 0)) if isinstance(count, int) else self.index(count - 1).call(Glsl.SMax, 0)
 
@@ -329,7 +331,7 @@ class Builder:
 
     def inside(self, *ranges: tuple[Size, Size]) -> Var | None:
         """Whether 0 <= index < extent for each pair; None where that is certain."""
-        tests, agreed = [], True
+        tests, is_uniform = [], True
         for index, end in ranges:
             if self.target.uniform_pointers and self.starts_vector(index - self.lane) and multiple_of(end, self.lanes):
                 index -= self.lane
@@ -338,20 +340,20 @@ class Builder:
                 if multiple_of(index - offset, width) and multiple_of(end, width):
                     index -= offset  # So that the elements of a vector visibly share one answer.
             if not below(index, end):
-                tests.append(self.index(index).viewed(U32) < self.index(end))
-                agreed = agreed and not self.varies(index) and not self.varies(end)
+                tests.append(self.index(index).reinterpreted(U32) < self.index(end))
+                is_uniform = is_uniform and not self.varies(index) and not self.varies(end)
         if not tests:
             return None
         result = reduce(Var.__and__, tests)
-        if agreed:
-            self.agreed.add(result.id)
+        if is_uniform:
+            self.uniform_conditions.add(result.id)
         return result
 
     def starts_vector(self, index: Size) -> bool:
         """Whether the workgroup is one subgroup, whose lanes agree on it, and it is a multiple of their number."""
         return self.lanes == self.subgroup and not self.varies(index) and multiple_of(index, self.lanes)
 
-    def pushed(self, name: str) -> Var:
+    def push_constant(self, name: str) -> Var:
         """A push constant. shaders/launch.py knows the names, and gives each its value."""
         if name not in self.parameters:
             self.parameters.append(name)
@@ -359,7 +361,7 @@ class Builder:
 
     def hidden_zero(self) -> Var:
         """A zero that the driver cannot fold, since it does not know that a workgroup's number is not negative."""
-        return self.once("hidden zero", lambda: self.pushed("first").viewed(U32) >> 31)
+        return self.once("hidden zero", lambda: self.push_constant("first").reinterpreted(U32) >> 31)
 
     def _uniform(self, size: Size) -> Var:
         if size not in self.sizes:
@@ -394,7 +396,7 @@ class Builder:
         if isinstance(atom, Division) and (not is_size(atom) or (atom.nonnegative and atom.remainder)):
             if atom.remainder:
                 return self.index(atom.numerator - atom.numerator // atom.divisor * atom.divisor)
-            return self.once(atom, lambda: self._quotient(self.index(atom.numerator).viewed(U32), atom.divisor))
+            return self.once(atom, lambda: self._quotient(self.index(atom.numerator).reinterpreted(U32), atom.divisor))
         return self._uniform(atom.size)
 
     def _quotient(self, numerator: Var, divisor: Size) -> Var:
@@ -403,9 +405,9 @@ class Builder:
         With m = 2⁶³ // d + 1, x * m >> 63 is x // d for every x below 2³² and d below 2³¹.
         """
         if isinstance(divisor, int) or not self.target.uniform_pointers or not all(map(is_size, symbols(divisor))):
-            return (numerator / self.index(divisor)).viewed(I32)
+            return (numerator / self.index(divisor)).reinterpreted(I32)
         x, low, high = (self.op(Op.UConvert, U64, x) for x in (numerator, *self.wide_index(2**63 // divisor + 1)))
-        return self.op(Op.UConvert, U32, x * high + (x * low >> 32) >> 31).viewed(I32)
+        return self.op(Op.UConvert, U32, x * high + (x * low >> 32) >> 31).reinterpreted(I32)
 
     def _built_in(self, which: BuiltIn) -> Var:
         scalar = which in (BuiltIn.SubgroupId, BuiltIn.SubgroupLocalInvocationId)
@@ -418,8 +420,8 @@ class Builder:
     # Control flow
 
     @contextmanager
-    def when(self, condition: Var | None, *, together: bool = False) -> Iterator[None]:
-        """With `together`, the caller guarantees that all lanes agree on the condition."""
+    def when(self, condition: Var | None, *, uniform: bool = False) -> Iterator[None]:
+        """With `uniform`, the caller guarantees that all lanes agree on the condition."""
         if condition is None:
             yield
             return
@@ -427,7 +429,7 @@ class Builder:
         self.statement(Op.SelectionMerge, after, assembler.CONTROL_NONE)
         self.statement(Op.BranchConditional, condition.id, body, after)
         self.statement(Op.Label, body)
-        with self._scope(diverges=not together and condition.id not in self.agreed):
+        with self._scope(diverges=not uniform and condition.id not in self.uniform_conditions):
             yield
         self.statement(Op.Branch, after)
         self.statement(Op.Label, after)
@@ -451,44 +453,44 @@ class Builder:
         by_lane = self.is_one_vector and not self.diverged
         counter, end = self.cell(self.index(-self.lane if by_lane else 0)), self.index(count)
         some = None if is_positive(count) else self.inside((0, count))
-        with self.when(some), self.repeat(count if most is None else most, together=True) as again:
+        with self.when(some), self.do_while(count if most is None else most, uniform=True) as again:
             own = counter.get()
             iteration = self.broadcast(own, 0) if by_lane else own
-            yield self.name(iteration, count, varying=False)
+            yield self.symbol(iteration, count, varying=False)
             counter.set(own + 1)
             again(iteration + 1 < end)
 
     @contextmanager
-    def repeat(self, most: Size, *, together: bool = False) -> Iterator[Callable[[Var], None]]:
+    def do_while(self, most: Size, *, uniform: bool = False) -> Iterator[Callable[[Var], None]]:
         """A do-while loop of at most `most` iterations. The body ends by passing its condition to the function given.
 
-        Unless they all leave `together`, the body may have no barrier, and nothing that it computes may be used
+        Unless they all leave `uniform`, the body may have no barrier, and nothing that it computes may be used
         after it: Mesa 22 can give a lane that left early the value of a later iteration.
         """
         header, body, tail, after = (self.module.new_id() for _ in range(4))
         conditions: list[Var] = []
-        self.iterations += product(self._trips) * most
+        self.iterations += product(self._enclosing_loops) * most
         self.statement(Op.Branch, header)
         self.statement(Op.Label, header)
         control = assembler.CONTROL_NONE if self.target.unrolls else assembler.CONTROL_DONT_UNROLL
         self.statement(Op.LoopMerge, after, tail, control)
         self.statement(Op.Branch, body)
         self.statement(Op.Label, body)
-        self._trips.append(most)
-        with self._scope(diverges=not together):
+        self._enclosing_loops.append(most)
+        with self._scope(diverges=not uniform):
             yield conditions.append
         self.statement(Op.Branch, tail)
         self.statement(Op.Label, tail)
         self.statement(Op.BranchConditional, conditions.pop().id, header, after)
-        self._trips.pop()
+        self._enclosing_loops.pop()
         self.statement(Op.Label, after)
 
     @contextmanager
     def _scope(self, *, diverges: bool) -> Iterator[None]:
         """Forgets what is computed inside, since SPIR-V allows a result only where its block is sure to have run."""
-        outer, diverged = len(self._known), self.diverged
+        outer, diverged = len(self._in_scope), self.diverged
         self._depth, self.diverged = self._depth + 1, diverged or diverges
         yield
         self._depth, self.diverged = self._depth - 1, diverged
-        while len(self._known) > outer:
-            self._known.popitem()
+        while len(self._in_scope) > outer:
+            self._in_scope.popitem()

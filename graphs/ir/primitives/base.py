@@ -68,7 +68,7 @@ class Batch(NamedTuple):
     sources: Sequence[int | None]
     """The same for each of its inputs."""
 
-    def sets(self, size: Size) -> bool:
+    def affects(self, size: Size) -> bool:
         """Whether a size depends on that of the batch."""
         return self.size.symbol in symbols(size)
 

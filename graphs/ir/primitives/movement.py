@@ -68,7 +68,7 @@ class View(Movement):
             whole = batch.axis is None or self.walks[batch.axis] is None
         else:
             whole = walkers == [batch.axis] and self.walks[walkers[0]] == (source, 1) and _keeps_rows(node, batch)
-        return None if whole and not any(map(batch.sets, self.starts)) else "slices or slides along the batch"
+        return None if whole and not any(map(batch.affects, self.starts)) else "slices or slides along the batch"
 
     def scratch(self, node: Node) -> Size:
         return 0
@@ -187,7 +187,7 @@ class Pad(Movement):
         return result
 
     def mixes_rows(self, node: Node, batch: Batch) -> str | None:
-        pads = any(map(batch.sets, self.starts)) or (batch.axis is not None and not _keeps_rows(node, batch))
+        pads = any(map(batch.affects, self.starts)) or (batch.axis is not None and not _keeps_rows(node, batch))
         return "pads along the batch" if pads else None
 
     def rereads(self, node: Node, position: int) -> bool:

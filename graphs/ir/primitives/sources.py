@@ -98,7 +98,7 @@ class SizeData(Movement):
         return np.array([size % 2**64 for size in sizes.shape(self.elements)], np.uint64).view(np.int64).reshape(shape)
 
     def mixes_rows(self, node: Node, batch: Batch) -> str | None:
-        return "uses the size of the batch as data" if any(map(batch.sets, self.elements)) else None
+        return "uses the size of the batch as data" if any(map(batch.affects, self.elements)) else None
 
 
 class Iota(Movement):

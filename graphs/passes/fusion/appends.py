@@ -21,7 +21,7 @@ def join_appends(steps: Sequence[Step], target: Target) -> list[Step]:
         if isinstance(result.primitive, Scatter) and result.primitive.unique and readers[result.inputs[0]] == 1:
             kind = result.primitive, result.shape, result.inputs[2].shape
             first = waiting.pop(kind, None)
-            if first is not None and _fits(both := _together(first, step), target):
+            if first is not None and _fits(both := _joined(first, step), target):
                 del joined[first]
                 step = both
             else:
@@ -32,13 +32,13 @@ def join_appends(steps: Sequence[Step], target: Target) -> list[Step]:
 
 def _fits(step: Step, target: Target) -> bool:
     """A scatter may reach all over its result, so the two share the spare bindings. Larger pools stay apart."""
-    each = 1 + (target.bindings - target.operands - 1) // 2
-    return bindings(step.tensors, target) <= target.operands + 1 and all(
+    each = 1 + (target.bindings - target.max_operands - 1) // 2
+    return bindings(step.tensors, target) <= target.max_operands + 1 and all(
         x.count * x.dtype.itemsize <= each * target.binding_bytes for x in step.results
     )
 
 
-def _together(first: Step, second: Step) -> Step:
+def _joined(first: Step, second: Step) -> Step:
     members = dict.fromkeys([*first.members[:-1], *second.members[:-1], first.result, second.result])
     operands = dict.fromkeys(first.operands + second.operands)
     return Step(first.results + second.results, tuple(members), tuple(operands), None, ())

@@ -47,13 +47,13 @@ from lahar.graphs.ir.primitives import (
     Reduce,
     Role,
 )
-from lahar.graphs.ir.steps import Path, Step, is_free, is_literal, is_view, rearranges
+from lahar.graphs.ir.steps import Path, Step, is_free, is_literal, is_view, rearranges, without_views
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, toposort
 from lahar.graphs.passes.attention import WIDEST_HEAD
 from lahar.graphs.passes.fusion.appends import join_appends
 from lahar.graphs.passes.fusion.groups import Group, Operands, Use, bindings
-from lahar.graphs.passes.fusion.survey import LIGHT, LONGEST_PATH, Rows, Survey, beneath, maps
+from lahar.graphs.passes.fusion.survey import CHEAP_FUNCTIONS, LONGEST_PATH, Rows, Survey, is_map_of
 from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized, matrices_of
 
 MOST_MEMBERS = 64
@@ -107,15 +107,15 @@ class _Fusion:
         free = is_free(value) or role is Role.FREE
         free = free or value in survey.indices or value in survey.scalars or value in survey.codes
         repeated = self._is_mask(value, uses) or self._is_shared_weight(value, uses)
-        if value in survey.stored or not (free or repeated or self._joins(value, uses)):
+        if value in survey.stored or not (free or repeated or self._can_inline(value, uses)):
             uses = [Use(self._store(value), ())]
         elif not free:
             for group in {use.group for use in uses}:
-                group.operands = self._operands.inlining(value, group)
+                group.operands = self._operands.after_inlining(value, group)
                 group.members += 1
 
         if role is Role.CORE and uses[0].group.core is not None:
-            uses[0].group.second = value
+            uses[0].group.second_core = value
         elif role is Role.REDUCTION and uses[0].group.is_matmul:
             uses[0].group.reductions += 1  # A sum of its prologue, which does not become its core.
         elif role in (Role.CORE, Role.REDUCTION):
@@ -143,11 +143,11 @@ class _Fusion:
             for use in uses:
                 step = use.group.results[0] if value in use.group.results else value  # One path for all its results.
                 path = use.path if lookup or isinstance(primitive, Map | Copy) else (*use.path, step)
-                self._uses[x][Use(use.group, path, use.costly or _rereads(value, position, use.group))] = None
+                self._uses[x][Use(use.group, path, use.repeats_work or _rereads(value, position, use.group))] = None
 
     def _has_room(self, group: Group, value: Value) -> bool:
-        needed = bindings(self._operands.inlining(value, group), self._target)
-        return group.members < MOST_MEMBERS and needed + len(group.results) - 1 <= self._target.operands
+        needed = bindings(self._operands.after_inlining(value, group), self._target)
+        return group.members < MOST_MEMBERS and needed + len(group.results) - 1 <= self._target.max_operands
 
     def _is_mask(self, value: Value, uses: list[Use]) -> bool:
         return value in self._survey.masks and all(
@@ -160,7 +160,7 @@ class _Fusion:
             use.in_matmul and self._has_room(use.group, value) for use in uses
         )
 
-    def _joins(self, value: Value, uses: list[Use]) -> bool:
+    def _can_inline(self, value: Value, uses: list[Use]) -> bool:
         """Whether a value can be computed inside the step that reads it."""
         group, path, survey = uses[0].group, uses[0].path, self._survey
         if (
@@ -181,22 +181,22 @@ class _Fusion:
             return self._shares_rows(survey.rows[value], uses)
         if isinstance(value.primitive, Pad):
             return len(uses) == 1 and not (uses[0].in_matmul and self._target.subgroup_is_simd)
-        if group.core in survey.rows and self._follows_stored(value):
-            return _by_one_route(uses)
+        if group.core in survey.rows and self._follows_stored_value(value):
+            return _computes_each_element_once(uses)
         if value in survey.epilogues and group.core is not None:
             if group.is_attention:
                 return len(uses) == 1 and _leads_to_logits(value, uses[0])
             return self._leads_to_twin(value, uses)
         if value in survey.epilogues:
             return len(uses) == 1 and path == _rearrangements(path)
-        return _by_one_route(uses) or _is_cheaper_than_a_step(value, uses)
+        return _computes_each_element_once(uses) or _is_cheaper_than_a_step(value, uses)
 
     def _is_prologue(self, value: Value, uses: list[Use]) -> bool:
         """Whether it is part of the norm of a matmul's one row, and each workgroup had better compute it again."""
         group, survey, target = uses[0].group, self._survey, self._target
         assert group.core is not None
         only_summed = all(use.path and use.path[-1] in survey.rows for use in uses)
-        is_square = only_summed and maps(value, {"multiply"}) and value.inputs[0] is value.inputs[1]
+        is_square = only_summed and is_map_of(value, {"multiply"}) and value.inputs[0] is value.inputs[1]
         if not (value in survey.norms or is_square) or len(uses) > MOST_PROLOGUE_USES:
             return False
         if isinstance(value.primitive, Reduce) and (
@@ -204,16 +204,17 @@ class _Fusion:
         ):
             return False
         return (
-            all(_suits_a_prologue(matmul, target) for matmul in (group.core, group.second) if matmul is not None)
+            all(_suits_a_prologue(matmul, target) for matmul in (group.core, group.second_core) if matmul is not None)
             and all(use.in_matmul for use in uses)
-            and len(self._operands.unpacked(self._operands.inlining(value, group))) <= target.operands
+            and len(self._operands.unpacked(self._operands.after_inlining(value, group))) <= target.max_operands
         )
 
-    def _follows_stored(self, value: Value, depth: int = LONGEST_PATH) -> bool:
+    def _follows_stored_value(self, value: Value, depth: int = LONGEST_PATH) -> bool:
         """Whether it could only be an epilogue of what others read too, as a norm's square of a residual sum."""
         sources = [x for x in value.inputs if x in self._survey.epilogues]
         return isinstance(value.primitive, Map) and all(
-            x in self._uses or x in self._reduced or (depth > 0 and self._follows_stored(x, depth - 1)) for x in sources
+            x in self._uses or x in self._reduced or (depth > 0 and self._follows_stored_value(x, depth - 1))
+            for x in sources
         )
 
     def _leads_to_twin(self, value: Value, uses: list[Use]) -> bool:
@@ -221,16 +222,19 @@ class _Fusion:
         group, twin, target = uses[0].group, self._survey.epilogues[value], self._target
         assert group.core is not None
         is_alike = twin.primitive == group.core.primitive and twin.primitive in (MatMul(), QuantizingMatMul())
-        if not is_alike or group.second is not None or twin is group.core:
+        if not is_alike or group.second_core is not None or twin is group.core:
             return False
-        if (twin.inputs[0], twin.shape) != (group.core.inputs[0], group.core.shape) or target.operands < TWINS_OPERANDS:
+        if (twin.inputs[0], twin.shape) != (
+            group.core.inputs[0],
+            group.core.shape,
+        ) or target.max_operands < TWINS_OPERANDS:
             return False
         own, *others = {tuple((x.primitive, x.shape) for x in use.path) for use in uses}
         path = tuple((x.primitive, x.shape) for x in group.path)
-        if others or any(use.costly for use in uses) or own != (path if value is twin else path[: len(own)]):
+        if others or any(use.repeats_work for use in uses) or own != (path if value is twin else path[: len(own)]):
             return False
-        operands = self._operands.inlining(value, group) | self._operands.of(twin)
-        if len(self._operands.unpacked(operands - {twin})) > target.operands:
+        operands = self._operands.after_inlining(value, group) | self._operands.of(twin)
+        if len(self._operands.unpacked(operands - {twin})) > target.max_operands:
             return False
         return target.subgroup_is_simd or (target.runs_kernels and twin.shape[-2] <= GEMV_ROWS)
 
@@ -244,24 +248,24 @@ class _Fusion:
         return all(
             use.path[: len(start)] == start
             and all(
-                self._survey.rows.get(x) == rows or (self._survey.spreads(x) and x.shape == rows.shape)
+                self._survey.rows.get(x) == rows or (self._survey.broadcasts_rows(x) and x.shape == rows.shape)
                 for x in use.path[len(start) :]
             )
             for use in uses
         )
 
 
-def _by_one_route(uses: list[Use]) -> bool:
+def _computes_each_element_once(uses: list[Use]) -> bool:
     """Whether each element is wanted once, or once for each pass of a reduction."""
     routes = {tuple(x for x in use.path if not isinstance(x.primitive, Reduce)) for use in uses}
-    return len(routes) == 1 and not any(use.costly for use in uses)
+    return len(routes) == 1 and not any(use.repeats_work for use in uses)
 
 
 def _is_cheaper_than_a_step(value: Value, uses: list[Use]) -> bool:
     """Whether it is light arithmetic on a few numbers, such as a quantiser's scales, outside any inner loop."""
     few = isinstance(value.count, int) and value.count <= FEW_ELEMENTS
     in_loop = any(x.primitive.role not in (Role.FREE, Role.INLINE) for use in uses for x in use.path)
-    return few and maps(value, LIGHT) and not in_loop and uses[0].group.members < FEW_MEMBERS
+    return few and is_map_of(value, CHEAP_FUNCTIONS) and not in_loop and uses[0].group.members < FEW_MEMBERS
 
 
 def _suits_a_prologue(matmul: Value, target: Target) -> bool:
@@ -278,13 +282,13 @@ def _suits_a_prologue(matmul: Value, target: Target) -> bool:
 
 def _scales_an_input(value: Value) -> bool:
     """As exporters scale the keys of cross-attention, which are fed."""
-    sources = [x for x in map(beneath, value.inputs) if not is_literal(x)]
+    sources = [x for x in map(without_views, value.inputs) if not is_literal(x)]
     return value.primitive == Map("multiply") and len(sources) == 1 and _is_supplied(sources[0])
 
 
 def _rereads(value: Value, position: int, group: Group) -> bool:
     """As its primitive says, but for two cases that make rotary embeddings free."""
-    if value is group.second and group.is_decoding and position == 0:
+    if value is group.second_core and group.is_decoding and position == 0:
         return False  # A few queries are loaded once, before the loop over the keys.
     if isinstance(value.primitive, Concat) and value.inputs[position].primitive == Map("negative"):
         return False
@@ -294,7 +298,7 @@ def _rereads(value: Value, position: int, group: Group) -> bool:
 def _leads_to_logits(value: Value, use: Use) -> bool:
     """Whether a value is attention's QKᵀ, or elementwise work between that and its softmax."""
     core, start = use.group.core, len(use.group.path)
-    if core is None or use.path[start : start + 1] != (core,) or use.costly or use.group.second is not None:
+    if core is None or use.path[start : start + 1] != (core,) or use.repeats_work or use.group.second_core is not None:
         return False
     is_scores = value.primitive in (MatMul(), MatMul(scores=True))
     is_scores = is_scores and value.shape == core.inputs[0].shape

@@ -8,7 +8,7 @@ from lahar.graphs.ir.primitives import Attention, MatMul, Role
 from lahar.graphs.ir.steps import Path, is_free, is_literal, is_view
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
-from lahar.graphs.passes.attention import is_few
+from lahar.graphs.passes.attention import are_few_queries
 from lahar.graphs.passes.fusion.survey import Survey
 
 
@@ -23,7 +23,7 @@ class Group:
     """How many reductions it holds. A core of any other kind counts as one too."""
     core: Value | None = None
     path: Path = ()
-    second: Value | None = None
+    second_core: Value | None = None
     """Attention's scores, or a matmul's twin."""
 
     @property
@@ -37,7 +37,7 @@ class Group:
     @property
     def is_decoding(self) -> bool:
         """Whether it is the attention of a few queries."""
-        return self.core is not None and self.is_attention and is_few(self.core.shape[-2])
+        return self.core is not None and self.is_attention and are_few_queries(self.core.shape[-2])
 
 
 class Use(NamedTuple):
@@ -45,7 +45,7 @@ class Use(NamedTuple):
 
     group: Group
     path: Path
-    costly: bool = False
+    repeats_work: bool = False
     """Whether each element is asked for many times, or is asked for where it is not wanted."""
 
     @property
@@ -61,7 +61,7 @@ class Use(NamedTuple):
 
     @property
     def takes_one_row(self) -> bool:
-        return not self.costly and any(is_view(x) and 1 in x.shape[-2:] for x in self.path)
+        return not self.repeats_work and any(is_view(x) and 1 in x.shape[-2:] for x in self.path)
 
 
 class Operands:
@@ -85,7 +85,7 @@ class Operands:
                 found.add(x)
         return found
 
-    def inlining(self, value: Value, group: Group) -> set[Value]:
+    def after_inlining(self, value: Value, group: Group) -> set[Value]:
         """What a group would read if it computed a value itself."""
         return group.operands - {value} | self.of(value)
 

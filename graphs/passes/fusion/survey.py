@@ -19,7 +19,7 @@ from lahar.graphs.ir.primitives import (
     Walk,
 )
 from lahar.graphs.ir.sizes import Shape
-from lahar.graphs.ir.steps import is_literal, is_view, rearranges
+from lahar.graphs.ir.steps import is_literal, is_view, rearranges, without_views
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, toposort
 from lahar.graphs.passes.matmul import DEQUANTIZING
@@ -29,8 +29,8 @@ MOST_INDEX_OPERATIONS = 4
 MOST_SCALAR_OPERATIONS = 8
 
 _INDEX_ARITHMETIC = {"add", "subtract", "multiply", "cast"}
-LIGHT = _INDEX_ARITHMETIC | {"divide", "minimum", "maximum", "rint", "where", "equal", "less"}
-_ON_MASKS = LIGHT | {"less_equal", "and", "or", "xor"}
+CHEAP_FUNCTIONS = _INDEX_ARITHMETIC | {"divide", "minimum", "maximum", "rint", "where", "equal", "less"}
+_ON_MASKS = CHEAP_FUNCTIONS | {"less_equal", "and", "or", "xor"}
 _ON_NORMS = _INDEX_ARITHMETIC | {"divide", "sqrt"}
 _ON_POOLED = {"multiply", "where", "cast"}
 
@@ -75,10 +75,10 @@ class Survey:
         self._find_pooled(values)
         self._find_stored(values)
         self._find_indices(values)
-        self._find_scalars([value for value in values if maps(value, LIGHT)])
-        self._find_masks([value for value in values if maps(value, _ON_MASKS)])
+        self._find_scalars([value for value in values if is_map_of(value, CHEAP_FUNCTIONS)])
+        self._find_masks([value for value in values if is_map_of(value, _ON_MASKS)])
 
-    def spreads(self, value: Value) -> bool:
+    def broadcasts_rows(self, value: Value) -> bool:
         """Whether it repeats each row's number along that row."""
         if not isinstance(view := value.primitive, View) or not (rows := self.rows.get(value.inputs[0])):
             return False
@@ -104,11 +104,13 @@ class Survey:
     def _find_epilogues(self, values: Sequence[Value]) -> None:
         latest: dict[Value, int] = defaultdict(lambda: -1)  # The place of the last core or reduction behind each.
         slices = {x for x in values if is_view(x) and not rearranges(x)}
-        sliced = set(map(beneath, slices))  # Stored, whatever else reads them.
+        sliced = set(map(without_views, slices))  # Stored, whatever else reads them.
         for place, value in enumerate(values):
             if value.primitive.role in (Role.CORE, Role.REDUCTION):
                 latest[value] = place
-            elif isinstance(value.primitive, Map) or (is_view(value) and (value not in slices or self.spreads(value))):
+            elif isinstance(value.primitive, Map) or (
+                is_view(value) and (value not in slices or self.broadcasts_rows(value))
+            ):
                 latest[value] = max([latest[x] for x in value.inputs])
             if latest[value] >= 0 and (core := values[latest[value]]).primitive.role is Role.CORE:
                 self.epilogues[value] = core
@@ -119,13 +121,13 @@ class Survey:
             if isinstance(value.primitive, Reduce):
                 if value.primitive.function == "add" and value.count == 1 and value.dtype == np.float32:
                     self.norms.add(value)
-            elif not self.norms.isdisjoint(value.inputs) and (is_view(value) or maps(value, _ON_NORMS)):
+            elif not self.norms.isdisjoint(value.inputs) and (is_view(value) or is_map_of(value, _ON_NORMS)):
                 self.norms.add(value)
 
     def _find_pooled(self, values: Sequence[Value]) -> None:
         for value in values:
             follows = not self.pooled.isdisjoint(value.inputs) and value not in self.epilogues
-            if (follows and (is_view(value) or maps(value, _ON_POOLED))) or isinstance(value.primitive, PoolRows):
+            if (follows and (is_view(value) or is_map_of(value, _ON_POOLED))) or isinstance(value.primitive, PoolRows):
                 self.pooled.add(value)
 
     def _find_stored(self, values: Sequence[Value]) -> None:
@@ -143,7 +145,7 @@ class Survey:
 
     def _find_indices(self, values: Sequence[Value]) -> None:
         for value in values:
-            computes = value.dtype.kind == "i" and maps(value, _INDEX_ARITHMETIC)
+            computes = value.dtype.kind == "i" and is_map_of(value, _INDEX_ARITHMETIC)
             if not (computes or value.primitive.role is Role.FREE):
                 continue
             inputs = [x for x in value.inputs if not is_literal(x.inputs[0] if x.folded and is_view(x) else x)]
@@ -156,27 +158,21 @@ class Survey:
         elsewhere = {*self.stored, *self.rows, *self.epilogues, *self.indices, *self.dequantized}
         for value in values:
             if value not in elsewhere and value.count == 1:
-                sources = [beneath(x) for x in value.inputs if not is_literal(x)]
+                sources = [without_views(x) for x in value.inputs if not is_literal(x)]
                 if len(sources) == 1 and (cost := self.scalars.get(sources[0], 0) + 1) <= MOST_SCALAR_OPERATIONS:
                     self.scalars[value] = cost
 
     def _find_masks(self, values: Sequence[Value]) -> None:
         for value in values:
             is_matrix = value.rank > 1 and 1 not in value.shape[-2:]
-            sources = (is_literal(x) or _repeats_a_vector(x) or beneath(x) in self.masks for x in value.inputs)
+            sources = (is_literal(x) or _repeats_a_vector(x) or without_views(x) in self.masks for x in value.inputs)
             if is_matrix and value not in self.stored and all(sources):
                 self.masks.add(value)
 
 
-def maps(value: Value, functions: Collection[str]) -> bool:
+def is_map_of(value: Value, functions: Collection[str]) -> bool:
     """Whether a value is one of these elementwise functions of its inputs."""
     return isinstance(value.primitive, Map) and value.primitive.function in functions
-
-
-def beneath(value: Value) -> Value:
-    while is_view(value):
-        value = value.inputs[0]
-    return value
 
 
 def _repeats_a_vector(value: Value) -> bool:

@@ -50,7 +50,7 @@ def _in_chunks(primitive: LinearAttention, inputs: Sequence[Value], target: Targ
     state, *series = inputs
     tokens, length = series[0].shape[1], _chunk_length(primitive, inputs, target)
     if len(inputs) + 2 > target.bindings:
-        whole = copy(concat_in_stages(series, 3, target.operands))
+        whole = copy(concat_in_stages(series, 3, target.max_operands))
         starts = accumulate((x.shape[3] for x in series), initial=0)
         series = [narrow(whole, 3, start, x.shape[3]) for x, start in zip(series, starts, strict=False)]
     if tokens <= length:
@@ -67,4 +67,4 @@ def _in_chunks(primitive: LinearAttention, inputs: Sequence[Value], target: Targ
         results.append(result)
         kept += [states] * (wanted > 0)
         state = pick(states, 1, states.shape[1] - 1)
-    return [concat_in_stages(parts, 1, target.operands) for parts in (results, kept)]
+    return [concat_in_stages(parts, 1, target.max_operands) for parts in (results, kept)]

@@ -15,7 +15,7 @@ def prepare_recurrence(value: Value, context: Context) -> Value | None:
         return None
     weights, state, *series = value.inputs
     if len(value.inputs) >= target.bindings:  # Stacked, the inputs over time take one binding.
-        stack = copy(concat_in_stages([insert_axis(x, 0) for x in series], 0, target.operands))
+        stack = copy(concat_in_stages([insert_axis(x, 0) for x in series], 0, target.max_operands))
         series = [pick(stack, 0, number) for number in range(len(series))]
     return make(value.primitive, [_in_panels(weights, target), state, *series])
 

@@ -37,11 +37,10 @@ from lahar.graphs.ir.primitives import (
     slides,
 )
 from lahar.graphs.ir.sizes import LARGEST_SIZE, equal, recording_guards, traced_value
-from lahar.graphs.ir.steps import is_free, is_view
+from lahar.graphs.ir.steps import is_free, is_view, without_views
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, make, present, toposort, within_layer
 from lahar.graphs.passes.common_subexpressions import eliminate_common_subexpressions
-from lahar.graphs.passes.fusion.survey import beneath
 from lahar.graphs.passes.lowering.slicing import (
     Slice,
     Span,
@@ -108,12 +107,12 @@ class _Sharder:
         if not self._excess(value):
             return [value]
         if _bytes(value) <= self._target.tensor_bytes:
-            return [value if beneath(value).primitive.overwrites is not None else self._computed(value)]
+            return [value if without_views(value).primitive.overwrites is not None else self._computed(value)]
         if _bytes(value) > self._target.allocation_bytes:
             shards: list[Value] = []
             self._by_rows(value, self._cut, partial(self._output_shard, shards, number))
             return shards
-        if not self._is_lazy(source := beneath(value)) and not source.folded:
+        if not self._is_lazy(source := without_views(value)) and not source.folded:
             return [value]
         return [self._by_rows(value, self._cut, lambda x, _: self._computed(x))]
 
@@ -212,10 +211,10 @@ class _Sharder:
 
     def _is_large(self, value: Value) -> bool:
         """Whether it might be stored, and would then be too large."""
-        source = beneath(value)
+        source = without_views(value)
         if broadcasts(value) or slides(value) or isinstance(source.primitive, PoolRows | IndexedWeights):
             return False
-        if self._is_weights(value) and self._target.operands >= UNPACKING_OPERANDS:
+        if self._is_weights(value) and self._target.max_operands >= UNPACKING_OPERANDS:
             return False
         return _bytes(value) > self._shard_bytes
 

@@ -24,8 +24,8 @@ def split(value: Value, context: Context) -> Value | None:
             return _reduce_in_stages(fold, value.inputs[0])
         case Scan() as scan:
             return (_scan_in_chunks if scan.may_regroup(value.dtype) else _scan_in_order)(scan, value.inputs[0], target)
-        case Concat(axis) if len(value.inputs) > target.operands:
-            return concat_in_stages(list(value.inputs), axis, target.operands)
+        case Concat(axis) if len(value.inputs) > target.max_operands:
+            return concat_in_stages(list(value.inputs), axis, target.max_operands)
     return None
 
 
@@ -67,5 +67,5 @@ def _scan_in_order(scan: Scan, x: Value, target: Target) -> Value:
     while (rest := x.shape[axis] - length * len(parts)) > 0:
         terms = narrow(x, axis, length * len(parts), min(rest, length))
         parts.append(make(replace(piece, chunk=length), [terms, narrow(parts[-1], axis, length - 1, 1)]))
-    result = concat_in_stages(parts, axis, target.operands)
+    result = concat_in_stages(parts, axis, target.max_operands)
     return flip(result, axis) if scan.reverse else result

@@ -42,7 +42,7 @@ def quantize_activations(value: Value, context: Context) -> Value | None:
     if value.primitive != MatMul() or value.dtype != np.float32 or not has_dot_products(target):
         return None
     weights = block_weights(value.inputs[1])
-    if not weights or weights.accuracy_level != 4 or target.operands < OPERANDS:
+    if not weights or weights.accuracy_level != 4 or target.max_operands < OPERANDS:
         return None
     return None if target.matrices and value.shape[-2] > GEMV_ROWS else make(QuantizingMatMul(), value.inputs)
 

@@ -21,7 +21,7 @@ from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, apply, cast, constant, evaluate, make
 from lahar.graphs.passes.im2col import as_matmul
 from lahar.graphs.passes.matmul import DEEPEST
-from lahar.graphs.passes.quantized.integer_matmul import interval
+from lahar.graphs.passes.quantized.integer_matmul import byte_range
 from lahar.graphs.passes.rewrite import Context
 
 
@@ -40,7 +40,7 @@ def use_dot_products(value: Value, context: Context) -> Value | None:
     if value.dtype != np.int32 or not isinstance(primitive, MatMul | Convolution) or not has_dot_products(target):
         return None
     (a, b), axes = value.inputs, summed_axes(value)
-    if not (b.folded and interval(b) and b.count != 0 and b.shape[axes[0]] > 1):
+    if not (b.folded and byte_range(b) and b.count != 0 and b.shape[axes[0]] > 1):
         return None
     if product(b.shape[axis] for axis in axes) > DEEPEST:
         return None
@@ -73,7 +73,7 @@ def _row_sums(value: Value, a: Value, target: Target) -> Value:
 
 def _input_shift(a: Value) -> Value | None:
     """Its zero point, as a signed byte, if it has only one."""
-    if not interval(a):
+    if not byte_range(a):
         return None
     while is_view(a) or isinstance(a.primitive, Pad):
         a = a.inputs[0]

@@ -21,7 +21,7 @@ from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value, apply, cast, make, toposort
 from lahar.graphs.passes.fp16 import is_widened
 from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized, matrices_of
-from lahar.graphs.passes.rewrite import Context, Surveyed, rewriting
+from lahar.graphs.passes.rewrite import Context, SortedResults, rewriting
 
 ROW_LARGEST = 2.0**14
 """A row's largest magnitude becomes this. All down to 2⁻²⁸ of it then keep 11 bits."""
@@ -32,7 +32,7 @@ WEIGHTS_RANGE = 2.0**-6, 2.0**15
 
 def unpack_to_fp16(results: Sequence[Value], target: Target) -> list[Value]:
     if not (target.matrices and target.stages_operands):
-        return Surveyed.of(results)
+        return SortedResults.of(results)
     scaled = cache(_scaled_rows)  # Once for all the matmuls that read the same activations.
     # All that reaches a result without being rounded to fp16 on the way.
     unrounded = cache(lambda: set(toposort(results, lambda x: x.folded or x.dtype == np.float16)))

@@ -27,7 +27,7 @@ and stores all their results, so that the number of kernels does not grow with t
 MOVING = View | Reshape | Pad | Copy
 
 
-def interval(x: Value, depth: int = 16) -> tuple[int, int] | None:
+def byte_range(x: Value, depth: int = 16) -> tuple[int, int] | None:
     """The least and the greatest of its elements, if they are bytes, perhaps less a zero point, in whatever type."""
     fixed = x.folded and not x.replaceable
     if x.dtype.name in ("int8", "uint8"):
@@ -37,10 +37,10 @@ def interval(x: Value, depth: int = 16) -> tuple[int, int] | None:
         return (number, number) if abs(number := int(evaluate(x).item())) < 256 else None
     exact = isinstance(x.primitive, MOVING) or x.primitive in (Map("cast"), Map("subtract"))
     exact &= x.dtype.kind in "if" and x.dtype not in NARROW
-    if not (depth and exact and (first := interval(x.inputs[0], depth - 1))):
+    if not (depth and exact and (first := byte_range(x.inputs[0], depth - 1))):
         return None
     if x.primitive == Map("subtract"):
-        zero = interval(x.inputs[1], min(depth - 1, 6))
+        zero = byte_range(x.inputs[1], min(depth - 1, 6))
         found = zero and (first[0] - zero[1], first[1] - zero[0])
         return found if found and found[0] > -256 and found[1] < 256 else None
     if isinstance(x.primitive, Pad):
@@ -63,7 +63,7 @@ def _in_pieces(floats: Callable[[Value], Value], value: Value, context: Context)
     if value.dtype != np.int32 or value.primitive != MatMul() or not context.target.runs_kernels:
         return None
     a, b = value.inputs
-    if not ((left := interval(a)) and (right := interval(b))):
+    if not ((left := byte_range(a)) and (right := byte_range(b))):
         return None
     depth, largest = a.shape[-1], max(-left[0], left[1], 1)
     most = 1 << (EXACT // (largest * max(-right[0], right[1], 1))).bit_length() - 1

@@ -13,11 +13,11 @@ from lahar.graphs.ir.primitives import Convolution, Map, MatMul, Pad
 from lahar.graphs.ir.steps import is_view
 from lahar.graphs.ir.values import Value, cast, evaluate, make
 from lahar.graphs.passes.quantized.dot_products import has_dot_products, summed_axes, use_dot_products
-from lahar.graphs.passes.quantized.integer_matmul import MOVING, interval
-from lahar.graphs.passes.quantized.weights import taken_apart
+from lahar.graphs.passes.quantized.integer_matmul import MOVING, byte_range
+from lahar.graphs.passes.quantized.weights import as_quantized
 from lahar.graphs.passes.rewrite import Context
 
-DEEPEST = 2**31 // 255**2
+DEEPEST_WITHOUT_WRAPPING = 2**31 // 255**2
 """A longer sum might wrap in int32, which the graph's floats would not."""
 
 SCALES = 2.0**-40, 2.0**40
@@ -31,11 +31,15 @@ def multiply_codes(value: Value, context: Context) -> Value | None:
     a, b = value.inputs
     if not (has_dot_products(context.target) and b.folded and b.count != 0):
         return None
-    if not ((scaled := _without_scale(a)) and (weights := taken_apart(b)) and interval(weights.codes)):
+    if not ((scaled := _without_scale(a)) and (weights := as_quantized(b)) and byte_range(weights.codes)):
         return None
     (codes, s), axes = scaled, summed_axes(value)
     t = reduce("maximum", weights.scales, axes)
-    if weights.working != np.float32 or b.count // t.count > DEEPEST or evaluate(weights.scales < t).any():
+    if (
+        weights.working != np.float32
+        or b.count // t.count > DEEPEST_WITHOUT_WRAPPING
+        or evaluate(weights.scales < t).any()
+    ):
         return None
     if not all(SCALES[0] < abs(x).min() <= abs(x).max() < SCALES[1] for x in (evaluate(s), evaluate(t))):
         return None
@@ -50,7 +54,7 @@ def _without_scale(x: Value, depth: int = 8) -> tuple[Value, Value] | None:
     if isinstance(x.primitive, MOVING) and not (isinstance(x.primitive, Pad) and x.primitive.fill != 0):
         inner = _without_scale(x.inputs[0], depth - 1) if depth else None
         return inner and (make(x.primitive, [inner[0]], x.shape), inner[1])
-    if x.primitive != Map("multiply") or not interval(x.inputs[0]):
+    if x.primitive != Map("multiply") or not byte_range(x.inputs[0]):
         return None
     codes, scale = x.inputs
     while is_view(scale) and scale.count != 1:

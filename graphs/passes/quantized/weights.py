@@ -30,7 +30,7 @@ from lahar.graphs.ir.steps import is_view
 from lahar.graphs.ir.values import Value, cast, make, reinterpret
 from lahar.graphs.operators.packed import packed_codes
 from lahar.graphs.passes.matmul import matrices_of, with_matrices
-from lahar.graphs.passes.quantized.integer_matmul import interval
+from lahar.graphs.passes.quantized.integer_matmul import byte_range
 from lahar.graphs.passes.rewrite import Context
 
 SMALL = 4096
@@ -62,14 +62,14 @@ def keep_quantized(value: Value, context: Context) -> Value | None:
 
 
 def is_quantized(weights: Value) -> bool:
-    return weights.count >= SMALL and taken_apart(weights) is not None
+    return weights.count >= SMALL and as_quantized(weights) is not None
 
 
 def _multiplied(a: Value, right: Value) -> Value | None:
     b = matrices_of(right)
     if not b.folded or (b is right and b.shape[-2] * b.shape[-1] != b.count) or not is_quantized(b):
         return None
-    found, (*batch, depth, columns) = taken_apart(b), b.shape
+    found, (*batch, depth, columns) = as_quantized(b), b.shape
     assert found
     codes, scales = (reshape(move_axis(x, -1, -2), (b.count // depth, depth)) for x in found[:2])
     if not (unpacked := _unpacked(codes, scales, fold_barrier)):
@@ -101,7 +101,7 @@ def _may_scale_the_sum(scales: Array) -> bool:
 def _gathered(table: Value, indices: Value) -> Value | None:
     if not (table.folded and table.rank == 2 and table.count >= SMALL and wide_type(table.dtype).kind == "f"):
         return None
-    if not (found := taken_apart(table)):
+    if not (found := as_quantized(table)):
         return None
     if table.dtype.itemsize <= (found.codes.dtype.itemsize if found.codes.dtype in NARROW else 1):
         return None
@@ -115,13 +115,13 @@ def _gathered(table: Value, indices: Value) -> Value | None:
     return reshape(cast(rows, table.dtype), (*indices.shape, table.shape[1]))
 
 
-def taken_apart(x: Value, depth: int = 12) -> Quantized | None:
-    if interval(x):
+def as_quantized(x: Value, depth: int = 12) -> Quantized | None:
+    if byte_range(x):
         return Quantized(cast(x, np.float32), full(x.shape, 1, np.float32))
     if wide_type(x.dtype).kind != "f":
         return None
     steps = depth and (is_view(x) or x.primitive in (Map("multiply"), Map("cast")))
-    if not (steps and (inner := taken_apart(x.inputs[0], depth - 1))):
+    if not (steps and (inner := as_quantized(x.inputs[0], depth - 1))):
         return Quantized(x, full(x.shape, 1, np.float32)) if x.dtype in NARROW else None
     if is_view(x):
         codes, scales = (make(x.primitive, [part], x.shape) for part in inner[:2])

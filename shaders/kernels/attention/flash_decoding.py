@@ -27,9 +27,9 @@ from lahar.graphs.ir.primitives import Attention
 from lahar.graphs.ir.sizes import Size, ceil_div, divide
 from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
-from lahar.graphs.passes.attention import is_few
+from lahar.graphs.passes.attention import are_few_queries
 from lahar.shaders.codegen.elements import Elements, KernelSpec
-from lahar.shaders.codegen.functions import compute, unless, zero_if_nan
+from lahar.shaders.codegen.functions import compute, where, zero_if_nan
 from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.codegen.spread import Spread
 from lahar.shaders.kernels.attention.hidden_keys import KeyRuns, may_skip
@@ -62,7 +62,7 @@ class FlashDecoding(KernelConfig):
     @classmethod
     def applies(cls, problem: Problem) -> bool:
         target = problem.target
-        return target.subgroup_is_simd or (target.subgroup > 1 and is_few(problem.core.inputs[0].shape[-2]))
+        return target.subgroup_is_simd or (target.subgroup > 1 and are_few_queries(problem.core.inputs[0].shape[-2]))
 
     @classmethod
     def variants(cls, problem: Problem) -> Iterator[Self]:
@@ -70,7 +70,7 @@ class FlashDecoding(KernelConfig):
         (logits, values), lanes = problem.core.inputs, _row_lanes(problem.target)
         queries, most = logits.shape[-2], max(min(32 * lanes // int(values.shape[-1]), 4), 1)
         even = math.ceil(queries / math.ceil(queries / most)) if isinstance(queries, int) and queries else most
-        skips = not is_few(queries) and may_skip(problem)
+        skips = not are_few_queries(queries) and may_skip(problem)
         for height in (even, 1):
             yield cls(height, 1 if problem.target.subgroup_is_simd else 128 // lanes, skips)
 
@@ -101,12 +101,14 @@ class _Emitter:
         self._qk: Value | None = next(iter(spec.step.matmuls), None)
         *batch, self._queries, self._keys = self._logits.shape
         self.row_lanes, self._row_groups = _row_lanes(target), row_groups
-        self._share = Spread(self.row_lanes, 1, True) if target.uniform_pointers else Spread(self.row_lanes, 4)
+        self._spread = Spread(self.row_lanes, 1, True) if target.uniform_pointers else Spread(self.row_lanes, 4)
 
         grid = dense((*batch, max(self._attention.parts, 1), ceil_div(self._queries, height)))
         self.elements = Elements(spec, grid.count, self.row_lanes * row_groups, subgroups=True)
         self._k = k = self.elements.k
-        *place, self._part, tile = (k.bounded(i, n) for i, n in zip(unravel(k.group, grid), grid.extents, strict=True))
+        *place, self._part, tile = (
+            k.assume_below(i, n) for i, n in zip(unravel(k.group, grid), grid.extents, strict=True)
+        )
         self.batch, self.top = tuple(place), tile * height
         self._rows = [k.clamp(self.top + i, self._queries) for i in range(height)]
         self.row_group, self._lane = divide(k.lane, self.row_lanes)
@@ -114,7 +116,9 @@ class _Emitter:
         self.start = self._part * self.length
 
         self._lowest = k.constant(float(np.finfo(F32).min), F32)
-        self._q = [self._along(self._qk.inputs[0], (row,), -1) for row in self._rows] if self._qk is not None else []
+        self._q = (
+            [self._load_features(self._qk.inputs[0], (row,), -1) for row in self._rows] if self._qk is not None else []
+        )
         self._maxima = [k.cell(self._lowest) for _ in self._rows]
         self._sums = [k.cell(k.constant(0, F32)) for _ in self._rows]
         self._features = self._indices(self._values.shape[-1])
@@ -126,7 +130,7 @@ class _Emitter:
             return [{} for _ in self._rows]
         partials: list[list[Var]] = [[] for _ in self._rows]
         for j in range(self.row_lanes):
-            key = self._along(self._qk.inputs[1], (self._key(first + j),), -2)
+            key = self._load_features(self._qk.inputs[1], (self._key(first + j),), -2)
             for own, query in zip(partials, self._q, strict=True):
                 total = self._k.constant(0, F32)
                 for a, b in zip(query, key, strict=True):
@@ -141,13 +145,13 @@ class _Emitter:
             self._rows, scores, self._maxima, self._sums, self._outputs, strict=True
         ):
             logit, old = self.elements.read(self._logits, (*self.batch, row, first + self._lane), given), maximum.get()
-            (new,) = all_reduce(_maximum, [_maximum(old, unless(exists, logit, self._lowest))], self.row_lanes)
-            weight, rescale = unless(exists, compute("exp", [logit - new], F32), 0), compute("exp", [old - new], F32)
+            (new,) = all_reduce(_maximum, [_maximum(old, where(exists, logit, self._lowest))], self.row_lanes)
+            weight, rescale = where(exists, compute("exp", [logit - new], F32), 0), compute("exp", [old - new], F32)
             maximum.set(new)
             total.set(total.get().call(Glsl.Fma, rescale, weight))
             for output in outputs:
-                output.set(output.get() * self._usable(rescale))
-            weights.append(self._usable(weight))
+                output.set(output.get() * self._without_nan(rescale))
+            weights.append(self._without_nan(weight))
         return weights
 
     def lowest_maximum(self) -> Var:
@@ -159,7 +163,7 @@ class _Emitter:
         for j in range(self.row_lanes):
             exists, key = self._exists(first + j), self._key(first + j)
             value = [
-                unless(exists, self.elements.read(self._values, (*self.batch, key, i), {}), 0) for i in self._features
+                where(exists, self.elements.read(self._values, (*self.batch, key, i), {}), 0) for i in self._features
             ]
             for own, weight in zip(totals, weights, strict=True):
                 shared = from_lane(weight, j) if self._k.lanes == self.row_lanes else shuffle(weight, leader + j)
@@ -176,7 +180,7 @@ class _Emitter:
             (top,) = across_row_groups(_maximum, [own := maximum.get()])
             rescale = compute("exp", [own - top], F32) if self._row_groups > 1 else k.constant(1, F32)
             (denominator,) = all_reduce(Var.__add__, [total.get() * rescale], k.lanes)
-            scaled = [output.get() * self._usable(rescale) for output in outputs]
+            scaled = [output.get() * self._without_nan(rescale) for output in outputs]
             sums = [
                 x
                 for i in range(0, len(scaled), MERGED_AT_ONCE)
@@ -192,10 +196,10 @@ class _Emitter:
                 ((*place, i), x, k.inside(*mine, (i, features))) for i, x in zip(self._features, sums, strict=True)
             ]
             if self._attention.parts:  # A vector that overran the features would clobber the two after them.
-                for where, x, wanted in stores:
-                    self.elements.store(core, where, x, wanted)
+                for at, x, wanted in stores:
+                    self.elements.store(core, at, x, wanted)
             else:
-                self.elements.write([(where, {core: x}, wanted) for where, x, wanted in stores])
+                self.elements.write([(at, {core: x}, wanted) for at, x, wanted in stores])
 
     def _normalizer(self, denominator: Var) -> Var:
         """A denominator is zero if every key is masked, or if there are no keys, which always gives zeros."""
@@ -203,20 +207,20 @@ class _Emitter:
         if_zero = (
             k.index(self._keys).equals(0).select(k.constant(0, F32), 0 if self._attention.zero_if_masked else math.nan)
         )
-        return self._usable(denominator.equals(0).select(if_zero, 1 / denominator))
+        return self._without_nan(denominator.equals(0).select(if_zero, 1 / denominator))
 
     def _indices(self, count: Size) -> list[Size]:
         """This lane's share of a head's features."""
         return [
-            i for run in range(int(ceil_div(count, self._share.width))) for i in self._share.indices(run, self._lane)
+            i for run in range(int(ceil_div(count, self._spread.width))) for i in self._spread.indices(run, self._lane)
         ]
 
-    def _along(self, matrix: Value, other: Place, axis: int) -> list[Var]:
+    def _load_features(self, matrix: Value, other: Place, axis: int) -> list[Var]:
         """This lane's share of one query or key, with zeros past its end."""
         depth = matrix.shape[axis]
         places = [(i, (*other, i) if axis == -1 else (i, *other)) for i in self._indices(depth)]
         return [
-            unless(self._k.inside((i, depth)), self.elements.read(matrix, (*self.batch, *place), {}), 0)
+            where(self._k.inside((i, depth)), self.elements.read(matrix, (*self.batch, *place), {}), 0)
             for i, place in places
         ]
 
@@ -236,7 +240,7 @@ class _Emitter:
             ]
         return partials[0]
 
-    def _usable(self, factor: Var) -> Var:
+    def _without_nan(self, factor: Var) -> Var:
         return zero_if_nan(factor) if self._attention.zeroes_nan else factor
 
 

@@ -30,7 +30,7 @@ from lahar.graphs.ir.sizes import Size, ceil_div
 from lahar.graphs.ir.steps import Step, is_literal, is_view
 from lahar.graphs.ir.values import Value, evaluate
 from lahar.shaders.codegen.elements import Elements
-from lahar.shaders.codegen.functions import unless
+from lahar.shaders.codegen.functions import where
 from lahar.shaders.codegen.places import Place
 from lahar.shaders.codegen.spread import Spread
 from lahar.shaders.kernels.attention.online_softmax import maximum
@@ -57,19 +57,23 @@ MOST_VECTORS = 64
 INFINITY_BITS = 0x7F800000
 
 
-def may_skip(problem: Problem, turns: int = 1) -> bool:
+def may_skip(problem: Problem, query_tiles: int = 1) -> bool:
     """Whether attention has many keys and something like a mask, and its logits never fall as their scores rise.
 
-    The driver must also allow the loops of a workgroup that goes through the keys `turns` times.
+    The driver must also allow the loops of a workgroup that goes through the keys `query_tiles` times.
     """
     keys, limit = problem.sizes(problem.core.inputs[0].shape[-1]), problem.target.loop_iterations
-    if keys < FEWEST_KEYS or (limit and 2 * turns * keys > limit) or not (chain := _from_scores(problem.step)):
+    if (
+        keys < FEWEST_KEYS
+        or (limit and 2 * query_tiles * keys > limit)
+        or not (chain := _chain_from_scores(problem.step))
+    ):
         return False
     others = (x for value, position in chain for x in _without(value.inputs, position))
-    return all(_never_falls(*link) for link in chain) and any(map(_differs_by_key, others))
+    return all(_is_monotonic(*link) for link in chain) and any(map(_differs_by_key, others))
 
 
-def _from_scores(step: Step) -> list[tuple[Value, int]]:
+def _chain_from_scores(step: Step) -> list[tuple[Value, int]]:
     """The values between Q @ Kᵀ and the softmax, each with the position of an input that follows from the scores."""
     assert step.core is not None
     follows, chain = set(step.matmuls), []
@@ -84,7 +88,7 @@ def _without(inputs: tuple[Value, ...], position: int) -> tuple[Value, ...]:
     return inputs[:position] + inputs[position + 1 :]
 
 
-def _never_falls(value: Value, position: int) -> bool:
+def _is_monotonic(value: Value, position: int) -> bool:
     """Whether it is a monotonic function of that input."""
     match value.primitive:
         case Map("add" | "maximum" | "minimum" | "tanh" | "cast"):
@@ -121,7 +125,9 @@ class KeyRuns:
         self._tiles = ceil_div(self._keys, TILE)
         self._span = ceil_div(self._tiles, SPANS)
         if skips:  # What this lane has seen of the hidden keys and values serves the workgroup's next queries too.
-            self._seen, self._largest_key, self._largest_value = (self._k.cell(self._k.index(0)) for _ in range(3))
+            self._checked_spans, self._largest_key, self._largest_value = (
+                self._k.cell(self._k.index(0)) for _ in range(3)
+            )
 
     @contextmanager
     def loop(self, top: Size, lowest_maximum: Callable[[], Var]) -> Iterator[tuple[Size, Size]]:
@@ -133,22 +139,22 @@ class KeyRuns:
             yield 0, self._keys
             return
         k = self._k
-        pending, hidden = map(k.cell, self._guess(top))
+        pending, hidden = map(k.cell, self._guess_spans(top))
         ceiling = k.cell(k.constant(0, F32))
         # This comes first, while the registers are free.
-        with k.when(~(spans := hidden.get()).equals(0), together=True):
+        with k.when(~(spans := hidden.get()).equals(0), uniform=True):
             ceiling.set(self._ceiling(spans, top))
-        with k.repeat(1, together=True) as again:  # The loops inside are bounded for all the runs together.
+        with k.do_while(1, uniform=True) as again:  # The loops inside are bounded for all the runs together.
             with self._next_run(pending) as (first, tiles):
                 count = k.index(tiles * TILE).call(Glsl.SMin, k.index(self._keys - first * TILE))
-                yield first * TILE, k.name(count, self._keys + 1, varying=False)
+                yield first * TILE, k.symbol(count, self._keys + 1, varying=False)
             with k.when(pending.get().equals(0) & ~(spans := hidden.get()).equals(0)):
                 adds_nothing = ceiling.get() < lowest_maximum() - UNDERFLOW
                 pending.set(self._union(adds_nothing.select(k.index(0), spans)))
                 hidden.set(k.index(0))
             again(~pending.get().equals(0))
 
-    def _guess(self, top: Size) -> list[Var]:
+    def _guess_spans(self, top: Size) -> list[Var]:
         """The spans that look shown, and those that look hidden. Each lane looks at the corners of its own tiles."""
         k, zero = self._k, dict.fromkeys(self._step.matmuls, self._k.constant(0, F32))
         shown, present = k.cell(k.index(0)), k.cell(k.index(0))
@@ -172,7 +178,7 @@ class KeyRuns:
             self._columns(self._logits, rows, 0, TILE, {scores: bound})  # What depends on a row alone is then known.
             with self._each_tile(spans) as first:
                 columns = self._columns(self._logits, rows, first, TILE, {scores: bound})
-                own = (unless(exists, reduce(maximum, logits), -math.inf) for logits, exists in columns)
+                own = (where(exists, reduce(maximum, logits), -math.inf) for logits, exists in columns)
                 highest.set(maximum(reduce(maximum, own), highest.get()))
         return all_reduce(maximum, [highest.get()], k.lanes)[0]
 
@@ -183,12 +189,12 @@ class KeyRuns:
         """
         k, (queries, keys) = self._k, self._step.matmuls[0].inputs
         depth, features = int(queries.shape[-1]), int(self._values.shape[-1])
-        selects = all(_only_selects(value) for value, _ in _from_scores(self._step))
-        with self._each_tile(spans & (self._seen.get() ^ -1)) as first:
+        selects = all(_only_selects(value) for value, _ in _chain_from_scores(self._step))
+        with self._each_tile(spans & (self._checked_spans.get() ^ -1)) as first:
             self._include_magnitudes(self._largest_value, self._values, (first, 0), (TILE, features))
             if not selects:
                 self._include_magnitudes(self._largest_key, keys, (0, first), (depth, TILE))
-        self._seen.set(self._seen.get() | spans)
+        self._checked_spans.set(self._checked_spans.get() | spans)
         finite = self._largest_value.get() < INFINITY_BITS
         if selects:
             return finite, k.constant(math.inf, F32)
@@ -204,9 +210,9 @@ class KeyRuns:
         with self._rows(top, height, matrix.shape[-2:][::order][0], width) as rows:
             for column, exists in self._columns(matrix, rows, left, width, {}, order):
                 own = reduce(_signed_maximum, (self._k.op(Op.Bitcast, I32, x) & 0x7FFFFFFF for x in column))
-                largest.set(_signed_maximum(largest.get(), unless(exists, own, 0)))
+                largest.set(_signed_maximum(largest.get(), where(exists, own, 0)))
 
-    def _across(self, width: int) -> Spread:
+    def _row_spread(self, width: int) -> Spread:
         """How the lanes share a row of a block. Any that are left over take other rows."""
         k, each = self._k, 1 if self._k.target.uniform_pointers else self._k.target.vector_width
         lanes = k.lanes if k.target.subgroup_is_simd else 1 << (math.ceil(width / each) - 1).bit_length()
@@ -215,7 +221,7 @@ class KeyRuns:
     @contextmanager
     def _rows(self, top: Size, height: int, bottom: Size, width: int) -> Iterator[list[Size]]:
         """Runs the body for this lane's rows of a block, a few at a time. A GPU's outputs fill most registers."""
-        k, share = self._k, self._across(width)
+        k, share = self._k, self._row_spread(width)
         most = MOST_VECTORS if k.target.subgroup_is_simd else k.target.accumulators // 4
         down, in_a_row = k.lanes // share.lanes, math.ceil(width / share.width) * share.each
         unrolled = min(math.ceil(most / in_a_row) * down, height)
@@ -227,7 +233,7 @@ class KeyRuns:
         self, matrix: Value, rows: list[Size], left: Size, width: int, given: dict[Value, Var], order: int = 1
     ) -> list[tuple[list[Var], Var | None]]:
         """For each of this lane's columns of a block, its elements in those rows, and whether it exists."""
-        k, share, right = self._k, self._across(width), matrix.shape[-2:][::order][1]
+        k, share, right = self._k, self._row_spread(width), matrix.shape[-2:][::order][1]
         return [
             (
                 [self._elements.read(matrix, (*self._batch, *(i, left + j)[::order]), given) for i in rows],
@@ -241,9 +247,9 @@ class KeyRuns:
     def _each_tile(self, spans: Var) -> Iterator[Size]:
         """Runs the body for the first key of each tile in these spans."""
         k, rest = self._k, self._k.cell(spans)
-        with k.repeat(1, together=True) as again:
+        with k.do_while(1, uniform=True) as again:
             with self._next_run(rest) as (first, tiles), k.loop(tiles, self._tiles) as tile:
-                yield k.bounded(first + tile, self._tiles) * TILE
+                yield k.assume_below(first + tile, self._tiles) * TILE
             again(~rest.get().equals(0))
 
     @contextmanager
@@ -253,9 +259,9 @@ class KeyRuns:
         carried = word + (word & -word)  # The carry clears the run, and sets the bit after it.
         spans.set(word & carried)
         first, end = (x.call(Glsl.FindILsb).call(Glsl.UMin, SPANS) * k.index(self._span) for x in (word, carried))
-        with k.when(~word.equals(0), together=True):
+        with k.when(~word.equals(0), uniform=True):
             tiles = end.call(Glsl.SMin, k.index(self._tiles)) - first
-            yield k.name(first, self._tiles, varying=False), k.name(tiles, self._tiles + 1, varying=False)
+            yield k.symbol(first, self._tiles, varying=False), k.symbol(tiles, self._tiles + 1, varying=False)
 
     def _union(self, spans: Var) -> Var:
         """The spans that any lane has, in a form that shows the driver that all agree. Its loops then stay scalar.

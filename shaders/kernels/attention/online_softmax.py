@@ -14,7 +14,7 @@ from lahar.graphs.ir.primitives import Attention
 from lahar.graphs.ir.sizes import Size
 from lahar.graphs.ir.steps import Step
 from lahar.shaders.codegen.elements import Elements
-from lahar.shaders.codegen.functions import compute, unless, zero_if_nan
+from lahar.shaders.codegen.functions import compute, where, zero_if_nan
 from lahar.shaders.codegen.places import Place
 from lahar.shaders.spirv.assembler import F32
 from lahar.shaders.spirv.language import Var
@@ -52,23 +52,23 @@ class OnlineSoftmax:
         ]
         olds = [x.get() for x in self._maxima]
         own = [
-            reduce(maximum, (unless(exists, x, self._lowest) for exists, x in zip(exist, row, strict=True)), old)
+            reduce(maximum, (where(exists, x, self._lowest) for exists, x in zip(exist, row, strict=True)), old)
             for row, old in zip(logits, olds, strict=True)
         ]
         results = []
         for number, new in enumerate(all_reduce(maximum, own, self._row_lanes)):
             powers = (compute("exp", [x - new], F32) for x in logits[number])
-            weights = rounded([unless(exists, x, 0) for exists, x in zip(exist, powers, strict=True)])
+            weights = rounded([where(exists, x, 0) for exists, x in zip(exist, powers, strict=True)])
             rescale = compute("exp", [olds[number] - new], F32)
             self._maxima[number].set(new)
             self._sums[number].set(sum(weights, self._sums[number].get() * rescale))
-            results.append((list(map(self._usable, weights)), self._usable(rescale)))
+            results.append((list(map(self._without_nan, weights)), self._without_nan(rescale)))
         return results
 
     def lowest_maximum(self) -> Var:
         """The lowest running maximum among this lane's queries."""
         exist = [self._k.inside((query, self._logits.shape[-2])) for query in self._queries]
-        own = (unless(exists, x.get(), math.inf) for exists, x in zip(exist, self._maxima, strict=True))
+        own = (where(exists, x.get(), math.inf) for exists, x in zip(exist, self._maxima, strict=True))
         return reduce(_minimum, own)
 
     def normalizers(self) -> list[Var]:
@@ -77,9 +77,9 @@ class OnlineSoftmax:
         # A denominator is zero if every key is masked, or if there are no keys, which always gives zeros.
         if_zero = k.index(self._logits.shape[-1]).equals(0).select(k.constant(0, F32), fully_masked)
         denominators = all_reduce(Var.__add__, [each.get() for each in self._sums], self._row_lanes)
-        return [self._usable(x.equals(0).select(if_zero, 1 / x)) for x in denominators]
+        return [self._without_nan(x.equals(0).select(if_zero, 1 / x)) for x in denominators]
 
-    def _usable(self, factor: Var) -> Var:
+    def _without_nan(self, factor: Var) -> Var:
         return zero_if_nan(factor) if self._attention.zeroes_nan else factor
 
 

@@ -69,13 +69,13 @@ class BitonicSort(KernelConfig):
 
         for first in range(0, min(size, merge.keep) if isinstance(merge.keep, int) else size, LANES):
             rank = first + k.lane
-            source = block * width + k.name(places[rank][0], size)
+            source = block * width + k.symbol(places[rank][0], size)
             store_sorted(elements, spec, line, block, rank, shared[rank][0], source)
         return elements
 
 
 def _compare_and_swap(keys: Shared, places: Shared, first: Var, stride: Var, span: Var, size: int) -> None:
-    low, high = first.k.name(first, size), first.k.name(first + stride, size)
+    low, high = first.k.symbol(first, size), first.k.symbol(first + stride, size)
     (a,), (b,), (i,), (j,) = keys[low], keys[high], places[low], places[high]
     swap = ((b < a) | (a.equals(b) & (j < i))).equals((first & span).equals(0))
     keys[low], keys[high] = [swap.select(b, a)], [swap.select(a, b)]

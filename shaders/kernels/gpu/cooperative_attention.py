@@ -23,7 +23,7 @@ from lahar.shaders.kernels.attention.hidden_keys import KeyRuns, may_skip
 from lahar.shaders.kernels.attention.online_softmax import OnlineSoftmax
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.kernels.gpu.matrices import SPEEDUP, Matrices, padded_tile, pitch
-from lahar.shaders.kernels.gpu.staging import STAGING, Part, fetch, is_fp16
+from lahar.shaders.kernels.gpu.staging import STAGING, OperandBlock, fetch, is_fp16
 from lahar.shaders.kernels.tiling import start_tile
 from lahar.shaders.spirv.assembler import F16, F32, U32, Scope
 from lahar.shaders.spirv.language import Var
@@ -73,10 +73,10 @@ class CooperativeAttention(KernelConfig):
         k = kernel.elements.k
         runs = KeyRuns(kernel.elements, spec.step, kernel.batch, kernel.height, self.skips)
         with runs.loop(kernel.top, kernel.softmax.lowest_maximum) as (start, count):
-            fetch(kernel.elements, *kernel.parts(start))()
+            fetch(kernel.elements, *kernel.operand_blocks(start))()
             with k.loop(ceil_div(count, KEYS), ceil_div(kernel.keys, KEYS)) as iteration:
                 barrier(k)
-                store = fetch(kernel.elements, *kernel.parts(start + (iteration + 1) * KEYS))
+                store = fetch(kernel.elements, *kernel.operand_blocks(start + (iteration + 1) * KEYS))
                 kernel.multiply_queries_by_keys()
                 kernel.update_softmax(start + iteration * KEYS)
                 kernel.accumulate_values()
@@ -116,16 +116,16 @@ class _Emitter:
         self._weights = replace(self._scratch, dtype=F16)
 
         q_tile = padded_tile(shared, 0, height, depth, F16)
-        fetch(self.elements, Part(queries, (*self.batch, top, 0), -1, q_tile))()
+        fetch(self.elements, OperandBlock(queries, (*self.batch, top, 0), -1, q_tile))()
         barrier(k)
         self._q = {index: matrices.load_a(q_tile, subgroup * m, index) for index in range(0, depth, self._step)}
         barrier(k)
         self._outputs = {column: matrices.accumulator() for column in range(0, features, self._n)}
 
-    def parts(self, first_key: Size) -> list[Part]:
+    def operand_blocks(self, first_key: Size) -> list[OperandBlock]:
         return [
-            Part(self._keys, (*self.batch, 0, first_key), -2, self._k_tile, flipped=True),
-            Part(self._core.inputs[1], (*self.batch, first_key, 0), -2, self._v_tile, flipped=True),
+            OperandBlock(self._keys, (*self.batch, 0, first_key), -2, self._k_tile, flipped=True),
+            OperandBlock(self._core.inputs[1], (*self.batch, first_key, 0), -2, self._v_tile, flipped=True),
         ]
 
     def multiply_queries_by_keys(self) -> None:
@@ -140,13 +140,13 @@ class _Emitter:
 
     def update_softmax(self, first_key: Size) -> None:
         """Leaves P and the factors in its place."""
-        columns = self._own(KEYS)
+        columns = self._lane_columns(KEYS)
         scores = [x for column in columns[::4] for x in self._scratch[self._row, column]]
         ((weights, rescale),) = self.softmax.update([first_key + j for j in columns], [scores], _in_fp16)
         barrier(self._k, Scope.Subgroup)
         for number in range(0, len(columns), 8):
             self._weights[self._row, columns[number]] = weights[number : number + 8]
-        for column in self._own(16)[::4]:
+        for column in self._lane_columns(16)[::4]:
             self._scratch[self._row, KEYS // 2 + column] = [rescale] * 4
         barrier(self._k, Scope.Subgroup)
 
@@ -173,13 +173,13 @@ class _Emitter:
                         {core: x * factor},
                         k.inside((self._query, queries), (left + column + j, features)),
                     )
-                    for column in self._own(16)[::4]
+                    for column in self._lane_columns(16)[::4]
                     for j, x in enumerate(self._scratch[self._row, column])
                 ]
             )
             barrier(k, Scope.Subgroup)
 
-    def _own(self, count: int) -> list[Size]:
+    def _lane_columns(self, count: int) -> list[Size]:
         """This lane's share of so many columns."""
         return [self._lane * (count // self._row_lanes) + j for j in range(count // self._row_lanes)]
 

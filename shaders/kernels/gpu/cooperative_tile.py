@@ -28,7 +28,7 @@ from lahar.graphs.ir.sizes import ceil_div, divide
 from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.kernels.gpu.matrices import SPEEDUP, Matrices, padded_tile, pitch
-from lahar.shaders.kernels.gpu.staging import Part, fetch, multiplies_fp16, tiled_cost
+from lahar.shaders.kernels.gpu.staging import OperandBlock, fetch, multiplies_fp16, tiled_cost
 from lahar.shaders.kernels.tiling import start_tile
 from lahar.shaders.spirv.assembler import F16, F32, U32, Scope
 from lahar.shaders.spirv.workgroup import Shared, barrier
@@ -111,8 +111,8 @@ class _Emitter:
             start = k.clamp(iteration, k_tiles) * depth
             store = fetch(
                 self.elements,
-                Part(a, (*self._batch, self._top, start), -1, self._a),
-                Part(b, (*self._batch, start, self._left), -2, self._b, flipped=True),
+                OperandBlock(a, (*self._batch, self._top, start), -1, self._a),
+                OperandBlock(b, (*self._batch, start, self._left), -2, self._b, flipped=True),
             )
             with k.when(k.index(iteration) > 0):
                 self._multiply_shared_tiles()

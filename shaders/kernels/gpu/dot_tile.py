@@ -101,7 +101,9 @@ class DotTile(KernelConfig):
             return [_read_block(elements, matmul.inputs[1], place) for matmul in matmuls for place in places]
 
         pipeline, norm = Pipeline(k, elements.tensors, steps, read_weights), sum_prologue(elements, spec.step)
-        stages = {bits: _Stage(k, self.height, bits) for bits in sorted({_parts(x.inputs[1]).bits for x in matmuls})}
+        stages = {
+            bits: _StagedRows(k, self.height, bits) for bits in sorted({_parts(x.inputs[1]).bits for x in matmuls})
+        }
         accumulators = [[k.cell(k.constant(0, F32)) for _ in matmuls * self.columns] for _ in range(self.height)]
         with k.loop(steps) as step:
             step_in_stage = step % steps_per_stage
@@ -133,7 +135,7 @@ class DotTile(KernelConfig):
         return elements
 
 
-class _Stage:
+class _StagedRows:
     """Rounded blocks of A in shared memory, one for each lane. Indexing it by row and block reads one.
 
     A block past A's last row is never written, and the sums that are made from it are never stored.
@@ -168,9 +170,9 @@ def _parts(b: Value) -> BlockWeights:
 def _read_block(elements: Elements, b: Value, start: Place) -> Weights:
     """The block of B that goes down from a place."""
     parts = _parts(b)
-    *rest, first = place = elements.follow(b, start, parts.product)
+    *rest, first = place = elements.place_in_source(b, start, parts.product)
     codes = [elements.read(parts.codes, (*rest, first + i), {}) for i in range(0, BLOCK, 32 // parts.bits)]
-    words, zero = [elements.k.fields[code.id].word for code in codes], parts.zeros.inputs[0]
+    words, zero = [elements.k.bit_fields[code.id].word for code in codes], parts.zeros.inputs[0]
     is_whole = is_literal(zero) and evaluate(zero).item() in range(256)
     centre = int(evaluate(zero).item()) if is_whole else elements.read(parts.zeros, place, {})
     return unpack(words, elements.read(parts.scales, place, {}), centre, parts.bits)

@@ -27,7 +27,7 @@ from lahar.shaders.kernels.attention.hidden_keys import KeyRuns, may_skip
 from lahar.shaders.kernels.attention.online_softmax import OnlineSoftmax
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.kernels.gpu.register_tile import RegisterTile
-from lahar.shaders.kernels.gpu.staging import STAGING, Part, fetch
+from lahar.shaders.kernels.gpu.staging import STAGING, OperandBlock, fetch
 from lahar.shaders.kernels.tiling import start_tile
 from lahar.shaders.spirv.assembler import F32
 from lahar.shaders.spirv.language import Cell
@@ -85,7 +85,7 @@ class FlashAttention(KernelConfig):
         kernel = _Emitter(spec, self.height, self.lanes)
         runs = KeyRuns(kernel.elements, spec.step, kernel.batch, self.height, self.skips)
         with runs.loop(kernel.top, kernel.softmax.lowest_maximum) as (start, count):
-            fetch(kernel.elements, *kernel.parts(start, 0))()
+            fetch(kernel.elements, *kernel.operand_blocks(start, 0))()
             with kernel.elements.k.loop(ceil_div(count, SIDE), ceil_div(kernel.keys, SIDE)) as iteration:
                 first_key = start + iteration * SIDE
                 kernel.update_softmax(first_key, kernel.multiply_queries_by_keys(first_key))
@@ -113,17 +113,17 @@ class _Emitter:
         self._queries = [self.top + i for i in tiles.rows]
         self.softmax = OnlineSoftmax(self.elements, spec.step, self.batch, self._queries, LANES_PER_QUERY)
 
-    def parts(self, first_key: Size, block: int) -> list[Part]:
+    def operand_blocks(self, first_key: Size, block: int) -> list[OperandBlock]:
         """What a block of features needs. Those of Q and K are numbered first, then V's, then the next keys' own."""
         tiles, batch = self._tiles, self.batch
         if block == self._qk_blocks + len(self._outputs):
-            return self.parts(first_key + SIDE, 0)
+            return self.operand_blocks(first_key + SIDE, 0)
         if block >= self._qk_blocks:
-            return [Part(self._values, (*batch, first_key, (block - self._qk_blocks) * SIDE), -2, tiles.b)]
+            return [OperandBlock(self._values, (*batch, first_key, (block - self._qk_blocks) * SIDE), -2, tiles.b)]
         queries, keys = self._queries_and_keys
         return [
-            Part(queries, (*batch, self.top, block * SIDE), -1, tiles.a),
-            Part(keys, (*batch, block * SIDE, first_key), -2, tiles.b),
+            OperandBlock(queries, (*batch, self.top, block * SIDE), -1, tiles.a),
+            OperandBlock(keys, (*batch, block * SIDE, first_key), -2, tiles.b),
         ]
 
     def multiply_queries_by_keys(self, first_key: Size) -> list[list[Cell]]:
@@ -167,7 +167,7 @@ class _Emitter:
     def _multiply(self, first_key: Size, block: int, accumulators: list[list[Cell]]) -> None:
         """The first barrier waits until the tiles are written, and the second until they may be overwritten."""
         barrier(self._k)
-        store = fetch(self.elements, *self.parts(first_key, block + 1))
+        store = fetch(self.elements, *self.operand_blocks(first_key, block + 1))
         self._tiles.multiply(accumulators)
         barrier(self._k)
         store()

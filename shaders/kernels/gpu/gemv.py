@@ -31,7 +31,7 @@ from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
 from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized
 from lahar.shaders.codegen.elements import Elements, KernelSpec
-from lahar.shaders.codegen.functions import multiply_add, register_type, unless
+from lahar.shaders.codegen.functions import multiply_add, register_type, where
 from lahar.shaders.codegen.pipelining import Pipeline
 from lahar.shaders.codegen.places import Place
 from lahar.shaders.kernels.base import KernelConfig, Problem
@@ -43,7 +43,7 @@ from lahar.shaders.spirv.workgroup import Shared, all_reduce, barrier
 LANES = 128
 """The size of a workgroup, which is the largest that Vulkan guarantees."""
 
-STAGE = 2048
+STAGED_ELEMENTS = 2048
 """How many elements of A are in shared memory at a time."""
 
 
@@ -73,11 +73,11 @@ class Gemv(KernelConfig):
             short = depth <= 8 * (32 if is_dequantized(b) else target.vector_width)
         else:
             short = depth <= 32 or math.prod(batch) * columns >= 2 * target.cores * 16 * target.vector_width
-        k_per_lane, columns_per_lane = _share(problem.step, target)
+        k_per_lane, columns_per_lane = _work_per_lane(problem.step, target)
         room = max(target.accumulators, 32) // (columns_per_lane * len(problem.step.matmuls))
         height = 1 if rows <= 2 else min(4, room)
         for row_lanes in (8, 32) if short else (32, 8):
-            yield cls(height, min(row_lanes, STAGE // (height * k_per_lane)))
+            yield cls(height, min(row_lanes, STAGED_ELEMENTS // (height * k_per_lane)))
 
     def cost(self, problem: Problem) -> float:
         """A core's multiply-adds for each value of k. B is not staged."""
@@ -87,7 +87,7 @@ class Gemv(KernelConfig):
         core, matmuls = spec.step.core, spec.step.matmuls
         assert core is not None
         (a, b), (rows, columns), row_groups = core.inputs, core.shape[-2:], LANES // self.row_lanes
-        k_per_lane, columns_per_lane = _share(spec.step, spec.target)
+        k_per_lane, columns_per_lane = _work_per_lane(spec.step, spec.target)
         tile = start_tile(spec, self.height, row_groups * columns_per_lane, LANES, subgroups=spec.target.subgroup > 1)
         elements, batch, k = tile.elements, tile.batch, tile.elements.k
         stride = 1 if is_transposed(b) else row_groups
@@ -101,15 +101,15 @@ class Gemv(KernelConfig):
             run = [step * k_per_step + start_in_step + i for i in range(k_per_lane)]
             exist = [None if multiple_of(depth, k_per_lane) else k.inside((index, depth)) for index in run]
             return [
-                [unless(x, elements.read(b, (*batch, i, left + j), {}), 0) for i, x in zip(run, exist, strict=True)]
+                [where(x, elements.read(b, (*batch, i, left + j), {}), 0) for i, x in zip(run, exist, strict=True)]
                 for b in (matmul.inputs[1] for matmul in matmuls)
                 for j in own
             ]
 
         pipeline, norm = Pipeline(k, elements.tensors, steps, read_weights), sum_prologue(elements, spec.step)
-        most, dtype = STAGE // self.height // k_per_step, register_type(core.dtype)
+        most, dtype = STAGED_ELEMENTS // self.height // k_per_step, register_type(core.dtype)
         steps_per_stage = min(most, steps) if isinstance(steps, int) else most
-        stage = _Stage(k, self.height, steps_per_stage * k_per_step, dtype)
+        stage = _StagedRows(k, self.height, steps_per_stage * k_per_step, dtype)
         accumulators = [[k.cell(k.constant(0, dtype)) for _ in matmuls * len(own)] for _ in range(self.height)]
         with k.loop(steps) as step:
             step_in_stage = step % steps_per_stage
@@ -136,7 +136,7 @@ class Gemv(KernelConfig):
         return elements
 
 
-def _share(step: Step, target: Target) -> tuple[int, int]:
+def _work_per_lane(step: Step, target: Target) -> tuple[int, int]:
     """A lane's values of k in each iteration, and its columns of each matmul.
 
     Whichever way B lies, a lane loads 16 bytes of it and the next lane the next 16. That is 32 weights of 4 bits.
@@ -146,7 +146,7 @@ def _share(step: Step, target: Target) -> tuple[int, int]:
     return 4, min(target.vector_width, target.accumulators // 2 // len(step.matmuls))
 
 
-class _Stage:
+class _StagedRows:
     """A stretch of each of A's rows in shared memory. Indexing it by row and column reads four elements."""
 
     def __init__(self, k: Builder, height: int, length: int, dtype: DType) -> None:
@@ -159,7 +159,7 @@ class _Stage:
         for number in (start + k.lane for start in range(0, self._vectors, LANES)):
             row, column = divide(4 * number, self._length) if 4 * self._vectors > self._length else (0, 4 * number)
             vectors[number] = [
-                unless(k.inside((index, a.shape[-1])), elements.read(a, (*batch, top + row, index), given), 0)
+                where(k.inside((index, a.shape[-1])), elements.read(a, (*batch, top + row, index), given), 0)
                 for index in (first + column + i for i in range(4))
             ]
         for number, values in vectors.items():
@@ -175,7 +175,7 @@ class _Stage:
         return number + number // 8
 
 
-def _multiply(stage: _Stage, first: Size, columns: list[list[Var]], accumulators: list[list[Cell]]) -> None:
+def _multiply(stage: _StagedRows, first: Size, columns: list[list[Var]], accumulators: list[list[Cell]]) -> None:
     """Adds the products of a run of each column with the same run of each row, four values of k at a time."""
     for start in range(0, len(columns[0]), 4):
         for row, totals in enumerate(accumulators):

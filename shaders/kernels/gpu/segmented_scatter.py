@@ -33,14 +33,14 @@ class SegmentedScatter(KernelConfig):
         yield cls()
 
     def build(self, spec: KernelSpec) -> Elements:
-        updates = Updates(spec, LANES, lane_each=True)
+        updates = Updates(spec, LANES, lane_per_update=True)
         k, first = updates.elements.k, updates.first
         index = updates.index(first)
         is_head = first.equals(updates.start) | ~updates.index(first - 1).equals(index)
-        with k.when(updates.busy & is_head & updates.is_wanted(index)):
+        with k.when(updates.has_work & is_head & updates.is_in_range(index)):
             target = updates.target(index)
             numbers, accumulator = k.cell(first), k.cell(updates.current(target))
-            with k.repeat(WAVE) as again:
+            with k.do_while(WAVE) as again:
                 number = numbers.get()
                 accumulator.set(total := updates.applied(accumulator.get(), number))
                 numbers.set(number + 1)

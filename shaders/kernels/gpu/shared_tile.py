@@ -29,7 +29,7 @@ from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.functions import register_type
 from lahar.shaders.kernels.base import KernelConfig, Problem
 from lahar.shaders.kernels.gpu.register_tile import RegisterTile
-from lahar.shaders.kernels.gpu.staging import Part, fetch, multiplies_fp16, tiled_cost
+from lahar.shaders.kernels.gpu.staging import OperandBlock, fetch, multiplies_fp16, tiled_cost
 from lahar.shaders.kernels.tiling import start_tile
 from lahar.shaders.spirv.assembler import F16
 from lahar.shaders.spirv.workgroup import barrier
@@ -92,7 +92,10 @@ class SharedTile(KernelConfig):
         # the latency of global memory. That takes one iteration more than there are tiles.
         with k.loop(k_tiles + 1) as iteration:
             start = k.clamp(iteration, k_tiles) * self.depth
-            parts = Part(a, (*batch, top, start), -1, tiles.a), Part(b, (*batch, start, left), -2, tiles.b)
+            parts = (
+                OperandBlock(a, (*batch, top, start), -1, tiles.a),
+                OperandBlock(b, (*batch, start, left), -2, tiles.b),
+            )
             store = fetch(elements, *parts)
             with k.when(k.index(iteration) > 0):
                 tiles.multiply(accumulators)

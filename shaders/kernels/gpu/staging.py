@@ -23,7 +23,7 @@ from lahar.graphs.ir.steps import Step, is_free
 from lahar.graphs.ir.values import Value, toposort
 from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized, matrices_of
 from lahar.shaders.codegen.elements import Elements
-from lahar.shaders.codegen.functions import pack_fp16, unless, unpack_fp16
+from lahar.shaders.codegen.functions import pack_fp16, unpack_fp16, where
 from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.kernels.base import Problem
 from lahar.shaders.spirv.assembler import F16, F32, U32, Op
@@ -64,7 +64,7 @@ class Tile:
         words = self.shared[self.position(*place)]
         if self.dtype == F16:
             return [unpack_fp16(word, which) for word in words for which in range(2)]
-        return [x.k.op(Op.Bitcast, F32, x) if self.dtype == F32 else x.viewed(self.dtype) for x in words]
+        return [x.k.op(Op.Bitcast, F32, x) if self.dtype == F32 else x.reinterpreted(self.dtype) for x in words]
 
     def __setitem__(self, place: tuple[Size, Size], values: Sequence[Var]) -> None:
         if self.dtype == F16:
@@ -72,7 +72,7 @@ class Tile:
         self.shared[self.position(*place)] = [x.k.op(Op.Bitcast, U32, x) if x.dtype == F32 else x for x in values]
 
 
-class Part(NamedTuple):
+class OperandBlock(NamedTuple):
     """The part of a matmul's operand that fills a tile."""
 
     matrix: Value
@@ -120,7 +120,7 @@ def is_fp16(operand: Value, step: Step) -> bool:
     return all(map(is_exact, toposort([matrices_of(operand)], is_source)))
 
 
-def reader(elements: Elements, matrix: Value, batch: Place, k_axis: int) -> Callable[[Size, Size], Var]:
+def _operand_reader(elements: Elements, matrix: Value, batch: Place, k_axis: int) -> Callable[[Size, Size], Var]:
     """Returns a function that reads a matmul's operand by row and column. `k_axis` is -1 for A and -2 for B.
 
     Reading past the end of K gives zero, which adds nothing. Past the end of the other axis it gives an arbitrary
@@ -129,16 +129,16 @@ def reader(elements: Elements, matrix: Value, batch: Place, k_axis: int) -> Call
 
     def read(row: Size, column: Size) -> Var:
         place = (*batch, row, column)
-        return unless(elements.k.inside((place[k_axis], matrix.shape[k_axis])), elements.read(matrix, place, {}), 0)
+        return where(elements.k.inside((place[k_axis], matrix.shape[k_axis])), elements.read(matrix, place, {}), 0)
 
     return read
 
 
-def fetch(elements: Elements, *parts: Part) -> Callable[[], None]:
+def fetch(elements: Elements, *parts: OperandBlock) -> Callable[[], None]:
     """Starts loading this lane's share of each part, and returns the function that stores them in their tiles."""
     k = elements.k
     with prefetching(k) as finish:
-        shares = [_share(elements, part) for part in parts]
+        shares = [_load_lane_vectors(elements, part) for part in parts]
 
     def store() -> None:
         finish()
@@ -150,14 +150,14 @@ def fetch(elements: Elements, *parts: Part) -> Callable[[], None]:
     return store
 
 
-def _share(elements: Elements, part: Part) -> tuple[dict[tuple[Size, Size], list[Var]], int]:
+def _load_lane_vectors(elements: Elements, part: OperandBlock) -> tuple[dict[tuple[Size, Size], list[Var]], int]:
     """This lane's vectors by their places in the tile, and how many blocks the tile is loaded in.
 
     The loads coalesce: neighbouring lanes load neighbouring bytes. For that, a matrix that lies the other way than its
     tile is loaded in small blocks, which are transposed in registers.
     """
     k, tile, (*batch, top, left) = elements.k, part.tile, part.corner
-    read = reader(elements, part.matrix, tuple(batch), part.k_axis)
+    read = _operand_reader(elements, part.matrix, tuple(batch), part.k_axis)
     across = is_transposed(part.matrix) != part.flipped
     per_load = max(k.target.vector_width, tile.run)
     if is_dequantized(part.matrix):  # Up to 32 codes make one load and share one scale, if that leaves no lane idle.

@@ -21,7 +21,7 @@ from lahar.graphs.ir.layout import dense
 from lahar.graphs.ir.primitives import Attention
 from lahar.graphs.ir.sizes import Size, ceil_div
 from lahar.graphs.ir.values import Value
-from lahar.graphs.passes.attention import is_few
+from lahar.graphs.passes.attention import are_few_queries
 from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.kernels.attention.hidden_keys import KeyRuns, may_skip
@@ -52,21 +52,21 @@ class WideAttention(KernelConfig):
     block: int
     skips: bool = False
     """Whether it skips the keys that a mask hides (attention/hidden_keys.py)."""
-    turns: int = 1
+    query_tiles: int = 1
     """How many tiles of queries a workgroup takes, one after another. They share one check of the hidden values."""
 
     @classmethod
     def applies(cls, problem: Problem) -> bool:
-        return problem.target.uniform_pointers and not is_few(problem.core.shape[-2])
+        return problem.target.uniform_pointers and not are_few_queries(problem.core.shape[-2])
 
     @classmethod
     def variants(cls, problem: Problem) -> Iterator[Self]:
         """A longer block rescales the outputs less often, but takes longer to compile."""
         choices = (8, 4, 2) if problem.shape[-2] >= MANY_QUERIES else ()
-        turns = next((n for n in choices if may_skip(problem, n)), 1)
+        query_tiles = next((n for n in choices if may_skip(problem, n)), 1)
         is_long = problem.shape[-1] >= LONG_HEAD and not problem.target.has_scatter
         blocks = [*[SHORT_BLOCK] * is_long, TILE_ROWS, 2 * TILE_ROWS]
-        return (cls(block, may_skip(problem), turns) for block in blocks)
+        return (cls(block, may_skip(problem), query_tiles) for block in blocks)
 
     def cost(self, problem: Problem) -> float:
         """In flash_decoding.py's unit. It takes about a third as long for a query, but only whole tiles of them."""
@@ -77,22 +77,25 @@ class WideAttention(KernelConfig):
         assert spec.step.core is not None
         (*heads, queries, keys), lanes = spec.step.core.inputs[0].shape, spec.target.subgroup
         tiles = ceil_div(queries, height := VECTORS * lanes)
-        grid = dense((*heads, groups := ceil_div(tiles, self.turns)))
+        grid = dense((*heads, groups := ceil_div(tiles, self.query_tiles)))
         elements = Elements(spec, grid.count, lanes)
         k = elements.k
-        *batch, group = (k.bounded(i, n) for i, n in zip(unravel(k.group, grid), grid.extents, strict=True))
+        *batch, group = (k.assume_below(i, n) for i, n in zip(unravel(k.group, grid), grid.extents, strict=True))
         runs = KeyRuns(elements, spec.step, tuple(batch), height, self.skips)
         # A workgroup's tiles lie far apart, so that all have about as much to do under a causal mask.
-        with k.loop(self.turns) as turn, k.when(k.inside((tile := turn * groups + group, tiles))):
-            kernel = _Emitter(spec, elements, tuple(batch), tile := k.bounded(tile, tiles))
+        with (
+            k.loop(self.query_tiles) as number_in_group,
+            k.when(k.inside((tile := number_in_group * groups + group, tiles))),
+        ):
+            kernel = _Emitter(spec, elements, tuple(batch), tile := k.assume_below(tile, tiles))
             with runs.loop(tile * height, kernel.softmax.lowest_maximum) as (start, count):
                 blocks, rest = count // self.block, count % self.block
                 if blocks != 0:
                     with k.loop(blocks, keys // self.block) as block:
-                        kernel.attend([k.bounded(start + block * self.block + i, keys) for i in range(self.block)])
+                        kernel.attend([k.assume_below(start + block * self.block + i, keys) for i in range(self.block)])
                 if rest != 0:
                     with k.loop(rest, self.block) as key:
-                        kernel.attend([k.bounded(start + blocks * self.block + key, keys)])
+                        kernel.attend([k.assume_below(start + blocks * self.block + key, keys)])
             kernel.write()
         return elements
 
@@ -119,8 +122,8 @@ class _Emitter:
         scores = self._zeros(len(keys))
         if self._qk:
             self._multiply(scores, lambda n, i: self._read(self._qk[0].inputs[1], i, keys[n]), self._q)
-        shares = self.softmax.update(keys, [[x.get() for x in own] for own in zip(*scores, strict=True)])
-        weights, rescales = zip(*shares, strict=True)
+        updates = self.softmax.update(keys, [[x.get() for x in own] for own in zip(*scores, strict=True)])
+        weights, rescales = zip(*updates, strict=True)
         for key in keys:  # Their addresses are then known in all the tiles.
             self._read(self._values, key, 0)
         by_key = list(zip(*weights, strict=True))
@@ -153,7 +156,7 @@ class _Emitter:
         """
         k = self._k
         for top in range(0, len(sums), TILE_ROWS):
-            with k.when(k.pushed("first") > -1 - top if len(right) > 1 < len(sums) else None):
+            with k.when(k.push_constant("first") > -1 - top if len(right) > 1 < len(sums) else None):
                 tile = sums[top : top + TILE_ROWS]
                 totals = [
                     [x.get() * by for x, by in zip(row, rescales, strict=False)] or [k.constant(0, F32)] * VECTORS

@@ -30,9 +30,8 @@ from typing import NamedTuple, Self
 
 from lahar.graphs.ir.primitives import Map, MatMul, Reshape, broadcasts
 from lahar.graphs.ir.sizes import Size, ceil_div, multiple_of, product
-from lahar.graphs.ir.steps import Step
+from lahar.graphs.ir.steps import Step, without_views
 from lahar.graphs.ir.values import Value, toposort
-from lahar.graphs.passes.fusion.survey import beneath
 from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized, matrices_of
 from lahar.shaders.codegen.bit_fields import times_power_of_two
 from lahar.shaders.codegen.elements import Elements, KernelSpec
@@ -146,7 +145,7 @@ class _Emitter:
             unroll = next((n for n in UNROLLS_FOR_CODES if multiple_of(depth, n)), unroll)
         iterations, remainder = depth // unroll, depth % unroll
         for row in self._rows if self._by_address else ():
-            self.elements.locate(self._a, (*self._batch, row, 0))
+            self.elements.hoist_index(self._a, (*self._batch, row, 0))
         if iterations != 0:
             with k.loop(iterations) as iteration:
                 self._accumulate([iteration * unroll + i for i in range(unroll)])
@@ -250,7 +249,7 @@ class _Factors(NamedTuple):
 
 def _factors(weights: Value, step: Step) -> _Factors | None:
     """The codes and the repeated scales whose product the weights are, if the kernel has to work that out itself."""
-    product = beneath(matrices_of(weights))
+    product = without_views(matrices_of(weights))
     if product.primitive != Map("multiply") or product.dtype != F32 or product not in step.members:
         return None
     codes, scales = product.inputs

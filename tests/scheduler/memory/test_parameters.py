@@ -14,7 +14,7 @@ import trio.testing
 import lahar
 from lahar.graphs.cache import fingerprints
 from lahar.graphs.ir.primitives import Epoch, Parameter
-from lahar.graphs.model.parameters import add_parameter, with_parameters
+from lahar.graphs.model.parameters import with_parameters
 from lahar.scheduler.engine import devices_of
 from lahar.scheduler.memory import packing, streaming_file
 from lahar.scheduler.planning.planner import Planner
@@ -147,7 +147,7 @@ def test_a_program_that_suited_the_old_contents_is_right_for_the_new(load, name)
         return graph_of(lambda b, x: function(b, x, *(add(b, w) for w in weights)), x=(x.dtype.type, *x.shape))
 
     parameters = [Parameter(np.array(array)) for array in contents[0]]
-    runner = load(graph_with(add_parameter, parameters))
+    runner = load(graph_with(lahar.GraphBuilder.constant, parameters))
     for arrays in contents:
         for parameter, array in zip(parameters, arrays, strict=True):
             parameter.replace(np.array(array))
@@ -160,7 +160,7 @@ def test_fp16_no_longer_narrows_what_has_grown_out_of_its_range(load):
     if "float16" not in load.target.widths:
         pytest.skip("this device has no fp16 storage")
     weight = Parameter(matrix(0))
-    runner = load(graph_of(lambda b, x: x @ add_parameter(b, weight), x=("n", 256)), precision="fp16")
+    runner = load(graph_of(lambda b, x: x @ b.constant(weight), x=("n", 256)), precision="fp16")
     runner.run({"x": X})
     weight.replace(matrix(0) * 1e9)
     assert_close(runner.run({"x": X})["y"], X @ (matrix(0) * 1e9), 1e-2)

@@ -9,7 +9,6 @@ import lahar
 from lahar.graphs.cache import fingerprints
 from lahar.graphs.ir.dtypes import BFLOAT16
 from lahar.graphs.ir.primitives import Parameter
-from lahar.graphs.model.parameters import add_parameter
 from tests.answers import as_onnx, assert_close, kernels_of, normal, onnxruntime_outputs
 from tests.graphs.samples import graph_of, only_on
 
@@ -55,7 +54,7 @@ def weights_for(model, seed):
 
 
 def graph_with(model, weights):
-    return graph_of(lambda b, x: model(b, x, *(add_parameter(b, w) for w in weights)), x=MODELS[model][0].shape)
+    return graph_of(lambda b, x: model(b, x, *(b.constant(w) for w in weights)), x=MODELS[model][0].shape)
 
 
 def replace_all(parameters, weights):

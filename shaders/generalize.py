@@ -83,7 +83,7 @@ def generalize(spec: KernelSpec, granule: int) -> GeneralizedStep | None:
 
 
 class _CannotGeneralize(Exception):
-    pass
+    """The step has a primitive, a reshape or an offset whose sizes cannot be replaced by symbols."""
 
 
 @dataclass(eq=False)

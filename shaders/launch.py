@@ -37,6 +37,9 @@ class Kernels:
         self._signatures: dict[Step, int] = {}
         self._numbers: dict[Hashable, int] = {}
         self._kernels: dict[Hashable, Kernel] = {}
+        """By signature, config and pages."""
+        self._shared: dict[tuple[str, KernelConfig], Kernel] = {}
+        """What the disk cache has or is given, by digest and config. A generalised kernel serves several signatures."""
         self._spills_unknown: dict[Kernel, tuple[int, KernelConfig]] = {}
         self._spills: dict[tuple[int, KernelConfig], int] = {}
 
@@ -71,6 +74,8 @@ class Kernels:
         if not counts[0]:
             return []
         room = [target.binding_bytes // value.dtype.itemsize for value in tensors]
+
+        # A tensor that is too large for its binding starts with one page, and gets more if a workgroup needs them.
         kernel = self._kernel(step, config, {}, bucket)
         bound = {slot.tensor for slot in kernel.slots if slot.access is not Access.ADDRESS}
         pages = {tensor: 1 for tensor in sorted(bound) if counts[tensor] > room[tensor]}
@@ -144,10 +149,10 @@ class Kernels:
         return self._kernels[key]
 
     def _cached(self, name: str, spec: KernelSpec, config: KernelConfig, symbols: Iterable[Symbol]) -> Kernel:
-        if (name, config) not in self._kernels:
+        if (name, config) not in self._shared:
             key = repr((name, self._target, config))
-            self._kernels[name, config] = cached_kernel(key, symbols, partial(_build, spec, config))
-        return self._kernels[name, config]
+            self._shared[name, config] = cached_kernel(key, symbols, partial(_build, spec, config))
+        return self._shared[name, config]
 
 
 class _NeedsMorePages(Exception):

@@ -220,7 +220,8 @@ def reinterpret(x: Value, dtype: DTypeLike) -> Value:
 
 def apply(function: str, *operands: Operand) -> Value:
     """An elementwise function of operands that broadcast together. Numbers take the type of the values."""
-    typed = [x.dtype for x in operands[function == "where" :] if isinstance(x, Value)]
+    data = operands[1:] if function == "where" else operands
+    typed = [x.dtype for x in data if isinstance(x, Value)]
     if len(set(typed)) > 1:
         raise GraphError(f"its inputs must have one type but have {' and '.join(map(str, typed))}")
     if typed[0] in NARROW and function != "where":

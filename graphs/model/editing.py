@@ -57,21 +57,10 @@ def from_networkx(dag: "nx.DiGraph[Any]", outputs: Iterable[str] | None) -> Part
     results = {node: _names(data.get("outputs", str(node))) for node, data in dag.nodes.items()}
     layers = []
     for node, data in dag.nodes.items():
-        name, sources = str(node), [results[source] for source in dag.predecessors(node)]
+        name = str(node)
         if not isinstance(op := data.get("op"), str):
             raise GraphError(f"layer {name!r} needs an `op`, such as 'Relu'")
-        if "inputs" not in data and sum(map(len, sources)) > 1:
-            raise GraphError(f"layer {name!r} ({op}) follows several values, so it needs `inputs` to give their order")
-        inputs = _names(data.get("inputs", sources[0] if sources else ()))
-        # In a copy of `graph.dag`, the user may have moved an edge and left `inputs` alone. Then the edge decides.
-        original, before = dag.graph.get("wiring", {}).get(node, (None, ()))
-        if inputs == original and (added := [source for source in dag.predecessors(node) if source not in before]):
-            kept = {value for source in dag.predecessors(node) for value in results[source]}
-            lost = {value for value in inputs if value and value not in kept}
-            if (len(added), len(lost), len(results[added[0]])) == (1, 1, 1):
-                inputs = tuple(results[added[0]][0] if value in lost else value for value in inputs)
-            elif lost or any(set(inputs).isdisjoint(results[source]) for source in added):
-                raise GraphError(f"the edges into layer {name!r} ({op}) have changed ambiguously, so set its `inputs`")
+        inputs = _inputs_of(dag, node, results)
         given = data.get("attributes", {})
         attributes = checked_attributes(name, op, given.data if isinstance(given, ReadOnAccess) else given)
         domain, opset = data.get("domain", ""), data.get("opset", NEWEST_OPSET)
@@ -86,6 +75,27 @@ def from_networkx(dag: "nx.DiGraph[Any]", outputs: Iterable[str] | None) -> Part
     for layer in filter(is_supported, needed_layers(graph)):
         inference.add(layer)
     return (layers_of(graph), {name: inference.type_of(name) for name in graph.outputs}, graph.metadata)
+
+
+def _inputs_of(dag: "nx.DiGraph[Any]", node: Any, results: Mapping[Any, tuple[str, ...]]) -> tuple[str, ...]:
+    """Returns the names that a node reads, from its `inputs` or its edges. `results` has each node's outputs."""
+    data, sources = dag.nodes[node], list(dag.predecessors(node))
+    layer, arriving = f"layer {str(node)!r} ({data['op']})", [name for source in sources for name in results[source]]
+    if "inputs" not in data and len(arriving) > 1:
+        raise GraphError(f"{layer} follows several values, so it needs `inputs` to give their order")
+    inputs = _names(data.get("inputs", results[sources[0]] if sources else ()))
+
+    # In a copy of `graph.dag`, the user may have moved an edge and left `inputs` alone. Then the edge decides.
+    original_inputs, original_sources = dag.graph.get("wiring", {}).get(node, (None, ()))
+    added = [source for source in sources if source not in original_sources]
+    if inputs != original_inputs or not added:
+        return inputs
+    lost = {name for name in inputs if name and name not in arriving}
+    if (len(added), len(lost), len(results[added[0]])) == (1, 1, 1):
+        return tuple(results[added[0]][0] if name in lost else name for name in inputs)
+    if lost or any(set(inputs).isdisjoint(results[source]) for source in added):
+        raise GraphError(f"the edges into {layer} have changed ambiguously, so set its `inputs`")
+    return inputs
 
 
 def select(graph: LayerGraph, names: Iterable[str]) -> Parts:

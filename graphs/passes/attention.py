@@ -34,15 +34,19 @@ def fuse_attention(value: Value, context: Context) -> Value | None:
     if not target.runs_kernels or not isinstance(value.primitive, MatMul) or value.dtype not in floats:
         return None
     (probabilities, values), features, readers = value.inputs, value.shape[-1], context.readers
+
+    # Walk back from the matmul to a softmax that nothing else reads.
     source = probabilities
     while readers[source] == 1 and (keeps_order(source) or source.primitive == Map("cast")):
         source = source.inputs[0]
         if source.dtype not in floats:
             return None
     if no_nan := readers[source] == 1 and _only_zeroes_nan(source, context):
-        source = source.inputs[2]
+        source = source.inputs[2]  # where(x != x, 0, x) reads x three times.
     if not isinstance(softmax := source.primitive, Softmax) or readers[source] > (3 if no_nan else 1):
         return None
+
+    # The kernels need a softmax along the keys and a narrow head, and must be worth using.
     queries, keys = probabilities.shape[-2:]
     along_rows = softmax.axes == (source.rank - 1,) and source.shape[-1] == keys
     if not along_rows or not isinstance(features, int) or not 0 < features <= WIDEST_HEAD:

@@ -78,7 +78,8 @@ def _inputs_worth_halving(value: Value) -> Sequence[Value]:
             left, right = value.inputs
             # A KV cache that is fed is read once, so converting it would only add a pass over it.
             fed = (right.rank > 3 and isinstance(_stored_source(right).primitive, Input)) or _reads_pool(right)
-            return [left] * isinstance(value.primitive, MatMul) + [right] * (not fed)
+            lefts = [left] if isinstance(value.primitive, MatMul) else []  # Attention's logits stay in float32.
+            return lefts if fed else [*lefts, right]
         case Gather(0) if (table := value.inputs[0]).folded and table.rank > 1 and table.count >= SMALL_TABLE:
             return [table]
         case Map("multiply") if slides(value.inputs[0]) and value.inputs[1].folded:  # A depthwise convolution.

@@ -23,7 +23,7 @@ class BatchAxes:
 
 
 class _Dependent(Exception):
-    pass
+    """One row of the batch may affect another. The message ends a sentence that names the layer."""
 
 
 def batch_axes(trace: Trace) -> BatchAxes | str:
@@ -46,9 +46,11 @@ def batch_axes(trace: Trace) -> BatchAxes | str:
     for name, value in trace.outputs.items():
         if (axis := axes[value]) is None or value.shape[axis] != batch:
             return f"output {name!r} has no axis with one entry for each row"
-    return BatchAxes(
-        *({n: a for n, x in ends.items() if (a := axes[x]) is not None} for ends in (trace.inputs, trace.outputs))
-    )
+
+    def axes_of(values: dict[str, Value]) -> dict[str, int]:
+        return {name: axis for name, x in values.items() if (axis := axes[x]) is not None}
+
+    return BatchAxes(axes_of(trace.inputs), axes_of(trace.outputs))
 
 
 def _follow(value: Value, size: Expression, sources: list[int | None]) -> int | None:

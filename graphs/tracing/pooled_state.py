@@ -71,12 +71,15 @@ class PooledState:
             name: self._by_source[x] for name, x in (cut.passed if cut else {}).items() if x in self._by_source
         }
         pools = {tensor.carried.pool: tensor.pool for tensor in tensors}
+
+        # Find what the stage does to each tensor and each group, and then turn that into reads and writes of pools.
         for tensor in tensors:
             tensor.find_present(outputs, cut)
         for group in groups:
             group.find_change()
         new = _Rewriter(tensors).rewrite([*outputs.values(), *(flag for flag, _ in trace.checks)])
 
+        # What is in a pool is no output. The next stage reads it from there, unless the host needs its contents.
         if cut:
             pooled = {x: name for tensor in tensors for name, x in tensor.placeholders.items()}
             pooled |= {tensor.present: tensor.carried.appended for tensor in tensors if tensor.grows}

@@ -16,9 +16,10 @@ from lahar.graphs.ir.primitives import hiding_parameters
 from lahar.graphs.ir.sizes import Guard, Size, Symbol, recording_guards, symbols, traced_value
 from lahar.graphs.ir.target import Target
 from lahar.graphs.tracing.first_state import FirstState, Groups, Pairs, cannot_tell, filled_shapes, growing_axes
+from lahar.graphs.tracing.free_axes import free_axes
 from lahar.graphs.tracing.pooled_state import appended
 from lahar.graphs.tracing.stages import Stage
-from lahar.graphs.tracing.tracer import free_axes, trace_once
+from lahar.graphs.tracing.tracer import trace_once
 from lahar.graphs.tracing.traces import Trace
 
 MOST_TRIALS = 16
@@ -80,9 +81,8 @@ def _groups(trace: Trace, pairs: Pairs) -> Groups:
         if len(axes) > 1 or misfits or any(isinstance(past.shape[axis], int) for axis in axes):
             continue
         axis = axes[0] if axes else None
-        groups[None if axis is None else sizes[axis], appended(past, present, axis) is None].append(
-            (output, name, axis)
-        )
+        growth, is_rewritten = None if axis is None else sizes[axis], appended(past, present, axis) is None
+        groups[growth, is_rewritten].append((output, name, axis))
     return tuple(map(tuple, groups.values()))
 
 

@@ -151,38 +151,36 @@ def _counted_stages(name: str, plain: Stage, count: int) -> tuple[Stage, Stage]:
     stacks = [f"{row}/{RESERVED}stack" for row in rows]
 
     def giving(x: str, op: str, *inputs: str, domain: str = "") -> Layer:
+        """Makes the layer that computes what the next iteration gets as `x`."""
         return Layer(name, op, inputs, (NEXT + x,), domain=domain)
 
-    def stage(more: list[Layer], inputs: Mapping[str, TensorType], **fields: Any) -> Stage:
-        more = [*(giving(x, "Identity", end) for x, end in zip(carried, ends, strict=True)), *more]
-        inputs = {x: declared for x, declared in plain.inputs.items() if x != condition_input} | dict(inputs)
-        outputs, constants = (
-            tuple(x.outputs[0] for x in more),
-            plain.constants | {condition_input: constant(True)} | fields.pop("constants", {}),
-        )
+    def extended(last_layers: list[Layer], more_inputs: Mapping[str, TensorType]) -> Stage:
+        """Returns the body with a condition that is always true, giving the carried values and `last_layers`."""
+        last_layers = [*(giving(x, "Identity", end) for x, end in zip(carried, ends, strict=True)), *last_layers]
+        inputs = {x: declared for x, declared in plain.inputs.items() if x != condition_input}
         return replace(
-            plain, layers=(*plain.layers, *more), outputs=outputs, inputs=inputs, constants=constants, **fields
+            plain,
+            layers=(*plain.layers, *last_layers),
+            outputs=tuple(x.outputs[0] for x in last_layers),
+            inputs=inputs | dict(more_inputs),
+            constants=plain.constants | {condition_input: constant(True)},
         )
 
-    first = stage(
-        [
-            *(giving(x, "RepeatRow", row, TRIPS, domain=INTERNAL) for x, row in zip(stacks, rows, strict=True)),
-            *(giving(x, "Identity", x) for x in (*captured, FAULT)),
-        ],
-        {TRIPS: plain.inputs[iteration]},
-        size_inputs=plain.size_inputs | {TRIPS: ()},
-        constants={FAULT: constant(0, np.int32)},
-    )
-    steady = stage(
-        [giving(x, "SetRow", x, iteration, row, domain=INTERNAL) for x, row in zip(stacks, rows, strict=True)],
-        dict.fromkeys(stacks, UNKNOWN) | {FAULT: TensorType(np.dtype(np.int32), ())},
-    )
+    # The first iteration makes every tensor that the later ones read or write into.
+    new_stacks = [giving(x, "RepeatRow", row, TRIPS, domain=INTERNAL) for x, row in zip(stacks, rows, strict=True)]
+    copies = [giving(x, "Identity", x) for x in (*captured, FAULT)]
+    first = extended([*new_stacks, *copies], {TRIPS: plain.inputs[iteration]})
+    no_fault = {FAULT: constant(0, np.int32)}
+    first = replace(first, size_inputs=first.size_inputs | {TRIPS: ()}, constants=first.constants | no_fault)
+
+    set_rows = [giving(x, "SetRow", x, iteration, row, domain=INTERNAL) for x, row in zip(stacks, rows, strict=True)]
+    steady = extended(set_rows, dict.fromkeys(stacks, UNKNOWN) | {FAULT: TensorType(np.dtype(np.int32), ())})
     return first, steady
 
 
-def _condition(condition_input: Value) -> Value:
-    expect_single("body's condition", condition_input)
-    return condition_input
+def _condition(condition: Value) -> Value:
+    expect_single("body's condition", condition)
+    return condition
 
 
 def _repeat_row(row: Value, count: Value) -> Value:

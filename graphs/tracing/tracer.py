@@ -1,7 +1,7 @@
 """Runs a stage's operators on traced values, for as far as sizes can be told without running anything."""
 
 from collections import deque
-from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -24,7 +24,7 @@ from lahar.graphs.ir.dtypes import Array, DType
 from lahar.graphs.ir.formulas import Shapes
 from lahar.graphs.ir.layers import RESERVED, Layer, TensorType, container_of
 from lahar.graphs.ir.primitives import Custom, Input, ParameterRead, SizeData
-from lahar.graphs.ir.sizes import LARGEST_SIZE, Guard, Size, Symbol, recording_guards
+from lahar.graphs.ir.sizes import Guard, Size, Symbol, recording_guards
 from lahar.graphs.ir.target import HOST, Target
 from lahar.graphs.ir.values import (
     Value,
@@ -41,6 +41,7 @@ from lahar.graphs.operators.sequences import Items
 from lahar.graphs.tracing import subgraphs
 from lahar.graphs.tracing.containers import Containers
 from lahar.graphs.tracing.desugaring import DESUGARED
+from lahar.graphs.tracing.free_axes import free_axes, merge_equal_symbols
 from lahar.graphs.tracing.pooled_state import PooledState
 from lahar.graphs.tracing.stacking import stacked
 from lahar.graphs.tracing.stages import FAULT, NEXT, Cut, LoopBody, Stage
@@ -65,16 +66,7 @@ def trace(
     The trace may not depend on the contents of the feeds that are `varying`, except as symbols.
     """
     if stage.stacked:
-        own = {name: shapes[name][name not in stage.size_inputs :] for name in stage.tensors}
-        first = {
-            name: np.asarray(x.max(0)) if name in varying else x[0, ...]
-            for name, x in feeds.items()
-            if name not in stage.size_inputs
-        }
-        one = trace(replace(stage, stacked=False), own, first, dtypes, target, varying)
-        with recording_guards() as guards:
-            several = stacked(one, stage, *shapes[RUNS])
-        return replace(several, guards=several.guards.union(guards))
+        return _trace_stacked(stage, shapes, feeds, dtypes, target, varying)
 
     def attempt(free: Mapping[tuple[str, int], Symbol]) -> Trace:
         with recording_guards() as guards:
@@ -85,6 +77,27 @@ def trace(
     if len(set(merged.values())) == len(set(free.values())):
         return traced
     return attempt({place: merged[symbol] for place, symbol in free.items() if symbol in merged})
+
+
+def _trace_stacked(
+    stage: Stage,
+    shapes: Shapes,
+    feeds: Mapping[str, Array],
+    dtypes: Mapping[str, DType],
+    target: Target,
+    varying: Container[str],
+) -> Trace:
+    """Traces one run, and vectorizes that trace. The run has the first's feeds, but the largest of the varying ones."""
+    run_shapes = {name: shapes[name] if name in stage.size_inputs else shapes[name][1:] for name in stage.tensors}
+    run_feeds = {
+        name: np.asarray(x.max(0)) if name in varying else x[0, ...]
+        for name, x in feeds.items()
+        if name not in stage.size_inputs
+    }
+    one = trace(replace(stage, stacked=False), run_shapes, run_feeds, dtypes, target, varying)
+    with recording_guards() as guards:
+        several = stacked(one, stage, *shapes[RUNS])
+    return replace(several, guards=several.guards.union(guards))
 
 
 def trace_once(
@@ -117,42 +130,6 @@ def trace_once(
     traced = replace(traced, passed=passed, symbolic_feeds=state.symbolic_feeds)
     traced = pooled_state.rewrite(traced) if stage.carry else traced
     return replace(traced, guards=frozenset(guards))
-
-
-def free_axes(stage: Stage, shapes: Shapes) -> dict[tuple[str, int], Symbol]:
-    """A symbol for each input's free axes.
-
-    Files give one name to unlike axes, so two share a symbol only if they also have the same place and, for now, size.
-    That is enough for the caches of a decoder's layers, whose kernels are then the same. A name that an earlier stage
-    has given holds in any place.
-    """
-    free, alike = {}, dict[Hashable, Symbol]()
-    for number, (name, declared) in enumerate(stage.tensors.items()):
-        for axis, size in enumerate(shapes[name]):
-            label = None if declared.shape is None else declared.shape[axis]
-            if not isinstance(label, int) and 0 <= size <= LARGEST_SIZE:
-                key = label or number, None if label and label.startswith(RESERVED) else axis, size
-                free[name, axis] = alike.setdefault(key, Symbol(f"n{number}_{axis}", value=size))
-    return free
-
-
-def merge_equal_symbols(symbols: Iterable[Symbol], guards: Iterable[Guard]) -> dict[Symbol, Symbol]:
-    """For each symbol that the guards leave free, the first of those that they hold equal to it."""
-    groups, fixed = {symbol: {symbol} for symbol in symbols}, []
-    for guard in guards:
-        match sorted(guard.size.terms.items(), key=lambda term: (not term[0], term[1])):
-            case [((Symbol() as a,), -1), ((Symbol() as b,), 1)] if (
-                guard.exact and guard.answer and {a, b} <= groups.keys()
-            ):
-                smaller, larger = sorted((groups[a], groups[b]), key=len)
-                larger |= smaller
-                groups.update(dict.fromkeys(smaller, larger))
-            case [((Symbol() as a,), _), ((), _)] if guard.exact and guard.answer:
-                fixed.append(a)
-    distinct = {id(group): group for group in groups.values()}.values()
-    return {
-        symbol: first for group in distinct if group.isdisjoint(fixed) for first in [min(group)] for symbol in group
-    }
 
 
 class _Tracer:
@@ -202,8 +179,12 @@ class _Tracer:
                     )
                     raise InputError(f"the inputs {fed} do not suit {layer}: {error}") from None
                 raise type(error)(f"{layer}: {error}") from error.__cause__
-        for constructor in self._containers.constructors(self._stage.outputs)[:1]:
-            return self._cut_around(constructor, None)
+        return self._finish()
+
+    def _finish(self) -> tuple[dict[str, Value], Cut | None]:
+        """Collects the outputs once every layer is traced. A sequence among them must first be built on the host."""
+        if constructors := self._containers.constructors(self._stage.outputs):
+            return self._cut_around(constructors[0], None)
         outputs = {name: self._values[name] for name in self._stage.outputs if name not in self._containers.on_host}
         if FAULT in self._stage.inputs and self._state.checks:
             outputs[NEXT + FAULT] = first_failed_check(self._values[FAULT])
@@ -241,9 +222,9 @@ class _Tracer:
 
     def _leave_to_run(self, layer: Layer) -> tuple[dict[str, Value], Cut]:
         """Leaves a layer to the run. The sequences that it reads go first, one in each cut."""
-        for constructor in self._containers.constructors(layer.reads)[:1]:
+        if constructors := self._containers.constructors(layer.reads):
             self._layers.appendleft(layer)
-            return self._cut_around(constructor, None)
+            return self._cut_around(constructors[0], None)
         if not layer.is_a("Loop"):
             return self._cut_around(layer, None)
         return self._cut_around(layer, subgraphs.loop_body(layer, self._values, self._containers.types(layer.reads)))

@@ -131,11 +131,12 @@ class Vectorizer:
                 masked = self._masked(inputs[0], axes, identity_of(function, value.dtype))
                 return make(Reduce(function, tuple(axis + 1 for axis in axes)), [masked])
             case Softmax(axes):
-                self._probabilities.update([value] * (ragged.axes(value.shape) == list(axes)))
+                if ragged.axes(value.shape) == list(axes):
+                    self._probabilities.add(value)
                 masked = self._masked(inputs[0], axes, -math.inf)
                 return make(replace(primitive, axes=tuple(axis + 1 for axis in axes)), [masked])
             case Scan(function, axis, reverse):
-                masked = self._masked(inputs[0], [axis] * reverse, identity_of(function, value.dtype))
+                masked = self._masked(inputs[0], [axis] if reverse else [], identity_of(function, value.dtype))
                 return make(replace(primitive, axis=axis + 1), [masked])
             case ArgSort():
                 return self._sort(value, primitive)
@@ -194,7 +195,8 @@ class Vectorizer:
         (x,), ragged = value.inputs, self._ragged
         before, after = ([product(shape[:axis]) for axis in ragged.axes(shape)] for shape in (x.shape, value.shape))
         if before == after and self._are_monotonic(x.shape + value.shape):
-            self._probabilities.update([value] * (x in self._probabilities))
+            if x in self._probabilities:
+                self._probabilities.add(value)
             return reshape(self.batched(x), (self._runs, *value.shape))
 
         # The axes that the two shapes share at either end stay as they are.

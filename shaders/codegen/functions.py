@@ -183,13 +183,13 @@ def zero_if_nan(x: Var) -> Var:
     return _is_nan(x).select(x.k.like(0, x), x)
 
 
-def _maximum(a: Var, b: Var) -> Var:
+def maximum_of(a: Var, b: Var) -> Var:
     if a.dtype.kind == "f":
         return ((a < b) | _is_nan(b)).select(b, a)
     return a | b if a.dtype == BOOL else (a < b).select(b, a)
 
 
-def _minimum(a: Var, b: Var) -> Var:
+def minimum_of(a: Var, b: Var) -> Var:
     if a.dtype.kind == "f":
         return ((b < a) | _is_nan(b)).select(b, a)
     return a & b if a.dtype == BOOL else (b < a).select(b, a)
@@ -360,8 +360,8 @@ _FUNCTIONS: dict[str, Callable[..., Var]] = {
     "sin": lambda x: _sine(x, 0),
     "cos": lambda x: _sine(x, 1),
     "atan": _atan,
-    "maximum": _maximum,
-    "minimum": _minimum,
+    "maximum": maximum_of,
+    "minimum": minimum_of,
     "negative": Var.__neg__,
     "absolute": _absolute,
     "exp": _exp,

@@ -62,6 +62,8 @@ class Tensors:
                 words = ceil_div(self._counts[tensor], each)
                 word = self._addresses.load(tensor, start // each, words, exists, U32 if each > 1 else dtype)
                 return narrow_types.extract(word, part, dtype) if each > 1 else word
+
+        # From a bound buffer, take the widest vector in which the element's place is known while building.
         for width in self._widths(dtype):
             offset = terms(index).get((), 0) % width
             if multiple_of(index - offset, width):

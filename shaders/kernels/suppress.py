@@ -76,6 +76,7 @@ class SuppressKernel(KernelConfig):
             alive, tested = k.cell(base + k.index(k.lane) < end), k.cell(k.index(0))
             first = k.cell(k.index(0))
 
+            # 1. Test this lane's box against those that are kept so far, until no lane is alive.
             with k.when(earlier > 0), k.do_while(tests) as again:
                 offset, stays = tested.get(), alive.get()
                 for i in range(UNROLL):  # Past the last kept box, that one is tested again.
@@ -86,6 +87,7 @@ class SuppressKernel(KernelConfig):
                 first.set(winner := first_alive(stays))
                 again((offset + UNROLL < earlier) & (winner < lanes))
 
+            # 2. Keep the first lane that is alive, test the later lanes against its box, and so on.
             with k.when(first.get() < lanes), k.do_while(lanes) as again:
                 winner, total = first.get(), kept.get() + 1
                 elements.store(result, (slot(total - 1),), base + winner + 1)

@@ -14,12 +14,11 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias
 
 from lahar.graphs.ir.dtypes import DType, Scalar
 from lahar.graphs.ir.sizes import Atom, Division, Size, Symbol, below, multiple_of, product, symbols, terms
 from lahar.graphs.ir.target import Target
-from lahar.shaders.spirv import assembler
 from lahar.shaders.spirv.assembler import (
     BOOL,
     F32,
@@ -34,11 +33,9 @@ from lahar.shaders.spirv.assembler import (
     Op,
     Scope,
     Storage,
-    instruction,
 )
 from lahar.shaders.spirv.indices import Alias, is_positive, is_size, slowest_first, split_long_sums
-
-T = TypeVar("T")
+from lahar.shaders.spirv.instructions import InstructionWriter
 
 _FLOAT_ARITHMETIC = {Op.FAdd, Op.FSub, Op.FMul, Op.FDiv, Op.FNegate}
 
@@ -141,7 +138,7 @@ class Cell:
         self._k.statement(Op.Store, self._variable, value.id)
 
 
-class Builder:
+class Builder(InstructionWriter):
     """One kernel, launched as `waves` runs of `groups` workgroups. Each wave may read what those before it wrote.
 
     `wave`, `group` and `lane` say which invocation this is. What differs from one dispatch to the next is a push
@@ -150,12 +147,12 @@ class Builder:
 
     def __init__(self, target: Target, groups: Size, lanes: int, *, subgroups: bool = False, waves: Size = 1) -> None:
         """With `subgroups`, they must be full and of the target's size, and `lane` counts through one after another."""
+        super().__init__(Module(target.widths))
         self.target, self.groups, self.lanes, self.waves = target, groups, lanes, waves
         self.subgroup = target.subgroup if subgroups or (target.subgroup_is_simd and lanes == target.subgroup) else 0
         self.is_one_vector = target.uniform_pointers and lanes == self.subgroup
         """Whether the workgroup is one CPU vector, on a driver that treats what all its lanes share as a scalar."""
         self.shared_bytes = 0
-        self.module = Module(target.widths)
         self.parameters: list[str] = []
         """What each word of the push constants holds, by name."""
         self.sizes: list[Size] = []
@@ -169,12 +166,7 @@ class Builder:
         """While `prefetching` (prefetch.py), the results of the loads from tensors."""
         self.uniform_conditions: set[int] = set()
         """The results of `inside` that are the same in all lanes."""
-        self._in_scope: dict[Hashable, Any] = {}
-        """What `once` has computed that is still in scope, oldest first."""
         self._literals: dict[Hashable, Var] = {}
-        self._depth = 1
-        self.diverged = False
-        """Whether some lanes may be off here."""
         self._enclosing_loops: list[Size] = []
         self._bound: dict[Atom, Var] = {}
         self._depths: dict[Atom, int] = {}
@@ -202,31 +194,7 @@ class Builder:
         self._in_scope.clear()
         return self.module.assemble(self.lanes)
 
-    # Instructions
-
-    def statement(self, op: Op, *operands: int) -> None:
-        self.module.body += instruction(op, *operands)
-
-    def emit(self, op: Op, type_: int, *operands: int) -> int:
-        """An instruction with a result. Nearly all pass through here, so `new_id` and `instruction` are written out."""
-        module = self.module
-        module.ids = result = module.ids + 1
-        module.body += (len(operands) + 3 << 16 | op, type_, result, *operands)
-        return result
-
-    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """What `compute` gave for this key earlier, if that is still in scope."""
-        result: T | None = self._in_scope.get(key)
-        if result is None:
-            result = self._in_scope[key] = compute()
-        return result
-
-    def pure(self, op: Op, type_: int, *operands: int) -> int:
-        """An instruction that is emitted `once`. That is written out here, since nearly every instruction passes."""
-        key = op, type_, operands
-        if (result := self._in_scope.get(key)) is None:
-            result = self._in_scope[key] = self.emit(op, type_, *operands)
-        return result
+    # Scalars
 
     def op(self, op: Op, dtype: DType, *operands: Var) -> Var:
         """An instruction on scalars. `Int64Builder` overrides this to emulate those that a device lacks."""
@@ -425,14 +393,8 @@ class Builder:
         if condition is None:
             yield
             return
-        body, after = self.module.new_id(), self.module.new_id()
-        self.statement(Op.SelectionMerge, after, assembler.CONTROL_NONE)
-        self.statement(Op.BranchConditional, condition.id, body, after)
-        self.statement(Op.Label, body)
-        with self._scope(diverges=not uniform and condition.id not in self.uniform_conditions):
+        with self._if_block(condition.id, diverges=not uniform and condition.id not in self.uniform_conditions):
             yield
-        self.statement(Op.Branch, after)
-        self.statement(Op.Label, after)
 
     @contextmanager
     def loop(self, count: Size, most: Size | None = None) -> Iterator[Size]:
@@ -467,30 +429,8 @@ class Builder:
         Unless they all leave `uniform`, the body may have no barrier, and nothing that it computes may be used
         after it: Mesa 22 can give a lane that left early the value of a later iteration.
         """
-        header, body, tail, after = (self.module.new_id() for _ in range(4))
-        conditions: list[Var] = []
         self.iterations += product(self._enclosing_loops) * most
-        self.statement(Op.Branch, header)
-        self.statement(Op.Label, header)
-        control = assembler.CONTROL_NONE if self.target.unrolls else assembler.CONTROL_DONT_UNROLL
-        self.statement(Op.LoopMerge, after, tail, control)
-        self.statement(Op.Branch, body)
-        self.statement(Op.Label, body)
         self._enclosing_loops.append(most)
-        with self._scope(diverges=not uniform):
-            yield conditions.append
-        self.statement(Op.Branch, tail)
-        self.statement(Op.Label, tail)
-        self.statement(Op.BranchConditional, conditions.pop().id, header, after)
+        with self._loop_block(may_unroll=self.target.unrolls, diverges=not uniform) as go_on_if:
+            yield lambda condition: go_on_if(condition.id)
         self._enclosing_loops.pop()
-        self.statement(Op.Label, after)
-
-    @contextmanager
-    def _scope(self, *, diverges: bool) -> Iterator[None]:
-        """Forgets what is computed inside, since SPIR-V allows a result only where its block is sure to have run."""
-        outer, diverged = len(self._in_scope), self.diverged
-        self._depth, self.diverged = self._depth + 1, diverged or diverges
-        yield
-        self._depth, self.diverged = self._depth - 1, diverged
-        while len(self._in_scope) > outer:
-            self._in_scope.popitem()

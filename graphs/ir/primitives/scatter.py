@@ -37,10 +37,8 @@ class Scatter(Primitive):
 
     def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
         data, indices, updates = inputs
-        result, places = (
-            data.reshape(shape).copy(),
-            list(np.nonzero(wanted := (indices >= 0) & (indices < shape[self.axis]))),
-        )
+        result, wanted = data.reshape(shape).copy(), (indices >= 0) & (indices < shape[self.axis])
+        places = list(np.nonzero(wanted))
         places[self.axis] = indices[wanted]
         if self.function:
             getattr(np, self.function).at(result, tuple(places), updates[wanted])

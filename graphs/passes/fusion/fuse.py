@@ -104,6 +104,8 @@ class _Fusion:
         if is_literal(value) or _is_supplied(value):
             return
         survey = self._survey
+
+        # Store the value, or inline it into the steps that read it. A free value takes up no room there.
         free = is_free(value) or role is Role.FREE
         free = free or value in survey.indices or value in survey.scalars or value in survey.codes
         repeated = self._is_mask(value, uses) or self._is_shared_weight(value, uses)
@@ -114,6 +116,7 @@ class _Fusion:
                 group.operands = self._operands.after_inlining(value, group)
                 group.members += 1
 
+        # A matmul or a reduction also takes a part in its step.
         if role is Role.CORE and uses[0].group.core is not None:
             uses[0].group.second_core = value
         elif role is Role.REDUCTION and uses[0].group.is_matmul:
@@ -169,12 +172,16 @@ class _Fusion:
             or not self._has_room(group, value)
         ):
             return False
+
+        # Some kernels compute these values as they load their operands, however often that is.
         if value in survey.dequantized or (value in survey.pooled and group.is_attention):
             return True
         if group.is_matmul and self._is_prologue(value, uses):
             return True
         if group.is_decoding and _scales_an_input(value):
             return True
+
+        # Any other value must be near the core, and be computed only once for each element.
         if any(len(use.path) - len(group.path) > LONGEST_PATH for use in uses):
             return False
         if value in survey.rows:
@@ -183,6 +190,8 @@ class _Fusion:
             return len(uses) == 1 and not (uses[0].in_matmul and self._target.subgroup_is_simd)
         if group.core in survey.rows and self._follows_stored_value(value):
             return _computes_each_element_once(uses)
+
+        # A core can join only with its whole epilogue: as the step's first core, as its scores or as a twin.
         if value in survey.epilogues and group.core is not None:
             if group.is_attention:
                 return len(uses) == 1 and _leads_to_logits(value, uses[0])

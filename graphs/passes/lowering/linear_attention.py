@@ -65,6 +65,7 @@ def _in_chunks(primitive: LinearAttention, inputs: Sequence[Value], target: Targ
         own = replace(primitive, keep=max(min(wanted, count), 1))
         result, states = (make(replace(own, output=output), chunk) for output in range(2))
         results.append(result)
-        kept += [states] * (wanted > 0)
+        if wanted > 0:
+            kept.append(states)
         state = pick(states, 1, states.shape[1] - 1)
     return [concat_in_stages(parts, 1, target.max_operands) for parts in (results, kept)]

@@ -9,6 +9,7 @@ from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized
 from lahar.graphs.passes.rewrite import Context
 
 DEEP = 1024
+"""A matmul with a shorter sum is never split."""
 
 
 def split_k(value: Value, context: Context) -> Value | None:

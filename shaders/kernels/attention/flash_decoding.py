@@ -29,7 +29,7 @@ from lahar.graphs.ir.target import Target
 from lahar.graphs.ir.values import Value
 from lahar.graphs.passes.attention import are_few_queries
 from lahar.shaders.codegen.elements import Elements, KernelSpec
-from lahar.shaders.codegen.functions import compute, where, zero_if_nan
+from lahar.shaders.codegen.functions import compute, maximum_of, minimum_of, where, zero_if_nan
 from lahar.shaders.codegen.places import Place, unravel
 from lahar.shaders.codegen.spread import Spread
 from lahar.shaders.kernels.attention.hidden_keys import KeyRuns, may_skip
@@ -145,7 +145,7 @@ class _Emitter:
             self._rows, scores, self._maxima, self._sums, self._outputs, strict=True
         ):
             logit, old = self.elements.read(self._logits, (*self.batch, row, first + self._lane), given), maximum.get()
-            (new,) = all_reduce(_maximum, [_maximum(old, where(exists, logit, self._lowest))], self.row_lanes)
+            (new,) = all_reduce(maximum_of, [maximum_of(old, where(exists, logit, self._lowest))], self.row_lanes)
             weight, rescale = where(exists, compute("exp", [logit - new], F32), 0), compute("exp", [old - new], F32)
             maximum.set(new)
             total.set(total.get().call(Glsl.Fma, rescale, weight))
@@ -155,7 +155,7 @@ class _Emitter:
         return weights
 
     def lowest_maximum(self) -> Var:
-        return reduce(lambda a, b: compute("minimum", [a, b], F32), (x.get() for x in self._maxima))
+        return reduce(minimum_of, (x.get() for x in self._maxima))
 
     def accumulate_values(self, first: Size, weights: list[Var]) -> None:
         totals = [[output.get() for output in outputs] for outputs in self._outputs]
@@ -177,7 +177,7 @@ class _Emitter:
         k, core, features = self._k, self._core, self._values.shape[-1]
         across_row_groups = partial(all_reduce, lanes=self._row_groups, stride=self.row_lanes)
         for number, (maximum, total, outputs) in enumerate(zip(self._maxima, self._sums, self._outputs, strict=True)):
-            (top,) = across_row_groups(_maximum, [own := maximum.get()])
+            (top,) = across_row_groups(maximum_of, [own := maximum.get()])
             rescale = compute("exp", [own - top], F32) if self._row_groups > 1 else k.constant(1, F32)
             (denominator,) = all_reduce(Var.__add__, [total.get() * rescale], k.lanes)
             scaled = [output.get() * self._without_nan(rescale) for output in outputs]
@@ -242,7 +242,3 @@ class _Emitter:
 
     def _without_nan(self, factor: Var) -> Var:
         return zero_if_nan(factor) if self._attention.zeroes_nan else factor
-
-
-def _maximum(a: Var, b: Var) -> Var:
-    return compute("maximum", [a, b], F32)

@@ -30,10 +30,9 @@ from lahar.graphs.ir.sizes import Size, ceil_div
 from lahar.graphs.ir.steps import Step, is_literal, is_view
 from lahar.graphs.ir.values import Value, evaluate
 from lahar.shaders.codegen.elements import Elements
-from lahar.shaders.codegen.functions import where
+from lahar.shaders.codegen.functions import maximum_of, where
 from lahar.shaders.codegen.places import Place
 from lahar.shaders.codegen.spread import Spread
-from lahar.shaders.kernels.attention.online_softmax import maximum
 from lahar.shaders.kernels.base import Problem
 from lahar.shaders.spirv.assembler import F32, I32, RELAXED, Glsl, Op, Scope
 from lahar.shaders.spirv.language import Cell, Var
@@ -178,9 +177,9 @@ class KeyRuns:
             self._columns(self._logits, rows, 0, TILE, {scores: bound})  # What depends on a row alone is then known.
             with self._each_tile(spans) as first:
                 columns = self._columns(self._logits, rows, first, TILE, {scores: bound})
-                own = (where(exists, reduce(maximum, logits), -math.inf) for logits, exists in columns)
-                highest.set(maximum(reduce(maximum, own), highest.get()))
-        return all_reduce(maximum, [highest.get()], k.lanes)[0]
+                own = (where(exists, reduce(maximum_of, logits), -math.inf) for logits, exists in columns)
+                highest.set(maximum_of(reduce(maximum_of, own), highest.get()))
+        return all_reduce(maximum_of, [highest.get()], k.lanes)[0]
 
     def _magnitudes(self, spans: Var, top: Size) -> tuple[Var, Var]:
         """Whether all that matters in these spans is finite, and a bound on their scores.

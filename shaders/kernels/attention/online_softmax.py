@@ -14,7 +14,7 @@ from lahar.graphs.ir.primitives import Attention
 from lahar.graphs.ir.sizes import Size
 from lahar.graphs.ir.steps import Step
 from lahar.shaders.codegen.elements import Elements
-from lahar.shaders.codegen.functions import compute, where, zero_if_nan
+from lahar.shaders.codegen.functions import compute, maximum_of, minimum_of, where, zero_if_nan
 from lahar.shaders.codegen.places import Place
 from lahar.shaders.spirv.assembler import F32
 from lahar.shaders.spirv.language import Var
@@ -52,11 +52,11 @@ class OnlineSoftmax:
         ]
         olds = [x.get() for x in self._maxima]
         own = [
-            reduce(maximum, (where(exists, x, self._lowest) for exists, x in zip(exist, row, strict=True)), old)
+            reduce(maximum_of, (where(exists, x, self._lowest) for exists, x in zip(exist, row, strict=True)), old)
             for row, old in zip(logits, olds, strict=True)
         ]
         results = []
-        for number, new in enumerate(all_reduce(maximum, own, self._row_lanes)):
+        for number, new in enumerate(all_reduce(maximum_of, own, self._row_lanes)):
             powers = (compute("exp", [x - new], F32) for x in logits[number])
             weights = rounded([where(exists, x, 0) for exists, x in zip(exist, powers, strict=True)])
             rescale = compute("exp", [olds[number] - new], F32)
@@ -69,7 +69,7 @@ class OnlineSoftmax:
         """The lowest running maximum among this lane's queries."""
         exist = [self._k.inside((query, self._logits.shape[-2])) for query in self._queries]
         own = (where(exists, x.get(), math.inf) for exists, x in zip(exist, self._maxima, strict=True))
-        return reduce(_minimum, own)
+        return reduce(minimum_of, own)
 
     def normalizers(self) -> list[Var]:
         """What each query's output is multiplied by in the end."""
@@ -81,11 +81,3 @@ class OnlineSoftmax:
 
     def _without_nan(self, factor: Var) -> Var:
         return zero_if_nan(factor) if self._attention.zeroes_nan else factor
-
-
-def maximum(a: Var, b: Var) -> Var:
-    return compute("maximum", [a, b], F32)
-
-
-def _minimum(a: Var, b: Var) -> Var:
-    return compute("minimum", [a, b], F32)

@@ -34,11 +34,12 @@ from lahar.shaders.codegen.elements import Elements, KernelSpec
 from lahar.shaders.codegen.pipelining import Pipeline
 from lahar.shaders.codegen.places import Place
 from lahar.shaders.kernels.base import KernelConfig, Problem
+from lahar.shaders.kernels.gpu.gemv import RowGroup, write_row_group_sums
 from lahar.shaders.kernels.prologue import sum_prologue
 from lahar.shaders.kernels.tiling import start_tile
 from lahar.shaders.spirv.assembler import F32, I32, Op
 from lahar.shaders.spirv.language import Builder, Var
-from lahar.shaders.spirv.workgroup import Shared, all_reduce, barrier
+from lahar.shaders.spirv.workgroup import Shared, barrier
 
 ROUNDING, LOADING, MULTIPLYING, WRITING = 220, 24, 11, 4
 """About how many instructions it takes to round a block of A, load one of B, multiply two, and write an output."""
@@ -87,7 +88,7 @@ class DotTile(KernelConfig):
     def build(self, spec: KernelSpec) -> Elements:
         core, matmuls = spec.step.core, spec.step.matmuls
         assert core is not None
-        a, (rows, columns) = core.inputs[0], core.shape[-2:]
+        a = core.inputs[0]
         tile = start_tile(spec, self.height, self.width, self.lanes, subgroups=spec.target.subgroup > 1)
         elements, batch, k = tile.elements, tile.batch, tile.elements.k
         row_group, lane_in_row = divide(k.lane, self.row_lanes)
@@ -119,19 +120,8 @@ class DotTile(KernelConfig):
                     for b, total in zip(weights, totals, strict=True):
                         total.set(add_product(activations[b.bits], b, total.get()))
 
-        # Every lane of a row group gets the totals, and the first writes them.
-        for i, totals in enumerate(accumulators):
-            sums = all_reduce(Var.__add__, [total.get() for total in totals], self.row_lanes)
-            elements.write(
-                [
-                    (
-                        (*batch, top + i, left + j),
-                        dict(zip(matmuls, sums[j :: self.columns], strict=True)),
-                        k.inside((lane_in_row, 1), (top + i, rows), (left + j, columns)),
-                    )
-                    for j in range(self.columns)
-                ]
-            )
+        group = RowGroup(self.row_lanes, 1, lane_in_row)
+        write_row_group_sums(elements, spec.step, (*batch, top, left), accumulators, group)
         return elements
 
 

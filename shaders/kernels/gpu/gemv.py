@@ -20,7 +20,7 @@ wait for them in global memory would be a wait for those weights too.
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from lahar.graphs.ir.dtypes import DType
 from lahar.graphs.ir.layout import is_transposed
@@ -86,7 +86,7 @@ class Gemv(KernelConfig):
     def build(self, spec: KernelSpec) -> Elements:
         core, matmuls = spec.step.core, spec.step.matmuls
         assert core is not None
-        (a, b), (rows, columns), row_groups = core.inputs, core.shape[-2:], LANES // self.row_lanes
+        (a, b), row_groups = core.inputs, LANES // self.row_lanes
         k_per_lane, columns_per_lane = _work_per_lane(spec.step, spec.target)
         tile = start_tile(spec, self.height, row_groups * columns_per_lane, LANES, subgroups=spec.target.subgroup > 1)
         elements, batch, k = tile.elements, tile.batch, tile.elements.k
@@ -120,20 +120,40 @@ class Gemv(KernelConfig):
             with pipeline.iteration(step), k.when(k.inside((step * k_per_step + start_in_step, depth))):
                 _multiply(stage, step_in_stage * k_per_step + start_in_step, read_weights(step), accumulators)
 
-        # Every lane of a row group gets the totals, and the first writes them.
-        for i, totals in enumerate(accumulators):
-            sums = all_reduce(Var.__add__, [total.get() for total in totals], self.row_lanes, stride)
-            elements.write(
-                [
-                    (
-                        (*batch, top + i, left + j),
-                        dict(zip(matmuls, sums[j::columns_per_lane], strict=True)),
-                        k.inside((lane_in_row, 1), (top + i, rows), (left + j, columns)),
-                    )
-                    for j in own
-                ]
-            )
+        group = RowGroup(self.row_lanes, stride, lane_in_row)
+        write_row_group_sums(elements, spec.step, (*batch, top, left), accumulators, group)
         return elements
+
+
+class RowGroup(NamedTuple):
+    """The `lanes` invocations that split K for the same columns. They lie `stride` apart, and this one is `member`."""
+
+    lanes: int
+    stride: int
+    member: Size
+
+
+def write_row_group_sums(
+    elements: Elements, step: Step, corner: Place, accumulators: list[list[Cell]], group: RowGroup
+) -> None:
+    """Adds up a row group's accumulators, and has its first lane write the block of outputs that starts at `corner`.
+
+    Each row of `accumulators` holds the columns of the step's first matmul, and then those of its twin.
+    """
+    k, (*batch, top, left), matmuls = elements.k, corner, step.matmuls
+    (rows, columns), width = matmuls[0].shape[-2:], len(accumulators[0]) // len(matmuls)
+    for i, totals in enumerate(accumulators):
+        sums = all_reduce(Var.__add__, [total.get() for total in totals], group.lanes, group.stride)
+        elements.write(
+            [
+                (
+                    (*batch, top + i, left + j),
+                    dict(zip(matmuls, sums[j::width], strict=True)),
+                    k.inside((group.member, 1), (top + i, rows), (left + j, columns)),
+                )
+                for j in range(width)
+            ]
+        )
 
 
 def _work_per_lane(step: Step, target: Target) -> tuple[int, int]:

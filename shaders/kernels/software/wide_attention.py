@@ -65,7 +65,7 @@ class WideAttention(KernelConfig):
         choices = (8, 4, 2) if problem.shape[-2] >= MANY_QUERIES else ()
         query_tiles = next((n for n in choices if may_skip(problem, n)), 1)
         is_long = problem.shape[-1] >= LONG_HEAD and not problem.target.has_scatter
-        blocks = [*[SHORT_BLOCK] * is_long, TILE_ROWS, 2 * TILE_ROWS]
+        blocks = [SHORT_BLOCK, TILE_ROWS, 2 * TILE_ROWS] if is_long else [TILE_ROWS, 2 * TILE_ROWS]
         return (cls(block, may_skip(problem), query_tiles) for block in blocks)
 
     def cost(self, problem: Problem) -> float:

@@ -23,7 +23,7 @@ _EXTENSIONS = {"SPV_KHR_storage_buffer_storage_class", "SPV_KHR_16bit_storage", 
 
 
 def custom_launches(step: Step, custom: Custom, bucket: Bucket, target: Target) -> list[Launch]:
-    """Its sizes are push constants and buffers' lengths, which are recorded. So each set of sizes has its own plan."""
+    """Returns the launch of a user's kernel. Its sizes are recorded with it, so each set of sizes has its own plan."""
 
     def exact(size: Size) -> int:
         if not isinstance(settled := bucket.simplified(size), int):

@@ -61,7 +61,7 @@ class GeneralizedStep(NamedTuple):
 
 
 def generalize(spec: KernelSpec, granule: int) -> GeneralizedStep | None:
-    """Returns None if some size cannot be followed through the step."""
+    """Returns the step with symbols for its sizes, or None if some size cannot be followed through it."""
     step = spec.step
     try:
         axes = _Axes(spec, granule)
@@ -110,7 +110,7 @@ class _Axis:
             root.split(other.factors)
 
     def split(self, factors: Sequence[_Axis]) -> None:
-        """Notes that it is the product of these. Two reshapes of one axis must agree."""
+        """Notes that this axis is the product of `factors`. Two reshapes of one axis must agree."""
         root = self.root
         if len(factors) == 1:
             root.join(factors[0])
@@ -124,7 +124,7 @@ class _Axis:
 
 
 class _Axes:
-    """The axes of a step's values. Making one relates them, and each gets its symbol when it is first asked for."""
+    """Finds which axes of a step's values are the same. Each gets its symbol when it is first asked for."""
 
     def __init__(self, spec: KernelSpec, granule: int) -> None:
         step, self._granule, self._target = spec.step, granule, spec.target
@@ -132,7 +132,7 @@ class _Axes:
         if not all(isinstance(x.primitive, GENERALIZABLE) for x in step.members) or any(0 in x.shape for x in self._of):
             raise _CannotGeneralize
         self._parallel: list[tuple[_Axis, _Axis]] = []
-        """Pairs of axes, of any sizes, on which neighbours are the same elements."""
+        """Pairs of axes, of any sizes, along which a step to the next element is the same step in memory."""
         self._fixed: set[_Axis] = set()
         for value in step.members:
             self._relate(value)
@@ -152,13 +152,16 @@ class _Axes:
         return Layout(layout.order, tuple(extents))
 
     def resized(self, value: Value) -> Value:
-        """Its order of axes is dropped, since that follows from the sizes, and only a layout's matters here."""
+        """Returns a copy of a value with symbolic sizes.
+
+        Its order of axes is reset, since only the layouts matter here.
+        """
         result = copy(value)
         result.shape, result.order = tuple(map(self._size, self._of[value])), tuple(range(value.rank))
         return result
 
     def primitive(self, value: Value) -> Primitive:
-        """Offsets, strides and dilations become symbols too, except along a contiguous axis."""
+        """Returns a value's primitive with symbolic offsets and strides, except along a contiguous axis."""
         source = self._of[value.inputs[0]]
         match primitive := value.primitive:
             case Pad(starts):
@@ -207,7 +210,10 @@ class _Axes:
             self._parallel.append((axis, other))
 
     def _unrolled_axis(self, matmul: Value) -> _Axis:
-        """Fixes what a matmul's tile must know: the width of a panel, and any size that it cannot cut up as usual."""
+        """Returns a matmul's innermost axis of K, and fixes the sizes that its tile must know.
+
+        Those are the width of a panel, and any size that the tile cannot cut up as usual.
+        """
         depth, columns = (axis.leaves for axis in self._of[matmul.inputs[1]][-2:])
         self._fixed |= self._with_parallel_axes(columns[-1:])
         if self._target.panel_width(matmul.shape[-1]) != self._target.panel_width(1 << 20):
@@ -217,7 +223,7 @@ class _Axes:
         return depth[-1]
 
     def _with_parallel_axes(self, axes: Iterable[_Axis]) -> set[_Axis]:
-        """The roots of these axes, and of all that are parallel to them."""
+        """Returns the roots of these axes, and of all axes that are parallel to them."""
         found, pairs = {axis.root for axis in axes}, [{a.root, b.root} for a, b in self._parallel]
         while more := {axis for pair in pairs if pair & found for axis in pair} - found:
             found |= more
@@ -240,7 +246,7 @@ class _Axes:
         return size if size < 2 or axis.root in self._contiguous else self._symbol(size, 1)
 
     def _symbol(self, size: Size, granule: int) -> Size:
-        """A new symbol for a size, times as much of the granule as divides that."""
+        """Returns a new symbol for a size, times the largest factor of the granule that divides the size."""
         factor = math.gcd(granule, *terms(size).values())
         kind, letter = (Positive, "p") if isinstance(size, int) else (Symbol, "s")  # A kernel's key has only names.
         self.actual_sizes[symbol := kind(f"{letter}{len(self.actual_sizes):02}")] = size // factor
@@ -248,5 +254,5 @@ class _Axes:
 
 
 def _fastest(value: Value, layout: Layout) -> list[int]:
-    """The axis along which a stored value is contiguous, unless it has only one element."""
+    """Returns a list of the axis along which a stored value is contiguous, which is empty for a single element."""
     return [axis for axis in layout.order if value.shape[axis] != 1][-1:]

@@ -41,28 +41,31 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """It is launched as `waves` runs of `groups` workgroups, in order. A wave may be cut into dispatches anywhere."""
+    """A compiled kernel, launched as `waves` runs of `groups` workgroups.
+
+    The waves run in order, and each may be cut into dispatches anywhere.
+    """
 
     name: str
     spirv: bytes = field(repr=False)
     slots: tuple[Slot, ...]
-    """Those that are descriptors take binding numbers in this order."""
+    """How the kernel reaches its tensors. The slots that are descriptors take binding numbers in this order."""
     parameters: tuple[str, ...]
     """What each word of the push constants holds, by name."""
     sizes: tuple[Size, ...]
-    """What each word of its uniform buffer holds."""
+    """What each word of the kernel's uniform buffer holds."""
     groups: Size
     lanes: int
     waves: Size = 1
     subgroup: int = 0
-    """The size of subgroup that it relies on, if any."""
+    """The size of subgroup that the kernel relies on, or 0."""
     shared_bytes: int = 0
     iterations: Size = 0
     """The most iterations that one invocation's loops take in all."""
     windows: dict[int, Window] = field(default_factory=dict)
     entry: str = "main"
     first_binding: int = 1
-    """That of its first descriptor for a tensor. In Lahar's own kernels, binding 0 is for the sizes."""
+    """The binding number of the first tensor. In Lahar's own kernels, binding 0 is for the sizes."""
 
     @cached_property
     def descriptors(self) -> tuple[Access, ...]:
@@ -70,7 +73,7 @@ class Kernel:
 
 
 class Launch(NamedTuple):
-    """A dispatch, less the places of its tensors. `Dispatch` explains the fields."""
+    """A dispatch without the memory of its tensors, which the planner adds. `Dispatch` explains the fields."""
 
     kernel: Kernel
     groups: int

@@ -28,7 +28,11 @@ on_built: ContextVar[Callable[[Kernel], None]] = ContextVar("on_built", default=
 
 
 class Kernels:
-    """The kernels of one program, each built when a plan first needs it. Steps with one signature share them."""
+    """The kernels of one program, each built when a plan first needs it.
+
+    Steps with the same signature share their kernels. A kernel is built once for each config and each set of pages, and
+    comes from the disk cache if it binds whole tensors and all its primitives have a stable `repr`.
+    """
 
     def __init__(self, layouts: Mapping[Value, Layout], target: Target) -> None:
         self._layouts, self._target = layouts, target
@@ -44,31 +48,31 @@ class Kernels:
         self._spills: dict[tuple[int, KernelConfig], int] = {}
 
     def signature(self, step: Step) -> int:
-        """Equal for steps that have the same launches."""
+        """Returns a number that is equal for steps that have the same launches."""
         if step not in self._signatures:
             self._signatures[step] = self._numbers.setdefault(_signature(step, self._layouts), len(self._numbers))
         return self._signatures[step]
 
     def tuning_key(self, step: Step, sizes: Sizes) -> str:
-        """Equal, in any process, for steps with one signature whose free sizes are within the same powers of two."""
+        """Returns a key, in any process, for the step's signature and the powers of two that its sizes round up to."""
         inputs = (step.result if step.core is None else step.core).inputs
         return f"{self._signature_digest(step)} {[(n - 1).bit_length() for x in inputs for n in sizes.shape(x.shape)]}"
 
     def choose(self, step: Step, sizes: Sizes) -> KernelConfig:
-        """The tuned winner, or else the cheapest candidate among those that spill least, as far as is known."""
+        """Returns the tuned winner, or else the cheapest candidate among those that spill least, as far as is known."""
         configs, signature = candidates(step, self._target, sizes), self.signature(step)
         winner = self._winners and len(configs) > 1 and self._winners.get(self.tuning_key(step, sizes))
         return min(configs, key=lambda x: (not winner or str(x) != winner, self._spills.get((signature, x), 0)))
 
     def learn_spills(self, spills: Callable[[Sequence[Kernel]], Mapping[Kernel, int]]) -> bool:
-        """Asks the driver about the kernels built since the last time, and says whether a choice may have changed."""
+        """Asks the driver how much the newly built kernels spill. Returns whether `choose` may now answer otherwise."""
         untried, self._spills_unknown = self._spills_unknown, {}
         found = {untried[kernel]: count for kernel, count in spills(list(untried)).items() if count}
         self._spills |= found
         return bool(found)
 
     def launches(self, step: Step, bucket: Bucket, config: KernelConfig, pieces: int) -> list[Launch]:
-        """The dispatches that make up a step. There are at least `pieces`, if there are that many workgroups."""
+        """Returns the dispatches that make up a step. There are at least `pieces`, if it has that many workgroups."""
         target, tensors = self._target, step.tensors
         counts = [bucket(self._layouts[value].count) for value in tensors]
         if not counts[0]:
@@ -163,12 +167,12 @@ class _NeedsMorePages(Exception):
 
 
 def _signature_digest(step: Step, layouts: Mapping[Value, Layout]) -> str:
-    """The signature as text that is the same in every process."""
+    """Returns a step's signature as text that is the same in every process."""
     return disk.digest(repr(_signature(step, layouts)).encode()).hex()
 
 
 def _signature(step: Step, layouts: Mapping[Value, Layout]) -> Hashable:
-    """All that a kernel's results depend on."""
+    """Returns all that a step's kernel depends on, other than the target and the config."""
     numbers = {value: number for number, value in enumerate((*step.operands, *step.members))}
 
     def name(value: Value) -> Hashable:

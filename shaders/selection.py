@@ -44,7 +44,7 @@ KERNELS: list[type[KernelConfig]] = [
 
 
 def candidates(step: Step, target: Target, sizes: Sizes) -> list[KernelConfig]:
-    """Every variant of the cheapest kernel for a step, cheapest first, and then the best of each other kernel.
+    """Returns every variant of the cheapest kernel for a step, cheapest first, and then the best of each other kernel.
 
     A plan takes the first unless it spills registers, and `lahar tune` times them all.
     """

@@ -41,7 +41,7 @@ from lahar.graphs.ir.values import (
 
 
 def axis_of(rank: int, axis: int) -> int:
-    """An axis that may count from the end, counted from the start."""
+    """Returns an axis counted from the start, given one that may count from the end."""
     if not -rank <= axis < rank:
         raise GraphError(f"axis {axis} does not exist in a tensor of rank {rank}")
     return axis % rank
@@ -73,7 +73,7 @@ def reshape(x: Value, shape: Iterable[Size]) -> Value:
 
 
 def narrow(x: Value, axis: int, start: Size, length: Size, step: int = 1) -> Value:
-    """`length` elements along an axis, from `start` on. They must all exist."""
+    """Returns a slice of `length` elements along an axis, from `start` on. All of them must exist."""
     axis = axis_of(x.rank, axis)
     # A comparison records a guard, so sizes are compared only once their traced values have been found out of range.
     for place in (start, start + (length - 1) * step) if traced_value(length) > 0 else ():
@@ -84,7 +84,7 @@ def narrow(x: Value, axis: int, start: Size, length: Size, step: int = 1) -> Val
 
 
 def slide(x: Value, window: Shape, strides: Sequence[int], dilations: Sequence[int]) -> Value:
-    """Every window over the last axes: (..., *space) becomes (..., *positions, *window)."""
+    """Returns a view of every window over the last axes: (..., *space) becomes (..., *positions, *window)."""
     first = x.rank - len(window)
     spans = [(size - 1) * dilation + 1 for size, dilation in zip(window, dilations, strict=True)]
     positions = [(n - span) // stride + 1 for n, span, stride in zip(x.shape[first:], spans, strides, strict=True)]
@@ -126,11 +126,12 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
 
 
 def fold_barrier(x: Value, accuracy_level: int = 0) -> Value:
+    """Keeps what is computed from a constant from being folded, so that the device computes it in each run."""
     return make(FoldBarrier(accuracy_level), [x], x.shape) if x.folded else x
 
 
 def arange(size: Size, rank: int = 1, axis: int = 0, *, fold: bool = True) -> Value:
-    """0, 1, 2 and so on as int32, along one axis of a tensor whose others have size 1.
+    """Returns 0, 1, 2 and so on as int32, along one axis of a tensor whose other axes have size 1.
 
     Without `fold`, kernels count for themselves even if the size is fixed, and nothing that follows becomes a table.
     """
@@ -143,7 +144,7 @@ def full(shape: Iterable[Size], fill: Operand, dtype: DTypeLike) -> Value:
 
 
 def pick(x: Value, axis: int, index: Size) -> Value:
-    """One slice, without its axis."""
+    """Returns the slice at one index of an axis, without that axis."""
     return reshape(narrow(x, axis, index, 1), replaced(x.shape, axis % x.rank))
 
 
@@ -158,6 +159,7 @@ def insert_axis(x: Value, axis: int) -> Value:
 
 
 def split_axis(x: Value, axis: int, *sizes: Size) -> Value:
+    """Splits one axis into several. The result is a view if the sizes allow, and otherwise a reshape."""
     axis = axis_of(x.rank, axis)
     if not (all(isinstance(size, int) for size in sizes[1:]) and equal(x.shape[axis], product(sizes))):
         return reshape(x, replaced(x.shape, axis, *sizes))
@@ -168,17 +170,18 @@ def split_axis(x: Value, axis: int, *sizes: Size) -> Value:
 
 
 def merge_axes(x: Value, first: int, end: int) -> Value:
+    """Merges the axes from `first` up to, but not including, `end` into one."""
     return reshape(x, (*x.shape[:first], product(x.shape[first:end]), *x.shape[end:]))
 
 
 def repeat(x: Value, axis: int, times: Size) -> Value:
-    """Each element along an axis, so many times in a row."""
+    """Repeats each element along an axis, so many times in a row."""
     spread = insert_axis(x, axis + 1)
     return merge_axes(broadcast(spread, replaced(spread.shape, axis + 1, times)), axis, axis + 2)
 
 
 def flat_positions(shape: Shape, indices: Value, axis: int) -> Value:
-    """Where `take_along` finds each element, in a row-major tensor of this shape."""
+    """Returns where `take_along` finds each element, in a row-major tensor of this shape."""
     rank, position = len(shape), full((), 0, np.int32)
     for other, size in enumerate(shape):
         count = indices.shape[other]
@@ -188,7 +191,7 @@ def flat_positions(shape: Shape, indices: Value, axis: int) -> Value:
 
 
 def take_along(x: Value, indices: Value, axis: int) -> Value:
-    """result[i, j] = x[i, indices[i, j]], for any rank and axis."""
+    """Gathers so that result[i, j] = x[i, indices[i, j]], for any rank and axis."""
     return gather(reshape(x, [x.count]), flat_positions(x.shape, indices, axis), 0)
 
 
@@ -218,17 +221,20 @@ def softmax(x: Value, axes: Iterable[int], *, zero_if_masked: bool = False) -> V
 
 
 def scan(function: str, x: Value, axis: int, *, reverse: bool = False) -> Value:
-    """The running fold along an axis, each element included in its own."""
+    """Returns the inclusive prefix scan along an axis, such as a cumulative sum."""
     return make(Scan(function, axis_of(x.rank, axis), reverse), [x])
 
 
 def argsort(x: Value, *, descending: bool = False, keep: Size | None = None, dtype: DTypeLike = np.int32) -> Value:
-    """The indices that sort the last axis, or the first `keep` of them. Equal elements stay in their order."""
+    """Returns the indices that sort the last axis, or the first `keep` of them. The sort is stable."""
     return make(ArgSort(descending, x.shape[-1] if keep is None else keep), [x], dtype=dtype)
 
 
 def search(holds: Callable[[Value], Value], start: Value, end: Operand, span: Size) -> Value:
-    """A binary search for the first index from `start` on where `holds` is false, or else `end`, within `span`."""
+    """Finds by bisection the first index from `start` on where `holds` is false, or else `end`.
+
+    `span` bounds the distance from `start` to `end`.
+    """
     step = 1
     while step <= span:
         step *= 2 if isinstance(span, int) else 256  # Each comparison guards the size, so make few.
@@ -241,7 +247,7 @@ def search(holds: Callable[[Value], Value], start: Value, end: Operand, span: Si
 def scatter(
     data: Value, indices: Value, updates: Value, axis: int, function: str | None = None, *, unique: bool = False
 ) -> Value:
-    """The reverse of `take_along`. See `Scatter` for repeated and negative indices."""
+    """Writes updates where `take_along` would read them. See `Scatter` for repeated and negative indices."""
     if function and data.dtype.itemsize < 4:  # A kernel updates whole words, and neighbours would race for them.
         wide = np.float32 if data.dtype.kind == "f" else np.int32
         return cast(scatter(cast(data, wide), indices, cast(updates, wide), axis, function), data.dtype)
@@ -254,7 +260,7 @@ def mean(x: Value, axes: Iterable[int]) -> Value:
 
 
 def matmul(a: Value, b: Value) -> Value:
-    """NumPy's matmul: vectors are promoted and leading axes broadcast."""
+    """Multiplies as NumPy's matmul does: vectors are promoted to matrices, and leading axes broadcast."""
     if not (a.rank and b.rank and equal(a.shape[-1], b.shape[-min(b.rank, 2)])) or a.dtype != b.dtype:
         raise GraphError(f"{a.dtype} {describe(a.shape)} cannot be multiplied by {b.dtype} {describe(b.shape)}")
     if b.rank == 1:

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Assumption:
-    """The answer that a question about some parameters had when a program was compiled. It is the guard of contents."""
+    """The answer that a question about some parameters had when a program was compiled."""
 
     question: str
     weights: tuple[Value, ...]

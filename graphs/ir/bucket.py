@@ -10,7 +10,7 @@ Interval: TypeAlias = tuple[int, int]
 
 
 class Bucket(Sizes):
-    """Stands in for `Sizes` where one plan is to serve many: calling it gives a size's upper bound.
+    """Stands in for `Sizes` where one plan is to serve many sizes. Calling a bucket gives a size's upper bound.
 
     The bounds are safe, but not tight for a size that both rises and falls with a symbol, such as n - n // 2.
     """
@@ -22,14 +22,14 @@ class Bucket(Sizes):
 
     @classmethod
     def of(cls, sizes: Sizes) -> "Bucket":
-        """The bucket that holds these sizes and no others."""
+        """Returns the bucket that holds these sizes and no others."""
         return cls({symbol: (value, value) for symbol, value in sizes.values.items()})
 
     def __call__(self, size: Size) -> int:
         return size if isinstance(size, int) else self.bounds(size)[1]
 
     def simplified(self, size: Size) -> Size:
-        """A plain number if the size is the same throughout the bucket, and otherwise the size as it is."""
+        """Returns a plain number if the size is the same throughout the bucket, and otherwise the size as it is."""
         low, high = self.bounds(size)
         return low if low == high else size
 
@@ -55,7 +55,7 @@ class Bucket(Sizes):
 
 
 def _divided(numerator: Interval, divisor: Interval) -> tuple[Interval, Interval]:
-    """Bounds on the quotient and on the remainder. As in `Sizes`, a divisor of zero makes both zero."""
+    """Returns bounds on the quotient and on the remainder. As in `Sizes`, a divisor of zero makes both zero."""
     (low, high), (least, most) = numerator, divisor
     if least == most == 0:
         return (0, 0), (0, 0)

@@ -1,8 +1,8 @@
-"""Values whose contents an operator needs while it is traced, such as a Reshape's shape, and checks on the others.
+"""What an operator may ask of the trace that it runs in: a value's contents, a check on data, or random words.
 
-Constants and shape arithmetic are folded here. A small feed is read and guarded or, if it keeps changing, becomes
-symbolic sizes. Anything else ends the stage, so that the value can be computed and read back.
-
+Some inputs must be known while an operator is traced, such as a Reshape's shape. Constants and shape arithmetic are
+folded here. A small feed is read and *pinned*, so that the program serves only those contents. If that feed keeps
+changing, its elements become symbolic sizes. Any other value ends the stage, so that it can be computed and read back.
 """
 
 import operator
@@ -49,10 +49,14 @@ SMALL = 256
 
 
 RANDOM = "#random"
+"""The name of the input through which a run supplies its random words."""
 
 Check: TypeAlias = tuple[Value, str | None]
-"""A value that is not zero when a run must fail, and the message. One with no message guards the assumption that the
-run only appends to its state. If that fails, the state leaves its pools and the run starts again."""
+"""A value that is not zero when a run must fail, and the error's message.
+
+A check with no message guards the assumption that the run only appends to its state. If such a check fails, the state
+leaves its pools and the run starts again.
+"""
 
 
 @dataclass
@@ -64,19 +68,20 @@ class TraceState:
     varying: Mapping[str, Array] = field(default_factory=dict)
     """The feeds whose contents keep changing, and so may not be pinned."""
     symbolic_feeds: dict[str, Shape] = field(default_factory=dict)
-    """For each of the varying feeds that sets a shape, its elements. Those that can be sizes are symbols."""
+    """The elements of each varying feed that sets a shape. Elements that can be sizes are symbols."""
     values: dict[str, Value] = field(default_factory=dict)
-    """By name. What an earlier stage worked out for a layer's nth read-back is under `layer#n`."""
+    """The traced values by name. A layer's nth read-back from an earlier stage is named `layer#`, `RESERVED` and n."""
     pinned: dict[str, bytes] = field(default_factory=dict)
     """The inputs whose contents set a shape or a branch. Another run must repeat them to share the program."""
     checks: list[Check] = field(default_factory=list)
     random: Value | None = None
     on_host: bool = False
-    """Whether one layer is being computed by NumPy, on inputs that are all at hand."""
+    """Whether NumPy is computing a single layer, whose inputs are all constants."""
     pooled: bool = False
     """Whether state is kept in a pool, where appending to it copies nothing."""
     layer: str = ""
     read_backs: int = 0
+    """How many values the current layer has asked to know. The count names the next read-back."""
 
     @property
     def has_read_feeds(self) -> bool:
@@ -110,7 +115,7 @@ def tracing(feeds: Mapping[str, Array]) -> Iterator[TraceState]:
 
 
 def fail_if(fault: Value, message: str | None) -> Value:
-    """Fails any run in which an element of `fault` is true. Gives a scalar that is true in such a run."""
+    """Makes any run fail in which an element of `fault` is true. Returns a scalar that is true in such a run."""
     if not fault.folded:
         flag = apply("maximum", arrays.reduce("maximum", cast(fault, np.int32), range(fault.rank)), 0)
         _state.get().checks.append((flag, message and f"layer {flag.layer!r}: {message}"))
@@ -126,7 +131,10 @@ def is_pooled() -> bool:
 
 
 def may_assume_appending(otherwise: Value) -> bool:
-    """Whether an operator may write its cache's update as a plain concatenation, though it is not one `otherwise`."""
+    """Whether an operator may write its cache's update as a plain concatenation.
+
+    `otherwise` is true in a run whose update is not a concatenation. Such a run starts again without pools.
+    """
     if not is_pooled() or (otherwise.folded and evaluate(otherwise).any()):
         return False
     fail_if(otherwise, None)
@@ -134,9 +142,10 @@ def may_assume_appending(otherwise: Value) -> bool:
 
 
 def first_failed_check(earlier: Value) -> Value:
-    """The number of the first check to fail, from 1, unless `earlier` has one. The checks then follow that number.
+    """Returns the number of the first check that fails, counted from 1, or `earlier` if that is not 0.
 
-    So if a stage runs many times, and each takes the number from the one before, a failure is still seen at the end.
+    The trace's checks are rewritten to test this number. So if a stage runs many times, and each time takes the number
+    from the time before, a failure is still seen at the end.
     """
     checks, number = _state.get().checks, earlier
     for place, (flag, _) in enumerate(checks, 1):
@@ -146,7 +155,7 @@ def first_failed_check(earlier: Value) -> Value:
 
 
 def random_words() -> Value:
-    """Two uint32: the number of this draw in the model's series, and a number that differs from load to load."""
+    """Returns two uint32: the number of this draw in the model's series, and a number that differs for each load."""
     state = _state.get()
     if state.random is None:
         state.random = make(Input(RANDOM), (), (2,), np.uint32)
@@ -154,17 +163,17 @@ def random_words() -> Value:
 
 
 def on_host(value: Value) -> Array:
-    """The contents, for an operator that NumPy computes."""
+    """Returns a value's contents, for an operator that NumPy computes. Raises `NeedsHost` if a run must do that."""
     if not (_state.get().on_host or arrays.copy(value).folded):
         raise NeedsHost
     return evaluate(value)
 
 
 def read_back(value: Value, *carried: Value) -> list[Value]:
-    """Ends the stage, so that `value` is computed and read back. The operator is then called again in the next stage.
+    """Ends the stage, so that `value` is computed and read back. The next stage calls the operator again.
 
-    That time it gets the same values, the first as symbolic sizes if it is of integers and otherwise as a feed.
-    `carried` is what the operator should not compute twice.
+    In that second call this function returns `value` and `carried`. An integer `value` has become symbolic sizes, and
+    any other a feed. `carried` is what the operator should not compute twice.
     """
     state = _state.get()
     state.read_backs += 1
@@ -178,7 +187,7 @@ def read_back(value: Value, *carried: Value) -> list[Value]:
 
 
 def known_sizes(value: Value | Sequence[int]) -> list[Size]:
-    """The elements of an attribute or an input that sets a shape, still symbolic where they can be."""
+    """Returns the elements of an attribute or of an input that sets a shape, still symbolic where they can be."""
     if not isinstance(value, Value):
         return list(value)
     value = _knowable(value)
@@ -192,12 +201,12 @@ def known_integers(value: Value | Sequence[int]) -> list[int]:
 
 
 def known(value: Value) -> Array:
-    """The contents of a value in this trace. Every size and input that they depend on is guarded."""
+    """Returns the contents of a value in this trace. Every size and feed that the contents depend on is guarded."""
     return _contents(_knowable(value))
 
 
 def _knowable(value: Value) -> Value:
-    """What follows from sizes and from small feeds is worked out here. Anything else takes a stage."""
+    """Returns a form of the value that the host can evaluate from sizes and small feeds, or else ends the stage."""
     if value.folded and value.count > SMALL and not arrays.copy(value).folded:
         raise GraphError(f"an input that sets a shape has {value.count:,} elements")
     state, sources = _state.get(), toposort([value], lambda x: x.folded)
@@ -233,6 +242,7 @@ def _as_sizes(value: Value, inputs: Mapping[str, Value]) -> Value | None:
 
 
 def _contents(value: Value) -> Array:
+    """Evaluates a value on the host, and pins each size and feed that the value depends on."""
     if value.folded:
         return evaluate(value)
     state, given = _state.get(), {}
@@ -274,7 +284,9 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 
 
 def fold_sizes(result: Value, given: Mapping[Value, Sequence[Size]] = {}) -> Value:
-    """Works out shape arithmetic, so that it leaves expressions behind and no work for the device.
+    """Folds shape arithmetic into size expressions, so that the device has no work to do for it.
+
+    Returns `result` itself if it is not such arithmetic.
 
     `given` has the elements of the inputs that it may depend on.
     """
@@ -300,7 +312,7 @@ def fold_sizes(result: Value, given: Mapping[Value, Sequence[Size]] = {}) -> Val
 
 
 def _wrapped(size: Size, dtype: DType) -> Size:
-    """What is left of an exact result in a type of limited width. It is guarded, unless it cannot overflow."""
+    """Wraps an exact result into an integer type's range. That records a guard, unless the result cannot overflow."""
     small = all(abs(coefficient) < 2**16 and len(atoms) < 3 for atoms, coefficient in terms(size).items())
     if is_symbol(size) or (dtype == np.int64 and small):
         return size
@@ -309,7 +321,7 @@ def _wrapped(size: Size, dtype: DType) -> Size:
 
 
 def _on_sizes(value: Value, inputs: list[Array]) -> Any:
-    """A primitive's result over object arrays of sizes, or None if it cannot be had."""
+    """Evaluates a primitive on object arrays of sizes. Returns None if the primitive cannot be evaluated so."""
     shape = NO_SIZES.shape(value.shape)
     match value.primitive:
         case _ if value.folded:

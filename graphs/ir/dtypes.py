@@ -40,22 +40,25 @@ def wide_type(dtype: DType) -> DType:
 
 
 def storage_type(dtype: DType) -> DType:
-    """To a kernel's loads and stores, a narrow element is the unsigned integer with its bits."""
+    """Returns the type that a kernel loads and stores. For a narrow type, that is an unsigned integer of its size."""
     return np.dtype(f"u{dtype.itemsize}") if dtype in NARROW else dtype
 
 
 def limits(dtype: DType) -> Any:
-    """As `np.finfo` and `np.iinfo`, for narrow types too."""
+    """Returns what `np.finfo` or `np.iinfo` would, for narrow types too."""
     return (ml_dtypes.finfo if wide_type(dtype).kind == "f" else ml_dtypes.iinfo)(dtype)
 
 
 def tag(dtype: DType) -> str:
-    """Tells types apart in a key. `dtype.name` is slow, and `dtype.str` is the same for several narrow types."""
+    """Returns text that identifies a type in a key.
+
+    `dtype.name` is slow, and several narrow types share a `dtype.str`.
+    """
     return dtype.type.__name__ if dtype in NARROW else dtype.str
 
 
 def extremes(dtype: DType) -> tuple[Scalar, Scalar]:
-    """The lowest and the highest value of a type."""
+    """Returns the lowest and the highest value of a type."""
     if dtype.kind == "f":
         return -math.inf, math.inf
     return (False, True) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))

@@ -31,19 +31,22 @@ class Formula:
         self._lines.append(line)
 
     def constant(self, thing: object) -> str:
-        """A name by which the source can refer to any object."""
+        """Returns a name by which the generated source can refer to any object."""
         self._globals[name := f"g{len(self._globals)}"] = thing
         return name
 
     def variable(self, source: str, atom: Atom | None = None) -> str:
-        """A variable that holds the result of some source, and stands for `atom` from now on. It is computed once."""
+        """Returns a variable that holds the result of some source, computed once.
+
+        The variable then stands for `atom`.
+        """
         if (key := atom or source) not in self._variables:
             self._variables[key] = f"v{len(self._variables)}"
             self.add(f"{self._variables[key]} = {source}")
         return self._variables[key]
 
     def size(self, size: Size) -> str:
-        """A number or a variable."""
+        """Returns the source for a size, which is a number or a variable."""
         if isinstance(size, int):
             return f"{size:d}"
         terms = [
@@ -70,19 +73,19 @@ class Formula:
 
 
 def listed(sources: Iterable[str]) -> str:
-    """The source of a tuple."""
+    """Returns the source of a tuple with these elements."""
     return f"({''.join(f'{source}, ' for source in sources)})"
 
 
 def compile_shapes(shapes: Iterable[Shape]) -> Callable[[Mapping[Symbol, int]], tuple[tuple[int, ...], ...]]:
-    """A function from the symbols' values to these shapes."""
+    """Returns a function from the symbols' values to these shapes."""
     formula = Formula()
     formula.add(f"return {listed(listed(map(formula.size, shape)) for shape in shapes)}")
     return formula.function("values")
 
 
 def compile_guards(inputs: Mapping[str, Shape], guards: Iterable[Guard]) -> Callable[[Shapes], Sizes | None]:
-    """A function from the feeds' shapes to the symbols' values, or to None if the shapes or a guard do not fit.
+    """Returns a function from the feeds' shapes to the symbols' values, or to None if a shape or a guard fails.
 
     Each axis of `inputs` is a number or one symbol.
     """

@@ -23,36 +23,36 @@ if TYPE_CHECKING:
 NEWEST_OPSET = 29
 
 SMALLEST_MAPPED_WEIGHT = 4096
-"""A smaller constant may set a shape, and so is read while tracing, as other layers' attributes are."""
+"""The fewest bytes of a constant that stays in its file. A smaller one may set a shape, so it is read at once."""
 
 RESERVED = "<lahar>"
 """Marks the name of every value that tracing makes up. A model's names may not contain it, so the two never collide."""
 
 INITIAL = ".initial"
-"""A constant that has an input's name and then this is what a state of that input starts as."""
+"""The suffix of a constant that gives a state's first value. The rest of its name is that of the carried input."""
 
 
 class TensorType(NamedTuple):
-    """A free axis is a name or None. The whole shape is None where even the rank is not declared."""
+    """A declared type and shape. A free axis is a name or None, and the shape is None if even the rank is unknown."""
 
     dtype: DType | None
     shape: tuple[int | str | None, ...] | None
 
 
 class SequenceType(TensorType):
-    """A list of such tensors."""
+    """The type of a list of tensors."""
 
     __slots__ = ()
 
 
 class OptionalType(TensorType):
-    """Such a tensor, or None."""
+    """The type of a tensor that may be None."""
 
     __slots__ = ()
 
 
 class OptionalSequenceType(SequenceType, OptionalType):  # type: ignore[misc]
-    """A list of such tensors, or None."""
+    """The type of a list of tensors that may be None."""
 
     __slots__ = ()
 
@@ -60,7 +60,7 @@ class OptionalSequenceType(SequenceType, OptionalType):  # type: ignore[misc]
 UNKNOWN = TensorType(None, None)
 
 CONTAINERS = {"sequence": SequenceType, "optional": OptionalType, "optional sequence": OptionalSequenceType}
-"""By the names that an Input's attribute `container`, and a `.lahar` file, give them."""
+"""The container types, by their names in an Input's attribute `container` and in a `.lahar` file."""
 
 
 def container_of(declared: TensorType) -> str | None:
@@ -71,13 +71,13 @@ _CONTAINER_NAMES: dict[type, str] = {kind: name for name, kind in CONTAINERS.ite
 
 
 def declared_type(entry: Mapping[str, Any]) -> TensorType:
-    """From the attributes of an Input."""
+    """Reads a type from the attributes of an Input layer."""
     kind = CONTAINERS[entry["container"]] if "container" in entry else TensorType
     return kind(entry["dtype"] and np.dtype(entry["dtype"]), declared_shape(entry["shape"]))
 
 
 def type_attributes(declared: TensorType) -> dict[str, Any]:
-    """The reverse of `declared_type`."""
+    """Returns the attributes of an Input layer that declares this type."""
     entry = {"dtype": None if declared.dtype is None else declared.dtype.name, "shape": declared.shape}
     return entry | {"container": container} if (container := container_of(declared)) else entry
 
@@ -132,7 +132,7 @@ class Layer:
 
     @property
     def full_op(self) -> str:
-        """Its operator's name, after the domain if that is not ONNX's own."""
+        """The operator's name, after its domain if that is not ONNX's own."""
         return f"{self.domain}.{self.op}" if self.domain else self.op
 
     def __str__(self) -> str:
@@ -140,7 +140,7 @@ class Layer:
 
     @property
     def reads(self) -> tuple[str, ...]:
-        """Its inputs, and whatever its subgraphs take from around it."""
+        """The names of the layer's inputs, and of the values that its subgraphs take from the enclosing graph."""
         names = tuple(filter(None, self.inputs)) if "" in self.inputs else self.inputs
         for body in self.attributes.values():
             if isinstance(body, LayerGraph):
@@ -227,12 +227,12 @@ class LayerGraph:
 
 
 def layers_of(graph: LayerGraph) -> tuple[Layer, ...]:
-    """All the layers, each after those that it reads."""
+    """Returns all the layers, each after those that it reads."""
     return graph._layers
 
 
 def needed_layers(graph: LayerGraph, names: Iterable[str] | None = None) -> list[Layer]:
-    """The layers that some values come from, in order. By default the values are the graph's outputs."""
+    """Returns the layers that some values come from, in order. By default the values are the graph's outputs."""
     wanted, needed = set(graph.outputs if names is None else names), []
     for layer in reversed(graph._layers):
         if not wanted.isdisjoint(layer.outputs):
@@ -251,17 +251,17 @@ def constant_named(graph: LayerGraph, name: str) -> Array | None:
 
 
 def captures(graph: LayerGraph) -> tuple[str, ...]:
-    """The values that a subgraph reads from the graph around it."""
+    """Returns the names of the values that a subgraph reads from the graph around it."""
     return graph._captures
 
 
 def edges(graph: LayerGraph) -> nx.DiGraph[str]:
-    """A networkx graph of the layers' names, with an edge from each to those that read it."""
+    """Returns a networkx graph of the layers' names, with an edge from each layer to its readers."""
     return graph._edges(graph._layers)
 
 
 def nested_layers(graph: LayerGraph) -> Iterator[Layer]:
-    """Its layers, and those of its subgraphs at any depth."""
+    """Yields the graph's layers, and those of its subgraphs at any depth."""
     for layer in graph._layers:
         yield layer
         for body in layer.attributes.values():
@@ -270,5 +270,5 @@ def nested_layers(graph: LayerGraph) -> Iterator[Layer]:
 
 
 def first_kernel(graph: LayerGraph) -> Layer | None:
-    """A layer that holds a user's SPIR-V, if there is one."""
+    """Returns a layer that holds a user's SPIR-V, if there is one."""
     return next((layer for layer in nested_layers(graph) if layer.full_op == "lahar.Kernel"), None)

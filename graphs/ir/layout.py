@@ -1,4 +1,4 @@
-"""How a value lies in memory.
+"""How a value is laid out in memory.
 
 A value inherits the order of its axes from its inputs. So a transpose moves nothing, and once a convolution has put
 channels last they stay there for the layers that follow.
@@ -18,7 +18,7 @@ class Layout:
     order: tuple[int, ...]
     """The axes, slowest first."""
     extents: Shape
-    """The room that each axis has, which for the fastest may be more than its size."""
+    """The length of each axis in memory. The fastest axis may be padded beyond its size."""
 
     @cached_property
     def count(self) -> Size:
@@ -32,11 +32,12 @@ class Layout:
 
 
 def dense(shape: Shape) -> Layout:
+    """Returns the row-major layout with no padding."""
     return Layout(tuple(range(len(shape))), shape)
 
 
 def aligned(value: Value, vector_width: int) -> Layout:
-    """Its natural order, with every row starting at a multiple of `vector_width` unless rows are known to be short."""
+    """Returns a value's layout in its own order, with rows padded to whole vectors unless known to be short."""
     extents = list(value.shape)
     if (axis := fastest_axis(value)) is not None:
         size = extents[axis]
@@ -46,6 +47,7 @@ def aligned(value: Value, vector_width: int) -> Layout:
 
 
 def fastest_axis(value: Value) -> int | None:
+    """Returns the axis along which a value's elements are neighbours in memory, or None if it has only one element."""
     return next((axis for axis in reversed(value.order) if value.shape[axis] != 1), None)
 
 
@@ -55,7 +57,7 @@ def is_transposed(matrix: Value) -> bool:
 
 
 def keeps_order(value: Value) -> bool:
-    """Whether it has all its input's elements, in the same row-major order."""
+    """Whether a value is a view or reshape that has all its input's elements, in the same row-major order."""
     if not isinstance(view := value.primitive, View):
         return isinstance(view, Reshape)
     shown = [(walk, size) for walk, size in zip(view.walks, value.shape, strict=True) if size != 1]

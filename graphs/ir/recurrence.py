@@ -14,17 +14,17 @@ from lahar.graphs.ir.sizes import Shape, Size, Sizes, equal
 from lahar.graphs.ir.values import Value, broadcast, evaluate, make, toposort
 
 Sums = dict[int, Value]
-"""For each gate of a substep, what stands for the product with its weights."""
+"""For each gate of a substep, the placeholder for its weights' product with the source."""
 
 
 class Substep(NamedTuple):
-    """A matmul, and the elementwise work after it. Most cells take one for each time step, and some GRUs take two."""
+    """A matmul and the elementwise work after it. Most cells take one for each time step, and some GRUs take two."""
 
     source: int
-    """The part whose newest value is multiplied."""
+    """The number of the part whose newest value is multiplied by the weights."""
     sums: Sums
     parts: dict[int, Value]
-    """The new value of each part that it sets."""
+    """The new value of each part that the substep sets, by number."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +41,9 @@ class Recurrence(Primitive):
     """
 
     parts: tuple[Value, ...] = field(repr=False)
-    """What stands for the newest value of each part."""
+    """A placeholder for the newest value of each part."""
     series: tuple[Value, ...] = field(repr=False)
-    """What stands for each input at this time step."""
+    """A placeholder for each input at the current time step."""
     substeps: tuple[Substep, ...] = field(repr=False)
     identity: uuid.UUID = field(default_factory=uuid.uuid4)
 
@@ -81,13 +81,13 @@ class Recurrence(Primitive):
 
 
 CellFunction = Callable[[Sums, Sequence[Value], Sequence[Value]], Sequence[Value]]
-"""From the sums, the parts that have been set and the inputs at this time step, to the parts that a substep sets."""
+"""A function from the sums, the parts so far and this time step's inputs, to the parts that a substep sets."""
 
 
 def recur(cells: Sequence[tuple[range, CellFunction]], weights: Value, state: Value, series: Sequence[Value]) -> Value:
-    """The state after each time step. `weights` has a row for each unit of each gate, as ONNX stores them.
+    """Returns the state after each time step. `weights` has a row for each unit of each gate, as ONNX stores them.
 
-    Each cell is a substep, and comes with its gates. Their weights multiply the first part that the substep before it
+    Each of `cells` is one substep and its gates. The gates' weights multiply the first part that the substep before
     set.
     """
 

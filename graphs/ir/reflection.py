@@ -1,6 +1,6 @@
 """Reads from a user's SPIR-V what it takes to launch it: its entry point, bindings, push constants and needs.
 
-This is no validator. It finds the mismatches between a sound module and its layer, of which a driver might die.
+This is no validator. It finds the mismatches between a valid module and its layer, which might crash a driver.
 """
 
 import math
@@ -38,7 +38,7 @@ class Interface(NamedTuple):
     writable: dict[int, bool]
     """For each binding of set 0, whether the kernel may write to it."""
     floats: dict[int, set[str]]
-    """For each binding, what each declaration of it is an array of: a float such as "float32", or else ""."""
+    """For each binding, the element type of each declaration: a float such as "float32", or "" for any other."""
     constants: dict[int, str]
     """For each word of the push constants that it declares, "f" for a float or "i" for an integer."""
     shared_bytes: int
@@ -115,7 +115,7 @@ class _Module:
         return Interface(entry, workgroup, writable, floats, constants, shared, capabilities, extensions)
 
     def _workgroup(self, entry: int) -> tuple[int, ...]:
-        """A constant that is marked as the workgroup's size overrides the entry point's own."""
+        """Returns the size of a workgroup. A constant that is marked as that size overrides the entry point's own."""
         sizes = [
             rest for name, mode, *rest in self._instructions[_Op.ExecutionMode] if (name, mode) == (entry, _LOCAL_SIZE)
         ]
@@ -147,7 +147,10 @@ class _Module:
         return ""
 
     def _scalars(self, name: int, offset: int) -> Iterator[tuple[int, str]]:
-        """The offset and kind of each number in a type. Every type has one, so the caller's limit bounds the work."""
+        """Yields the offset and kind of each number in a type.
+
+        Every type has one, so the caller's limit bounds the work.
+        """
         match self._types[name]:
             case (_Op.TypeInt | _Op.TypeFloat as op, [32, *_]):
                 yield offset, "f" if op == _Op.TypeFloat else "i"
@@ -163,7 +166,10 @@ class _Module:
                 raise GraphError("its push constants must be 32-bit integers and floats")
 
     def _size(self, name: int) -> int:
-        """In bytes, without padding. An array whose length is computed from other constants counts as one element."""
+        """Returns a type's bytes, without padding.
+
+        An array whose length is a computed constant counts as one element.
+        """
         if name not in self._bytes:
             match self._types[name]:
                 case (_Op.TypeInt | _Op.TypeFloat, [bits, *_]):

@@ -7,7 +7,7 @@ from lahar.graphs.ir.sizes import Atom, Division, Size, divide, product, terms
 
 
 def to_lists(size: Size) -> tuple[Any, ...]:
-    """A sum of terms, each a coefficient and then its factors. Coefficients are text, since they may pass 64 bits."""
+    """Returns a tuple of terms, each a coefficient and its factors. Coefficients are text, as they may pass 64 bits."""
 
     def atom(x: Atom) -> Any:
         return (to_lists(x.numerator), to_lists(x.divisor), x.remainder) if isinstance(x, Division) else x.name
@@ -16,7 +16,7 @@ def to_lists(size: Size) -> tuple[Any, ...]:
 
 
 def from_lists(parts: Any, named: Mapping[str, Size]) -> Size:
-    """`named` says what stands for each symbol."""
+    """Rebuilds a size from what `to_lists` gave, with each symbol replaced by its entry in `named`."""
 
     def atom(x: Any) -> Size:
         return named[x] if isinstance(x, str) else divide(from_lists(x[0], named), from_lists(x[1], named))[x[2]]

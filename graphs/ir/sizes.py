@@ -21,7 +21,7 @@ LARGEST_SIZE = (1 << 31) - 1
 """The most that a symbol can stand for, since kernels index with signed 32-bit integers."""
 
 CACHED_RESULTS = 256
-"""How many answers each function below keeps. They serve one trace or kernel, whose symbols they keep alive."""
+"""How many results each cached function keeps. The number is small, since a result keeps its symbols alive."""
 
 
 class Atom:
@@ -29,7 +29,7 @@ class Atom:
 
     name: str
     value: int
-    """What it stands for in this trace."""
+    """The atom's value in this trace."""
     symbols: frozenset[Symbol]
     nonnegative = True
 
@@ -43,7 +43,7 @@ class Atom:
 
 
 class Symbol(Atom):
-    """An unknown integer. It is a free axis, with its `value` in this trace, or a kernel's index below `extent`."""
+    """An unknown integer: either a free axis, with its `value` in this trace, or a kernel's index below `extent`."""
 
     def __init__(self, name: str, *, value: int = 0, extent: Size | None = None) -> None:
         self.name, self.value, self.extent = name, value, extent
@@ -207,7 +207,7 @@ def symbols(size: Size) -> frozenset[Symbol]:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    """The numbers are multiplied first, so that fewer expressions are made."""
+    """Multiplies sizes. The plain numbers are multiplied first, so that fewer expressions are made."""
     number = 1
     symbolic: Size | None = None
     for size in sizes:
@@ -223,7 +223,7 @@ def ceil_div(size: Size, divisor: Size) -> Size:
 
 
 def minimum(size: Size, limit: int) -> Size:
-    """The lesser of a size and a positive number. Unlike `min`, it records no guard, so one program serves both cases.
+    """Returns the lesser of a size and a positive number, without the guard that `min` would record.
 
     It is written with divisions, which everything that evaluates or bounds a size understands. The last remainder
     changes no value, but makes the result one atom that is visibly from 0 to `limit`.
@@ -233,7 +233,7 @@ def minimum(size: Size, limit: int) -> Size:
 
 
 def minimum_operands(atom: Atom) -> tuple[Size, int] | None:
-    """The size and the limit that `minimum` made this atom from, or None if it is another kind of atom."""
+    """Returns the size and the limit that `minimum` made this atom from, or None for any other atom."""
     if isinstance(atom, Division) and isinstance(atom.divisor, int) and (limit := atom.divisor - 1) > 0:
         for is_less in {factor for factors in terms(atom.numerator) for factor in factors}:
             size = _split_multiples(atom.numerator, is_less.size)[0] + limit
@@ -367,7 +367,7 @@ class Sizes:
 
 
 NO_SIZES = Sizes({})
-"""For what has no free sizes."""
+"""Evaluates the shapes of values that have no free sizes, such as weights."""
 
 
 def traced_value(size: Size) -> int:
@@ -410,7 +410,7 @@ def recording_guards() -> Iterator[list[Guard]]:
 
 
 def equal(a: Size, b: Size) -> bool:
-    """Whether two sizes are equal in this trace. It records a guard, unless their forms settle it."""
+    """Whether two sizes are equal in this trace. Records a guard, unless their forms settle the question."""
     if a == b:
         return True
     difference = a - b
@@ -430,10 +430,10 @@ def _at_least_zero(size: Size) -> bool:
 
 
 def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
-    """The shape with one axis replaced by any number of others."""
+    """Returns the shape with one axis replaced by any number of others."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def is_symbol(size: Size) -> bool:
-    """Whether it is one free axis as it is, and so lies from 0 to `LARGEST_SIZE`."""
+    """Whether a size is a single free axis, and so lies from 0 to `LARGEST_SIZE`."""
     return any(size == symbol.size for symbol in symbols(size))

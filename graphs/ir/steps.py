@@ -1,4 +1,4 @@
-"""A step, which is what one kernel computes; and the kinds of value that cost a step nothing."""
+"""A step, which is what one kernel computes, and the tests for values that cost a step nothing."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -14,14 +14,19 @@ Path: TypeAlias = tuple[Value, ...]
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """A group of values that one kernel computes, from stored operands to stored results. Fusion makes the steps."""
+
     results: tuple[Value, ...]
-    """The values that it stores. There are several for a primitive such as a sort, and for joined scatters."""
+    """The values that the step stores. There are several for a primitive such as a sort, and for joined scatters."""
     members: tuple[Value, ...]
-    """All that it computes, inputs first and results last."""
+    """All the values that the step computes, inputs first and results last."""
     operands: tuple[Value, ...]
-    """The stored values that it reads."""
+    """The stored values that the step reads."""
     core: Value | None
-    """Its matmul, scan or one of its reductions. The kernel is laid out over this, and the rest is its epilogue."""
+    """The step's matmul, its scan or one of its reductions. The kernel divides this value among its lanes.
+
+    The elementwise work between the core and the result is the *epilogue*.
+    """
     path: Path
     """The rearrangements between the result and the core."""
 
@@ -37,7 +42,7 @@ class Step:
 
     @property
     def overwrites(self) -> dict[Value, Value]:
-        """For each result of which the kernel only changes parts, the operand that it starts as.
+        """Maps each result that is changed in place to the operand that it starts as.
 
         The plan gives the two the same memory if nobody else needs the operand, and otherwise copies it first.
         """
@@ -45,12 +50,15 @@ class Step:
 
     @property
     def matmuls(self) -> list[Value]:
-        """Two are twins, with the same left side and one epilogue, as a gated unit's gate and up projections are."""
+        """The step's matmuls. If there are two they are *twins*, which share their left side and their epilogue.
+
+        A gated unit's gate and up projections are twins.
+        """
         return [x for x in self.members if isinstance(x.primitive, MatMul)]
 
     @property
     def prologue(self) -> list[Value]:
-        """The sums of a norm that a matmul applies to its one row, in their order. Each is a single number."""
+        """The sums of a norm that the step's matmul applies to its one row, in order. Each is a single number."""
         is_matmul = self.core is not None and isinstance(self.core.primitive, MatMul)
         return [x for x in self.members if is_matmul and isinstance(x.primitive, Reduce)]
 
@@ -60,18 +68,18 @@ class Step:
 
 
 def is_literal(value: Value) -> bool:
-    """Whether it is one number, which a kernel holds in its code."""
+    """Whether a value is one constant number, which a kernel holds in its code."""
     return value.folded and value.shape.count(1) == value.rank and not value.replaceable
 
 
 def is_zero(value: Value) -> bool:
-    """Whether it is one zero, repeated."""
+    """Whether a value is a literal zero, perhaps broadcast."""
     source = value.inputs[0] if isinstance(value.primitive, View) else value
     return is_literal(source) and not evaluate(source).any()
 
 
 def zeroes_nan(value: Value) -> bool:
-    """Whether it is where(x != x, 0, x), as IsNaN is traced."""
+    """Whether a value is where(x != x, 0, x), in the form that IsNaN is traced to."""
     if value.primitive != Map("where") or value.inputs[0].primitive != Map("xor"):
         return False
     condition, zero, x = value.inputs
@@ -86,13 +94,14 @@ def is_view(value: Value) -> bool:
 
 
 def without_views(value: Value) -> Value:
+    """Returns the value that lies beneath any views and reshapes."""
     while is_view(value):
         value = value.inputs[0]
     return value
 
 
 def is_free(value: Value) -> bool:
-    """Whether every reader may as well compute it again: a view, or fp16 widened to fp32."""
+    """Whether every reader may as well compute a value again: it is a view, or fp16 widened to fp32."""
     if not isinstance(primitive := value.primitive, Map):
         return is_view(value)
     casts = primitive.function == "cast" and not value.folded
@@ -100,7 +109,7 @@ def is_free(value: Value) -> bool:
 
 
 def rearranges(value: Value) -> bool:
-    """Whether it shows each element of its input exactly once."""
+    """Whether a value is a view or reshape that shows each element of its input exactly once."""
     if not isinstance(view := value.primitive, View):
         return isinstance(view, Reshape)
     shown = [(walk, size) for walk, size in zip(view.walks, value.shape, strict=True) if size != 1]

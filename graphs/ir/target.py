@@ -10,10 +10,10 @@ MIB = 1 << 20
 
 @dataclass(frozen=True)
 class Target:
-    """The defaults are what Vulkan 1.2 guarantees."""
+    """What the passes and the kernels may know of a device. The defaults are what Vulkan 1.2 guarantees."""
 
     family: Literal["host", "software", "gpu"] = "gpu"
-    """Which kernels suit it. A software driver runs a subgroup as the lanes of one CPU vector."""
+    """Which kernels suit the device. A software driver runs a subgroup as the lanes of one CPU vector."""
 
     identity: str = ""
     """The device and its driver, under which tuning is kept."""
@@ -22,25 +22,31 @@ class Target:
     """The model's choice. With "fp16", what matmuls read is stored in half the bytes."""
 
     widths: tuple[str, ...] = ()
-    """Which of "int8", "float16", "int64" and "float64" it has. The rest are emulated, except float64 arithmetic."""
+    """The device's types among "int8", "float16", "int64" and "float64". Others are emulated, but not float64 math."""
 
     staged: bool = True
     """Whether tensors reach the device through staging, since its memory cannot be mapped."""
 
     allocation_bytes: int = 1024 * MIB
+    """The largest allocation."""
     binding_bytes: int = 128 * MIB
+    """The most of a buffer that one binding reaches."""
     alignment: int = 256
     bindings: int = 4
+    """How many storage buffers a kernel may bind."""
     push_words: int = 32
+    """How many 32-bit push constants a kernel may have."""
     groups: int = 65535
+    """The most workgroups in one dispatch."""
     lanes: int = 128
+    """The most invocations in one workgroup."""
     shared_bytes: int = 16384
 
     cores: int = 8
-    """Its multiprocessors or compute units. It takes a workgroup or two for each to keep the device busy."""
+    """The number of multiprocessors or compute units. Each needs a workgroup or two to be busy."""
 
     core_speed: float = 0.5
-    """A cautious guess at how fast each is, beside a whole CPU."""
+    """A cautious guess at one core's speed, as a share of a whole CPU's."""
 
     subgroup: int = 1
     """A size of subgroup that a kernel can insist on, and shuffle within."""
@@ -49,13 +55,13 @@ class Target:
     """The rows, columns and depth of a cooperative matmul of fp16 with fp32 accumulators."""
 
     attends_in_matrices: bool = True
-    """Whether attention may use them too. NVIDIA's compiler for Turing gets that wrong."""
+    """Whether attention may use cooperative matrices too. NVIDIA's compiler for Turing gets that wrong."""
 
     dot_products: bool = False
     """Whether one instruction multiplies four pairs of signed bytes and adds them up (DP4a)."""
 
     accumulators: int = 64
-    """How many a lane can hold, beside its operands, without spilling or leaving too few lanes at work."""
+    """How many accumulators a lane can hold beside its operands, without spilling or leaving too few lanes at work."""
 
     tile_area: int = 128 * 128
     """How many outputs a workgroup's tile of a matmul may have, before the driver's code for it gets slow."""
@@ -64,19 +70,25 @@ class Target:
     """Whether a kernel may ask that NaN, infinities and signed zeros be kept."""
 
     preserves_fp16_denormals: bool = False
-    """Whether it may ask that fp16 values below 2⁻¹⁴ be kept."""
+    """Whether a kernel may ask that fp16 values below 2⁻¹⁴ be kept."""
 
     packs_nonfinite: bool = True
-    """SwiftShader's conversion to fp16 makes an infinity NaN, and spills such a value into the word's other half."""
+    """Whether the driver converts infinity and NaN to fp16 correctly.
+
+    SwiftShader makes an infinity NaN, and spills such a value into the other half of the word.
+    """
 
     joins_words: bool = True
-    """Lavapipe at AVX-512's width overruns its stack if it has to make 64 bits out of a lane's two words."""
+    """Whether a lane may make 64 bits out of two words. Lavapipe at AVX-512's width overruns its stack on that."""
 
     marks_read_only: bool = True
-    """MoltenVK fails to compile some kernels whose buffers are marked."""
+    """Whether read-only buffers may be marked so. MoltenVK fails to compile some kernels that have the mark."""
 
     marks_exact: bool = True
-    """MoltenVK makes each sum or product that is marked `NoContraction` a call, which Metal may not optimise."""
+    """Whether `NoContraction` is cheap.
+
+    MoltenVK makes each operation with that mark a call that Metal may not optimise.
+    """
 
     unrolls: bool = True
     """Whether the driver may unroll loops. A software driver would take far longer to compile, and gain nothing."""
@@ -88,13 +100,13 @@ class Target:
     """Whether loads from a device address that all lanes share are the fast way in, as on lavapipe from Mesa 26."""
 
     loop_iterations: int | None = None
-    """Lavapipe in Mesa 22 silently ends a kernel's loops after 65,535 iterations in all."""
+    """The driver's limit on a kernel's iterations in all. Lavapipe in Mesa 22 silently ends loops after 65,535."""
 
     # What follows from the family. Other code asks these questions, and only kernel selection tests `family` by name.
 
     @property
     def runs_kernels(self) -> bool:
-        """False for the host, where NumPy evaluates each step on row-major arrays."""
+        """Whether steps become kernels. On the host, NumPy evaluates each step on row-major arrays."""
         return self.family != "host"
 
     @property
@@ -126,17 +138,17 @@ class Target:
 
     @property
     def relative_speed(self) -> float:
-        """A cautious guess at how many times as fast as a CPU it is. It sets how much work one submission holds."""
+        """A cautious guess at the device's speed, as a multiple of a CPU's. It sets how much one submission holds."""
         return self.cores * self.core_speed if self.family == "gpu" else 1
 
     @property
     def machine_balance(self) -> int:
-        """About how many multiply-adds it does in the time that one float takes to come from memory."""
+        """About how many multiply-adds the device does in the time that one float takes to come from memory."""
         return 16 if self.family == "software" else 32
 
     @property
     def dispatch_cost(self) -> int:
-        """About how many multiply-adds it loses to a dispatch and its barrier."""
+        """About how many multiply-adds the device loses to a dispatch and its barrier."""
         return 2_000_000 if self.family == "software" else 500_000 * self.cores
 
     @property
@@ -186,7 +198,7 @@ class Target:
         return min(self.binding_bytes, self.allocation_bytes // 2)
 
     def room_for(self, size: int) -> int:
-        """The bytes to set aside for a tensor, so that a vector load of its last element stays inside them."""
+        """Returns the bytes to set aside for a tensor, so that a vector load of its last element stays inside them."""
         return max(-(-size // self.alignment), 1) * self.alignment
 
 

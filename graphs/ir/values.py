@@ -28,7 +28,7 @@ _layer: ContextVar[str] = ContextVar("layer", default="")
 
 
 class within_layer:
-    """Values made inside remember that they come from this layer. It is entered too often to be a generator."""
+    """Marks the values that are made inside it as coming from one layer. It is too hot to be a generator."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -42,7 +42,10 @@ class within_layer:
 
 @dataclass(eq=False, repr=False, slots=True)
 class Value:
-    """Never change one. It is not frozen only because that would make creating it several times slower."""
+    """A node of a trace: a primitive applied to other values. Values are compared by identity.
+
+    Never change a value. The class is not frozen only because that would make creating one several times slower.
+    """
 
     primitive: Primitive
     inputs: tuple[Value, ...]
@@ -50,17 +53,18 @@ class Value:
     dtype: DType
     layer: str
     order: tuple[int, ...]
-    """The order in which its axes are best stored, slowest first."""
+    """The order in which the value's axes are best stored, slowest first."""
     recipe: bytes | None
-    """Set where the contents are the same in every run. Within one graph, equal recipes give equal contents.
+    """A hash of how the value is computed, if its contents are the same in every run. Otherwise None.
 
-    Such a value is folded: the host evaluates it when it is needed, so a program holds no copy of a weight.
+    A value with a recipe is *folded*: the host evaluates it when it is needed, so a program holds no copy of a weight.
+    Within one graph, equal recipes give equal contents.
     """
     largest_constant: int
-    """If it is folded, the number of elements in the largest constant that it comes from."""
+    """For a folded value, the number of elements in the largest constant that it comes from."""
     folded: bool = field(init=False)
     replaceable: bool = field(init=False)
-    """Whether it is folded from a parameter, so that a program may know its contents only through an `Assumption`."""
+    """Whether the value is folded from a parameter. A program may then know its contents only by an `Assumption`."""
     rank: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -132,14 +136,14 @@ Operand: TypeAlias = Value | Scalar | Expression
 def make(
     primitive: Primitive, inputs: Sequence[Value], shape: Iterable[Size] | None = None, dtype: DTypeLike | None = None
 ) -> Value:
-    """A new value. By default it has the shape that its primitive gives, and the type of its first input."""
+    """Makes a value. By default it has the shape that its primitive gives, and the type of its first input."""
     shape = primitive.shape(inputs) if shape is None else tuple(shape)
     assert shape is not None, f"{primitive} needs to be given its shape"
     return _make(primitive, tuple(inputs), shape, inputs[0].dtype if dtype is None else np.dtype(dtype), _layer.get())
 
 
 def with_inputs(value: Value, inputs: Iterable[Value]) -> Value:
-    """The same computation, for the same layer, on other inputs of the same shapes and types."""
+    """Returns the same computation, for the same layer, on other inputs of the same shapes and types."""
     return _make(value.primitive, tuple(inputs), value.shape, value.dtype, value.layer)
 
 
@@ -161,9 +165,9 @@ def make_recipe(operation: object, shape: Shape, dtype: DType, inputs: Sequence[
 
 
 def is_cheap_on_host(value: Value) -> bool:
-    """Whether NumPy may compute it outside the memory budget. If not, it is left to the device like any other.
+    """Whether NumPy may compute a value outside the memory budget. A constant that is too costly is not folded.
 
-    Rearranging a weight always is. What a few bytes of a file blow up into, such as a huge Range, is not.
+    Rearranging a weight is always cheap. What a few bytes of a file blow up into, such as a huge Range, is not.
     """
     if isinstance(value.primitive, (View, Constant)):
         return True
@@ -173,7 +177,10 @@ def is_cheap_on_host(value: Value) -> bool:
 
 
 def constant(contents: ArrayLike | Parameter, dtype: DTypeLike | None = None, *, name: str | None = None) -> Value:
-    """A constant. One of some size is identified by the `name` that it has in its graph, and not by hashing it."""
+    """Makes a constant.
+
+    One of more than 8 elements is identified by its `name` in the graph, which saves hashing it.
+    """
     if isinstance(contents, Parameter):
         assert name, "a parameter is identified by its name"
         return _constant(Constant(contents, f"parameter {name}", by_name=True))
@@ -190,6 +197,7 @@ def _constant(primitive: Constant) -> Value:
 
 
 def size_data(elements: Sequence[Size], shape: Shape, dtype: DTypeLike = np.int64) -> Value:
+    """Makes a tensor whose elements are these sizes."""
     return make(SizeData(tuple(elements)), (), shape, dtype)
 
 
@@ -200,7 +208,7 @@ def as_value(operand: Operand, dtype: DType) -> Value:
 
 
 def cast(x: Value, dtype: DTypeLike) -> Value:
-    """A narrow type is reached, and left, only by way of its wide type."""
+    """Casts a value. A cast to or from a narrow type goes through that type's wide type."""
     if x.dtype == (dtype := np.dtype(dtype)):
         return x
     if x.dtype in NARROW and dtype != wide_type(x.dtype):
@@ -209,7 +217,7 @@ def cast(x: Value, dtype: DTypeLike) -> Value:
 
 
 def reinterpret(x: Value, dtype: DTypeLike) -> Value:
-    """The same bits, as another type of the same size."""
+    """Returns the same bits as another type of the same size."""
     dtype, unsigned = np.dtype(dtype), np.dtype(f"u{x.dtype.itemsize}")
     if x.dtype in NARROW or x.dtype.kind == "f":
         x = make(Map("bits" if x.dtype in NARROW else "reinterpret"), [x], dtype=unsigned)
@@ -219,7 +227,7 @@ def reinterpret(x: Value, dtype: DTypeLike) -> Value:
 
 
 def apply(function: str, *operands: Operand) -> Value:
-    """An elementwise function of operands that broadcast together. Numbers take the type of the values."""
+    """Applies an elementwise function to operands that broadcast together. Plain numbers take the values' type."""
     data = operands[1:] if function == "where" else operands
     typed = [x.dtype for x in data if isinstance(x, Value)]
     if len(set(typed)) > 1:
@@ -237,12 +245,12 @@ def where(condition: Value, a: Operand, b: Operand) -> Value:
 
 
 def present(optional: Iterable[Value | None]) -> list[Value]:
-    """The optional inputs that were given."""
+    """Returns the optional inputs that were given."""
     return [x for x in optional if x is not None]
 
 
 def describe(shape: Shape) -> str:
-    """A shape as it is in this trace, for a message."""
+    """Formats a shape as it is in this trace, for a message."""
     return str(tuple(map(traced_value, shape)))
 
 
@@ -283,7 +291,7 @@ def broadcast(x: Value, shape: Shape) -> Value:
 
 
 def view(x: Value, shape: Iterable[Size], walks: Iterable[Walk | None], starts: Iterable[Size] | None = None) -> Value:
-    """A `View` of x. A view of a view becomes one view."""
+    """Makes a `View` of x. A view of a view becomes one view, and a view that changes nothing is x itself."""
     shape = tuple(shape)
     walks = tuple([None if size == 1 else walk for size, walk in zip(shape, walks, strict=True)])
     starts = (0,) * x.rank if starts is None else tuple(starts)
@@ -300,7 +308,7 @@ def view(x: Value, shape: Iterable[Size], walks: Iterable[Walk | None], starts: 
 
 
 def toposort(results: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
-    """The results and all that they come from, inputs first. What lies behind a `stop` value is left out."""
+    """Returns the results and all that they come from, inputs first. The inputs of a `stop` value are not visited."""
     order: list[Value] = []
     seen: set[Value] = set()
     path: list[tuple[Value, Iterator[Value]]] = []
@@ -322,7 +330,7 @@ def toposort(results: Iterable[Value], stop: Callable[[Value], bool] = lambda _:
 
 
 def sources_of(weights: Iterable[Value]) -> dict[Value, Array | Parameter]:
-    """The constants that some folded values come from, and the array or parameter of each."""
+    """Maps each constant that some folded values come from to its array or parameter."""
     return {x: x.primitive.source for x in toposort(weights) if isinstance(x.primitive, Constant)}
 
 
@@ -332,7 +340,7 @@ def parameters_of(weights: Iterable[Value]) -> dict[Value, Parameter]:
 
 
 def parameter_contents(weights: Iterable[Value], epoch: Epoch) -> dict[Value, Array]:
-    """What `evaluate` must be given, to compute these weights as they are in an epoch."""
+    """Returns what `evaluate` must be given, to compute these weights as they are in an epoch."""
     return {x: epoch[parameter].contents for x, parameter in parameters_of(weights).items()}
 
 

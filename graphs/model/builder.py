@@ -282,7 +282,7 @@ class GraphBuilder:
 
 
 def assume_type(result: Result, dtype: DType, shape: tuple[int | str, ...]) -> None:
-    """Tells a builder the type of a result that it could not infer. It is no method, since those are all public."""
+    """Tells a builder the type of a result that it could not infer. As a method, this would be public."""
     result._builder._inference.assume(result.name, dtype, shape)
 
 

@@ -41,7 +41,7 @@ def check_graph(graph: LayerGraph) -> None:
 
 
 def _check_layers(layers: Iterable[Layer], around: Mapping[str, Any], *, nested: bool) -> None:
-    """A subgraph may never run, and need not suit the shapes around it. So only its weights are checked."""
+    """Traces each layer. In a `nested` graph, which may never run with these shapes, only weights are checked."""
     values = {name: x for name, x in around.items() if is_known_tensor(x) and x.folded}
     unknown = Unknown()
     for layer in layers:
@@ -60,14 +60,17 @@ def _check_layers(layers: Iterable[Layer], around: Mapping[str, Any], *, nested:
 
 
 def _is_worth_tracing(operands: Sequence[Any], nested: bool) -> bool:
-    """Beside an unknown operand only a weight can be checked. Scalars and lists of sizes, which abound, are none."""
+    """Whether tracing a layer could show an error.
+
+    Beside an unknown operand only a weight can be checked, and the many scalars and lists of sizes are not weights.
+    """
     if Unknown in map(type, operands):
         return any(is_known_tensor(x) and x.rank and x.dtype != "int64" for x in operands)
     return not (nested and operands)
 
 
 def _declared(layer: Layer) -> Value:
-    """Each free axis has a symbol of its own, since two of one name need not be equal."""
+    """Returns an Input's value. Each free axis has its own symbol, since two axes of one name need not be equal."""
     dtype, shape = declared = declared_type(layer.attributes)
     if dtype is None or shape is None or container_of(declared):
         return Unknown()
@@ -76,7 +79,7 @@ def _declared(layer: Layer) -> Value:
 
 
 def _certain_results(layer: Layer, operands: Sequence[Any]) -> list[Any]:
-    """The layer's results, or none if they depend on the feeds."""
+    """Traces a layer and returns its results, or an empty list if they depend on the feeds."""
     with recording_guards() as guards, tracing({}), suppress(NeedsData, NeedsHost, NotKnown, ParameterRead):
         try:
             results = trace_layer(layer, operands)

@@ -13,11 +13,11 @@ from lahar.graphs.model.graph import Graph
 from lahar.graphs.model.inference import Inference
 
 Operators: TypeAlias = Mapping[str, Callable[..., Any]]
-"""By an operator's name after its domain, a function of a builder, the layer's inputs, and its attributes."""
+"""A user's operators, by domain and name. Each is a function of a builder, the layer's inputs and its attributes."""
 
 
 def checked_operators(operators: Operators) -> Operators:
-    """By the names that layers have, in which ONNX's own domain is not spelt out."""
+    """Validates a user's operators, and keys them by `Layer.full_op`, which does not spell out ONNX's own domain."""
     if not isinstance(operators, Mapping) or not all(isinstance(k, str) and callable(f) for k, f in operators.items()):
         raise InputError("operators must be a dict from names, such as 'com.example.Rotate', to functions")
     return {re.sub(r"^ai\.onnx\.(?=\w+$)", "", name): function for name, function in operators.items()}
@@ -28,7 +28,7 @@ def expand(graph: Graph, operators: Operators) -> Graph:
 
 
 def _expanded(graph: Graph, operators: Operators, around: Inference, *, nested: bool) -> Graph:
-    """Types and shapes are inferred along the way, so that a function can ask for those of its inputs."""
+    """Expands a graph and its subgraphs. Types are inferred on the way, so that a function can ask for its inputs'."""
     if not any(layer.full_op in operators for layer in nested_layers(graph)):
         return graph
     inference, layers = copy(around), list[Layer]()
@@ -45,7 +45,7 @@ def _expanded(graph: Graph, operators: Operators, around: Inference, *, nested: 
 
 
 class _Expansion(GraphBuilder):
-    """The builder for one layer, whose name stands before all the names that are made here."""
+    """The builder for one layer's expansion. Every name that it makes starts with that layer's name."""
 
     def __init__(self, layer: Layer, inference: Inference) -> None:
         super().__init__()

@@ -30,7 +30,7 @@ class Graph(LayerGraph):
         return Graph(*editing.from_networkx(dag, outputs))
 
     def select(self, names: Iterable[str]) -> Graph:
-        """The graph that computes just these values, inner ones included, from the inputs that they need."""
+        """Returns the graph that computes just these values, inner ones included, from the inputs that they need."""
         from lahar.graphs.model import editing
 
         return Graph(*editing.select(self, names))

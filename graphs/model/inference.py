@@ -36,7 +36,7 @@ class Inference:
         self._symbols: dict[str | tuple[str, int], Size] = {}
 
     def __copy__(self) -> "Inference":
-        """For a subgraph, which sees all that is known so far and adds nothing to it."""
+        """Returns the inference for a subgraph, which sees all that is known and adds nothing to the original."""
         inner = Inference()
         inner._values, inner._uncertain, inner._symbols = dict(self._values), set(self._uncertain), self._symbols
         return inner

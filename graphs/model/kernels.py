@@ -65,7 +65,10 @@ def _symbolic(position: int, shape: tuple[int | str | None, ...]) -> tuple[Size,
 
 
 def _called(function: Callable[..., Sequence[Any]], shapes: Sequence[Any]) -> Sequence[Any]:
-    """It is called once, with symbols. A comparison or a conversion would hold only for some of their values."""
+    """Calls a user's function of shapes once, with symbols.
+
+    Comparing or converting one is refused, since the answer would hold only for some sizes.
+    """
     if None in shapes:
         raise GraphError("a function of shapes needs the rank of every input. Reshape the one whose rank is unknown")
     try:

@@ -1,4 +1,4 @@
-"""Finds a softmax that weighs a matmul, and makes the two one primitive, for flash attention."""
+"""Finds a softmax that is multiplied by values, and makes the two one primitive, for flash attention."""
 
 import numpy as np
 
@@ -12,16 +12,17 @@ from lahar.graphs.ir.values import Value, apply, broadcast, cast, make, where
 from lahar.graphs.passes.rewrite import Context
 
 WIDEST_HEAD = 256
-"""A lane's share of the result has to fit in its registers."""
+"""The most features in a fused head. A lane's share of the result has to fit in its registers."""
 
 FEW_QUERIES = 8
 LONGEST_CHAIN = 16
+"""The most elementwise operations that are looked through, from the logits back to the matmul of scores."""
 
 MOST_SCORES = 1 << 20
-"""For each head. A software driver is faster if it stores fewer than this, and computes them as two matmuls."""
+"""The most scores of one head that a software driver stores. Up to here, two matmuls are faster than one kernel."""
 
 MANY_KEYS, PARTS = 512, 16
-"""With more keys than the first, few queries leave most of a GPU idle unless the keys are cut into parts."""
+"""Past `MANY_KEYS`, a few queries leave most of a GPU idle, so the keys are cut into `PARTS`."""
 
 
 def are_few_queries(queries: Size) -> bool:
@@ -30,6 +31,7 @@ def are_few_queries(queries: Size) -> bool:
 
 
 def fuse_attention(value: Value, context: Context) -> Value | None:
+    """Replaces a matmul of a softmax's probabilities by an `Attention`, where that is faster."""
     target, floats = context.target, (np.float16, np.float32)
     if not target.runs_kernels or not isinstance(value.primitive, MatMul) or value.dtype not in floats:
         return None
@@ -61,7 +63,7 @@ def fuse_attention(value: Value, context: Context) -> Value | None:
 
 
 def _with_scores_marked(x: Value, context: Context, most: int) -> Value | None:
-    """The same logits, if they follow from a matmul by elementwise work that nothing else reads."""
+    """Returns the logits with their matmul marked as `scores`, or None if no unshared elementwise work leads to one."""
     if context.readers[x] > 1 or not most:
         return None
     if x.primitive == MatMul() and x.dtype.kind == "f":
@@ -73,7 +75,7 @@ def _with_scores_marked(x: Value, context: Context, most: int) -> Value | None:
 
 
 def _only_zeroes_nan(value: Value, context: Context) -> bool:
-    """Whether it turns NaN into zero, and nothing else reads its condition."""
+    """Whether a value turns NaN into zero, and nothing else reads its condition."""
     return zeroes_nan(value) and context.readers[value.inputs[0]] == context.readers[value.inputs[0].inputs[0]] == 1
 
 
@@ -85,7 +87,7 @@ def _leaves_cores_idle(value: Value, target: Target) -> bool:
 
 
 def _in_parts(attention: Attention, inputs: list[Value]) -> Value:
-    """Flash decoding: each part of the keys gets a workgroup, and one more kernel weighs the parts."""
+    """Computes attention by flash decoding: each part of the keys gets a workgroup, and one more kernel merges them."""
     parts, features = make(attention, inputs, dtype=np.float32), inputs[1].shape[-1]
     weighted = narrow(parts, -1, 0, features)
     tops, sums = (broadcast(narrow(parts, -1, features + place, 1), weighted.shape) for place in range(2))

@@ -14,7 +14,7 @@ from lahar.graphs.passes.rewrite import Context, rewriting
 
 
 def prepare_custom(results: Sequence[Value], target: Target) -> list[Value]:
-    """An output that nobody reads still needs its binding, so it is added to the program's results."""
+    """Stores each user kernel's inputs, and adds its unread outputs to the results, since they too need bindings."""
     calls: dict[tuple[object, ...], dict[int, Value]] = {}
 
     @cache

@@ -16,7 +16,7 @@ from lahar.graphs.ir.values import Value, make, within_layer
 from lahar.graphs.passes.rewrite import Context
 
 LARGEST = 2.0**16
-"""A larger scale might make terms overflow that would have cancelled."""
+"""The largest scale that is folded. A larger one might make terms overflow that would have cancelled."""
 
 PIECE = 1 << 15
 """How many weights are looked at together. Filling fresh memory for all of them would take longer than the rest."""
@@ -40,7 +40,7 @@ def fold_scale(value: Value, context: Context) -> Value | None:
 
 @assumable
 def _stays_normal(weights: Array, factors: Array) -> bool:
-    """Whether every product of one of each is finite, and normal unless the weight is zero."""
+    """Whether every weight times every factor is finite, and is a normal float unless the weight is zero."""
     scales, limits, least, most = abs(factors).astype(np.float64), np.finfo(weights.dtype), 1.0, 1.0
     for sizes in map(abs, np.array_split(weights.ravel("K"), weights.size // PIECE + 1)):
         least, most = float(sizes.min(initial=least, where=sizes > 0)), float(sizes.max(initial=most))
@@ -50,7 +50,7 @@ def _stays_normal(weights: Array, factors: Array) -> bool:
 
 
 def channel_vector(value: Value, axis: int) -> Value | None:
-    """The constant vector that a value repeats along all its other axes, if it does."""
+    """If a value is a constant vector along `axis`, repeated along all its other axes, returns that vector."""
     for other, size in enumerate(value.shape):
         if other != axis:
             if size != 1 and not (isinstance(value.primitive, View) and value.primitive.walks[other] is None):

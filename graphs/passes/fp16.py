@@ -32,7 +32,7 @@ from lahar.graphs.passes.matmul import is_dequantized
 from lahar.graphs.passes.rewrite import SortedResults
 
 SHALLOW = 4
-"""A matmul with a shorter sum does arithmetic on coordinates, as for rotary angles. It keeps every bit."""
+"""A matmul with a shorter sum is arithmetic on coordinates, as for rotary angles, and stays in float32."""
 
 SMALL_TABLE = 4096
 
@@ -52,7 +52,7 @@ def to_fp16(results: Sequence[Value], target: Target) -> list[Value]:
 
 
 def _candidates(order: Sequence[Value]) -> set[Value]:
-    """A tensor's other readers get it in fp16 too, but only if a matmul reads all of it anyway."""
+    """Returns the stored values to halve. A value with other readers is halved only if a matmul reads all of it."""
     integral = {_stored_source(x.inputs[0]) for x in order if x.primitive == Map("cast") and x.dtype.kind in "iu"}
     worth_halving = {value: () if value in integral else _inputs_worth_halving(value) for value in order}
     read_otherwise = {
@@ -71,6 +71,7 @@ def _candidates(order: Sequence[Value]) -> set[Value]:
 
 
 def _inputs_worth_halving(value: Value) -> Sequence[Value]:
+    """Returns the inputs whose bytes set a value's time: a matmul's sides, a large table, or a depthwise image."""
     match value.primitive:
         case MatMul() if isinstance(depth := value.inputs[0].shape[-1], int) and depth < SHALLOW:
             return ()
@@ -88,26 +89,26 @@ def _inputs_worth_halving(value: Value) -> Sequence[Value]:
 
 
 def _stored_source(value: Value) -> Value:
-    """The stored value beneath any views and pads, or the stack behind indexed weights."""
+    """Returns the stored value beneath any views and pads, or the stack behind indexed weights."""
     while is_view(value) or (isinstance(value.primitive, Pad | IndexedWeights) and not value.folded):
         value = value.inputs[0]
     return value
 
 
 def is_widened(value: Value) -> bool:
-    """Whether it is fp16 that has been cast to float32, beneath any views and pads."""
+    """Whether a value is fp16 that has been cast to float32, beneath any views and pads."""
     return is_free(_stored_source(value))
 
 
 def _reads_pool(value: Value, depth: int = 2) -> bool:
-    """Whether it is a state's rows, perhaps scaled or masked."""
+    """Whether a value is a state's rows, perhaps scaled or masked."""
     if isinstance((base := _stored_source(value)).primitive, Map) and depth:
         return any(_reads_pool(x, depth - 1) for x in base.inputs)
     return isinstance(base.primitive, PoolRows)
 
 
 def _shows_all(value: Value) -> bool:
-    """Whether no slice lies between it and what is stored for it."""
+    """Whether a value shows every element of its stored source, with no slice in between."""
     if _stored_source(value) is value:
         return True
     if isinstance(view := value.primitive, View) and not slides(value):

@@ -26,6 +26,7 @@ def lower_convolution(value: Value, context: Context) -> Value | None:
 
 
 def as_matmul(value: Value, target: Target, matmul: MatMul) -> Value:
+    """Returns a convolution as `matmul` of the input's patches and the filters, with channels last in memory."""
     convolution = value.primitive
     assert isinstance(convolution, Convolution)
     (x, filters), (batch, outputs, *positions) = value.inputs, value.shape
@@ -66,7 +67,7 @@ def _with_fourth_channel(x: Value) -> Value:
 
 
 def channels_last(x: Value) -> Value:
-    """In NHWC order, so that the matmul reads neighbouring addresses."""
+    """Returns the same images in NHWC order in memory, so that a matmul reads neighbouring addresses."""
     return x if x.shape[1] == 1 or fastest_axis(x) == 1 else _stored_channels_last(x)
 
 

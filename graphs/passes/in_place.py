@@ -12,7 +12,7 @@ from lahar.graphs.passes.rewrite import Context
 
 
 def prepare_in_place(value: Value, context: Context) -> Value | None:
-    """The input that a primitive overwrites becomes a stored value itself, and not a view of one or a weight."""
+    """Makes the input that a primitive overwrites a stored value of its own, and not a view or a weight."""
     if (position := value.primitive.overwrites) is None:
         return None
     inputs = list(value.inputs)
@@ -21,12 +21,12 @@ def prepare_in_place(value: Value, context: Context) -> Value | None:
 
 
 def store_results(results: Sequence[Value], target: Target) -> list[Value]:
-    """Each result becomes a value that a step stores, and whose memory can be read back as it is."""
+    """Makes each result a value that a step stores, and whose memory can be read back as it is."""
     return [stored(result, may_be_fed=False) for result in results]
 
 
 def stored(value: Value, *, may_be_fed: bool) -> Value:
-    """A value with the same elements in row-major order, though perhaps of another shape."""
+    """Returns a value that is stored with the same elements in row-major order, though perhaps in another shape."""
     base = value
     while rearranges(base) and row_major(base) and row_major(base.inputs[0]):
         base = base.inputs[0]

@@ -37,7 +37,7 @@ from lahar.graphs.passes.matmul import is_dequantized
 from lahar.graphs.passes.rewrite import Context
 
 MOST_GROUPED = 1024
-"""Grouping takes a counter for each row and matrix, so it is left out for a taller stack."""
+"""The most matrices for which rows are grouped. Grouping takes a counter for each row and matrix."""
 
 
 def index_weights(value: Value, context: Context) -> Value | None:
@@ -53,7 +53,7 @@ def index_weights(value: Value, context: Context) -> Value | None:
 
 
 def _stack_and_indices(matrices: Value) -> tuple[Value, Value] | None:
-    """For a batch of matrices that are gathered from a stack, and perhaps transposed: the stack, and their indices."""
+    """If a batch of matrices is gathered from a stack, and perhaps transposed, returns the stack and the indices."""
     source, batch, transposed = matrices, matrices.shape[:-2], False
     while rearranges(source):
         if not keeps_order(source) and isinstance(source.primitive, View):
@@ -81,7 +81,10 @@ def _multiplied(a: Value, stack: Value, indices: Value, target: Target) -> Value
 
 
 def _tile_height(rows: Size, stack: Value, target: Target) -> int:
-    """A tall tile reads each weight for more rows, but leaves larger gaps. A height of 1 needs no grouping."""
+    """Chooses how many rows share a tile.
+
+    A tall tile reuses each weight more, but has larger gaps. 1 is no grouping.
+    """
     if not isinstance(count := stack.shape[0], int) or count > MOST_GROUPED:
         return 1
     # Each height with the rows that an average matrix must have for it. A CPU's registers hold 6 rows, and it
@@ -91,7 +94,10 @@ def _tile_height(rows: Size, stack: Value, target: Target) -> int:
 
 
 def _grouped(indices: Value, count: int, height: int) -> tuple[Value, Value, Value]:
-    """A counting sort. It gives each row's place, the row at each place of each tile, and each tile's matrix."""
+    """Sorts the rows by counting.
+
+    Returns each row's place, the row at each place of each tile, and each tile's matrix.
+    """
     (rows,), indices = indices.shape, apply("maximum", apply("minimum", cast(indices, np.int32), count - 1), 0)
     tiles = (rows + count * (height - 1)) // height
     chooses = apply("equal", reshape(indices, (rows, 1)), arange(count, 2, 1, fold=False))

@@ -10,7 +10,7 @@ from lahar.graphs.ir.values import Value, broadcast, make, toposort
 from lahar.graphs.passes.rewrite import Context
 
 DEEPEST = 1 << 17
-"""A matmul with a longer sum is left to the reductions, which split."""
+"""The longest sum that a matmul kernel takes. A longer one becomes a reduction, which is then split."""
 
 GEMV_ROWS = 8
 """On a GPU, a matmul with no more rows reads each weight about once, and is not tiled."""
@@ -20,18 +20,18 @@ DEQUANTIZING = Map | View | Reshape | Pad | Bits
 
 
 def matrices_of(weights: Value) -> Value:
-    """The stack that an indexed matmul chooses its weights from, or the weights of any other matmul themselves."""
+    """Returns the stack that an indexed matmul chooses its weights from, or any other matmul's weights as they are."""
     return weights.inputs[0] if isinstance(weights.primitive, IndexedWeights) else weights
 
 
 def with_matrices(weights: Value, matrices: Value) -> Value:
-    """The same weights, with another form of `matrices_of` them."""
+    """Returns the same weights, with `matrices` in place of what `matrices_of` gives for them."""
     indexed = isinstance(weights.primitive, IndexedWeights)
     return make(weights.primitive, [matrices, weights.inputs[1]]) if indexed else broadcast(matrices, weights.shape)
 
 
 def is_dequantized(value: Value) -> bool:
-    """Whether it is made of packed weights and constants alone, element by element."""
+    """Whether a value is computed element by element from packed weights and constants alone."""
     value = matrices_of(value)
     sources = toposort([value], lambda x: x.folded or not isinstance(x.primitive, DEQUANTIZING))
     return (
@@ -42,6 +42,7 @@ def is_dequantized(value: Value) -> bool:
 
 
 def prepare_matmul(value: Value, context: Context) -> Value | None:
+    """Stores a matmul's right side in its kernel's best layout. A matmul that has no kernel becomes a reduction."""
     target = context.target
     if not isinstance(value.primitive, MatMul) or not target.runs_kernels:
         return None
@@ -74,7 +75,7 @@ def prepare_matmul(value: Value, context: Context) -> Value | None:
 
 
 def _dequantized_from_panels(weights: Value, width: int) -> Value:
-    """The same matrix, with its codes and scales stored in panels too. The kernel unpacks a vector of them at a time.
+    """Returns the same matrix with its codes and scales stored in panels, which a kernel unpacks by the vector.
 
     Each source has a row for each column of each matrix. A lane's four neighbouring bytes stay together, as one word.
     """
@@ -94,14 +95,14 @@ def _dequantized_from_panels(weights: Value, width: int) -> Value:
 
 
 def _by_columns(weights: Value) -> Value:
-    """The same matrix, stored a column at a time, which is how tensor cores take it: in vectors of 8 fp16 values."""
+    """Returns the same matrix stored a column at a time, as tensor cores take it: in vectors of 8 fp16 values."""
     depth = weights.shape[-2]
     columns = pad(move_axis(weights, -1, -2), [(0, -depth % 8)])
     return move_axis(narrow(copy(columns), -1, 0, depth), -1, -2)
 
 
 def _in_panels(weights: Value, width: int) -> Value:
-    """The same matrix, stored a panel of columns at a time, so that a workgroup reads one straight run."""
+    """Returns the same matrix stored a panel of columns at a time, so that a workgroup reads one straight run."""
     *rest, columns = weights.shape
     panels = ceil_div(columns, width)
     whole = pad(weights, [(0, panels * width - columns)])

@@ -27,20 +27,22 @@ from lahar.graphs.passes.quantized.weights import is_quantized
 from lahar.graphs.passes.rewrite import SortedResults
 
 MOST_WEIGHTS = 1 << 21
-"""For each of the three. Beside a larger matmul a dispatch is nothing, and streamed weights would need more room."""
+"""The most weights in each of the three. A larger matmul hides its dispatch, and would take more room to stream."""
 
 MOST_PACKED_WEIGHTS = 8 * MOST_WEIGHTS
-"""So many of 4 bits take the same bytes."""
+"""The same limit in bytes, for weights of 4 bits."""
 
 
 class _Projection(NamedTuple):
+    """One of the three matmuls, with the bias and the scale that follow it."""
+
     matmul: Value
     vectors: dict[str, Value]
-    """What is added to its columns, and what they are then multiplied by."""
+    """The bias under "add" and the scale under "multiply", each with an element for every column."""
     absorbed: dict[Value, Value]
-    """The values that did so, each with its other input."""
+    """Maps the values that apply the bias and the scale to the values that they apply them to."""
     has_epilogue: bool = False
-    """Whether other elementwise work follows, which its own kernel could have done."""
+    """Whether other elementwise work follows, which the matmul's own kernel could have done."""
 
 
 def merge_matmuls(results: Sequence[Value], target: Target) -> list[Value]:
@@ -62,7 +64,7 @@ def merge_matmuls(results: Sequence[Value], target: Target) -> list[Value]:
 
 
 def _trios(order: Sequence[Value], results: Sequence[Value], target: Target) -> dict[Value, list[_Projection]]:
-    """Each by its first matmul."""
+    """Returns the groups of three matmuls that are worth merging, each under its first matmul."""
     readers = defaultdict(list, {x: [x, x] for x in results})  # Nothing may be absorbed past a result.
     siblings, plain = defaultdict(list), MatMul()
     for value in order:
@@ -88,12 +90,12 @@ def _can_merge(weights: Sequence[Value], target: Target) -> bool:
 
 
 def _packed_side_by_side(weights: Sequence[Value]) -> Value | None:
-    """One matrix of all their columns, if they are dequantised alike from codes and scales with a row for each."""
+    """Returns one matrix with all the weights' columns, or None unless they are dequantised in the same way."""
     counts = [x.shape[1] for x in weights]
 
     @cache  # What a format reads twice, as a lookup reads its codes, is stacked once.
     def stacked(*parts: Value) -> Value | None:
-        """The rows of one value from each of the three, if the same operations make each row from its own."""
+        """Stacks the rows of one value from each matrix, or returns None unless the same operations make each row."""
         first, shape = parts[0], (sum(counts), *parts[0].shape[1:])
         if [x.shape[:1] for x in parts] != [(n,) for n in counts] or len({(x.shape[1:], x.dtype) for x in parts}) > 1:
             return None
@@ -133,7 +135,10 @@ def _projection(value: Value, readers: Mapping[Value, list[Value]]) -> _Projecti
 
 
 def _merged(left: Value, trio: Sequence[_Projection]) -> dict[Value, Value]:
-    """The slice that stands for each matmul. Adding -0 and multiplying by 1 change nothing."""
+    """Makes the merged matmul, and returns the slice that stands for each of the three.
+
+    A projection with no bias gets -0, and one with no scale gets 1, which change nothing.
+    """
     weights = [x.matmul.inputs[1] for x in trio]
     right = concat(weights, 1) if weights[0].folded else _packed_side_by_side(weights)
     assert right is not None

@@ -91,9 +91,10 @@ PASSES: list[Pass] = [
     store_results,
     prepare_custom,
 ]
-"""In their order. Each decides for itself whether it applies to the target. Fusion comes after them all."""
+"""The passes in their order. Each decides for itself whether it applies to the target. Fusion comes after them all."""
 
 MOST_PAST_BUDGET, MOST_SHRINKING = 1024, 64
+"""The most shards past the budget that are worth compiling, and the most that a second attempt shrinks shards by."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,13 +104,13 @@ class Program:
     results: tuple[Value, ...]
     """The stored values that hold, in row-major order, the trace's outputs, its checks, and any further shards."""
     layouts: dict[Value, Layout]
-    """Of every stored value."""
+    """The layout of every stored value."""
     guarded: Trace
     """The trace with the passes' guards too. Its `bind` tells which feeds the program serves."""
     oversized: bool = False
     """Whether a tensor was found too large for the device. It has been sharded, unless it is far past the budget."""
     assumptions: tuple[Assumption, ...] = ()
-    """What the operators and the passes have relied on about its parameters' contents."""
+    """What the operators and the passes have relied on about the parameters' contents."""
 
     @property
     def weights(self) -> list[Value]:
@@ -117,8 +118,9 @@ class Program:
 
 
 def compile_program(trace: Trace, target: Target, budget: float = math.inf) -> Program:
-    """Only fusion tells which values are stored, so sharding waits until a first attempt has stored too large a one.
+    """Runs the passes and fusion on a trace.
 
+    Only fusion tells which values are stored, so sharding waits until a first attempt has stored too large a tensor.
     Shards need not all be alive at once, so a tensor past the `budget` may yet fit, as attention's scores do. But a
     program with very many such shards is left whole, for the run to refuse without compiling them all first.
     """
@@ -133,7 +135,10 @@ def compile_program(trace: Trace, target: Target, budget: float = math.inf) -> P
 
 
 def _sharded(trace: Trace, target: Target) -> Program:
-    """Later passes may pad or unpack a shard. If one is then too large, the shards are made smaller, once."""
+    """Compiles with sharding.
+
+    If later passes pad or unpack a shard past the limit, tries once more with smaller ones.
+    """
     program = _compile(trace, target, PASSES)
     if (overrun := max(_overrun(x, size, target) for x, size in _stored_bytes(program).items())) > 1:
         smaller = partial(shard, shrink=min(math.ceil(overrun), MOST_SHRINKING))
@@ -143,7 +148,10 @@ def _sharded(trace: Trace, target: Target) -> Program:
 
 
 def _overrun(value: Value, size: Size, target: Target) -> float:
-    """How many times too large a tensor is. A feed or a concatenation of shards is only ever read straight through."""
+    """Returns a tensor's size over its limit.
+
+    A feed or joined shards are read straight through, so theirs is higher.
+    """
     is_streamed = isinstance(value.primitive, Input | Concat | Copy) and not value.folded
     return traced_value(size) / (target.allocation_bytes if is_streamed else target.tensor_bytes)
 
@@ -157,14 +165,17 @@ def _compile(trace: Trace, target: Target, passes: Sequence[Pass]) -> Program:
 
 
 def _stored_bytes(program: Program) -> dict[Value, Size]:
-    """Of all tensors but a state's pools, whose size is the state's to bound."""
+    """Returns the bytes of each stored tensor, other than a state's pools, whose size the state bounds."""
     pools = program.trace.pooling.pools.values() if program.trace.pooling else ()
     shapes = {x.shape for x in pools}
     return {x: layout.count * x.dtype.itemsize for x, layout in program.layouts.items() if x.shape not in shapes}
 
 
 def _any_above(sizes: Iterable[Size], limit: int) -> bool:
-    """Guards the answer for every size. Each run checks that, so a size is skipped if it is below one that fits."""
+    """Whether any size passes the limit, with guards that keep the answer true for each size.
+
+    Every run checks the guards, so a size gets none if it is always below another that fits.
+    """
     fitting, above = list[Size](), False
     for size in sorted(dict.fromkeys(sizes), key=traced_value, reverse=True):
         if any(nonnegative(other - size) for other in fitting):
@@ -177,7 +188,7 @@ def _any_above(sizes: Iterable[Size], limit: int) -> bool:
 
 
 def _layouts(steps: Sequence[Step], results: Sequence[Value], target: Target) -> dict[Value, Layout]:
-    """Results keep their natural order, unless the host, the caller or an in-place step takes them as they lie."""
+    """Lays out each stored value in its own order, or row-major if the host or an in-place step accesses it."""
     layouts = {value: dense(value.shape) for step in steps for value in step.tensors}
     plain = {*results, *(x for step in steps for pair in step.overwrites.items() for x in pair)}
     plain.update(x for step in steps if isinstance(step.result.primitive, Custom) for x in step.tensors)

@@ -22,7 +22,7 @@ class Context(NamedTuple):
 
 
 Rule: TypeAlias = Callable[[Value, Context], Value | None]
-"""From a value whose inputs have been rewritten to its replacement, or None to leave it.
+"""A function from a value, whose inputs have been rewritten, to its replacement or to None to leave it.
 
 A rule that evaluates a parameter leaves the value too, unless it does so through an `assumable` function.
 """
@@ -30,23 +30,26 @@ A rule that evaluates a parameter leaves the value too, unless it does so throug
 Kinds: TypeAlias = type[Primitive] | UnionType
 
 Pass: TypeAlias = Callable[[Sequence[Value], Target], list[Value]]
-"""From a program's results to equivalent ones. Most passes are a rule under `rewriting`."""
+"""A function from a program's results to equivalent ones. Most passes are a rule under `rewriting`."""
 
 
 def rewriting(rule: Rule, on: Kinds = Primitive) -> Pass:
-    """A pass that applies a rule to the values whose primitives are of the kinds `on`."""
+    """Returns a pass that applies a rule to the values whose primitives are of the kinds `on`."""
     return partial(_rewrite, rule, on)
 
 
 class SortedResults(list[Value]):
-    """Results with what lies behind them. Most passes change nothing in a given graph, and hand this on as it is."""
+    """A list of results that also holds the values behind them, sorted, with their counts of readers.
+
+    Most passes change nothing in a given graph. They return this list as it is, so the next pass need not sort again.
+    """
 
     def __init__(self, results: Sequence[Value]) -> None:
         super().__init__(results)
         order = toposort(results, attrgetter("folded"))
         self.readers = Counter(chain(results, *[value.inputs for value in order]))
         self.unfolded = [value for value in order if not value.folded]
-        """Inputs first."""
+        """The values that are not folded, inputs first."""
         self.kinds = {type(value.primitive) for value in self.unfolded}
 
     @classmethod

@@ -17,7 +17,10 @@ from lahar.graphs.passes.rewrite import SortedResults
 
 
 class Position(NamedTuple):
-    """One place along an axis that is seen as (outer, length, inner), and that so keeps outer × inner elements."""
+    """One index along the middle part of an axis that is seen as (outer, length, inner).
+
+    The slice at that index keeps outer × inner elements of the axis.
+    """
 
     axis: int
     outer: Size
@@ -68,7 +71,7 @@ def push_down_slices(results: Sequence[Value], target: Target) -> list[Value]:
 
 
 def _position_shown_by(value: Value) -> list[Position | None] | None:
-    """For a view that shows one place along just one axis of its input, that place."""
+    """If a view shows one index of just one axis of its input, returns that position. Otherwise returns None."""
     if not isinstance(primitive := value.primitive, View):
         return None
     x, walked = value.inputs[0], {walk.axis for walk in primitive.walks if walk}
@@ -77,7 +80,7 @@ def _position_shown_by(value: Value) -> list[Position | None] | None:
 
 
 def _needs_of_inputs(value: Value, position: Position) -> list[Position | None] | None:
-    """What a slice of a value needs of each input, or None if the value has to be computed whole."""
+    """Returns the slice of each input that a slice of the value needs, or None if the value must be computed whole."""
     axis = position.axis
     match value.primitive:
         case Map():
@@ -107,6 +110,7 @@ def _needs_of_inputs(value: Value, position: Position) -> list[Position | None] 
 
 
 def _remade(value: Value, inputs: list[Value], position: Position | None, need: Position | None) -> Value:
+    """Makes a value again from sliced inputs, at the size of its own slice."""
     shape = position.shape(value) if position else value.shape
     if isinstance(primitive := value.primitive, View):
         starts = replaced(primitive.starts, need.axis, 0) if need else primitive.starts

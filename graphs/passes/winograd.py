@@ -2,7 +2,7 @@
 
 F(4×4, 3×3) does a quarter of the multiplications, but its weights are four times as large, and it moves the image
 through memory twice more. F(2×2, 3×3) lies in between. fp16 convolutions are left alone. So are quantised
-ones, whose weights should stay small, unless the transformed weights would be smaller than the transformed picture.
+ones, whose weights should stay small, unless the transformed weights would be smaller than the transformed image.
 
 The plain filters are kept too. The output transform sums directly whatever a NaN or a huge input would have spoilt.
 """
@@ -22,15 +22,15 @@ from lahar.graphs.passes.quantized.weights import is_quantized
 from lahar.graphs.passes.rewrite import Context
 
 FEWEST_CHANNELS = 16
-"""With fewer, the transforms take longer than all the multiplications."""
+"""With fewer channels, the transforms take longer than all the multiplications."""
 
 MOST_CHANNELS = 2048
-"""With more, the direct sums of one tile would pass Mesa 22's limit on a kernel's loops."""
+"""With more channels, the direct sums of one tile would pass Mesa 22's limit on a kernel's loops."""
 
 LARGEST_WEIGHT = 2.0**40
 
 TOLERATED_SLOWDOWN = 2
-"""A picture of a new size is compiled anew if a convolution would cost this many times as much as it need."""
+"""An image of a new size is compiled anew if a convolution would cost this many times what the best tile does."""
 
 
 def use_winograd(value: Value, context: Context) -> Value | None:
@@ -72,7 +72,7 @@ def _is_moderate(filters: Array) -> bool:
 
 
 def _fits_bindings(convolution: Value, tile: int, target: Target) -> bool:
-    """A transform reaches all over the patches or the products, so those may take every binding that fusion spares."""
+    """Whether the tensors fit. A transform reaches all over its patches or products, through the spare bindings."""
     (batch, outputs, height, width), filters = convolution.shape, convolution.inputs[1]
     rows = (tile + 2) ** 2 * batch * ceil_div(height, tile) * ceil_div(width, tile)
     widest = ceil_div(max(outputs, filters.shape[1]), 16) * 16
@@ -80,7 +80,7 @@ def _fits_bindings(convolution: Value, tile: int, target: Target) -> bool:
 
 
 def _cheapest(costs: dict[int, Size]) -> int:
-    """The best tile for this picture. Others keep it, with its kernels and weights, unless they would lose much."""
+    """Returns the best tile for this image. The guards let other sizes keep that tile unless they would lose much."""
     cheapest_first = sorted(costs, key=lambda tile: traced_value(costs[tile]))
     return next(
         tile for tile in cheapest_first if all(costs[tile] <= TOLERATED_SLOWDOWN * cost for cost in costs.values())
@@ -88,7 +88,10 @@ def _cheapest(costs: dict[int, Size]) -> int:
 
 
 def _cost(tile: int, height: Size, width: Size, channels: int, outputs: int, target: Target) -> Size:
-    """In multiply-adds, for one image. The batch is left out, so that all batches share one form of the weights."""
+    """Estimates one image's time in multiply-adds.
+
+    The batch is left out, so all batches share one form of the weights.
+    """
     tiles, points = ceil_div(height, tile) * ceil_div(width, tile), (tile + 2) ** 2
     moved = points * channels * outputs + (2 * points * tiles * (channels + outputs) if tile > 1 else 0)
     return (

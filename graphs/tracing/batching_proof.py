@@ -27,7 +27,10 @@ class _Dependent(Exception):
 
 
 def batch_axes(trace: Trace) -> BatchAxes | str:
-    """The batch is the first free axis of the first input. Gives the axes that carry it, or the reason for refusing."""
+    """Returns the axes that carry the batch, or the reason why the trace cannot be batched.
+
+    The batch is the first free axis of the first input.
+    """
     if not trace.is_whole:
         return "it runs in stages, or has sequences or optionals"
     if RANDOM in trace.supplied:
@@ -54,7 +57,7 @@ def batch_axes(trace: Trace) -> BatchAxes | str:
 
 
 def _follow(value: Value, size: Expression, sources: list[int | None]) -> int | None:
-    """The value's batch axis, if it has one. Raises if its rows do not stay independent."""
+    """Returns the value's batch axis, if it has one. Raises `_Dependent` if its rows do not stay independent."""
     batch = Batch(size, None, sources)
     found = [axis for axis, extent in enumerate(value.shape) if batch.affects(extent)]
     if len(found) > 1:

@@ -19,24 +19,26 @@ from lahar.graphs.ir.sizes import Shape, Size
 
 
 class Carried(NamedTuple):
+    """One tensor of a state: an `output` of each run, which becomes an `input` of the next."""
+
     output: str
     input: str
     dtype: DType
     axis: int | None
-    """The one that it grows on."""
+    """The axis that the tensor grows on, or None if it does not grow."""
     row: tuple[int, ...]
-    """Its shape without that axis."""
+    """The tensor's shape without that axis."""
     may_be_omitted: bool
     """Whether an empty output means that the tensor stays as it is."""
 
     @property
     def pool(self) -> str:
-        """The name of its pool, as an input and as an output."""
+        """The name of the tensor's pool, as an input and as an output."""
         return f"#pool {self.input}"
 
     @property
     def appended(self) -> str:
-        """The name of the input that stands for it once an earlier stage of the run has appended to it."""
+        """The name of the input that stands for the tensor once an earlier stage of the run has appended to it."""
         return f"#appended {self.input}"
 
     def shape(self, length: Size) -> Shape:
@@ -57,7 +59,7 @@ class GroupInputs(NamedTuple):
     added: str
     """How many fresh rows the run's earlier stages have appended."""
     dropped: str
-    """How many rows those stages have dropped from the front."""
+    """How many rows the run's earlier stages have dropped from the front."""
     rows: str
     """The rows to read: the state's, and then the fresh ones if those are appended."""
     fresh: str
@@ -73,7 +75,10 @@ class NotPooled(Exception):
 
 
 class NotAppended(NotPooled):
-    """The run's feeds made it do more than append to its state, against an assumption. Other runs may be pooled."""
+    """The run's feeds made it do more than append to its state, as the trace assumed.
+
+    Other runs may still be pooled.
+    """
 
 
 def may_be_omitted(output: str, inputs: Container[str]) -> bool:

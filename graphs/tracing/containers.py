@@ -1,9 +1,9 @@
-"""Where a trace's sequences and optionals are.
+"""Keeps track of where a trace's sequences and optionals are.
 
-One that the trace itself builds is *traced*: a list of values, which costs nothing. One that is fed, or that a Loop
-carries, has a length that no trace can know. The run keeps that *on the host*, as a list of arrays or None, and a layer
-that reads it is carried out there, between two stages. A traced one moves to the host if such a layer needs it, or if
-it is an output.
+A container that the trace itself builds is *traced*: it is a list of values, which costs nothing. A container that is
+fed, or that a Loop carries, has a length that no trace can know. The run keeps it *on the host*, as a list of arrays or
+None, and a layer that reads it runs there, between two stages. A traced container moves to the host if such a layer
+needs it, or if it is an output.
 """
 
 from collections.abc import Iterable, Mapping
@@ -21,14 +21,14 @@ class Containers:
         self._inputs, self._values = inputs, values
         self.traced: dict[str, Items | None] = {}
         self.on_host = {name: name for name, declared in inputs.items() if container_of(declared)}
-        """For each, the input of the stage that it is."""
+        """Maps the name of each container that is on the host to the stage's input that holds it."""
 
     def types(self, names: Iterable[str]) -> dict[str, TensorType]:
-        """Of those that are on the host."""
+        """Returns the types of the named containers that are on the host."""
         return {name: self._inputs[self.on_host[name]] for name in names if name in self.on_host}
 
     def constructors(self, names: Iterable[str]) -> list[Layer]:
-        """For each of those that are traced, a layer that makes it again from tensors."""
+        """Returns a layer for each named container that is traced, which builds that container again from tensors."""
         layers = []
         for name in dict.fromkeys(name for name in names if name in self.traced):
             items = self.traced[name]
@@ -38,7 +38,7 @@ class Containers:
         return layers
 
     def result_type(self, layer: Layer) -> TensorType:
-        """What a layer that is carried out on the host gives."""
+        """Returns the type of the result of a layer that runs on the host."""
         sequence = any(isinstance(declared, SequenceType) for declared in self.types(layer.inputs).values())
         if layer.op in ("SequenceConstruct", "SequenceInsert", "SequenceErase"):
             return _SEQUENCE

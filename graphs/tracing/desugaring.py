@@ -1,4 +1,4 @@
-"""The other operators with subgraphs. Each is rewritten as plainer layers, given what is known of its inputs."""
+"""Rewrites Scan, SequenceMap and FlexAttention as plainer layers, given what is known of their inputs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,11 +14,15 @@ from lahar.graphs.operators.sequences import Items
 from lahar.graphs.tracing.subgraphs import opened, spliced
 
 _INSIDE = "#"
-"""The prefix in a new subgraph. Its layer's name is added when it is opened, and twice would double with each level."""
+"""The prefix of names in a new subgraph.
+
+It lacks the layer's name, which `opened` adds later. Adding that name twice would double a name's length with each
+level of nesting.
+"""
 
 
 class _Draft(list[Layer]):
-    """Layers being written, whose names start with `prefix`."""
+    """A list of layers under construction, whose names start with `prefix`."""
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
@@ -40,7 +44,7 @@ class _Draft(list[Layer]):
 
 
 def _scan(layer: Layer, operands: Sequence[Any]) -> list[Layer]:
-    """A Loop that gathers."""
+    """Rewrites a Scan as a Loop whose body gathers one slice of each scanned input."""
     if layer.opset < 9:
         return [_batched_scan(layer)]
     inputs, inner, results = opened(replace(layer, name=_INSIDE), "body")
@@ -80,7 +84,7 @@ def _scan(layer: Layer, operands: Sequence[Any]) -> list[Layer]:
 
 
 def _batched_scan(layer: Layer) -> Layer:
-    """In opset 8 all its inputs and outputs have a batch axis first. That is a Scan over the batch, of Scans."""
+    """Rewrites a Scan of opset 8, whose tensors all have a batch axis first, as a Scan over the batch of Scans."""
     body, attributes = _Draft(_INSIDE), dict(layer.attributes)
     rows, results = tuple(body.input() for _ in layer.inputs[1:]), tuple(f"#row{n}" for n in range(len(layer.outputs)))
     if "directions" in attributes:
@@ -91,7 +95,7 @@ def _batched_scan(layer: Layer) -> Layer:
 
 
 def _sequence_map(layer: Layer, operands: Sequence[Any]) -> list[Layer]:
-    """Its body once for each element if their number is known, and otherwise a Loop that appends."""
+    """Unrolls a SequenceMap if the sequence's length is known, and otherwise rewrites it as a Loop that appends."""
     outer, count = _Draft(f"{layer.name}/outer"), len(layer.outputs)
 
     def mapped(draft: _Draft, position: str) -> list[str]:
@@ -113,7 +117,7 @@ def _sequence_map(layer: Layer, operands: Sequence[Any]) -> list[Layer]:
 
 
 def _flex_attention(layer: Layer, operands: Sequence[Any]) -> list[Layer]:
-    """The heads that share a key are stacked as more queries, for both matmuls."""
+    """Spells out FlexAttention. The heads that share a key are stacked as more queries, for both matmuls."""
     if len(operands) != 3 or any(not isinstance(x, Value) or x.rank != 4 for x in operands):
         raise GraphError("it takes queries, keys and values, each of rank 4")
     draft, attributes = _Draft(f"{layer.name}/part"), layer.attributes
@@ -147,4 +151,4 @@ DESUGARED: dict[str, Callable[[Layer, Sequence[Any]], list[Layer]]] = {
     "SequenceMap": _sequence_map,
     "FlexAttention": _flex_attention,
 }
-"""Each takes the layer and its traced inputs, in which a sequence that is on the host is None."""
+"""The rewrite for each operator. It takes the layer and its traced inputs, with None for a sequence on the host."""

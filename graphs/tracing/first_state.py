@@ -1,4 +1,4 @@
-"""What a state starts as, and how it grows, as plain data. state_probe.py works that out."""
+"""What a state starts as, and how it grows, as plain data. state_probe.py works these out."""
 
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
@@ -19,16 +19,16 @@ Groups = tuple[tuple[tuple[str, str, int | None], ...], ...]
 
 
 class FirstState(NamedTuple):
-    """What was learnt. It serves any first run that passes the guards."""
+    """What probing a graph found out about its state. It serves any first run that passes the guards."""
 
     guards: Trace
     inferred: dict[Hashable, int]
-    """The sizes of the axes that only the graph could tell."""
+    """The sizes of the axes that no feed sets, and that the graph's layers turned out to demand."""
     groups: Groups
     """The tensors that can be pooled."""
 
     def shapes(self, stage: Stage, pairs: Pairs, given: Shapes, feeds: Mapping[str, Array]) -> Shapes | None:
-        """Of all the inputs, or None if this does not hold for these feeds."""
+        """Returns the shapes of all the inputs, or None if these feeds do not pass the guards."""
         shapes = filled_shapes(stage, pairs, given, self.inferred)[0]
         return shapes if self.guards.bind(shapes, feeds) else None
 
@@ -43,7 +43,10 @@ class FirstState(NamedTuple):
 def filled_shapes(
     stage: Stage, pairs: Pairs, given: Shapes, inferred: Mapping[Hashable, int]
 ) -> tuple[Shapes, dict[tuple[str, int], Hashable]]:
-    """The shapes of all the inputs, and a key for each axis that nothing given could tell. Like axes share theirs."""
+    """Completes the given shapes with those of the carried inputs, whose unknown axes are empty unless `inferred`.
+
+    Also returns a key for each axis that no given shape sets. Axes that must be alike share their key.
+    """
     named: dict[Hashable, int] = {
         label: size
         for name, shape in given.items()
@@ -62,9 +65,10 @@ def filled_shapes(
 
 
 def growing_axes(graph: LayerGraph, pairs: Pairs, shapes: Shapes) -> dict[str, list[int]]:
-    """The axes on which each carried input that has a shape is likeliest to grow, going by the graph's declarations.
+    """Returns the axes on which each carried input is likeliest to grow, going by the graph's declarations.
 
-    They are the free axes that no feed sets. Those that the output names otherwise come first, and then the empty ones.
+    The candidates are the free axes that no feed sets. Axes that have another name in the output are preferred, and
+    then axes that are empty now.
     """
     carried = {name for _, name in pairs}
     fed = {label for name, x in graph.inputs.items() if name not in carried for label in x.shape or () if label}

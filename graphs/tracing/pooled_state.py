@@ -27,7 +27,7 @@ from lahar.graphs.tracing.traces import Pooling, Trace
 
 
 class Appending(NamedTuple):
-    """How a carried output is made from its input: it is the last rows of `joined`, which is Concat(kept, *parts)."""
+    """How a carried output extends its input. The output is the last rows of `joined`, or Concat(kept, *parts)."""
 
     kept: Value
     """The input, or its last rows."""
@@ -36,7 +36,7 @@ class Appending(NamedTuple):
 
 
 def appended(past: Value, present: Value, axis: int | None) -> Appending | None:
-    """What is appended to `past` to make `present`, or None if it is made in another way."""
+    """Returns how `present` extends `past`, or None if `present` is made in another way."""
     joined = present if axis is None else _unsliced(present, axis)
     if joined is past:
         return Appending(past, (), past)
@@ -46,7 +46,7 @@ def appended(past: Value, present: Value, axis: int | None) -> Appending | None:
 
 
 def _unsliced(x: Value, axis: int) -> Value:
-    """The value whose last rows along an axis `x` is, or else `x` itself."""
+    """If `x` is the last rows of another value along an axis, returns that value. Otherwise returns `x`."""
     if not isinstance(x.primitive, View) or not axis < x.rank == x.inputs[0].rank:
         return x
     (source,), length = x.inputs, x.shape[axis]
@@ -56,7 +56,7 @@ def _unsliced(x: Value, axis: int) -> Value:
 
 
 class PooledState:
-    """A stage's state while the stage is traced. The layers get `placeholders`, and `rewrite` then removes those."""
+    """Keeps a stage's state in pools. The layers are traced on `placeholders`, which `rewrite` then removes."""
 
     def __init__(self, stage: Stage, inputs: Mapping[str, Value]) -> None:
         self._stage = stage
@@ -66,6 +66,7 @@ class PooledState:
         self.placeholders = {name: self._by_source[source] for name, source in stage.placeholders.items()}
 
     def rewrite(self, trace: Trace) -> Trace:
+        """Returns the trace with pools in place of its carried inputs and outputs."""
         cut, groups, tensors = trace.cut, self._groups, self._tensors
         outputs = trace.outputs | {
             name: self._by_source[x] for name, x in (cut.passed if cut else {}).items() if x in self._by_source
@@ -102,6 +103,7 @@ class PooledState:
         )
 
     def _carry_across(self, cut: Cut, placeholders: dict[str, str]) -> Cut:
+        """Returns the cut with a next stage that has the pools, these placeholders and each group's counts of rows."""
         counts = {group.names.length: group.length for group in self._groups}
         counts |= {group.names.capacity: group.capacity for group in self._groups}
         counts |= {group.names.added: group.change.written for group in self._groups}
@@ -116,7 +118,11 @@ class PooledState:
         )
 
     def _ragged(self, trace: Trace, *common: Iterable[Value]) -> frozenset[Symbol]:
-        """The states' lengths, and all other sizes but those that runs must have in common."""
+        """Returns the symbols in which the runs of a batch may differ.
+
+        Those are the states' lengths, and every other size that does not decide a read-back, a count of written rows,
+        or the shape of a value in `common`.
+        """
         if not (lengths := _symbols((group.length,) for group in self._groups)):
             return lengths
         deciding = (trace.inputs[name].shape for name in self._stage.read_back & trace.inputs.keys())
@@ -135,17 +141,19 @@ class _Change(NamedTuple):
 
 
 class _Group:
+    """The carried tensors that grow alike, and so share their lists of rows, while a trace is rewritten."""
+
     def __init__(self, names: GroupInputs, group: Iterable[Carried], stage: Stage, inputs: Mapping[str, Value]) -> None:
         self.names, (self.capacity,), (self.length,) = names, inputs[names.capacity].shape, inputs[names.length].shape
         self.earlier = _Change(True, *(inputs[x].shape[0] if x in inputs else 0 for x in (names.added, names.dropped)))
-        """What the stages before this one have done."""
+        """What the run's earlier stages have done to the group's list of rows."""
         sources = set(stage.placeholders.values())
         self.tensors = [
             _CarriedTensor(x, proxy(self), x.appended in sources) for x in group
         ]  # A cycle would keep weights.
 
     def find_change(self) -> None:
-        """Finds the change that its tensors have in common, and makes the inputs that list the rows."""
+        """Finds the change that the group's tensors have in common, and makes the inputs that list their rows."""
         change, *others = [x.change() for x in self.tensors if x.has_present] or [_Change(True, 0, 0)]
         if not all(all(map(equal, other, change)) for other in others):
             raise NotPooled("tensors that grew alike no longer do")
@@ -156,7 +164,10 @@ class _Group:
 
 
 class _CarriedTensor:
-    """One carried tensor while the trace is rewritten. `pool` is its pool before the run's write, and then after."""
+    """One carried tensor while a trace is rewritten.
+
+    `pool` starts as the pool before the run, and `write` updates it.
+    """
 
     def __init__(self, carried: Carried, group: _Group, was_appended: bool) -> None:
         self.carried, self.group = carried, group
@@ -172,14 +183,15 @@ class _CarriedTensor:
         self.appending: Appending | None = Appending(self.past, (), self.past)
         """What this stage appends, or None if it writes the tensor whole."""
         self.has_present = False
-        """Whether it is known by now what the run makes of it."""
+        """Whether the tensor's new value is known by the end of this stage."""
 
     @property
     def grows(self) -> bool:
-        """Whether this stage appends anything to it."""
+        """Whether this stage appends anything to the tensor."""
         return bool(self.appending and self.appending.parts)
 
     def find_present(self, outputs: Mapping[str, Value], cut: Cut | None) -> None:
+        """Looks for the tensor's new value among the stage's outputs, and notes whether it is made by appending."""
         name, axis = self.carried.output, self.carried.axis
         for layer in reversed(cut.rest.layers if cut else ()):
             if layer.is_a("Identity") and layer.outputs[0] == name:
@@ -212,14 +224,16 @@ class _CarriedTensor:
         return _Change(True, count, self.group.length + count - length)
 
     def row_numbers(self, x: Value) -> Value:
-        """The numbers of the rows that one of `starts` is made of."""
+        """Returns the pool's row numbers for a value in `starts`."""
         return narrow(self.group.rows, 0, self.starts[x], self._row_count(x))
 
     def read(self, like: Value, numbers: Value) -> Value:
+        """Gathers these rows from the pool, in the shape of `like`."""
         rows, axis = make(PoolRows(0), [self.pool, numbers]), self.carried.axis
         return reshape(pick(rows, 0, 0) if axis is None else move_axis(rows, 0, axis), like.shape)
 
     def write(self, value: Value) -> None:
+        """Scatters a value's rows into the group's fresh rows of the pool."""
         count = self.group.change.written
         rows = insert_axis(value, 0) if self.carried.axis is None else move_axis(value, self.carried.axis, 0)
         rows = reshape(rows, (count, *self.carried.row))
@@ -227,13 +241,16 @@ class _CarriedTensor:
         self.pool = make(Scatter(0, None, unique=True), [self.pool, indices, rows], self.pool.shape)
 
     def _row_count(self, *values: Value) -> Size:
-        """How many rows of the pool these values would fill."""
+        """Returns how many rows of the pool these values would fill."""
         axis = self.carried.axis
         return sum(1 if axis is None or axis >= x.rank else x.shape[axis] for x in values)
 
 
 class _Rewriter:
-    """Whatever comes after a pool's write reads that pool as written, so that the write can be done in place."""
+    """Rewrites a trace's values to read and write pools.
+
+    Whatever comes after a pool's write reads that pool as written, so that the write can be done in place.
+    """
 
     def __init__(self, tensors: list[_CarriedTensor]) -> None:
         self._tensors, self._new, self._read = tensors, dict[Value, Value](), set[_CarriedTensor]()
@@ -241,7 +258,7 @@ class _Rewriter:
         """The values that are some rows of a pool, with the numbers of those rows."""
 
     def rewrite(self, results: list[Value]) -> dict[Value, Value]:
-        """Gives the new form of each result, and leaves each tensor with its pool as written."""
+        """Returns the new form of each result, and leaves each tensor with its pool as written."""
         joins = {x.appending.joined: x.appending.parts for x in self._tensors if x.appending and x.grows}
         changed, pooled = self._new.keys(), self._pooled.keys()
         for value in toposort(results, lambda x: x.folded):
@@ -274,7 +291,10 @@ class _Rewriter:
         tensor.write(_stored(more) if tensor in self._read else more)
 
     def _select_rows(self, x: Value) -> bool:
-        """If `x` takes some rows of a pooled value, selects among their numbers, which copies none. Returns whether."""
+        """If `x` takes some rows of a pooled value, selects their row numbers, which copies nothing.
+
+        Returns whether so.
+        """
         if not x.inputs or (source := x.inputs[0]) not in self._pooled:
             return False
         tensor, numbers = self._pooled[source]
@@ -294,7 +314,7 @@ class _Rewriter:
 
 
 def _stored(rows: Value) -> Value:
-    """Rows that have memory of their own before they are written, since no kernel may read the pool it changes."""
+    """Returns rows that have memory of their own, since no kernel may read the pool that it writes them to."""
     source = rows
     while is_view(source):
         source = source.inputs[0]

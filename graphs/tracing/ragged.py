@@ -49,19 +49,22 @@ class RaggedSizes:
         return not self.symbols.isdisjoint(symbols(size))
 
     def axes(self, shape: Shape) -> list[int]:
-        """The ragged axes of a shape."""
+        """Returns the ragged axes of a shape."""
         return [axis for axis, size in enumerate(shape) if size in self]
 
     def room(self, size: Size) -> Size:
-        """A length that no run exceeds. That is the size itself, unless it can fall as a symbol grows."""
+        """Returns a length that no run's size exceeds.
+
+        That is the size itself, unless it can fall as a symbol grows.
+        """
         return self._bounds(size)[1]
 
     def padded(self, shape: Shape) -> Shape:
-        """The shape in the batch of a tensor that has this shape in each run."""
+        """Returns the shape, in the batch, of a tensor that has this shape in each run."""
         return (self.runs, *map(self.room, shape))
 
     def per_run(self, size: Size, rank: int = 0, dtype: type = np.int32) -> Value:
-        """Each run's value of a size, in a shape that broadcasts over a tensor with so many axes in each run."""
+        """Returns each run's value of a size, shaped to broadcast over a tensor that has `rank` axes in each run."""
         return reshape(cast(self._column(size), dtype), (self.runs, *[1] * rank))
 
     def masked(self, x: Value, shape: Shape, axes: Iterable[int], fill: Operand) -> Value:
@@ -82,7 +85,7 @@ class RaggedSizes:
         return move_axis(gather(merge_axes(move_axis(x, 0, axis), axis, axis + 2), places, axis), axis, 0)
 
     def _bounds(self, size: Size) -> tuple[Size, Size]:
-        """The least and the most that a size is in any run, by interval arithmetic."""
+        """Returns the least and the most that a size is in any run, by interval arithmetic."""
         if size not in self:
             return size, size
         lowest: Size = 0
@@ -109,7 +112,10 @@ class RaggedSizes:
         return 0 if atom.nonnegative else -most, most
 
     def _column(self, size: Size) -> Value:
-        """The host works a size out while the table has a column to spare. Later ones are computed on the device."""
+        """Returns a size's value in each run.
+
+        The host computes it if the table has a spare column, and else the device.
+        """
         if size not in self:
             return full([self.runs], size, np.int64)
         if size not in self.columns:
@@ -131,7 +137,7 @@ class RaggedSizes:
 
 
 def resized(x: Value, shape: Shape) -> Value:
-    """Adds or drops padding, to give `x` this shape. Sizes that are equal in every run may have unlike room."""
+    """Adds or drops padding, to give `x` this shape. Two sizes that are equal in every run may differ in their room."""
     for axis, size in enumerate(shape):
         if x.shape[axis] != size:
             if x.shape[axis] < size:

@@ -17,7 +17,7 @@ from lahar.graphs.tracing.vectorize import Vectorizer
 
 
 def stacked(trace: Trace, stage: Stage, count: int) -> Trace:
-    """`trace` is that of one run of `stage`, and there are `count` runs."""
+    """Returns the trace for `count` runs of a stage, given the trace for one."""
     cut, runs = trace.cut, Symbol("runs", value=count).size
     if cut and cut.layer:
         raise NotStackable(f"it runs in stages, with layer {cut.layer.name!r} between two of them")

@@ -20,38 +20,41 @@ from lahar.graphs.ir.values import Value
 from lahar.graphs.tracing.carry import Carry, GroupInputs
 
 TRIPS, FAULT, NEXT = f"#trips{RESERVED}", f"#fault{RESERVED}", f"next/{RESERVED}"
-"""A stage with an input `FAULT` runs many times before anyone looks at its checks, so it notes there which failed."""
+"""The names that a counted loop's stages use: for its trip count, for its failed check, and as its outputs' prefix.
+
+A stage with the input `FAULT` runs many times before anyone looks at its checks, so it notes there which one failed.
+"""
 
 COUNT = np.dtype(np.int32)
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """Layers yet to run, and what they start from."""
+    """The layers that are yet to run, and the values that they start from."""
 
     layers: tuple[Layer, ...]
     outputs: tuple[str, ...]
     inputs: dict[str, TensorType]
     size_inputs: dict[str, Shape] = field(default_factory=dict)
-    """Integer inputs that are traced as symbolic sizes, with their real shapes. `inputs` lists the elements as axes."""
+    """The real shape of each integer input that is traced as symbolic sizes. `inputs` lists its elements as axes."""
     constants: dict[str, Value] = field(default_factory=dict)
     read_back: frozenset[str] = frozenset()
-    """The inputs that were read back because its first layer asked for their contents."""
+    """The inputs that were read back, because the stage's first layer asked for their contents."""
     carry: Carry = ()
-    """The part of its state that is in pools. Those tensors are not among its `inputs`."""
+    """The part of the state that is in pools. Those tensors are not among the `inputs`."""
     placeholders: dict[str, str] = field(default_factory=dict)
-    """The values that are read from pools, each with the `input` or the `appended` of its carried tensor."""
+    """Maps each value that is read from a pool to the `input` or the `appended` of its carried tensor."""
     stacked: bool = False
-    """Whether it serves several runs at once, with a first axis for them on all its inputs but the size inputs."""
+    """Whether the stage serves several runs at once. Every input but the size inputs then has a first axis for them."""
 
     @cached_property
     def tensors(self) -> dict[str, TensorType]:
-        """Its inputs, but for the sequences and optionals, which stay on the host."""
+        """The inputs without the sequences and optionals, which stay on the host."""
         return {name: declared for name, declared in self.inputs.items() if not container_of(declared)}
 
     @cached_property
     def untyped(self) -> list[str]:
-        """The tensors whose type is known only once they are there, such as a Loop's results."""
+        """The tensors whose type is known only once they have been computed, such as a Loop's results."""
         return [name for name, declared in self.tensors.items() if declared.dtype is None]
 
     @cached_property
@@ -76,12 +79,13 @@ class Stage:
 
     @classmethod
     def of(cls, graph: LayerGraph) -> Stage:
+        """Returns a graph's first stage, which has all the layers that its outputs need."""
         layers = tuple(layer for layer in needed_layers(graph) if not layer.is_a("Input"))
         return cls(layers, tuple(graph.outputs), dict(graph.inputs))
 
     @classmethod
     def continuing(cls, layers: Iterable[Layer], outputs: Iterable[str], values: Mapping[str, Value]) -> Stage:
-        """A stage that starts from values of an earlier trace. Its inputs keep their fixed sizes.
+        """Returns a stage that starts from values of an earlier trace. Its inputs keep their fixed sizes.
 
         Each free size gets a name that begins with `RESERVED`, so that axes which were known to be equal still are.
         """
@@ -99,31 +103,37 @@ class Stage:
 
 
 class LoopBody(NamedTuple):
-    """A Loop's body. If only a count can end the loop, it also comes in a form that leaves the host out."""
+    """A Loop's body as stages. A loop that only its trip count can end also gets two stages that need no host."""
 
     plain: Stage
-    """Its inputs start with the iteration, the condition and the carried values. Scan outputs get a first axis of 1."""
+    """Any one iteration. Its inputs start with the iteration, the condition and the carried values.
+
+    Its scan outputs have a first axis of 1.
+    """
     first: Stage | None = None
-    """The first iteration, which also takes the number of `TRIPS`. It gives a tensor for each that `steady` reads."""
+    """The first iteration of a counted loop, which also takes `TRIPS`. It makes each tensor that `steady` reads."""
     steady: Stage | None = None
-    """A later iteration. Each output is named `NEXT` and then the input whose tensor it is to be written into."""
+    """A later iteration of a counted loop. Each output is named `NEXT` and then the input that it is written into."""
 
 
 @dataclass(frozen=True, eq=False)
 class Cut:
-    """How a run goes on after a stage whose trace stopped early. That trace's outputs are the tensors to carry."""
+    """How a run goes on after a stage whose trace stopped early.
+
+    The trace's outputs are the tensors for the next stage.
+    """
 
     rest: Stage
     passed: dict[str, str]
-    """Values that are the stage's own inputs, with the names that they had."""
+    """Maps the next stage's name for each input that is passed on unchanged to its name in this stage."""
     size_values: dict[str, Value]
-    """Values that follow from sizes alone."""
+    """The values for the next stage that follow from sizes alone, and that the host therefore computes."""
     read_back: frozenset[str]
     """The outputs that the host needs."""
     layer: Layer | None = None
-    """A layer that the run itself carries out first: a Loop, or one for the host."""
+    """A layer that the run carries out between the stages: a Loop, or a layer that the host must compute."""
     constants: dict[str, Value] = field(default_factory=dict)
-    """That layer's constant inputs."""
+    """The constant inputs of `layer`."""
     body: LoopBody | None = None
 
     @property
@@ -132,7 +142,7 @@ class Cut:
 
 
 def pooled_stage(stage: Stage, carry: Carry, fixed: Iterable[tuple[str, int, int]]) -> Stage:
-    """The form of a first stage that keeps its state in pools. `fixed` gives sizes to free axes of its other inputs."""
+    """Returns a first stage in the form that keeps its state in pools. `fixed` gives sizes to some free input axes."""
     carried = {x.input: x.input for group in carry for x in group}
     inputs = {name: declared for name, declared in stage.inputs.items() if name not in carried}
     for name, axis, size in fixed:
@@ -146,7 +156,7 @@ def pooled_stage(stage: Stage, carry: Carry, fixed: Iterable[tuple[str, int, int
 
 
 def with_pools(stage: Stage, carry: Carry, placeholders: dict[str, str], counts: Mapping[str, int | None]) -> Stage:
-    """`counts` are the inputs that give numbers of rows. Those that are None may vary."""
+    """Returns the stage with pools, and with `counts` of rows as more size inputs. A count that is None may vary."""
     inputs = stage.inputs | {name: TensorType(COUNT, (count,)) for name, count in counts.items()}
     size_inputs = stage.size_inputs | dict.fromkeys(counts, (1,))
     return replace(stage, inputs=inputs, size_inputs=size_inputs, carry=carry, placeholders=placeholders)

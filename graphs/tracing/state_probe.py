@@ -29,7 +29,10 @@ MOST_TRIALS = 16
 def first_state(
     graph: LayerGraph, pairs: Pairs, given: Shapes, feeds: Mapping[str, Array], target: Target
 ) -> FirstState:
-    """`given` has the shapes of the feeds, and of the part of the state that the caller has set."""
+    """Traces the graph with one guess after another at the state's shapes, until one works.
+
+    `given` has the shapes of the feeds, and of the part of the state that the caller has set.
+    """
     stage, trials, failure = Stage.of(graph), [dict[Hashable, int]()], None
     for inferred in trials:
         shapes, unknown = filled_shapes(stage, pairs, given, inferred)
@@ -52,7 +55,7 @@ def first_state(
 
 
 def _sizes_that_satisfy(guards: Iterable[Guard], guessed: Mapping[Symbol, Hashable]) -> Iterable[tuple[Hashable, int]]:
-    """For each comparison that failed on one guessed axis, the size that would have made it hold."""
+    """For each equality that failed on one guessed axis, yields the axis's key and the size that would satisfy it."""
     for size, exact, answer in guards:
         if exact and not answer and len(involved := symbols(size) & guessed.keys()) == 1:
             (symbol,) = involved
@@ -62,7 +65,7 @@ def _sizes_that_satisfy(guards: Iterable[Guard], guessed: Mapping[Symbol, Hashab
 
 
 def _never_growing(trace: Trace, pairs: Pairs, guessed: Mapping[Symbol, Hashable]) -> dict[Symbol, Hashable]:
-    """The guessed axes that would stay empty for ever. What lies past a cut cannot be seen."""
+    """Returns the guessed axes that would stay empty for ever. A trace that ends in a cut shows none."""
     stuck = {}
     for output, name in () if trace.cut else pairs:
         for before, after in zip(trace.inputs[name].shape, trace.outputs[output].shape, strict=False):
@@ -72,6 +75,7 @@ def _never_growing(trace: Trace, pairs: Pairs, guessed: Mapping[Symbol, Hashable
 
 
 def _groups(trace: Trace, pairs: Pairs) -> Groups:
+    """Groups the carried tensors by how they grow in this trace. A tensor that cannot be pooled is left out."""
     groups = defaultdict[Hashable, list[tuple[str, str, int | None]]](list)
     for output, name in pairs:
         past, present = trace.inputs[name], trace.outputs[output]
@@ -92,7 +96,10 @@ def _grows(before: Size, after: Size) -> bool:
 
 
 def _declared_groups(graph: LayerGraph, pairs: Pairs, shapes: Shapes) -> Groups:
-    """For a graph in stages, whose outputs no trace shows yet. A wrong guess is found out, and costs only the pools."""
+    """Guesses the groups from declared shapes, for a graph in stages, whose outputs no trace shows yet.
+
+    A wrong guess is found out later, and only means that the state is not pooled.
+    """
     groups = defaultdict[Hashable, list[tuple[str, str, int | None]]](list)
     axes = growing_axes(graph, pairs, shapes)
     for output, name in pairs:

@@ -31,7 +31,7 @@ INTERNAL = "lahar.internal"
 
 
 def renamed(layer: Layer, rename: Callable[[str], str]) -> Layer:
-    """With new names for all its values, those inside its subgraphs too."""
+    """Returns a layer with new names for all its values, including those inside its subgraphs."""
 
     def attribute(value: Any) -> Any:
         if not isinstance(value, LayerGraph):
@@ -45,16 +45,17 @@ def renamed(layer: Layer, rename: Callable[[str], str]) -> Layer:
 
 
 def opened_name(outer: str, key: str, inner: Layer) -> str:
-    """A weight is known by its name, which begins with that of the layer whose subgraph holds it.
+    """Returns the name that a subgraph's layer gets in the enclosing graph.
 
-    So such layers must differ between the two branches of an If, though the file may give them one name.
+    A weight is identified by its name, which begins with that of the layer whose subgraph holds it. So layers with
+    subgraphs must get different names in the two branches of an If, even if the file gives them the same one.
     """
     holds_graphs = any(isinstance(x, LayerGraph) for x in inner.attributes.values())
     return f"{outer}/{key}/{inner.name}" if holds_graphs else f"{outer}/{inner.name}"
 
 
 def opened(layer: Layer, key: str) -> tuple[list[str], list[Layer], list[str]]:
-    """A subgraph's inputs, layers and outputs, under names that nothing around it has."""
+    """Returns a subgraph's inputs, layers and outputs, under names that nothing around it has."""
     if not isinstance(body := layer.attributes.get(key), LayerGraph):
         raise GraphError(f"it needs a graph as its attribute {key!r}")
 
@@ -67,7 +68,7 @@ def opened(layer: Layer, key: str) -> tuple[list[str], list[Layer], list[str]]:
 
 
 def spliced(layer: Layer, key: str, inputs: Sequence[str], outputs: Sequence[str]) -> list[Layer]:
-    """A subgraph's layers, from some values around it to others."""
+    """Returns a subgraph's layers, connected to these inputs and outputs in the enclosing graph."""
     formal, layers, results = opened(layer, key)
     if (len(formal), len(results)) != (len(inputs), len(outputs)):
         raise GraphError(
@@ -82,6 +83,7 @@ def spliced(layer: Layer, key: str, inputs: Sequence[str], outputs: Sequence[str
 
 
 def branch(layer: Layer, taken: bool) -> list[Layer]:
+    """Returns the layers that replace an If, once its condition is known."""
     return spliced(layer, "then_branch" if taken else "else_branch", (), layer.outputs)
 
 
@@ -105,7 +107,7 @@ def check_scan(layer: Layer, inputs: Sequence[Any]) -> None:
 
 
 def loop_body(layer: Layer, around: Mapping[str, Value], containers: Mapping[str, TensorType]) -> LoopBody:
-    """`containers` has the types of the sequences and optionals that it reads, which are on the host."""
+    """Makes the stages of a Loop's body. `containers` has the types of the sequences and optionals that it reads."""
     inputs, layers, results = opened(layer, "body")
     carried = len(layer.inputs) - 2
     if len(inputs) != 2 + carried or len(results) != 1 + len(layer.outputs) or len(layer.outputs) < carried:
@@ -132,7 +134,7 @@ def loop_body(layer: Layer, around: Mapping[str, Value], containers: Mapping[str
 
 
 def _condition_stays_true(body: Stage, condition: str, condition_input: str) -> bool:
-    """Whether a body's condition is the one that it was given, or a constant true."""
+    """Whether a body's condition output is its condition input, or a constant true."""
     producers = {name: layer for layer in body.layers for name in layer.outputs}
     while (layer := producers.get(condition)) and layer.is_a("Identity"):
         condition = layer.inputs[0]
@@ -144,7 +146,7 @@ def _condition_stays_true(body: Stage, condition: str, condition_input: str) -> 
 
 
 def _counted_stages(name: str, plain: Stage, count: int) -> tuple[Stage, Stage]:
-    """See `LoopBody`. A scan output has a tensor with a row for each iteration, which is filled in place."""
+    """Returns `LoopBody`'s `first` and `steady`. Each scan output is a tensor whose rows are filled in place."""
     iteration, condition_input, *others = plain.inputs
     carried, captured = others[:count], [x for x in others[count:] if x not in plain.size_inputs]
     ends, rows = plain.outputs[1 : 1 + count], plain.outputs[1 + count :]
@@ -189,7 +191,10 @@ def _repeat_row(row: Value, count: Value) -> Value:
 
 
 def _set_row(stack: Value, number: Value, row: Value) -> Value:
-    """Writes a later iteration's scan output. A row of another shape or type is given back, and so ends the attempt."""
+    """Writes a later iteration's scan output into its row.
+
+    A row of another shape or type is returned as it is, which makes the run fall back to one iteration at a time.
+    """
     if (row.rank, row.dtype) != (stack.rank, stack.dtype) or not all(map(equal, row.shape[1:], stack.shape[1:])):
         return row
     return scatter(stack, broadcast(cast(number, np.int32), row.shape), row, 0)

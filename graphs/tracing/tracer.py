@@ -1,4 +1,4 @@
-"""Runs a stage's operators on traced values, for as far as sizes can be told without running anything."""
+"""Traces a stage: calls its layers' operators on traced values, until the end or until a layer needs computed data."""
 
 from collections import deque
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -50,7 +50,7 @@ from lahar.graphs.tracing.traces import RUNS, Trace
 F64 = np.dtype(np.float64)
 
 COUNTED = f"/{RESERVED}counted"
-"""After the name of a mask, this names the key of how many of its elements are true."""
+"""The suffix, after a mask's name, of the key under which its count of true elements is read back."""
 
 
 def trace(
@@ -61,9 +61,10 @@ def trace(
     target: Target = HOST,
     varying: Container[str] = (),
 ) -> Trace:
-    """Where the operators demand that two free axes be equal, or that one have a fixed size, it is traced again so.
+    """Traces a stage for feeds of these shapes.
 
-    The trace may not depend on the contents of the feeds that are `varying`, except as symbols.
+    If the operators demand that two free axes be equal, or that one have a fixed size, the stage is traced a second
+    time with those symbols merged or fixed. The trace may depend on the contents of a `varying` feed only as symbols.
     """
     if stage.stacked:
         return _trace_stacked(stage, shapes, feeds, dtypes, target, varying)
@@ -112,7 +113,10 @@ def trace_once(
     pooled: bool = False,
     varying: Container[str] = (),
 ) -> Trace:
-    """`guards` is the list that is recording them. With `pooled`, operators trace as they would for a pool."""
+    """Traces a stage with the symbols in `free`. `guards` is the list that the caller is recording guards in.
+
+    With `pooled`, operators trace as they would for a state in pools, even if the stage has none.
+    """
     inputs = {}
     for name, (dtype, _) in stage.tensors.items():
         shape: list[Size] = [free[name, i].size if (name, i) in free else n for i, n in enumerate(shapes[name])]
@@ -133,6 +137,16 @@ def trace_once(
 
 
 class _Tracer:
+    """Traces the layers of one stage in order, and cuts the stage where the trace cannot go on.
+
+    There are two kinds of cut:
+
+    - *Before* a layer that needs data. The next stage starts with the same layer, and has that data.
+    - *Around* a Loop, or a layer that only the host can compute. The run carries it out between the stages.
+
+    `_layers` always holds the layers that are yet to be traced, so at a cut they become the next stage.
+    """
+
     def __init__(
         self,
         stage: Stage,
@@ -153,6 +167,7 @@ class _Tracer:
         self._read_backs = {name: x for name, x in self._values.items() if f"#{RESERVED}" in name}
 
     def run(self) -> tuple[dict[str, Value], Cut | None]:
+        """Returns the stage's outputs and None, or else the tensors that cross a cut and that cut."""
         while self._layers:
             layer, guards_before, checks_before = self._layers.popleft(), len(self._guards), len(self._state.checks)
             check_interrupted.get()()
@@ -194,6 +209,7 @@ class _Tracer:
         return {name: self._containers.on_host[name] for name in names if name in self._containers.on_host}
 
     def _trace(self, layer: Layer) -> None:
+        """Traces one layer. An If or a desugared layer is instead replaced by the layers that stand for it."""
         containers = self._containers
         inputs = [self._values.get(name, containers.traced.get(name)) for name in layer.inputs]
         if layer.is_a("Constant"):  # Often half of a graph's layers, and none of the work below applies.
@@ -221,7 +237,10 @@ class _Tracer:
         return on_host and not (layer.is_a("Identity") or layer.op in DESUGARED)
 
     def _leave_to_run(self, layer: Layer) -> tuple[dict[str, Value], Cut]:
-        """Leaves a layer to the run. The sequences that it reads go first, one in each cut."""
+        """Cuts around a layer that the run carries out.
+
+        Each traced sequence that it reads first takes a cut of its own.
+        """
         if constructors := self._containers.constructors(layer.reads):
             self._layers.appendleft(layer)
             return self._cut_around(constructors[0], None)
@@ -230,7 +249,10 @@ class _Tracer:
         return self._cut_around(layer, subgraphs.loop_body(layer, self._values, self._containers.types(layer.reads)))
 
     def _device_computes(self, results: list[Value]) -> bool:
-        """Any device can move float64. Some cannot compute in it, and none has its transcendental functions."""
+        """Whether the device can compute these values. Only float64 is in doubt.
+
+        Any device can move float64, but some cannot compute in it, and none has its transcendental functions.
+        """
         if not self._target.runs_kernels:
             return True
         new = [x for x in toposort(results, lambda x: x.folded or x in self._computable) if x not in self._computable]
@@ -244,15 +266,15 @@ class _Tracer:
         return True
 
     def _unfold_parameters(self, names: Iterable[str]) -> bool:
-        """Makes those of these values that come from parameters ordinary tensors. Returns whether there were any."""
+        """Makes ordinary tensors of the named values that come from parameters. Returns whether there were any."""
         found = {name: x for name in names if (x := self._values.get(name)) is not None and x.replaceable}
         self._values.update((name, fold_barrier(x)) for name, x in found.items())
         return bool(found)
 
     def _read_back_key(self, layer: Layer) -> str:
-        """The name under which the read-backs for a layer are kept.
+        """Returns the name under which a layer's read-backs are kept.
 
-        Exporters write a NonZero for each `x[mask]`. Those go by their mask, so that they take one cut between them.
+        Exporters write a NonZero for each `x[mask]`. Such layers go by their mask's name, so that they share one cut.
         """
         if not (layer.is_a("NonZero") and layer.inputs):
             return layer.name
@@ -266,7 +288,7 @@ class _Tracer:
         return layer.inputs[0] + COUNTED
 
     def _read_backs_under(self, key: str) -> dict[str, Value]:
-        """What earlier stages have worked out for a key."""
+        """Returns what earlier stages have read back under a key."""
         return {name: x for name, x in self._read_backs.items() if name.startswith(f"{key}#{RESERVED}")}
 
     def _cut_before_reading(self, layer: Layer) -> tuple[dict[str, Value], Cut]:
@@ -276,6 +298,7 @@ class _Tracer:
         return self._cut(replace(rest, read_back=frozenset(earlier)), carried, [])
 
     def _cut_before(self, layer: Layer, need: NeedsData) -> tuple[dict[str, Value], Cut]:
+        """Ends the stage before a layer that needs data. An integer that is read back becomes a size input."""
         self._layers.appendleft(layer)
         earlier = self._read_backs_under(self._read_back_key(layer))
         (rest, carried), (name, deciding) = self._next_stage(earlier | need.values), need.deciding
@@ -284,6 +307,7 @@ class _Tracer:
         return self._cut(replace(rest, read_back=frozenset([*earlier, name])), carried, [name])
 
     def _cut_around(self, layer: Layer, body: LoopBody | None) -> tuple[dict[str, Value], Cut]:
+        """Ends the stage at a layer that the run carries out, and starts the next stage after that layer."""
         for name in layer.outputs:
             self._containers.traced.pop(name, None)
         rest, carried = self._next_stage({})
@@ -303,7 +327,10 @@ class _Tracer:
         return [*chain.from_iterable([layer.reads for layer in self._layers]), *self._stage.outputs]
 
     def _next_stage(self, read_backs: dict[str, Value]) -> tuple[Stage, dict[str, Value]]:
-        """The next stage, and the tensors that it starts from. It begins by putting traced sequences together again."""
+        """Returns the next stage and the tensors that it starts from.
+
+        That stage first rebuilds the traced sequences.
+        """
         if self._containers.traced:
             self._layers.extendleft(self._containers.constructors(self._needed_names()))
         needed = self._needed_names()
@@ -318,6 +345,7 @@ class _Tracer:
     def _cut(
         self, rest: Stage, carried: dict[str, Value], read_back: Sequence[str], read: Sequence[str] = ()
     ) -> tuple[dict[str, Value], Cut]:
+        """Sorts the values that cross a cut into inputs that are passed on, sizes, and this stage's outputs."""
         passed = {name: x.primitive.name for name, x in carried.items() if isinstance(x.primitive, Input)}
         passed |= self.on_host([*rest.inputs, *read])
         size_values = {name: x for name, x in carried.items() if isinstance(x.primitive, SizeData) and not x.folded}
@@ -326,6 +354,7 @@ class _Tracer:
 
 
 def trace_layer(layer: Layer, inputs: Sequence[Value | Items | None]) -> list[Any]:
+    """Calls a layer's operator on traced inputs, and folds the results if they are shape arithmetic."""
     with within_layer(layer.name):
         if layer.is_a("Constant"):
             return [constant(layer.attributes["value"], name=layer.outputs[0])]

@@ -1,4 +1,4 @@
-"""A trace: the values that a stage's layers come to, and the feeds for which that holds."""
+"""A trace: the values that a stage's layers compute, and the guards that say for which feeds it holds."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -21,7 +21,7 @@ RUN_SIZES, MOST_RUN_SIZES = "#sizes", 16
 
 
 class NotStackable(Exception):
-    """Runs of this trace have to take turns. The message says why."""
+    """Runs of this trace cannot be stacked, and must run one at a time. The message says why."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class Trace:
     cut: Cut | None = None
     pooling: "Pooling | None" = None
     passed: dict[str, str] = field(default_factory=dict)
-    """The outputs that are sequences or optionals on the host, and the stage's inputs that they are."""
+    """Maps each output that is a sequence or an optional on the host to the stage's input that holds it."""
     symbolic_feeds: dict[str, Shape] = field(default_factory=dict)
     """The feeds whose elements are symbols, as in `TraceState`."""
     ragged: frozenset[Symbol] = frozenset()
@@ -45,13 +45,14 @@ class Trace:
 
     @property
     def is_whole(self) -> bool:
-        """Whether its own outputs are all that the run gives."""
+        """Whether this one trace gives all of the run's outputs, with no cut and no container on the host."""
         return not (self.cut or self.passed)
 
     def bind(self, shapes: Shapes, feeds: Mapping[str, Array]) -> Sizes | None:
-        """The sizes for other feeds, or None if this trace does not hold for them.
+        """Returns the symbols' values for these feeds, or None if the trace does not hold for them.
 
-        Of stacked runs, the first speaks for the pinned feeds, and the largest for each symbol.
+        For stacked runs, a pinned feed is checked in the first run, and each symbol takes its largest value among the
+        runs.
         """
         for name, contents in self.pinned.items():
             if name not in feeds or not feeds[name].tobytes().startswith(contents):
@@ -65,21 +66,21 @@ class Trace:
         return self._check_guards(shapes)
 
     def only_guards(self) -> "Trace":
-        """Just enough for `bind`."""
+        """Returns a trace with just enough for `bind`."""
         return Trace(self.inputs, {}, (), self.guards, self.pinned, {}, symbolic_feeds=self.symbolic_feeds)
 
     def without_values(self) -> "Trace":
-        """Just enough for a run, which needs only the shapes and types of the outputs."""
+        """Returns a trace with just enough for a run, which needs only the shapes and types of the outputs."""
         outputs = {name: make(Input(name), (), x.shape, x.dtype) for name, x in self.outputs.items()}
         return replace(self, outputs=outputs, checks=())
 
     def batch_key(self, sizes: Sizes) -> tuple[int, ...]:
-        """Equal for runs that may be stacked."""
+        """Returns a key that is equal for runs that may be stacked."""
         return tuple([size for symbol, size in sizes.values.items() if symbol not in self._outside_the_key])
 
     @cached_property
     def _outside_the_key(self) -> frozenset[Symbol]:
-        """The pools may grow while a run waits, and are then the same for all."""
+        """The ragged symbols, and the pools' capacities. Pools may grow while a run waits, but all runs share them."""
         return self.ragged.union(*(symbols(x.shape[0]) for x in self.pooling.pools.values()) if self.pooling else ())
 
     @cached_property
@@ -93,17 +94,17 @@ class Pooling:
     """What a run needs to know of a trace that keeps its state in pools (carry.py)."""
 
     pools: dict[str, Value]
-    """As they are before the stage. Those that it writes are among its outputs, under the same names."""
+    """The pools as they are before the stage. A pool that the stage writes is also its output, under the same name."""
     appends: tuple[bool, ...]
     """For each group, whether the state keeps its rows. If not, the fresh ones replace them."""
     fresh: Shape
-    """How many rows each group has had written by the end of the stage."""
+    """For each group, how many rows have been written by the end of the stage."""
     dropped: Shape
-    """How many rows each group that keeps its rows has lost from its front by then, as a sliding window does."""
+    """For each group that appends, how many rows it has lost from its front by then, as a sliding window does."""
 
     @cached_property
     def counts(self) -> Callable[[Mapping[Symbol, int]], tuple[tuple[int, ...], ...]]:
-        """From one run's free sizes to `fresh` and `dropped`."""
+        """A function from one run's free sizes to `fresh` and `dropped`."""
         return compile_shapes([self.fresh, self.dropped])
 
 
@@ -116,9 +117,9 @@ class Stacking:
     run_sizes: tuple[Size, ...]
     """What each run's row of `RUN_SIZES` holds."""
     output_shapes: dict[str, Shape]
-    """Each run's own part of the outputs, but for the pools."""
+    """The shape of one run's part of each output, other than the pools."""
 
     @cached_property
     def shapes_of_run(self) -> Callable[[Mapping[Symbol, int]], tuple[tuple[int, ...], ...]]:
-        """From one run's free sizes to `run_sizes` and then each of `output_shapes`."""
+        """A function from one run's free sizes to `run_sizes` and then each of `output_shapes`."""
         return compile_shapes([self.run_sizes, *self.output_shapes.values()])

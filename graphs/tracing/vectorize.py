@@ -53,24 +53,33 @@ from lahar.graphs.tracing.traces import NotStackable
 
 
 class Vectorizer:
-    """Takes a trace's values in order. `shared_inputs` are the same for all runs."""
+    """Builds the batch's form of each value of a trace. `shared_inputs` are the same for all runs.
+
+    Values must be added inputs first.
+    """
 
     def __init__(self, runs: Size, ragged: frozenset[Symbol], shared_inputs: set[Value]) -> None:
         self._runs, self._ragged, self._shared_inputs = runs, RaggedSizes(runs, ragged), shared_inputs
         self.new: dict[Value, Value] = {}
-        """A value that is the same for all runs has no axis for them, and so keeps its rank."""
+        """The batch's form of each value.
+
+        A value that is the same for all runs has no axis for them, and keeps its rank.
+        """
         self.run_sizes, self.table = self._ragged.columns, self._ragged.table
         self._probabilities: set[Value] = set()
-        """The softmaxes along a ragged axis, and what keeps their padding harmless to a matmul along it.
+        """The softmaxes along a ragged axis, and their casts and reshapes, whose padding is harmless to a matmul.
 
         That padding is zeros, unless the run's own elements are all NaN too, or the run has none. Leaving it unmasked
-        lets the two fuse into attention.
+        lets the softmax and the matmul fuse into attention.
         """
         self._slices: dict[tuple[Value, int], Value] = {}
-        """One run's part of a value. An opaque primitive's results are one step only if they share their inputs."""
+        """Each run's slice of a value, made once.
+
+        An opaque primitive's results are one step only if they share inputs.
+        """
 
     def batched(self, x: Value) -> Value:
-        """The batch's form of a value, with an axis for the runs whether or not it needs one."""
+        """Returns the batch's form of a value, with an axis for the runs whether or not it needs one."""
         return self.new[x] if self._has_runs_axis(x) else broadcast(self.new[x], (self._runs, *x.shape))
 
     def add(self, value: Value) -> None:
@@ -101,6 +110,7 @@ class Vectorizer:
         return not moves and self._are_monotonic(value.shape)
 
     def _apply_rule(self, value: Value) -> Value:
+        """Returns the batch's form of a value that differs between runs, by the rule for its primitive."""
         inputs, operands, ragged = value.inputs, [self.batched(x) for x in value.inputs], self._ragged
         match primitive := value.primitive:
             case Input():
@@ -330,7 +340,7 @@ class Vectorizer:
         return self._ragged.masked(self.batched(x), x.shape, axes, fill)
 
     def _resized_to(self, x: Value, shape: Shape) -> Value:
-        """As `operands`, with the room of a shape that equals x's in every run."""
+        """Returns `batched(x)`, with the room of a shape that equals x's in every run."""
         return resized(self.batched(x), self._ragged.padded(shape))
 
     def _has_runs_axis(self, x: Value) -> bool:

@@ -14,7 +14,7 @@ from lahar.shaders.spirv.workgroup import from_lane, permuted
 
 
 class Addresses:
-    """It adds the tensors that it reaches to `slots`."""
+    """Emits a kernel's accesses by device address, and adds each tensor that it reaches to `slots`."""
 
     def __init__(self, k: Builder, slots: list[Slot]) -> None:
         self._k, self._slots = k, slots
@@ -23,6 +23,7 @@ class Addresses:
         self._shared_part = cache(self._without_lane)
 
     def load(self, tensor: int, index: Size, count: Size, exists: bool, dtype: DType = F32) -> Var:
+        """Loads the element at `index` of a tensor of `count`. With `exists`, the caller guarantees lane 0's index."""
         k = self._k
         offset = terms(index).get((), 0)
         base, is_contiguous, shared = self._shared_part(index - offset)
@@ -42,7 +43,9 @@ class Addresses:
         return k.once(("load", array, offset, is_contiguous), lambda: Var(k, load(array, offset, dtype), dtype))
 
     def _without_lane(self, index: Size) -> tuple[Size, bool, bool]:
-        """If the lanes take neighbouring elements, they are in step, and their number is taken from the index.
+        """Takes the lane's number out of an index, if the lanes load neighbouring elements.
+
+        Returns the index that is left, whether the load is contiguous, and whether all lanes agree on that index.
 
         Returns the index that is left, whether they are in step, and whether all lanes agree on that index.
         """
@@ -112,7 +115,7 @@ class Addresses:
             k.statement(Op.Store, pointer, pair, assembler.ACCESS_ALIGNED, 8)
 
     def depending_on_all(self, values: Sequence[Var]) -> Var:
-        """The first of the values that are about to be stored, made to depend on all the others.
+        """Returns the first of the values that are about to be stored, made to depend on all the others.
 
         LLVM would sink each value's arithmetic down to its own store, and spill everything that was loaded for it.
         """
@@ -121,14 +124,14 @@ class Addresses:
         return k.op(Op.Bitcast, F32, first | reduce(Var.__or__, others) & self._k.hidden_zero())
 
     def _opaque_true(self) -> Var | None:
-        """A condition that always holds, for a store that would otherwise share a basic block with all the rest.
+        """Returns a condition that always holds, which gives a store its own basic block. Returns None if it has one.
 
         LLVM's time grows faster than a block does. AVX2 has no scatter, so there a store is a branch already.
         """
         return self._k.hidden_zero().equals(0) if self._k.target.has_scatter else None
 
     def _split(self, index: Size) -> tuple[Var, int]:
-        """The constant part of an index is kept apart, where it can become part of the CPU's instruction."""
+        """Splits an index into a register and a constant offset, which can become part of the CPU's instruction."""
         offset = terms(index).get((), 0)
         return (self._k.index(index - offset), offset) if offset >= 0 else (self._k.index(index), 0)
 
@@ -141,7 +144,10 @@ class Addresses:
         return self._k.emit(Op.AccessChain, pointer, array, module.word(0), module.word(offset))
 
     def _array(self, tensor: int, position: Sequence[Var], dtype: DType) -> int:
-        """A pointer to a tensor's elements from a position on, which is a sum. What differs among lanes comes last."""
+        """Returns a pointer to a tensor's elements from the sum of `position` on.
+
+        A term that varies by lane comes last.
+        """
         k, module = self._k, self._k.module
 
         def start() -> int:

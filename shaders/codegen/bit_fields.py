@@ -21,7 +21,7 @@ EXPONENT, ONE = 0x7F800000, 0x3F800000
 
 
 def extract_field(byte: Var, start: Size, width: int) -> Var:
-    """Some bits of a byte, as an unsigned integer. It is noted in `k.bit_fields` if its place in a word is known."""
+    """Returns some bits of a byte as an unsigned integer, and notes in `k.bit_fields` where in a word they are."""
     k = byte.k
     code = byte >> k.index(start) & (1 << width) - 1
     if isinstance(start, int) and (field := k.bit_fields.get(byte.id)):
@@ -30,7 +30,7 @@ def extract_field(byte: Var, start: Size, width: int) -> Var:
 
 
 def as_float(code: Var, minus: int = 0) -> Var:
-    """A code that is in `k.bit_fields`, less a zero point, as a float."""
+    """Converts a code that is in `k.bit_fields` to a float, less a zero point."""
     field = code.k.bit_fields[code.id]
     result = _emit(field := field._replace(zero=field.zero + minus), 0)
     code.k.bit_fields[result.id] = field
@@ -38,7 +38,7 @@ def as_float(code: Var, minus: int = 0) -> Var:
 
 
 def times_power_of_two(x: Var, power: int) -> Var:
-    """It costs nothing if x came from `as_float`."""
+    """Multiplies by 2 ** power, which costs nothing if x came from `as_float`."""
     return _emit(field, power) if (field := x.k.bit_fields.get(x.id)) else x * 2.0**power
 
 

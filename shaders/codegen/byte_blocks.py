@@ -37,7 +37,7 @@ class Weights(NamedTuple):
     zero: Var | int
     """The zero point: an `int` if all blocks have the same whole number, and otherwise this block's own float."""
     bits: int
-    """Of each code as it was stored, which sets their order in the words."""
+    """The width of each code as it was stored, which sets the order of the codes in the words."""
 
 
 def quantize(values: Sequence[Var], bits: int) -> Activations:
@@ -55,7 +55,10 @@ def quantize(values: Sequence[Var], bits: int) -> Activations:
 
 
 def _largest_magnitude(values: Sequence[Var]) -> Var:
-    """As bits, since a float maximum may drop NaN. Signed, a positive float's bits win; unsigned, a negative one's."""
+    """Returns the bits of the largest magnitude. Floats are compared as integers, since their maximum may drop NaN.
+
+    A signed comparison finds the largest positive float, and an unsigned one the largest negative float.
+    """
     words = [x.k.op(Op.Bitcast, I32, x) for x in values]
     signed, unsigned = (
         reduce(lambda a, b: (a < b).select(b, a), [word.reinterpreted(dtype) for word in words]) for dtype in (I32, U32)
@@ -64,12 +67,12 @@ def _largest_magnitude(values: Sequence[Var]) -> Var:
 
 
 def _word(rounded: Sequence[Var]) -> Var:
-    """From the bits of four floats that are 2²³ + 128 + a byte. All exponents but the first are shifted out."""
+    """Packs four bytes, given as the bits of floats that are 2²³ + 128 + a byte. Only the first exponent is left in."""
     return reduce(lambda high, low: (high << 8) + low, reversed(rounded)) - TWO_TO_23 ^ 0x80 * EACH_BYTE
 
 
 def unpack(packed: Sequence[Var], scale: Var, zero: Var | int, bits: int) -> Weights:
-    """From the words of a block's unsigned codes, as they are stored."""
+    """Unpacks a block of weights from the words of its unsigned codes, as they are stored."""
     if bits == 8:
         return Weights([word ^ 0x80 * EACH_BYTE for word in packed], scale, zero - 128, bits)
     mask = ((1 << bits) - 1) * EACH_BYTE
@@ -78,7 +81,11 @@ def unpack(packed: Sequence[Var], scale: Var, zero: Var | int, bits: int) -> Wei
 
 
 def add_product(a: Activations, b: Weights, total: Var) -> Var:
-    """Eight dot products, a conversion and two float instructions; or three, for a block with its own zero point."""
+    """Adds the product of two blocks to a total.
+
+    That takes eight dot products, a conversion and two float instructions, or three if the block has its own zero
+    point.
+    """
     whole = a.total * (-b.zero if isinstance(b.zero, int) else 0)
     for left, right in zip(a.words, b.words, strict=True):
         whole = multiply_add(left, right, whole)

@@ -40,7 +40,7 @@ from lahar.shaders.spirv.language import Builder, Var
 
 
 def _size_as_data(k: Builder, size: Size, dtype: DType) -> Var:
-    """Indices have 32 bits, which is enough for any one axis, but not for what a graph may compute from its axes."""
+    """Converts a size to an element. An index has only 32 bits, so a 64-bit expression comes from the host whole."""
     if isinstance(size, int):
         return k.constant(size, dtype)
     if dtype.itemsize < 8 or is_symbol(size):
@@ -50,7 +50,7 @@ def _size_as_data(k: Builder, size: Size, dtype: DType) -> Var:
 
 
 def _zero_point(difference: Value) -> int | None:
-    """What a float32 subtraction takes away, if that is one whole number that a code could be."""
+    """Returns what a float32 subtraction takes away, if that is one whole number that a code could be."""
     zero = difference.inputs[1]
     zero = zero.inputs[0] if isinstance(zero.primitive, View) else zero
     number = evaluate(zero).item() if difference.dtype == F32 and is_literal(zero) else -1
@@ -58,9 +58,10 @@ def _zero_point(difference: Value) -> int | None:
 
 
 def _masked(x: Var, conditions: Sequence[Var | None]) -> Var:
-    """A float, or zero unless all conditions hold. Lavapipe takes five instructions to turn a condition into a mask.
+    """Returns a float, or zero unless all the conditions hold.
 
-    So each is applied by itself: a tile then needs a mask for each of its rows and columns, and not for each element.
+    Lavapipe takes five instructions to turn a condition into a mask, so each condition is applied by itself. A tile
+    then needs a mask for each of its rows and columns, and not for each element.
     """
     k, bits = x.k, x.k.op(Op.Bitcast, I32, x)
     for condition in filter(None, conditions):
@@ -74,7 +75,7 @@ def _literal(value: Value) -> Scalar:
 
 
 def _move(value: Value) -> Move | None:
-    """If a value only shows its input's elements, the function from a place in it to the place in that input."""
+    """If a value only shows its input's elements, returns the function from a place in it to the place in its input."""
     match value.primitive:
         case View() as view:
             return viewing(view)
@@ -86,7 +87,7 @@ def _move(value: Value) -> Move | None:
 
 
 def _move_back(value: Value) -> Move:
-    """The inverse of `_move`, for a view that shows each element once, or a reshape."""
+    """Returns the inverse of `_move`, for a reshape or a view that shows each element once."""
     if isinstance(view := value.primitive, View):
         return lambda place: tuple([place[walk.axis] if walk else 0 for walk in view.walks])
     return reshaping(value.inputs[0].shape, value.shape)
@@ -103,7 +104,11 @@ class KernelSpec(NamedTuple):
 
 
 class Elements:
-    """A kernel under construction, of `waves` runs of `groups` workgroups with `lanes` invocations each."""
+    """A kernel under construction, of `waves` runs of `groups` workgroups with `lanes` invocations each.
+
+    A kernel's own code only decides which lane computes which place of the core. `read` emits everything that is fused
+    before the core, down to the loads, and `write` emits the epilogue and the stores. `k` emits any other instruction.
+    """
 
     def __init__(self, spec: KernelSpec, groups: Size, lanes: int, *, subgroups: bool = False, waves: Size = 1) -> None:
         self.k = Int64Builder(spec.target, groups, lanes, subgroups=subgroups, waves=waves)
@@ -121,11 +126,15 @@ class Elements:
         self.tensors = Tensors(self.k, stored, spec.pages, len(spec.step.results))
 
     def read(self, value: Value, place: Place, given: Mapping[Value, Var], *, exists: bool = False) -> Var:
-        """`given` holds what the kernel has worked out by itself for this place: its core or its reductions."""
+        """Emits the element of a value at one place.
+
+        `given` holds what the kernel has computed by itself for this place, such as its core or its reductions. With
+        `exists`, the caller guarantees that lane 0's place is in bounds, which saves a clamp.
+        """
         return _ElementReader(self, given, exists).read(value, place)
 
     def place_in_source(self, value: Value, place: Place, source: Value) -> Place:
-        """The place in `source` of an element that only views and gathers bring from there."""
+        """Returns the place in `source` of an element that only views and gathers bring from there."""
         reading = _ElementReader(self, {}, exists=False)
         while value is not source:
             move = self._moves.get(value)
@@ -157,7 +166,10 @@ class Elements:
         self.tensors.store(stores, padded=False, tensor=self._step.results.index(result))
 
     def _load(self, operand: Value, place: Place, exists: bool) -> Var:
-        """Many elements share one scale or one byte, so even its index is worked out only once."""
+        """Loads an element of an operand.
+
+        Many elements share one scale or byte, so even its index is computed only once.
+        """
         k, (number, position) = self.k, self._stored[operand]
 
         def load() -> Var:
@@ -167,6 +179,8 @@ class Elements:
 
 
 class _ElementReader:
+    """One call of `Elements.read`, which computes each value at each place only once."""
+
     def __init__(self, elements: Elements, given: Mapping[Value, Var], exists: bool) -> None:
         self._elements, self._k, self._given, self._exists = elements, elements.k, given, exists
         self._done: dict[tuple[Value, Place], Var] = {}
@@ -186,7 +200,7 @@ class _ElementReader:
         return result
 
     def gathered_from(self, value: Value, place: Place) -> Place:
-        """The place in a gather's table of its element at this one."""
+        """Returns the place in a gather's table that the element at `place` comes from."""
         assert isinstance(value.primitive, Gather)
         k, axis, (table, indices) = self._k, value.primitive.axis, value.inputs
         end, size = axis + indices.rank, table.shape[axis]
@@ -198,7 +212,7 @@ class _ElementReader:
         return (*place[:axis], index, *place[end:])
 
     def _other_factor(self, product: Value) -> Value | None:
-        """If a kernel leaves one factor out by giving 1 for it, the other."""
+        """If a kernel has left one factor of a product out, by giving 1 for it, returns the other factor."""
         one, (a, b) = self._k.constant(1, F32), product.inputs
         return a if self._given.get(b) is one else b if self._given.get(a) is one else None
 

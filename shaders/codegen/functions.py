@@ -16,7 +16,7 @@ SQRT_HALF_BITS = 0x3F3504F3
 
 
 def register_type(dtype: DType) -> DType:
-    """Types narrower than 32 bits exist only in memory."""
+    """Returns the type in which a kernel holds an element. Types narrower than 32 bits exist only in memory."""
     dtype = storage_type(dtype)
     return dtype if dtype.itemsize >= 4 or dtype == BOOL else {"f": F32, "i": I32, "u": U32}[dtype.kind]
 
@@ -45,7 +45,7 @@ def convert(x: Var, dtype: DType) -> Var:
 
 
 def _truncated(x: Var, dtype: DType) -> Var:
-    """A float's whole part as an integer. From Mesa 26, lavapipe's own conversion takes the lanes one at a time.
+    """Converts a float's whole part to an integer. From Mesa 26, lavapipe's own conversion goes one lane at a time.
 
     Adding 1.5 × 2²³ to a small number leaves it in the sum's lowest bits. That is done for each half of the word.
     A float past the type's range stops at its end, as on a GPU. The sums would otherwise lose even its sign.
@@ -63,7 +63,7 @@ def _truncated(x: Var, dtype: DType) -> Var:
 
 
 def wrap(x: Var, dtype: DType) -> Var:
-    """What is left of a register's value in a narrower integer type."""
+    """Wraps a register's value into the range of a narrower integer type."""
     if dtype.kind not in "iu" or dtype.itemsize >= 4:
         return x
     spare = 32 - 8 * dtype.itemsize
@@ -71,7 +71,7 @@ def wrap(x: Var, dtype: DType) -> Var:
 
 
 def round_to_fp16(x: Var) -> Var:
-    """Rounded to a float16, ties to even. A driver may round its own conversion either way."""
+    """Rounds a float32 to the nearest float16, ties to even. A driver's own conversion may round either way."""
     rounded = x.k.once(("fp16", x.id), lambda: _rounded_to_fp16(x))
     return x.k.once(("fp16", rounded.id), lambda: rounded)
 
@@ -84,6 +84,7 @@ def _rounded_to_fp16(x: Var) -> Var:
 
 
 def compute(function: str, inputs: Sequence[Var], dtype: DType) -> Var:
+    """Emits one of `Map`'s functions. `dtype` is the type of the result in memory."""
     x = inputs[0]
     if function == "cast":
         through = I32 if x.dtype.kind == "f" and dtype.kind == "u" and dtype.itemsize < 4 else x.dtype
@@ -101,10 +102,11 @@ def compute(function: str, inputs: Sequence[Var], dtype: DType) -> Var:
 
 
 def _hidden_identities(function: str, a: Var, b: Var) -> list[Var]:
-    """Drivers take x * 0, 0 / x and x - x for 0, and x / 0 for anything, whatever they are told of NaN and infinity.
+    """Hides a zero or a repeated operand from the driver's optimiser.
 
-    So such an operand goes through a choice that they cannot see through: the number of a dispatch's first workgroup
-    comes from the push constants, and is never negative.
+    Drivers take x * 0, 0 / x and x - x for 0, and x / 0 for anything, whatever they are told of NaN and infinity. So
+    such an operand goes through a select on the number of the dispatch's first workgroup, which they cannot know is
+    never negative.
     """
     k = a.k
     zeros = () if function == "subtract" else [k.constant(zero, a.dtype).id for zero in (0.0, -0.0)]
@@ -116,7 +118,7 @@ def _hidden_identities(function: str, a: Var, b: Var) -> list[Var]:
 
 
 def pack_fp16(low: Var, high: Var) -> Var:
-    """A word that holds two floats, which have been rounded."""
+    """Packs two floats, which must already be rounded to fp16, into one word."""
     (word, first), (other, second) = (low.k.fp16_sources.get(x.id, (x, None)) for x in (low, high))
     if (word.id, first, second) == (other.id, 0, 1):
         return word
@@ -143,7 +145,10 @@ def unpack_fp16(word: Var, which: int) -> Var:
 
 
 def where(condition: Var | None, x: Var, otherwise: Var | Scalar) -> Var:
-    """`x` where the condition holds, which None always does. Two fp16 values in one word are zeroed together."""
+    """Returns x if the condition holds or is None, and else `otherwise`.
+
+    Two fp16 values of a word are zeroed at once.
+    """
     if not condition:
         return x
     if x.id in x.k.fp16_sources and not isinstance(otherwise, Var) and repr(float(otherwise)) == "0.0":
@@ -153,7 +158,10 @@ def where(condition: Var | None, x: Var, otherwise: Var | Scalar) -> Var:
 
 
 def multiply_add(a: Var, b: Var, total: Var) -> Var:
-    """One term of a matmul. Integers are words of four signed bytes there, and this adds their dot product."""
+    """Adds one term of a matmul to a total.
+
+    For integers, which are words of four signed bytes, that is a dot product.
+    """
     if a.dtype.kind == "f":
         return a.call(Glsl.Fma, b, total)
     k = a.k
@@ -168,7 +176,7 @@ def _convert_fp16(k: Builder, function: Glsl, type_: int, operand: int) -> int:
 
 
 def _shift(x: Var, by: Var, bits: int, *, left: bool) -> Var:
-    """By the width of the type or more, or by less than nothing, only the sign is left."""
+    """Shifts x. A shift by the type's width or more, or by a negative number, leaves only the sign."""
     fits = by.reinterpreted(np.dtype(f"u{by.dtype.itemsize}")) < bits
     if not left and x.dtype.kind == "i":
         return x >> fits.select(by, bits - 1)
@@ -208,7 +216,7 @@ def _divide(a: Var, b: Var) -> Var:
 
 
 def _corrected_quotient(a: Var, b: Var) -> Var:
-    """A GPU multiplies by an approximate reciprocal, which puts 41 / 41 just below 1. A floor or a cast would show it.
+    """Divides on a GPU, whose approximate reciprocal puts 41 / 41 just below 1. A floor or a cast would show that.
 
     In float32 the significands are divided apart from the exponents, so nothing on the way overflows or is flushed.
     """
@@ -227,7 +235,7 @@ def _corrected_quotient(a: Var, b: Var) -> Var:
 
 
 def _refined_quotient(a: Var, b: Var) -> Var:
-    """One Newton step on the exact remainder, which is Dekker's since Vulkan promises no fused multiply-add."""
+    """Divides with one Newton step on the exact remainder. It is Dekker's, as Vulkan promises no fused multiply-add."""
     quotient, remainder = a / b, a
     for x, y in product(_halves(quotient), _halves(b)):
         remainder -= x * y
@@ -235,14 +243,17 @@ def _refined_quotient(a: Var, b: Var) -> Var:
 
 
 def _halves(x: Var) -> tuple[Var, Var]:
-    """Two floats that add up to x, each with so few bits that the product of two such is exact."""
+    """Splits x into two floats that add up to it, each with so few bits that the product of two such is exact."""
     spread = x * (2.0 ** (np.finfo(x.dtype).nmant // 2 + 1) + 1)
     high = spread - (spread - x)
     return high, x - high
 
 
 def _rounded(x: Var, mode: Glsl) -> Var:
-    """To a whole number. Lavapipe may leave a float64 past 2²⁴ as it is, but adding 2⁵² pushes out any fraction."""
+    """Rounds to a whole number.
+
+    Lavapipe may leave a float64 past 2²⁴ as it is, so 2⁵² is added to drop the fraction.
+    """
     if x.dtype.itemsize < 8:
         return x.call(mode)
     size = _absolute(x)
@@ -260,7 +271,7 @@ def _fmod(a: Var, b: Var) -> Var:
 
 
 def _polynomial(x: Var, *coefficients: float) -> Var:
-    """The highest power comes first."""
+    """Evaluates a polynomial by Horner's rule. The coefficient of the highest power comes first."""
     result = x.k.like(coefficients[0], x)
     for coefficient in coefficients[1:]:
         result = result.call(Glsl.Fma, x, coefficient)
@@ -272,7 +283,10 @@ def _exp(x: Var) -> Var:
 
 
 def _log(x: Var) -> Var:
-    """Vulkan's own may have no right digit near 1. This splits x into a power of two and a factor between √½ and √2."""
+    """Computes log(x) from a power of two and a factor between √½ and √2.
+
+    Vulkan's own may have no right digit near 1.
+    """
     k, bits = x.k, x.k.op(Op.Bitcast, I32, x)
     denormal = k.op(Op.Bitcast, I32, k.op(Op.ConvertSToF, F32, bits)) - (149 << 23)
     normal = (bits < 1 << 23).select(denormal, bits)
@@ -284,7 +298,7 @@ def _log(x: Var) -> Var:
 
 
 def _log_near_one(x: Var, degree: int) -> Var:
-    """log(1 + x), by the series of 2 atanh(x / (2 + x))."""
+    """Computes log(1 + x), by the series of 2 atanh(x / (2 + x))."""
     twice = x / (1 + 0.5 * x)
     return twice * _polynomial(twice * twice, *(2.0 ** (1 - n) / n for n in range(degree, 0, -2)))
 
@@ -299,7 +313,7 @@ def _log1p(x: Var) -> Var:
 
 
 def _sine(x: Var, quarters: int) -> Var:
-    """sin(x + quarters * π/2). Vulkan's own promises nothing beyond ±π."""
+    """Computes sin(x + quarters * π/2). Vulkan's own sine promises nothing beyond ±π."""
     turns, x = quarter_turns(x)
     sine, cosine = (
         _polynomial(x * x, *((-1) ** (n // 2) / math.factorial(n) for n in range(8 + odd, -1, -2))) for odd in (1, 0)
@@ -310,7 +324,7 @@ def _sine(x: Var, quarters: int) -> Var:
 
 
 def _atan(x: Var) -> Var:
-    """Vulkan's own may be 4,096 units out in the last place."""
+    """Computes the arctangent by a series. Vulkan's own may be 4,096 units out in the last place."""
     large = _absolute(x) > 1
     t = large.select(1 / _absolute(x), _absolute(x))
     t = t / (1 + (1 + t * t).call(Glsl.Sqrt))
@@ -331,7 +345,10 @@ def _tanh(x: Var) -> Var:
 
 
 def _erf(x: Var) -> Var:
-    """Abramowitz and Stegun's 7.1.26, within 1.5e-7; near zero the series, which keeps the relative error small."""
+    """Computes erf by Abramowitz and Stegun's 7.1.26, within 1.5e-7.
+
+    Near zero a series keeps the relative error small.
+    """
     t = 1 / (1 + 0.3275911 * _absolute(x))
     tail = t * _polynomial(t, 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
     size = 1 - tail * (-x * x).call(Glsl.Exp)

@@ -18,7 +18,7 @@ from lahar.shaders.spirv.prefetch import prefetching
 
 
 class Pipeline:
-    """Making one starts the loads of the first of `count` iterations.
+    """The early loads of a loop of `count` iterations. Making a pipeline starts the first iteration's loads.
 
     `read` reads what an iteration will. It is called once, to see what that loads, and the driver drops its results.
     """
@@ -37,7 +37,10 @@ class Pipeline:
 
     @contextmanager
     def iteration(self, number: Size) -> Iterator[None]:
-        """Inside, this iteration's loads have been made, and the next one's are in flight. The last repeats its own."""
+        """Wraps one iteration, whose loads are done while the next one's are in flight.
+
+        The last one repeats its own.
+        """
         current = [[cell.get() for cell in cells] for cells in self._cells]
         following = self._k.clamp(number + 1, self._count)
         with prefetching(self._k) as finish:

@@ -33,7 +33,7 @@ Move: TypeAlias = Callable[[Place], Place]
 
 
 def unravel(position: Size, layout: Layout) -> Place:
-    """The inverse of `layout.position`. A position past the end overruns the slowest axis."""
+    """Returns the place at a position, which inverts `layout.position`. Past the end, the slowest axis overruns."""
     place: list[Size] = [0] * len(layout.order)
     axes = [axis for axis in layout.order if layout.extents[axis] != 1]
     for axis in reversed(axes[1:]):
@@ -76,12 +76,12 @@ def _moved(shape: Shape, other: Shape, place: Place) -> Place:
 
 
 def matching_axis_groups(shape: Shape, other: Shape) -> list[tuple[slice, slice]]:
-    """Cuts the axes of two shapes with as many elements into the shortest runs that have as many, too."""
+    """Cuts the axes of a reshape's two shapes into the shortest groups that have as many elements on both sides."""
     return [(slice(a, b), slice(c, d)) for (a, c), (b, d) in pairwise(_cuts(shape, other))]
 
 
 def _cuts(shape: Shape, other: Shape) -> list[tuple[int, int]]:
-    """Pairs of axes that have as many elements before them in one shape as in the other, from first to last."""
+    """Returns the pairs of axes that have as many elements before them in one shape as in the other, in order."""
     if shape and other and shape[-1] == other[-1]:
         return [*_cuts(shape[:-1], other[:-1]), (len(shape), len(other))]
     if shape and other and shape[0] == other[0]:
@@ -92,7 +92,7 @@ def _cuts(shape: Shape, other: Shape) -> list[tuple[int, int]]:
 
 
 def positioning(layout: Layout) -> Callable[[Place], Size]:
-    """Returns `layout.position`, as `without_remainders` would leave it."""
+    """Returns a function like `layout.position`, whose results have been through `without_remainders`."""
 
     def offset(stride: Size, coordinate: Size) -> Terms:
         return terms(without_remainders(coordinate * stride))
@@ -111,7 +111,7 @@ def positioning(layout: Layout) -> Callable[[Place], Size]:
 
 
 def without_remainders(index: Size) -> Size:
-    """With each x % n as x - n * (x // n), so that splitting an index and joining it again cancels."""
+    """Rewrites each x % n as x - n * (x // n), so that splitting an index and joining it again cancels."""
     if all(map(_lacks_remainders, terms(index))):
         return index
     parts: dict[tuple[Atom, ...], int] = defaultdict(int)

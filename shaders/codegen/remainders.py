@@ -14,7 +14,7 @@ from lahar.shaders.spirv.assembler import F32, I32, U32, Glsl, Op
 from lahar.shaders.spirv.language import Var
 
 SMALL_ANGLE = 6400.0
-"""Up to here the number of quarter turns has 12 bits."""
+"""Up to this angle, the number of quarter turns fits in 12 bits."""
 
 HALF_PI = (1.5703125, 4.837512969970703e-4, 7.549533620476723e-8, 2.5633440682570896e-12)
 """Parts that add up to π/2. All but the last have 12 bits, so their products with such a number are exact."""
@@ -24,7 +24,7 @@ TWO_OVER_PI = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629599_3C439041_FE5163AB >
 
 
 def quarter_turns(x: Var) -> list[Var]:
-    """A float32 angle's quarter turns, of which only the lowest two bits are right, and a rest within about ±π/4."""
+    """Splits a float32 angle into quarter turns, whose lowest two bits are right, and a rest within about ±π/4."""
     (turns, whole), rest, size = _nearest(x * (2 / math.pi)), x, x.call(Glsl.FAbs)
     for part in HALF_PI:  # Cody and Waite's method. It makes an infinity NaN.
         rest = x.k.exact(whole.call(Glsl.Fma, -part, rest))
@@ -58,7 +58,7 @@ def _high_product(a: Var, b: Var) -> Var:
 
 
 def fmod(a: Var, b: Var, divide: Callable[[Var, Var], Var]) -> Var:
-    """C's, which is exact, for denormals too. With a = m·2ⁱ and b = n·2ʲ, it is (m·2ⁱ⁻ʲ mod n)·2ʲ."""
+    """Computes C's fmod exactly, for denormals too. With a = m·2ⁱ and b = n·2ʲ, that is (m·2ⁱ⁻ʲ mod n)·2ʲ."""
     k, limits, integer = a.k, np.finfo(a.dtype), np.dtype(f"i{a.dtype.itemsize}")
     digits, unsigned = int(limits.nmant), (1 << limits.bits - 1) - 1
     sizes = [k.op(Op.Bitcast, integer, x) & unsigned for x in (a, b)]
@@ -72,7 +72,7 @@ def fmod(a: Var, b: Var, divide: Callable[[Var, Var], Var]) -> Var:
     reciprocal = divide(k.like(1, a), real(n))
 
     def times(x: Var, y: Var) -> Var:
-        """A number below about n/2 in size that equals x·y modulo n. Their quotient must be about a significand's size.
+        """Returns x·y modulo n, below about n/2 in size. The quotient x·y / n must be about a significand's size.
 
         The first estimate of that quotient is out by a few, so what it leaves is small though both its terms wrap.
         """
@@ -100,7 +100,7 @@ def fmod(a: Var, b: Var, divide: Callable[[Var, Var], Var]) -> Var:
 
 
 def _nearest(x: Var) -> tuple[Var, Var]:
-    """The nearest whole number, as an integer and as a float. It must be two bits shorter than a significand.
+    """Returns the nearest whole number, as an integer and as a float. It must be two bits shorter than a significand.
 
     Adding a large number pushes the fraction out, and is faster than lavapipe's conversion, which goes lane by lane.
     """
@@ -110,7 +110,7 @@ def _nearest(x: Var) -> tuple[Var, Var]:
 
 
 def _rare_branch(condition: Var, compute: Callable[[], Sequence[Var]], usual: Sequence[Var]) -> list[Var]:
-    """What `compute` gives where the condition holds, and `usual` elsewhere. It branches, unless prefetching."""
+    """Returns what `compute` gives where the condition holds, and else `usual`. It branches, unless prefetching."""
     k = condition.k
     if k.prefetched is not None:
         return list(map(condition.select, compute(), usual))

@@ -25,13 +25,13 @@ class Spread(NamedTuple):
         return self.lanes * self.each
 
     def indices(self, run: Size, lane: Size) -> list[Size]:
-        """The elements that `lane` takes from run number `run`, where each run is `width` long."""
+        """Returns the elements that `lane` takes from run number `run`, where each run is `width` long."""
         offsets = [self.lanes * i + lane if self.interleaved else self.each * lane + i for i in range(self.each)]
         return [run * self.width + offset for offset in offsets]
 
 
 def spread(target: Target, vectors: int) -> Spread:
-    """The default for a whole workgroup: 64 lanes with one vector load each.
+    """Returns the default spread for a whole workgroup: 64 lanes with one vector load each.
 
     Where a subgroup's loads become one CPU vector, it is a single subgroup that takes `vectors` such vectors.
     """

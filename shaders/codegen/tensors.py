@@ -32,7 +32,11 @@ class Load(NamedTuple):
 
 
 class Tensors:
-    """The first `results` tensors are written. `pages` names those past the binding limit, with their bindings."""
+    """Emits the accesses to a kernel's tensors, by their numbers, and collects the bindings that those need.
+
+    The first `results` tensors are written. `pages` gives the number of bindings for each tensor that is past the
+    binding limit.
+    """
 
     def __init__(
         self, k: Builder, tensors: Sequence[tuple[DType, Size]], pages: Mapping[int, int], results: int = 1
@@ -52,7 +56,10 @@ class Tensors:
         self._addresses = Addresses(k, self.slots) if k.target.uniform_pointers else None
 
     def load(self, tensor: int, index: Size, *, exists: bool = False) -> Var:
-        """With `exists`, the caller guarantees that lane 0's index is in bounds, and an inner loop saves a clamp."""
+        """Loads one element.
+
+        With `exists`, the caller guarantees that lane 0's index is in bounds, which saves a clamp.
+        """
         index, dtype = without_remainders(index), self._dtypes[tensor]
         if self._addresses and dtype == F32 and tensor not in self.windows:
             return self._addresses.load(tensor, index, self._counts[tensor], exists)
@@ -74,13 +81,13 @@ class Tensors:
 
     @contextmanager
     def recording_loads(self) -> Iterator[Iterable[Load]]:
-        """Gives the loads from buffers that are made inside, in their order."""
+        """Collects the loads from buffers that are made inside the block, in their order."""
         self._recorded = {}
         yield self._recorded
         self._recorded = None
 
     def words(self, load: Load) -> list[Var]:
-        """All that a load brings: whole elements, or words of narrower ones."""
+        """Emits a load and returns all that it brings: whole elements, or words of narrower ones."""
         count = load.width // max(4 // self._dtypes[load.tensor].itemsize, 1)
         return [self._word(load, which) for which in range(count)]
 
@@ -133,7 +140,7 @@ class Tensors:
             place += width
 
     def _store_vector(self, tensor: int, index: Size, value: Var, condition: Var | None, *, padded: bool) -> bool:
-        """Stores a CPU vector as 64-bit scalars that all lanes share, if it is stored whole. Says whether it did.
+        """Tries to store a whole CPU vector as 64-bit scalars that all lanes share. Returns whether it did.
 
         With no scatter instruction, lavapipe takes a test and an address for each lane. It spares those only where the
         lanes agree on a place in a bound buffer.
@@ -153,7 +160,7 @@ class Tensors:
     def _store_two(
         self, tensor: int, indices: Sequence[Size], elements: Sequence[tuple[Size, Var, Var | None]], padded: bool
     ) -> bool:
-        """Stores two CPU vectors with one instruction, if each is stored whole or not at all. Says whether it did."""
+        """Tries to store two CPU vectors with one instruction, each whole or not at all. Returns whether it did."""
         k = self._k
         if not self._addresses or self._dtypes[tensor] != F32 or tensor in self.windows or len(indices) < 2:
             return False
@@ -166,13 +173,13 @@ class Tensors:
         return True
 
     def _widths(self, dtype: DType) -> list[int]:
-        """How many elements may travel together, most first."""
+        """Returns the numbers of elements that one load or store may move, largest first."""
         if self._k.target.subgroup_is_simd:
             return [4] if dtype == F32 or dtype.itemsize < 4 else []
         return [width for width in (16, 8, 4, *[2] * (dtype.itemsize == 2)) if width * dtype.itemsize <= 16]
 
     def _load(self, tensor: int, index: Size, width: int, component: int | Var) -> Var:
-        """One of the `width` elements around `index`."""
+        """Loads the vector of `width` elements around `index`, and returns one component of it."""
         load, dtype = Load(tensor, index, width), self._dtypes[tensor]
         each = max(4 // dtype.itemsize, 1)
         which, part = divmod(component, each) if isinstance(component, int) else (0, component)
@@ -217,7 +224,7 @@ class Tensors:
                 k.statement(Op.Store, self._element(tensor, page, values[0].dtype, len(values), position), stored)
 
     def _store_in_word(self, tensor: int, index: Size, value: Var) -> None:
-        """Other lanes may be storing the word's other parts."""
+        """Stores a narrow element with atomics, since other lanes may be storing the other parts of its word."""
         k, dtype = self._k, self._dtypes[tensor]
         each, bits = 4 // dtype.itemsize, 8 * dtype.itemsize
         shift = (k.index(index) & each - 1) * bits
@@ -232,7 +239,10 @@ class Tensors:
                     k.emit(op, k.module.scalar(U32), self._element(tensor, page, U32, 1, position), *order, operand.id)
 
     def _pages(self, tensor: int, index: Size, width: int) -> list[tuple[Var, Var | None, Var | None]]:
-        """For each binding of a tensor: the position in it, the last that it has, and whether this is the one."""
+        """For each binding of a tensor, returns the position in it, its last, and whether the index falls in it.
+
+        The last position is None if no clamp is needed, and the condition is None if there is only one binding.
+        """
         k = self._k
         position, count = k.index(index // width), ceil_div(self._counts[tensor], width)
         if not (window := self.windows.get(tensor)):
@@ -249,7 +259,10 @@ class Tensors:
         ]
 
     def _element(self, tensor: int, page: int, unit: DType, count: int, position: Var) -> int:
-        """A pointer to `count` units. A buffer has a variable for each type that it is seen as, on one binding."""
+        """Returns a pointer to `count` units.
+
+        A buffer has a variable for each type that it is seen as, on one binding.
+        """
         module, slot = self._module, Slot(tensor, Access.BUFFER, page)
         type_ = module.vector(unit, count)
         variable = self._variable(slot, Storage.StorageBuffer, module.block(type_, unit.itemsize * count))

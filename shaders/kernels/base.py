@@ -44,7 +44,7 @@ class Problem:
         return all(isinstance(size, int) for size in work) and product(work) <= TINY
 
     def spread(self, vectors: int) -> Spread:
-        """The target's default spread, with only one element for each lane if the step is tiny."""
+        """Returns the target's default spread, with only one element for each lane if the step is tiny."""
         share = spread(self.target, vectors)
         return share._replace(each=1) if self.is_tiny else share
 
@@ -56,10 +56,10 @@ class KernelConfig(ABC):
     name: ClassVar[str]
     """What profiles and `lahar tune` call the kernel."""
     primitives: ClassVar[tuple[type[Primitive], ...]]
-    """The kinds of core that it computes."""
+    """The kinds of core that the kernel computes."""
     families: ClassVar[tuple[str, ...]] = "gpu", "software"
     has_prologue: ClassVar[bool] = False
-    """Whether it can work out `Step.prologue`."""
+    """Whether the kernel can compute `Step.prologue`."""
 
     @classmethod
     def applies(cls, problem: Problem) -> bool:
@@ -69,16 +69,17 @@ class KernelConfig(ABC):
     @classmethod
     @abstractmethod
     def variants(cls, problem: Problem) -> Iterable[Self]:
-        """The options that are worth trying. Of two that cost the same, the earlier is taken."""
+        """Returns the options that are worth trying. Of two that cost the same, the earlier is taken."""
 
     def cost(self, problem: Problem) -> float:
-        """An estimate of the time, in a unit that the kernels of one primitive share. Only the order matters."""
+        """Estimates the time, in a unit that the kernels of one primitive share. Only the order of costs matters."""
         return 1
 
     def granule(self, spec: KernelSpec) -> int:
-        """Unless it is 0, steps that differ only in their sizes share the kernel (generalize.py).
+        """Returns 0, or else lets steps that differ only in their sizes share the kernel (generalize.py).
 
-        It is then as fast without its sizes, if it knows that a contiguous axis is a multiple of this number.
+        The shared kernel knows that each contiguous axis is a multiple of the number returned, which must keep it as
+        fast.
         """
         return 0
 
@@ -87,6 +88,6 @@ class KernelConfig(ABC):
         """Emits the kernel. It sees only symbolic sizes, which it must not compare."""
 
     def __str__(self) -> str:
-        """The name and the options. One that is a flag shows as its own name, if it is set."""
+        """Returns the name and the options. An option that is a flag shows as its own name, if it is set."""
         options = {field.name: getattr(self, field.name) for field in fields(self)}
         return " ".join([self.name, *(name if x is True else str(x) for name, x in options.items() if x is not False)])

@@ -46,7 +46,11 @@ class Depthwise(KernelConfig):
 
     @classmethod
     def applies(cls, problem: Problem) -> bool:
-        """The step's one reduction must be over sliding windows of a fixed size, each for one element of the result."""
+        """Whether the step has one reduction, over windows of a fixed size, with one result for each window.
+
+        A split axis counts as windows that do not overlap. The kernel reads each term through `Elements`, so it is
+        right for any such reduction, and overlap only decides how many loads it saves.
+        """
         step, window = problem.step, reduced_extents(problem.core)
         fixed = all(isinstance(size, int) and size > 0 for size in window)
         alone = len(reductions(step)) == 1 and step.result.count == problem.core.count
@@ -66,7 +70,7 @@ class Depthwise(KernelConfig):
             yield cls(share, *block)
 
     def cost(self, problem: Problem) -> float:
-        """Neighbouring windows share their loads, so it takes about half as many as a plain reduction."""
+        """Returns half of a plain reduction's cost, since neighbouring windows share their loads."""
         return 0.5
 
     def build(self, spec: KernelSpec) -> Elements:
@@ -109,7 +113,7 @@ class Depthwise(KernelConfig):
 
 
 def _unrolled(window: Layout) -> int:
-    """How many taps one iteration takes: all, or else a row of the window, or else an even share of a long row."""
+    """Returns how many taps one iteration takes: all, or a row of the window, or an even share of a long row."""
     sides = [int(window.extents[axis]) for axis in window.order if window.extents[axis] != 1]
     most = next(n for n in (int(window.count), sides[-1], 0) if n <= MOST_UNROLLED)
     return most or int(ceil_div(sides[-1], ceil_div(sides[-1], MOST_UNROLLED)))

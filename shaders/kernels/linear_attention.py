@@ -53,7 +53,7 @@ class LinearAttentionKernel(KernelConfig):
     columns: Spread
     """How a workgroup's columns are dealt to its row groups."""
     one_token: bool
-    """Whether there is never more than one, so that the kernel needs no loop."""
+    """Whether there is never more than one token, so that the kernel needs no loop."""
 
     @classmethod
     def variants(cls, problem: Problem) -> Iterator[Self]:
@@ -69,8 +69,10 @@ class LinearAttentionKernel(KernelConfig):
                 yield cls(Spread(lanes, 4), Spread(max(max(subgroup, 32) // lanes, 1), width), tokens == 1)
 
     def cost(self, problem: Problem) -> float:
-        """On a GPU, a lane's part of S should leave half of its accumulators to k and q. A row group that is wider than
-        a subgroup needs barriers, which are worse than some crowding. Beyond that, wide loads and few shuffles win.
+        """Ranks the variants for a GPU.
+
+        A lane's part of S should leave half of its accumulators to k and q. A row group that is wider than a subgroup
+        needs barriers, which are worse than some crowding. Beyond that, wide loads and few shuffles win.
         """
         target, size = problem.target, int(problem.core.inputs[2].shape[3])
         held = math.ceil(size / self.rows.width) * self.rows.each * max(self.columns.each, 2)
@@ -124,7 +126,7 @@ class _Emitter:
         ]
 
     def update(self, state: StatePart, token: Size) -> StatePart:
-        """S after one more token."""
+        """Returns S after one more token."""
         place, read = (self._batch, token, self._head), self.elements.read
         keys, update = self._vector(self._keys, token), [read(self._values, (*place, j), {}) for j in self._columns]
         factor = None
@@ -169,7 +171,7 @@ class _Emitter:
         self._store(1, stores)
 
     def _times(self, vector: Sequence[Var], state: StatePart) -> list[Var]:
-        """vector @ S, for this lane's columns."""
+        """Returns vector @ S, for this lane's columns."""
         ways, sums = min(max(INDEPENDENT_SUMS // len(self._columns), 1), len(state)), []
         for column in zip(*state, strict=True):
             parts = [x * y for x, y in zip(vector[:ways], column, strict=False)]
@@ -179,11 +181,11 @@ class _Emitter:
         return all_reduce(Var.__add__, sums, *self._row_group)
 
     def _vector(self, x: Value, token: Size, start: Size = 0) -> list[Var]:
-        """A token's elements for this lane's rows."""
+        """Loads a token's elements for this lane's rows."""
         return [self._in_row(x, (self._batch, token, self._head, start + row), row) for row in self._rows]
 
     def _in_row(self, x: Value, place: Place, row: Size) -> Var:
-        """An element that belongs to a row of S, or zero if S has no such row."""
+        """Loads an element that belongs to a row of S, or gives zero if S has no such row."""
         inside = self._k.inside((row, self._size))
         return where(inside, self.elements.read(x, place, {}, exists=inside is None and x is not self._state), 0)
 

@@ -24,14 +24,14 @@ from lahar.shaders.spirv.language import Var
 
 
 def merge_of(step: Step) -> tuple[Merge, Value]:
-    """The step's primitive, and its keys."""
+    """Returns the step's primitive, and its keys."""
     result = step.result
     assert isinstance(result.primitive, Merge)
     return result.primitive, result.inputs[0]
 
 
 def block_length(problem: Problem) -> int:
-    """The most keys that one block has."""
+    """Returns the most keys that one block has."""
     merge, keys = merge_of(problem.step)
     return problem.sizes(merge.blocks(keys.shape[-1])[1])
 
@@ -52,7 +52,7 @@ def store_sorted(
 
 
 def read_key(elements: Elements, keys: Value, line: Place, index: Size) -> Var:
-    """Past the end of the line lies the highest key."""
+    """Reads a key of a line. Past the end of the line, it gives the highest possible key."""
     key, real = elements.read(keys, (*line, index), {}), elements.k.inside((index, keys.shape[-1]))
     return key if real is None else real.select(key, extremes(keys.dtype)[1])
 
@@ -69,7 +69,7 @@ class MergeByRank(KernelConfig):
         yield cls(64)
 
     def cost(self, problem: Problem) -> float:
-        """The keys that a lane may have to compare its own with."""
+        """Counts the keys that a lane may have to compare its own with."""
         return block_length(problem)
 
     def build(self, spec: KernelSpec) -> Elements:

@@ -35,10 +35,10 @@ ROWS = 1, 2, 3, 4
 """How many sequences may share each weight that is loaded."""
 
 BUSY_LANES = 256
-"""It takes about so many to keep one core of a GPU loading at its full speed."""
+"""About how many lanes keep one core of a GPU loading at its full speed."""
 
 CPU_CORES = 2
-"""How many a software driver is taken to have. It does not tell, and few sequences can use few cores."""
+"""How many cores a software driver is taken to have. The driver does not tell, and few sequences can use only few."""
 
 LONGEST_LOOP = 200_000
 """The most iterations in one dispatch. That is well inside a GPU's watchdog, and some tens of milliseconds on a CPU."""
@@ -153,7 +153,10 @@ class PersistentRecurrence(KernelConfig):
 
 
 class _Emitter:
-    """What both kernels do for the `rows` sequences of one `tile` of the batch. It finds the state in the result."""
+    """Emits what both kernels do for the `rows` sequences of one `tile` of the batch.
+
+    It reads the state from the result.
+    """
 
     def __init__(self, spec: KernelSpec, elements: Elements, tile: Size, rows: int) -> None:
         result = spec.step.result
@@ -199,7 +202,7 @@ class _Emitter:
         return self._elements.read(self._first, (part, self._clamped[row], unit), {})
 
     def _newest(self, time: Size, part: int, row: int, unit: Size) -> Var:
-        """The state as the step at `time` finds it, or another part as that step has set it."""
+        """Loads the state as the step at `time` finds it, or another part as that step has set it."""
         return self._load(time + (part not in self._state), part, row, unit)
 
     def _load(self, entry: Size, part: int, row: int, unit: Size) -> Var:
@@ -218,7 +221,7 @@ class _Emitter:
         self._elements.tensors.store(stores, padded=False)
 
     def _multiply(self, substep: Substep, time: Size, unit: Size) -> dict[tuple[int, int], Var]:
-        """The source times each gate's weights, by gate and row."""
+        """Returns the substep's source times each gate's weights, by gate and row."""
         k, target, gates, rows = self._k, self._k.target, list(substep.sums), range(len(self._sequences))
         cells = {(gate, row): k.cell(k.constant(0, self._first.dtype)) for gate in gates for row in rows}
         # A CPU has registers for only some of the sums at once, and LLVM is slow to compile many gates' loads in turn.
@@ -259,7 +262,7 @@ class _Emitter:
 
 
 class _SharedMemoryEmitter(_Emitter):
-    """It keeps the state in shared memory too, and finds it there.
+    """An emitter that also keeps the state in shared memory, and reads it from there.
 
     Even and odd entries have their own copies, so that a substep overwrites nothing that other lanes still read.
     """
@@ -295,19 +298,22 @@ def _substeps(recurrence: Value) -> tuple[Substep, ...]:
 
 
 def _reads_state_from_result(target: Target, recurrence: Value) -> bool:
-    """Whether the state is better read from the result. Lavapipe checks bounds in shared memory, but no address."""
+    """Whether the state is faster to read from the result. Lavapipe bounds-checks shared memory, but no address."""
     return target.uniform_pointers and recurrence.dtype == F32
 
 
 def _unroll_factor(target: Target, hidden: int, rows: int) -> int:
-    """How many terms of each sum one iteration takes. On lavapipe an iteration itself costs as much as dozens do."""
+    """Returns how many terms of each sum one iteration takes.
+
+    On lavapipe an iteration costs as much as dozens of terms.
+    """
     if target.uniform_pointers:
         return max(hidden // max(math.ceil(hidden / (64 if rows == 1 else 32)), 1), 1)
     return max(target.subgroup, 8) if target.subgroup_is_simd else 8
 
 
 def _time(problem: Problem, rows: int, groups: int, units: int, dispatches: int) -> float:
-    """The time that the busiest core takes, in its multiply-adds, if each of `groups` workgroups has so many units.
+    """Estimates the busiest core's time in multiply-adds, if each of `groups` workgroups has so many `units`.
 
     Loading a weight from the cache takes as long as several multiply-adds, and the rows share that.
     """

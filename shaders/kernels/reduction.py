@@ -94,14 +94,14 @@ class Reduction(KernelConfig):
 
 
 def vectors_per_iteration(length: Size, target: Target) -> int:
-    """How many vectors of a row one iteration takes: about four, and so that the last iteration wastes few."""
+    """Returns how many vectors of a row one iteration takes: about four, and so that the last one wastes few."""
     if not isinstance(vectors := ceil_div(length, target.subgroup), int):
         return 4
     return min((4, 5, 6, 3, 2), key=lambda each: -vectors % each)
 
 
 def _for_short_rows(problem: Problem, length: int) -> list[tuple[Spread, Spread]]:
-    """A lane takes whole rows, and unrolls them if that fits its registers."""
+    """Returns the spreads in which a lane takes whole rows, and unrolls them if that fits its registers."""
     share, unrolled = problem.spread(2), Spread(1, length)
     if problem.target.subgroup_is_simd:
         return [(share, unrolled)]
@@ -112,7 +112,7 @@ def _for_short_rows(problem: Problem, length: int) -> list[tuple[Spread, Spread]
 
 
 def _for_strided_rows(problem: Problem) -> list[tuple[Spread, Spread]]:
-    """Neighbours in memory are in neighbouring rows. On a GPU, lanes share a row if there are too few to fill it."""
+    """Returns the spreads for rows that are interleaved in memory. On a GPU, lanes share a row if rows are few."""
     target, whole_rows = problem.target, (problem.spread(2), ONE_LANE)
     if target.uniform_pointers and not problem.is_tiny:  # Lavapipe spills every accumulator in each iteration.
         return [(problem.spread(2), Spread(1, 4)), whole_rows]
@@ -123,7 +123,10 @@ def _for_strided_rows(problem: Problem) -> list[tuple[Spread, Spread]]:
 
 
 def _for_contiguous_rows(problem: Problem, length: int) -> list[tuple[Spread, Spread]]:
-    """On a GPU, the smallest row group that loads a row at once comes first. Many short rows get a subgroup at most."""
+    """Returns a GPU's spreads, first the smallest row group that loads a row at once.
+
+    Many short rows get 32 lanes at most.
+    """
     width = problem.target.vector_width
     most = 32 if math.prod(problem.shape) >= 8 * problem.target.cores and length <= 1024 else 128
     best = next(lanes for lanes in (8, 32, 128) if lanes == most or lanes * width >= length)
@@ -135,7 +138,7 @@ def reductions(step: Step) -> list[Value]:
 
 
 def reduced_extents(value: Value) -> Shape:
-    """The sizes of the axes that a reduction runs over."""
+    """Returns the sizes of the axes that a reduction runs over."""
     assert isinstance(value.primitive, Reduce)
     return tuple(value.inputs[0].shape[axis] for axis in value.primitive.axes)
 
@@ -158,7 +161,7 @@ class _Row:
 
     start: Place
     bound: tuple[Size, Size]
-    """Its number, and how many rows there are. The last workgroup may have rows that do not exist."""
+    """The row's number, and how many rows there are. The last workgroup may have rows that do not exist."""
     reduced: dict[Value, Var] = field(default_factory=dict)
     """The reductions finished so far, which later passes read: a softmax's maximum, or a norm's mean."""
 

@@ -36,7 +36,7 @@ class _Axis(NamedTuple):
     samples: Var
 
     def corners(self, cell: Size, sample: Var) -> tuple[Var, list[tuple[Size, Var]]]:
-        """Whether a sample is in the image, and the index and the weight of its two neighbours."""
+        """Returns whether a sample is in the image, and the index and the weight of its two neighbours."""
         k, dtype = sample.k, self.start.dtype
         offset = compute("divide", [(convert(sample, dtype) + 0.5) * self.cell, self.samples], dtype)
         place, size = (

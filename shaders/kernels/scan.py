@@ -41,11 +41,14 @@ class Lines:
         return k.constant(identity_of(self._scan.function, self._core.dtype), register_type(self._core.dtype))
 
     def carry(self, elements: Elements, chunk: Place) -> Var:
-        """What a chunk starts from."""
+        """Returns the total that a chunk starts from."""
         return elements.read(self._core.inputs[1], chunk, {}) if self._scan.chunk else self.identity(elements.k)
 
     def read(self, elements: Elements, chunk: Place, offset: Size) -> Var:
-        """Past the end of the line it gives anything, which only reaches results that are not stored."""
+        """Reads an element of a chunk.
+
+        Past the end of the line the value is arbitrary, but reaches no stored result.
+        """
         return elements.read(self._core.inputs[0], self._place(elements.k, chunk, offset), {})
 
     def write(self, elements: Elements, chunk: Place, totals: Mapping[Size, Var], *ranges: tuple[Size, Size]) -> None:
@@ -70,7 +73,7 @@ class Lines:
 
 
 def chunk_length(problem: Problem) -> int:
-    """The most elements that one chunk of a scan has."""
+    """Returns the most elements that one chunk of a scan has."""
     scan = problem.core.primitive
     assert isinstance(scan, Scan)
     return scan.chunk or problem.shape[scan.axis]
@@ -88,7 +91,7 @@ class SerialScan(KernelConfig):
         yield cls(problem.target.subgroup if problem.target.subgroup_is_simd else 64)
 
     def cost(self, problem: Problem) -> float:
-        """The elements that a lane walks over. Its latency is hidden if lines fill the device with loads that merge."""
+        """Counts the elements that a lane walks over, or 1 if enough lines fill the device with loads that coalesce."""
         core, scan = problem.core, problem.core.primitive
         assert isinstance(scan, Scan)
         lines = math.prod(replaced(problem.shape, scan.axis))

@@ -60,7 +60,7 @@ class Updates:
         return replaced(self._line, self._axis, index.k.clamped_symbol(index, self._result.shape[self._axis]))
 
     def current(self, target: Place) -> Var:
-        """What the result holds there, or anything if updates replace it."""
+        """Returns what the result holds at the target, or a dummy if updates replace it."""
         if self._function is None:
             return self.elements.k.constant(0, register_type(self._result.dtype))
         return self.elements.tensors.reload(self._layout.position(target))
@@ -93,7 +93,7 @@ class SerialScatter(KernelConfig):
         yield cls(problem.target.subgroup if problem.target.subgroup_is_simd else 64)
 
     def cost(self, problem: Problem) -> float:
-        """The updates that a lane applies, one after another."""
+        """Counts the updates that a lane applies, one after another."""
         scatter = problem.core.primitive
         assert isinstance(scatter, Scatter)
         return max(problem.sizes(problem.core.inputs[2].shape[scatter.axis]), 1)
@@ -115,7 +115,7 @@ class SerialScatter(KernelConfig):
 
 @dataclass(frozen=True)
 class UniqueScatter(KernelConfig):
-    """No two updates meet, so each has a lane, as in an elementwise kernel. This is how a KV cache is appended to."""
+    """A scatter with no repeated index, in which each update has a lane. This is how a KV cache is appended to."""
 
     name = "unique_scatter"
     primitives = (Scatter,)

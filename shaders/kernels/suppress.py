@@ -23,7 +23,7 @@ from lahar.shaders.spirv.workgroup import all_reduce
 
 UNROLL = 8
 ITERATIONS = 32768
-"""About the most in one dispatch. It is below Mesa 22's limit on iterations, and far from a watchdog."""
+"""About the most iterations in one dispatch. That is below Mesa 22's limit, and far from a watchdog."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class SuppressKernel(KernelConfig):
             return k.clamped_symbol(start + offset, count)
 
         def first_alive(alive: Var) -> Var:
-            """The lane, or `lanes` if there is none."""
+            """Returns the first lane that is alive, or `lanes` if there is none."""
             return least(alive.select(k.index(k.lane), lanes))
 
         with k.when((block.get() < stop) & (kept.get() < most)), k.do_while(blocks) as next_block:
@@ -104,7 +104,7 @@ class SuppressKernel(KernelConfig):
 
 
 def _overlaps(a: list[Var], b: list[Var], limit: Var) -> Var:
-    """Whether the IoU is above the limit. It is not if a box is empty, inside out or NaN."""
+    """Whether two boxes' IoU is above the limit. It never is if a box is empty, inside out or NaN."""
     height, width = (
         (a[i + 2] < b[i + 2]).select(a[i + 2], b[i + 2]) - (a[i] < b[i]).select(b[i], a[i]) for i in range(2)
     )

@@ -30,9 +30,12 @@ class OutputTile(NamedTuple):
     elements: Elements
     batch: Place
     row: Size
-    """Counted in tiles. It may lie past the end of the output, since the last band is as tall as the others."""
+    """The tile's row, counted in tiles.
+
+    It may lie past the output's end, since the last band is as tall as the others.
+    """
     column: Size
-    """Counted in tiles."""
+    """The tile's column, counted in tiles."""
 
 
 def start_tile(spec: KernelSpec, height: int, width: int, lanes: int, *, subgroups: bool = False) -> OutputTile:

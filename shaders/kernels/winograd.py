@@ -44,20 +44,23 @@ DOUBTFUL_BITS = 11
 """An output is doubtful if its exponent is more than this below that of its tile's magnitude."""
 
 TOLERATED_BITS = 6
-"""By how much a tile's outputs may fall short of that, in all. About one ordinary tile in 300 is worse."""
+"""By how many bits a tile's outputs may be doubtful in all, before the branch is taken.
+
+About one ordinary tile in 300 is worse.
+"""
 
 LARGE_TERMS = 2.0**-7
 """A direct sum is dropped once its absolute terms add up to this share of the magnitude."""
 
 OVERFLOWING_EXPONENT = 127 + 124
-"""From here on the transform's factors, which reach 8, may overflow. The exponent is biased, as it is stored."""
+"""The biased exponent from which the transform's factors, which reach 8, may overflow."""
 
 
 class _Tile(NamedTuple):
     """One tile of one channel."""
 
     place: Place
-    """Its image, row, column and channel among the tiles."""
+    """The tile's image, row, column and channel among the tiles."""
     exists: Var | None
     results: list[list[Var]]
     magnitude: Var
@@ -150,7 +153,10 @@ def _repair(elements: Elements, core: Value, tiles: Sequence[_Tile]) -> None:
 
 
 def _exponents(core: Value, tile: _Tile) -> tuple[Var, list[Var]]:
-    """The least exponent that is not doubtful, and each output's own. An output past the image's edge has the least."""
+    """Returns the least exponent that is not doubtful, and each output's own.
+
+    One past the image's edge gets the least.
+    """
     k, size, top = tile.magnitude.k, len(tile.results), _exponent(tile.magnitude)
     least, each = (top < OVERFLOWING_EXPONENT).select(top - DOUBTFUL_BITS, 1 << 16), []
     for i, j in cartesian_product(range(size), repeat=2):
@@ -190,5 +196,5 @@ def _mask(bits: Sequence[Var]) -> Var:
 
 
 def _exponent(x: Var) -> Var:
-    """Biased, so it is 0 for zero, and 255 for an infinity or NaN."""
+    """Returns a float's biased exponent, which is 0 for zero, and 255 for an infinity or NaN."""
     return x.k.op(Op.Bitcast, I32, x) >> 23 & 255

@@ -24,12 +24,12 @@ class Positive(Symbol):
 
 
 def is_size(atom: Atom) -> bool:
-    """Whether it follows from the free sizes alone, so that the host knows it."""
+    """Whether an atom follows from the free sizes alone, so that the host knows its value."""
     return all(symbol.extent is None for symbol in atom.symbols)
 
 
 def is_positive(size: Size) -> bool:
-    """Whether the form alone shows that it is above zero."""
+    """Whether the form alone shows that a size is above zero."""
     certain = (all(isinstance(atom, Positive) for atom in atoms) for atoms in terms(size))
     return size != 0 and nonnegative(size) and any(certain)
 
@@ -51,7 +51,7 @@ def split_long_sums(index: Size) -> tuple[dict[Atoms, Size], Size]:
 
 
 def slowest_first(index: Size, depths: Mapping[Atom, int], varying: Set[Atom]) -> list[tuple[Atoms, int]]:
-    """Its terms, with those that change most slowly first, so that neighbours and iterations share partial sums.
+    """Returns an index's terms, slowest-changing first, so that neighbours and iterations share their partial sums.
 
     `depths` says how deep in the kernel's scopes each symbol is bound, and `varying` which ones differ among lanes.
     """

@@ -30,21 +30,24 @@ class InstructionWriter:
         self.module.body += instruction(op, *operands)
 
     def emit(self, op: Op, type_: int, *operands: int) -> int:
-        """An instruction with a result. Nearly all pass through here, so `new_id` and `instruction` are written out."""
+        """Emits an instruction and returns its result. This is hot, so `new_id` and `instruction` are written out."""
         module = self.module
         module.ids = result = module.ids + 1
         module.body += (len(operands) + 3 << 16 | op, type_, result, *operands)
         return result
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """What `compute` gave for this key earlier, if that is still in scope."""
+        """Returns what `compute` gave for this key earlier if that is still in scope, and otherwise calls it."""
         result: T | None = self._in_scope.get(key)
         if result is None:
             result = self._in_scope[key] = compute()
         return result
 
     def pure(self, op: Op, type_: int, *operands: int) -> int:
-        """An instruction that is emitted `once`. That is written out here, since nearly every instruction passes."""
+        """Emits an instruction with no side effect, unless its result is in scope.
+
+        This is hot, so `once` is written out.
+        """
         key = op, type_, operands
         if (result := self._in_scope.get(key)) is None:
             result = self._in_scope[key] = self.emit(op, type_, *operands)

@@ -107,7 +107,7 @@ class Var:
         return Var(k, result, self.dtype)
 
     def reinterpreted(self, dtype: DType) -> Var:
-        """The same bits as an integer of the other signedness."""
+        """Returns the same bits as an integer of the other signedness. No instruction is needed."""
         return Var(self.k, self.id, dtype)
 
 
@@ -124,7 +124,7 @@ class BitField(NamedTuple):
 
 
 class Cell:
-    """A variable of an invocation's own, which can be assigned."""
+    """A mutable variable of one invocation, such as an accumulator."""
 
     def __init__(self, initial: Var) -> None:
         self._k, self._dtype, self._type = initial.k, initial.dtype, initial.k.module.scalar(initial.dtype)
@@ -139,14 +139,19 @@ class Cell:
 
 
 class Builder(InstructionWriter):
-    """One kernel, launched as `waves` runs of `groups` workgroups. Each wave may read what those before it wrote.
+    """Builds one kernel, launched as `waves` runs of `groups` workgroups. A wave may read what earlier waves wrote.
 
     `wave`, `group` and `lane` say which invocation this is. What differs from one dispatch to the next is a push
-    constant, which is recorded with it. What follows from the free sizes lies in a uniform buffer, which a run fills.
+    constant, which is recorded with the dispatch. What follows from the free sizes lies in a uniform buffer, which a
+    run fills.
+
+    Indices are symbolic sizes, so that their arithmetic simplifies before anything is emitted. `index` turns one into a
+    register, and `symbol` a register into one. A symbol must always be below its extent, since loads rely on that to
+    skip their clamps.
     """
 
     def __init__(self, target: Target, groups: Size, lanes: int, *, subgroups: bool = False, waves: Size = 1) -> None:
-        """With `subgroups`, they must be full and of the target's size, and `lane` counts through one after another."""
+        """With `subgroups`, the kernel requires full subgroups of the target's size, and `lane` counts through them."""
         super().__init__(Module(target.widths))
         self.target, self.groups, self.lanes, self.waves = target, groups, lanes, waves
         self.subgroup = target.subgroup if subgroups or (target.subgroup_is_simd and lanes == target.subgroup) else 0
@@ -159,13 +164,13 @@ class Builder(InstructionWriter):
         """What each word of the uniform buffer holds."""
         self.iterations: Size = 0
         self.fp16_sources: dict[int, tuple[Var, int]] = {}
-        """For each float that was unpacked from fp16, its word and which half of that it is."""
+        """For each float that was unpacked from fp16, the word that it came from and which half of that word."""
         self.bit_fields: dict[int, BitField] = {}
         """The codes that were cut from words, and the floats that were made of those (codegen/bit_fields.py)."""
         self.prefetched: set[int] | None = None
         """While `prefetching` (prefetch.py), the results of the loads from tensors."""
         self.uniform_conditions: set[int] = set()
-        """The results of `inside` that are the same in all lanes."""
+        """The ids of the results of `inside` that are the same in all lanes."""
         self._literals: dict[Hashable, Var] = {}
         self._enclosing_loops: list[Size] = []
         self._bound: dict[Atom, Var] = {}
@@ -190,14 +195,17 @@ class Builder(InstructionWriter):
             self.lane = self.symbol(self._built_in(BuiltIn.LocalInvocationId), lanes)
 
     def finish(self) -> bytes:
-        """Returns the SPIR-V. Only the garbage collector frees a builder, so it drops the keys that hold weights."""
+        """Returns the SPIR-V.
+
+        It also drops the keys that hold weights, since only the cycle collector frees a builder.
+        """
         self._in_scope.clear()
         return self.module.assemble(self.lanes)
 
     # Scalars
 
     def op(self, op: Op, dtype: DType, *operands: Var) -> Var:
-        """An instruction on scalars. `Int64Builder` overrides this to emulate those that a device lacks."""
+        """Emits an instruction on scalars. `Int64Builder` overrides this to emulate those that a device lacks."""
         return self.native(op, dtype, *operands)
 
     def native(self, op: Op, dtype: DType, *operands: Var) -> Var:
@@ -212,7 +220,7 @@ class Builder(InstructionWriter):
         return result
 
     def _as_fma(self, op: Op, x: Var, y: Var) -> Var:
-        """x * y is x * y + -0, and x ± y is x * 1 ± y, to the last bit and in one instruction.
+        """Spells x * y as x * y + -0, and x ± y as x * 1 ± y, which are the same to the last bit and one instruction.
 
         The driver is shown no constant in it. So even with fast math it has no sum to regroup and no product to fuse,
         as long as it keeps an Fma whole. Metal's specification promises that, and SPIRV-Cross relies on it too.
@@ -223,7 +231,7 @@ class Builder(InstructionWriter):
         return x.call(Glsl.Fma, self._hidden(self.like(1, x)), y if op is Op.FAdd else -y)
 
     def _hidden(self, x: Var) -> Var:
-        """The same float, but not as a constant that the driver can see."""
+        """Returns the same float, but not as a constant that the driver can see."""
         if x not in self._literals.values():
             return x
         return self.op(Op.Bitcast, F32, self.op(Op.Bitcast, U32, x) ^ self.hidden_zero())
@@ -237,7 +245,7 @@ class Builder(InstructionWriter):
         return Var(self, self.pure(Op.CompositeExtract, self.module.scalar(dtype), vector, number), dtype)
 
     def broadcast(self, value: Var, lane: int) -> Var:
-        """As one lane of the subgroup holds it. That lane must be on."""
+        """Returns a value as one lane of the subgroup holds it. That lane must be active."""
         self.module.capabilities.add(Capability.GroupNonUniformBallot)
         scope = self.constant(Scope.Subgroup, U32)
         return self.native(Op.GroupNonUniformBroadcast, value.dtype, scope, value, self.index(lane))
@@ -249,6 +257,7 @@ class Builder(InstructionWriter):
         return known
 
     def like(self, number: Number, model: Var) -> Var:
+        """Returns a number as a constant of the model's type. A `Var` is returned as it is."""
         return number if isinstance(number, Var) else self.constant(number, model.dtype)
 
     def cell(self, initial: Var) -> Cell:
@@ -257,6 +266,7 @@ class Builder(InstructionWriter):
     # Indices
 
     def index(self, size: Size) -> Var:
+        """Emits a symbolic index as an int32."""
         if isinstance(size, int):
             return self.constant(size, I32)
         return self._in_scope.get(size) or self.once(size, lambda: self._sum(size))
@@ -266,13 +276,13 @@ class Builder(InstructionWriter):
         return self._bind(Symbol(f"i{len(self._bound)}", extent=extent), value, varying)
 
     def assume_below(self, index: Size, extent: Size) -> Size:
-        """The same index, marked as below `extent` so that loads skip their clamp. The caller guarantees that."""
+        """Returns the same index, marked as below `extent` so that loads skip their clamp. The caller guarantees it."""
         if extent == 1:
             return 0
         return self._bind(Alias(f"i{len(self._bound)}", index, extent), self.index(index), self.varies(index))
 
     def clamp(self, index: Size, extent: Size) -> Size:
-        """The index, or `extent` - 1 if it is out of range."""
+        """Returns the index, or `extent` - 1 if the index is out of range."""
         if below(index, extent):
             return index
         if extent == 1:
@@ -281,24 +291,30 @@ class Builder(InstructionWriter):
         return self._bind(Alias(f"i{len(self._bound)}", index, extent), value, self.varies(index))
 
     def clamped_symbol(self, value: Var, extent: Size) -> Size:
-        """A symbol for an index that comes from data. It is clamped below `extent`, so it is safe to load from."""
+        """Returns a symbol for an index that comes from data.
+
+        It is clamped below `extent`, so it is safe to load from.
+        """
         return self.symbol(value.call(Glsl.UMin, self.last_index(extent)), extent)
 
     def wide_index(self, size: Size) -> tuple[Var, Var]:
-        """The low and the high word of a size that may not fit in 32 bits. The host works both out."""
+        """Returns the low and the high word of a size that may not fit in 32 bits. The host computes both."""
         low, high = (self.index(x) if isinstance(x, int) else self._uniform(x) for x in (size, size // 2**32))
         return low.reinterpreted(U32), high.reinterpreted(U32)
 
     def last_index(self, count: Size) -> Var:
-        """The highest index into `count` things. Even an empty tensor has room for one load."""
+        """Returns the highest index into `count` things, or 0 if there are none.
+
+        Even an empty tensor allows one load.
+        """
         return self.index(max(count - 1, 0)) if isinstance(count, int) else self.index(count - 1).call(Glsl.SMax, 0)
 
     def varies(self, index: Size) -> bool:
-        """Whether the lanes of a workgroup may disagree on it."""
+        """Whether the lanes of a workgroup may disagree on an index."""
         return not self._varying.isdisjoint(symbols(index))
 
     def inside(self, *ranges: tuple[Size, Size]) -> Var | None:
-        """Whether 0 <= index < extent for each pair; None where that is certain."""
+        """Emits the test that 0 <= index < extent for each pair. Returns None if that is certain."""
         tests, is_uniform = [], True
         for index, end in ranges:
             if self.target.uniform_pointers and self.starts_vector(index - self.lane) and multiple_of(end, self.lanes):
@@ -318,17 +334,17 @@ class Builder(InstructionWriter):
         return result
 
     def starts_vector(self, index: Size) -> bool:
-        """Whether the workgroup is one subgroup, whose lanes agree on it, and it is a multiple of their number."""
+        """Whether the workgroup is one subgroup, and the index is a multiple of its width on which all lanes agree."""
         return self.lanes == self.subgroup and not self.varies(index) and multiple_of(index, self.lanes)
 
     def push_constant(self, name: str) -> Var:
-        """A push constant. shaders/launch.py knows the names, and gives each its value."""
+        """Loads a push constant. shaders/launch.py knows the names, and gives each its value."""
         if name not in self.parameters:
             self.parameters.append(name)
         return self._word(Storage.PushConstant, self._constants, 0, self.parameters.index(name))
 
     def hidden_zero(self) -> Var:
-        """A zero that the driver cannot fold, since it does not know that a workgroup's number is not negative."""
+        """Returns a zero that the driver cannot fold, as it does not know that no workgroup's number is negative."""
         return self.once("hidden zero", lambda: self.push_constant("first").reinterpreted(U32) >> 31)
 
     def _uniform(self, size: Size) -> Var:
@@ -368,7 +384,9 @@ class Builder(InstructionWriter):
         return self._uniform(atom.size)
 
     def _quotient(self, numerator: Var, divisor: Size) -> Var:
-        """A CPU divides slowly, and one lane at a time. So it multiplies by a size's reciprocal, which the host finds.
+        """Divides an index.
+
+        A CPU divides slowly, so there it multiplies by a size's reciprocal, which the host computes.
 
         With m = 2⁶³ // d + 1, x * m >> 63 is x // d for every x below 2³² and d below 2³¹.
         """
@@ -389,7 +407,10 @@ class Builder(InstructionWriter):
 
     @contextmanager
     def when(self, condition: Var | None, *, uniform: bool = False) -> Iterator[None]:
-        """With `uniform`, the caller guarantees that all lanes agree on the condition."""
+        """Runs the body if the condition holds or is None.
+
+        With `uniform`, the caller guarantees that all lanes agree.
+        """
         if condition is None:
             yield
             return
@@ -424,10 +445,10 @@ class Builder(InstructionWriter):
 
     @contextmanager
     def do_while(self, most: Size, *, uniform: bool = False) -> Iterator[Callable[[Var], None]]:
-        """A do-while loop of at most `most` iterations. The body ends by passing its condition to the function given.
+        """Runs the body at least once and at most `most` times. The body ends by passing on the condition for going on.
 
-        Unless they all leave `uniform`, the body may have no barrier, and nothing that it computes may be used
-        after it: Mesa 22 can give a lane that left early the value of a later iteration.
+        Unless the loop is `uniform`, so that all lanes leave together, the body may have no barrier, and nothing that
+        it computes may be used after it. Mesa 22 can give a lane that left early the value of a later iteration.
         """
         self.iterations += product(self._enclosing_loops) * most
         self._enclosing_loops.append(most)

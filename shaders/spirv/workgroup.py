@@ -59,31 +59,31 @@ def shuffle(value: Var, lane: Size, op: Op = Op.GroupNonUniformShuffle) -> Var:
 
 
 def from_lane(value: Var, lane: int) -> Var:
-    """As one lane of the subgroup holds it."""
+    """Returns a value as one fixed lane of the subgroup holds it."""
     return value.k.broadcast(value, lane) if _shuffles_slowly(value.k) else shuffle(value, lane)
 
 
 def _shuffles_slowly(k: Builder) -> bool:
-    """Past AVX2's width, lavapipe shuffles through memory in a loop."""
+    """Whether shuffles are best avoided. Past AVX2's width, lavapipe shuffles through memory in a loop."""
     return k.is_one_vector and k.lanes > 8
 
 
 def exchanged(value: Var, mask: int) -> Var:
-    """As the lane holds it whose number differs from this one's by an XOR with `mask`."""
+    """Returns a value as the lane `lane ^ mask` holds it."""
     if not _shuffles_slowly(value.k):
         return shuffle(value, mask, Op.GroupNonUniformShuffleXor)
     return _from_lanes(value, [lane ^ mask for lane in range(value.k.subgroup)])
 
 
 def permuted(value: Var, source: Callable[[Size], Size]) -> Var:
-    """As the lane holds it that `source` names for this one, in a workgroup that is one subgroup."""
+    """Returns a value as the lane `source(lane)` holds it, in a workgroup that is one subgroup."""
     if not _shuffles_slowly(value.k):
         return shuffle(value, source(value.k.lane))
     return _from_lanes(value, [int(source(lane)) for lane in range(value.k.subgroup)])
 
 
 def _from_lanes(value: Var, sources: Sequence[int]) -> Var:
-    """A shuffle made of a broadcast for each lane. LLVM turns the choices among them into one instruction."""
+    """Emits a shuffle as a broadcast for each lane. LLVM turns the selects among them into one instruction."""
     k = value.k
     result, *others = (from_lane(value, lane) for lane in sources)
     for lane, other in enumerate(others, 1):

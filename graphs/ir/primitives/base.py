@@ -50,26 +50,29 @@ class Role(Enum):
     INLINE = auto()
     """Any one element can be computed by itself, inside the kernel that reads it."""
     REDUCTION = auto()
-    """It reduces rows. Several over the same rows can share a kernel."""
+    """The primitive reduces rows. Several reductions over the same rows can share a kernel."""
     CORE = auto()
-    """A kernel is built around it, and takes the elementwise work that follows as its epilogue."""
+    """A kernel is built around the primitive, and takes the elementwise work that follows as its epilogue."""
     STORED = auto()
-    """It ends a step, whose result it is."""
+    """The primitive ends a step, and is that step's result."""
     LOWERED = auto()
-    """A pass replaces it by other primitives before any kernel is chosen."""
+    """A pass replaces the primitive by others before any kernel is chosen."""
 
 
 class Batch(NamedTuple):
-    """Where the rows of a batch lie around one value, for the batching proof."""
+    """Which axes hold the rows of a batch, in one value and its inputs.
+
+    The batching proof gives one to `mixes_rows`.
+    """
 
     size: Expression
     axis: int | None
     """The value's axis that grows with the batch, if it has one."""
     sources: Sequence[int | None]
-    """The same for each of its inputs."""
+    """The batch's axis in each of the value's inputs, or None for an input that has none."""
 
     def affects(self, size: Size) -> bool:
-        """Whether a size depends on that of the batch."""
+        """Whether a size depends on the size of the batch."""
         return self.size.symbol in symbols(size)
 
 
@@ -83,38 +86,41 @@ class Primitive:
     role: ClassVar[Role] = Role.STORED
 
     overwrites: ClassVar[int | None] = None
-    """The position of the input that the result starts as, if it changes only parts, and so can work in place."""
+    """For a primitive that works in place, the position of the input that its result starts as."""
 
     only_moves: ClassVar[bool] = False
-    """Whether it copies elements without looking at them, and so works in a type that the device cannot compute in."""
+    """Whether the primitive only copies elements, and so works in a type that the device cannot compute in."""
 
     foldable: ClassVar[bool] = True
-    """Whether it is computed once, on the host, when all its inputs are constant."""
+    """Whether the primitive is computed once, on the host, when all its inputs are constant."""
 
     has_stable_repr: ClassVar[bool] = True
-    """Whether its `repr` says all about it in any process, so that its kernels can be cached on disk."""
+    """Whether `repr` identifies the primitive in any process, so that its kernels can be cached on disk."""
 
     def shape(self, inputs: Sequence[Node]) -> Shape | None:
-        """The result's shape, or None if that is a parameter which whoever makes the value gives, as for a reshape."""
+        """Returns the result's shape, or None if whoever makes the value must give the shape, as for a reshape."""
         raise NotImplementedError(f"{self} has no rule for its shape")
 
     def evaluate(self, inputs: Sequence[Array], shape: tuple[int, ...], sizes: Sizes) -> Array:
-        """The result by NumPy, for the host backend, constant folding and checks. The caller casts it to its type."""
+        """Computes the result with NumPy, for the host backend, constant folding and checks.
+
+        The caller sets its type.
+        """
         raise NotImplementedError(f"{self} has no evaluation")
 
     def operations(self, node: Node) -> Size:
-        """Its arithmetic in theory, as a profile reports it: two for each multiply-add, and one for any other."""
+        """Counts the arithmetic that a profile reports: two for each multiply-add, and one for any other operation."""
         raise NotImplementedError(f"{self} has no cost")
 
     def mixes_rows(self, node: Node, batch: Batch) -> str | None:
-        """How one row of a batch can affect another through it, as the end of a sentence. None if it cannot."""
+        """Says how one row of a batch can affect another here, as the end of a sentence. Returns None if it cannot."""
         return f"uses {type(self).__name__}, which is not known to keep rows apart"
 
     # The answers below are optional. Their defaults are right for any primitive, if not the fastest.
 
     @property
     def sizes(self) -> Shape:
-        """Those of its parameters that may be symbolic."""
+        """The primitive's parameters that may be symbolic."""
         return ()
 
     @property
@@ -124,7 +130,7 @@ class Primitive:
 
     @property
     def call(self) -> Primitive:
-        """Equal for all the results of one primitive. Given the same inputs too, they are stored by one step."""
+        """The primitive without its `result_index`. Values with the same call and inputs are stored by one step."""
         return self
 
     @property
@@ -134,21 +140,24 @@ class Primitive:
 
     @property
     def transcendental(self) -> bool:
-        """Whether it needs a function that Vulkan has only for 32-bit floats."""
+        """Whether the primitive needs a function that Vulkan has only for 32-bit floats."""
         return False
 
     def effort(self, node: Node) -> Size:
-        """Its time beyond storing the result, in arithmetic operations. It sets how much one submission holds."""
+        """Estimates the time beyond storing the result, in arithmetic operations.
+
+        It sets how much a submission holds.
+        """
         return self.operations(node)
 
     def scratch(self, node: Node) -> Size:
-        """The bytes that its NumPy evaluation allocates."""
+        """Returns the bytes that `evaluate` allocates."""
         return node.count * node.dtype.itemsize
 
     def rereads(self, node: Node, position: int) -> bool:
-        """Whether a kernel reads the elements of that input many times, so that it is better stored than inlined."""
+        """Whether a kernel reads an input's elements many times, so that the input is better stored than inlined."""
         return True
 
     def axis_order(self, inputs: Sequence[Node], shape: Shape) -> tuple[int, ...]:
-        """The order in which the result's axes are best stored, slowest first."""
+        """Returns the order in which the result's axes are best stored, slowest first."""
         return tuple(range(len(shape)))

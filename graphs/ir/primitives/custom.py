@@ -11,7 +11,10 @@ from lahar.graphs.ir.sizes import Shape, Size, Sizes
 
 @dataclass(frozen=True)
 class Custom(Primitive):
-    """Its inputs and then its results are bound whole, in row-major order. `output` says which result this value is."""
+    """One result of a user's kernel, numbered by `output`.
+
+    The inputs and then the results are bound whole, row-major.
+    """
 
     spirv: bytes = field(repr=False)
     digest: str

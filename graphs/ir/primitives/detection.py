@@ -28,7 +28,7 @@ class Suppress(Primitive):
     most: Size
     """How many boxes one list may keep."""
     longest: Size
-    """No list is longer."""
+    """An upper bound on the length of a list."""
 
     overwrites = 0
 
@@ -54,11 +54,11 @@ class Suppress(Primitive):
         return result
 
     def operations(self, node: Node) -> Size:
-        """At worst."""
+        """Counts the worst case, in which each box is tested against as many as may be kept."""
         return node.inputs[1].shape[0] * self.most * IOU_OPERATIONS
 
     def effort(self, node: Node) -> Size:
-        """Its kernel cuts the work into short dispatches by itself, and most of those usually find nothing to do."""
+        """Counts one test for each box. The kernel cuts its work into short dispatches, and most find nothing to do."""
         return node.inputs[1].shape[0] * IOU_OPERATIONS
 
     def scratch(self, node: Node) -> Size:
@@ -80,7 +80,7 @@ class RoiPool(Primitive):
     cells: tuple[int, int]
     function: str
     most: Size
-    """No cell has more samples. It is at least 1."""
+    """An upper bound on the samples in one cell, which is at least 1."""
     typical: Size
     """The mean number of samples in a cell, which only sets the cost."""
 
@@ -121,7 +121,10 @@ class RoiPool(Primitive):
 
 
 def _corners(region: Array, cells: int, size: int) -> tuple[Array, list[tuple[Array, Array]]]:
-    """Along one axis, as (cells, count): whether each sample is in the image, and its neighbours with their weights."""
+    """Places a region's samples along one axis, as arrays of shape (cells, samples).
+
+    Returns whether each sample is in the image, and the index and the weight of each of its two neighbours.
+    """
     start, cell, count = region
     steps = np.arange(int(count), dtype=start.dtype) + 0.5
     places = start + np.arange(cells, dtype=start.dtype)[:, None] * cell + steps * cell / count

@@ -26,7 +26,7 @@ RELABELLING: dict[str, Callable[..., Any]] = {
     "bits": lambda x: x.view(f"u{x.itemsize}"),
     **{f"as {dtype}": methodcaller("view", dtype) for dtype in NARROW},
 }
-"""From a narrow type to its bits, and back. A kernel holds it as its bits anyway."""
+"""The functions between a narrow type and its bits. They cost nothing, since a kernel holds the bits anyway."""
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **RELABELLING,

@@ -50,7 +50,7 @@ class LinearAttention(Primitive):
         return replace(self, output=0)
 
     def gates(self, inputs: Sequence[T]) -> tuple[T | None, T | None]:
-        """The decay and the rate, among the inputs."""
+        """Picks the decay and the rate out of the inputs. Each is None if the primitive has none."""
         return inputs[4] if self.gated else None, inputs[-1] if self.delta else None
 
     def shape(self, inputs: Sequence[Node]) -> Shape:
@@ -76,7 +76,7 @@ class LinearAttention(Primitive):
         return result
 
     def operations(self, node: Node) -> Size:
-        """Each result counts its own share: the queries, or the updates of S."""
+        """Counts only this result's share of the work: the queries, or the updates of S."""
         _, q, k, v = node.inputs[:4]
         return (k.count * (2 + self.gated + 2 * self.delta) if self.output else 2 * q.count) * v.shape[3]
 
@@ -87,5 +87,5 @@ class LinearAttention(Primitive):
         return None if {batch.axis, *batch.sources} <= {None, 0} else "recurs along the batch"
 
     def rereads(self, node: Node, position: int) -> bool:
-        """A head's one decay and its rate cost little beside its state, however often they are computed."""
+        """A head's single decay and its rate may be inlined, since they cost little beside its state."""
         return position != 0 and not (position > 3 and node.inputs[position].shape[3] == 1)

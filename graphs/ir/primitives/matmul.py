@@ -14,7 +14,7 @@ from lahar.graphs.ir.sizes import Shape, Size, Sizes, ceil_div, product
 
 
 def _multiplied(a: Array, b: Array) -> Array:
-    """NumPy has no fast matmul of integers. In float64, small ones sum exactly at any depth that fits in memory."""
+    """Returns a @ b. NumPy has no fast integer matmul, so small integers go through float64, where they sum exactly."""
     if a.dtype.kind == "i" and all(x.min(initial=0) > -256 and x.max(initial=0) < 256 for x in (a, b)):
         return np.asarray(a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64)
     return np.asarray(a @ b)
@@ -25,9 +25,9 @@ class MatMul(Primitive):
     """A batched GEMM: (*batch, rows, depth) times (*batch, depth, columns). Other libraries call these M, K and N."""
 
     scores: bool = False
-    """Whether a pass has found it to be the QKᵀ of an `Attention`, whose kernel reads the keys as they lie."""
+    """Whether this is the QKᵀ of an `Attention`, whose kernel reads the keys in whatever layout they have."""
     packed: bool = False
-    """Whether its operands are `Words`, each with four values of k."""
+    """Whether the operands are `Words`, each of which holds four values of k."""
     rounds_weights: bool = False
     """Whether a kernel may round its right side, which is dequantised, to fp16 (passes/quantized/fp16_tiles.py)."""
 
@@ -75,10 +75,10 @@ class Attention(Primitive):
     zeroes_nan: bool = False
     """Whether a row of the softmax that is NaN becomes zeros, as PyTorch exports it."""
     parts: int = 0
-    """Unless it is 0, the keys are cut into so many parts of `part_length`, and a result is given for each.
+    """If not 0, the keys are cut into this many parts of `part_length`, and each part gives a partial result.
 
-    That has an axis for the parts before the features. It is not normalised, and has two features more: the highest
-    logit, or the lowest float if that is higher, and the sum of the exponentials relative to that.
+    The result then has an axis for the parts before the features, and is not normalised. It has two features more: the
+    highest logit, or the lowest float if that is higher, and the sum of the exponentials relative to that logit.
     """
 
     role = Role.CORE
@@ -119,7 +119,7 @@ class Attention(Primitive):
 
 @dataclass(frozen=True)
 class Convolution(Primitive):
-    """(batch, channels, *space), already padded, with filters (outputs, channels / groups, *window).
+    """Convolves padded images (batch, channels, *space) with filters (outputs, channels / groups, *window).
 
     Only the host evaluates it as it is. For a device, passes/im2col.py makes it a matmul.
     """
@@ -154,6 +154,6 @@ class Convolution(Primitive):
         return None if batch.sources[0] in (None, 0) and batch.sources[1] is None else "slides along the batch"
 
     def scratch(self, node: Node) -> Size:
-        """NumPy also copies out the windows."""
+        """Counts the windows too, which NumPy copies out."""
         batch, _, *positions = node.shape
         return (node.count + product([batch, *positions, self.groups, *node.inputs[1].shape[1:]])) * node.dtype.itemsize

@@ -17,6 +17,8 @@ Corner: TypeAlias = tuple[int, ...]
 
 
 class Movement(Primitive):
+    """The base of the primitives that do no arithmetic, and so give the same bits on every device."""
+
     only_moves = True
 
     @property
@@ -82,7 +84,7 @@ class View(Movement):
 
 @lru_cache(maxsize=1024)
 def _walking_order(walks: tuple[Walk | None, ...], order: tuple[int, ...]) -> tuple[int, ...]:
-    """The axes of a view, from the one that takes the longest steps through its input's memory."""
+    """Sorts the axes of a view by the length of their steps through the input's memory, longest first."""
     place = [(order.index(walk.axis), -abs(walk.step)) if walk else (-1, 0) for walk in walks]
     return tuple(sorted(range(len(walks)), key=place.__getitem__))
 
@@ -128,7 +130,7 @@ class FoldBarrier(Reshape):
     """An identity that stops constant folding. So quantised weights stay packed on the device."""
 
     accuracy_level: int = 0
-    """For codes, what their model lets a matmul round its other operand to: fp16 at 2, bfloat16 at 3 and bytes at 4."""
+    """For quantised codes, what a matmul may round its other side to: fp16 at 2, bfloat16 at 3, and bytes at 4."""
 
     foldable = False
 
@@ -166,7 +168,7 @@ class Pad(Movement):
     starts: Shape
     fill: Scalar
     _spelling: str = field(init=False, repr=False)
-    """It tells a fill of -0.0 from one of 0.0, which compare as equal."""
+    """The fill's `repr`, which tells -0.0 from 0.0 although the two compare as equal."""
 
     role = Role.INLINE
 
@@ -296,23 +298,25 @@ class Words(Movement):
 
 
 def broadcasts(node: Node) -> bool:
+    """Whether a value is a view that repeats elements along some axis."""
     view = node.primitive
     return isinstance(view, View) and any(not w and size != 1 for w, size in zip(view.walks, node.shape, strict=True))
 
 
 def slides(node: Node) -> bool:
-    """Whether it is a view of windows, in which two axes walk along one of its input's."""
+    """Whether a value is a view in which two axes walk along one of the input's, as in windows or a split axis."""
     axes = [walk.axis for walk in node.primitive.walks if walk] if isinstance(node.primitive, View) else []
     return len(set(axes)) < len(axes)
 
 
 def row_major(node: Node) -> bool:
+    """Whether a value's preferred order of axes is row-major, ignoring axes of size 1."""
     axes = [axis for axis in node.order if node.shape[axis] != 1]
     return axes == sorted(axes)
 
 
 def inherited_order(inputs: Sequence[Node], rank: int) -> tuple[int, ...]:
-    """The order of the first input that has an unusual one, such as channels last."""
+    """Returns the order of the first input that has an unusual one, such as channels last, or else row-major."""
     usual = tuple(range(rank))
     for x in inputs:
         if not (x.order == usual or x.folded or broadcasts(x) or row_major(x)):
@@ -321,5 +325,6 @@ def inherited_order(inputs: Sequence[Node], rank: int) -> tuple[int, ...]:
 
 
 def _keeps_rows(node: Node, batch: Batch) -> bool:
+    """Whether the batch's axis is as long in the value as in its first input."""
     axis, source = batch.axis, batch.sources[0]
     return axis is not None and source is not None and node.shape[axis] == node.inputs[0].shape[source]

@@ -45,7 +45,7 @@ Epoch.current = Epoch(0)
 
 
 class Parameter:
-    """A weight that can be replaced. It copies a writeable array, and keeps a read-only one as it is.
+    """A weight that can be replaced. A writeable array is copied, and a read-only one is kept as it is.
 
     Whoever changes a read-only array by other means must do so between runs, and then call `replace`.
     """

@@ -1,4 +1,4 @@
-"""Primitives that fold along axes: reductions, softmax, and the running fold of a scan."""
+"""Primitives that combine elements along axes: reductions, softmax and prefix scans."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,20 +15,24 @@ from lahar.graphs.ir.sizes import Shape, Size, Sizes
 
 
 def identity_of(function: str, dtype: DType) -> Scalar:
-    """The value that add, multiply, maximum or minimum leaves any other unchanged by."""
+    """Returns the identity element of add, multiply, maximum or minimum."""
     if function in ("add", "multiply"):
         return int(function == "multiply")
     return extremes(dtype)[function == "minimum"]
 
 
 def _accumulator(function: str, dtype: DType) -> DType:
-    """NumPy sums pairwise only along a contiguous axis. Elsewhere narrow floats would lose their small terms."""
+    """Returns the type that NumPy should accumulate in.
+
+    Floats are summed in float64, since NumPy sums pairwise only along a contiguous axis, and would elsewhere lose small
+    terms.
+    """
     return np.dtype(np.float64) if dtype.kind == "f" and function == "add" else dtype
 
 
 @dataclass(frozen=True)
 class Reduce(Primitive):
-    """Reduces `axes` with add, multiply, maximum or minimum. They stay, with size 1."""
+    """Reduces `axes` with add, multiply, maximum or minimum. The axes stay in the shape, with size 1."""
 
     function: str
     axes: tuple[int, ...]
@@ -68,7 +72,7 @@ class Reduce(Primitive):
 
 @dataclass(frozen=True)
 class Softmax(Primitive):
-    """If it is `zero_if_masked`, a row that is all -inf gives zeros and not NaN."""
+    """The softmax over `axes`. With `zero_if_masked`, a row that is all -inf gives zeros and not NaN."""
 
     axes: tuple[int, ...]
     zero_if_masked: bool = False
@@ -113,7 +117,10 @@ class Scan(Primitive):
     role = Role.CORE
 
     def may_regroup(self, dtype: DType) -> bool:
-        """A product of floats may not: a part of 0, 2, 2, 2… overflows by itself, and 0 times that is NaN."""
+        """Whether the scan may be computed in chunks.
+
+        A product of floats may not: a later chunk of 0, 2, 2, 2… overflows by itself, and 0 times infinity is NaN.
+        """
         return self.function != "multiply" or dtype.kind != "f"
 
     @property

@@ -13,7 +13,7 @@ from lahar.graphs.ir.sizes import Size, Sizes
 
 @dataclass(frozen=True)
 class Scatter(Primitive):
-    """From data, int32 indices and updates, the data with result[indices[i, j], j] = updates[i, j], for any `axis`.
+    """Takes data, int32 indices and updates, and sets data[indices[i, j], j] = updates[i, j], along any `axis`.
 
     The updates are applied in their order, with `function` or else by replacing, so a repeated index gives the same
     bits on every device. A negative index skips its update. The data may come in any shape that has the result's

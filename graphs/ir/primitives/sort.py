@@ -73,7 +73,7 @@ class Merge(Primitive):
         return replace(self, output=0)
 
     def blocks(self, length: Size) -> tuple[Size, Size]:
-        """How many blocks an axis has, and the length of one."""
+        """Returns how many blocks an axis of this length has, and the length of one block."""
         return (ceil_div(length, self.run * self.fan_in), self.run * self.fan_in) if self.fan_in else (1, length)
 
     def shape(self, inputs: Sequence[Node]) -> Shape:

@@ -18,7 +18,7 @@ _hidden = ContextVar("hidden", default=False)
 
 @contextmanager
 def hiding_parameters() -> Iterator[None]:
-    """Inside this block, to look at a parameter's contents raises `ParameterRead`."""
+    """Inside this block, reading a parameter's contents raises `ParameterRead`."""
     token = _hidden.set(True)
     try:
         yield
@@ -52,17 +52,17 @@ class InputShard(Input):
 @dataclass(frozen=True, eq=False)
 class Constant(Movement):
     source: Array | Parameter = field(repr=False)
-    """For telling constants apart. Its contents are to be had from `array`."""
+    """The array or parameter, which identifies the constant. Read the contents through `array`."""
     identity: str
-    """Equal for two constants of one graph only if their contents are."""
+    """Text that is equal for two constants of one graph only if their contents are."""
     by_name: bool = field(default=False, repr=False)
-    """Whether the identity is its name in the graph. If not, it is a hash of the contents."""
+    """Whether `identity` comes from the constant's name in its graph. If not, it is a hash of the contents."""
 
     role = Role.SUPPLIED
 
     @property
     def array(self) -> Array:
-        """The one way to its contents, so that no program depends on a parameter's unawares."""
+        """The contents. Every read goes through here, so that no program depends on a parameter's contents unawares."""
         if isinstance(self.source, Parameter):
             if _hidden.get():
                 raise ParameterRead(self.identity)
@@ -102,7 +102,7 @@ class SizeData(Movement):
 
 
 class Iota(Movement):
-    """0, 1, 2 and so on."""
+    """The vector 0, 1, 2 and so on."""
 
     role, only_moves = Role.FREE, False
 

@@ -18,7 +18,7 @@ from lahar.graphs.ir.primitives.base import Batch, Node, Primitive, Role
 from lahar.graphs.ir.sizes import Shape, Size, Sizes
 
 POINTS = {2: (0, 1, -1), 4: (0, math.sqrt(0.5), -math.sqrt(0.5), math.sqrt(2), -math.sqrt(2))}
-"""For each m. Those for 4 lie nearer to ±1 than the usual ±1 and ±2, and so lose fewer bits."""
+"""The interpolation points for each m. Those for 4 are nearer to ±1 than the usual ±1 and ±2, and lose fewer bits."""
 
 
 class Matrices(NamedTuple):
@@ -55,7 +55,7 @@ class Winograd(Primitive):
 
 
 class WinogradInput(Winograd):
-    """From (batch, height, width, channels), padded to whole tiles, to ((m + 2)², batch, down, across, channels)."""
+    """Transforms padded images (batch, height, width, channels) to ((m + 2)², batch, down, across, channels)."""
 
     def shape(self, inputs: Sequence[Node]) -> Shape:
         batch, height, width, channels = inputs[0].shape
@@ -71,10 +71,10 @@ class WinogradInput(Winograd):
 
 
 class WinogradOutput(Winograd):
-    """The other way, from the matmul's products to (batch, height, width, outputs). The last tiles may be cut short.
+    """Transforms the matmul's products back to (batch, height, width, outputs). The last tiles may be cut short.
 
-    Its other inputs are the padded image, as `WinogradInput` takes that, and the filters (channels, 3, 3, outputs). The
-    result is their convolution, which a kernel sums directly where the products are not precise enough to give it.
+    The other inputs are the same padded image that `WinogradInput` takes, and the filters (channels, 3, 3, outputs).
+    The result is their convolution, which a kernel sums directly where the products are not precise enough to give it.
     """
 
     def shape(self, inputs: Sequence[Node]) -> None:

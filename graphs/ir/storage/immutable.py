@@ -13,7 +13,7 @@ class Sealed:
 
 
 class SealedArray(Sealed, np.ndarray[Any, Any]):
-    """Its maker fills it once, and hands out only views, which NumPy refuses to make writeable."""
+    """An array that its maker fills once. The maker hands out only views, which NumPy refuses to make writeable."""
 
 
 def owners(array: Array) -> Iterator[Any]:

@@ -47,10 +47,10 @@ class _FileCopy(SealedArray):
 
 
 class MappedFile(Sealed, mmap.mmap):
-    """A read-only mapping, which remembers how its file was."""
+    """A read-only mapping of a file, which remembers enough to tell whether the file has changed since."""
 
     stamp: str
-    """Equal, in any process, only for the same contents."""
+    """Text that identifies the file's contents, in any process."""
     address: int
     is_doubtful = False
     """Whether the file was moved or relabelled, which could hide a write. Later reads must stay out of the cache."""
@@ -151,7 +151,7 @@ def _hashes_of(data: Array) -> list[bytes]:
 
 
 def file_contents(path: Path, *, may_map: bool = True) -> memoryview:
-    """A file's bytes, read-only. They are mapped if the file is large."""
+    """Returns a file's bytes, read-only. A large file is mapped."""
     status = path.stat()
     if may_map and status.st_size >= SMALLEST_MAPPING:
         return memoryview(MappedFile(path))
@@ -164,7 +164,7 @@ def _address(array: Array) -> int:
 
 
 def file_of(array: Array) -> MappedFile | None:
-    """The mapping that an array is a view of, if there is one."""
+    """Returns the mapping that an array is a view of, if there is one."""
     for owner in owners(array):
         if isinstance(owner, MappedFile):
             return owner
@@ -185,7 +185,7 @@ def place_in_file(array: Array) -> tuple[str, int] | None:
 
 
 def is_readable(array: Array) -> bool:
-    """False if the array is mapped from a file that has changed."""
+    """Whether an array can still be read, which it cannot if it is mapped from a file that has changed."""
     try:
         if file := file_of(array):
             file.check()
@@ -195,7 +195,7 @@ def is_readable(array: Array) -> bool:
 
 
 def in_memory(array: Array) -> Array:
-    """The array itself or, if it is mapped, a read-only copy with the same strides."""
+    """Returns the array itself or, if it is mapped, a read-only copy with the same strides."""
     if (file := file_of(array)) is None or not array.size:
         return array
     (low, high), start = byte_bounds(array), file.address
@@ -232,6 +232,6 @@ def copy_into(destination: Array, array: Array) -> None:
 
 
 def pieces(array: Array) -> Iterator[memoryview]:
-    """An array's bytes in row-major order, a few megabytes at a time."""
+    """Yields an array's bytes in row-major order, a few megabytes at a time."""
     data = (array if array.flags.c_contiguous else in_memory(array)).ravel().view(np.uint8)
     return (in_memory(data[start : start + PIECE_BYTES]).data for start in range(0, data.size, PIECE_BYTES))

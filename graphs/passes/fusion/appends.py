@@ -10,7 +10,7 @@ from lahar.graphs.passes.fusion.groups import bindings
 
 
 def join_appends(steps: Sequence[Step], target: Target) -> list[Step]:
-    """A scatter whose result no step has read yet is put off until the next one like it."""
+    """Joins pairs of scatters. A scatter whose result no step has read yet is put off until the next one like it."""
     readers = Counter(x for step in steps for x in step.operands)
     joined: dict[Step, None] = {}
     waiting: dict[Hashable, Step] = {}
@@ -31,7 +31,10 @@ def join_appends(steps: Sequence[Step], target: Target) -> list[Step]:
 
 
 def _fits(step: Step, target: Target) -> bool:
-    """A scatter may reach all over its result, so the two share the spare bindings. Larger pools stay apart."""
+    """Whether a joined step fits the bindings.
+
+    A scatter may reach all over its result, so the two share the spare ones.
+    """
     each = 1 + (target.bindings - target.max_operands - 1) // 2
     return bindings(step.tensors, target) <= target.max_operands + 1 and all(
         x.count * x.dtype.itemsize <= each * target.binding_bytes for x in step.results

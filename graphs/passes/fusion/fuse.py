@@ -63,11 +63,11 @@ MOST_PROLOGUE_USES = 8
 
 FEW_ELEMENTS, FEW_MEMBERS = 4096, 32
 TWINS_OPERANDS = 7
-"""With fewer bindings, twins could leave no room for the codes and scales of quantised weights."""
+"""The fewest operands that a device must allow for twins, so that quantised weights' codes and scales still fit."""
 
 
 def fuse(results: Sequence[Value], target: Target) -> list[Step]:
-    """The steps that store `results`, in an order that works."""
+    """Returns the steps that store `results`, each after the steps that it reads."""
     order = toposort(results, lambda value: is_literal(value) or (value.folded and not is_view(value)))
     fusion = _Fusion(Survey(order, results, target), target)
     for value in reversed(order):
@@ -90,6 +90,8 @@ def _is_supplied(value: Value) -> bool:
 
 
 class _Fusion:
+    """Grows steps backwards from the results. The top of this file describes its state and its invariants."""
+
     def __init__(self, survey: Survey, target: Target) -> None:
         self.groups: dict[Value, Group] = {}
         self._survey, self._target = survey, target
@@ -99,7 +101,7 @@ class _Fusion:
         self._operands = Operands(survey)
 
     def place(self, value: Value) -> None:
-        """Decides whether a value is stored. All its readers have been placed."""
+        """Decides whether a value is stored or inlined. All its readers must have been placed."""
         uses, role = list(self._uses.pop(value, ())), value.primitive.role
         if is_literal(value) or _is_supplied(value):
             return
@@ -129,7 +131,7 @@ class _Fusion:
         self._pass_to_inputs(value, uses)
 
     def _store(self, value: Value) -> Group:
-        """Starts a step for a value, unless another result of the same call has one."""
+        """Returns a new group for a value that is stored, or the group of another result of the same call."""
         group = Group([], self._operands.of(value))
         if value.primitive.role is Role.STORED:
             shared = self._calls.setdefault((value.primitive.call, value.inputs), group)
@@ -139,6 +141,7 @@ class _Fusion:
         return group
 
     def _pass_to_inputs(self, value: Value, uses: list[Use]) -> None:
+        """Notes, for each input of a value, which groups now read that input and by which path."""
         primitive = value.primitive
         for position, x in enumerate(value.inputs):
             # Looking indices up in a vector is as elementwise as any function of them.
@@ -149,22 +152,24 @@ class _Fusion:
                 self._uses[x][Use(use.group, path, use.repeats_work or _rereads(value, position, use.group))] = None
 
     def _has_room(self, group: Group, value: Value) -> bool:
+        """Whether a group can take one more value, within the limits on its members and its bindings."""
         needed = bindings(self._operands.after_inlining(value, group), self._target)
         return group.members < MOST_MEMBERS and needed + len(group.results) - 1 <= self._target.max_operands
 
     def _is_mask(self, value: Value, uses: list[Use]) -> bool:
+        """Whether a value is a mask that each of its readers had better compute for itself."""
         return value in self._survey.masks and all(
             (use.in_attention or use.takes_one_row) and self._has_room(use.group, value) for use in uses
         )
 
     def _is_shared_weight(self, value: Value, uses: list[Use]) -> bool:
-        """Whether only matmuls read these packed weights, as a sharded one's parts do. Each unpacks them for itself."""
+        """Whether a value is packed weights that only matmuls read, as a matmul's shards do. Each unpacks its own."""
         return value in self._survey.dequantized and all(
             use.in_matmul and self._has_room(use.group, value) for use in uses
         )
 
     def _can_inline(self, value: Value, uses: list[Use]) -> bool:
-        """Whether a value can be computed inside the step that reads it."""
+        """Whether a value can be computed inside the one step that reads it."""
         group, path, survey = uses[0].group, uses[0].path, self._survey
         if (
             value.primitive.role not in (Role.INLINE, Role.REDUCTION, Role.CORE)
@@ -201,7 +206,7 @@ class _Fusion:
         return _computes_each_element_once(uses) or _is_cheaper_than_a_step(value, uses)
 
     def _is_prologue(self, value: Value, uses: list[Use]) -> bool:
-        """Whether it is part of the norm of a matmul's one row, and each workgroup had better compute it again."""
+        """Whether a value is part of the norm of a matmul's one row, which each workgroup had better compute again."""
         group, survey, target = uses[0].group, self._survey, self._target
         assert group.core is not None
         only_summed = all(use.path and use.path[-1] in survey.rows for use in uses)
@@ -219,7 +224,7 @@ class _Fusion:
         )
 
     def _follows_stored_value(self, value: Value, depth: int = LONGEST_PATH) -> bool:
-        """Whether it could only be an epilogue of what others read too, as a norm's square of a residual sum."""
+        """Whether each core behind a value is stored anyway, as a residual sum is before a norm squares it."""
         sources = [x for x in value.inputs if x in self._survey.epilogues]
         return isinstance(value.primitive, Map) and all(
             x in self._uses or x in self._reduced or (depth > 0 and self._follows_stored_value(x, depth - 1))
@@ -227,7 +232,7 @@ class _Fusion:
         )
 
     def _leads_to_twin(self, value: Value, uses: list[Use]) -> bool:
-        """Whether it is a twin of the step's matmul, or that twin's share of the epilogue."""
+        """Whether a value is a twin of the step's matmul, or that twin's share of the epilogue."""
         group, twin, target = uses[0].group, self._survey.epilogues[value], self._target
         assert group.core is not None
         is_alike = twin.primitive == group.core.primitive and twin.primitive in (MatMul(), QuantizingMatMul())
@@ -248,6 +253,7 @@ class _Fusion:
         return target.subgroup_is_simd or (target.runs_kernels and twin.shape[-2] <= GEMV_ROWS)
 
     def _shares_rows(self, rows: Rows, uses: list[Use]) -> bool:
+        """Whether a reduction over these rows can join the step, which must have no core or the same rows."""
         group = uses[0].group
         if group.core is not None and (
             self._survey.rows.get(group.core) != rows or group.reductions >= MOST_REDUCTIONS
@@ -265,20 +271,20 @@ class _Fusion:
 
 
 def _computes_each_element_once(uses: list[Use]) -> bool:
-    """Whether each element is wanted once, or once for each pass of a reduction."""
+    """Whether inlining would compute each element once, or once for each pass of a reduction."""
     routes = {tuple(x for x in use.path if not isinstance(x.primitive, Reduce)) for use in uses}
     return len(routes) == 1 and not any(use.repeats_work for use in uses)
 
 
 def _is_cheaper_than_a_step(value: Value, uses: list[Use]) -> bool:
-    """Whether it is light arithmetic on a few numbers, such as a quantiser's scales, outside any inner loop."""
+    """Whether a value is cheap arithmetic on a few numbers, such as a quantiser's scales, outside any inner loop."""
     few = isinstance(value.count, int) and value.count <= FEW_ELEMENTS
     in_loop = any(x.primitive.role not in (Role.FREE, Role.INLINE) for use in uses for x in use.path)
     return few and is_map_of(value, CHEAP_FUNCTIONS) and not in_loop and uses[0].group.members < FEW_MEMBERS
 
 
 def _suits_a_prologue(matmul: Value, target: Target) -> bool:
-    """Whether it multiplies one row by few constant weights. Kernels give a prologue's sums to the left side alone.
+    """Whether a matmul multiplies one row by few constant weights. Only its left side may use a prologue's sums.
 
     A prologue adds about half a multiply-add for each weight, which must cost less than the dispatch that it saves.
     """
@@ -290,13 +296,13 @@ def _suits_a_prologue(matmul: Value, target: Target) -> bool:
 
 
 def _scales_an_input(value: Value) -> bool:
-    """As exporters scale the keys of cross-attention, which are fed."""
+    """Whether a value is a feed or a weight times a literal, as exporters scale the keys of cross-attention."""
     sources = [x for x in map(without_views, value.inputs) if not is_literal(x)]
     return value.primitive == Map("multiply") and len(sources) == 1 and _is_supplied(sources[0])
 
 
 def _rereads(value: Value, position: int, group: Group) -> bool:
-    """As its primitive says, but for two cases that make rotary embeddings free."""
+    """Returns what `Primitive.rereads` says, except in two cases that let rotary embeddings be inlined."""
     if value is group.second_core and group.is_decoding and position == 0:
         return False  # A few queries are loaded once, before the loop over the keys.
     if isinstance(value.primitive, Concat) and value.inputs[position].primitive == Map("negative"):
@@ -316,4 +322,5 @@ def _leads_to_logits(value: Value, use: Use) -> bool:
 
 
 def _rearrangements(path: Path) -> Path:
+    """Returns the start of a path, for as long as it only rearranges elements."""
     return tuple(takewhile(rearranges, path))

@@ -20,7 +20,7 @@ class Group:
     operands: set[Value]
     members: int = 1
     reductions: int = 0
-    """How many reductions it holds. A core of any other kind counts as one too."""
+    """How many reductions the group holds. A core of any other kind counts as one too."""
     core: Value | None = None
     path: Path = ()
     second_core: Value | None = None
@@ -36,7 +36,7 @@ class Group:
 
     @property
     def is_decoding(self) -> bool:
-        """Whether it is the attention of a few queries."""
+        """Whether the group's core is the attention of a few queries."""
         return self.core is not None and self.is_attention and are_few_queries(self.core.shape[-2])
 
 
@@ -61,6 +61,7 @@ class Use(NamedTuple):
 
     @property
     def takes_one_row(self) -> bool:
+        """Whether the reader takes a single row or column of the value, and so computes little of it."""
         return not self.repeats_work and any(is_view(x) and 1 in x.shape[-2:] for x in self.path)
 
 
@@ -72,7 +73,7 @@ class Operands:
         self._found: dict[Value, set[Value]] = {}
 
     def of(self, value: Value) -> set[Value]:
-        """What a value reads, beneath the views and the scalars that each reader computes for itself."""
+        """Returns what a value reads, beneath the views and the scalars that each reader computes for itself."""
         if (found := self._found.get(value)) is not None:
             return found
         found = self._found[value] = set()
@@ -86,15 +87,15 @@ class Operands:
         return found
 
     def after_inlining(self, value: Value, group: Group) -> set[Value]:
-        """What a group would read if it computed a value itself."""
+        """Returns what a group would read if it computed a value itself."""
         return group.operands - {value} | self.of(value)
 
     def unpacked(self, operands: set[Value]) -> set[Value]:
-        """The same, with the codes, scales and zero points in place of the weights that a matmul makes of them."""
+        """Returns the operands with codes, scales and zero points in place of the weights that a matmul dequantises."""
         dequantized = self._survey.dequantized
         return set[Value]().union(*(self.unpacked(self.of(x)) if x in dequantized else {x} for x in operands))
 
 
 def bindings(tensors: Iterable[Value], target: Target) -> int:
-    """How many they take. A gather may reach all over a weight, so one past the binding limit takes several."""
+    """Returns how many bindings these tensors take. A weight past the binding limit takes several, for a gather."""
     return sum(1 + (int(x.count) * x.dtype.itemsize - 1) // target.binding_bytes if x.folded else 1 for x in tensors)

@@ -1,4 +1,4 @@
-"""The forward half of fusion, which notes what follows from what."""
+"""The forward half of fusion, which classifies each value by what it is computed from."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -25,6 +25,7 @@ from lahar.graphs.ir.values import Value, toposort
 from lahar.graphs.passes.matmul import DEQUANTIZING
 
 LONGEST_PATH = 6
+"""The most views that fusion looks through. A longer chain would make the index arithmetic too long."""
 MOST_INDEX_OPERATIONS = 4
 MOST_SCALAR_OPERATIONS = 8
 
@@ -36,7 +37,7 @@ _ON_POOLED = {"multiply", "where", "cast"}
 
 
 class Rows(NamedTuple):
-    """What a step's reductions have in common."""
+    """What the reductions of one step have in common: their input's shape, and the axes that they reduce."""
 
     shape: Shape
     axes: tuple[int, ...]
@@ -49,23 +50,29 @@ class Survey:
         self.stored = set(results)
         """The values that must be stored, whoever reads them."""
         self.rows: dict[Value, Rows] = {}
-        """The reductions, and the values computed from them once a row."""
+        """The reductions, and the values that are computed from them once for each row."""
         self.epilogues: dict[Value, Value] = {}
-        """The cores, and the values that follow from one with no reduction since, each with the last such core."""
+        """Maps each core, and each value that follows from one with no reduction since, to the last such core."""
         self.norms: set[Value] = set()
         """The sums of a whole tensor, and what follows from those by a norm's arithmetic."""
         self.pooled: set[Value] = set()
-        """A state's rows, and those scaled or masked. Attention works them out as it loads them."""
+        """A state's rows, also when scaled or masked. Attention computes these as it loads them."""
         self.dequantized: set[Value] = set()
-        """The values that follow from packed or indexed weights alone. A matmul works them out as it loads them."""
+        """The values that follow from packed or indexed weights alone. A matmul computes these as it loads them."""
         self.codes: set[Value] = set()
-        """Those of them that are never stored, since a matmul's kernel multiplies the codes themselves."""
+        """The dequantised values that are never stored, since a matmul's kernel multiplies their codes directly."""
         self.indices: dict[Value, int] = {}
-        """Integers that follow from sizes and positions alone, in so many operations. Each reader computes them."""
+        """Integers that follow from sizes and positions alone, with their count of operations.
+
+        Each reader computes them.
+        """
         self.scalars: dict[Value, int] = {}
-        """Single numbers that follow from one other, in so many light operations. Each reader computes them too."""
+        """Single numbers that follow cheaply from one other, with their count of operations.
+
+        Each reader computes them.
+        """
         self.masks: set[Value] = set()
-        """Matrices that follow from rows and columns by light operations. Attention computes them itself."""
+        """Matrices that follow from row and column vectors by cheap functions. Attention computes these itself."""
 
         values = [value for value in order if not value.folded]
         self._find_dequantized(values if target.runs_kernels else ())
@@ -79,7 +86,7 @@ class Survey:
         self._find_masks([value for value in values if is_map_of(value, _ON_MASKS)])
 
     def broadcasts_rows(self, value: Value) -> bool:
-        """Whether it repeats each row's number along that row."""
+        """Whether a value repeats each row's reduced number along that row."""
         if not isinstance(view := value.primitive, View) or not (rows := self.rows.get(value.inputs[0])):
             return False
         walks = tuple(None if size == 1 else Walk(axis) for axis, size in enumerate(value.inputs[0].shape))
@@ -131,7 +138,7 @@ class Survey:
                 self.pooled.add(value)
 
     def _find_stored(self, values: Sequence[Value]) -> None:
-        """Also cuts long chains of views, whose index arithmetic would grow without bound."""
+        """Marks what is overwritten or read by a user's kernel, and cuts chains of views at `LONGEST_PATH`."""
         depths: dict[Value, int] = defaultdict(int)
         for value in values:
             if (position := value.primitive.overwrites) is not None:

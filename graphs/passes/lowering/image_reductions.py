@@ -1,7 +1,7 @@
-"""Reduces a channels-last picture of any size row by row, and then over its rows.
+"""Reduces a channels-last image of a free size along each row first, and then over its rows.
 
-Reduced at once, it would give work to only as many lanes as it has channels. And a large one would be split in any
-case (splitting.py), so that a new size could need new kernels.
+A single reduction would give work to only as many lanes as the image has channels. And splitting.py would split that of
+a large image in any case, so that a new size could need new kernels.
 """
 
 from lahar.graphs.ir.arrays import reduce

@@ -33,7 +33,7 @@ def lower_linear_attention(results: Sequence[Value], target: Target) -> list[Val
 
 
 def _chunk_length(primitive: LinearAttention, inputs: Sequence[Value], target: Target) -> int:
-    """How many tokens one dispatch takes. A workgroup touches all of them, so they must fit one binding.
+    """Returns how many tokens one dispatch takes. A workgroup touches all of them, so they must fit one binding.
 
     The operands may all be slices of one tensor, with padded rows. A tensor that is reached by address has no limit.
     """
@@ -46,7 +46,10 @@ def _chunk_length(primitive: LinearAttention, inputs: Sequence[Value], target: T
 
 
 def _in_chunks(primitive: LinearAttention, inputs: Sequence[Value], target: Target) -> list[Value]:
-    """Each chunk starts from the last state of the one before it."""
+    """Returns both results, computed a chunk of tokens at a time.
+
+    Each chunk starts from the state of the one before.
+    """
     state, *series = inputs
     tokens, length = series[0].shape[1], _chunk_length(primitive, inputs, target)
     if len(inputs) + 2 > target.bindings:

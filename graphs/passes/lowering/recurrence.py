@@ -21,12 +21,12 @@ def prepare_recurrence(value: Value, context: Context) -> Value | None:
 
 
 def panel_width(target: Target) -> int:
-    """How many units' weights are stored together. A workgroup has this many lanes, or a multiple of that."""
+    """Returns how many units' weights are stored together. A workgroup has this many lanes, or a multiple of it."""
     return target.subgroup if target.subgroup_is_simd else 64
 
 
 def _in_panels(weights: Value, target: Target) -> Value:
-    """The same weights, stored so that the lanes of a panel read one straight run for each gate.
+    """Returns the same weights, stored so that the lanes of a panel read one straight run for each gate.
 
     Where a lane loads four elements at once, those are four terms of its own sum.
     """

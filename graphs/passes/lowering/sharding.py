@@ -48,10 +48,10 @@ from lahar.graphs.passes.lowering.slicing import (
 )
 
 MOST_SHARDS = 4096
-"""A value that would need more is left whole. It can then run only if it is never stored."""
+"""The most shards of one value. A value that would need more is left whole, and can run only if it is not stored."""
 
 PROGRESS = 0.9
-"""A halving must leave less than this part of what is too large. Smaller gains would take too many shards."""
+"""One half must keep less than this share of a step's excess. Smaller gains would take too many shards."""
 
 
 def shard(results: Sequence[Value], target: Target, shrink: int = 1) -> list[Value]:
@@ -263,7 +263,7 @@ def _corner_of(span: Span, corner: Corner) -> Corner:
 
 
 def _check_indices(value: Value) -> None:
-    """Shards are indexed from their own starts, but a graph's own indices have 32 bits."""
+    """Refuses a range or a gather that passes 32 bits. Sharding does not widen the graph's own indices."""
     match value.primitive:
         case Iota() if value.count > LARGEST_SIZE:
             count = value.count

@@ -31,6 +31,8 @@ from lahar.graphs.ir.values import Value, apply, cast, make, present, view, wher
 
 
 class Span(NamedTuple):
+    """A range of `length` elements along one axis."""
+
     axis: int
     start: Size
     length: Size
@@ -40,11 +42,11 @@ class Span(NamedTuple):
 
 
 Slice: TypeAlias = Callable[[Value, Span], Value]
-"""How the rules get a slice of an input."""
+"""The function through which the rules get a slice of an input. It may apply the rules again."""
 
 
 def slice_of(value: Value, span: Span, cut: Slice) -> Value | None:
-    """A slice of the value that does not depend on the whole of it, or None if the primitive has no such rule."""
+    """Returns a slice of the value that is computed from slices of its inputs, or None if no rule gives one."""
     (axis, start, length), inputs, last = span, value.inputs, value.rank - 1
     shape = replaced(value.shape, axis, length)
 
@@ -104,7 +106,7 @@ def slice_of(value: Value, span: Span, cut: Slice) -> Value | None:
 
 
 def contracted_axes(value: Value) -> list[int]:
-    """The axes of the first input that the value sums over, or picks from."""
+    """Returns the axes of the first input that the value sums over, or picks from."""
     match value.primitive:
         case Reduce(axes=axes):
             return list(axes)
@@ -116,7 +118,7 @@ def contracted_axes(value: Value) -> list[int]:
 
 
 def partial_result(value: Value, span: Span, cut: Slice) -> Value:
-    """The value as it would be if one of its `contracted_axes` had only this span."""
+    """Returns the value as it would be if one of its `contracted_axes` had only this span."""
     x = cut(value.inputs[0], span)
     match value.primitive:
         case MatMul():
@@ -127,7 +129,7 @@ def partial_result(value: Value, span: Span, cut: Slice) -> Value:
 
 
 def combined(value: Value, first: Value, second: Value, span: Span) -> Value:
-    """The value, from two partial results. The second is for `span`, and the first for all before it."""
+    """Returns the value from two partial results. The second is for `span`, and the first for all before that span."""
     match value.primitive:
         case Reduce(function):
             return apply(function, first, second)
@@ -139,7 +141,7 @@ def combined(value: Value, first: Value, second: Value, span: Span) -> Value:
 
 
 def cropped(value: Value, cut: Slice) -> Value:
-    """The same view, of only that part of its input which it shows."""
+    """Returns the same view, taken of only the part of its input that it shows."""
     if not isinstance(primitive := value.primitive, View):
         return value
     x, firsts, lasts = value.inputs[0], list(primitive.starts), list(primitive.starts)
@@ -155,12 +157,15 @@ def cropped(value: Value, cut: Slice) -> Value:
 
 
 def joined_along(parts: list[Value], axis: int) -> Value:
-    """One concatenation, however many of the parts are themselves concatenations along that axis."""
+    """Returns one flat concatenation, even if some parts are themselves concatenations along that axis."""
     return concat([x for part in parts for x in (part.inputs if part.primitive == Concat(axis) else [part])], axis)
 
 
 def _columns_of_stack(stack: Value, span: Span, cut: Slice) -> Value | None:
-    """For a view that splits packed weights' first axis into matrices and their columns, a span of those columns."""
+    """Slices the columns of a stack of packed matrices, whose rows in memory are every matrix's columns in turn.
+
+    Returns None unless `stack` is a view that splits its input's first axis into the matrices and the span's axis.
+    """
     assert isinstance(stack.primitive, View)
     (rows,), walks, (matrices, *_), columns = stack.inputs, stack.primitive.walks, stack.shape, stack.shape[span.axis]
     splits = [(axis, walk.step) for axis, walk in enumerate(walks) if walk and walk.axis == 0]
@@ -168,6 +173,7 @@ def _columns_of_stack(stack: Value, span: Span, cut: Slice) -> Value | None:
         return None
 
     def chosen(x: Value) -> Value | None:
+        """Returns x with only the rows that hold the span's columns, or None if its primitive mixes rows."""
         shape, primitive = replaced(x.shape, 0, matrices * span.length), x.primitive
         if isinstance(primitive, View) and primitive.walks[0] is None:
             return make(primitive, x.inputs, shape)
@@ -190,17 +196,20 @@ def _columns_of_stack(stack: Value, span: Span, cut: Slice) -> Value | None:
 
 
 def _overlap(span: Span, offset: Size, size: Size) -> Span | None:
-    """What a span covers of `size` elements from `offset` on, counted from there."""
+    """Returns the part of a span that covers `size` elements from `offset` on, counted from that offset."""
     start, end = max(span.start - offset, 0), min(size, span.start + span.length - offset)
     return Span(span.axis, start, end - start) if start < end else None
 
 
 def _reshaped(value: Value, span: Span, cut: Slice) -> Value | None:
-    """A reshape regroups runs of axes. A slice along the first axis of a run is one range of the run's elements."""
+    """Slices a reshape, if the span's axis is the first of a run of axes that the reshape regroups.
+
+    Such a slice is one range of the run's elements, in the input as in the result.
+    """
     x, axis = value.inputs[0], span.axis
 
     def boundary(end: int) -> int | None:
-        """The last place in the input's shape that has as many elements before it as `end` has in the value's."""
+        """Returns the last input axis that has as many elements before it as axis `end` of the value has, or None."""
         before = product(value.shape[:end])
         places = [n for n in range(x.rank + 1) if traced_value(product(x.shape[:n]) - before) == 0]
         return places[-1] if places and equal(product(x.shape[: places[-1]]), before) else None
@@ -211,7 +220,7 @@ def _reshaped(value: Value, span: Span, cut: Slice) -> Value | None:
     inner, row = product(value.shape[axis + 1 : end]), product(x.shape[first + 1 : source_end])
 
     def elements(start: Size, stop: Size) -> Value:
-        """A range of the run: part of one row, whole rows, or else first the one and then the other."""
+        """Returns a range of the run: part of one row, whole rows, or else a concatenation of those."""
         low, high = start // row, (stop + row - 1) // row
         aligned = equal(start, low * row), equal(stop, high * row)
         if all(aligned) or equal(high - low, 1):

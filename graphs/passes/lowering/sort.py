@@ -22,6 +22,7 @@ BITONIC_BLOCK = 1024
 """A GPU sorts this many elements in shared memory. With 64-bit keys and their places, that is 12 KiB."""
 
 FEW_UPDATES = 64
+"""A scatter whose lines have no more updates is not worth sorting."""
 
 
 def lower_sort(value: Value, context: Context) -> Value | None:
@@ -38,7 +39,7 @@ def lower_sort(value: Value, context: Context) -> Value | None:
 
 
 def sort_scatter(value: Value, context: Context) -> Value | None:
-    """One lane can apply all the updates of a line in order, but that leaves a GPU idle if there are few long lines."""
+    """Sorts a scatter's indices, so that each update gets a lane. With few long lines, a lane for each idles a GPU."""
     if not isinstance(scatter := value.primitive, Scatter) or not context.target.needs_many_workgroups:
         return None
     (data, indices, updates), axis = value.inputs, scatter.axis
@@ -74,9 +75,9 @@ def _merged(merge: Merge, columns: list[Value]) -> list[Value]:
 
 
 def _candidates(x: Value, keep: int, descending: bool, target: Target) -> tuple[Value, Value]:
-    """The keys and places of a few elements, in their first order, among which the first `keep` must be.
+    """Returns the keys and places of a few elements, in their original order, that include the best `keep`.
 
-    Each of those lies in one of the `keep` chunks whose best elements are best. Otherwise that many would beat it.
+    Each of the best lies in one of the `keep` chunks whose best elements are best. Otherwise that many would beat it.
     """
     length, chunk = x.shape[-1], 8
     while 2 * chunk * chunk * keep < length:
@@ -85,7 +86,7 @@ def _candidates(x: Value, keep: int, descending: bool, target: Target) -> tuple[
     (chosen,) = _merge_sort(_merge_sort([bests, _places(bests)], keep, target)[1:], None, target)
 
     def places() -> Value:
-        """Each reader gets a value of its own, which fusion inlines. One that two steps shared would be stored."""
+        """Makes the candidates' places anew for each reader, so that fusion inlines them and does not store them."""
         chunks = broadcast(insert_axis(chosen, x.rank), (*chosen.shape, chunk))
         return merge_axes(chunks * chunk + arange(chunk, fold=False), x.rank - 1, x.rank + 1)
 
@@ -98,7 +99,7 @@ def _places(x: Value) -> Value:
 
 
 def _keys(x: Value, descending: bool) -> Value:
-    """Integers that ascend in the order wanted. They make NaN, denormals and -0 sort alike on every device."""
+    """Returns integers that ascend in the order wanted. With them NaN, denormals and -0 sort alike on every device."""
     if x.dtype.itemsize < 4:
         x = cast(x, np.float32 if x.dtype.kind == "f" else np.int32)
     if x.dtype.kind == "f":

@@ -30,14 +30,14 @@ def split(value: Value, context: Context) -> Value | None:
 
 
 def concat_in_stages(parts: list[Value], axis: int, most: int) -> Value:
-    """A concatenation in which no step reads more than `most` parts."""
+    """Concatenates so that no step reads more than `most` parts."""
     while len(parts) > most:
         parts = [copy(concat(parts[start : start + most], axis)) for start in range(0, len(parts), most)]
     return concat(parts, axis)
 
 
 def _reduce_in_stages(fold: Reduce, x: Value) -> Value:
-    """Stages keep every loop short, give more invocations work, and lose less to rounding."""
+    """Reduces in stages, which keeps every loop short, gives more lanes work, and loses less to rounding."""
     axes = sorted(fold.axes, key=lambda axis: traced_value(x.shape[axis]))
     while product(x.shape[axis] for axis in axes) > LONGEST_REDUCTION:
         if x.shape[axes[-1]] > LONGEST_REDUCTION:
@@ -48,7 +48,7 @@ def _reduce_in_stages(fold: Reduce, x: Value) -> Value:
 
 
 def _scan_in_chunks(scan: Scan, x: Value, target: Target) -> Value:
-    """Reduce, then scan: each chunk starts from the scanned totals of the chunks before it."""
+    """Scans all chunks in parallel. Each chunk starts from the scanned totals of the chunks before it."""
     function, axis = scan.function, scan.axis
     if x.shape[axis] <= CHUNK:
         return make(scan, [x])
@@ -58,7 +58,7 @@ def _scan_in_chunks(scan: Scan, x: Value, target: Target) -> Value:
 
 
 def _scan_in_order(scan: Scan, x: Value, target: Target) -> Value:
-    """One piece after another, each from the last element of the one before it."""
+    """Scans one piece after another. Each piece starts from the last element of the piece before it."""
     axis, length = scan.axis, LONGEST_SERIAL_SCAN
     if x.shape[axis] <= length:
         return make(scan, [x])

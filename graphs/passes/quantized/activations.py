@@ -23,7 +23,7 @@ from lahar.graphs.passes.rewrite import Context
 BLOCK = QuantizingMatMul.BLOCK
 
 OPERANDS = 5
-"""The activations, the codes, their scales and zero points, and the indices of an indexed matmul."""
+"""The operands that the kernel needs: activations, codes, scales, zero points, and an indexed matmul's indices."""
 
 
 class BlockWeights(NamedTuple):
@@ -48,7 +48,7 @@ def quantize_activations(value: Value, context: Context) -> Value | None:
 
 
 def block_weights(b: Value) -> BlockWeights | None:
-    """A right side taken apart, if each `BLOCK` values of k have whole words of codes, one zero point and one scale."""
+    """Takes a right side apart, if each `BLOCK` values of k have whole words of codes, one zero point and one scale."""
     product = _source(b, b.rank - 2, BLOCK) if is_dequantized(b) else None
     if product is None or product.primitive != Map("multiply") or product.inputs[0].primitive != Map("subtract"):
         return None
@@ -68,7 +68,10 @@ def block_weights(b: Value) -> BlockWeights | None:
 
 
 def _source(x: Value, axis: int, run: int) -> Value | None:
-    """What lies beneath any views and indexing, if each aligned run along an axis is one along its last axis there."""
+    """Returns the value beneath any views and indexing, or None if they break up the runs along an axis.
+
+    Each aligned `run` of elements along `axis` of x must be an aligned run along the last axis of that value.
+    """
     if not multiple_of(x.shape[axis], run):
         return None
     if isinstance(x.primitive, IndexedWeights):

@@ -26,12 +26,12 @@ from lahar.graphs.passes.rewrite import Context
 
 
 def has_dot_products(target: Target) -> bool:
-    """Lavapipe offers the instruction too, but multiplies floats faster."""
+    """Whether integer dot products are worth using. Lavapipe offers the instruction, but multiplies floats faster."""
     return target.dot_products and not target.subgroup_is_simd
 
 
 def summed_axes(value: Value) -> Sequence[int]:
-    """Those of a matmul's or a convolution's weights."""
+    """Returns the axes of its weights that a matmul or a convolution sums over."""
     return [-2] if isinstance(value.primitive, MatMul) else range(1, value.rank)
 
 
@@ -55,7 +55,7 @@ def use_dot_products(value: Value, context: Context) -> Value | None:
 
 
 def _multiplied(value: Value, a: Value, b: Value, target: Target) -> Value:
-    """The same matmul or convolution, of signed bytes."""
+    """Returns the same matmul or convolution as `value`, of the signed bytes a and b."""
     if isinstance(convolution := value.primitive, Convolution):
         words = [_channels_in_words(a, convolution.groups), _channels_in_words(b, 1)]
         return as_matmul(make(convolution, words), target, MatMul(packed=True))
@@ -63,7 +63,7 @@ def _multiplied(value: Value, a: Value, b: Value, target: Target) -> Value:
 
 
 def _row_sums(value: Value, a: Value, target: Target) -> Value:
-    """What it would give if every weight were 1."""
+    """Returns what the matmul or convolution would give for the input a if every weight were 1."""
     shape = value.inputs[1].shape
     if not isinstance(convolution := value.primitive, Convolution):
         return _multiplied(value, a, full((*shape[:-1], 1), 1, np.int32), target)
@@ -72,7 +72,7 @@ def _row_sums(value: Value, a: Value, target: Target) -> Value:
 
 
 def _input_shift(a: Value) -> Value | None:
-    """Its zero point, as a signed byte, if it has only one."""
+    """Returns the input's zero point as a signed byte, or None unless it has just one."""
     if not byte_range(a):
         return None
     while is_view(a) or isinstance(a.primitive, Pad):
@@ -87,7 +87,10 @@ def _input_shift(a: Value) -> Value | None:
 
 
 def _shifted(a: Value, s: Value) -> Value:
-    """a + s. A constant zero point pads the bytes themselves, so that the layer before stores bytes and not int32."""
+    """Returns a + s.
+
+    A constant zero point pads the bytes themselves, so the layer before stores bytes and not int32.
+    """
     if not s.folded:
         return a + s
     moves = []
@@ -104,7 +107,7 @@ def _shifted(a: Value, s: Value) -> Value:
 
 
 def _weights_shift(b: Value, axes: Sequence[int]) -> Value | None:
-    """The smallest that will do for each column, if there is one."""
+    """Returns the smallest shift that brings each column into the range of a signed byte, or None if one has none."""
     least, most = -128 - reduce("minimum", b, axes), 127 - reduce("maximum", b, axes)
     return apply("minimum", apply("maximum", least, 0), most) if evaluate(least <= most).all() else None
 

@@ -24,7 +24,7 @@ from lahar.graphs.passes.matmul import GEMV_ROWS, is_dequantized, matrices_of
 from lahar.graphs.passes.rewrite import Context, SortedResults, rewriting
 
 ROW_LARGEST = 2.0**14
-"""A row's largest magnitude becomes this. All down to 2⁻²⁸ of it then keep 11 bits."""
+"""What a row's largest magnitude is scaled to. Elements down to 2⁻²⁸ of the largest then keep 11 bits."""
 
 WEIGHTS_RANGE = 2.0**-6, 2.0**15
 """Where a bound on the weights must lie. Smaller ones would lose bits as denormals, and larger ones could overflow."""
@@ -60,14 +60,14 @@ def _accuracy_level(weights: Value) -> int:
 
 
 def _scaled_rows(a: Value) -> tuple[Value, Value]:
-    """Rows that are stored as fp16, and their scales. A scale is a normal number, so an infinity stays one."""
+    """Returns the rows, scaled and stored as fp16, and their scales. Scales are normal, so an infinity stays one."""
     largest = reduce("maximum", apply("absolute", a), [-1])
     scales = apply("minimum", apply("maximum", largest, 2.0**-100), 2.0**127) * (1 / ROW_LARGEST)
     return cast(cast(a / scales, np.float16), np.float32), scales
 
 
 def _bound(x: Value) -> float:
-    """No element's magnitude is above it. Small codes are not read, but only their scales and zero points."""
+    """Returns an upper bound on a value's magnitudes. It reads scales and zero points, but not the small codes."""
     if x.dtype.itemsize == 1 and x.dtype != E8M0:
         return float(limits(x.dtype).max) if x.dtype in NARROW else 255
     match x.primitive:
@@ -83,7 +83,7 @@ def _bound(x: Value) -> float:
 
 
 def _folded(x: Value) -> Value:
-    """The same value with no fold barriers beneath it, so that the host can compute it."""
+    """Returns the same value with no fold barriers beneath it, so that the host can compute it."""
     if x.folded:
         return x
     primitive = Reshape() if isinstance(x.primitive, FoldBarrier) else x.primitive
@@ -92,6 +92,6 @@ def _folded(x: Value) -> Value:
 
 @assumable
 def _power_of_two_above(numbers: Array) -> float:
-    """Rounded up, so that most replacements of a parameter give the same answer."""
+    """Returns the largest magnitude, rounded up so that most replacements of a parameter give the same answer."""
     largest = max(float(numbers.max(initial=0)), -float(numbers.min(initial=0)))
     return 2.0 ** math.ceil(math.log2(largest)) if 0 < largest < math.inf else largest

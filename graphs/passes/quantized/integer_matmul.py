@@ -21,14 +21,19 @@ from lahar.graphs.passes.rewrite import Context, rewriting
 EXACT = 1 << 24
 
 MOST_ROUNDS = 8
-"""A matmul's pieces run one after another, each adding to the last. Past this many, each round runs several at once
-and stores all their results, so that the number of kernels does not grow with the depth."""
+"""The most pieces of a matmul that run one after another, each adding to the last.
+
+With more pieces, each round runs several at once, so that the number of kernels does not grow with the depth.
+"""
 
 MOVING = View | Reshape | Pad | Copy
 
 
 def byte_range(x: Value, depth: int = 16) -> tuple[int, int] | None:
-    """The least and the greatest of its elements, if they are bytes, perhaps less a zero point, in whatever type."""
+    """Returns the least and the greatest element of a value that is bytes, perhaps less a zero point, in any type.
+
+    Returns None for any other value.
+    """
     fixed = x.folded and not x.replaceable
     if x.dtype.name in ("int8", "uint8"):
         limits, known = np.iinfo(x.dtype), evaluate(x) if fixed and x.count != 0 else None
@@ -51,7 +56,7 @@ def byte_range(x: Value, depth: int = 16) -> tuple[int, int] | None:
 def multiply_in_floats(results: Sequence[Value], target: Target) -> list[Value]:
     @cache
     def floats(x: Value) -> Value:
-        """The cast goes beneath a convolution's windows, so that it is done once for each pixel."""
+        """Casts to float32 beneath any windows of a convolution, so that each pixel is cast only once."""
         if isinstance(x.primitive, MOVING):
             return make(x.primitive, [floats(x.inputs[0])], x.shape)
         return cast(x, np.float32)
@@ -77,7 +82,10 @@ def _in_pieces(floats: Callable[[Value], Value], value: Value, context: Context)
 
 
 def _longest_exact(weights: Value, largest: int) -> int:
-    """The depth of the fewest equal pieces that suit these very weights, most of which are far below the greatest."""
+    """Returns the depth of the longest equal pieces that sum exactly with these very weights, or 0 if none does.
+
+    Most weights are far below the greatest, so this often beats the bound from their range.
+    """
     sizes, depth = abs(evaluate(weights)), int(weights.shape[-2])
     for length in (depth // count for count in range(1, MOST_ROUNDS + 1) if depth % count == 0):
         if largest * int(np.add.reduceat(sizes, range(0, depth, length), -2, np.int64).max(initial=0)) <= EXACT:
@@ -86,7 +94,7 @@ def _longest_exact(weights: Value, largest: int) -> int:
 
 
 def _split_k(a: Value, b: Value, most: int) -> Value:
-    """One batched matmul over all the pieces, and their sum."""
+    """Multiplies in pieces of at most `most` values of k, as one batched matmul, and adds up the pieces as int32."""
     depth = a.shape[-1]
     if depth <= most:
         return cast(matmul(a, b), np.int32)

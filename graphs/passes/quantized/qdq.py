@@ -21,7 +21,7 @@ DEEPEST_WITHOUT_WRAPPING = 2**31 // 255**2
 """A longer sum might wrap in int32, which the graph's floats would not."""
 
 SCALES = 2.0**-40, 2.0**40
-"""Within these, no term or sum leaves the normal floats, in either form."""
+"""The range of scales within which no term or sum leaves the normal floats, in either form."""
 
 
 def multiply_codes(value: Value, context: Context) -> Value | None:
@@ -50,7 +50,7 @@ def multiply_codes(value: Value, context: Context) -> Value | None:
 
 
 def _without_scale(x: Value, depth: int = 8) -> tuple[Value, Value] | None:
-    """The integers, and the one constant that they were multiplied by."""
+    """Splits dequantised bytes into their integers and their one constant scale. Returns None for any other value."""
     if isinstance(x.primitive, MOVING) and not (isinstance(x.primitive, Pad) and x.primitive.fill != 0):
         inner = _without_scale(x.inputs[0], depth - 1) if depth else None
         return inner and (make(x.primitive, [inner[0]], x.shape), inner[1])
@@ -63,7 +63,7 @@ def _without_scale(x: Value, depth: int = 8) -> tuple[Value, Value] | None:
 
 
 def _in_int32(x: Value) -> Value:
-    """Bytes less a zero point, with the subtraction done in integers."""
+    """Returns the same bytes less a zero point, with the subtraction done in integers."""
     if x.dtype.kind in "iu":
         return cast(x, np.int32)
     inputs = [_in_int32(each) for each in x.inputs]

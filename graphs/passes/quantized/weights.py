@@ -41,16 +41,16 @@ F32 = np.dtype(np.float32)
 BLOCKS = 256, 128, 64, 32, 16
 
 Load = Callable[[Value], Value]
-"""From a constant with a row for each row of the weights, to those rows of it that are wanted, no longer folded."""
+"""A function that takes a constant with a row for each row of the weights, and gives the wanted rows, unfolded."""
 
 
 class Quantized(NamedTuple):
-    """The weights `codes * scales`, both of their shape. The codes are a narrow float, or integers in float32."""
+    """Weights as `codes * scales`, both in the weights' shape. The codes are a narrow float, or integers in float32."""
 
     codes: Value
     scales: Value
     working: DType = F32
-    """The float to which the graph rounds that."""
+    """The float type to which the graph rounds the product."""
 
 
 def keep_quantized(value: Value, context: Context) -> Value | None:
@@ -116,6 +116,7 @@ def _gathered(table: Value, indices: Value) -> Value | None:
 
 
 def as_quantized(x: Value, depth: int = 12) -> Quantized | None:
+    """Takes constant weights apart into codes and scales. Returns None if they are neither quantised nor narrow."""
     if byte_range(x):
         return Quantized(cast(x, np.float32), full(x.shape, 1, np.float32))
     if wide_type(x.dtype).kind != "f":
@@ -136,7 +137,7 @@ def as_quantized(x: Value, depth: int = 12) -> Quantized | None:
 
 
 def _unpacked(codes: Value, scales: Value, load: Load) -> tuple[Value, Value] | None:
-    """The codes as float32 of shape (rows, blocks, block), from as few bits as hold them; and each block's scale."""
+    """Returns the codes as float32 (rows, blocks, block), loaded from the fewest bits, and each block's scale."""
     if scales.shape[1] % 4 or not (block := _block_size(scales)):
         return None
     floats = _from_floats(codes, block, load) if codes.dtype in NARROW else _from_integers(codes, block, load)
@@ -145,7 +146,7 @@ def _unpacked(codes: Value, scales: Value, load: Load) -> tuple[Value, Value] | 
 
 @assumable
 def _block_size(scales: Array) -> int:
-    """The most neighbours in a row that always share a scale, or 0 if no size of block suits."""
+    """Returns the most neighbours in a row that always share a scale, or 0 if no size of block suits."""
     depth = scales.shape[1]
     by_size = ((size, scales.reshape(-1, size)) for size in (depth, *BLOCKS) if depth % size == 0)
     return next((size for size, each in by_size if (each == each[:, :1]).all()), 0)
@@ -156,7 +157,7 @@ def _in_blocks(rows: Value, block: int) -> Value:
 
 
 def _through_bytes(codes: Value, bits: int, load: Load) -> Value:
-    """Whole numbers below 2 ** bits, stored packed and unpacked again as uint32."""
+    """Stores whole numbers below 2 ** bits packed, and returns them unpacked again as uint32."""
     return make(Bits(bits), [load(packed_codes(codes, bits))], dtype=np.uint32)
 
 
@@ -168,7 +169,7 @@ def _from_floats(codes: Value, block: int, load: Load) -> Value:
 
 @assumable
 def _encoding(blocks: Array) -> tuple[int, int | None]:
-    """The fewest bits that hold each block's codes, or 0; and an offset that suits all blocks, if there is one.
+    """Returns the fewest bits that hold each block's codes, or 0, and an offset that suits all blocks, or None.
 
     One offset for all blocks, as signed or unsigned codes have, needs no tensor of zero points.
     """

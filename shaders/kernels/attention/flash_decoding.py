@@ -39,11 +39,14 @@ from lahar.shaders.spirv.language import Var
 from lahar.shaders.spirv.workgroup import all_reduce, exchanged, from_lane, shuffle
 
 MERGED_AT_ONCE = 8
-"""So many accumulators of each lane pass through shared memory together."""
+"""How many accumulators of each lane pass through shared memory together."""
 
 
 def _row_lanes(target: Target) -> int:
-    """The lanes in a row group. A software driver's workgroup is one row group, which must fill its subgroup."""
+    """Returns the lanes in a row group.
+
+    A software driver's workgroup is one row group, which must fill its subgroup.
+    """
     return target.subgroup if target.subgroup_is_simd else min(target.subgroup, 8)
 
 
@@ -57,7 +60,7 @@ class FlashDecoding(KernelConfig):
     height: int
     row_groups: int
     skips: bool = False
-    """Whether it skips the keys that a mask hides, for a prompt on a software driver (attention/hidden_keys.py)."""
+    """Whether the kernel skips the keys that a mask hides, for a prompt on a software driver (hidden_keys.py)."""
 
     @classmethod
     def applies(cls, problem: Problem) -> bool:
@@ -75,7 +78,7 @@ class FlashDecoding(KernelConfig):
             yield cls(height, 1 if problem.target.subgroup_is_simd else 128 // lanes, skips)
 
     def cost(self, problem: Problem) -> float:
-        """The multiply-adds for each feature of a key. Nothing is staged."""
+        """Counts the multiply-adds for each feature of a key. Nothing is staged."""
         return problem.sizes(problem.core.inputs[0].shape[-2])
 
     def build(self, spec: KernelSpec) -> Elements:
@@ -125,7 +128,7 @@ class _Emitter:
         self._outputs = [[k.cell(k.constant(0, F32)) for _ in self._features] for _ in self._rows]
 
     def score(self, first: Size) -> list[dict[Value, Var]]:
-        """For each query, its product with the key that is this lane's."""
+        """Returns each query's product with this lane's key, as the `given` values for reading its logit."""
         if self._qk is None:
             return [{} for _ in self._rows]
         partials: list[list[Var]] = [[] for _ in self._rows]
@@ -202,7 +205,7 @@ class _Emitter:
                 self.elements.write([(at, {core: x}, wanted) for at, x, wanted in stores])
 
     def _normalizer(self, denominator: Var) -> Var:
-        """A denominator is zero if every key is masked, or if there are no keys, which always gives zeros."""
+        """Returns 1 / denominator. A denominator is zero if every key is masked, or if there are no keys at all."""
         k = self._k
         if_zero = (
             k.index(self._keys).equals(0).select(k.constant(0, F32), 0 if self._attention.zero_if_masked else math.nan)
@@ -210,13 +213,13 @@ class _Emitter:
         return self._without_nan(denominator.equals(0).select(if_zero, 1 / denominator))
 
     def _indices(self, count: Size) -> list[Size]:
-        """This lane's share of a head's features."""
+        """Returns this lane's share of a head's features."""
         return [
             i for run in range(int(ceil_div(count, self._spread.width))) for i in self._spread.indices(run, self._lane)
         ]
 
     def _load_features(self, matrix: Value, other: Place, axis: int) -> list[Var]:
-        """This lane's share of one query or key, with zeros past its end."""
+        """Loads this lane's share of one query or key, with zeros past its end."""
         depth = matrix.shape[axis]
         places = [(i, (*other, i) if axis == -1 else (i, *other)) for i in self._indices(depth)]
         return [

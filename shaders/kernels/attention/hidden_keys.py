@@ -39,10 +39,10 @@ from lahar.shaders.spirv.language import Cell, Var
 from lahar.shaders.spirv.workgroup import Shared, all_reduce, barrier
 
 TILE, SPANS = 32, 32
-"""A span is a whole number of tiles of so many keys, and there are at most so many spans."""
+"""A span is a whole number of tiles of `TILE` keys, and there are at most `SPANS` spans."""
 
 FEWEST_KEYS = 256
-"""With fewer, there is too little to skip to pay for a longer kernel."""
+"""With fewer keys, there is too little to skip to pay for a longer kernel."""
 
 LOOKS_HIDDEN = -1000.0
 """A logit is guessed to be masked if it is below this when its score is zero."""
@@ -51,7 +51,7 @@ UNDERFLOW = 128.0
 """In float32, exp(-x) is zero from x = 104 on."""
 
 MOST_VECTORS = 64
-"""A software driver checks so many in one iteration. More would take it long to compile."""
+"""The most vectors that a software driver checks in one iteration. More would take long to compile."""
 
 INFINITY_BITS = 0x7F800000
 
@@ -73,7 +73,7 @@ def may_skip(problem: Problem, query_tiles: int = 1) -> bool:
 
 
 def _chain_from_scores(step: Step) -> list[tuple[Value, int]]:
-    """The values between Q @ Kᵀ and the softmax, each with the position of an input that follows from the scores."""
+    """Returns the values between Q @ Kᵀ and the softmax, each with the position of its input from the scores."""
     assert step.core is not None
     follows, chain = set(step.matmuls), []
     for value in step.members[: step.members.index(step.core)]:
@@ -88,7 +88,7 @@ def _without(inputs: tuple[Value, ...], position: int) -> tuple[Value, ...]:
 
 
 def _is_monotonic(value: Value, position: int) -> bool:
-    """Whether it is a monotonic function of that input."""
+    """Whether a value never falls as its input at this position rises."""
     match value.primitive:
         case Map("add" | "maximum" | "minimum" | "tanh" | "cast"):
             return value.dtype.kind == "f"
@@ -108,12 +108,12 @@ def _differs_by_key(x: Value) -> bool:
 
 
 def _only_selects(value: Value) -> bool:
-    """Whether it keeps an infinite score infinite, unless it puts something else in its place."""
+    """Whether a value either keeps an infinite score infinite, or puts something else in its place."""
     return is_view(value) or value.primitive in [Map(x) for x in ("where", "multiply", "divide", "cast")]
 
 
 class KeyRuns:
-    """The keys of one head, for a workgroup that takes `height` queries at a time."""
+    """Emits the loop over one head's visible runs of keys, for a workgroup that takes `height` queries at a time."""
 
     def __init__(self, elements: Elements, step: Step, batch: Place, height: int, skips: bool) -> None:
         assert step.core is not None
@@ -154,7 +154,7 @@ class KeyRuns:
             again(~pending.get().equals(0))
 
     def _guess_spans(self, top: Size) -> list[Var]:
-        """The spans that look shown, and those that look hidden. Each lane looks at the corners of its own tiles."""
+        """Returns the bits of the spans that look shown and of those that look hidden, by their tiles' corners."""
         k, zero = self._k, dict.fromkeys(self._step.matmuls, self._k.constant(0, F32))
         shown, present = k.cell(k.index(0)), k.cell(k.index(0))
         queries = [k.clamp(top + i, self._queries) for i in (0, self._height - 1)]
@@ -169,7 +169,10 @@ class KeyRuns:
         return [some, every ^ some]
 
     def _ceiling(self, spans: Var, top: Size) -> Var:
-        """No logit in these spans is higher. It is infinite or NaN if they hold a number that would spread."""
+        """Returns an upper bound on the logits in these spans.
+
+        It is infinite or NaN if the spans hold such a number.
+        """
         k, (scores,) = self._k, self._step.matmuls
         finite, bound = self._magnitudes(spans, top)
         highest = k.cell(finite.select(k.constant(-math.inf, F32), math.inf))
@@ -182,7 +185,7 @@ class KeyRuns:
         return all_reduce(maximum_of, [highest.get()], k.lanes)[0]
 
     def _magnitudes(self, spans: Var, top: Size) -> tuple[Var, Var]:
-        """Whether all that matters in these spans is finite, and a bound on their scores.
+        """Returns whether all that matters in these spans is finite, and a bound on their scores.
 
         A mask that only selects hides even an infinite score, so the queries and the keys need not be read.
         """
@@ -212,7 +215,7 @@ class KeyRuns:
                 largest.set(_signed_maximum(largest.get(), where(exists, own, 0)))
 
     def _row_spread(self, width: int) -> Spread:
-        """How the lanes share a row of a block. Any that are left over take other rows."""
+        """Returns how the lanes share a row of a block. Lanes that are left over take other rows."""
         k, each = self._k, 1 if self._k.target.uniform_pointers else self._k.target.vector_width
         lanes = k.lanes if k.target.subgroup_is_simd else 1 << (math.ceil(width / each) - 1).bit_length()
         return Spread(min(lanes, k.lanes), each)
@@ -231,7 +234,7 @@ class KeyRuns:
     def _columns(
         self, matrix: Value, rows: list[Size], left: Size, width: int, given: dict[Value, Var], order: int = 1
     ) -> list[tuple[list[Var], Var | None]]:
-        """For each of this lane's columns of a block, its elements in those rows, and whether it exists."""
+        """For each of this lane's columns of a block, returns its elements in these rows and whether it exists."""
         k, share, right = self._k, self._row_spread(width), matrix.shape[-2:][::order][1]
         return [
             (
@@ -263,7 +266,7 @@ class KeyRuns:
             yield k.symbol(first, self._tiles, varying=False), k.symbol(tiles, self._tiles + 1, varying=False)
 
     def _union(self, spans: Var) -> Var:
-        """The spans that any lane has, in a form that shows the driver that all agree. Its loops then stay scalar.
+        """Returns the spans that any lane has, in a form that the driver sees as uniform, so its loops stay scalar.
 
         On a GPU, shuffles here would keep their lane numbers in registers all through the kernel.
         """

@@ -22,7 +22,7 @@ from lahar.shaders.spirv.workgroup import all_reduce
 
 
 class OnlineSoftmax:
-    """This lane has some of the keys of each of `queries`. Its row group is `row_lanes` neighbouring lanes."""
+    """The running maxima and sums of `queries`, whose keys this lane shares with a group of `row_lanes` neighbours."""
 
     def __init__(self, elements: Elements, step: Step, batch: Place, queries: Sequence[Size], row_lanes: int) -> None:
         assert step.core is not None and isinstance(step.core.primitive, Attention)
@@ -37,7 +37,7 @@ class OnlineSoftmax:
     def update(
         self, keys: Sequence[Size], scores: list[list[Var]], rounded: Callable[[list[Var]], list[Var]] = list
     ) -> list[tuple[list[Var], Var]]:
-        """From Q @ Kᵀ to each query's weights for these keys, and the factor for its output so far.
+        """Takes a block of Q @ Kᵀ. Returns each query's weights for these keys, and the factor for its output.
 
         Whatever lies between that matmul and the softmax, such as a scale and a mask, is applied here. If the weights
         are `rounded`, it is the rounded ones that are summed, so that they still come to one.
@@ -66,13 +66,13 @@ class OnlineSoftmax:
         return results
 
     def lowest_maximum(self) -> Var:
-        """The lowest running maximum among this lane's queries."""
+        """Returns the lowest running maximum among this lane's queries."""
         exist = [self._k.inside((query, self._logits.shape[-2])) for query in self._queries]
         own = (where(exists, x.get(), math.inf) for exists, x in zip(exist, self._maxima, strict=True))
         return reduce(minimum_of, own)
 
     def normalizers(self) -> list[Var]:
-        """What each query's output is multiplied by in the end."""
+        """Returns what each query's output is multiplied by in the end."""
         k, fully_masked = self._k, 0 if self._attention.zero_if_masked else math.nan
         # A denominator is zero if every key is masked, or if there are no keys, which always gives zeros.
         if_zero = k.index(self._logits.shape[-1]).equals(0).select(k.constant(0, F32), fully_masked)

@@ -44,7 +44,7 @@ class BitonicSort(KernelConfig):
         yield cls(256 if block_length(problem) <= 256 else BITONIC_BLOCK)
 
     def cost(self, problem: Problem) -> float:
-        """The network takes as long as comparing each key with this many others."""
+        """Returns a constant: the network takes as long as comparing each key with this many others."""
         return 64
 
     def build(self, spec: KernelSpec) -> Elements:

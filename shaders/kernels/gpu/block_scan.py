@@ -32,7 +32,7 @@ class BlockScan(KernelConfig):
     families = ("gpu",)
 
     each: int
-    """A chunk may have at most this many elements for every lane."""
+    """How many elements each lane scans. A chunk may have at most `each` × `LANES`."""
 
     @classmethod
     def applies(cls, problem: Problem) -> bool:
@@ -43,7 +43,7 @@ class BlockScan(KernelConfig):
         yield cls(2 if chunk_length(problem) <= 2 * LANES else CHUNK // LANES)
 
     def cost(self, problem: Problem) -> float:
-        """The rounds of barriers take as long as one lane's walk over this many elements."""
+        """Returns a constant: the rounds of barriers take as long as one lane's walk over this many elements."""
         return 32
 
     def build(self, spec: KernelSpec) -> Elements:

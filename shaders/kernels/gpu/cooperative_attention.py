@@ -31,7 +31,7 @@ from lahar.shaders.spirv.workgroup import Shared, barrier
 
 KEYS = 32
 WIDEST_HEAD = 128
-"""Q, O and the prefetched keys and values all lie in registers."""
+"""The most features in a head, since Q, O and the prefetched keys and values all lie in registers."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class CooperativeAttention(KernelConfig):
 
     subgroups: int
     skips: bool = False
-    """Whether it skips the keys that a mask hides (attention/hidden_keys.py)."""
+    """Whether the kernel skips the keys that a mask hides (attention/hidden_keys.py)."""
 
     @classmethod
     def applies(cls, problem: Problem) -> bool:
@@ -65,7 +65,7 @@ class CooperativeAttention(KernelConfig):
         yield from (cls(4, may_skip(problem)), cls(4))
 
     def cost(self, problem: Problem) -> float:
-        """The multiply-adds for each feature of a key and the price of staging it, at the speed of tensor cores."""
+        """Counts the multiply-adds for each feature of a key and the price of staging it, at tensor cores' speed."""
         return (problem.shape[-2] + STAGING) / SPEEDUP
 
     def build(self, spec: KernelSpec) -> Elements:
@@ -139,7 +139,7 @@ class _Emitter:
         barrier(self._k, Scope.Subgroup)
 
     def update_softmax(self, first_key: Size) -> None:
-        """Leaves P and the factors in its place."""
+        """Replaces S in the scratch tile by P and the factors that rescale O."""
         columns = self._lane_columns(KEYS)
         scores = [x for column in columns[::4] for x in self._scratch[self._row, column]]
         ((weights, rescale),) = self.softmax.update([first_key + j for j in columns], [scores], _in_fp16)
@@ -180,7 +180,7 @@ class _Emitter:
             barrier(k, Scope.Subgroup)
 
     def _lane_columns(self, count: int) -> list[Size]:
-        """This lane's share of so many columns."""
+        """Returns this lane's share of `count` columns."""
         return [self._lane * (count // self._row_lanes) + j for j in range(count // self._row_lanes)]
 
 

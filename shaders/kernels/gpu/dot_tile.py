@@ -76,7 +76,7 @@ class DotTile(KernelConfig):
                 yield cls(height, lanes, row_lanes, columns)
 
     def cost(self, problem: Problem) -> float:
-        """The instructions of a lane, times how many lanes take turns."""
+        """Counts one lane's instructions, times the number of rounds in which the device gets through all lanes."""
         (*batch, rows, columns), blocks = problem.shape, problem.sizes(problem.core.inputs[0].shape[-1]) // BLOCK
         in_loop = math.ceil(blocks / self.row_lanes) * (LOADING + MULTIPLYING * self.height)
         after_loop = self.height * (2 * math.log2(self.row_lanes) + WRITING)
@@ -136,7 +136,10 @@ class _StagedRows:
         self._halves, self._factors = [Shared(k, I32, k.lanes, 4) for _ in range(2)], Shared(k, I32, k.lanes, 2)
 
     def fill(self, elements: Elements, a: Value, corner: Place, given: Mapping[Value, Var]) -> None:
-        """The corner's last coordinate counts blocks. The caller places the barriers."""
+        """Rounds and stores the blocks from `corner` on, whose last coordinate counts blocks.
+
+        The caller adds the barriers.
+        """
         k, (*batch, top, first), (row, block) = self._k, corner, divide(self._k.lane, self._blocks)
         row, start = top + row, (first + block) * BLOCK
         with k.when(k.inside((row, a.shape[-2]), (start, a.shape[-1]))):
@@ -158,7 +161,7 @@ def _parts(b: Value) -> BlockWeights:
 
 
 def _read_block(elements: Elements, b: Value, start: Place) -> Weights:
-    """The block of B that goes down from a place."""
+    """Loads the block of B that starts at a place and runs along K."""
     parts = _parts(b)
     *rest, first = place = elements.place_in_source(b, start, parts.product)
     codes = [elements.read(parts.codes, (*rest, first + i), {}) for i in range(0, BLOCK, 32 // parts.bits)]

@@ -51,7 +51,7 @@ class FlashAttention(KernelConfig):
     height: int
     lanes: int
     skips: bool = False
-    """Whether it skips the keys that a mask hides (attention/hidden_keys.py)."""
+    """Whether the kernel skips the keys that a mask hides (attention/hidden_keys.py)."""
 
     @classmethod
     def applies(cls, problem: Problem) -> bool:
@@ -78,7 +78,7 @@ class FlashAttention(KernelConfig):
         yield cls(heights[-1], 128)  # For a driver that spills in all of those, since skipping takes some registers.
 
     def cost(self, problem: Problem) -> float:
-        """The multiply-adds for each feature of a key, and the price of staging it."""
+        """Counts the multiply-adds for each feature of a key, and the price of staging it."""
         return problem.shape[-2] + STAGING
 
     def build(self, spec: KernelSpec) -> Elements:
@@ -114,7 +114,10 @@ class _Emitter:
         self.softmax = OnlineSoftmax(self.elements, spec.step, self.batch, self._queries, LANES_PER_QUERY)
 
     def operand_blocks(self, first_key: Size, block: int) -> list[OperandBlock]:
-        """What a block of features needs. Those of Q and K are numbered first, then V's, then the next keys' own."""
+        """Returns what to stage for one block of features.
+
+        Q and K's blocks come first, then V's, then the next keys'.
+        """
         tiles, batch = self._tiles, self.batch
         if block == self._qk_blocks + len(self._outputs):
             return self.operand_blocks(first_key + SIDE, 0)
@@ -165,7 +168,7 @@ class _Emitter:
         )
 
     def _multiply(self, first_key: Size, block: int, accumulators: list[list[Cell]]) -> None:
-        """The first barrier waits until the tiles are written, and the second until they may be overwritten."""
+        """Multiplies the staged tiles while the next block loads. Barriers keep the reads apart from the writes."""
         barrier(self._k)
         store = fetch(self.elements, *self.operand_blocks(first_key, block + 1))
         self._tiles.multiply(accumulators)

@@ -61,7 +61,7 @@ class Gemv(KernelConfig):
 
     @classmethod
     def applies(cls, problem: Problem) -> bool:
-        """No other kernel for GPUs takes twin matmuls."""
+        """Takes a matmul of few rows, and any twins, which no other kernel for GPUs takes."""
         return problem.shape[-2] <= GEMV_ROWS or len(problem.step.matmuls) > 1
 
     @classmethod
@@ -80,7 +80,7 @@ class Gemv(KernelConfig):
             yield cls(height, min(row_lanes, STAGED_ELEMENTS // (height * k_per_lane)))
 
     def cost(self, problem: Problem) -> float:
-        """A core's multiply-adds for each value of k. B is not staged."""
+        """Counts one core's multiply-adds for each value of k. B is not staged."""
         return math.prod(problem.shape) / problem.target.cores
 
     def build(self, spec: KernelSpec) -> Elements:
@@ -97,7 +97,10 @@ class Gemv(KernelConfig):
         steps, start_in_step = ceil_div(depth, k_per_step), lane_in_row * k_per_lane
 
         def read_weights(step: Size) -> list[list[Var]]:
-            """A run that starts past the end of K is skipped, so only one that straddles the end needs zeros."""
+            """Loads this lane's weights for a step.
+
+            A run past the end of K is skipped, so only a straddling one needs zeros.
+            """
             run = [step * k_per_step + start_in_step + i for i in range(k_per_lane)]
             exist = [None if multiple_of(depth, k_per_lane) else k.inside((index, depth)) for index in run]
             return [
@@ -157,7 +160,7 @@ def write_row_group_sums(
 
 
 def _work_per_lane(step: Step, target: Target) -> tuple[int, int]:
-    """A lane's values of k in each iteration, and its columns of each matmul.
+    """Returns how many values of k a lane takes in each iteration, and how many columns of each matmul.
 
     Whichever way B lies, a lane loads 16 bytes of it and the next lane the next 16. That is 32 weights of 4 bits.
     """
@@ -174,7 +177,7 @@ class _StagedRows:
         self._shared = Shared(k, dtype, int(self._padded(self._vectors)), 4)
 
     def fill(self, elements: Elements, a: Value, corner: Place, given: Mapping[Value, Var]) -> None:
-        """Past the end of K it has zeros, which add nothing. The caller places the barriers."""
+        """Stores A's rows from `corner` on, with zeros past the end of K. The caller places the barriers."""
         k, (*batch, top, first), vectors = self._k, corner, {}
         for number in (start + k.lane for start in range(0, self._vectors, LANES)):
             row, column = divide(4 * number, self._length) if 4 * self._vectors > self._length else (0, 4 * number)
@@ -191,7 +194,7 @@ class _StagedRows:
 
     @staticmethod
     def _padded(number: Size) -> Size:
-        """A gap after every eight vectors avoids bank conflicts among lanes that each read several in a row."""
+        """Leaves a gap after every eight vectors, so that lanes that each read several have no bank conflicts."""
         return number + number // 8
 
 

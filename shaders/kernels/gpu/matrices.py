@@ -13,11 +13,11 @@ from lahar.shaders.spirv.language import Builder
 from lahar.shaders.spirv.workgroup import Shared
 
 SPEEDUP = 4
-"""About how many times as fast a kernel on tensor cores is, as one with scalar instructions."""
+"""About how many times as fast a kernel on tensor cores is as one with scalar instructions."""
 
 
 def pitch(columns: int, dtype: DType) -> int:
-    """One vector of padding in each row puts the rows of a matrix on different banks, which avoids bank conflicts."""
+    """Returns the vectors in a padded row. One vector of padding puts neighbouring rows on different banks."""
     return columns * dtype.itemsize // 16 + 1
 
 
@@ -26,7 +26,7 @@ def padded_tile(shared: Shared, start: Size, rows: int, columns: int, dtype: DTy
 
 
 class Matrices:
-    """Make it before any shared memory, whose accesses it changes."""
+    """Emits cooperative-matrix instructions. Make it before any `Shared`, since it changes the memory model."""
 
     def __init__(self, k: Builder) -> None:
         assert k.target.matrices
@@ -42,7 +42,7 @@ class Matrices:
         self._c_type = matrix_type(32, m, n, assembler.MATRIX_ACCUMULATOR)
 
     def accumulator(self) -> int:
-        """A new variable that holds an m × n matrix of fp32 zeros."""
+        """Returns a new variable that holds an m × n matrix of fp32 zeros."""
         k, variable = self._k, self._k.module.variable(Storage.Function, self._c_type)
         k.statement(Op.Store, variable, k.pure(Op.CompositeConstruct, self._c_type, k.constant(0, F32).id))
         return variable
@@ -58,13 +58,16 @@ class Matrices:
         self._set(accumulator, Op.CooperativeMatrixMulAdd, a, b, self._get(accumulator))
 
     def scale(self, accumulators: list[int], factors: Tile, column: int) -> None:
-        """Multiplies each, element by element, by the fp32 matrix that starts at that column."""
+        """Multiplies each accumulator, element by element, by the fp32 matrix that starts at `column` of `factors`."""
         loaded = self._load(self._c_type, factors, 0, column, assembler.ROW_MAJOR)
         for accumulator in accumulators:
             self._set(accumulator, Op.FMul, self._get(accumulator), loaded)
 
     def store(self, accumulator: int, tile: Tile, column: int) -> None:
-        """Vulkan does not say which lane holds which element, so this is the only way to get at them."""
+        """Stores an accumulator in a tile.
+
+        That is the only way to its elements, as Vulkan does not say who holds which.
+        """
         k, pointer = self._k, tile.shared.pointer(tile.position(0, column))
         layout = k.module.word(assembler.ROW_MAJOR), k.module.word(tile.pitch), *tile.shared.access
         k.statement(Op.CooperativeMatrixStore, pointer, self._get(accumulator), *layout)

@@ -24,7 +24,7 @@ class RegisterTile:
         self.columns = [start + run * column + j for start in range(0, width, run * across) for j in range(run)]
 
     def accumulators(self) -> list[list[Cell]]:
-        """New accumulators, set to zero, for this lane's rows and columns."""
+        """Returns new accumulators, set to zero, for this lane's rows and columns."""
         zero = self._k.constant(0, register_type(self.a.dtype))
         return [[self._k.cell(zero) for _ in self.columns] for _ in self.rows]
 

@@ -78,14 +78,14 @@ class OperandBlock(NamedTuple):
     matrix: Value
     corner: Place
     k_axis: int
-    """-1 for A and -2 for B."""
+    """The operand's axis of K: -1 for A and -2 for B."""
     tile: Tile
     flipped: bool = False
-    """Whether the tile holds its transpose."""
+    """Whether the tile holds the block's transpose."""
 
 
 def tiled_cost(problem: Problem, height: int, width: int) -> int:
-    """A tiled matmul's multiply-adds on the busiest core, for each value of k, with the price of staging them."""
+    """Counts a tiled matmul's multiply-adds on the busiest core, for each value of k, with the price of staging."""
     *batch, rows, columns = problem.shape
     tiles = math.prod(batch) * math.ceil(rows / height) * math.ceil(columns / width)
     slowdown = 1 if height * width <= problem.target.tile_area else 4
@@ -106,7 +106,7 @@ def multiplies_fp16(problem: Problem) -> bool:
 
 
 def is_fp16(operand: Value, step: Step) -> bool:
-    """Whether it is fp16 or bytes, and only moved from there, so that staging it as fp16 loses nothing."""
+    """Whether an operand only moves or widens fp16 values or bytes, so that staging it as fp16 loses nothing."""
 
     def is_source(x: Value) -> bool:
         return x.dtype == F16 or x in step.operands
@@ -151,7 +151,7 @@ def fetch(elements: Elements, *parts: OperandBlock) -> Callable[[], None]:
 
 
 def _load_lane_vectors(elements: Elements, part: OperandBlock) -> tuple[dict[tuple[Size, Size], list[Var]], int]:
-    """This lane's vectors by their places in the tile, and how many blocks the tile is loaded in.
+    """Loads this lane's vectors. Returns them by their places in the tile, and how many blocks the tile is loaded in.
 
     The loads coalesce: neighbouring lanes load neighbouring bytes. For that, a matrix that lies the other way than its
     tile is loaded in small blocks, which are transposed in registers.

@@ -32,13 +32,13 @@ from lahar.shaders.spirv.language import Cell, Var
 from lahar.shaders.spirv.workgroup import exchanged
 
 VECTORS, TILE_ROWS = 2, 6
-"""The queries of a lane, and how many keys or features it takes at once. Their product is AVX2's spare registers."""
+"""A lane has `VECTORS` queries, and takes `TILE_ROWS` keys or features at once. That fills AVX2's spare registers."""
 
 LONG_HEAD, SHORT_BLOCK = 64, 4
-"""With so many features, only a block of so few keys leaves the loop short enough for a CPU's cache of decoded code."""
+"""From `LONG_HEAD` features on, only `SHORT_BLOCK` keys leave the loop short enough for a CPU's decoded-code cache."""
 
 MANY_QUERIES = 512
-"""With so many, there are enough workgroups even if each takes several tiles."""
+"""From this many queries on, there are enough workgroups even if each takes several tiles."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class WideAttention(KernelConfig):
 
     block: int
     skips: bool = False
-    """Whether it skips the keys that a mask hides (attention/hidden_keys.py)."""
+    """Whether the kernel skips the keys that a mask hides (attention/hidden_keys.py)."""
     query_tiles: int = 1
     """How many tiles of queries a workgroup takes, one after another. They share one check of the hidden values."""
 
@@ -69,7 +69,7 @@ class WideAttention(KernelConfig):
         return (cls(block, may_skip(problem), query_tiles) for block in blocks)
 
     def cost(self, problem: Problem) -> float:
-        """In flash_decoding.py's unit. It takes about a third as long for a query, but only whole tiles of them."""
+        """Counts whole tiles of queries, at about a third of what a query costs in flash_decoding.py."""
         width = VECTORS * problem.target.subgroup
         return problem.sizes(ceil_div(problem.core.shape[-2], width)) * width / 3
 
@@ -175,11 +175,14 @@ class _Emitter:
         return (self._tile * VECTORS + vector) * self._lanes
 
     def _rows(self, vector: Size) -> list[Size]:
-        """The query of each lane. A tile that hangs over the end computes the last query again."""
+        """Returns the query of each lane. A tile that hangs over the end computes the last query again."""
         return [self._k.clamp(self._first(vector) + i, self._queries) for i in range(self._lanes)]
 
     def _load(self, queries: Value, rows: Sequence[Size]) -> list[Var]:
-        """Each element of this lane's query. Whole vectors are loaded along the rows, which is faster than a gather."""
+        """Loads each element of this lane's query.
+
+        Whole rows are loaded and transposed, which is faster than a gather.
+        """
         depth, elements = int(queries.shape[-1]), list[Var]()
         for first in range(0, depth, self._lanes):
             elements += self._transposed([self._read(queries, row, first + self._k.lane) for row in rows])

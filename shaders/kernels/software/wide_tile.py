@@ -46,10 +46,10 @@ MAX_UNROLL_BY_ADDRESS, MAX_UNROLL_BY_TEXEL = 32, 8
 """The most values of k in one iteration, with 8 lanes. More would spill less often, but take longer to compile."""
 
 UNROLLS_FOR_CODES = 128, 96, 64
-"""One row's arithmetic on a block of codes takes hardly longer than lavapipe's loop does, so it takes several."""
+"""The values of k in an iteration for one row of quantised weights. One block's work would hardly outweigh the loop."""
 
 CHAINS = 4
-"""A multiply-add takes about four cycles, so a CPU needs that many sums that do not wait for each other."""
+"""How many independent sums keep a CPU busy. A multiply-add takes about four cycles."""
 
 HEADROOM = 12
 """Codes are divided by 2 to this power and scales multiplied, so that a block's sum cannot overflow early."""
@@ -92,7 +92,7 @@ class WideTile(KernelConfig):
         return map(cls, heights)
 
     def granule(self, spec: KernelSpec) -> int:
-        """A tile that is shallow, or of one or two rows, does too little work to hide the arithmetic on sizes."""
+        """Shares only deep tiles of three rows or more. Others do too little work to hide the arithmetic on sizes."""
         depth = spec.step.matmuls[0].inputs[0].shape[-1]
         long_enough = self.height > 2 and isinstance(depth, int) and depth >= SHALLOW
         return MAX_UNROLL_BY_ADDRESS if spec.target.uniform_pointers and long_enough else 0
@@ -171,7 +171,7 @@ class _Emitter:
         )
 
     def _lane_columns(self, tile_column: Size) -> list[Size]:
-        """This lane's columns: its place in each of two subgroup-wide vectors, or the four of one texel."""
+        """Returns this lane's columns: its place in each subgroup-wide vector, or the four of one texel."""
         k, lanes, columns = self._k, self._lanes, self._core.shape[-1]
         if not self._by_address:
             return [(tile_column * lanes + k.lane) * 4 + i for i in range(4)]
@@ -192,7 +192,10 @@ class _Emitter:
             self._accumulate_rows(rows[first : first + ROWS_AT_ONCE_BY_TEXEL], k_indices)
 
     def _accumulate_rows(self, rows: range, k_indices: list[Size]) -> None:
-        """Only these rows' accumulators are live meanwhile, so that they fit in the CPU's registers."""
+        """Emits the multiply-adds of these rows.
+
+        Only their accumulators are live meanwhile, so they fit in registers.
+        """
         cells = [cell for row in rows for cell in self._accumulators[row]]
         if self._factors is None:
             totals = self._summed(rows, k_indices, [cell.get() for cell in cells])
@@ -215,7 +218,7 @@ class _Emitter:
         return [reduce(Var.__add__, parts) for parts in zip(*chains, strict=True)]
 
     def _load_a(self, row: int, index: Size) -> Var:
-        """A[row, index], the same in every lane. `row` counts from the top of the tile."""
+        """Loads A[row, index], which is the same in every lane. `row` counts from the top of the tile."""
         if self._shuffled_rows:
             vector, lane = divmod(row, self._lanes)
             return shuffle(
@@ -224,7 +227,7 @@ class _Emitter:
         return self.elements.read(self._a, (*self._batch, self._rows[row], index), self._norm, exists=True)
 
     def _load_b(self, index: Size) -> list[Var]:
-        """B[index, column] for each of this lane's columns, less the factor that `_load_scales` gives."""
+        """Loads B[index, column] for each of this lane's columns, without the factor that `_load_scales` gives."""
         if self._factors is None:
             return self._row_of_b(index, None)
         return [times_power_of_two(code, -HEADROOM) for code in self._row_of_b(index, self._factors.scales)]
@@ -234,7 +237,7 @@ class _Emitter:
         return [scale * 2.0**HEADROOM for scale in scales]
 
     def _row_of_b(self, index: Size, left_out: Value | None) -> list[Var]:
-        """With 1 in place of one of B's factors. It is loaded once, however many rows ask."""
+        """Loads a row of B with 1 in place of the factor `left_out`. It is loaded once, however many rows of A ask."""
         given = {} if left_out is None else {left_out: self._k.constant(1, F32)}
         return self._k.once(
             ("row of B", self._b, index, left_out),
@@ -248,7 +251,7 @@ class _Factors(NamedTuple):
 
 
 def _factors(weights: Value, step: Step) -> _Factors | None:
-    """The codes and the repeated scales whose product the weights are, if the kernel has to work that out itself."""
+    """Returns the codes and the repeated scales whose product the weights are, if the kernel computes that product."""
     product = without_views(matrices_of(weights))
     if product.primitive != Map("multiply") or product.dtype != F32 or product not in step.members:
         return None
@@ -258,7 +261,7 @@ def _factors(weights: Value, step: Step) -> _Factors | None:
 
 
 def _unroll_factor(a: Value, limit: int) -> int:
-    """How many values of k one iteration takes.
+    """Returns how many values of k one iteration takes.
 
     It prefers a divisor of A's innermost axes, such as a convolution's channels. The addresses in one iteration then
     differ only by constants, and need no index arithmetic.

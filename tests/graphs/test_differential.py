@@ -29,6 +29,10 @@ class RandomGraph:
     def pick(self, options):
         return options[self.random.integers(len(options))]
 
+    def new_size(self):
+        """Returns a label for a free size of the next value, which no other size is known to equal."""
+        return f"size {len(self.values)}"
+
     def feeds(self, **sizes):
         return {"x": normal(*(sizes.get(size, size) for size in self.declared))}
 
@@ -53,21 +57,21 @@ class RandomGraph:
         if all(isinstance(size, int) for size in tail) and axis < 3:
             first = self.pick([n for n in (1, 2, 3, 4, 8) if math.prod(tail) % n == 0])
             return self.d.Reshape(x, [0] * axis + [first, -1]), (*shape[:axis], first, math.prod(tail) // first)
-        return self.d.Reshape(x, [0] * axis + [-1]), (*shape[:axis], x)
+        return self.d.Reshape(x, [0] * axis + [-1]), (*shape[:axis], self.new_size())
 
     def grow_slice(self, x, shape, axis):
         start, end, step = self.pick([(0, 99999, 2), (-1, -99999, -1), (-2, 99999, 1), (-1, -99999, -3)])
-        size = len(range(shape[axis])[start:end:step]) if isinstance(shape[axis], int) else x
+        size = len(range(shape[axis])[start:end:step]) if isinstance(shape[axis], int) else self.new_size()
         return self.d.Slice(x, [start], [end], [axis], [step]), (*shape[:axis], size, *shape[axis + 1 :])
 
     def grow_concat(self, x, shape, axis):
         other = self.pick([other for other, sizes in self.values if sizes == shape])
-        size = 2 * shape[axis] if isinstance(shape[axis], int) else x
+        size = 2 * shape[axis] if isinstance(shape[axis], int) else self.new_size()
         return self.d.Concat(x, other, axis=axis), (*shape[:axis], size, *shape[axis + 1 :])
 
     def grow_pad(self, x, shape, axis):
         before, after = self.pick([(1, 0), (4, 4), (0, 3), (8, 1)])
-        size = before + shape[axis] + after if isinstance(shape[axis], int) else x
+        size = before + shape[axis] + after if isinstance(shape[axis], int) else self.new_size()
         return self.d.Pad(x, [before, after], 0.5, [axis]), (*shape[:axis], size, *shape[axis + 1 :])
 
     def grow_gather(self, x, shape, axis):

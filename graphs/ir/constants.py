@@ -27,6 +27,7 @@ from lahar.graphs.ir.sizes import (
     Size,
     Sizes,
     Symbol,
+    divide,
     equal,
     is_symbol,
     symbols,
@@ -211,15 +212,23 @@ def _knowable(value: Value) -> Value:
         raise GraphError(f"an input that sets a shape has {value.count:,} elements")
     state, sources = _state.get(), toposort([value], lambda x: x.folded)
     inputs = {x.primitive.name: x for x in sources if isinstance(x.primitive, Input)}
-    fed = all(
-        name in state.feeds and state.feeds[name].size <= (SMALL if x is value else 8) for name, x in inputs.items()
-    )
-    cheap = all(x.folded or is_cheap_on_host(x) for x in sources)
-    undecided = cheap and f"{state.layer}#{RESERVED}{state.read_backs + 1}" not in state.values
-    if undecided and (found := value if fed else _as_sizes(value, inputs)) is not None:
+    is_cheap = all(x.folded or is_cheap_on_host(x) for x in sources)
+    was_read_back = f"{state.layer}#{RESERVED}{state.read_backs + 1}" in state.values
+    if is_cheap and not was_read_back and (found := _from_feeds(value, inputs)) is not None:
         state.read_backs += 1
         return found
     return read_back(value)[0]
+
+
+def _from_feeds(value: Value, inputs: Mapping[str, Value]) -> Value | None:
+    """Returns a form of the value that needs only sizes and small feeds, or None if one of its `inputs` is not such."""
+    feeds = _state.get().feeds
+    if not all(name in feeds and feeds[name].size <= (SMALL if x is value else 8) for name, x in inputs.items()):
+        return _as_sizes(value, inputs)
+
+    # To evaluate a condition would pin each size in it, such as a loop's counter. Folding guards only the comparison.
+    is_condition = value.dtype == bool and value.count == 1
+    return folded if is_condition and (folded := _as_sizes(value, inputs)) is not None else value
 
 
 def _as_sizes(value: Value, inputs: Mapping[str, Value]) -> Value | None:
@@ -258,7 +267,7 @@ def _contents(value: Value) -> Array:
 
 
 def _truncating_divide(a: Size, b: Size) -> Size:
-    quotient = max(a, -a) // max(b, -b)
+    quotient, _ = divide(max(a, -a), max(b, -b))
     return quotient if (a >= 0) == (b >= 0) else -quotient
 
 
@@ -267,7 +276,7 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": _truncating_divide,
-    "fmod": lambda a, b: a - _truncating_divide(a, b) * b,
+    "fmod": lambda a, b: 0 if b == 0 else a - _truncating_divide(a, b) * b,
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,

@@ -293,6 +293,25 @@ def test_a_loop_that_does_not_run_gives_scan_outputs_of_the_type_that_its_body_w
         assert_agrees(runner, model, {"n": np.array(n), "k": np.array([10, 20])})
 
 
+def test_a_loop_that_branches_on_its_counter_and_a_feed_is_not_traced_for_each_iteration(load, traces):
+    model = parsed("""g (int64 n, int64 k, float[4] x) => (y) {
+        y = Loop(n, "", x) <body = b (int64 i, bool c, float[4] a) => (d, e) {
+            d = Identity(c) early = Less(i, k)
+            e = If(early) <then_branch = t () => (u) { u = Add(a, x) }, else_branch = f () => (v) { v = Neg(a) }>
+        }>
+    }""")
+    runner = load(model)
+    assert_agrees(runner, model, {"n": np.array(30), "k": np.array(11), "x": normal(4)})
+    assert len(traces) < 8
+    for k in (0, 12, 29, 40, -1):
+        assert_agrees(runner, model, {"n": np.array(30), "k": np.array(k), "x": normal(4)})
+
+
+def test_shape_arithmetic_that_divides_by_zero_gives_zero_as_a_kernel_does(load):
+    graph = graph_of(lambda b, x: b.Shape(x) / np.array([2, 0]), x=("n", 4))
+    assert load(graph).run({"x": normal(6, 4)})["y"].tolist() == [3, 0]
+
+
 def test_a_stage_is_traced_again_if_a_type_that_nothing_declares_has_changed(load):
     """The body has a cut, so the type of its scan output cannot be told until it has run."""
     model = parsed("""g (int64 n, int64[2] k) => (y) {

@@ -162,7 +162,7 @@ class Target:
         return self.subgroup == 16
 
     def panel_width(self, columns: Size) -> int:
-        """How many columns of a weight are stored together: one tile's on a software driver, and about one on a GPU."""
+        """Returns how many columns of a weight are stored together: a tile's on a CPU, and about that on a GPU."""
         if self.family != "software" or not self.uniform_pointers:
             return 4 * self.subgroup if self.family == "software" else 64
         vectors, most = ceil_div(columns, self.subgroup), self.simd_accumulators // 6

@@ -350,7 +350,7 @@ def evaluate(result: Value, sizes: Sizes | None = None, given: Mapping[Value, Ar
 
 
 def evaluate_lazily(result: Value, sizes: Sizes | None = None, given: Mapping[Value, Array] | None = None) -> Array:
-    """As `evaluate`, except that a view of a mapped weight is left in its file."""
+    """Computes a value as `evaluate` does, except that a view of a mapped weight is left in its file."""
     if isinstance(result.primitive, Constant) and not given:
         return result.primitive.array
     sizes, arrays = sizes or NO_SIZES, dict(given or {})

@@ -356,7 +356,7 @@ class Module:
         return struct.pack(f"={len(words)}I", *words)
 
     def _declare_uniforms(self) -> None:
-        """A struct of words, since the elements of an array in a uniform buffer would lie 16 bytes apart."""
+        """Declares the uniform buffer as a struct of words, since an array's elements would lie 16 bytes apart."""
         word, block = self.scalar(U32), self.new_id()
         self._declarations += instruction(Op.TypeStruct, block, *[word] * self.uniform_words)
         self.decorate(block, Decoration.Block)

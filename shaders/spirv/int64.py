@@ -78,7 +78,7 @@ def _pair(dtype: DType, low: Var, high: Var) -> Var:
 
 
 def _carry(condition: Var) -> Var:
-    """1 where the condition holds and 0 elsewhere, as a carry or a borrow."""
+    """Returns 1 where the condition holds and 0 elsewhere, as a carry or a borrow."""
     return condition.select(condition.k.constant(1, U32), 0)
 
 
@@ -87,7 +87,7 @@ def _magnitude(x: Var) -> Var:
 
 
 def _divide_unsigned(x: Var, y: Var) -> Var:
-    """Shift-and-subtract long division, 4 bits in each iteration.
+    """Divides by shifting and subtracting, 4 bits in each iteration.
 
     As the dividend's bits shift out into the remainder, the quotient's bits shift in behind them.
     """

@@ -117,6 +117,6 @@ def _words(x: Value) -> Value:
 
 
 def _channels_in_words(x: Value, groups: Size) -> Value:
-    """Each group's channels start a word."""
+    """Packs the channels into words of four bytes, so that each group's channels start a new word."""
     grouped = split_axis(move_axis(x, 1, -1), -1, groups, x.shape[1] // groups)
     return move_axis(merge_axes(_words(grouped), x.rank - 1, x.rank + 1), -1, 1)

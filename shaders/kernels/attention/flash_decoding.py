@@ -234,7 +234,7 @@ class _Emitter:
         return self._k.inside((key, self._keys), *[(key - self.start, self.length)] * bool(self._attention.parts))
 
     def _transposed_sum(self, partials: list[Var]) -> Var:
-        """Lane j gets the row group's sum of `partials[j]`. In each round a lane passes on half of what it has."""
+        """Gives lane j the row group's sum of `partials[j]`. In each round a lane passes on half of what it has."""
         while half := len(partials) // 2:
             upper = ~(self._k.index(self._lane) & half).equals(0)
             partials = [

@@ -33,7 +33,7 @@ from lahar._cli.terminal import (
 from lahar.graphs.errors import GraphError, InputError, LaharError, OutOfMemoryError, UnsupportedError
 from lahar.scheduler.diagnostics.printable import printable
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, help="Runs neural networks on any GPU, through Vulkan.")
+app = typer.Typer(add_completion=False, no_args_is_help=True, help="Runs neural networks on a GPU, through Vulkan.")
 
 
 @app.callback(invoke_without_command=True)
@@ -225,7 +225,7 @@ def bench(
     on_device: Annotated[bool, typer.Option("--report", help="The same as giving no model.")] = False,
 ) -> None:
     """Measure a model's latency, throughput and peak memory. With no model, check and measure the device."""
-    from lahar._cli.bench.model import batches, measure
+    from lahar._cli.bench.model import batches, measure, usual_sizes
     from lahar._cli.sample_feeds import feeds_for
     from lahar._cli.source import Source
 
@@ -242,7 +242,8 @@ def bench(
     feeds = feeds_for(graph, inputs, shape)
     runner = lahar.Runner(graph, device, memory_limit=memory_limit, precision=precision, stream_weights=stream_weights)
     with progress("Measuring"), runner:
-        rows = [measure(runner, each, 2 if seconds is None else seconds) for each in batches(graph, feeds, batch)]
+        sizes = batch or usual_sizes(graph, feeds if shape else {})
+        rows = [measure(runner, each, 2 if seconds is None else seconds) for each in batches(graph, feeds, sizes)]
     if as_json:
         print(json.dumps({"device": runner.device, "batches": rows}))
     else:

@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 def size(text: str) -> int:
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", text):  # Lahar's messages write bytes so.
+        return int(text.replace(",", ""))
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())):
         raise typer.BadParameter(f"{text!r} is not a size such as 512MiB or 2GB")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))

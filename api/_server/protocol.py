@@ -129,7 +129,11 @@ def decode(body: bytearray, json_length: str | None, signature: Signature, most_
     if binary:
         raise InputError(f"the body has {len(binary):,} bytes that belong to no input")
     identifier = None if request.get("id") is None else _field(request, "id", str, "the request")
-    sequence = _sequence(request, feeds.keys() >= set(signature.carry.values())) if signature.carry else None
+    sequence = None
+    if signature.carry:
+        sequence = _sequence(request, feeds.keys() >= set(signature.carry.values()))
+    elif len(feeds) < len(signature.inputs) and _parameters(request, "the request").get("sequence_id"):
+        raise InputError("inputs are missing, and this model's sequences keep none. Start the server with --carry.")
     kept = signature.carry if sequence and not sequence.feeds_state else {}
     outputs = {name: x for name, x in signature.outputs.items() if name not in kept}
     return Question(identifier, feeds, _wanted(request, outputs), sequence)
@@ -222,7 +226,7 @@ def _sequence(request: object, feeds_state: bool) -> SequenceStep | None:
             f"but is {shown(key)}"
         )
     if not key and (start or end):
-        raise InputError("'sequence_start' and 'sequence_end' need a 'sequence_id'")
+        raise InputError("'sequence_start' and 'sequence_end' need a 'sequence_id' that is neither 0 nor empty")
     return SequenceStep(key, start, end, feeds_state) if key else None
 
 

@@ -165,5 +165,6 @@ def require_text_extra() -> None:
     """Raises if a library of the `text` extra is missing, so that no download or conversion is waited for in vain."""
     if missing := [name for name in ("huggingface_hub", "jinja2", "llguidance", "tokenizers") if not find_spec(name)]:
         raise UnsupportedError(
-            f"{missing[0]} is not installed. Text models need Lahar's `text` extra: in its clone, pip install '.[text]'"
+            f"{missing[0]} is not installed. Text models need Lahar's `text` extra, and `convert` too unless they come "
+            "as ONNX: in its clone, pip install '.[text,convert]'"
         )

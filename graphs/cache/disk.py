@@ -60,6 +60,7 @@ _ENTRY = re.compile(r"[0-9a-f]{32}\.entry|\.[0-9a-f]{32}\.partial")
 _room: dict[Path, int] = {}
 """How much this process may still write to each subfolder before it looks again."""
 
+_UNREADABLE = "an entry of Lahar's cache could not be read, and is made again"
 _logged: set[str] = set()
 
 logger = logging.getLogger("lahar")
@@ -92,6 +93,7 @@ def read(subfolder: str, key: str, into: memoryview | None = None) -> memoryview
             found = data
             os.utime(path)  # Eviction takes what has gone longest unused.
         else:
+            _log_once(_UNREADABLE, ValueError("its checksum or its size is wrong"))
             file.close()
             path.unlink()
     return found
@@ -104,7 +106,7 @@ def load(subfolder: str, key: str, parse: Callable[[memoryview], T]) -> T | None
     try:
         return parse(data)
     except Exception as error:
-        _log_once("an entry of Lahar's cache could not be read, and is made again", error)
+        _log_once(_UNREADABLE, error)
         with suppress(OSError):
             path_of(subfolder, key).unlink()
         return None

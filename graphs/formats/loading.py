@@ -91,6 +91,8 @@ def _from_source(source: Source, replaced: Collection[str]) -> ModelFile:
             return _from_file(hub.download(source), partial(hub.download, source), replaced)
         if isinstance(source, str) and source.startswith(("http://", "https://")):
             raise FormatError("download it first or, if it is on Hugging Face, give it as hf://owner/repo/file")
+        if isinstance(source, str) and re.fullmatch(r"[\w-]+/[\w-]+", source) and not Path(source).parent.exists():
+            raise FormatError(f"there is no such file. For one in a repository on the hub, give hf://{source}/FILE")
         if isinstance(source, str | os.PathLike):
             return _from_file(Path(source), partial(beside, Path(source)), replaced)
         if (torch := sys.modules.get("torch")) and isinstance(source, torch.nn.Module):

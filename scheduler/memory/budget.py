@@ -55,7 +55,8 @@ class Budget:
         shares = [f"{size:,} held by {name}" for name, size in Counter(held).most_common(5)]
         if between := pinned - sum(held.values()):
             shares.append(f"{between:,} in gaps beside them")
-        limit, advice = f"the memory limit is {self.limit:,}", f"raise memory_limit to at least {needed + pinned:,}"
+        limit = f"the memory limit is {self.limit:,}"
+        advice = f"raise memory_limit. This much takes at least {needed + pinned:,}, and later work may take more"
         if self.resident_limit is not None and needed + pinned <= self.limit:
             limit, advice = f"the process has {resident:,} of its resident_limit of {self.resident_limit:,}", "raise it"
         taken = f" and {pinned:,} are taken ({'; '.join(shares)})" if held else ""

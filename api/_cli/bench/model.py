@@ -19,14 +19,19 @@ def _batch_axes(graph: Graph) -> dict[str, int]:
     return {name: shape.index(free[0]) for name, shape in shapes.items() if free and free[0] in shape}
 
 
-def batches(
-    graph: Graph, feeds: Mapping[str, Array], sizes: Sequence[int] | None
-) -> Iterator[tuple[int, dict[str, Array]]]:
+def usual_sizes(graph: Graph, shaped: Mapping[str, Array]) -> list[int]:
+    """Returns the batch sizes for a user who names none: 1, 8, 32, and that of the feeds whose shapes they chose."""
+    axes = _batch_axes(graph)
+    chosen = {shaped[name].shape[axis] for name, axis in axes.items() if name in shaped and axis < shaped[name].ndim}
+    return [*{1, 8, 32, *chosen}] if axes else []
+
+
+def batches(graph: Graph, feeds: Mapping[str, Array], sizes: Sequence[int]) -> Iterator[tuple[int, dict[str, Array]]]:
     """Yields each batch size, smallest first, with the feeds repeated along their batch axes to that size."""
     axes = {name: axis for name, axis in _batch_axes(graph).items() if name in feeds and axis < feeds[name].ndim}
-    if sizes and not axes:
+    if sizes and not _batch_axes(graph):
         raise InputError("--batch needs a free axis in the model's first input")
-    for size in sorted(sizes or ([1, 8, 32] if axes else [1])):
+    for size in sorted(sizes or [1]):
         yield size, {**feeds, **{name: feeds[name].take(range(size), axis, mode="wrap") for name, axis in axes.items()}}
 
 

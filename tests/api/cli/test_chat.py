@@ -131,7 +131,7 @@ def test_a_mistake_is_a_short_message(folder, tmp_path, command_line):
 
 def test_a_missing_extra_gets_its_command(folder):
     process = python(f"import sys; sys.modules['tokenizers'] = None\n{MAIN}", "chat", folder)
-    assert "pip install '.[text]'" in process.stderr
+    assert "pip install '.[text,convert]'" in process.stderr
     assert "Traceback" not in process.stderr
 
 

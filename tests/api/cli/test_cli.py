@@ -29,7 +29,10 @@ def test_devices_are_listed(command):
     assert json.loads(command("devices --json").stdout)[0]["name"].split()[0] in command("devices").stdout
 
 
-@pytest.mark.parametrize("options", ["-i in.npz --device 0", "-i x=x.npy --device host --memory-limit 1MiB"])
+@pytest.mark.parametrize(
+    "options",
+    ["-i in.npz --device 0", "-i x=x.npy --device host --memory-limit 1MiB", "-i x.npy --memory-limit 1,048,576"],
+)
 def test_run_writes_the_outputs_and_shows_their_names_as_text(command, tmp_path, options):
     assert "[b]\\x1b" in command(f"run m.onnx {options} -o out.npz").stdout
     assert_close(np.load(tmp_path / "out.npz")["file"], -X)
@@ -50,6 +53,8 @@ def test_a_converted_model_runs(command):
         "run m.onnx -i in.npz -i x=x.npy": "given twice",
         "run m.onnx -i in.npz --memory-limit 1B": "OutOfMemoryError",
         "run m.onnx --memory-limit much": "not a size",
+        "run m.onnx --memory-limit 1,5GiB": "not a size",
+        "inspect owner/repo": "hf://owner/repo/FILE",
         "convert m.onnx m.onnx": "will not put it in the place of 'm.onnx'",
         "convert m.onnx -o other.ONNX": "will not put it",
         "run m.onnx -i in.npz -o out.npy": "Try -o out.npz",
@@ -72,7 +77,12 @@ def test_a_users_error_is_a_short_message(command, line, words):
 
 @pytest.mark.parametrize(
     ("options", "sizes"),
-    [("", [1, 8, 32]), ("--shape x=4x3 --batch 6", [6]), ("-i in.npz --batch 2 --batch 5", [2, 5])],
+    [
+        ("", [1, 8, 32]),
+        ("--shape x=4x3", [1, 4, 8, 32]),
+        ("--shape x=4x3 --batch 6", [6]),
+        ("-i in.npz --batch 2 --batch 5", [2, 5]),
+    ],
 )
 def test_bench_reports_each_batch_size(command, options, sizes):
     rows = json.loads(command(f"bench m.onnx --seconds 0.05 --json {options}").stdout)["batches"]

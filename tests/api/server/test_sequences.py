@@ -94,6 +94,11 @@ def test_a_request_that_needs_no_state_gets_none(server):
     assert_close(infer(server, "sum", feeds, 9), {"next": np.float32([3]), "y": np.float32([3])})
 
 
+def test_a_sequence_on_a_model_that_carries_nothing_is_told_of_the_option(server):
+    with pytest.raises(InferenceServerException, match=r"400.*--carry"):
+        infer(server, "minus", {}, 9, start=True)
+
+
 def test_a_request_cannot_feed_the_state_of_a_sequence_that_is_open(server):
     add(server, 10, 1, start=True)
     with pytest.raises(InferenceServerException, match=r"400.*sequence 10 is open and carries"):

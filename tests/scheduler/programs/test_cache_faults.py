@@ -92,7 +92,8 @@ def use_every_kind(model, cache, tmp_path, monkeypatch):
     return use
 
 
-def test_no_damage_to_any_entries_changes_an_answer(use_every_kind, cache):
+def test_no_damage_to_any_entries_changes_an_answer(use_every_kind, cache, caplog, monkeypatch):
+    monkeypatch.setattr(disk, "_logged", set())
     expected, choose, damaged = use_every_kind(), random.Random(0), Counter()
     for number in inputs(5):
         kinds = sorted(disk.BOUNDS) if number < 2 else choose.sample(sorted(disk.BOUNDS), 4)
@@ -105,6 +106,7 @@ def test_no_damage_to_any_entries_changes_an_answer(use_every_kind, cache):
             damaged[kind] += 1
         assert use_every_kind() == expected
     print(damaged)
+    assert ["could not be read" in line for line in caplog.messages] == [True]
 
 
 def test_an_entry_that_is_far_too_large_is_not_read(cache):

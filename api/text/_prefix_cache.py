@@ -36,7 +36,7 @@ class _Entry:
         fork = self.state.fork()
         with suppress(InputError):
             # A window that has dropped tokens is shorter than they are, and so cannot be cut by their count.
-            if can_cut := fork.length == len(self.tokens):
+            if (can_cut := fork.length == len(self.tokens)) and length < len(self.tokens):
                 fork.truncate(length)
             if (can_cut or length == len(self.tokens)) and not is_evicted(self.state):
                 return fork

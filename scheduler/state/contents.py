@@ -42,7 +42,11 @@ class Contents:
     growing: frozenset[Part] = frozenset()
     """The parts that runs append to."""
     min_length: int = 0
-    """The least length that the state can be truncated to: its length after the last run that rewrote a tensor."""
+    """The least length that the state can be truncated to: its length after the last run that rewrote a tensor.
+
+    It is one more after a run that `length` does not count, such as an LSTM's or a full window's. That length then
+    stands for several contents, of which only the last is left.
+    """
     has_run: bool = True
     """False for a new state, which has only the arrays that the caller gave as `initial`."""
     knows_axes: bool = True
@@ -94,12 +98,12 @@ class Contents:
 
     def after_run(self, unpooled: Mapping[str, Data], lists: Sequence[Rows], appended: Sequence[bool]) -> Contents:
         """Returns the contents that a run has made of these. `appended` says which lists have kept their old rows."""
-        axes, growing, rewritten = dict(self.axes), set(self.growing), set[Part]()
+        axes, grown, rewritten = dict(self.axes), set[Part](), set[Part]()
         for old, new, appends in zip(self.lists, lists, appended, strict=True):
             if not appends:
                 rewritten.add(new.pool)
             elif len(new.numbers) > len(old.numbers):
-                growing.add(new.pool)
+                grown.add(new.pool)
         for name, tensor in unpooled.items():
             before = self.unpooled[name]
             changed = [axis for axis, (a, b) in enumerate(zip(before.shape, tensor.shape, strict=False)) if a != b]
@@ -111,12 +115,13 @@ class Contents:
             if not self._begins_with(tensor, before):
                 rewritten.add(name)
             elif changed:
-                growing.add(name)
-        after = Contents(
-            self.executable, self.pools, lists, unpooled, axes, frozenset(growing - rewritten), self.min_length
-        )
-        if rewritten:
-            after.min_length = after.length
+                grown.add(name)
+        growing = (self.growing | grown) - rewritten
+        after = Contents(self.executable, self.pools, lists, unpooled, axes, growing, self.min_length)
+        lengths = after._lengths()
+        is_counted = max(lengths.values(), default=0) in map(lengths.get, grown)
+        if rewritten or (grown and not is_counted):
+            after.min_length = after.length if is_counted else after.length + 1
         return after
 
     def truncated(self, length: int) -> Contents:
@@ -126,7 +131,7 @@ class Contents:
                 "the state cannot be truncated before its first run, since the graph does not declare which axis "
                 "of its tensors grows. Slice its `initial` arrays instead."
             )
-        if length == self.length:
+        if self.min_length <= length == self.length:
             return self.copy()
         if length > self.length:
             raise InputError(f"the state has a length of {self.length}, so it cannot be truncated to {length}")
@@ -134,7 +139,8 @@ class Contents:
         if length < self.min_length or set(lengths.values()) != {self.length}:
             raise InputError(
                 f"the state cannot go back to a length of {length}, since not all of its tensors are known to "
-                "have only been appended to, and alike. Keep a `fork` from that point instead."
+                "have only been appended to, and alike. Keep a `fork` from that point instead, or start again with "
+                "`reset()`."
             )
         unpooled = dict(self.unpooled)
         for name in filter(lengths.__contains__, self.unpooled):

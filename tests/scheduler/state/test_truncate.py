@@ -72,11 +72,60 @@ def test_a_state_that_cannot_go_back_says_so_and_is_unchanged(load, graph, carry
         for seed in range(2):
             runner.run({"x": normal(3, 4, seed=seed)}, state=state)
         before = state.arrays()
-        state.truncate(length)
+        if carry:  # Its length counts every run, so this asks for no change.
+            state.truncate(length)
         with pytest.raises(lahar.InputError, match="cannot go back"):
             state.truncate(3)
         assert state.length == length
         assert_close(state.arrays(), before, 0)
+
+
+def only_a_total(b, x, past):
+    return {"present": past + b.ReduceSum(x, [0], keepdims=0), "y": x}
+
+
+def with_a_clock(b, x, past, time):
+    return {"present": b.Concat(past, x, axis=0), "next": time + 1, "y": x}
+
+
+def beside_a_longer_one(b, x, z, past, more):
+    return {"present": b.Concat(past, x, axis=0), "next": b.Concat(more, z, axis=0), "y": x}
+
+
+WINDOW = graph_of(with_a_window, x=("new", 4), past=("length", 4))
+
+
+@pytest.mark.parametrize(
+    ("graph", "carry", "runs", "length"),
+    [
+        (graph_of(only_a_total, x=("new", 4), past=(4,)), {}, [{"x": 1}], 0),
+        (WINDOW, {}, [{"x": 4}, {"x": 1}], 4),
+        (WINDOW, {}, [{"x": 3}, {"x": 3}], 4),
+        (
+            graph_of(with_a_clock, x=("new", 4), past=("length", 4), time=(1,)),
+            {"next": "time"},
+            [{"x": 2}, {"x": 0}],
+            2,
+        ),
+        (
+            graph_of(beside_a_longer_one, x=("new", 4), z=("heard", 4), past=("length", 4), more=("other", 4)),
+            {"next": "more"},
+            [{"x": 1, "z": 5}, {"x": 1, "z": 0}],
+            5,
+        ),
+    ],
+    ids=["fixed", "full window", "overfilled window", "mixed", "shorter tensor"],
+)
+def test_a_run_that_the_length_does_not_count_is_not_taken_to_be_undone(load, graph, carry, runs, length):
+    with (runner := load(graph)).state({"present": "past"} | carry) as state:
+        state.truncate(0)
+        for rows in runs:
+            runner.run({name: normal(count, 4) for name, count in rows.items()}, state=state)
+        assert state.length == length
+        with state.fork() as fork, pytest.raises(lahar.InputError, match=r"cannot go back.*reset\(\)"):
+            fork.truncate(length)
+        state.reset()
+        state.truncate(0)
 
 
 def test_a_tensor_that_runs_leave_alone_keeps_its_length(load):

@@ -122,8 +122,6 @@ def convert(
     if output and destination and output != destination:
         raise InputError(f"give one destination, not both {str(destination)!r} and {str(output)!r}")
     path = output or destination or Path(f"{Path(model).stem}.lahar")
-    if path.suffix.lower() == ".onnx":
-        raise InputError(f"this writes a .lahar file, and will not put it in the place of {str(path)!r}")
     graph = load_for_writing(Source(model, operator, allow_kernels), None, path)
     with progress("Converting"):
         lahar.save(graph, path)

@@ -6,6 +6,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 from functools import reduce
+from pathlib import Path
 
 import msgpack
 import numpy as np
@@ -15,7 +16,8 @@ from lahar.graphs.cache.unpacking import unpack
 from lahar.graphs.errors import FormatError, GraphError, InputError
 from lahar.graphs.formats.description import describe_graph, rebuild_graph
 from lahar.graphs.ir.dtypes import Array, DType
-from lahar.graphs.ir.storage.mapped_file import bytes_of, in_memory, pieces
+from lahar.graphs.ir.layers import nested_layers
+from lahar.graphs.ir.storage.mapped_file import bytes_of, file_of, in_memory, pieces
 from lahar.graphs.model.graph import Graph
 
 MAGIC = msgpack.packb("lahar")
@@ -43,13 +45,32 @@ def _frame(position: int, data: Array) -> bytes:
 
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
-    """Writes a `.lahar` file. Whatever happens, the path holds either its old contents or all of the new."""
+    """Writes a `.lahar` file. Whatever happens, the path holds either its old contents or all of the new.
+
+    It refuses a path that ends in `.onnx`, and a file of another format that the graph's weights lie in.
+    """
     if not isinstance(graph, Graph):
         raise InputError(f"save takes a lahar.Graph and then a path, but was given a {type(graph).__name__} first")
     if not isinstance(path, str | bytes | os.PathLike):
         raise InputError(f"save takes a path, but was given a {type(path).__name__}")
+    if _belongs_to_onnx(graph, name := os.fsdecode(path)):
+        raise InputError(
+            f"this writes a .lahar file, and will not put it in the place of {name!r}. Choose another name"
+        )
     with replacing(path) as file:
         file.writelines(_pieces(graph))
+
+
+def _belongs_to_onnx(graph: Graph, path: str) -> bool:
+    """Whether a path is named as an ONNX model is, or has this graph's weights and is no `.lahar` file."""
+    target = Path(os.path.realpath(path))
+    if ".onnx" in (Path(path).suffix.lower(), target.suffix.lower()):
+        return True
+    files = (file_of(x.attributes["value"]) for x in nested_layers(graph) if x.is_a("Constant"))
+    if not (any(file and file.path == target for file in files) and target.is_file()):
+        return False
+    with target.open("rb") as existing:
+        return not resembles(existing.read(len(MAGIC)))
 
 
 def to_bytes(graph: Graph) -> bytes:

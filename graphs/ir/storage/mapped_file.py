@@ -54,7 +54,7 @@ class MappedFile(Sealed, mmap.mmap):
     address: int
     is_doubtful = False
     """Whether the file was moved or relabelled, which could hide a write. Later reads must stay out of the cache."""
-    _path: Path
+    path: Path
     _descriptor: int
     _status: os.stat_result
     _samples: bytes
@@ -65,7 +65,7 @@ class MappedFile(Sealed, mmap.mmap):
         with path.open("rb") as file:
             trusts_times = stamps.times_show_writes(file.fileno())
             self = super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_READ)
-            self._path, self._descriptor = path.resolve(), os.dup(file.fileno())
+            self.path, self._descriptor = path.resolve(), os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._status, self.address = os.fstat(self._descriptor), _address(np.frombuffer(self, np.uint8))
         if trusts_times:  # They move in ticks, so a change would not show if it came in the same tick as the last.
@@ -101,14 +101,14 @@ class MappedFile(Sealed, mmap.mmap):
         same = (now.st_size, now.st_mtime_ns) == (len(self), then.st_mtime_ns)
         if same and now.st_ctime_ns != then.st_ctime_ns:  # A copy that keeps the date shows only in this time.
             relabelled = any(getattr(now, x) != getattr(then, x) for x in ("st_nlink", "st_mode", "st_uid", "st_gid"))
-            moved = not (self._path.exists() and os.path.samestat(self._path.stat(), now))
+            moved = not (self.path.exists() and os.path.samestat(self.path.stat(), now))
             same, self.is_doubtful = (relabelled or moved) and self._sample() == self._samples, True
         if not same:
             raise self._changed()
         self._status = now
 
     def _changed(self) -> FormatError:
-        return FormatError(f"{str(self._path)!r} has changed since its weights were loaded. Load the model again.")
+        return FormatError(f"{str(self.path)!r} has changed since its weights were loaded. Load the model again.")
 
     def _sample(self) -> bytes:
         starts = range(0, len(self) - 256, len(self) // 64)

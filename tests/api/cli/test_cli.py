@@ -55,7 +55,7 @@ def test_a_converted_model_runs(command):
         "run m.onnx --memory-limit much": "not a size",
         "run m.onnx --memory-limit 1,5GiB": "not a size",
         "inspect owner/repo": "hf://owner/repo/FILE",
-        "convert m.onnx m.onnx": "will not put it in the place of 'm.onnx'",
+        "convert m.onnx m.onnx": "'m.onnx' is part of the model",
         "convert m.onnx -o other.ONNX": "will not put it",
         "run m.onnx -i in.npz -o out.npy": "Try -o out.npz",
         "run m.onnx": "with -i FILE.npz",

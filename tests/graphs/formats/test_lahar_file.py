@@ -222,3 +222,18 @@ def test_the_committed_file_of_version_2_opens_whole_and_is_written_again_as_it_
 def test_a_graph_that_fits_version_1_is_written_in_it(tmp_path):
     lahar.save(lahar.load(VERSION_1), tmp_path / "again.lahar")
     assert (tmp_path / "again.lahar").read_bytes() == VERSION_1.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "weights", "link", "new.ONNX"])
+def test_saving_does_not_destroy_an_onnx_model(tmp_path, name):
+    d = Draft()
+    model = d.model(y=d.Add(d.input("x", "float32", (1 << 15,)), iota(1 << 15)))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="weights")
+    (tmp_path / "link").symlink_to("model.onnx")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    graph = lahar.load(tmp_path / "model.onnx")
+    with pytest.raises(lahar.InputError, match=f"in the place of .*{name}"):
+        lahar.save(graph, tmp_path / name)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    lahar.save(graph, own := tmp_path / "model.lahar")
+    lahar.save(lahar.load(own), own)

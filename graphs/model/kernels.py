@@ -1,7 +1,8 @@
 """Turns the arguments of `GraphBuilder.kernel` into a layer's attributes, which are plain data and can be saved."""
 
+import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -73,12 +74,26 @@ def _called(function: Callable[..., Sequence[Any]], shapes: Sequence[Any]) -> Se
         raise GraphError("a function of shapes needs the rank of every input. Reshape the one whose rank is unknown")
     try:
         with recording_guards() as guards:
-            result = tuple(function(*shapes))
-    except TypeError as error:
-        raise GraphError(f"{_ARITHMETIC} ({error})") from error
+            given = function(*shapes)
+            if not isinstance(given, Iterable):
+                raise GraphError("a function of shapes must return a list, but gives one value. Put that in brackets")
+            result = tuple(given)
+    except (TypeError, LookupError) as error:
+        raise GraphError(_cause(error, function, shapes)) from error
     if guards:
         raise GraphError(_ARITHMETIC)
     return result
+
+
+def _cause(error: Exception, function: Callable[..., Any], shapes: Sequence[Any]) -> str:
+    """Says why a function of shapes has raised."""
+    try:
+        inspect.signature(function).bind(*shapes)
+    except TypeError:
+        return f"a function of shapes needs a parameter for each input, and the kernel has {len(shapes)} ({error})"
+    if Expression.__name__ in str(error):  # Python names the type that lacks an operation.
+        return f"{_ARITHMETIC} ({error})"
+    return f"a function of shapes, which gets a tuple of sizes for each input, raised {type(error).__name__}: {error}"
 
 
 def _formula(given: Any, named: dict[str, Size], floats: bool) -> Any:

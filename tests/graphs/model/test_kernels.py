@@ -1,5 +1,6 @@
 """Users' own SPIR-V, from glslang."""
 
+import math
 import random
 import re
 import shutil
@@ -100,6 +101,12 @@ def test_a_kernel_is_never_batched_and_its_result_is_disposed_like_any_other(loa
         ("", "", {"groups": ["batch"]}, "none of its inputs' free axes"),
         ("", "", {"groups": lambda x, w: [max(x[0], 1)]}, "may use only"),
         ("", "", {"groups": lambda x, w: [x[0] / 64]}, "To round up"),
+        ("", "", {"groups": lambda x, w: [math.ceil(x[0])]}, "To round up"),
+        ("", "", {"groups": lambda shapes: [1]}, "a parameter for each input, and the kernel has 2"),
+        ("", "", {"groups": lambda x, w: 1}, "must return a list"),
+        ("", "", {"groups": lambda x, w: x[0] // 64}, "must return a list"),
+        ("", "", {"groups": lambda x, w: [x // 64]}, "a tuple of sizes for each input, raised TypeError"),
+        ("", "", {"groups": lambda x, w: [x[2]]}, "raised IndexError"),
         ("", "", {"inputs": [np.ones((1, 4))] * 2}, "binding 0 is given float64, but its SPIR-V has float32"),
         ("", "", {"outputs": [("int32", [4])] * 2}, "binding 2 is given int32, but its SPIR-V has float32"),
         ("", "", {"inputs": 1}, "inputs must be a list"),

@@ -25,7 +25,7 @@ from lahar.graphs.ir.primitives import (
     Walk,
     identity_of,
 )
-from lahar.graphs.ir.sizes import Shape, Size, ceil_div, equal, product, replaced, traced_value
+from lahar.graphs.ir.sizes import Shape, Size, ceil_div, equal, never_equal, product, replaced, shown, traced_value
 from lahar.graphs.ir.values import (
     Operand,
     Value,
@@ -78,7 +78,7 @@ def narrow(x: Value, axis: int, start: Size, length: Size, step: int = 1) -> Val
     # A comparison records a guard, so sizes are compared only once their traced values have been found out of range.
     for place in (start, start + (length - 1) * step) if traced_value(length) > 0 else ():
         if not 0 <= traced_value(place) < traced_value(x.shape[axis]) and length > 0 and not 0 <= place < x.shape[axis]:
-            raise GraphError(f"it would read element {traced_value(place)} along axis {axis} of {describe(x.shape)}")
+            raise GraphError(f"it would read element {shown(place)} along axis {axis} of {describe(x.shape)}")
     walks = [Walk(other, step if other == axis else 1) for other in range(x.rank)]
     return view(x, replaced(x.shape, axis, length), walks, replaced((0,) * x.rank, axis, start))
 
@@ -116,8 +116,9 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     first = parts[0]
     axis = axis_of(first.rank, axis)
     for x in parts:
-        fits = x.rank == first.rank and all(map(equal, replaced(x.shape, axis), replaced(first.shape, axis)))
-        if not fits or x.dtype != first.dtype:
+        others = replaced(x.shape, axis), replaced(first.shape, axis)
+        is_wrong = x.rank != first.rank or x.dtype != first.dtype or any(map(never_equal, *others))
+        if is_wrong or not all(map(equal, *others)):
             raise GraphError(
                 f"{first.dtype} {describe(first.shape)} and {x.dtype} {describe(x.shape)} do not join on axis {axis}"
             )

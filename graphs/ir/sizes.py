@@ -50,6 +50,10 @@ class Symbol(Atom):
         self.symbols = frozenset([self])
 
 
+class Placeholder(Symbol):
+    """A free axis that is traced without feeds. Its value is made up, so messages show its name."""
+
+
 class Division(Atom):
     """A floor division or remainder that does not simplify. `division` interns them, so equal ones are identical."""
 
@@ -371,7 +375,7 @@ NO_SIZES = Sizes({})
 
 
 def traced_value(size: Size) -> int:
-    """Evaluates a size in this trace without recording a guard: for messages, and choices that are right either way."""
+    """Evaluates a size in this trace without recording a guard, for choices that are right either way."""
     if isinstance(size, int):
         return size
     total = 0
@@ -380,6 +384,11 @@ def traced_value(size: Size) -> int:
             term *= atom.value
         total += term
     return total
+
+
+def shown(size: Size) -> Size:
+    """Returns a size for a message: its value in this trace, unless that is made up."""
+    return size if any(isinstance(symbol, Placeholder) for symbol in symbols(size)) else traced_value(size)
 
 
 class Guard(NamedTuple):
@@ -419,6 +428,14 @@ def equal(a: Size, b: Size) -> bool:
     answer = traced_value(difference) == 0
     _guards.get().append(Guard(difference, True, answer))
     return answer
+
+
+def never_equal(*sizes: Size) -> bool:
+    """Whether two of the sizes are different numbers.
+
+    Ask this before `equal`, since an error that follows a guard is taken to hold only for some feeds.
+    """
+    return len({size for size in sizes if isinstance(size, int)}) > 1
 
 
 def _at_least_zero(size: Size) -> bool:

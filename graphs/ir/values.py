@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import TypeAlias
 
 import numpy as np
@@ -15,7 +16,18 @@ from numpy.typing import ArrayLike, DTypeLike
 from lahar.graphs.errors import GraphError
 from lahar.graphs.ir.dtypes import NARROW, Array, DType, Scalar, tag, wide_type
 from lahar.graphs.ir.primitives import Constant, Epoch, Map, Parameter, Primitive, Reshape, SizeData, View, Walk
-from lahar.graphs.ir.sizes import NO_SIZES, Expression, Shape, Size, Sizes, equal, product, traced_value
+from lahar.graphs.ir.sizes import (
+    NO_SIZES,
+    Expression,
+    Shape,
+    Size,
+    Sizes,
+    equal,
+    never_equal,
+    product,
+    shown,
+    traced_value,
+)
 from lahar.graphs.ir.storage.mapped_file import in_memory
 
 FOLDED_ELEMENTS, FOLDED_GROWTH, FOLDED_OPERATIONS = 1 << 22, 8, 256
@@ -251,12 +263,18 @@ def present(optional: Iterable[Value | None]) -> list[Value]:
 
 def describe(shape: Shape) -> str:
     """Formats a shape as it is in this trace, for a message."""
-    return str(tuple(map(traced_value, shape)))
+    return str(tuple(map(shown, shape)))
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     if len(distinct := set(shapes) - {()}) < 2:
         return distinct.pop() if distinct else ()
+
+    def mismatch() -> GraphError:
+        return GraphError(f"shapes {' and '.join(map(describe, shapes))} do not broadcast together")
+
+    if any(never_equal(*set(sizes) - {1}) for sizes in zip_longest(*map(reversed, distinct), fillvalue=1)):
+        raise mismatch()
     result: list[Size] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
@@ -270,7 +288,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             elif equal(result[axis], 1):
                 result[axis] = size
             elif not equal(size, 1):
-                raise GraphError(f"shapes {' and '.join(map(describe, shapes))} do not broadcast together")
+                raise mismatch()
     return tuple(result)
 
 

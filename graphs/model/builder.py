@@ -6,9 +6,10 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -92,6 +93,12 @@ class Result:
 
     def __bool__(self) -> bool:
         raise GraphError(f"{self.name!r} has no contents until the graph runs. Choose between values with Where.")
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise GraphError(
+            f"{self.name!r} cannot be indexed or unpacked. For a part of it, use Slice or Gather. For a layer's other "
+            "results, say how many you want, as in outputs=2."
+        )
 
     def __repr__(self) -> str:
         return f"<{self.name!r} {self.dtype} {self.shape}>"
@@ -190,7 +197,7 @@ class GraphBuilder:
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
         if not op[:1].isupper():
-            raise AttributeError(op)
+            raise AttributeError(f"a GraphBuilder has no attribute {op!r}{_suggestion(op)}")
         return self._constant_layer if op == "Constant" else partial(self._add, op)
 
     def __dir__(self) -> list[str]:
@@ -211,7 +218,7 @@ class GraphBuilder:
         """Adds one operator's layer. Its inputs may come by position or by name, and plain data becomes constants."""
         domains = [attributes.pop("domain")] if "domain" in attributes else _OPSETS
         if (domain := next((domain for domain in domains if (domain, op) in OPERATORS), None)) is None:
-            raise UnsupportedError(f"the operator {op} is not supported")
+            raise UnsupportedError(f"the operator {op} is not supported{_suggestion(op)}")
         name = self._unused(name) if name else self._fresh(op)
         parameters = OPERATORS[domain, op][0].signature.parameters.values()
         input_names = [
@@ -306,6 +313,27 @@ def subgraph(
     return Graph(layers, {x.name: builder._inference.type_of(x.name) for x in outputs}, nested=True)
 
 
+def _suggestion(name: str) -> str:
+    """Returns the end of a message, which names the operator that is spelt most like `name`, if one is close."""
+    operators = {op.lower(): op for _, op in OPERATORS}
+    return "".join(f". Did you mean {operators[x]}?" for x in get_close_matches(name.lower(), operators, 1, 0.8))
+
+
+def _check_numbers(operand: Any) -> None:
+    """Raises if plain data holds a value of the graph, or the name or None that stands for a free axis."""
+    for x in np.asarray(operand, object).flat:
+        if isinstance(x, Result):
+            raise GraphError(
+                f"a list cannot hold a value of the graph, such as {x.name!r}. Give each value as an argument of its "
+                "own, or join them with b.Concat(*values, axis=0)."
+            )
+        if x is None or isinstance(x, str):
+            raise GraphError(
+                f"{x!r} is not a number. A free axis has no size until the graph runs, so write -1 or 0 for it in a "
+                "Reshape, or compute it with b.Shape."
+            )
+
+
 def _as_constant(operand: Any, dtype: DType | None) -> Array:
     """Converts an operand to an array, and casts it to `dtype` where that is safe.
 
@@ -317,6 +345,8 @@ def _as_constant(operand: Any, dtype: DType | None) -> Array:
     except ValueError as error:
         raise GraphError(f"this is not an array: {error}") from None
     typed = isinstance(operand, np.ndarray | np.generic)
+    if array.dtype.kind in "OU" and not typed:
+        _check_numbers(operand)
     if dtype is not None and array.dtype.kind in "iuf":
         if wide_type(dtype).kind == "f" and (array.dtype.kind == "f" or not typed):
             return array.astype(dtype, copy=False)

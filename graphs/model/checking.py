@@ -21,7 +21,7 @@ from lahar.graphs.ir.layers import (
     nested_layers,
 )
 from lahar.graphs.ir.primitives import Input, ParameterRead, hiding_parameters
-from lahar.graphs.ir.sizes import Symbol, recording_guards
+from lahar.graphs.ir.sizes import Placeholder, recording_guards
 from lahar.graphs.ir.values import Value, make
 from lahar.graphs.operators import check_supported
 from lahar.graphs.operators.operands import NotKnown, Unknown, is_known_tensor
@@ -74,7 +74,10 @@ def _declared(layer: Layer) -> Value:
     dtype, shape = declared = declared_type(layer.attributes)
     if dtype is None or shape is None or container_of(declared):
         return Unknown()
-    sizes = [n if isinstance(n, int) else Symbol(f"{layer.name}_{axis}", value=1).size for axis, n in enumerate(shape)]
+    sizes = [
+        n if isinstance(n, int) else Placeholder(f"{layer.outputs[0]}.shape[{axis}]", value=1).size
+        for axis, n in enumerate(shape)
+    ]
     return make(Input(layer.name), (), sizes, dtype)
 
 

@@ -12,7 +12,7 @@ from lahar.graphs.ir.constants import NeedsData, NeedsHost, tracing
 from lahar.graphs.ir.dtypes import DType
 from lahar.graphs.ir.layers import Layer, SequenceType, TensorType
 from lahar.graphs.ir.primitives import Input, ParameterRead, hiding_parameters
-from lahar.graphs.ir.sizes import Guard, Size, Sizes, Symbol, recording_guards, symbols
+from lahar.graphs.ir.sizes import Guard, Placeholder, Size, Sizes, recording_guards, symbols
 from lahar.graphs.ir.values import Value, make
 from lahar.graphs.operators import check_supported
 from lahar.graphs.operators.sequences import Items
@@ -92,7 +92,8 @@ class Inference:
             self.assume(name, layer.attributes["dtype"], shape)
 
     def _symbol(self, key: str | tuple[str, int]) -> Size:
-        return self._symbols.setdefault(key, Symbol(f"n{len(self._symbols)}", value=_PLACEHOLDER).size)
+        name = key if isinstance(key, str) else f"{key[0]}.shape[{key[1]}]"
+        return self._symbols.setdefault(key, Placeholder(name, value=_PLACEHOLDER).size)
 
 
 def _holds_at_other_sizes(guard: Guard) -> bool:

@@ -9,7 +9,7 @@ from lahar.graphs.ir import arrays
 from lahar.graphs.ir.arrays import arange, axis_of, full, merge_axes, narrow, pick, reshape, take_along
 from lahar.graphs.ir.constants import fail_if, is_pooled, known_integers, known_sizes
 from lahar.graphs.ir.primitives import SizeData
-from lahar.graphs.ir.sizes import Size, ceil_div, minimum, product, replaced, traced_value
+from lahar.graphs.ir.sizes import Size, ceil_div, minimum, product, replaced, shown
 from lahar.graphs.ir.values import Value, apply, broadcast, cast, constant, describe, where
 from lahar.graphs.operators.arithmetic import modulo
 from lahar.graphs.operators.float_sizes import symbolic_sizes
@@ -68,7 +68,7 @@ def gather(table: Value, indices: Value, *, axis: int = 0) -> Value:
     if (indices.folded or isinstance(indices.primitive, SizeData)) and indices.count == 1:
         (index,) = known_sizes(indices)
         if not -size <= index < size:
-            raise GraphError(f"index {traced_value(index)} is out of range for an axis of {traced_value(size)}")
+            raise GraphError(f"index {shown(index)} is out of range for an axis of {shown(size)}")
         picked = narrow(table, axis, index + size if index < 0 else index, 1)
         return reshape(picked, replaced(table.shape, axis, *indices.shape))
     return arrays.gather(table, checked(indices, size), axis)

@@ -27,7 +27,7 @@ from lahar.graphs.ir.arrays import (
 from lahar.graphs.ir.constants import fail_if, known, known_integers, known_sizes, on_host, read_back
 from lahar.graphs.ir.dtypes import extremes
 from lahar.graphs.ir.primitives import identity_of
-from lahar.graphs.ir.sizes import Size, equal, product, replaced, traced_value
+from lahar.graphs.ir.sizes import Size, equal, product, replaced, shown
 from lahar.graphs.ir.values import Value, apply, cast, constant, where
 from lahar.graphs.operators.arithmetic import clip, logical_not
 from lahar.graphs.operators.float_sizes import symbolic_sizes
@@ -69,7 +69,7 @@ def flattening_hardmax(x: Value, *, axis: int = 1) -> Value:
 def top_k(x: Value, k: Value | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
     (count,) = symbolic_sizes(k) if isinstance(k, Value) else [k]
     if not 0 <= count <= x.shape[axis]:
-        raise GraphError(f"k is {traced_value(count)}, but the axis has {traced_value(x.shape[axis])} elements")
+        raise GraphError(f"k is {shown(count)}, but the axis has {shown(x.shape[axis])} elements")
     x = move_axis(x, axis, -1)
     if count == 1 and largest:
         indices = _arg("maximum", x, -1)

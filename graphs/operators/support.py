@@ -72,13 +72,21 @@ def check_supported(layers: Iterable[Layer]) -> None:
                 for feature, (first, *others) in sorted(missing.items())
             )
     advice = [text for pattern, text in _ADVICE.items() if any(re.match(pattern, feature) for feature in missing)]
+    advice += [_what_it_takes(x) for feature, (x, *_) in missing.items() if " with the attribute " in feature]
     unknown = [x.full_op for feature, (x, *_) in missing.items() if feature == x.full_op]
     if unknown := [op for op in unknown if not any(re.match(pattern, op) for pattern in _ADVICE)]:
         advice.append(
             f"To define an operator yourself, use lahar.load(model, operators={{{unknown[0]!r}: function}}), "
             "where function(b, *inputs, **attributes) builds it with the GraphBuilder b."
         )
-    raise UnsupportedError(" ".join([f"{problem}.", *advice]) if advice else problem)
+    raise UnsupportedError(" ".join([f"{problem}.", *dict.fromkeys(advice)]) if advice else problem)
+
+
+def _what_it_takes(layer: Layer) -> str:
+    found = find_operator(layer)
+    assert found
+    names = [name for name in (*found.signature.parameters, *found.only) if name != "outputs"]
+    return f"{layer.op} takes {', '.join(names)}."
 
 
 def _is_understood(found: Operator, name: str, value: object) -> bool:

@@ -1,7 +1,9 @@
+import copy
 import pickle
 
 import networkx as nx
 import numpy as np
+import onnx
 import pytest
 
 import lahar
@@ -41,6 +43,30 @@ def test_an_edited_copy_works_and_leaves_the_original_alone(load, graph):
     dag.add_node("minus", op="Neg", inputs=["h"])
     dag.nodes["y"]["inputs"][0] = "minus"
     assert_close(load(lahar.Graph.from_networkx(dag)).run({"x": X}), {"y": np.maximum(-2 * X @ W, 0)})
+    assert_close(load(lahar.Graph.from_networkx(graph.dag)).run({"x": X}), {"y": np.maximum(X @ W, 0)})
+
+
+@pytest.mark.no_device
+def test_an_edit_of_the_frozen_dag_never_reads_back(graph):
+    node = graph.dag.nodes["y"]
+    for edit in (lambda: node.update(op="Neg"), lambda: node.pop("op"), graph.dag.graph.clear):
+        with pytest.raises(lahar.GraphError, match=r"graph.dag.copy\(\)"):
+            edit()
+    node["inputs"][0] = node["attributes"]["alpha"] = "x"
+    assert (node["op"], node["inputs"], node["attributes"]) == ("Relu", ["h"], {})
+
+
+@only_on("host")
+@pytest.mark.parametrize(
+    "copied",
+    [nx.DiGraph, copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), lambda x: x.to_directed()],
+)
+def test_every_kind_of_copy_of_the_dag_can_be_edited(load, graph, copied):
+    dag = copied(graph.dag)
+    dag.add_node("minus", op="Neg", inputs=["h"])
+    dag.nodes["y"]["op"], dag.nodes["y"]["inputs"][0] = "Identity", "minus"
+    dag.nodes["w"]["attributes"]["value"] = 2 * W
+    assert_close(load(lahar.Graph.from_networkx(dag)).run({"x": X}), {"y": -2 * X @ W})
     assert_close(load(lahar.Graph.from_networkx(graph.dag)).run({"x": X}), {"y": np.maximum(X @ W, 0)})
 
 
@@ -107,6 +133,21 @@ def test_a_graph_pickles_and_does_not_change_with_the_callers_arrays(load):
             r"must be float32 \(2, 3",
         ),
         (lambda b, x: x if x > 0 else -x, lahar.GraphError, "Where"),
+        (lambda b, x: x @ W.T, lahar.GraphError, r"\(batch, 4\) cannot be multiplied"),
+        (lambda b, x: b.Concat(x, x, axis=0) @ W.T, lahar.GraphError, r"\(2\*batch, 4\) cannot"),
+        (lambda b, x: b.input("z", "f4", (None, 3)) @ W, lahar.GraphError, r"\(z.shape\[0\], 3\) cannot"),
+        (lambda b, x: x + np.ones((2, 3, 5)), lahar.GraphError, r"\(batch, 4\) and \(2, 3, 5\) do not broadcast"),
+        (lambda b, x: b.Where(x > 0, np.ones((3, 1)), np.ones((2, 5))), lahar.GraphError, "do not broadcast"),
+        (lambda b, x: b.Expand(x, [3, 5]), lahar.GraphError, "not broadcast"),
+        (lambda b, x: b.Concat(b.Unsqueeze(x, [2]), np.ones((3, 5, 1)), axis=2), lahar.GraphError, "do not join"),
+        (lambda b, x: b.Reshape(x, [x.shape[0], 2, 2]), lahar.GraphError, "'batch' is not a number.*-1 or 0.*Shape"),
+        (lambda b, x: b.Reshape(x, [None, 2, 2]), lahar.GraphError, "None is not a number.*-1 or 0"),
+        (lambda b, x: b.Concat([x, x], axis=0), lahar.GraphError, r"b.Concat\(\*values"),
+        (lambda b, x: b.TopK(x, [2])[1], lahar.GraphError, "Slice or Gather.*outputs=2"),
+        (lambda b, x: b.relu(x), AttributeError, "Did you mean Relu"),
+        (lambda b, x: b.reduce_mean(x), AttributeError, "Did you mean ReduceMean"),
+        (lambda b, x: b.Matmul(x, W), lahar.UnsupportedError, "Did you mean MatMul"),
+        (lambda b, x: b.ReduceMean(x, axis=1), lahar.UnsupportedError, "ReduceMean takes x, axes, keepdims"),
     ],
 )
 def test_a_mistake_is_reported_at_its_call_and_the_builder_goes_on(mistake, error, words):
@@ -115,6 +156,14 @@ def test_a_mistake_is_reported_at_its_call_and_the_builder_goes_on(mistake, erro
     with pytest.raises(error, match=words):
         mistake(b, x)
     assert set(b.build({"y": x @ W}).outputs) == {"y"}
+
+
+@pytest.mark.no_device
+def test_a_loaded_graph_that_is_wrong_for_every_size_is_refused_with_no_size_made_up():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
+        g (float[n, 4] x, float[3, 5] z) => (float[] y) { y = Add(x, z) }""")
+    with pytest.raises(lahar.GraphError, match=r"\(x.shape\[0\], 4\) and \(3, 5\)"):
+        lahar.Runner(lahar.load(model), "host")
 
 
 def test_what_suits_some_feeds_is_no_mistake(load):

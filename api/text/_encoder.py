@@ -61,16 +61,22 @@ class Encoder:
             tokens += [encoding.ids for encoding in self._backend.encode_batch_fast(prompted)]
         return tokens
 
-    def batches(self, tokens: Sequence[Sequence[int]]) -> Iterator[tuple[Sequence[int], dict[str, Array]]]:
-        """Yields the indices of some texts, and the feeds that give their embeddings in that order."""
+    def batches(
+        self, tokens: Sequence[Sequence[int]], multiple: int = 1
+    ) -> Iterator[tuple[Sequence[int], dict[str, Array]]]:
+        """Yields the indices of some texts, and the feeds that give their embeddings in that order.
+
+        The feeds are padded to a `multiple` of tokens, but not past `max_length`.
+        """
         for index, ids in enumerate(tokens):
             if not 0 < len(ids) <= self.max_length:
                 raise InputError(f"text {index} has {len(ids):,} tokens, and this model takes 1 to {self.max_length:,}")
-        for indices in _group([len(ids) for ids in tokens]):
-            yield indices, self._pad([tokens[index] for index in indices])
+        lengths = [min(len(ids) + -len(ids) % multiple, self.max_length) for ids in tokens]
+        for indices in _group(lengths):
+            yield indices, self._pad([tokens[index] for index in indices], lengths[indices[0]])
 
-    def _pad(self, rows: Sequence[Sequence[int]]) -> dict[str, Array]:
-        mask = np.arange(len(rows[0])) < np.array([[len(row)] for row in rows])
+    def _pad(self, rows: Sequence[Sequence[int]], length: int) -> dict[str, Array]:
+        mask = np.arange(length) < np.array([[len(row)] for row in rows])
         ids = np.full(mask.shape, self._padding, np.int64)
         ids[mask] = np.concatenate(rows)
         return {"input_ids": ids, "attention_mask": mask.astype(np.int64)}

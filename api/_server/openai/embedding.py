@@ -17,6 +17,9 @@ from lahar.scheduler.model import Model
 if TYPE_CHECKING:
     from lahar.text._encoder import Encoder
 
+LENGTH_MULTIPLE = 8
+"""Only feeds of one length can share a batch, so each request is padded to a multiple of this many tokens."""
+
 
 class Embedder:
     def __init__(self, encoder: Encoder, model: Model, memory: MemoryQueue) -> None:
@@ -37,6 +40,6 @@ class Embedder:
 
     async def embed(self, inputs: Sequence[Sequence[int]]) -> NDArray[np.float32]:
         vectors = np.empty((len(inputs), self._encoder.dimensions), np.float32)
-        for indices, feeds in self._encoder.batches(inputs):
+        for indices, feeds in self._encoder.batches(inputs, LENGTH_MULTIPLE):
             vectors[indices] = (await self._memory.run(partial(self.model.run, feeds)))["embeddings"]
         return vectors

@@ -24,7 +24,7 @@ from lahar.graphs.ir.storage.stamps import version_of
 from lahar.graphs.model.graph import Graph
 from lahar.text._repository import Repository
 
-REVISION = 2
+REVISION = 3
 """Raise it when a change to the conversion or the quantisation should reach the models that users have cached."""
 
 _MAY_HOLD_THE_MODEL = re.compile(

@@ -27,8 +27,13 @@ class Tensor(Result):
     """A value of the ATen graph. Its type and shape are always known, since PyTorch has worked them out."""
 
     fake: torch.Tensor
-    base: "Tensor | None" = None
-    """Of a view: the tensor whose memory it shares, as far back as this graph knows."""
+    viewed: "Tensor | None" = None
+    """Of a view: the operand that it is a view of, if this graph made the view."""
+
+    @property
+    def base(self) -> "Tensor":
+        """The tensor whose memory this one shares, as far back as this graph knows. That may be itself."""
+        return self if self.viewed is None else self.viewed.base
 
     @property
     def dtype(self) -> DType:

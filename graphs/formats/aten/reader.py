@@ -170,20 +170,20 @@ class Reader:
         arguments, keywords = map_arg((node.args, node.kwargs), self.value)
         self.builder.node = node
         results = lowering(self.builder, *arguments, **keywords)
-        base = _base(arguments[0]) if getattr(node.target, "is_view", False) and not is_complex else None
+        viewed = arguments[0] if getattr(node.target, "is_view", False) and not is_complex else None
         if not isinstance(fakes, list | tuple):
-            return self._conformed(results, fakes, base)
+            return self._conformed(results, fakes, viewed)
         pairs = enumerate(zip(results, fakes, strict=True))
-        return [self._conformed(*pair, base) if self.builder.is_used(place) else None for place, pair in pairs]
+        return [self._conformed(*pair, viewed) if self.builder.is_used(place) else None for place, pair in pairs]
 
-    def _conformed(self, result: Result | Complex | None, fake: Any, base: Tensor | None) -> Any:
+    def _conformed(self, result: Result | Complex | None, fake: Any, viewed: Tensor | None) -> Any:
         """Gives a result the type that PyTorch says it has, and refuses one of another shape."""
         if fake is None:
             return None
         if result is None:
             raise UnsupportedError("one of its results cannot be computed")
         if isinstance(result, Complex):
-            return Complex(self._conformed(result.real, fake, base), self._conformed(result.imag, fake, base))
+            return Complex(self._conformed(result.real, fake, viewed), self._conformed(result.imag, fake, viewed))
         if not isinstance(fake, torch.Tensor):
             if self.is_assumed(self.builder.node, fake):
                 self._require_as_assumed(result, fake)
@@ -202,7 +202,7 @@ class Reader:
         for axis, size in enumerate(fake.shape):
             if self.is_assumed(self.builder.node, size) and not (shape and isinstance(shape[axis], int)):
                 self._require_as_assumed(self.builder.Gather(self.builder.Shape(result), axis), size)
-        return self._as_tensor(result, fake, base)
+        return self._as_tensor(result, fake, viewed)
 
     def _as_operand(self, result: Result, fake: torch.Tensor) -> Tensor | Complex:
         """Wraps a graph's input or constant for the lowerings. A complex one is split into its parts."""
@@ -211,8 +211,8 @@ class Reader:
         z = self.builder.from_pairs(result)
         return Complex(self._as_tensor(z.real, fake), self._as_tensor(z.imag, fake))
 
-    def _as_tensor(self, result: Result, fake: torch.Tensor, base: Tensor | None = None) -> Tensor:
-        self.builder.record_sizes(tensor := Tensor(self.builder, result.name, fake, base))
+    def _as_tensor(self, result: Result, fake: torch.Tensor, viewed: Tensor | None = None) -> Tensor:
+        self.builder.record_sizes(tensor := Tensor(self.builder, result.name, fake, viewed))
         return tensor
 
     def _add_input_for(self, symbol: sympy.Symbol) -> Result | None:
@@ -250,10 +250,6 @@ def _measures_data(node: Node) -> bool:
     return any(
         x in (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape) for x in getattr(node.target, "tags", ())
     )
-
-
-def _base(tensor: Tensor) -> Tensor:
-    return tensor if tensor.base is None else tensor.base
 
 
 def _declared_shape_of(fake: torch.Tensor) -> tuple[int | str, ...]:

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import trio
 from safetensors.numpy import save_file
 from sentence_transformers import SentenceTransformer
 from transformers import BertConfig, BertModel
@@ -15,10 +16,13 @@ from transformers.modeling_outputs import BaseModelOutput
 import lahar
 import lahar.text
 from benchmarks import embeddings
+from lahar._server.openai.embedding import Embedder
+from lahar._server.openai.memory import MemoryQueue
+from lahar.scheduler.requests import concatenating
 from lahar.text._encoder import BATCH_PADDING, BATCH_TOKENS, Encoder
 from lahar.text._repository import find
 from tests.answers import assert_close, from_hub, normal, onnxruntime_outputs
-from tests.api.text.tiny import WIDTH, tiny_encoder, write_json
+from tests.api.text.tiny import WIDTH, encoder_embeddings, tiny_encoder, write_json
 
 TEXTS = ["one sentence", "Another One", "", "the " * 100, "  [SEP] é 😀 ", "a, b and c"]
 POOLING, SETTINGS, MODEL = "1_Pooling/config.json", "sentence_bert_config.json", "config_sentence_transformers.json"
@@ -174,3 +178,21 @@ def test_real_models_agree_with_sentence_transformers(name):
         peer.max_seq_length = 512
         del peer[2]
     assert_close(ours, peer.encode(texts), 1e-4)
+
+
+@pytest.mark.no_device
+async def test_served_texts_of_similar_lengths_share_a_batch(tmp_path, monkeypatch):
+    encoder, joined, join = encoder_of(tiny_encoder(tmp_path, max_seq_length=14)), [], concatenating.join
+    monkeypatch.setattr(concatenating, "join", lambda items, axes: joined.append(len(items)) or join(items, axes))
+    texts = [" ".join("a" * words) for words in (1, 3, 6, 7, 9, 12)]  # Three fit 8 tokens, and three the model's 14.
+    vectors = np.empty((len(texts), WIDTH), np.float32)
+
+    async def ask(number):
+        vectors[number] = await embedder.embed(encoder.tokenize([texts[number]]))
+
+    async with lahar.open_engine("host") as engine, trio.open_nursery() as nursery:
+        embedder = Embedder(encoder, await engine.load(encoder.graph, max_batch=3, max_delay=5), MemoryQueue())
+        for number in range(len(texts)):
+            nursery.start_soon(ask, number)
+    assert joined == [3, 3]
+    assert_close(vectors, encoder_embeddings(tmp_path, texts))

@@ -6,6 +6,9 @@ import torch
 
 import lahar
 from benchmarks.conversations import Conversation
+from lahar.graphs.tracing.batching_proof import BatchAxes, batch_axes
+from lahar.graphs.tracing.stages import Stage
+from lahar.graphs.tracing.tracer import trace
 from lahar.text._graphs import checkpoints, graph_of
 from lahar.text._repository import find
 from tests.api.text.graphs.architectures import DECODERS, ENCODERS, POSITIONS, VOCABULARY, WINDOW, checkpoint
@@ -78,7 +81,7 @@ def test_a_rope_that_changes_past_some_length_ends_the_context_there(tmp_path, c
 
 @torch.no_grad()
 @pytest.mark.parametrize("case", cases(ENCODERS, "bert"))
-def test_an_encoder_gives_the_hidden_states_of_transformers_for_a_padded_batch(tmp_path, case):
+def test_an_encoder_gives_the_hidden_states_of_transformers_with_its_rows_proven_apart(tmp_path, case):
     model = checkpoint(tmp_path, case, is_decoder=False)
     with lahar.Runner(graph_of(find(tmp_path), None), "host") as runner:
         for lengths in ([30, 17, 2], [1], [POSITIONS - 2]):
@@ -89,3 +92,5 @@ def test_an_encoder_gives_the_hidden_states_of_transformers_for_a_padded_batch(t
                 feeds["token_type_ids"] = ids % model.config.type_vocab_size
             expected = model(**{name: torch.tensor(x) for name, x in feeds.items()}).last_hidden_state.numpy()
             np.testing.assert_allclose(runner.run(feeds)["last_hidden_state"][mask], expected[mask], atol=1e-4)
+            traced = trace(Stage.of(runner.graph), {name: feeds[name].shape for name in runner.graph.inputs}, {})
+            assert batch_axes(traced) == BatchAxes(dict.fromkeys(feeds, 0), {"last_hidden_state": 0})

@@ -108,3 +108,37 @@ def test_an_index_that_eager_refuses_fails_the_run(name):
         function(x, torch.tensor([bad]))
     with pytest.raises(lahar.InputError, match="out of range"):
         fast(x, torch.tensor([bad]))
+
+
+def counted(x, i):
+    """Indices that count along an axis, and others that only look so."""
+    a, b, c = map(torch.arange, x.shape)
+    column = i[:, None]
+    return {
+        "alone": (x[a], x[:, b[:, None]], x[..., c[None, :, None]]),
+        "neighbours": (x[a[:, None], i], x[a, column], x[:, column, c], x[:, b[:, None, None, None], i - 3]),
+        "apart": (x[a[:, None], :, i], x[column, :, c], x[column[..., None], b[:, None], i.int()]),
+        "all": x[a[:, None, None], b[:, None], c],
+        "varying together": (x[a, a % 2], x[a[:, None], i.expand(len(a), -1)], x[:, :, : len(a)][a, :, a]),
+        "not counting": (x[torch.arange(-1, len(a) - 1)[:, None], i], x[torch.arange(0, -len(a), -1)[:, None], i]),
+        "fewer": (x[:, a], x[:, a[:, None], i], x[column, :, a]),
+        "not all": (x[a[1:, None], i], x[a.flip(0)[:, None], i], x[a[:1].expand(len(a))[:, None], i]),
+        "repeated": x[0, :1].expand(len(a), -1).gather(1, a[:, None] % 2 + i),
+        "not repeated": (
+            x[:, :1, 0].expand(-1, 3).gather(1, i.expand(len(a), -1)),
+            x[0].expand(2, -1, -1).gather(2, i.expand(2, 2, -1)),
+        ),
+    }
+
+
+@devices
+def test_an_index_that_counts_along_its_axis_reads_what_eager_mode_does(device):
+    calls = [(torch.randn(shape), torch.tensor(i)) for shape, i in [((3, 4, 6), [2, 0]), ((4, 7, 5), [1, 2, 2])]]
+    assert_lowered_as_eager(counted, *calls, dynamic=True, device=device)
+
+
+def test_an_index_that_counts_past_its_axis_fails_the_call():
+    function = compiled(lambda x, y: x[torch.arange(len(y))] + 1, dynamic=True, device="host")
+    assert function(torch.zeros(4), torch.zeros(3)).tolist() == [1, 1, 1]
+    with pytest.raises(lahar.InputError):
+        function(torch.zeros(4), torch.zeros(5))

@@ -46,7 +46,7 @@ class Places:
         """Advanced indexing. The indexed axes stay where they are if they are neighbours, and otherwise come first."""
         columns = [column for index in indices for column in _columns(b, index)]
         given = {axis: column for axis, column in enumerate(columns) if column is not None}
-        index = _merged_index(b, list(given.values()), [x.shape[axis] for axis in given])
+        index = merged_index(b, list(given.values()), [x.shape[axis] for axis in given])
         if max(given) - min(given) < len(given):
             return cls(b, x, index, range(x.rank), min(given), len(given))
         return cls(b, x, index, [*given, *(axis for axis in range(x.rank) if axis not in given)], 0, len(given))
@@ -97,7 +97,7 @@ def _columns(b: AtenBuilder, index: Tensor | None) -> list[Result | None]:
     return [b.Gather(coordinates, axis) for axis in range(index.rank)]
 
 
-def _merged_index(b: AtenBuilder, columns: Sequence[Result], sizes: Sequence[Number]) -> Any:
+def merged_index(b: AtenBuilder, columns: Sequence[Result], sizes: Sequence[Number]) -> Any:
     """The row-major position of some coordinates, which is out of range if any of them is."""
     if len(columns) == 1:
         return columns[0]

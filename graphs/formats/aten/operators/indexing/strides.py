@@ -61,7 +61,7 @@ def _in_memory(b: AtenBuilder, base: Tensor, shape: Sequence[Number], strides: A
 
 @lowers(aten.as_strided, aten.as_strided_copy, aten._reshape_alias, aten._reshape_alias_copy, prims.as_strided)
 def as_strided(b: AtenBuilder, x: Tensor, shape: Sequence[Number], strides: Any, offset: Number = None) -> Any:
-    base, offset = x if x.base is None else x.base, _offset(x) if offset is None else offset
+    base, offset = x.base, _offset(x) if offset is None else offset
     if base.dtype != x.dtype:
         raise UnsupportedError("it reads the memory of a tensor of another type")
     old, new = _dense_order(base.shape, _strides(base)), _dense_order(shape, strides)
@@ -78,7 +78,7 @@ def as_strided_scatter(
     b: AtenBuilder, x: Tensor, source: Tensor, shape: Sequence[Number], strides: Any, offset: Number = None
 ) -> Any:
     """It writes into a copy of the whole storage, of which only the elements of `x` are then seen."""
-    base = x if x.base is None else x.base
+    base = x.base
     if base.dtype != x.dtype or any(n != 1 and step == 0 for n, step in zip(x.shape, _strides(x), strict=True)):
         raise UnsupportedError("it writes to an expanded tensor, or to the memory of a tensor of another type")
     places = _in_memory(b, base, shape, strides, _offset(x) if offset is None else offset)
@@ -89,7 +89,7 @@ def as_strided_scatter(
 @lowers(aten.resize.default)
 def resize(b: AtenBuilder, x: Tensor, shape: Sequence[Number], *, memory_format: Any = None) -> Any:
     """The memory stays as it is. What is added to its end has no set contents."""
-    if x.base is not None or (order := _dense_order(x.shape, _strides(x))) is None:
+    if x.viewed is not None or (order := _dense_order(x.shape, _strides(x))) is None:
         return as_strided(b, x, shape, _strides(b.result))
     memory = b.reshape(b.permute(x, order), [prod(x.shape)])
     memory = b.Pad(memory, b.sizes([0, sympy.Max(prod(shape) - prod(x.shape), 0)]))

@@ -182,7 +182,7 @@ def make_request(
         names = feeds if isinstance(feeds, Mapping) else ()
         if carried := [x for x in names if x not in inputs and x in model.graph.inputs]:
             raise InputError(f"input {carried[0]!r} is carried by the state, so it is not fed. Give it as `initial`.")
-    checked = check_feeds(inputs, (bound or model._executable).tensors, feeds, copy=copy)
+    checked = check_feeds(inputs, (bound or model._executable).tensors, feeds, copy=copy, graph=model.graph)
     model._executable.check_open()
     request = Request(model._run_name, checked, bound, (next(model._numbers), model._entropy))
     request.max_batch, request.max_delay = model._max_batch, model._max_delay

@@ -149,7 +149,8 @@ def _named(models: list[str]) -> dict[str, str]:
 
 
 def _carries(given: list[str], graphs: dict[str, "lahar.Graph"]) -> dict[str, dict[str, str]]:
-    from lahar.scheduler.state.pairs import carried_pairs, usual_carry
+    from lahar.graphs.tracing.carry import usual_carry
+    from lahar.scheduler.state.pairs import carried_pairs
 
     carries: dict[str, dict[str, str]] = {}
     for pair in given:

@@ -18,7 +18,7 @@ from lahar.graphs.errors import InputError, UnsupportedError
 from lahar.graphs.formats import lahar_file
 from lahar.graphs.ir.layers import layers_of
 from lahar.graphs.model.graph import Graph
-from lahar.scheduler.state.pairs import usual_carry
+from lahar.graphs.tracing.carry import usual_carry
 from lahar.text._options import ContextFullError, Options, defaults_in
 from lahar.text._prefix_cache import PrefixCache
 from lahar.text._reply import Reply

@@ -11,10 +11,12 @@ fork copies only the list. A sliding window drops rows from the front of its lis
 KV cache's do, form a *group* and share their lists.
 """
 
+import re
 from collections.abc import Container
 from typing import NamedTuple, TypeAlias
 
 from lahar.graphs.ir.dtypes import DType
+from lahar.graphs.ir.layers import LayerGraph
 from lahar.graphs.ir.sizes import Shape, Size
 
 
@@ -79,6 +81,12 @@ class NotAppended(NotPooled):
 
     Other runs may still be pooled.
     """
+
+
+def usual_carry(graph: LayerGraph) -> dict[str, str]:
+    """Pairs each output named `present…` with the input named `past…`, as exporters name a KV cache."""
+    inputs = {re.sub(r"past(_key_values)?", "present", name): name for name in graph.inputs if "past" in name}
+    return {name: inputs[name] for name in graph.outputs if name in inputs}
 
 
 def may_be_omitted(output: str, inputs: Container[str]) -> bool:

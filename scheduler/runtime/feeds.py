@@ -9,7 +9,8 @@ import numpy as np
 
 from lahar.graphs.errors import GraphError, InputError
 from lahar.graphs.ir.dtypes import NARROW, Array, DType, limits, wide_type
-from lahar.graphs.ir.layers import OptionalType, SequenceType, TensorType
+from lahar.graphs.ir.layers import LayerGraph, OptionalType, SequenceType, TensorType
+from lahar.graphs.tracing.carry import usual_carry
 from lahar.graphs.tracing.stages import Stage
 from lahar.scheduler.memory.tensors import DeviceArray, DeviceTensors, Tensor, as_shape
 
@@ -64,17 +65,19 @@ def check_feeds(
     *,
     copy: bool = False,
     shapes_only: bool = False,
+    graph: LayerGraph | None = None,
 ) -> Feeds:
     """Converts a caller's feeds to the declared types, and raises InputError for any that does not fit.
 
     With `copy`, nothing is shared with the caller's arrays. With `shapes_only`, a tuple stands for an array's shape.
+    With `graph`, the error says if a state would carry an input that is missing.
     """
     if not isinstance(given, (dict, Mapping)):
         raise InputError(f"feeds must be a dict with the keys {list(inputs)}, but are a {type(given).__name__}")
     if given.keys() != inputs.keys():
         given = {name: None for name, declared in inputs.items() if isinstance(declared, OptionalType)} | dict(given)
         if given.keys() != inputs.keys():
-            raise InputError(_wrong_names(list(inputs), list(given)))
+            raise InputError(_wrong_names(list(inputs), list(given), graph))
     feeds = Feeds({}, {}, {}, {})
     for name, declared in inputs.items():
         assert declared.dtype is not None
@@ -162,14 +165,19 @@ def _fits(shape: tuple[int, ...], declared: TensorType) -> bool:
     return True
 
 
-def _wrong_names(wanted: list[str], given: list[Any]) -> str:
+def _wrong_names(wanted: list[str], given: list[Any], graph: LayerGraph | None) -> str:
     missing = [name for name in wanted if name not in given]
     problems = [f"input {name!r} is missing" for name in missing]
     for name in given:
         if name not in wanted:
             hints = get_close_matches(str(name), missing, 1)
             problems.append(f"there is no input {name!r}" + "".join(f" (is it {hint!r}?)" for hint in hints))
-    return f"{'; '.join(problems)}. The graph's inputs are {wanted}."
+    message = f"{'; '.join(problems)}. The graph's inputs are {wanted}."
+    pairs = usual_carry(graph).items() if graph else ()
+    if carried := [(output, name) for output, name in pairs if name in missing]:
+        output, name = carried[0]
+        message += f" A state can carry {output!r} of each run to {name!r}: make one with state(), and pass it to run."
+    return message
 
 
 def _wrong_shape(name: str, shape: tuple[int, ...], declared: TensorType) -> str:

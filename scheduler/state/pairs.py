@@ -1,19 +1,13 @@
 """Which outputs a state carries to which inputs."""
 
-import re
 from collections.abc import Mapping
 
 from lahar.graphs.errors import InputError
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import INITIAL, LayerGraph, constant_named
 from lahar.graphs.ir.storage.mapped_file import in_memory
+from lahar.graphs.tracing.carry import usual_carry
 from lahar.graphs.tracing.first_state import Pairs
-
-
-def usual_carry(graph: LayerGraph) -> dict[str, str]:
-    """Pairs each output named `present…` with the input named `past…`, as exporters name a KV cache."""
-    inputs = {re.sub(r"past(_key_values)?", "present", name): name for name in graph.inputs if "past" in name}
-    return {name: inputs[name] for name in graph.outputs if name in inputs}
 
 
 def carried_pairs(graph: LayerGraph, carry: Mapping[str, str] | None) -> Pairs:

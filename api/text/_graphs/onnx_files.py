@@ -13,7 +13,7 @@ from lahar.graphs.errors import FormatError, GraphError, InputError, Unsupported
 from lahar.graphs.ir.dtypes import Array
 from lahar.graphs.ir.layers import Layer, layers_of, needed_layers
 from lahar.graphs.model.graph import Graph
-from lahar.scheduler.state.pairs import usual_carry
+from lahar.graphs.tracing.carry import usual_carry
 from lahar.text._reply import TOKEN_INPUTS
 from lahar.text._repository import Repository
 

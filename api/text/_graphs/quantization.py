@@ -18,7 +18,7 @@ from lahar.graphs.ir.dtypes import Array, DType, wide_type
 from lahar.graphs.ir.layers import UNKNOWN, Layer, layers_of, needed_layers, nested_layers
 from lahar.graphs.ir.storage.immutable import immutable
 from lahar.graphs.model.graph import Graph
-from lahar.scheduler.state.pairs import usual_carry
+from lahar.graphs.tracing.carry import usual_carry
 from lahar.text._graphs.blocks import BLOCK, rounded
 from lahar.text._reply import TOKEN_INPUTS
 

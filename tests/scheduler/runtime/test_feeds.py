@@ -56,3 +56,14 @@ def test_a_wrong_feed_is_named_and_the_engine_goes_on(shared_runners, change, wo
         with pytest.raises(lahar.InputError, match=words):
             runner.run({name: feed for name, feed in (good | change).items() if feed is not None})
         assert_close(runner.run(good)["y"], good["pixels"] + 1)
+
+
+@pytest.mark.no_device
+def test_a_missing_input_that_a_state_would_carry_says_so(shared_runners):
+    b, one = lahar.GraphBuilder(), iota(1)
+    total, values = (b.input(name, "float32", (1,)) for name in ("past.total", "past_values"))
+    with shared_runners("host").load(b.build({"present.total": total + values})) as runner:
+        with pytest.raises(lahar.InputError, match=r"is missing.*carry 'present.total' .* to 'past.total'.*state\(\)"):
+            runner.run({"past_values": one})
+        with pytest.raises(lahar.InputError, match=r"'past_values' is missing.*\]\.$"):
+            runner.run({"past.total": one})

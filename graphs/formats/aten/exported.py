@@ -1,22 +1,32 @@
 """Reads what `torch.export.export` gives into an ordinary graph, which has its own copy of the weights."""
 
 import warnings
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Node
+from torch.export.graph_signature import InputKind
 
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.formats.aten.builder import AtenBuilder
 from lahar.graphs.formats.aten.decompositions import decompositions
 from lahar.graphs.formats.aten.operators.images.upsampling import upsamplings_kept_whole
 from lahar.graphs.formats.aten.operators.indexing.strides import check_functionalizable
+from lahar.graphs.formats.aten.operators.modules import free_lengths_kept
 from lahar.graphs.formats.aten.reader import Reader, is_assertion
+from lahar.graphs.formats.aten.signature import (
+    OWN_TENSORS,
+    axis_names,
+    check_distinct,
+    check_examples_apart,
+    input_names,
+    named_outputs,
+    shares_memory,
+    updated_weights,
+    with_axis_names,
+)
 from lahar.graphs.formats.aten.types import SYMBOLIC, Number, as_array, as_pairs, is_symbolic, number_of
 from lahar.graphs.ir.layers import INITIAL, Layer, layers_of
 from lahar.graphs.ir.storage.immutable import immutable
@@ -25,32 +35,34 @@ from lahar.graphs.model.graph import Graph
 
 
 def read_exported(program: ExportedProgram) -> Graph:
+    check_examples_apart(program)
     check_functionalizable(program.graph.nodes)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # PyTorch warns of its own code.
-        _replay_guards(program)
         try:
-            with upsamplings_kept_whole():
+            _replay_guards(program)
+            with upsamplings_kept_whole(), free_lengths_kept(program.graph.nodes):
                 program = program.run_decompositions(dict(decompositions(keep_random=False)))
         except Exception as error:  # Tracing a decomposition can raise anything.
-            raise UnsupportedError(f"PyTorch fails to decompose the program: {error!r}") from error
+            advice = f". An example shares memory with another or with a weight. {OWN_TENSORS}" * shares_memory(program)
+            raise UnsupportedError(f"PyTorch fails to decompose the program: {error!r}{advice}") from error
     reader = Reader(program.graph)
     initial = _add_inputs(reader, program)
     reader.conditions |= {f"the export requires {text}": x for text, x in _size_conditions(reader, program)}
     _lower_nodes(reader, program.graph)
-    named = [(f"{name}.output" if name in reader.inputs else name, x) for name, x in _outputs(program)]
-    _check_distinct("outputs", (name for name, _ in named))
+    named = [(f"{name}.output" if name in reader.inputs else name, x) for name, x in named_outputs(program)]
+    check_distinct("outputs", (name for name, _ in named))
     if not named:
         raise UnsupportedError("the program returns no tensor or number, and updates none")
     graph = reader.build_with_all_inputs(dict(named))
-    return Graph([*layers_of(graph), *initial], graph.outputs)
+    return with_axis_names(Graph([*layers_of(graph), *initial], graph.outputs), axis_names(reader.inputs))
 
 
 def _add_inputs(reader: Reader, program: ExportedProgram) -> list[Layer]:
     """Gives each placeholder its value. Returns the constants that a state of the updated buffers starts from."""
     signature, initial = program.graph_signature, []
-    weights, updated = {**program.state_dict, **program.constants}, set(_updated_weights(program).values())
-    _check_distinct("inputs", [*_input_names(program), *(f"past.{name}" for name in updated)])
-    names, numbers = iter(_input_names(program)), list[Number]()
+    weights, updated = {**program.state_dict, **program.constants}, set(updated_weights(program).values())
+    check_distinct("inputs", [*input_names(program), *(f"past.{name}" for name in updated)])
+    names, numbers = iter(input_names(program)), list[Number]()
     for node, spec in zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
         if spec.kind == InputKind.USER_INPUT:
             name, fake = next(names), node.meta.get("val")
@@ -101,53 +113,6 @@ def _lower_nodes(reader: Reader, graph: torch.fx.Graph) -> None:
             lacking += [] if is_consequence else [str(error)]
     if lacking:
         raise UnsupportedError(f"Lahar cannot run {'; '.join(dict.fromkeys(lacking))}")
-
-
-# Names
-
-
-def _check_distinct(kind: str, names: Iterable[str]) -> None:
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise UnsupportedError(f"two of the program's {kind} would be named {repeated[0]!r}. Rename a key.")
-
-
-def _leaf_names(structure: Any) -> list[list[Any]]:
-    """For each leaf of a nest of tuples and dicts, the indices and keys that lead to it."""
-    if structure.is_leaf():
-        return [[]]
-    children, context = structure.children(), structure.context
-    keys = context._fields if hasattr(context, "_fields") else context
-    keys = keys[0] if isinstance(keys, list) and keys and isinstance(keys[0], list) else keys  # A dataclass's.
-    has_keys = isinstance(keys, list | tuple) and len(keys) == len(children)
-    pairs = zip(keys if has_keys else range(len(children)), children, strict=True)
-    return [[key, *rest] for key, child in pairs for rest in _leaf_names(child)]
-
-
-def _input_names(program: ExportedProgram) -> Iterator[str]:
-    """Those of `forward`'s parameters. An element of a list or a dict adds its index or key, after a dot."""
-    parameters = program.module_call_graph[0].signature.forward_arg_names or ()
-    for is_keyword, key, *rest in _leaf_names(program.call_spec.in_spec):
-        name = key if is_keyword else parameters[key] if key < len(parameters) else f"input_{key}"
-        yield ".".join(map(str, [name, *rest]))
-
-
-def _updated_weights(program: ExportedProgram) -> dict[int, str]:
-    kinds = OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION
-    return {place: x.target for place, x in enumerate(program.graph_signature.output_specs) if x.kind in kinds}
-
-
-def _outputs(program: ExportedProgram) -> Iterator[tuple[str, Any]]:
-    """What the program returns, then the buffers and the inputs that it updates."""
-    (values,), specs = program.graph.output_node().args, program.graph_signature.output_specs
-    returned = [x for x, spec in zip(values, specs, strict=True) if spec.kind == OutputKind.USER_OUTPUT]
-    for place, (path, x) in enumerate(zip(_leaf_names(program.call_spec.out_spec), returned, strict=True)):
-        if isinstance(x, Node | int | float):
-            yield ".".join(map(str, path)) if path and isinstance(path[0], str) else f"output_{place}", x
-    yield from ((f"present.{name}", values[place]) for place, name in _updated_weights(program).items())
-    given = [x.arg.name for x in program.graph_signature.input_specs if x.kind == InputKind.USER_INPUT]
-    names = dict(zip(given, _input_names(program), strict=True))
-    written = ((spec, x) for spec, x in zip(specs, values, strict=True) if spec.kind == OutputKind.USER_INPUT_MUTATION)
-    yield from ((f"{names[spec.target]}.updated", x) for spec, x in written)
 
 
 # What the program assumes of sizes

@@ -7,7 +7,7 @@ from collections import namedtuple
 import numpy as np
 import pytest
 import torch
-from torch.export import Dim, export
+from torch.export import Dim, _patches, export
 
 import lahar
 
@@ -80,7 +80,7 @@ def test_a_state_carries_an_updated_buffer_from_its_value_in_the_module(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("branch", "size", "good", "bad", "saved"),
+    ("branch", "size", "good", "bad", "is_saved"),
     [
         (lambda n: n > 4, Dim("n", min=5), 9, 3, False),
         (lambda n: n < 8, Dim("n", max=7), 1, 8, True),
@@ -89,12 +89,10 @@ def test_a_state_carries_an_updated_buffer_from_its_value_in_the_module(tmp_path
         (lambda n: n % 2 == 0, 2 * Dim("half"), 10, 9, False),
     ],
 )
-def test_a_size_that_would_take_another_branch_is_refused(branch, size, good, bad, saved, tmp_path):
+def test_a_size_that_would_take_another_branch_is_refused(branch, size, good, bad, is_saved, tmp_path):
     module = module_of(lambda self, x: x + x.shape[0] // 2 if branch(x.shape[0]) else -x)
     program = export(module, (torch.ones(6),), dynamic_shapes=[{0: size}])
-    if saved:
-        torch.export.save(program, tmp_path / "branch.pt2")
-        program = torch.export.load(tmp_path / "branch.pt2")
+    program = saved(program, tmp_path) if is_saved else program
     assert run(program, x=torch.ones(good))["output_0"].tolist() == module(torch.ones(good)).tolist()
     with pytest.raises(lahar.InputError, match="the export requires"):
         run(program, x=torch.ones(bad))
@@ -158,3 +156,118 @@ def test_a_size_that_the_export_assumes_of_the_data_is_checked(function):
     np.testing.assert_allclose(run(program, x=x, n=3)["output_0"], function(None, x, torch.tensor(3)))
     with pytest.raises(lahar.InputError, match="PyTorch assumes"):
         run(program, x=x, n=1)
+
+
+def saved(program, folder):
+    torch.export.save(program, folder / "program.pt2")
+    return torch.export.load(folder / "program.pt2")
+
+
+class Weighted(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.tensor([2.0, 3.0]))
+        self.register_buffer("buffer", torch.tensor([5.0, 7.0]))
+        self.register_buffer("unused", torch.zeros(2))
+
+    def forward(self, x, pair, *, unused, bias):
+        return x * self.weight + pair[0] * self.buffer - pair[1]["y"] + 2 * bias
+
+
+def exported_with(module, changes, **options):
+    x, first, y, unused, bias = (changes.get(name, torch.zeros(2)) for name in ("x", "first", "y", "unused", "bias"))
+    return export(module, (x, [first, {"y": y}]), {"bias": bias, "unused": unused}, **options)
+
+
+strictness = pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])
+
+
+@strictness
+@pytest.mark.parametrize(
+    ("changes", "names", "is_saved"),
+    [
+        (lambda m, z: {"x": z, "first": z}, "input 'x' and as input 'pair.0'", True),
+        (lambda m, z: {"y": z, "bias": z}, "input 'pair.1.y' and as input 'bias'", False),
+        (lambda m, z: {"x": m.weight}, "input 'x' and as weight 'weight'", True),
+        (lambda m, z: {"y": m.buffer}, "input 'pair.1.y' and as weight 'buffer'", False),
+    ],
+)
+def test_an_export_that_took_one_tensor_for_two_is_refused(changes, names, is_saved, strict, tmp_path):
+    program = exported_with(module := Weighted(), changes(module, torch.zeros(2)), strict=strict)
+    for each in (program, saved(program, tmp_path)) if is_saved else (program,):
+        with pytest.raises(lahar.UnsupportedError, match=f"{names}.*a tensor of its own"):
+            lahar.load(each)
+
+
+def test_one_example_for_two_inputs_is_refused_though_the_sizes_of_both_are_read():
+    z = torch.zeros(3)
+    program = export(module_of(lambda self, h, c: h - c), (z, z), dynamic_shapes=[{0: Dim("n", min=3)}] * 2)
+    with pytest.raises(lahar.UnsupportedError, match="a tensor of its own"):
+        lahar.load(program)
+
+
+@pytest.mark.parametrize("of_buffer", [False, True])
+def test_views_that_pytorch_cannot_trace_again_are_refused_with_advice(of_buffer):
+    module, h = module_of(lambda self, h, c: h.add_(1) * c + self.buffer, buffer=torch.zeros(2)), torch.zeros(2)
+    with pytest.raises(lahar.UnsupportedError, match="a tensor of its own"):
+        lahar.load(export(module, (h, (module.buffer if of_buffer else h).view(2))))
+
+
+@strictness
+def test_views_and_copies_serve_as_examples(strict):
+    module, z = Weighted(), torch.zeros(2)
+    examples = {
+        "x": z,
+        "first": z.view(2),
+        "unused": z.detach(),
+        "y": module.unused.clone(),
+        "bias": module.weight.data,
+    }
+    x, first, y, bias = torch.randn(4, 2)
+    feeds = {"x": x, "pair.0": first, "pair.1.y": y, "unused": z, "bias": bias}
+    expected = module(x, [first, {"y": y}], unused=z, bias=bias).detach()
+    np.testing.assert_allclose(
+        run(exported_with(module, examples, strict=strict), **feeds)["output_0"], expected, atol=1e-5
+    )
+
+
+@strictness
+def test_a_free_axis_has_the_name_of_its_dim_or_else_of_its_first_input(strict):
+    batch, module = Dim("batch"), module_of(lambda self, x, y: (x + y[:, :1, None], y * 2))
+    axes = {0: batch, 1: Dim.DYNAMIC, 2: 2 * Dim("half")}, {0: batch, 1: Dim("length")}
+    program = export(module, (torch.ones(2, 3, 8), torch.ones(2, 5)), dynamic_shapes=axes, strict=strict)
+    graph = lahar.load(program)
+    assert [x.shape for x in graph.inputs.values()] == [("batch", "x.1", "2*half"), ("batch", "length")]
+    assert graph.outputs["output_1"].shape == ("batch", "length")
+
+
+def test_the_free_axes_of_a_saved_program_are_named_after_inputs(tmp_path):
+    axes = {0: Dim("batch")}, {0: Dim("batch"), 1: Dim("length")}
+    program = export(module_of(lambda self, x, y: x + y), (torch.ones(2, 1), torch.ones(2, 5)), dynamic_shapes=axes)
+    assert [x.shape for x in lahar.load(saved(program, tmp_path)).inputs.values()] == [("x.0", 1), ("x.0", "y.1")]
+
+
+@pytest.mark.parametrize("batch", [Dim("batch"), Dim.DYNAMIC], ids=["named", "unnamed"])
+def test_a_module_that_counts_the_batch_only_to_index_it_shares_batches(batch, caplog):
+    def forward(self, ids, mask):
+        rows, columns = map(torch.arange, ids.shape)
+        return self.table.expand(ids.shape[0], -1).gather(1, ids) * mask[rows[:, None], columns.flip(0)]
+
+    module = module_of(forward, table=torch.randn(1, 9))
+    items = [{"ids": torch.randint(9, (rows, 4)), "mask": torch.randn(rows, 4)} for rows in (2, 1, 3)]
+    graph = lahar.load(export(module, (), items[0], dynamic_shapes={"ids": {0: batch}, "mask": {0: batch}}))
+    with lahar.Runner(graph, "host") as runner:
+        for item, outputs in zip(items, runner.stream(items), strict=True):
+            np.testing.assert_allclose(outputs["output_0"], module(**item))
+    assert "one at a time" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")  # PyTorch warns of its own code.
+@pytest.mark.parametrize(("kind", "batch_first"), [("LSTM", True), ("GRU", False)])
+def test_a_recurrent_layer_keeps_a_length_that_the_export_left_free(kind, batch_first):
+    module = getattr(torch.nn, kind)(4, 8, 2, batch_first=batch_first, bidirectional=True).eval()
+    with getattr(_patches, f"register_{kind.lower()}_while_loop_decomposition")():
+        program = export(module, (torch.randn(3, 6, 4),), dynamic_shapes=[{0: Dim("a"), 1: Dim("b")}])
+    x = torch.randn(5, 9, 4)
+    np.testing.assert_allclose(run(program, input=x)["output_0"], module(x)[0].detach(), atol=1e-5)

@@ -1,15 +1,19 @@
 """The operators behind whole modules of `torch.nn`: recurrent layers, and the transformer's fused inference path."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.export import _patches
+from torch.fx import Node
 from torch.nn import functional
 
 from lahar.graphs.errors import UnsupportedError
 from lahar.graphs.formats.aten.builder import AtenBuilder, Tensor
 from lahar.graphs.formats.aten.registry import aten, decomposes, lowers
+from lahar.graphs.formats.aten.types import is_symbolic, number_of
 
 _CELLS: dict[Any, tuple[str, list[int], dict[str, Any]]] = {
     aten.lstm.input: ("LSTM", [0, 3, 1, 2], {}),
@@ -18,6 +22,11 @@ _CELLS: dict[Any, tuple[str, list[int], dict[str, Any]]] = {
     aten.rnn_relu.input: ("RNN", [0], {"activations": ["Relu"]}),
 }
 """ONNX's operator, PyTorch's gates in ONNX's order, and the attributes for one direction."""
+
+_LOOPED = {
+    aten.lstm.input: _patches.register_lstm_while_loop_decomposition,
+    aten.gru.input: _patches.register_gru_while_loop_decomposition,
+}
 
 
 @lowers(*_CELLS)
@@ -53,6 +62,16 @@ def recurrent(
         x = b.Reshape(b.permute(y, [0, 2, 1, 3]), [0, 0, ways * hidden])
         finals.append(final)
     return b.permute(x, [1, 0, 2]) if batch_first else x, *(b.Concat(*x, axis=0) for x in zip(*finals, strict=True))
+
+
+@contextmanager
+def free_lengths_kept(nodes: Iterable[Node]) -> Iterator[None]:
+    """To find a recurrent layer's shapes, PyTorch unrolls it and so fixes its length, unless it is told to loop."""
+    with ExitStack() as stack:
+        for node in nodes:
+            if node.target in _LOOPED and is_symbolic(number_of(node.args[0].meta["val"].shape[int(node.args[-1])])):
+                stack.enter_context(_LOOPED[node.target]())
+        yield
 
 
 @decomposes(aten._native_multi_head_attention.default)

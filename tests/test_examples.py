@@ -120,6 +120,8 @@ def test_transcribe_keeps_what_the_first_run_heard(shared_runners):
 
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+SLOW_PAGES = {"text.md", "ray.md"}
+"""One converts two models from the hub, and the other starts a cluster."""
 
 
 def blocks_of(page, language):
@@ -139,8 +141,15 @@ def test_a_pages_links_lead_somewhere(page):
 
 
 @pytest.mark.no_device
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page, "python")], ids=lambda page: page.name)
-def test_a_pages_python_prints_what_the_page_shows(page, tmp_path):
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW_PAGES))
+        for page in PAGES
+        if blocks_of(page, "python")
+    ],
+)
+def test_a_pages_python_prints_what_the_page_shows(page, tmp_path, cache):
     code = blocks_of(page, "python")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     run = partial(on_local_ray, home=tmp_path) if re.search(r"\bray\b", code) else printed_by

@@ -24,6 +24,7 @@ def test_mixed_runs_give_no_wrong_answer_and_leave_nothing():
     assert trial.counts["cancelled"] > 0
 
 
+@pytest.mark.slow
 def test_states_give_no_wrong_answer_and_leave_nothing():
     states.soak(trial := Trial(300, fault_rate=0), budget=600 << 10)
     assert all(trial.counts[outcome] for outcome in ("fork", "reset", "close", "cancelled", "refused"))

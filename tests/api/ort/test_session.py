@@ -67,8 +67,8 @@ def test_a_session_takes_an_address_on_the_hub(path, monkeypatch):
 
 
 def test_a_lahar_file_is_a_model_too(path):
-    lahar.save(lahar.load(path), path)
-    assert lahar.ort.InferenceSession(path).get_modelmeta().custom_metadata_map == {"labels": "a\nb"}
+    lahar.save(lahar.load(path), saved := path.with_suffix(".lahar"))
+    assert lahar.ort.InferenceSession(saved).get_modelmeta().custom_metadata_map == {"labels": "a\nb"}
 
 
 def test_the_options_are_onnxruntimes():

@@ -251,7 +251,7 @@ def test_the_key_the_queue_and_shutdown_hold_for_openais_routes(tmp_path):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("m={folder}/m", "pip install '.[text]'"),
+        ("m={folder}/m", "pip install '.[text,convert]'"),
         ("m={folder}/m/onnx/model.onnx", "cannot listen on"),
         ("m={folder}/m/onnx/model.onnx --quantize int4", "--quantize is for"),
     ],

@@ -134,6 +134,7 @@ async def test_under_trio_a_lone_run_needs_no_task_unless_it_must_wait_and_can_t
         assert not jobs
 
         slow.on, (worker,) = True, engine._devices[0].backend.queue_workers
+        monkeypatch.setattr("lahar.workers.vulkan.queue_worker.INLINE_WAIT", 0.001)
         with trio.move_on_after(0.02) as scope:
             await model.run({"x": X})
         busy = engine.memory().busy

@@ -52,6 +52,8 @@ def pytest_collection_modifyitems(config, items):
     kinds = {None, *config.getoption("kinds").split(",")}
     wanted = [item for item in items if kind_of(item) in kinds and not any(map(item.get_closest_marker, marks))]
     wanted = wanted if sweep else on_one_target_each(wanted, validation)
+    if validation and "discrete" in kinds and not sweep:
+        wanted = list(filter(is_sampled_for_validation, wanted))
     config.hook.pytest_deselected(items=list(set(items) - set(wanted)))
     # The longest go first, so that no process is left to finish them alone.
     items[:] = sorted(wanted, key=lambda item: item.path.stem not in LONGEST)
@@ -70,6 +72,12 @@ def parameters_of(item):
 
 def kind_of(item):
     return parameters_of(item).get("load") or parameters_of(item).get("device")
+
+
+def is_sampled_for_validation(item):
+    """Outside the sweep, half of the tests run a second time under validation, with all that can run only there."""
+    always = item.get_closest_marker("validation") or item.get_closest_marker("every_target")
+    return bool(always) or zlib.adler32(item.nodeid.encode()) % 2 == 0
 
 
 def on_one_target_each(items, validation):

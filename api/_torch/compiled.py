@@ -19,6 +19,7 @@ from lahar._torch.overlap import overlap
 from lahar._torch.partition import Partition
 from lahar.graphs.collector import collecting_seldom
 from lahar.graphs.errors import GraphError, InputError, LaharError, UnsupportedError
+from lahar.graphs.formats.aten.data_sizes import measurements_kept
 from lahar.graphs.formats.aten.decompositions import decompositions, is_random
 from lahar.graphs.formats.aten.operators.images.upsampling import upsamplings_kept_whole
 from lahar.graphs.formats.aten.operators.indexing.strides import check_functionalizable, reads_storage
@@ -111,7 +112,7 @@ class Compiled:
         fakes = [_stand_in(x, context) for x in examples]
         table = decompositions(keep_random=True)
         # Without `fallback_random`, a draw that nothing reads is dropped, and those after it differ from eager's.
-        with upsamplings_kept_whole(), torch._inductor.config.patch(fallback_random=True):
+        with upsamplings_kept_whole(), measurements_kept(), torch._inductor.config.patch(fallback_random=True):
             compiled: Callable[..., Any] = aot_module_simplified(
                 module, fakes, partition, decompositions=table, keep_inference_input_mutations=True
             )

@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_leaves
 from lahar.graphs.errors import GraphError, UnsupportedError
 from lahar.graphs.formats.aten import operators  # noqa: F401, since importing them registers them.
 from lahar.graphs.formats.aten.builder import AtenBuilder, Complex, Tensor, declared_shape
+from lahar.graphs.formats.aten.data_sizes import measures_data
 from lahar.graphs.formats.aten.decompositions import is_random
-from lahar.graphs.formats.aten.registry import COMPLEX_LOWERINGS, LOWERINGS, aten
+from lahar.graphs.formats.aten.registry import COMPLEX_LOWERINGS, LOWERINGS
 from lahar.graphs.formats.aten.types import (
     SYMBOLIC,
     Number,
@@ -126,7 +127,7 @@ class Reader:
         After `torch.arange(n) + x`, for example, it takes n to be the length of x. Its own assertion then compares
         that length with itself and cannot fail, so the reader adds a condition on the real number.
         """
-        if not (isinstance(number, int | torch.SymInt | torch.SymBool) and _measures_data(node)):
+        if not (isinstance(number, int | torch.SymInt | torch.SymBool) and measures_data(node)):
             return False
         return all(self._origins[symbol] is not node for symbol in symbols_of(number))
 
@@ -241,15 +242,6 @@ def _read_function(source: torch.fx.Graph) -> Graph:
             reader.lower(node)
     results = tree_leaves(source.output_node().args)
     return reader.build_with_all_inputs({f"result:{number}": result for number, result in enumerate(results)})
-
-
-def _measures_data(node: Node) -> bool:
-    """Whether a node's number, or its shape, depends on the elements of its operands."""
-    if node.target is aten.index.Tensor:
-        return any(x is not None and x.meta["val"].dtype in (torch.bool, torch.uint8) for x in node.args[1])
-    return any(
-        x in (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape) for x in getattr(node.target, "tags", ())
-    )
 
 
 def _declared_shape_of(fake: torch.Tensor) -> tuple[int | str, ...]:

@@ -212,6 +212,19 @@ def test_a_size_that_pytorch_assumes_of_the_data_is_checked(function):
         fast(x, torch.tensor(1))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, n: torch.arange(n) + x, lambda x, n: torch.arange(x[x < n].shape[0]) + x],
+    ids=["number", "mask that is only counted"],
+)
+def test_a_size_that_pytorch_assumes_to_equal_a_free_one_is_checked(function):
+    """PyTorch uses the length of x in its place, and so has no further use for the node that finds it."""
+    fast, x = compiled(function, dynamic=True), torch.arange(4.0)
+    assert_close(fast(x, torch.tensor(4)), function(x, torch.tensor(4)))
+    with pytest.raises(lahar.InputError, match="PyTorch assumes"):
+        fast(x, torch.tensor(1))
+
+
 def test_a_call_that_breaks_such_an_assumption_falls_back():
     calls = [(iota(3), torch.tensor(n)) for n in (3, 1)]
     with pytest.warns(match="PyTorch assumes"):

@@ -16,7 +16,7 @@ from lahar.graphs.errors import (
     UnsupportedError,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "DeviceError",

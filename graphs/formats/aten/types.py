@@ -74,6 +74,7 @@ class _Memory:
             "shape": tuple(tensor.shape),
             "strides": tuple(stride * size for stride in tensor.stride()),
             "typestr": f"|V{size}",
+            "descr": [("", f"|V{size}")],  # This is the default, but NumPy 2.1.0 crashes without it.
         }
 
 

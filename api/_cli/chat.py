@@ -60,16 +60,17 @@ def chat(
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     with loaded:
-        conversation = _Conversation(loaded, system, options)
+        interrupts = _Interrupts()
+        conversation = _Conversation(loaded, system, options, interrupts)
         if prompt is not None:
             conversation.reply_to(prompt)
-        elif not _converse(conversation):
+        elif not _converse(conversation, interrupts):
             raise typer.Exit(1)
 
 
 class _Conversation:
-    def __init__(self, model: TextModel, system: str | None, options: dict[str, Any]) -> None:
-        self._model, self._options = model, options
+    def __init__(self, model: TextModel, system: str | None, options: dict[str, Any], interrupts: _Interrupts) -> None:
+        self._model, self._options, self._interrupts = model, options, interrupts
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[tuple[str, list[str]]] = []
         """Each message of the user's, and the pieces of its reply."""
@@ -77,12 +78,18 @@ class _Conversation:
     def reply_to(self, message: str) -> None:
         """Prints the reply as it is made. If it is interrupted, what was printed stays in the conversation."""
         with ExitStack() as cleanup:
-            pieces = self._begin(message, cleanup)
+            try:
+                pieces = self._begin(message, cleanup)
+            except KeyboardInterrupt:
+                print(flush=True)  # Even an empty reply ends its line, where a terminal has shown ^C.
+                raise
             self._turns.append((message, said := []))
             cleanup.callback(print, flush=True)
-            for piece in pieces:
-                said.append(piece)
-                print(_harmless(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+            with self._interrupts.allowed():
+                for piece in pieces:
+                    said.append(piece)
+                    print(_harmless(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+                    self._interrupts.raise_pending()
 
     def _begin(self, message: str, cleanup: ExitStack) -> Iterator[str]:
         """Returns the pieces of the reply. While the turns leave no room for it, it forgets the older half of them."""
@@ -94,7 +101,7 @@ class _Conversation:
             messages = [{"role": role, "content": content} for role, content in (*past, ("user", message))]
             try:
                 pieces = cleanup.enter_context(closing(self._model.chat(self._system + messages, **self._options)))
-                with progress("Reading"):
+                with progress("Reading"), self._interrupts.allowed():
                     first = next(pieces, "")
                 break
             except (ContextFullError, OutOfMemoryError) as error:
@@ -109,22 +116,23 @@ class _Conversation:
         return chain([first], pieces)
 
 
-def _converse(conversation: _Conversation) -> bool:
+def _converse(conversation: _Conversation, interrupts: _Interrupts) -> bool:
     """Replies to each line of standard input. Returns False if that is no terminal, and some line got no reply."""
-    is_typed, all_answered, interrupts = sys.stdin.isatty(), True, _Interrupts()
+    is_typed, all_answered = sys.stdin.isatty(), True
     if is_typed:
         with suppress(ImportError):  # Windows has none, and its console edits lines itself.
             import readline  # noqa: F401
         _note("Ctrl-C stops a reply. Ctrl-D or /bye leaves.")
     with interrupts.handled():
         while True:
-            line = None
+            line, interrupts.is_pending = None, False
             try:
                 with interrupts.allowed():
-                    if (line := _read_line(is_typed)) in (None, "/bye"):
-                        return all_answered or is_typed
-                    if line:
-                        conversation.reply_to(line)
+                    line = _read_line(is_typed)
+                if line in (None, "/bye"):
+                    return all_answered or is_typed
+                if line:
+                    conversation.reply_to(line)
             except InputError as error:
                 all_answered = False
                 _note(printable(f"That message is left out: {error}"))
@@ -151,9 +159,13 @@ def _read_line(is_typed: bool) -> str | None:
 
 
 class _Interrupts:
-    """Ctrl-C raises only once in each `allowed` block, so a second one cannot break into the cleanup."""
+    """Ctrl-C raises only in an `allowed` block, and once, so it cannot leave a spinner or a cleanup half done.
+
+    It stays pending until it is dealt with, since it may come between blocks, or in a finalizer, which drops errors.
+    """
 
     def __init__(self) -> None:
+        self.is_pending = False
         self._is_allowed, self._times = False, (-float("inf"), -float("inf"))
 
     @property
@@ -173,15 +185,20 @@ class _Interrupts:
     def allowed(self) -> Iterator[None]:
         self._is_allowed = True
         try:
+            self.raise_pending()
             yield
         finally:
             self._is_allowed = False
 
-    def _interrupt(self, *_: object) -> None:
-        self._times = self._times[1], time.monotonic()
-        if self._is_allowed:
+    def raise_pending(self) -> None:
+        if self.is_pending:
             self._is_allowed = False
             raise KeyboardInterrupt
+
+    def _interrupt(self, *_: object) -> None:
+        self.is_pending, self._times = True, (self._times[1], time.monotonic())
+        if self._is_allowed:
+            self.raise_pending()
 
 
 def _harmless(text: str) -> str:

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import termios
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -107,6 +107,47 @@ def test_a_conversation_that_outgrows_the_memory_goes_on(folder, piped, monkeypa
     process = piped(b"a\nb\nc\n", folder)
     assert (process.returncode, process.stdout) == (1, "1\n3\n3\n")
     assert "it cannot fit" in process.stderr and "outgrown the memory limit" in process.stderr
+
+
+@pytest.mark.parametrize("said", ["", "half"])
+def test_a_reply_that_ctrl_c_stops_ends_its_line(folder, piped, monkeypatch, said):
+    def chat(model, messages, **options):
+        if messages[-1]["content"] == "stop":
+            yield from said
+            signal.raise_signal(signal.SIGINT)
+        yield "whole"
+
+    monkeypatch.setattr(TextModel, "chat", chat)
+    process = piped(b"stop\ngo\n", folder)
+    assert (process.returncode, process.stdout) == (0, f"{said}\nwhole\n")
+
+
+def test_ctrl_c_lets_the_spinner_start_and_stop(folder, piped, monkeypatch):
+    steps = []
+
+    @contextmanager
+    def progress(doing):
+        if doing == "Reading":
+            signal.raise_signal(signal.SIGINT)
+        try:
+            yield
+        finally:
+            steps.append(doing)
+
+    monkeypatch.setattr("lahar._cli.chat.progress", progress)
+    process = piped(b"a\n", folder, "--max-tokens", 5)
+    assert (process.returncode, process.stdout, steps) == (0, "\n", ["Loading", "Reading"])
+
+
+def test_ctrl_c_that_a_finalizer_drops_still_stops_the_reply(folder, piped, monkeypatch):
+    def chat(*_, **__):
+        yield "a"
+        with suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        yield from "bcd"
+
+    monkeypatch.setattr(TextModel, "chat", chat)
+    assert piped(b"go\n", folder).stdout == "ab\n"
 
 
 def test_an_error_of_several_lines_keeps_them(folder, command_line, monkeypatch):
@@ -222,7 +263,7 @@ def test_on_a_terminal_ctrl_c_keeps_the_conversation_and_ctrl_d_leaves(folder):
         terminal.type(b"\x03")
         terminal.read_until(b"/bye leaves.\r\n> ")
         terminal.type(b"More\r")
-        terminal.read_until(b"roles: user* assistant* user* .")
+        terminal.read_until(b"roles: user* assistant* user* .\r\n")
         terminal.type(b"\x03")
         terminal.read_until(b"\n> ")
         terminal.type(b"\x04")
